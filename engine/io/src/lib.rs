@@ -1,0 +1,5 @@
+//! Ports that move Ethernet frames in bursts.
+
+mod port;
+
+pub use port::*;

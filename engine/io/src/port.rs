@@ -1,0 +1,126 @@
+//! What every back end offers.
+
+use std::{io, net::Ipv4Addr, os::fd::BorrowedFd};
+
+use swml_wire::MacAddr;
+
+/// An open port: one [`Lane`] for each poll core, and a [`Device`] for the controller.
+pub struct Port {
+    pub info: PortInfo,
+    pub lanes: Vec<Lane>,
+    pub device: Box<dyn Device>,
+}
+
+/// One core's share of a port. No call on it blocks, allocates or logs.
+pub struct Lane {
+    pub receiver: Box<dyn Receiver>,
+    pub transmitter: Box<dyn Transmitter>,
+}
+
+/// Reads the queues whose number, modulo the number of lanes, is this lane's.
+pub trait Receiver: Send {
+    /// Shows `deliver` up to `limit` frames, each with its VLAN tag, and returns how many.
+    fn receive(&mut self, limit: usize, deliver: &mut dyn FnMut(&[u8])) -> usize;
+
+    /// Descriptors to sleep on once `receive` has returned 0. Empty if the back end cannot signal.
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
+}
+
+/// Sends frames. Those of one flow leave in order.
+pub trait Transmitter: Send {
+    /// Queues a frame of `len` bytes, at most [`PortInfo::max_frame`], which the caller must fill.
+    /// `None` means that there is no room until a `flush` makes some.
+    fn reserve(&mut self, len: usize) -> Option<&mut [u8]>;
+
+    /// Passes queued frames on, and returns whether it needs calling again to finish.
+    fn flush(&mut self) -> bool;
+}
+
+/// The slow side of a port. It outlives the lanes; dropping it undoes the port's set-up.
+pub trait Device: Send {
+    fn status(&mut self) -> DeviceStatus;
+
+    /// Changes which frames the port takes.
+    fn set_filter(&mut self, filter: &Filter) -> io::Result<()>;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PortInfo {
+    pub name: String,
+    /// How the back end runs, such as `zero-copy`, or a DPDK driver's name.
+    pub mode: String,
+    pub mac: MacAddr,
+    /// The largest IP packet that the link and the back end both carry.
+    pub mtu: usize,
+    pub queues: usize,
+    /// Frames that each queue can hold before it loses any.
+    pub ring_size: usize,
+    /// Whether the kernel sees the frames that this port takes, as well.
+    pub shares_frames: bool,
+    /// Things the operator should know, each with its fix.
+    pub warnings: Vec<String>,
+}
+
+impl PortInfo {
+    /// The longest frame in either direction: the MTU, an Ethernet header and a VLAN tag.
+    pub fn max_frame(&self) -> usize {
+        self.mtu + 18
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Link {
+    #[default]
+    Up,
+    Down,
+    /// The interface no longer exists.
+    Gone,
+}
+
+/// What only the kernel or the hardware knows. Counts start when the port opens.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct DeviceStatus {
+    pub link: Link,
+    pub megabits_per_second: Option<u32>,
+    /// Frames lost because a receive ring was full.
+    pub rx_overruns: u64,
+    /// Frames that were damaged, or too long for the link or the buffers.
+    pub rx_errors: u64,
+    /// Queued frames that the kernel or the device refused.
+    pub tx_errors: u64,
+}
+
+/// Which frames a port takes. A back end may deliver more, but never keeps others from the kernel.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Filter {
+    /// The kernel has `ip` too. Take UDP to the SwitchML ports, UC packets to the switch's queue
+    /// pairs, and Connection Manager messages that name one of `cm_ports` or a connection of ours.
+    SharedAddress { ip: Ipv4Addr, mac: MacAddr, cm_ports: Vec<u16> },
+    /// The address is the switch's alone. Take all IPv4 and ARP for `ip`, whatever its MAC.
+    OwnAddress { ip: Ipv4Addr, mac: MacAddr },
+    /// The port is part of a bridge.
+    Everything,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backend {
+    AfXdp,
+    AfPacket,
+    Dpdk,
+    /// UDP sockets. Datagrams get made-up headers on the way in, addressed to the filter's MAC,
+    /// and lose them on the way out, so that everything above a port sees frames.
+    Udp,
+}
+
+#[derive(Clone, Debug)]
+pub struct PortOptions {
+    pub backend: Backend,
+    /// A kernel interface, or for DPDK a device name or port number.
+    pub interface: String,
+    pub filter: Filter,
+    /// The CPU of each lane.
+    pub cores: Vec<usize>,
+    pub ring_size: usize,
+    /// For DPDK, which takes them from the first port that opens.
+    pub eal_args: Vec<String>,
+}

@@ -1,0 +1,121 @@
+//! RoCEv2's invariant CRC. A `packet` here runs from the IPv4 header to the end of the ICRC.
+
+use crc32fast::Hasher;
+
+use crate::{Datagram, PayloadSize, ipv4, roce};
+
+pub const LEN: usize = 4;
+
+/// Eight bytes of ones stand in for InfiniBand's local route header.
+const LRH_LEN: usize = 8;
+/// The headers that hold fields which routers may change: IPv4, UDP and the BTH.
+const MASKED_LEN: usize = Datagram::HEADERS_LEN + roce::BTH_LEN;
+const MUTABLE_BYTES: [usize; 7] = [
+    ipv4::TOS,
+    ipv4::TTL,
+    ipv4::CHECKSUM,
+    ipv4::CHECKSUM + 1,
+    ipv4::UDP_CHECKSUM,
+    ipv4::UDP_CHECKSUM + 1,
+    Datagram::HEADERS_LEN + 4,
+];
+
+/// The CRC of the start of a packet, at least up to the end of its BTH.
+#[inline]
+fn checksum(bytes: &[u8]) -> u32 {
+    let mut masked = [0xff; LRH_LEN + MASKED_LEN];
+    masked[LRH_LEN..].copy_from_slice(&bytes[..MASKED_LEN]);
+    for at in MUTABLE_BYTES {
+        masked[LRH_LEN + at] = 0xff;
+    }
+    let mut hasher = Hasher::new();
+    hasher.update(&masked);
+    hasher.update(&bytes[MASKED_LEN..]);
+    hasher.finalize()
+}
+
+#[inline]
+pub fn is_valid(packet: &[u8]) -> bool {
+    packet.split_last_chunk::<LEN>().is_some_and(|(covered, icrc)| {
+        covered.len() >= MASKED_LEN && checksum(covered) == u32::from_le_bytes(*icrc)
+    })
+}
+
+/// Writes the ICRC of an otherwise finished packet.
+pub fn seal(packet: &mut [u8]) {
+    let (covered, icrc) = packet.split_at_mut(packet.len() - LEN);
+    icrc.copy_from_slice(&checksum(covered).to_le_bytes());
+}
+
+/// The CRC of a result's values, which all of its copies share.
+#[inline]
+pub fn of_values(values: &[u8]) -> u32 {
+    crc32fast::hash(values)
+}
+
+/// Seals packets without reading their values again.
+///
+/// `crc(headers + values)` is `crc(values)` XOR a linear function of `crc(headers)`. The function
+/// depends only on the length of the values, and is tabulated here byte by byte.
+#[derive(Clone)]
+pub struct Sealer {
+    values_len: usize,
+    shift: [[u32; 256]; 4],
+}
+
+impl Sealer {
+    pub fn new(size: PayloadSize) -> Self {
+        let shifted = |crc| {
+            let mut hasher = Hasher::new_with_initial(crc);
+            hasher.combine(&Hasher::new_with_initial_len(0, size.bytes() as u64));
+            hasher.finalize()
+        };
+        let table = |byte| std::array::from_fn(|value| shifted((value as u32) << (8 * byte)));
+        Self { values_len: size.bytes(), shift: std::array::from_fn(table) }
+    }
+
+    /// As [`seal`], given [`of_values`] of the packet's values.
+    #[inline]
+    pub fn seal(&self, packet: &mut [u8], values_crc: u32) {
+        let (covered, icrc) = packet.split_at_mut(packet.len() - LEN);
+        let headers_crc = checksum(&covered[..covered.len() - self.values_len]).to_le_bytes();
+        let terms =
+            self.shift.iter().zip(headers_crc).map(|(table, byte)| table[usize::from(byte)]);
+        icrc.copy_from_slice(&terms.fold(values_crc, |crc, term| crc ^ term).to_le_bytes());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn packet(len: usize) -> Vec<u8> {
+        (0..len).map(|at| (at * 37 % 251) as u8).collect()
+    }
+
+    #[test]
+    fn the_shortcut_equals_the_plain_crc() {
+        for size in PayloadSize::all() {
+            let sealer = Sealer::new(size);
+            for headers in [40, 44, 56, 60] {
+                let mut plain = packet(headers + size.bytes() + LEN);
+                let mut quick = plain.clone();
+                seal(&mut plain);
+                sealer.seal(&mut quick, of_values(&plain[headers..][..size.bytes()]));
+                assert_eq!(quick, plain);
+            }
+        }
+    }
+
+    #[test]
+    fn only_bytes_that_routers_change_are_left_out() {
+        let mut sealed = packet(300);
+        seal(&mut sealed);
+        let survives = |&at: &usize| {
+            let mut changed = sealed.clone();
+            changed[at] ^= 1;
+            is_valid(&changed)
+        };
+        assert_eq!((0..300).filter(survives).collect::<Vec<_>>(), [1, 8, 10, 11, 26, 27, 32]);
+    }
+}

@@ -1,0 +1,102 @@
+use std::net::Ipv4Addr;
+
+use crate::{Ethernet, Malformed, UdpPorts, be16, field};
+
+pub(crate) const TOS: usize = 1;
+pub(crate) const TOTAL_LENGTH: usize = 2;
+pub(crate) const ID: usize = 4;
+pub(crate) const FRAGMENT: usize = 6;
+pub(crate) const TTL: usize = 8;
+pub(crate) const PROTOCOL: usize = 9;
+pub(crate) const CHECKSUM: usize = 10;
+pub(crate) const SOURCE: usize = 12;
+pub(crate) const DESTINATION: usize = 16;
+pub(crate) const SOURCE_PORT: usize = 20;
+pub(crate) const DESTINATION_PORT: usize = 22;
+pub(crate) const UDP_LENGTH: usize = 24;
+pub(crate) const UDP_CHECKSUM: usize = 26;
+
+pub(crate) const VERSION_4_NO_OPTIONS: u8 = 0x45;
+const MORE_FRAGMENTS_AND_OFFSET: u16 = 0x3fff;
+
+/// An IPv4 packet of which only the addresses are trusted so far.
+#[derive(Clone, Copy, Debug)]
+pub struct Ipv4<'a> {
+    pub source: Ipv4Addr,
+    pub destination: Ipv4Addr,
+    pub protocol: u8,
+    bytes: &'a [u8],
+}
+
+impl<'a> Ipv4<'a> {
+    pub const HEADER_LEN: usize = 20;
+    pub const ICMP: u8 = 1;
+    pub const UDP: u8 = 17;
+
+    #[inline(always)]
+    pub fn parse(bytes: &'a [u8]) -> Result<Self, Malformed> {
+        let header = bytes.first_chunk::<20>().ok_or(Malformed::Truncated)?;
+        Ok(Self {
+            source: field(header, SOURCE).into(),
+            destination: field(header, DESTINATION).into(),
+            protocol: header[PROTOCOL],
+            bytes,
+        })
+    }
+
+    /// The UDP datagram inside. Like the Tofino, this verifies neither checksum.
+    #[inline(always)]
+    pub fn datagram(&self) -> Result<Datagram<'a>, Malformed> {
+        if self.protocol != Self::UDP {
+            return Err(Malformed::OtherProtocol);
+        }
+        let headers = self.bytes.first_chunk::<28>().ok_or(Malformed::Truncated)?;
+        if headers[0] != VERSION_4_NO_OPTIONS {
+            return Err(Malformed::IpOptions);
+        }
+        if be16(headers, FRAGMENT) & MORE_FRAGMENTS_AND_OFFSET != 0 {
+            return Err(Malformed::Fragment);
+        }
+        let length = usize::from(be16(headers, TOTAL_LENGTH));
+        if !(Datagram::HEADERS_LEN..=self.bytes.len()).contains(&length) {
+            return Err(Malformed::Truncated);
+        }
+        Ok(Datagram {
+            source: self.source,
+            destination: self.destination,
+            ports: UdpPorts {
+                source: be16(headers, SOURCE_PORT),
+                destination: be16(headers, DESTINATION_PORT),
+            },
+            packet: &self.bytes[..length],
+            payload: &self.bytes[Datagram::HEADERS_LEN..length],
+        })
+    }
+}
+
+/// A whole UDP datagram in an IPv4 packet without options.
+#[derive(Clone, Copy, Debug)]
+pub struct Datagram<'a> {
+    pub source: Ipv4Addr,
+    pub destination: Ipv4Addr,
+    pub ports: UdpPorts,
+    /// From the IPv4 header to the end of the payload, without Ethernet padding.
+    pub packet: &'a [u8],
+    pub payload: &'a [u8],
+}
+
+impl<'a> Datagram<'a> {
+    /// The IPv4 and UDP headers.
+    pub const HEADERS_LEN: usize = 28;
+
+    /// The datagram in an Ethernet frame.
+    #[inline]
+    pub fn in_frame(frame: &'a [u8]) -> Result<Self, Malformed> {
+        match Ethernet::parse(frame)? {
+            Ethernet { ether_type: Ethernet::IPV4, payload, .. } => {
+                Ipv4::parse(payload)?.datagram()
+            }
+            _ => Err(Malformed::OtherProtocol),
+        }
+    }
+}
