@@ -1,0 +1,17 @@
+//! The daemon's settings. [`ServeArgs`] is both the command line and the TOML file, and
+//! [`ServeArgs::resolve`] merges the two into checked [`Settings`].
+
+mod args;
+mod error;
+mod lenient;
+mod ports_file;
+mod settings;
+mod source;
+mod values;
+
+pub use args::ServeArgs;
+pub use error::ConfigError;
+pub use ports_file::PortsFile;
+pub use settings::{MAX_INTERFACES, MAX_JOBS, Settings, default_admin_socket};
+pub use source::Source;
+pub use values::{LogFormat, SwitchIp, UnicastMac};

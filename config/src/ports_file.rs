@@ -1,0 +1,89 @@
+//! The Tofino controller's ports.yaml.
+
+use marked_yaml::{LoadError, LoaderOptions, Node, Span};
+use swml_wire::MacAddr;
+
+use crate::{ConfigError, Source, UnicastMac, error::unknown_key};
+
+/// What the Tofino sets on its links. Here they belong to the NIC.
+const LINK_KEYS: [&str; 3] = ["speed", "fec", "autoneg"];
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PortsFile {
+    /// Each front-panel port's name and the MAC behind it, in the file's order.
+    pub ports: Vec<(String, MacAddr)>,
+    pub has_link_settings: bool,
+}
+
+impl PortsFile {
+    pub fn from_yaml(source: &Source) -> Result<Self, ConfigError> {
+        let options = LoaderOptions::default().error_on_duplicate_keys(true);
+        let document = marked_yaml::parse_yaml_with_options(0, &source.text, options)
+            .map_err(|error| syntax_error(source, &error))?;
+
+        let top = document.as_mapping().into_iter().flat_map(|top| top.iter());
+        let mut ports = None;
+        for (key, value) in top {
+            if !key.eq_ignore_ascii_case("ports") {
+                return Err(source.error(line(key.span()), unknown_key(key, ["ports"])));
+            }
+            ports = value.as_mapping();
+        }
+        let ports = ports.ok_or_else(|| {
+            source.error(None, "it lists no ports: under `ports:`, write `1/0: {mac: MAC}`")
+        })?;
+
+        let mut file = Self::default();
+        for (name, entry) in ports.iter() {
+            let mac = file.read_entry(source, entry)?.ok_or_else(|| {
+                let fix = "add `mac:` with the address of the worker on it";
+                source
+                    .error(line(name.span()), format!("port {:?} has no MAC: {fix}", name.as_str()))
+            })?;
+            file.ports.push((name.to_string(), mac));
+        }
+        Ok(file)
+    }
+
+    fn read_entry(
+        &mut self,
+        source: &Source,
+        entry: &Node,
+    ) -> Result<Option<MacAddr>, ConfigError> {
+        let mut mac = None;
+        for (key, value) in entry.as_mapping().into_iter().flat_map(|entry| entry.iter()) {
+            let refuse = |message| source.error(line(key.span()), message);
+            match key.to_lowercase().as_str() {
+                "mac" => {
+                    let text = value.as_scalar().map_or("", |text| text.as_str());
+                    mac = Some(text.parse::<UnicastMac>().map_err(refuse)?.0);
+                }
+                key if LINK_KEYS.contains(&key) => self.has_link_settings = true,
+                _ => return Err(refuse(unknown_key(key, LINK_KEYS.into_iter().chain(["mac"])))),
+            }
+        }
+        Ok(mac)
+    }
+}
+
+fn line(span: &Span) -> Option<usize> {
+    span.start().map(|start| start.line())
+}
+
+fn syntax_error(source: &Source, error: &LoadError) -> ConfigError {
+    match error {
+        LoadError::DuplicateKey(keys) => source.error(
+            line(keys.key.span()),
+            format!("{:?} is set twice: keep one", keys.key.as_str()),
+        ),
+        LoadError::ScanError(at, cause) => source.error(Some(at.line()), cause.info()),
+        LoadError::UnexpectedAnchor(at) | LoadError::UnexpectedTag(at) => {
+            source.error(Some(at.line()), "anchors and tags are not read: write the values out")
+        }
+        LoadError::TopLevelMustBeMapping(at)
+        | LoadError::TopLevelMustBeSequence(at)
+        | LoadError::MappingKeyMustBeScalar(at) => {
+            source.error(Some(at.line()), "expected `ports:` and then lines like `1/0: {mac: MAC}`")
+        }
+    }
+}

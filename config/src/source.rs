@@ -1,0 +1,51 @@
+use std::{
+    fs::File,
+    io::Read,
+    ops::Range,
+    path::{Path, PathBuf},
+};
+
+use crate::ConfigError;
+
+const MAX_BYTES: u64 = 1 << 20;
+
+/// A file's text, without the traces that editors leave: byte-order marks, UTF-16 and CR.
+pub struct Source {
+    pub(crate) path: PathBuf,
+    pub(crate) text: String,
+}
+
+impl Source {
+    pub fn read(path: &Path) -> Result<Self, ConfigError> {
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
+            .map_err(|cause| ConfigError::at(path, None, format!("cannot read it: {cause}")))?;
+        if bytes.len() as u64 > MAX_BYTES {
+            return Err(ConfigError::at(path, None, "over 1 MiB is too long for a settings file"));
+        }
+        Ok(Self::decode(path, &bytes))
+    }
+
+    /// Bytes that are not text become U+FFFD, which is harmless in a comment.
+    pub fn decode(path: &Path, bytes: &[u8]) -> Self {
+        let utf16 = |pairs: &[u8], unit: fn([u8; 2]) -> u16| {
+            let units: Vec<u16> = pairs.as_chunks().0.iter().copied().map(unit).collect();
+            String::from_utf16_lossy(&units)
+        };
+        let text = match bytes {
+            [0xff, 0xfe, pairs @ ..] => utf16(pairs, u16::from_le_bytes),
+            [0xfe, 0xff, pairs @ ..] => utf16(pairs, u16::from_be_bytes),
+            [0xef, 0xbb, 0xbf, utf8 @ ..] | utf8 => String::from_utf8_lossy(utf8).into_owned(),
+        };
+        Self { path: path.into(), text: text.replace("\r\n", "\n").replace('\r', "\n") }
+    }
+
+    pub(crate) fn error(&self, line: Option<usize>, message: impl Into<String>) -> ConfigError {
+        ConfigError::at(&self.path, line, message)
+    }
+
+    pub(crate) fn line_of(&self, span: Range<usize>) -> usize {
+        1 + self.text.bytes().take(span.start).filter(|&byte| byte == b'\n').count()
+    }
+}
