@@ -1,0 +1,55 @@
+//! A harness for testing the daemon from outside. `docs/testing.md` shows how to use it.
+//!
+//! It shares no packet code with the engine, so that one mistake cannot be made on both sides.
+//! Everything here panics on failure, and everything it starts ends with the test.
+
+mod controller;
+mod daemon;
+pub mod frames;
+mod netns;
+mod peer;
+mod process;
+mod skip;
+mod topology;
+
+use std::{
+    path::{Path, PathBuf},
+    thread,
+    time::{Duration, Instant},
+};
+
+pub use controller::{Controller, Pending};
+pub use daemon::{Daemon, swml_binary};
+pub use frames::Station;
+pub use netns::Netns;
+pub use peer::Peer;
+pub use process::{Finished, Process};
+pub use skip::{has_program, has_root, skip};
+pub use topology::{Lan, Loopback, Veth};
+
+/// How long anything that should happen may take. It is generous, for loaded machines.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Polls until `attempt` gives a value.
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = attempt() {
+            return value;
+        }
+        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        let pause = start.elapsed() / 4;
+        thread::sleep(pause.clamp(Duration::from_millis(5), Duration::from_millis(250)));
+    }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    wait_for(what, || condition().then_some(()));
+}
+
+/// A file in `tests/captures`.
+pub fn capture_path(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("captures").join(name)
+}

@@ -1,0 +1,3 @@
+//! The daemon as its users meet it: through frames, gRPC, signals and the command line.
+
+mod harness;
