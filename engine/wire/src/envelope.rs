@@ -48,17 +48,14 @@ pub struct Envelope {
 impl Envelope {
     pub fn new(route: &Route, flavor: Flavor) -> Self {
         let mut template = [0; TEMPLATE_LEN];
-        put(&mut template, 0, route.destination_mac.0);
-        put(&mut template, 6, route.source_mac.0);
-        let mut link_len = Ethernet::HEADER_LEN;
-        if let Some(tag) = route.vlan {
-            put(&mut template, 12, Ethernet::VLAN.to_be_bytes());
-            put(&mut template, 14, tag.to_be_bytes());
-            link_len += Ethernet::TAG_LEN;
-        }
-        put(&mut template, link_len - 2, Ethernet::IPV4.to_be_bytes());
-
-        let ip = &mut template[link_len..];
+        let link = Ethernet {
+            destination: route.destination_mac,
+            source: route.source_mac,
+            vlan: route.vlan,
+            ether_type: Ethernet::IPV4,
+            payload: &[],
+        };
+        let ip = link.write_header(&mut template);
         ip[0] = ipv4::VERSION_4_NO_OPTIONS;
         ip[ipv4::TTL] = 64;
         ip[ipv4::PROTOCOL] = Ipv4::UDP;
@@ -70,7 +67,7 @@ impl Envelope {
             put(ip, ipv4::FRAGMENT, [0x40, 0]);
         }
         let partial_sum = (0..Ipv4::HEADER_LEN).step_by(2).map(|at| u32::from(be16(ip, at))).sum();
-        Self { template, link_len: link_len as u8, partial_sum }
+        Self { template, link_len: link.header_len() as u8, partial_sum }
     }
 
     /// Where the IPv4 header starts.

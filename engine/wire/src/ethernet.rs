@@ -1,4 +1,4 @@
-use crate::{MacAddr, Malformed, be16, field};
+use crate::{MacAddr, Malformed, be16, field, put};
 
 /// An Ethernet II frame without its FCS, with at most one VLAN tag.
 #[derive(Clone, Copy, Debug)]
@@ -31,5 +31,22 @@ impl<'a> Ethernet<'a> {
         };
         let (destination, source) = (MacAddr(field(header, 0)), MacAddr(field(header, 6)));
         Ok(Self { destination, source, vlan, ether_type, payload })
+    }
+
+    pub fn header_len(&self) -> usize {
+        Self::HEADER_LEN + self.vlan.map_or(0, |_| Self::TAG_LEN)
+    }
+
+    /// Writes the header, and returns the rest of `frame`.
+    pub fn write_header<'f>(&self, frame: &'f mut [u8]) -> &'f mut [u8] {
+        let (header, rest) = frame.split_at_mut(self.header_len());
+        put(header, 0, self.destination.0);
+        put(header, 6, self.source.0);
+        if let Some(tag) = self.vlan {
+            put(header, 12, Self::VLAN.to_be_bytes());
+            put(header, 14, tag.to_be_bytes());
+        }
+        put(header, header.len() - 2, self.ether_type.to_be_bytes());
+        rest
     }
 }

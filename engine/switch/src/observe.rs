@@ -1,0 +1,51 @@
+//! A record of which packets came when, for the profiler.
+
+use crate::{JobId, Nanos, Verdict};
+
+/// A worker's packet that reached its slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Observation {
+    /// That of its burst.
+    pub time: Nanos,
+    /// UDP: the tsi. RoCE: the message's length in its first packet, else 0.
+    pub index: u32,
+    /// UDP: the job number. RoCE: the message id in its last packet, else 0.
+    pub call: u16,
+    pub slot: u16,
+    pub bytes: u16,
+    pub job: JobId,
+    pub rank: u8,
+    pub set: u8,
+    /// Of its RDMA message. A UDP packet is both.
+    pub is_first: bool,
+    pub is_last: bool,
+    pub verdict: Verdict,
+}
+
+/// A buffer that never grows. The controller swaps it for an empty one.
+#[derive(Debug)]
+pub struct Observer {
+    pub observations: Vec<Observation>,
+    /// Sampled packets that found the buffer full.
+    pub lost: u64,
+    stride_mask: u16,
+}
+
+impl Observer {
+    /// Records every `stride`th UDP slot or RoCE queue. `stride` is a power of two.
+    pub fn new(capacity: usize, stride: u16) -> Self {
+        Self { observations: Vec::with_capacity(capacity), lost: 0, stride_mask: stride - 1 }
+    }
+
+    #[inline(always)]
+    pub(crate) fn record(&mut self, slot_or_queue: u16, observe: impl FnOnce() -> Observation) {
+        if slot_or_queue & self.stride_mask != 0 {
+            return;
+        }
+        if self.observations.len() < self.observations.capacity() {
+            self.observations.push(observe());
+        } else {
+            self.lost += 1;
+        }
+    }
+}

@@ -1,0 +1,147 @@
+use std::sync::Arc;
+
+use swml_wire::{Datagram, Ethernet, Ipv4, MacAddr, roce, switchml};
+
+use crate::{
+    Directory, MAX_JOBS, Nanos, PortId, Settings, Verdict, Verdicts, bridge, job::Job,
+    member::NextHop, observe::Observer, responder,
+};
+
+/// Where a pipeline's frames go.
+pub trait Output {
+    /// Sends a frame of `len` bytes that `write` fills. If the frame is lost, `write` need not run.
+    fn transmit(&mut self, port: PortId, len: usize, write: impl FnOnce(&mut [u8]));
+
+    /// Has `core` process a frame that came in on `port`.
+    fn hand_off(&mut self, core: usize, port: PortId, frame: &[u8]);
+
+    /// Returns false if the Connection Manager has no room for the frame.
+    fn to_connection_manager(&mut self, port: PortId, frame: &[u8]) -> bool;
+}
+
+/// A datagram for the switch.
+pub(crate) struct Arrival<'a> {
+    pub hop: NextHop,
+    pub frame: &'a [u8],
+    pub datagram: Datagram<'a>,
+}
+
+/// One core's share of the switch.
+pub struct Pipeline {
+    pub(crate) settings: Settings,
+    pub(crate) directory: Arc<Directory>,
+    pub(crate) jobs: [Option<Box<Job>>; MAX_JOBS],
+    pub(crate) now: Nanos,
+    pub verdicts: Verdicts,
+    pub observer: Option<Observer>,
+}
+
+impl Pipeline {
+    pub fn new(settings: Settings) -> Self {
+        Self {
+            settings,
+            directory: Arc::default(),
+            jobs: Default::default(),
+            now: 0,
+            verdicts: Verdicts::default(),
+            observer: None,
+        }
+    }
+
+    /// Sets the arrival time of the frames that follow. Once a burst is often enough.
+    #[inline]
+    pub fn set_time(&mut self, now: Nanos) {
+        self.now = now;
+    }
+
+    /// Takes one frame to its verdict, and counts it.
+    #[inline]
+    pub fn process(&mut self, port: PortId, frame: &[u8], out: &mut impl Output) -> Verdict {
+        let verdict = match Ethernet::parse(frame) {
+            Ok(link) => self.classify(port, frame, &link, out),
+            Err(malformed) => malformed.into(),
+        };
+        self.verdicts.count(verdict);
+        verdict
+    }
+
+    #[inline(always)]
+    fn classify(
+        &mut self,
+        port: PortId,
+        frame: &[u8],
+        link: &Ethernet<'_>,
+        out: &mut impl Output,
+    ) -> Verdict {
+        if link.ether_type == Ethernet::IPV4
+            && let Ok(ip) = Ipv4::parse(link.payload)
+            && ip.destination == self.settings.address.ip
+            && self.is_our_mac(port, link.destination)
+            && let Ok(datagram) = ip.datagram()
+        {
+            let hop = NextHop { port, mac: link.source, vlan: link.vlan };
+            let arrival = Arrival { hop, frame, datagram };
+            if switchml::PORTS.contains(&datagram.ports.destination) {
+                return self.receive_udp(&arrival, out);
+            }
+            if datagram.ports.destination == roce::PORT {
+                return self.receive_roce(&arrival, out);
+            }
+        }
+        self.receive_other(port, frame, out)
+    }
+
+    /// Where the kernel has the switch's IP, it answers ARP with the MAC of the port that asked.
+    #[inline(always)]
+    fn is_our_mac(&self, port: PortId, mac: MacAddr) -> bool {
+        let Settings { address, host_port, port_macs, .. } = &self.settings;
+        mac == address.mac
+            || ((address.is_shared || host_port.is_some()) && mac == port_macs[usize::from(port)])
+    }
+
+    /// Everything that is not aggregated.
+    #[cold]
+    fn receive_other(&mut self, port: PortId, frame: &[u8], out: &mut impl Output) -> Verdict {
+        let Ok(link) = Ethernet::parse(frame) else { return Verdict::Truncated };
+        let address = self.settings.address;
+        self.settings.mac_table.learn(link.source, port);
+        if let Some(verdict) = responder::answer_arp(&address, port, &link, out) {
+            return verdict;
+        }
+
+        let ip = Ipv4::parse(link.payload).ok().filter(|_| link.ether_type == Ethernet::IPV4);
+        if let Some(ip) = ip.filter(|ip| ip.destination == address.ip) {
+            let datagram = ip.datagram();
+            let source_port = datagram.ok().map(|datagram| datagram.ports.source);
+            if !self.is_our_mac(port, link.destination) {
+                return self.blame(ip.source, source_port, Verdict::WrongMac);
+            }
+            if let Some(verdict) = responder::answer_ping(&address, port, &link, out) {
+                return verdict;
+            }
+            match datagram.map_err(Verdict::from) {
+                Ok(_) | Err(Verdict::UnknownService) if self.settings.host_port.is_some() => {}
+                Ok(_) | Err(Verdict::UnknownService) => return Verdict::UnknownService,
+                Err(verdict) => return self.blame(ip.source, None, verdict),
+            }
+        }
+        bridge::forward(&self.settings, port, link.destination, frame, out)
+    }
+
+    /// Counts a drop against the rank at its source address, so that a stuck job can name the cause.
+    #[cold]
+    pub(crate) fn blame(
+        &mut self,
+        ip: std::net::Ipv4Addr,
+        port: Option<u16>,
+        verdict: Verdict,
+    ) -> Verdict {
+        if let Some(sender) = self.directory.suspect(ip, port)
+            && let Some(job) = &mut self.jobs[usize::from(sender.job)]
+            && let Some(member) = job.member(sender.rank)
+        {
+            member.counters.heard(verdict, self.now);
+        }
+        verdict
+    }
+}

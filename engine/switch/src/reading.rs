@@ -1,0 +1,129 @@
+//! Reading a job. The controller allocates a reading, and each core in turn adds its part.
+
+use std::ops::AddAssign;
+
+use swml_wire::MacAddr;
+
+use crate::{JobId, JobSpec, MemberCounters, Nanos, Pipeline, PortId, QueuePairCounters, Ranks};
+
+/// Times from a set's first contribution to its last, in buckets that double.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Latencies {
+    /// Bucket `n` counts those below [`Latencies::limit`] of `n`. The last has no limit.
+    pub buckets: [u64; 24],
+    pub total: Nanos,
+}
+
+impl Latencies {
+    const FIRST_LIMIT: Nanos = 1024;
+
+    pub fn limit(bucket: usize) -> Nanos {
+        Self::FIRST_LIMIT << bucket
+    }
+
+    #[inline(always)]
+    pub(crate) fn record(&mut self, latency: Nanos) {
+        let bucket = Nanos::BITS - (latency / Self::FIRST_LIMIT).leading_zeros();
+        self.buckets[(bucket as usize).min(self.buckets.len() - 1)] += 1;
+        self.total = self.total.wrapping_add(latency);
+    }
+}
+
+impl AddAssign<&Self> for Latencies {
+    fn add_assign(&mut self, other: &Self) {
+        self.buckets.iter_mut().zip(other.buckets).for_each(|(count, more)| *count += more);
+        self.total = self.total.wrapping_add(other.total);
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct RankReading {
+    pub counters: MemberCounters,
+    /// The port, next-hop MAC and VLAN tag that replies take.
+    pub path: Option<(PortId, MacAddr, Option<u16>)>,
+    /// By queue index. Empty unless the reading was made for them.
+    pub queue_pairs: Vec<QueuePairCounters>,
+    /// Unfinished sets that lack this rank, and when the oldest of them began.
+    pub sets_owed: usize,
+    pub owed_since: Option<Nanos>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct JobReading {
+    /// By rank, registered or not.
+    pub ranks: Vec<RankReading>,
+    pub slots_used: usize,
+    pub unfinished_sets: usize,
+    pub latencies: Latencies,
+}
+
+impl JobReading {
+    pub fn new(spec: &JobSpec, with_queue_pairs: bool) -> Self {
+        let queues = if with_queue_pairs { spec.queues() } else { 0 };
+        let queue_pairs = vec![QueuePairCounters::default(); queues];
+        let rank = RankReading { queue_pairs, ..RankReading::default() };
+        Self { ranks: vec![rank; spec.workers.into()], ..Self::default() }
+    }
+
+    /// When the job's latest frame came.
+    pub fn last_heard(&self) -> Option<Nanos> {
+        self.ranks.iter().filter_map(|rank| rank.counters.last_heard).max()
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct SetReading {
+    pub slot: u16,
+    pub set: u8,
+    pub seen: Ranks,
+    /// Contributions still to come; 0 for a shadow copy.
+    pub missing: u8,
+    pub exponents: [i8; 2],
+    /// When it began or, if none is missing, when it completed.
+    pub since: Nanos,
+}
+
+impl Pipeline {
+    pub fn read_job(&self, id: JobId, reading: &mut JobReading) {
+        let Some(job) = &self.jobs[usize::from(id)] else { return };
+        let steering = self.settings.steering;
+        for (member, rank) in job.members.iter().zip(&mut reading.ranks) {
+            let Some(member) = member else { continue };
+            rank.counters += &member.counters;
+            let path = member.path.map(|path| (path.hop.port, path.hop.mac, path.hop.vlan));
+            rank.path = path.or(rank.path);
+            let owned = rank.queue_pairs.iter_mut().skip(steering.core).step_by(steering.cores);
+            owned.zip(&member.queue_pairs).for_each(|(read, pair)| *read = pair.counters);
+        }
+
+        reading.latencies += &job.pool.slots.latencies;
+        for (_, sets) in job.pool.slots.in_use() {
+            reading.slots_used += 1;
+            for set in sets.iter().filter(|set| set.missing > 0) {
+                reading.unfinished_sets += 1;
+                let ranks = (0..job.spec.workers).zip(&mut reading.ranks);
+                for (_, rank) in ranks.filter(|(number, _)| !set.seen.contains(*number)) {
+                    rank.sets_owed += 1;
+                    rank.owed_since = Some(rank.owed_since.map_or(set.stamp, |s| s.min(set.stamp)));
+                }
+            }
+        }
+    }
+
+    /// Appends both sets of each slot in use, as far as the capacity of `sets` goes.
+    pub fn read_sets(&self, id: JobId, sets: &mut Vec<SetReading>) {
+        let Some(job) = &self.jobs[usize::from(id)] else { return };
+        let all = job.pool.slots.in_use().flat_map(|(slot, sets)| {
+            (0..).zip(sets).map(move |(number, set)| SetReading {
+                slot: slot as u16,
+                set: number,
+                seen: set.seen,
+                missing: set.missing,
+                exponents: set.exponents,
+                since: set.stamp,
+            })
+        });
+        let room = sets.capacity() - sets.len();
+        all.take(room).for_each(|set| sets.push(set));
+    }
+}

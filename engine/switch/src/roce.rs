@@ -1,0 +1,168 @@
+//! SwitchML over RoCEv2: RDMA WRITEs on unreliable connections.
+
+use swml_wire::{
+    Flavor, Malformed, UdpPorts, icrc,
+    roce::{self, Bth, Immediate, Reth, SwitchQpn, Write, opcode},
+};
+
+use crate::{
+    Output, Pipeline, Verdict,
+    job::{Job, RdmaTarget, Replies, recipients},
+    observe::Observation,
+    pipeline::Arrival,
+    slots::Contribution,
+};
+
+/// A reply's UDP source port is this plus the rank, as on the Tofino.
+const FIRST_SOURCE_PORT: u16 = 0x8000;
+
+impl Pipeline {
+    #[inline(always)]
+    pub(crate) fn receive_roce(&mut self, arrival: &Arrival<'_>, out: &mut impl Output) -> Verdict {
+        let source = arrival.datagram.source;
+        let Ok((bth, body)) = Bth::parse(arrival.datagram.payload) else {
+            return self.blame(source, None, Verdict::Truncated);
+        };
+        let qpn = SwitchQpn::from_number(bth.qpn);
+        if let Some(owner) = qpn.map(|qpn| self.settings.steering.owner_of_queue(qpn.queue))
+            && owner != self.settings.steering.core
+        {
+            out.hand_off(owner, arrival.hop.port, arrival.frame);
+            return Verdict::HandedOff;
+        }
+        if self.settings.check_icrc && !icrc::is_valid(arrival.datagram.packet) {
+            return self.blame(source, None, Verdict::BadIcrc);
+        }
+        if bth.partition != roce::DEFAULT_PARTITION {
+            return self.blame(source, None, Verdict::WrongPartition);
+        }
+        if (bth.opcode, bth.qpn) == (opcode::UD_SEND_ONLY, roce::CM_QPN) {
+            let has_room = out.to_connection_manager(arrival.hop.port, arrival.frame);
+            return if has_room {
+                Verdict::ToConnectionManager
+            } else {
+                Verdict::ConnectionManagerBusy
+            };
+        }
+        let outcome = match (Write::parse(bth.opcode, body), qpn) {
+            (Ok((write, values)), Some(qpn)) => {
+                self.aggregate(arrival, &bth, qpn, &write, values, out)
+            }
+            (Ok(_), None) => Err(Verdict::UnknownQueuePair),
+            (Err(Malformed::OtherProtocol), _) => Err(Verdict::UnsupportedOpcode),
+            (Err(malformed), _) => Err(malformed.into()),
+        };
+        outcome.unwrap_or_else(|verdict| self.blame(source, None, verdict))
+    }
+
+    /// An error is a drop that has not been counted against any rank.
+    #[inline(always)]
+    fn aggregate(
+        &mut self,
+        arrival: &Arrival<'_>,
+        bth: &Bth,
+        qpn: SwitchQpn,
+        write: &Write,
+        values: &[u8],
+        out: &mut impl Output,
+    ) -> Result<Verdict, Verdict> {
+        let source = arrival.datagram.source;
+        let id = self.directory.roce_job(source).ok_or(Verdict::UnknownWorker)?;
+        let Some(Job { spec, members, pool, replies: Replies::Roce(replies) }) =
+            self.jobs[usize::from(id)].as_deref_mut()
+        else {
+            return Err(Verdict::UnknownWorker);
+        };
+        let member = members.get_mut(usize::from(qpn.rank)).and_then(Option::as_mut);
+        let member =
+            member.filter(|member| member.ip == source).ok_or(Verdict::UnknownQueuePair)?;
+        let (_, queue) = self.settings.steering.deal(qpn.queue);
+        let queue_pair = member.queue_pairs.get_mut(queue).filter(|pair| pair.peer.is_some());
+        let queue_pair = queue_pair.ok_or(Verdict::UnknownQueuePair)?;
+
+        let first_slot = u32::from(qpn.queue) * replies.packets_per_message;
+        let slots = first_slot..first_slot + replies.packets_per_message;
+        let has_job_size =
+            bth.padding == 0 && spec.size().is_some_and(|size| size.bytes() == values.len());
+        let key = if has_job_size {
+            queue_pair.receive(bth.psn, write, slots, spec.reorder_safe)
+        } else {
+            Err(Verdict::WrongSize)
+        };
+        let key = match key {
+            Ok(key) => key,
+            Err(verdict) => {
+                member.counters.heard(verdict, self.now);
+                return Ok(verdict);
+            }
+        };
+
+        let immediate = write.immediate.unwrap_or_default();
+        let packet = Contribution {
+            rank: qpn.rank,
+            slot: (key >> 1) as usize,
+            set: key as u8 & 1,
+            round: None,
+            position: u8::from(write.reth.is_some()) << 1 | u8::from(write.is_last),
+            exponents: immediate.exponents,
+            values,
+        };
+        let verdict = pool.contribute(&packet, self.now, self.settings.resend_holdoff);
+        member.counters.heard(verdict, self.now);
+        if let Some(observer) = &mut self.observer {
+            observer.record(qpn.queue, || Observation {
+                time: self.now,
+                index: write.reth.map_or(0, |reth| reth.length),
+                call: immediate.message_id,
+                slot: packet.slot as u16,
+                bytes: values.len() as u16,
+                job: id,
+                rank: qpn.rank,
+                set: packet.set,
+                is_first: write.reth.is_some(),
+                is_last: write.is_last,
+                verdict,
+            });
+        }
+        if verdict.is_drop() {
+            return Ok(verdict);
+        }
+        member.learn_path(arrival, &self.settings, Flavor::Roce);
+        if let Some(Reth { address, length, .. }) = write.reth {
+            *replies.targets.of_sender(&packet) = RdmaTarget { address, length };
+        }
+
+        let Some(ranks) = recipients(verdict, &packet, spec.workers) else { return Ok(verdict) };
+        let (set, sums) = pool.slots.result(&packet);
+        let sums_crc = &mut replies.crcs[packet.slot][usize::from(packet.set)];
+        if verdict == Verdict::Completed {
+            *sums_crc = icrc::of_values(sums);
+        }
+        let immediate =
+            write.is_last.then_some(Immediate { exponents: set.exponents, ..immediate });
+        let targets = replies.targets.of_slot(packet.slot);
+        for rank in ranks {
+            let Some(member) = &mut members[rank] else { continue };
+            let Some(path) = &member.path else { continue };
+            let Some(peer) = member.queue_pairs[queue].send(key, write) else {
+                member.counters.replies_withheld += 1;
+                continue;
+            };
+            member.counters.replies += 1;
+            let reth = write.reth.map(|_| {
+                let RdmaTarget { address, length } = targets[rank];
+                Reth { address, rkey: member.rkey, length }
+            });
+            let reply = Write { reth, is_last: write.is_last, immediate };
+            let ports =
+                UdpPorts { source: FIRST_SOURCE_PORT | rank as u16, destination: roce::PORT };
+            let len = path.envelope.frame_len(reply.payload_len(sums.len()));
+            out.transmit(path.hop.port, len, |frame| {
+                let payload = path.envelope.write(ports, frame);
+                reply.write(peer.qpn, peer.psn, payload).copy_from_slice(sums);
+                replies.sealer.seal(&mut frame[path.envelope.link_len()..], *sums_crc);
+            });
+        }
+        Ok(verdict)
+    }
+}

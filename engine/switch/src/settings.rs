@@ -1,0 +1,73 @@
+use std::{net::Ipv4Addr, sync::Arc};
+
+use swml_wire::MacAddr;
+
+use crate::{MacTable, Nanos, PortId};
+
+/// Where workers find the switch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Address {
+    pub mac: MacAddr,
+    pub ip: Ipv4Addr,
+    /// The interface has this IP too, so ARP, ping and the rest are the kernel's to answer.
+    pub is_shared: bool,
+}
+
+/// Which core owns which slots. It depends on the packet alone, so a frame is handed off only once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Steering {
+    pub core: usize,
+    pub cores: usize,
+    /// UDP slots are dealt to the cores in runs of this many, a power of two.
+    pub stripe: usize,
+}
+
+impl Steering {
+    pub const ONE_CORE: Self = Self { core: 0, cores: 1, stripe: 128 };
+
+    #[inline(always)]
+    pub fn owner_of_slot(&self, slot: u16) -> usize {
+        self.owner_of_queue(slot >> self.stripe.trailing_zeros())
+    }
+
+    #[inline(always)]
+    pub fn owner_of_queue(&self, queue: u16) -> usize {
+        self.deal(queue).0
+    }
+
+    /// The owner of the `item`th thing dealt, and how many it was dealt before.
+    #[inline(always)]
+    pub(crate) fn deal(&self, item: u16) -> (usize, usize) {
+        let (item, cores) = (u32::from(item), self.cores as u32);
+        if cores == 1 { (0, item as usize) } else { ((item % cores) as _, (item / cores) as _) }
+    }
+}
+
+/// What a pipeline starts with.
+#[derive(Clone)]
+pub struct Settings {
+    pub address: Address,
+    pub steering: Steering,
+    /// The MAC of each port's own interface.
+    pub port_macs: Vec<MacAddr>,
+    /// The port that leads to the kernel.
+    pub host_port: Option<PortId>,
+    pub mac_table: Arc<MacTable>,
+    pub check_icrc: bool,
+    pub resend_holdoff: Nanos,
+}
+
+impl Settings {
+    /// One core and one port, with an address of the switch's own.
+    pub fn new(mac: MacAddr, ip: Ipv4Addr) -> Self {
+        Self {
+            address: Address { mac, ip, is_shared: false },
+            steering: Steering::ONE_CORE,
+            port_macs: vec![mac],
+            host_port: None,
+            mac_table: Arc::new(MacTable::new([])),
+            check_icrc: true,
+            resend_holdoff: 0,
+        }
+    }
+}
