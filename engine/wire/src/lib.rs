@@ -2,6 +2,7 @@
 //!
 //! `docs/protocol.md` describes every layout.
 
+pub mod cm;
 mod envelope;
 mod ethernet;
 pub mod icrc;

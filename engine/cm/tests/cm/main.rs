@@ -1,0 +1,4 @@
+mod bench;
+mod closing;
+mod opening;
+mod refusals;
