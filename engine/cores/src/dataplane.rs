@@ -1,0 +1,163 @@
+use std::{
+    io,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{Arc, Mutex},
+    thread::{self, JoinHandle},
+    time::{Duration, Instant, SystemTime},
+};
+
+use core_affinity::CoreId;
+use swml_io::Lane;
+use swml_switch::{Change, Nanos, Settings, Steering};
+
+use crate::{
+    Core, Punted,
+    bed::{Alarms, Bed},
+    handoff::Station,
+    task::Mailbox,
+};
+
+/// The clock of every [`Nanos`] that the cores record.
+#[derive(Clone, Copy, Debug)]
+pub struct Clock {
+    start: Instant,
+    wall_start: SystemTime,
+}
+
+impl Clock {
+    #[inline]
+    pub fn now(&self) -> Nanos {
+        self.start.elapsed().as_nanos() as Nanos
+    }
+
+    pub fn wall_time(&self, time: Nanos) -> SystemTime {
+        self.wall_start + Duration::from_nanos(time)
+    }
+}
+
+/// One core's lane of a port.
+pub struct PortLane {
+    pub lane: Lane,
+    pub max_frame: usize,
+}
+
+pub struct CorePlan {
+    pub cpu: usize,
+    pub settings: Settings,
+    /// By port.
+    pub ports: Vec<PortLane>,
+}
+
+struct Running {
+    steering: Steering,
+    mailbox: Arc<Mailbox>,
+    /// Held by the controller thread whose turn it is. Cores never take it.
+    turn: Mutex<()>,
+    thread: JoinHandle<()>,
+}
+
+/// The running cores. Dropping it stops them.
+pub struct Dataplane {
+    cores: Vec<Running>,
+    stations: Arc<[Station]>,
+    punted: Arc<Punted>,
+    clock: Clock,
+}
+
+impl Dataplane {
+    /// Starts a pinned thread for each plan. A core sleeps once it has had no frame for `idle`.
+    pub fn start(plans: Vec<CorePlan>, idle: Duration) -> io::Result<Self> {
+        let mut dataplane = Self {
+            cores: Vec::new(),
+            stations: Station::all(plans.len())?,
+            punted: Arc::new(Punted::new()?),
+            clock: Clock { start: Instant::now(), wall_start: SystemTime::now() },
+        };
+        let idle = idle.as_nanos().try_into().unwrap_or(Nanos::MAX);
+        for (index, plan) in plans.into_iter().enumerate() {
+            let cpu = plan.cpu;
+            dataplane.spawn(plan, idle)?;
+            let pin = |(cpu, is_pinned): &mut _, _: &mut Core| {
+                *is_pinned = core_affinity::set_for_current(CoreId { id: *cpu });
+            };
+            if !dataplane.run_on(index, (cpu, false), pin).1 {
+                return Err(io::Error::other(format!("cannot pin a thread to CPU {cpu}")));
+            }
+        }
+        Ok(dataplane)
+    }
+
+    fn spawn(&mut self, plan: CorePlan, idle: Nanos) -> io::Result<()> {
+        let steering = plan.settings.steering;
+        let alarms = Alarms::of(&plan.ports)?;
+        let mailbox = Arc::new(Mailbox::new()?);
+        let (stations, punted, clock) = (self.stations.clone(), self.punted.clone(), self.clock);
+        let tasks = mailbox.clone();
+        let run = move || {
+            let mut bed = Bed::new(&stations[steering.core], &alarms);
+            Core::new(plan, stations.clone(), punted).run(&tasks, &mut bed, clock, idle);
+        };
+        let thread =
+            thread::Builder::new().name(format!("swml-core{}", steering.core)).spawn(|| {
+                // A daemon that lacks a core would look alive and hang every job.
+                catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|_| std::process::abort());
+            })?;
+        self.cores.push(Running { steering, mailbox, turn: Mutex::default(), thread });
+        Ok(())
+    }
+
+    pub fn cores(&self) -> usize {
+        self.cores.len()
+    }
+
+    pub fn clock(&self) -> Clock {
+        self.clock
+    }
+
+    pub fn punted(&self) -> &Punted {
+        &self.punted
+    }
+
+    /// Has a core run `function` between two bursts, and returns `state` afterwards.
+    ///
+    /// `function` is part of the poll loop: it must be quick, and not allocate, free or block.
+    pub fn run_on<S: Send + 'static>(
+        &self,
+        core: usize,
+        state: S,
+        function: fn(&mut S, &mut Core),
+    ) -> S {
+        let running = &self.cores[core];
+        let _turn = running.turn.lock().expect("no caller panics");
+        running.mailbox.call(&self.stations[core].doorbell, state, function)
+    }
+
+    /// As [`run_on`](Self::run_on), with one core after the other.
+    pub fn run_on_each<S: Send + 'static>(&self, state: S, function: fn(&mut S, &mut Core)) -> S {
+        (0..self.cores()).fold(state, |state, core| self.run_on(core, state, function))
+    }
+
+    /// Returns once every core has made the changes, all between the same two bursts. After an
+    /// error, none has.
+    pub fn apply(&self, changes: &[Change]) -> io::Result<()> {
+        let prepare = |core: &Running| -> io::Result<Vec<_>> {
+            changes.iter().map(|change| change.prepare(core.steering)).collect()
+        };
+        let by_core: Vec<_> = self.cores.iter().map(prepare).collect::<io::Result<_>>()?;
+        for (core, prepared) in by_core.into_iter().enumerate() {
+            self.run_on(core, prepared, |prepared, core| {
+                prepared.iter_mut().for_each(|change| core.pipeline.apply(change));
+            });
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Dataplane {
+    fn drop(&mut self) {
+        self.run_on_each((), |(), core| core.is_stopping = true);
+        for core in self.cores.drain(..) {
+            core.thread.join().expect("a core that panics ends the process");
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Where a core's pipeline sends: ports, other cores and the Connection Manager.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use swml_io::Transmitter;
+use swml_switch::{Nanos, Output, PortId};
+
+use crate::{PortCounters, Punted, Tap, handoff::Handoff, loss::Dice};
+
+/// Stock workers do not survive loss, so a full port holds the core up rather than drop, but only
+/// for this long: one dead port must not stop the others.
+const PATIENCE: Duration = Duration::from_millis(100);
+
+pub(crate) struct TxPort {
+    transmitter: Box<dyn Transmitter>,
+    max_frame: usize,
+    pub is_up: bool,
+    /// Patience has run out, and no frame has found room since.
+    is_blocked: bool,
+    needs_flush: bool,
+    pub counters: PortCounters,
+}
+
+impl TxPort {
+    pub fn new(transmitter: Box<dyn Transmitter>, max_frame: usize) -> Self {
+        let counters = PortCounters::default();
+        Self {
+            transmitter,
+            max_frame,
+            is_up: true,
+            is_blocked: false,
+            needs_flush: false,
+            counters,
+        }
+    }
+
+    /// Makes room if it can, and returns whether to try again. `since` is when the wait began.
+    #[cold]
+    fn wait(&mut self, since: &mut Option<Instant>) -> bool {
+        if self.is_blocked {
+            self.counters.tx_blocked += 1;
+            return false;
+        }
+        // The first flush is ordinary work. Only a port that is still full after it is waited for.
+        let waited_from = since.map(|since| (since, Instant::now()));
+        self.transmitter.flush();
+        match waited_from {
+            None => *since = Some(Instant::now()),
+            Some((since, attempt)) => {
+                std::thread::yield_now();
+                self.counters.tx_wait += attempt.elapsed().as_nanos() as Nanos;
+                self.is_blocked = since.elapsed() > PATIENCE;
+            }
+        }
+        true
+    }
+}
+
+pub(crate) struct Egress {
+    pub ports: Vec<TxPort>,
+    pub handoff: Handoff,
+    pub punted: Arc<Punted>,
+    pub loss: Dice,
+    pub tap: Option<Tap>,
+    pub now: Nanos,
+}
+
+impl Egress {
+    /// Returns whether anything is still waiting to leave.
+    pub fn flush(&mut self) -> bool {
+        let mut is_pending = false;
+        for port in self.ports.iter_mut().filter(|port| port.needs_flush) {
+            port.needs_flush = port.transmitter.flush();
+            is_pending |= port.needs_flush && port.is_up;
+        }
+        is_pending
+    }
+}
+
+impl Output for Egress {
+    #[inline(always)]
+    fn transmit(&mut self, id: PortId, len: usize, write: impl FnOnce(&mut [u8])) {
+        let port = &mut self.ports[usize::from(id)];
+        if !port.is_up {
+            return port.counters.tx_link_down += 1;
+        }
+        if len > port.max_frame {
+            return port.counters.tx_too_long += 1;
+        }
+        if self.loss.loses() {
+            return port.counters.tx_simulated_loss += 1;
+        }
+        port.needs_flush = true;
+        let mut waiting_since = None;
+        let frame = loop {
+            if let Some(frame) = port.transmitter.reserve(len) {
+                break frame;
+            }
+            if !port.wait(&mut waiting_since) {
+                return;
+            }
+        };
+        write(frame);
+        port.is_blocked = false;
+        port.counters.tx_packets += 1;
+        port.counters.tx_bytes += len as u64;
+        port.counters.tx_multicast += u64::from(frame[0] & 1);
+        if let Some(tap) = &mut self.tap {
+            tap.record(self.now, id, frame);
+        }
+    }
+
+    #[inline]
+    fn hand_off(&mut self, core: usize, port: PortId, frame: &[u8]) {
+        self.handoff.push(core, port, frame);
+    }
+
+    fn to_connection_manager(&mut self, port: PortId, frame: &[u8]) -> bool {
+        self.punted.push(port, frame)
+    }
+}

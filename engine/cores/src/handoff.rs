@@ -1,0 +1,122 @@
+//! Passes frames to the core that owns their slot, in batches that are never freed.
+//!
+//! Nothing here waits. A core whose batches are all out stops reading its ports, but keeps working
+//! through its inbox, and a frame from the inbox is never handed on. So every batch comes back.
+
+use std::{io, mem, sync::Arc};
+
+use crossbeam_queue::ArrayQueue;
+use swml_switch::PortId;
+use swml_wire::{Ethernet, PayloadSize, roce};
+
+use crate::{BURST, doorbell::Doorbell};
+
+/// Spare batches that a core has for each other core.
+const DEPTH: usize = 8;
+/// A longer frame is no contribution. It is cut, and its owner counts the drop.
+const LONGEST_FRAME: usize =
+    Ethernet::HEADER_LEN + Ethernet::TAG_LEN + roce::OVERHEAD + PayloadSize::MAX.bytes();
+
+pub(crate) struct Batch {
+    sender: usize,
+    frames: Vec<(PortId, usize)>,
+    bytes: Vec<u8>,
+}
+
+impl Batch {
+    fn new(sender: usize) -> Self {
+        let bytes = Vec::with_capacity(BURST * LONGEST_FRAME);
+        Self { sender, frames: Vec::with_capacity(BURST), bytes }
+    }
+
+    pub fn frames(&self) -> impl ExactSizeIterator<Item = (PortId, &[u8])> {
+        let mut rest = &self.bytes[..];
+        self.frames.iter().map(move |&(port, len)| {
+            let frame;
+            (frame, rest) = rest.split_at(len);
+            (port, frame)
+        })
+    }
+}
+
+/// What other threads can reach of a core.
+pub(crate) struct Station {
+    pub doorbell: Doorbell,
+    inbox: ArrayQueue<Batch>,
+    spares: ArrayQueue<Batch>,
+}
+
+impl Station {
+    pub fn all(cores: usize) -> io::Result<Arc<[Self]>> {
+        // Large enough for every batch there is, so that a push cannot fail.
+        let per_core = (DEPTH + 1) * cores;
+        let station = |core| {
+            let spares = ArrayQueue::new(per_core);
+            (0..DEPTH * (cores - 1)).for_each(|_| push(&spares, Batch::new(core)));
+            Ok(Self {
+                doorbell: Doorbell::new()?,
+                inbox: ArrayQueue::new(per_core * cores),
+                spares,
+            })
+        };
+        (0..cores).map(station).collect()
+    }
+
+    pub fn has_batch(&self) -> bool {
+        !self.inbox.is_empty()
+    }
+}
+
+fn push(queue: &ArrayQueue<Batch>, batch: Batch) {
+    assert!(queue.push(batch).is_ok(), "a queue has room for every batch");
+}
+
+/// One core's end.
+pub(crate) struct Handoff {
+    core: usize,
+    stations: Arc<[Station]>,
+    /// The batch being filled for each core.
+    open: Vec<Batch>,
+}
+
+impl Handoff {
+    pub fn new(core: usize, stations: Arc<[Station]>) -> Self {
+        Self { core, open: stations.iter().map(|_| Batch::new(core)).collect(), stations }
+    }
+
+    /// How many frames can be read now, wherever they turn out to belong.
+    pub fn room(&self) -> usize {
+        BURST - self.open.iter().map(|batch| batch.frames.len()).max().unwrap_or(0)
+    }
+
+    #[inline]
+    pub fn push(&mut self, owner: usize, port: PortId, frame: &[u8]) {
+        let frame = &frame[..frame.len().min(LONGEST_FRAME)];
+        let batch = &mut self.open[owner];
+        batch.frames.push((port, frame.len()));
+        batch.bytes.extend_from_slice(frame);
+    }
+
+    /// Sends each open batch that a spare can replace.
+    pub fn flush(&mut self) {
+        for (open, owner) in self.open.iter_mut().zip(&*self.stations) {
+            if !open.frames.is_empty()
+                && let Some(spare) = self.stations[self.core].spares.pop()
+            {
+                push(&owner.inbox, mem::replace(open, spare));
+                owner.doorbell.ring();
+            }
+        }
+    }
+
+    pub fn take(&self) -> Option<Batch> {
+        let station = &self.stations[self.core];
+        station.has_batch().then(|| station.inbox.pop())?
+    }
+
+    pub fn give_back(&self, mut batch: Batch) {
+        batch.frames.clear();
+        batch.bytes.clear();
+        push(&self.stations[batch.sender].spares, batch);
+    }
+}

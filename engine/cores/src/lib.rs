@@ -1,0 +1,27 @@
+//! Pinned poll cores that run the pipeline on ports.
+//!
+//! A core does not allocate, free, log or take a lock. The controller reaches one through
+//! [`Dataplane::run_on`], which has it run a function between two bursts.
+
+mod bed;
+mod counters;
+mod dataplane;
+mod doorbell;
+mod egress;
+mod handoff;
+mod loss;
+mod poll;
+mod punt;
+mod sleep_flag;
+mod tap;
+mod task;
+
+pub use counters::{CoreCounters, PortCounters};
+pub use dataplane::{Clock, CorePlan, Dataplane, PortLane};
+pub use loss::Loss;
+pub use poll::Core;
+pub use punt::{Punted, PuntedFrame};
+pub use tap::{Direction, Tap, TappedFrame};
+
+/// The most frames that a core takes from one port before it sends and looks at the next.
+pub const BURST: usize = 64;

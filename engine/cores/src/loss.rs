@@ -1,0 +1,30 @@
+/// Simulated loss, frame by frame. The same seed and traffic lose the same frames.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Loss {
+    /// Probabilities, from 0 to 1.
+    pub ingress: f64,
+    pub egress: f64,
+    pub seed: u64,
+}
+
+/// One direction of a [`Loss`], on one core.
+pub(crate) struct Dice {
+    probability: f64,
+    random: fastrand::Rng,
+}
+
+impl Loss {
+    /// For ingress and egress.
+    pub(crate) fn dice(&self, core: usize) -> (Dice, Dice) {
+        let mut seeds = fastrand::Rng::with_seed(self.seed ^ (core as u64) << 48);
+        let mut dice = |probability| Dice { probability, random: seeds.fork() };
+        (dice(self.ingress), dice(self.egress))
+    }
+}
+
+impl Dice {
+    #[inline(always)]
+    pub fn loses(&mut self) -> bool {
+        self.probability > 0.0 && self.random.f64() < self.probability
+    }
+}

@@ -1,0 +1,158 @@
+//! The poll loop.
+
+use std::{mem, sync::Arc};
+
+use swml_io::Receiver;
+use swml_switch::{Nanos, Output, Pipeline, PortId, Verdict};
+
+use crate::{
+    BURST, Clock, CoreCounters, CorePlan, Loss, PortCounters, PortLane, Punted, Tap,
+    bed::Bed,
+    egress::{Egress, TxPort},
+    handoff::{Handoff, Station},
+    loss::Dice,
+    task::Mailbox,
+};
+
+/// After this long without a frame, a spinning core lets others that share its CPU run.
+const YIELD_AFTER: Nanos = 20_000;
+
+/// Everything that one poll thread owns.
+pub struct Core {
+    pub pipeline: Pipeline,
+    pub counters: CoreCounters,
+    index: usize,
+    receivers: Vec<Box<dyn Receiver>>,
+    ingress_loss: Dice,
+    egress: Egress,
+    pub(crate) is_stopping: bool,
+}
+
+impl Core {
+    pub(crate) fn new(plan: CorePlan, stations: Arc<[Station]>, punted: Arc<Punted>) -> Self {
+        let index = plan.settings.steering.core;
+        let split = |port: PortLane| {
+            (port.lane.receiver, TxPort::new(port.lane.transmitter, port.max_frame))
+        };
+        let (receivers, ports) = plan.ports.into_iter().map(split).unzip();
+        let (ingress_loss, loss) = Loss::default().dice(index);
+        let handoff = Handoff::new(index, stations);
+        Self {
+            pipeline: Pipeline::new(plan.settings),
+            counters: CoreCounters::default(),
+            index,
+            receivers,
+            ingress_loss,
+            egress: Egress { ports, handoff, punted, loss, tap: None, now: 0 },
+            is_stopping: false,
+        }
+    }
+
+    pub(crate) fn run(&mut self, mailbox: &Mailbox, bed: &mut Bed<'_>, clock: Clock, idle: Nanos) {
+        let mut now = clock.now();
+        let mut last_frame = now;
+        while !self.is_stopping {
+            let frames = self.receive(now);
+            mailbox.serve(self);
+            let is_sending = self.egress.flush();
+
+            let began = mem::replace(&mut now, clock.now());
+            if frames > 0 {
+                self.counters.bursts += 1;
+                self.counters.busy += now - began;
+                last_frame = now;
+            } else if now - last_frame >= idle && !self.is_stopping {
+                bed.sleep(is_sending || self.egress.handoff.room() < BURST, mailbox);
+                let fell_asleep = mem::replace(&mut now, clock.now());
+                self.counters.asleep += now - fell_asleep;
+            } else if now - last_frame >= YIELD_AFTER {
+                std::thread::yield_now();
+                now = clock.now();
+            }
+        }
+    }
+
+    /// Processes a burst from each port and from the other cores, and returns how many frames.
+    fn receive(&mut self, now: Nanos) -> usize {
+        let Self { pipeline, egress, ingress_loss, counters, .. } = self;
+        pipeline.set_time(now);
+        egress.now = now;
+
+        let mut received = 0;
+        for (port, receiver) in (0..=PortId::MAX).zip(&mut self.receivers) {
+            let room = egress.handoff.room();
+            if room == 0 {
+                counters.handoff_stalls += 1;
+            } else {
+                received += receiver.receive(room, &mut |frame| {
+                    let counters = &mut egress.ports[usize::from(port)].counters;
+                    counters.rx_packets += 1;
+                    counters.rx_bytes += frame.len() as u64;
+                    counters.rx_multicast += frame.first().map_or(0, |byte| u64::from(byte & 1));
+                    process(pipeline, egress, port, frame, ingress_loss.loses());
+                });
+            }
+            egress.handoff.flush();
+        }
+
+        let mut handed_in = 0;
+        while handed_in < BURST
+            && let Some(batch) = egress.handoff.take()
+        {
+            handed_in += batch.frames().len();
+            batch.frames().for_each(|(port, frame)| process(pipeline, egress, port, frame, false));
+            egress.handoff.give_back(batch);
+        }
+        counters.packets += received as u64;
+        counters.handed_in += handed_in as u64;
+        received + handed_in
+    }
+
+    /// By port.
+    pub fn port_counters(&self) -> impl Iterator<Item = &PortCounters> {
+        self.egress.ports.iter().map(|port| &port.counters)
+    }
+
+    /// Frames for a port that is down are dropped without waiting.
+    pub fn set_link(&mut self, port: PortId, is_up: bool) {
+        self.egress.ports[usize::from(port)].is_up = is_up;
+    }
+
+    pub fn set_loss(&mut self, loss: Loss) {
+        (self.ingress_loss, self.egress.loss) = loss.dice(self.index);
+    }
+
+    pub fn tap(&mut self) -> &mut Option<Tap> {
+        &mut self.egress.tap
+    }
+
+    /// Sends a frame that the controller made.
+    pub fn send(&mut self, port: PortId, frame: &[u8]) {
+        self.egress.transmit(port, frame.len(), |copy| copy.copy_from_slice(frame));
+    }
+}
+
+#[inline(always)]
+fn process(
+    pipeline: &mut Pipeline,
+    egress: &mut Egress,
+    port: PortId,
+    frame: &[u8],
+    is_lost: bool,
+) {
+    let tapped = egress.tap.as_mut().and_then(|tap| tap.record(egress.now, port, frame));
+    let verdict = if is_lost {
+        pipeline.verdicts.count(Verdict::SimulatedLoss);
+        Verdict::SimulatedLoss
+    } else {
+        pipeline.process(port, frame, egress)
+    };
+    if verdict.is_drop() {
+        let counters = &mut egress.ports[usize::from(port)].counters;
+        counters.rx_discards += 1;
+        counters.rx_icrc_errors += u64::from(verdict == Verdict::BadIcrc);
+    }
+    if let (Some(number), Some(tap)) = (tapped, &mut egress.tap) {
+        tap.judge(number, verdict);
+    }
+}
