@@ -1,5 +1,47 @@
 //! Ports that move Ethernet frames in bursts.
+//!
+//! `docs/backends.md` compares the back ends.
 
+mod error;
+#[allow(unsafe_code)]
+pub mod ethtool;
+mod filter;
+pub mod interface;
+pub mod memory;
+mod monitor;
+mod netlink;
+#[allow(unsafe_code)]
+mod packet;
 mod port;
+#[allow(unsafe_code)]
+mod sys;
+#[allow(unsafe_code)]
+pub mod tap;
+#[allow(unsafe_code)]
+mod udp;
+#[allow(unsafe_code)]
+mod xdp;
 
+pub use error::OpenError;
 pub use port::*;
+
+/// No port carries a longer IP packet, whatever its link allows.
+pub const MAX_MTU: usize = 9216;
+/// The ring sizes that a port accepts.
+pub const RING_SIZES: std::ops::RangeInclusive<usize> = 1..=1 << 18;
+
+/// Opens a port with one lane for each of `options.cores`.
+pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
+    if options.cores.is_empty() {
+        return Err(OpenError::NoCores);
+    }
+    if !RING_SIZES.contains(&options.ring_size) {
+        return Err(OpenError::RingSize(options.ring_size));
+    }
+    match options.backend {
+        Backend::AfXdp => xdp::open(options),
+        Backend::AfPacket => packet::open(options),
+        Backend::Udp => udp::open(options),
+        Backend::Dpdk => Err(OpenError::NoDpdk),
+    }
+}

@@ -17,6 +17,12 @@ pub struct Lane {
     pub transmitter: Box<dyn Transmitter>,
 }
 
+impl Lane {
+    pub fn new(receiver: impl Receiver + 'static, transmitter: impl Transmitter + 'static) -> Self {
+        Self { receiver: Box::new(receiver), transmitter: Box::new(transmitter) }
+    }
+}
+
 /// Reads the queues whose number, modulo the number of lanes, is this lane's.
 pub trait Receiver: Send {
     /// Shows `deliver` up to `limit` frames, each with its VLAN tag, and returns how many.
@@ -100,6 +106,16 @@ pub enum Filter {
     OwnAddress { ip: Ipv4Addr, mac: MacAddr },
     /// The port is part of a bridge.
     Everything,
+}
+
+impl Filter {
+    /// The switch's addresses, unless the port takes everything.
+    pub fn address(&self) -> Option<(Ipv4Addr, MacAddr)> {
+        match *self {
+            Self::SharedAddress { ip, mac, .. } | Self::OwnAddress { ip, mac } => Some((ip, mac)),
+            Self::Everything => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,0 +1,123 @@
+use std::{
+    io,
+    net::{Ipv4Addr, SocketAddrV4},
+};
+
+use crate::RING_SIZES;
+
+/// Why a port did not open. Each message gives the cause and the fix.
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error("there is no interface named {name:?}: give --interface one of {}", .known.join(", "))]
+    NoInterface { name: String, known: Vec<String> },
+
+    #[error("interface {0} is down: bring it up with `ip link set {0} up`")]
+    InterfaceDown(String),
+
+    #[error("{0} is not an Ethernet interface: choose another, or use --backend udp")]
+    NotEthernet(String),
+
+    #[error(
+        "no permission to {action}: run as root, or grant the capabilities with \
+         `setcap {capabilities}+ep` on this program, or use --backend udp, which needs none"
+    )]
+    Permission { action: &'static str, capabilities: &'static str },
+
+    #[error(
+        "the memlock limit is too low for {mebibytes} MiB of packet buffers: raise it with \
+         `ulimit -l unlimited`, grant CAP_IPC_LOCK, or lower --ring-size"
+    )]
+    Memlock { mebibytes: usize },
+
+    #[error(
+        "UDP port {} is already in use on {}: stop the program that `ss -ulpn` shows there, or \
+         choose another --ip", .0.port(), .0.ip()
+    )]
+    PortInUse(SocketAddrV4),
+
+    #[error(
+        "{0} is not an address of this host, which the udp back end needs: leave out --ip, or \
+         add the address with `ip address add`"
+    )]
+    AddressNotLocal(Ipv4Addr),
+
+    #[error(
+        "the udp back end cannot switch between ports: give one --interface, or another --backend"
+    )]
+    UdpCannotBridge,
+
+    #[error(
+        "queue {queue} of {interface} is in use by another AF_XDP socket: stop the program that \
+         `ss --xdp -p` shows there, or use --backend af-packet"
+    )]
+    QueueBusy { interface: String, queue: usize },
+
+    #[error(
+        "{0} is in use by another XDP program: stop the daemon that attached it, remove it with \
+         `ip link set {0} xdp off`, or use --backend af-packet"
+    )]
+    OtherXdpProgram(String),
+
+    #[error(
+        "{interface} has fewer queues ({queues}) than there are poll cores ({cores}): give \
+         --cores a shorter list, or add queues with `ethtool -L {interface} {channels}`"
+    )]
+    TooFewQueues { interface: String, queues: usize, cores: usize, channels: String },
+
+    #[error(
+        "this kernel cannot {action} ({cause}): use Linux 5.9 or later, or --backend af-packet"
+    )]
+    NoXdp { action: &'static str, cause: io::Error },
+
+    #[error(
+        "this build has no DPDK back end: install libdpdk-dev and pkg-config, then run `cargo build --release --features dpdk`"
+    )]
+    NoDpdk,
+
+    #[error("an interface named {0} exists already: give --host-port another name")]
+    HostPortExists(String),
+
+    #[error(
+        "{0:?} cannot name an interface: give --host-port 1 to 15 letters, digits, '-', '_' or '.'"
+    )]
+    HostPortName(String),
+
+    #[error(
+        "the host port needs /dev/net/tun ({0}): run `modprobe tun`, or give a container \
+         `--device /dev/net/tun`"
+    )]
+    NoTun(io::Error),
+
+    #[error("a port needs a poll core: give --cores at least one")]
+    NoCores,
+
+    #[error(
+        "a ring cannot hold {0} frames: give --ring-size a number from {min} to {max}",
+        min = RING_SIZES.start(), max = RING_SIZES.end()
+    )]
+    RingSize(usize),
+
+    #[error("cannot {action}: {cause}; `swml doctor --interface IF` checks this host's set-up")]
+    System { action: &'static str, cause: io::Error },
+}
+
+/// Names the step of opening a port at which a system call failed.
+pub(crate) trait During<T> {
+    fn during(self, action: &'static str) -> Result<T, OpenError>;
+
+    /// The same for a step that is refused without `capabilities`.
+    fn needing(self, capabilities: &'static str, action: &'static str) -> Result<T, OpenError>;
+}
+
+impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
+    fn during(self, action: &'static str) -> Result<T, OpenError> {
+        self.map_err(|cause| OpenError::System { action, cause: cause.into() })
+    }
+
+    fn needing(self, capabilities: &'static str, action: &'static str) -> Result<T, OpenError> {
+        self.map_err(Into::into).map_err(|cause| match cause.kind() {
+            io::ErrorKind::PermissionDenied => OpenError::Permission { action, capabilities },
+            _ => OpenError::System { action, cause },
+        })
+    }
+}

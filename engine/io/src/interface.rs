@@ -1,0 +1,162 @@
+//! The kernel's network interfaces and addresses, in the calling thread's namespace.
+
+use std::{io, net::IpAddr};
+
+use ipnet::{IpNet, Ipv4Net};
+use swml_wire::MacAddr;
+
+use crate::{
+    Link, MAX_MTU, OpenError, PortInfo,
+    error::During,
+    netlink::{self, Netlink, attribute, u32_at},
+};
+
+const LINK_HEADER_LEN: usize = 16;
+const ADDRESS_HEADER_LEN: usize = 8;
+const IFLA_XDP_ATTACHED: u16 = 2;
+
+/// An interface as it was when it was looked up.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Interface {
+    pub name: String,
+    pub index: u32,
+    pub mac: MacAddr,
+    pub mtu: usize,
+    /// The primary address comes first.
+    pub ipv4: Vec<Ipv4Net>,
+    /// Whether it has been brought up. It may still have no carrier.
+    pub enabled: bool,
+    pub link: Link,
+    pub is_loopback: bool,
+    /// Whether its frames have Ethernet headers, as those of loopback do too.
+    pub is_ethernet: bool,
+    /// The type of a virtual interface, such as `veth`.
+    pub kind: Option<String>,
+    pub has_xdp_program: bool,
+    pub(crate) losses: Losses,
+}
+
+/// An interface's receive counters, since it was created.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Losses {
+    pub errors: u64,
+    pub dropped: u64,
+    pub missed: u64,
+}
+
+impl Interface {
+    pub fn find(name: &str) -> Result<Self, OpenError> {
+        let all = Self::all().during("list the interfaces")?;
+        all.iter().find(|interface| interface.name == name).cloned().ok_or_else(|| {
+            let known = all.into_iter().map(|interface| interface.name).collect();
+            OpenError::NoInterface { name: name.into(), known }
+        })
+    }
+
+    pub fn all() -> io::Result<Vec<Self>> {
+        let netlink = Netlink::open()?;
+        let addresses = addresses(&netlink)?;
+        let links =
+            netlink.request(libc::RTM_GETLINK, libc::NLM_F_DUMP, &netlink::link_header(0, 0))?;
+        let mut all: Vec<Self> = links.iter().filter_map(|link| Self::parse(link)).collect();
+        for (index, address) in addresses {
+            let owner = all.iter_mut().find(|interface| interface.index == index);
+            if let (Some(owner), IpNet::V4(address)) = (owner, address) {
+                owner.ipv4.push(address);
+            }
+        }
+        Ok(all)
+    }
+
+    /// An interface that a port can open on.
+    pub(crate) fn find_enabled(name: &str) -> Result<Self, OpenError> {
+        let interface = Self::find(name)?;
+        if interface.enabled {
+            Ok(interface)
+        } else {
+            Err(OpenError::InterfaceDown(interface.name))
+        }
+    }
+
+    /// An interface that a raw back end can open on.
+    pub(crate) fn find_ethernet(name: &str) -> Result<Self, OpenError> {
+        let interface = Self::find_enabled(name)?;
+        if interface.is_ethernet {
+            Ok(interface)
+        } else {
+            Err(OpenError::NotEthernet(interface.name))
+        }
+    }
+
+    /// The present state of a link, without its addresses.
+    pub(crate) fn by_index(netlink: &Netlink, index: u32) -> io::Result<Self> {
+        let replies = netlink.request(libc::RTM_GETLINK, 0, &netlink::link_header(index, 0))?;
+        replies.first().and_then(|link| Self::parse(link)).ok_or(io::ErrorKind::InvalidData.into())
+    }
+
+    /// What a port on this interface reports, unless its back end knows better.
+    pub(crate) fn port_info(&self, mode: &str, queues: usize, ring_size: usize) -> PortInfo {
+        let name = self.name.clone();
+        let no_carrier = format!("{name} has no carrier: check its cable, or bring its peer up");
+        PortInfo {
+            name,
+            mode: mode.into(),
+            mac: self.mac,
+            mtu: self.mtu.min(MAX_MTU),
+            queues,
+            ring_size,
+            shares_frames: false,
+            warnings: (self.link == Link::Down).then_some(no_carrier).into_iter().collect(),
+        }
+    }
+
+    fn parse(message: &[u8]) -> Option<Self> {
+        let (header, attributes) = message.split_at_checked(LINK_HEADER_LEN)?;
+        let get = |kind| attribute(attributes, kind);
+        let has = |flag: i32| u32_at(header, 8) & flag as u32 != 0;
+        let hardware = u16::from_ne_bytes([header[2], header[3]]);
+        let (statistics, _) = get(libc::IFLA_STATS64).unwrap_or(&[]).as_chunks();
+        let statistic = |field: usize| statistics.get(field).map_or(0, |&n| u64::from_ne_bytes(n));
+        let xdp = get(libc::IFLA_XDP).and_then(|xdp| attribute(xdp, IFLA_XDP_ATTACHED));
+        let kind = get(libc::IFLA_LINKINFO).and_then(|info| attribute(info, libc::IFLA_INFO_KIND));
+        let mac = get(libc::IFLA_ADDRESS).and_then(|mac| mac.try_into().ok());
+        Some(Self {
+            name: netlink::text(get(libc::IFLA_IFNAME)?),
+            index: u32_at(header, 4),
+            mac: MacAddr(mac.unwrap_or_default()),
+            mtu: u32_at(get(libc::IFLA_MTU)?, 0) as usize,
+            ipv4: Vec::new(),
+            enabled: has(libc::IFF_UP),
+            link: if has(libc::IFF_LOWER_UP) { Link::Up } else { Link::Down },
+            is_loopback: has(libc::IFF_LOOPBACK),
+            is_ethernet: matches!(hardware, libc::ARPHRD_ETHER | libc::ARPHRD_LOOPBACK),
+            kind: kind.map(netlink::text),
+            has_xdp_program: xdp.is_some_and(|mode| mode != [0]),
+            // Positions in `struct rtnl_link_stats64`.
+            losses: Losses { errors: statistic(4), dropped: statistic(6), missed: statistic(15) },
+        })
+    }
+}
+
+/// Every IPv4 and IPv6 address of this host, with the prefix of its subnet.
+pub fn host_addresses() -> io::Result<Vec<IpNet>> {
+    Ok(addresses(&Netlink::open()?)?.into_iter().map(|(_, address)| address).collect())
+}
+
+/// Every address, with the index of its interface.
+fn addresses(netlink: &Netlink) -> io::Result<Vec<(u32, IpNet)>> {
+    let parse = |message: &Vec<u8>| {
+        let (header, attributes) = message.split_at_checked(ADDRESS_HEADER_LEN)?;
+        // On a point-to-point link, IFA_ADDRESS is the peer's.
+        let octets =
+            attribute(attributes, libc::IFA_LOCAL).or(attribute(attributes, libc::IFA_ADDRESS))?;
+        let ip = match i32::from(header[0]) {
+            libc::AF_INET => IpAddr::from(<[u8; 4]>::try_from(octets).ok()?),
+            libc::AF_INET6 => IpAddr::from(<[u8; 16]>::try_from(octets).ok()?),
+            _ => return None,
+        };
+        Some((u32_at(header, 4), IpNet::new(ip, header[1]).ok()?))
+    };
+    let replies = netlink.request(libc::RTM_GETADDR, libc::NLM_F_DUMP, &[0; ADDRESS_HEADER_LEN])?;
+    Ok(replies.iter().filter_map(parse).collect())
+}

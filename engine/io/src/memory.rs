@@ -1,0 +1,189 @@
+//! A port in memory, whose far end a test or a benchmark drives from any thread.
+
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd},
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+};
+
+use crossbeam_queue::ArrayQueue;
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use swml_wire::MacAddr;
+
+use crate::{Device, DeviceStatus, Filter, Lane, Port, PortInfo, Receiver, Transmitter};
+
+/// A port with one queue for each lane, which holds `ring_size` frames in each direction.
+/// It delivers every frame, whatever its filter.
+pub fn open(name: &str, mtu: usize, lanes: usize, ring_size: usize) -> io::Result<(Port, FarEnd)> {
+    let info = PortInfo {
+        name: name.into(),
+        mode: "memory".into(),
+        mac: MacAddr::default(),
+        mtu,
+        queues: lanes,
+        ring_size,
+        shares_frames: false,
+        warnings: Vec::new(),
+    };
+    let queue = |_| {
+        Ok(Arc::new(Queue {
+            inbound: Pipe::new(ring_size, info.max_frame()),
+            outbound: Pipe::new(ring_size, info.max_frame()),
+            bell: EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?,
+            has_rung: AtomicBool::new(false),
+        }))
+    };
+    let queues = (0..lanes).map(queue).collect::<io::Result<Vec<_>>>()?;
+    let lane = |queue: &Arc<Queue>| {
+        let transmitter =
+            MemoryTransmitter { queue: queue.clone(), reserved: Vec::with_capacity(ring_size) };
+        Lane::new(MemoryReceiver(queue.clone()), transmitter)
+    };
+    let lanes = queues.iter().map(lane).collect();
+    let far_end = FarEnd { queues, max_frame: info.max_frame(), state: Arc::default() };
+    Ok((Port { info, lanes, device: Box::new(far_end.clone()) }, far_end))
+}
+
+/// The other end of the cable.
+#[derive(Clone)]
+pub struct FarEnd {
+    queues: Vec<Arc<Queue>>,
+    max_frame: usize,
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Default)]
+struct State {
+    status: DeviceStatus,
+    filter: Option<Filter>,
+}
+
+impl FarEnd {
+    /// Puts a frame in a lane's queue, and returns false if that is full.
+    #[must_use]
+    pub fn send(&self, lane: usize, frame: &[u8]) -> bool {
+        assert!(frame.len() <= self.max_frame, "the frame is longer than the port's MTU allows");
+        let queue = &self.queues[lane];
+        let Some(mut buffer) = queue.inbound.empty.pop() else { return false };
+        buffer.clear();
+        buffer.extend_from_slice(frame);
+        queue.inbound.full.force_push(buffer);
+        if !queue.has_rung.swap(true, SeqCst) {
+            queue.bell.write(1).expect("the bell is rung once at a time");
+        }
+        true
+    }
+
+    /// The oldest frame that a lane has flushed.
+    pub fn receive(&self, lane: usize) -> Option<Vec<u8>> {
+        let mut oldest = None;
+        self.receive_each(lane, 1, |frame| oldest = Some(frame.to_vec()));
+        oldest
+    }
+
+    /// Shows `deliver` up to `limit` frames that a lane has flushed, and returns how many.
+    pub fn receive_each(&self, lane: usize, limit: usize, mut deliver: impl FnMut(&[u8])) -> usize {
+        self.queues[lane].outbound.drain(limit, &mut deliver)
+    }
+
+    /// Sets what the port's device reports from now on.
+    pub fn set_status(&self, status: DeviceStatus) {
+        self.state().status = status;
+    }
+
+    /// The filter that the port's device was last given.
+    pub fn filter(&self) -> Option<Filter> {
+        self.state().filter.clone()
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Device for FarEnd {
+    fn status(&mut self) -> DeviceStatus {
+        self.state().status
+    }
+
+    fn set_filter(&mut self, filter: &Filter) -> io::Result<()> {
+        self.state().filter = Some(filter.clone());
+        Ok(())
+    }
+}
+
+struct Queue {
+    inbound: Pipe,
+    outbound: Pipe,
+    /// Wakes a sleeping lane.
+    bell: EventFd,
+    /// Spares a busy queue the system calls of ringing again.
+    has_rung: AtomicBool,
+}
+
+/// A fixed set of buffers that go round. Either queue can hold them all, so no push displaces one.
+struct Pipe {
+    full: ArrayQueue<Vec<u8>>,
+    empty: ArrayQueue<Vec<u8>>,
+}
+
+impl Pipe {
+    fn new(frames: usize, max_frame: usize) -> Self {
+        let empty = ArrayQueue::new(frames);
+        while empty.push(Vec::with_capacity(max_frame)).is_ok() {}
+        Self { full: ArrayQueue::new(frames), empty }
+    }
+
+    fn drain(&self, limit: usize, deliver: &mut dyn FnMut(&[u8])) -> usize {
+        let mut count = 0;
+        while count < limit
+            && let Some(frame) = self.full.pop()
+        {
+            deliver(&frame);
+            self.empty.force_push(frame);
+            count += 1;
+        }
+        count
+    }
+}
+
+struct MemoryReceiver(Arc<Queue>);
+
+impl Receiver for MemoryReceiver {
+    fn receive(&mut self, limit: usize, deliver: &mut dyn FnMut(&[u8])) -> usize {
+        let Queue { inbound, bell, has_rung, .. } = &*self.0;
+        if inbound.full.is_empty() && has_rung.load(SeqCst) && bell.read().is_ok() {
+            // A frame that was sent before this swap is drained below, and a later one rings again.
+            has_rung.swap(false, SeqCst);
+        }
+        inbound.drain(limit, deliver)
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.0.bell.as_fd()]
+    }
+}
+
+struct MemoryTransmitter {
+    queue: Arc<Queue>,
+    reserved: Vec<Vec<u8>>,
+}
+
+impl Transmitter for MemoryTransmitter {
+    fn reserve(&mut self, len: usize) -> Option<&mut [u8]> {
+        let mut buffer = self.queue.outbound.empty.pop()?;
+        assert!(len <= buffer.capacity());
+        buffer.resize(len, 0);
+        Some(self.reserved.push_mut(buffer))
+    }
+
+    fn flush(&mut self) -> bool {
+        for frame in self.reserved.drain(..) {
+            self.queue.outbound.full.force_push(frame);
+        }
+        false
+    }
+}

@@ -1,0 +1,191 @@
+//! The `af-packet` back end: packet sockets with mapped rings. It needs no BPF privilege, but the
+//! kernel sees each frame too.
+
+mod program;
+mod promiscuity;
+mod receive;
+mod ring;
+mod transmit;
+
+use std::{
+    io,
+    net::{Ipv4Addr, SocketAddrV4},
+    sync::Arc,
+};
+
+use libc::SOL_PACKET;
+pub use promiscuity::Promiscuity;
+use socket2::{Domain, Socket, Type};
+use swml_wire::{roce, switchml};
+
+use self::{receive::PacketReceiver, ring::Ring, transmit::PacketTransmitter};
+use crate::{
+    Device, DeviceStatus, Filter, Lane, OpenError, Port, PortInfo, PortOptions,
+    error::During,
+    interface::Interface,
+    monitor::Monitor,
+    sys::{self, Counter, Plain},
+};
+
+const TX_SLOTS: usize = 1024;
+
+pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
+    let interface = Interface::find_ethernet(&options.interface)?;
+    let info = interface.port_info("mapped rings", options.cores.len(), options.ring_size);
+    let info = PortInfo { shares_frames: true, ..info };
+    let mut device = PacketDevice {
+        sockets: Vec::new(),
+        promiscuity: Promiscuity::new(&interface)?,
+        monitor: Monitor::open(&interface)?,
+        sinks: None,
+        overruns: 0,
+        too_long: Counter::default(),
+        refused: Counter::default(),
+    };
+    let mut lanes = Vec::new();
+    for _ in &options.cores {
+        let receiver = receiver(new_socket()?, interface.index, &info, device.too_long.clone());
+        let receiver = receiver.during("map a packet socket's receive ring")?;
+        let transmitter =
+            transmitter(new_socket()?, interface.index, &info, device.refused.clone());
+        device.sockets.push(receiver.socket.clone());
+        lanes.push(Lane::new(receiver, transmitter.during("map a packet socket's transmit ring")?));
+    }
+    fan_out(&device.sockets).during("spread frames over the poll cores")?;
+    device.apply(&options.filter)?;
+    Ok(Port { info, lanes, device: Box::new(device) })
+}
+
+/// A packet socket that receives nothing yet.
+fn new_socket() -> Result<Socket, OpenError> {
+    Socket::new(Domain::PACKET, Type::from(libc::SOCK_RAW), None)
+        .needing("cap_net_raw", "open a packet socket")
+}
+
+fn bind(socket: &Socket, interface: u32, protocol: u16) -> io::Result<()> {
+    let address = libc::sockaddr_ll {
+        sll_family: libc::AF_PACKET as u16,
+        sll_protocol: protocol.to_be(),
+        sll_ifindex: interface as i32,
+        ..Plain::zeroed()
+    };
+    Ok(sys::bind(socket, &address)?)
+}
+
+fn receiver(
+    socket: Socket,
+    interface: u32,
+    info: &PortInfo,
+    too_long: Counter,
+) -> io::Result<PacketReceiver> {
+    // Until all lanes are in the fanout group, each would get its own copy of a frame.
+    socket.attach_filter(&program::take_nothing())?;
+    sys::set_option(&socket, SOL_PACKET, libc::PACKET_IGNORE_OUTGOING, &1)?;
+    let max_frame = info.max_frame();
+    let ring = Ring::new(&socket, libc::PACKET_RX_RING, info.ring_size, max_frame)?;
+    bind(&socket, interface, libc::ETH_P_ALL as u16)?;
+    Ok(PacketReceiver { socket: Arc::new(socket), ring, next: 0, max_frame, too_long })
+}
+
+fn transmitter(
+    socket: Socket,
+    interface: u32,
+    info: &PortInfo,
+    refused: Counter,
+) -> io::Result<PacketTransmitter> {
+    // Skip a frame of a bad length, rather than stopping at it.
+    sys::set_option(&socket, SOL_PACKET, libc::PACKET_LOSS, &1)?;
+    sys::set_option(&socket, SOL_PACKET, libc::PACKET_QDISC_BYPASS, &1)?;
+    socket.set_send_buffer_size(TX_SLOTS * info.max_frame())?;
+    let ring = Ring::new(&socket, libc::PACKET_TX_RING, TX_SLOTS, info.max_frame())?;
+    bind(&socket, interface, 0)?;
+    Ok(PacketTransmitter::new(socket, ring, info.max_frame(), refused))
+}
+
+/// Spreads frames by a hash of their flow, which keeps each flow on one lane and so in order.
+fn fan_out(sockets: &[Arc<Socket>]) -> io::Result<()> {
+    let [first, others @ ..] = sockets else { return Ok(()) };
+    if others.is_empty() {
+        return Ok(());
+    }
+    let new_group = (libc::PACKET_FANOUT_HASH | libc::PACKET_FANOUT_FLAG_UNIQUEID) << 16;
+    sys::set_option(first, SOL_PACKET, libc::PACKET_FANOUT, &new_group)?;
+    let group: u32 = sys::option(first, SOL_PACKET, libc::PACKET_FANOUT)?;
+    others
+        .iter()
+        .try_for_each(|socket| sys::set_option(socket, SOL_PACKET, libc::PACKET_FANOUT, &group))
+}
+
+/// UDP sockets that discard the kernel's copies of our packets, which it would otherwise answer
+/// with ICMP "port unreachable".
+struct Sinks {
+    ip: Ipv4Addr,
+    _sockets: Vec<Socket>,
+}
+
+impl Sinks {
+    fn bind(ip: Ipv4Addr) -> Result<Self, OpenError> {
+        let sink = |port| {
+            let socket =
+                Socket::new(Domain::IPV4, Type::DGRAM, None).during("open a UDP socket")?;
+            socket.attach_filter(&program::take_nothing()).during("filter a UDP socket")?;
+            crate::udp::bind(&socket, SocketAddrV4::new(ip, port)).map(|()| socket)
+        };
+        let mut sockets = match switchml::PORTS.map(sink).collect() {
+            // The kernel does not answer for an address that it lacks.
+            Err(OpenError::AddressNotLocal(_)) => Vec::new(),
+            sockets => sockets?,
+        };
+        // Soft-RoCE may have this port, and then the kernel sends no ICMP either.
+        sockets.extend(sink(roce::PORT).ok());
+        Ok(Self { ip, _sockets: sockets })
+    }
+}
+
+struct PacketDevice {
+    sockets: Vec<Arc<Socket>>,
+    promiscuity: Promiscuity,
+    monitor: Monitor,
+    sinks: Option<Sinks>,
+    overruns: u64,
+    too_long: Counter,
+    refused: Counter,
+}
+
+impl PacketDevice {
+    fn apply(&mut self, filter: &Filter) -> Result<(), OpenError> {
+        match *filter {
+            Filter::SharedAddress { ip, .. } if self.sinks.as_ref().is_some_and(|s| s.ip == ip) => {
+            }
+            Filter::SharedAddress { ip, .. } => self.sinks = Some(Sinks::bind(ip)?),
+            _ => self.sinks = None,
+        }
+        let program = program::assemble(filter);
+        for socket in &self.sockets {
+            socket.attach_filter(&program).during("filter a packet socket")?;
+        }
+        self.promiscuity.suit(filter).during("change promiscuous mode")
+    }
+}
+
+impl Device for PacketDevice {
+    fn status(&mut self) -> DeviceStatus {
+        for socket in &self.sockets {
+            // A link that went down leaves an error, which would wake a sleeping core for ever.
+            let _ = socket.take_error();
+            // Reading these counts clears them.
+            let counts =
+                sys::option::<libc::tpacket_stats>(socket, SOL_PACKET, libc::PACKET_STATISTICS);
+            self.overruns += counts.map_or(0, |counts| u64::from(counts.tp_drops));
+        }
+        let mut status = self.monitor.status();
+        status.rx_overruns += self.overruns;
+        status.rx_errors += self.too_long.get();
+        status.tx_errors += self.refused.get();
+        status
+    }
+
+    fn set_filter(&mut self, filter: &Filter) -> io::Result<()> {
+        self.apply(filter).map_err(io::Error::other)
+    }
+}

@@ -1,0 +1,39 @@
+use std::io;
+
+use socket2::Socket;
+use swml_wire::MacAddr;
+
+use crate::{Filter, OpenError, interface::Interface, sys};
+
+/// Promiscuous mode as a socket's membership, which the kernel ends when the process does.
+pub struct Promiscuity {
+    socket: Socket,
+    index: u32,
+    mac: MacAddr,
+    is_on: bool,
+}
+
+impl Promiscuity {
+    pub fn new(interface: &Interface) -> Result<Self, OpenError> {
+        let socket = super::new_socket()?;
+        Ok(Self { socket, index: interface.index, mac: interface.mac, is_on: false })
+    }
+
+    /// Turns it on if the filter wants frames for a MAC that is not the NIC's, and off otherwise.
+    pub fn suit(&mut self, filter: &Filter) -> io::Result<()> {
+        let wanted = filter.address().is_none_or(|(_, mac)| mac != self.mac);
+        if wanted != self.is_on {
+            let membership = libc::packet_mreq {
+                mr_ifindex: self.index as i32,
+                mr_type: libc::PACKET_MR_PROMISC as u16,
+                mr_alen: 0,
+                mr_address: [0; 8],
+            };
+            let change =
+                if wanted { libc::PACKET_ADD_MEMBERSHIP } else { libc::PACKET_DROP_MEMBERSHIP };
+            sys::set_option(&self.socket, libc::SOL_PACKET, change, &membership)?;
+            self.is_on = wanted;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,205 @@
+//! The host port: a TAP interface, through which the kernel is one more machine on the switch.
+//! It carries only control traffic, so it spends a system call on each frame.
+
+use std::{
+    fs::File,
+    io::{self, Read, Write},
+    net::Ipv4Addr,
+    os::{
+        fd::{AsFd, AsRawFd, BorrowedFd},
+        unix::fs::OpenOptionsExt,
+    },
+    sync::Arc,
+};
+
+use etherparse::checksum::Sum16BitWords;
+use nix::errno::Errno;
+use swml_wire::{Ethernet, Ipv4, MacAddr};
+
+use crate::{
+    Device, DeviceStatus, Filter, Lane, OpenError, Port, Receiver, Transmitter,
+    error::During,
+    ethtool::interface_request,
+    interface::Interface,
+    monitor::Monitor,
+    netlink::{Netlink, link_header, push_attribute},
+    sys::Counter,
+};
+
+/// So that any other interface on the same subnet keeps the host's traffic.
+const ROUTE_METRIC: u32 = 1 << 20;
+const IFA_RT_PRIORITY: u16 = 9;
+/// The default `txqueuelen` of a TAP interface.
+const QUEUE_LEN: usize = 1000;
+
+/// Creates an interface that lasts as long as the port. Lane 0 receives, and every lane transmits.
+pub fn open(
+    name: &str,
+    mac: MacAddr,
+    ip: Ipv4Addr,
+    prefix_len: u8,
+    mtu: usize,
+    lanes: usize,
+) -> Result<Port, OpenError> {
+    let file = Arc::new(create(name)?);
+    let created = Interface::find(name)?;
+    let mut device = TapDevice {
+        netlink: Netlink::open().during("open a netlink socket")?,
+        monitor: Monitor::open(&created)?,
+        index: created.index,
+        ip,
+        prefix_len,
+        refused: Counter::default(),
+    };
+    device.bring_up(mac, mtu).during("bring the host port up")?;
+
+    let info = Interface::find(name)?.port_info("tap", 1, QUEUE_LEN);
+    let buffer = || vec![0; info.max_frame()].into_boxed_slice();
+    let lane = |lane| {
+        let receiver = TapReceiver { file: (lane == 0).then(|| file.clone()), buffer: buffer() };
+        let refused = device.refused.clone();
+        Lane::new(
+            receiver,
+            TapTransmitter { file: file.clone(), buffer: buffer(), len: 0, refused },
+        )
+    };
+    Ok(Port { lanes: (0..lanes).map(lane).collect(), info, device: Box::new(device) })
+}
+
+fn create(name: &str) -> Result<File, OpenError> {
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
+    if !is_plain || !(1..libc::IFNAMSIZ).contains(&name.len()) {
+        return Err(OpenError::HostPortName(name.into()));
+    }
+    let file =
+        File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun");
+    let file = file.map_err(OpenError::NoTun)?;
+    let mut request = interface_request(name);
+    request.ifr_ifru.ifru_flags = (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_TUN_EXCL) as i16;
+    // SAFETY: this command reads and writes one `ifreq`.
+    match Errno::result(unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, &mut request) }) {
+        Err(Errno::EBUSY) => Err(OpenError::HostPortExists(name.into())),
+        result => result.map(|_| file).needing("cap_net_admin", "create the host port"),
+    }
+}
+
+struct TapDevice {
+    netlink: Netlink,
+    monitor: Monitor,
+    index: u32,
+    ip: Ipv4Addr,
+    prefix_len: u8,
+    refused: Counter,
+}
+
+impl TapDevice {
+    fn bring_up(&mut self, mac: MacAddr, mtu: usize) -> io::Result<()> {
+        self.change_link(0, libc::IFLA_ADDRESS, &mac.0)?;
+        self.change_link(libc::IFF_UP, libc::IFLA_MTU, &(mtu as u32).to_ne_bytes())?;
+        self.change_address(libc::RTM_NEWADDR)
+    }
+
+    fn change_link(&self, flags: i32, attribute: u16, value: &[u8]) -> io::Result<()> {
+        let mut body = link_header(self.index, flags as u32);
+        push_attribute(&mut body, attribute, value);
+        self.netlink.request(libc::RTM_SETLINK, 0, &body).map(drop)
+    }
+
+    fn change_address(&self, change: u16) -> io::Result<()> {
+        let mut body = vec![libc::AF_INET as u8, self.prefix_len, 0, libc::RT_SCOPE_UNIVERSE];
+        body.extend(self.index.to_ne_bytes());
+        push_attribute(&mut body, libc::IFA_LOCAL, &self.ip.octets());
+        push_attribute(&mut body, IFA_RT_PRIORITY, &ROUTE_METRIC.to_ne_bytes());
+        self.netlink.request(change, 0, &body).map(drop)
+    }
+}
+
+impl Device for TapDevice {
+    fn status(&mut self) -> DeviceStatus {
+        DeviceStatus {
+            tx_errors: self.refused.get(),
+            megabits_per_second: None,
+            ..self.monitor.status()
+        }
+    }
+
+    /// Gives the interface the filter's addresses.
+    fn set_filter(&mut self, filter: &Filter) -> io::Result<()> {
+        let Some((ip, mac)) = filter.address() else { return Ok(()) };
+        self.change_link(0, libc::IFLA_ADDRESS, &mac.0)?;
+        if ip == self.ip {
+            return Ok(());
+        }
+        // The operator may have removed the old address already.
+        let _ = self.change_address(libc::RTM_DELADDR);
+        self.ip = ip;
+        self.change_address(libc::RTM_NEWADDR)
+    }
+}
+
+struct TapReceiver {
+    file: Option<Arc<File>>,
+    buffer: Box<[u8]>,
+}
+
+impl Receiver for TapReceiver {
+    fn receive(&mut self, limit: usize, deliver: &mut dyn FnMut(&[u8])) -> usize {
+        let Some(mut file) = self.file.as_deref() else { return 0 };
+        let read = |_| file.read(&mut self.buffer).map(|len| deliver(&self.buffer[..len])).ok();
+        (0..limit).map_while(read).count()
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.file.iter().map(AsFd::as_fd).collect()
+    }
+}
+
+/// Holds one frame, which leaves when the next is reserved.
+struct TapTransmitter {
+    file: Arc<File>,
+    buffer: Box<[u8]>,
+    len: usize,
+    refused: Counter,
+}
+
+impl Transmitter for TapTransmitter {
+    fn reserve(&mut self, len: usize) -> Option<&mut [u8]> {
+        self.flush();
+        self.len = len;
+        Some(&mut self.buffer[..len])
+    }
+
+    fn flush(&mut self) -> bool {
+        let frame = &mut self.buffer[..std::mem::take(&mut self.len)];
+        if !frame.is_empty() {
+            finish_tcp_checksum(frame);
+            if (&*self.file).write(frame).is_err() {
+                self.refused.add(1);
+            }
+        }
+        false
+    }
+}
+
+/// A sender on veth leaves only the pseudo-header's sum in the checksum field, for hardware that
+/// is not there. The kernel would drop the segment, and that worker could not reach the controller.
+fn finish_tcp_checksum(frame: &mut [u8]) -> Option<()> {
+    const TCP: u8 = 6;
+    const CHECKSUM: usize = 16;
+    let link = Ethernet::parse(frame).ok().filter(|link| link.ether_type == Ethernet::IPV4)?;
+    let ip = Ipv4::parse(link.payload).ok().filter(|ip| ip.protocol == TCP)?;
+    let header_len = usize::from(link.payload[0] & 0xf) * 4;
+    let total_len = u16::from_be_bytes([link.payload[2], link.payload[3]]).into();
+    let segment = link.payload.get(header_len..total_len)?;
+    let pseudo_header = Sum16BitWords::new()
+        .add_4bytes(ip.source.octets())
+        .add_4bytes(ip.destination.octets())
+        .add_2bytes([0, TCP])
+        .add_2bytes((segment.len() as u16).to_be_bytes());
+    if segment.get(CHECKSUM..CHECKSUM + 2)? == (!pseudo_header.ones_complement()).to_ne_bytes() {
+        let checksum = Sum16BitWords::new().add_slice(segment).ones_complement();
+        let at = frame.len() - link.payload.len() + header_len + CHECKSUM;
+        frame[at..at + 2].copy_from_slice(&checksum.to_ne_bytes());
+    }
+    Some(())
+}

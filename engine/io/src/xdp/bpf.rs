@@ -1,0 +1,126 @@
+//! The `bpf` system call. Every object here lives only as long as its descriptor, so nothing stays
+//! attached after the process ends, however it ends.
+
+use std::{
+    io,
+    os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
+    ptr,
+};
+
+use nix::errno::Errno;
+
+use super::program;
+use crate::Filter;
+
+const MAP_CREATE: i32 = 0;
+const MAP_UPDATE_ELEM: i32 = 2;
+const PROG_LOAD: i32 = 5;
+const LINK_CREATE: i32 = 28;
+const LINK_UPDATE: i32 = 29;
+
+const MAP_TYPE_XSKMAP: u32 = 17;
+const PROG_TYPE_XDP: u32 = 6;
+const ATTACH_TYPE_XDP: u32 = 37;
+const XDP_HAS_FRAGS: u32 = 1 << 5;
+const MAX_QUEUES: u32 = 4096;
+
+/// A `union bpf_attr`, written field by field at the offsets of `<linux/bpf.h>`.
+struct Attributes([u8; 128]);
+
+impl Attributes {
+    fn new() -> Self {
+        Self([0; _])
+    }
+
+    fn bytes(mut self, offset: usize, value: &[u8]) -> Self {
+        self.0[offset..][..value.len()].copy_from_slice(value);
+        self
+    }
+
+    fn word(self, offset: usize, value: u32) -> Self {
+        self.bytes(offset, &value.to_ne_bytes())
+    }
+
+    fn descriptor(self, offset: usize, fd: impl AsFd) -> Self {
+        self.word(offset, fd.as_fd().as_raw_fd() as u32)
+    }
+
+    /// `value` must outlive the call.
+    fn pointer<T: ?Sized>(self, offset: usize, value: &T) -> Self {
+        self.bytes(offset, &(ptr::from_ref(value).expose_provenance() as u64).to_ne_bytes())
+    }
+
+    fn call(&mut self, command: i32) -> Result<i32, Errno> {
+        // SAFETY: the kernel writes only to the attributes. The commands that we use just read
+        // through the pointers in them.
+        let result =
+            unsafe { libc::syscall(libc::SYS_bpf, command, self.0.as_mut_ptr(), self.0.len()) };
+        Errno::result(result).map(|value| value as i32)
+    }
+
+    fn create(mut self, command: i32) -> Result<OwnedFd, Errno> {
+        // SAFETY: the commands that create an object return a new descriptor.
+        self.call(command).map(|fd| unsafe { OwnedFd::from_raw_fd(fd) })
+    }
+}
+
+/// The AF_XDP socket of each queue.
+pub struct SocketMap(OwnedFd);
+
+impl SocketMap {
+    pub fn new() -> Result<Self, Errno> {
+        let shape = Attributes::new().word(0, MAP_TYPE_XSKMAP).word(4, 4).word(8, 4);
+        shape.word(12, MAX_QUEUES).create(MAP_CREATE).map(Self)
+    }
+
+    pub fn insert(&self, queue: usize, socket: impl AsFd) -> Result<(), Errno> {
+        let (key, value) = (queue as u32, socket.as_fd().as_raw_fd());
+        let mut entry =
+            Attributes::new().descriptor(0, &self.0).pointer(8, &key).pointer(16, &value);
+        entry.call(MAP_UPDATE_ELEM).map(drop)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hook {
+    /// In the network stack, for drivers without XDP.
+    Generic = 2,
+    Driver = 4,
+}
+
+pub struct Program(OwnedFd);
+
+impl Program {
+    pub fn load(filter: &Filter, sockets: &SocketMap) -> Result<Self, Errno> {
+        let instructions = program::assemble(filter, sockets.0.as_raw_fd());
+        let load = |flags| {
+            Attributes::new()
+                .word(0, PROG_TYPE_XDP)
+                .word(4, instructions.len() as u32)
+                .pointer(8, instructions.as_slice())
+                .pointer(16, c"Apache-2.0")
+                .word(44, flags)
+                .bytes(48, b"swml_filter")
+                .word(68, ATTACH_TYPE_XDP)
+                .create(PROG_LOAD)
+        };
+        // Drivers refuse a jumbo MTU without this flag, and kernels before 5.18 refuse the flag.
+        load(XDP_HAS_FRAGS).or_else(|_| load(0)).map(Self)
+    }
+
+    pub fn attach(&self, interface: u32, hook: Hook) -> Result<Attachment, Errno> {
+        let target = Attributes::new().descriptor(0, &self.0).word(4, interface);
+        target.word(8, ATTACH_TYPE_XDP).word(12, hook as u32).create(LINK_CREATE).map(Attachment)
+    }
+}
+
+/// A `bpf_link`.
+pub struct Attachment(OwnedFd);
+
+impl Attachment {
+    /// Swaps programs, so that each frame meets one or the other.
+    pub fn replace(&self, program: &Program) -> io::Result<()> {
+        Attributes::new().descriptor(0, &self.0).descriptor(4, &program.0).call(LINK_UPDATE)?;
+        Ok(())
+    }
+}

@@ -1,0 +1,158 @@
+//! One AF_XDP socket with its buffers, bound to one queue.
+
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
+};
+
+use libc::{SOL_XDP, xdp_desc};
+use memmap2::{Advice, MmapOptions, MmapRaw};
+use nix::errno::Errno;
+use socket2::{Domain, Socket, Type};
+
+use super::ring::Ring;
+use crate::sys;
+
+/// The kernel keeps this much of each receive chunk for itself.
+const HEADROOM: usize = 256;
+/// Chunks beyond the rings', so that a full ring is always counted as that and nothing else.
+const SPARE_CHUNKS: usize = 64;
+pub const TX_BUFFERS: usize = 2048;
+/// The longest frame that fits one chunk.
+pub const SINGLE_BUFFER_FRAME: usize = 4096 - HEADROOM;
+const XDP_MAX_TX_SKB_BUDGET: i32 = 9;
+
+/// How a socket's memory is cut up: receive chunks, then transmit buffers of one or more chunks.
+#[derive(Clone, Copy, Debug)]
+pub struct Geometry {
+    pub max_frame: usize,
+    pub chunk: usize,
+    pub rx_entries: usize,
+    pub rx_chunks: usize,
+}
+
+impl Geometry {
+    /// `hardware_ring` is how many chunks the driver may hold on to.
+    pub fn new(max_frame: usize, ring_size: usize, hardware_ring: usize) -> Self {
+        let chunk = if max_frame + HEADROOM <= 2048 { 2048 } else { 4096 };
+        // The switch's longest packet takes two chunks.
+        let rx_entries = if max_frame > SINGLE_BUFFER_FRAME { 2 * ring_size } else { ring_size };
+        Self { max_frame, chunk, rx_entries, rx_chunks: rx_entries + hardware_ring + SPARE_CHUNKS }
+    }
+
+    pub fn is_multi_buffer(&self) -> bool {
+        self.max_frame > SINGLE_BUFFER_FRAME
+    }
+
+    pub fn tx_start(&self) -> usize {
+        self.rx_chunks * self.chunk
+    }
+
+    pub fn tx_stride(&self) -> usize {
+        self.max_frame.next_multiple_of(self.chunk)
+    }
+
+    pub fn bytes(&self, transmits: bool) -> usize {
+        self.tx_start() + if transmits { TX_BUFFERS * self.tx_stride() } else { 0 }
+    }
+}
+
+/// A socket and the memory that it shares with the kernel.
+pub struct Endpoint {
+    socket: Socket,
+    memory: MmapRaw,
+}
+
+impl Endpoint {
+    /// The `len` bytes at `address`.
+    #[inline]
+    pub fn buffer(&self, address: usize, len: usize) -> *mut [u8] {
+        assert!(address + len <= self.memory.len());
+        std::ptr::slice_from_raw_parts_mut(self.memory.as_mut_ptr().wrapping_add(address), len)
+    }
+
+    pub fn statistics(&self) -> io::Result<libc::xdp_statistics> {
+        sys::option(self, SOL_XDP, libc::XDP_STATISTICS)
+    }
+}
+
+impl AsFd for Endpoint {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+pub struct RxRings {
+    pub endpoint: Arc<Endpoint>,
+    pub fill: Ring<u64>,
+    pub rx: Ring<xdp_desc>,
+}
+
+pub struct TxRings {
+    pub endpoint: Arc<Endpoint>,
+    pub tx: Ring<xdp_desc>,
+    pub completion: Ring<u64>,
+}
+
+pub fn new_socket() -> io::Result<Socket> {
+    Socket::new(Domain::from(libc::AF_XDP), Type::from(libc::SOCK_RAW), None)
+}
+
+/// An unbound socket whose fill ring holds every receive chunk.
+pub fn create(geometry: &Geometry, transmits: bool) -> io::Result<(RxRings, Option<TxRings>)> {
+    let socket = new_socket()?;
+    let memory = MmapRaw::from(MmapOptions::new().len(geometry.bytes(transmits)).map_anon()?);
+    // Huge pages only save TLB misses, so a kernel without them is fine.
+    let _ = memory.advise(Advice::HugePage);
+    let region = libc::xdp_umem_reg {
+        addr: memory.as_mut_ptr().expose_provenance() as u64,
+        len: memory.len() as u64,
+        chunk_size: geometry.chunk as u32,
+        headroom: 0,
+        flags: 0,
+        tx_metadata_len: 0,
+    };
+    sys::set_option(&socket, SOL_XDP, libc::XDP_UMEM_REG, &region)?;
+
+    let fill_entries = geometry.rx_chunks.next_power_of_two();
+    let tx_chunks = if transmits { TX_BUFFERS * geometry.tx_stride() / geometry.chunk } else { 1 };
+    let tx_entries = tx_chunks.next_power_of_two();
+    let set = |option, value: usize| sys::set_option(&socket, SOL_XDP, option, &(value as u32));
+    set(libc::XDP_UMEM_FILL_RING, fill_entries)?;
+    set(libc::XDP_UMEM_COMPLETION_RING, tx_entries)?;
+    set(libc::XDP_RX_RING, geometry.rx_entries)?;
+    if transmits {
+        set(libc::XDP_TX_RING, tx_entries)?;
+        // Kernels that lack this option send 32 frames for each system call in copy mode.
+        let _ = set(XDP_MAX_TX_SKB_BUDGET, 128);
+    }
+
+    let layout: libc::xdp_mmap_offsets = sys::option(&socket, SOL_XDP, libc::XDP_MMAP_OFFSETS)?;
+    let endpoint = Arc::new(Endpoint { socket, memory });
+    let fd = endpoint.as_fd();
+    let mut fill = Ring::map(fd, libc::XDP_UMEM_PGOFF_FILL_RING, layout.fr, fill_entries)?;
+    (0..geometry.rx_chunks).for_each(|chunk| fill.push((chunk * geometry.chunk) as u64));
+    fill.submit();
+    let rx = Ring::map(fd, libc::XDP_PGOFF_RX_RING as u64, layout.rx, geometry.rx_entries)?;
+    let tx_rings = || {
+        io::Result::Ok(TxRings {
+            endpoint: endpoint.clone(),
+            tx: Ring::map(fd, libc::XDP_PGOFF_TX_RING as u64, layout.tx, tx_entries)?,
+            completion: Ring::map(fd, libc::XDP_UMEM_PGOFF_COMPLETION_RING, layout.cr, tx_entries)?,
+        })
+    };
+    let tx = transmits.then(tx_rings).transpose()?;
+    Ok((RxRings { endpoint, fill, rx }, tx))
+}
+
+pub fn bind(socket: &Endpoint, interface: u32, queue: usize, flags: u16) -> Result<(), Errno> {
+    let address = libc::sockaddr_xdp {
+        sxdp_family: libc::AF_XDP as u16,
+        sxdp_flags: flags | libc::XDP_USE_NEED_WAKEUP,
+        sxdp_ifindex: interface,
+        sxdp_queue_id: queue as u32,
+        sxdp_shared_umem_fd: 0,
+    };
+    sys::bind(socket, &address)
+}

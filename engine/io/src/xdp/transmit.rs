@@ -1,0 +1,98 @@
+use libc::xdp_desc;
+use nix::errno::Errno;
+
+use super::socket::{Geometry, TX_BUFFERS, TxRings};
+use crate::{
+    Transmitter,
+    sys::{self, Counter},
+};
+
+pub struct XdpTransmitter {
+    rings: TxRings,
+    geometry: Geometry,
+    zero_copy: bool,
+    /// Buffer numbers. The latest to come back is used first, while it is still in the cache.
+    free: Vec<u32>,
+    /// For each buffer, how many of its chunks the kernel still has.
+    lent_chunks: Box<[u8]>,
+    /// Entries pushed since the last flush that found the interface down.
+    live_entries: usize,
+    refused: Counter,
+}
+
+impl XdpTransmitter {
+    pub fn new(rings: TxRings, geometry: Geometry, zero_copy: bool, refused: Counter) -> Self {
+        let (free, lent_chunks) = ((0..TX_BUFFERS as u32).collect(), vec![0; TX_BUFFERS].into());
+        Self { rings, geometry, zero_copy, free, lent_chunks, live_entries: 0, refused }
+    }
+
+    fn reclaim(&mut self) {
+        let (start, stride) = (self.geometry.tx_start(), self.geometry.tx_stride() as u32);
+        let completion = &mut self.rings.completion;
+        for _ in 0..completion.available() {
+            let buffer = (completion.pop() as usize - start) as u32 / stride;
+            let lent = &mut self.lent_chunks[buffer as usize];
+            *lent -= 1;
+            if *lent == 0 {
+                self.free.push(buffer);
+            }
+        }
+        completion.release();
+    }
+
+    /// Frames cannot be taken back from the ring, and would leave when the interface comes up
+    /// again, where a later run could take them for its results. So they are wiped.
+    #[cold]
+    fn wipe_unsent(&mut self) {
+        for age in 1..=self.rings.tx.unconsumed().min(self.live_entries) {
+            let part = self.rings.tx.pushed(age);
+            // SAFETY: the kernel reads no buffer while the interface is down, and it reads only
+            // plain bytes if it comes up meanwhile.
+            unsafe { &mut *self.rings.endpoint.buffer(part.addr as usize, part.len as usize) }
+                .fill(0);
+            self.refused.add(usize::from(part.options & libc::XDP_PKT_CONTD == 0));
+        }
+        self.live_entries = 0;
+    }
+}
+
+impl Transmitter for XdpTransmitter {
+    fn reserve(&mut self, len: usize) -> Option<&mut [u8]> {
+        assert!((1..=self.geometry.max_frame).contains(&len));
+        let buffer = self.free.pop()? as usize;
+        let start = self.geometry.tx_start() + buffer * self.geometry.tx_stride();
+        let (mut address, end) = (start, start + len);
+        while address < end {
+            let part = (end - address).min(self.geometry.chunk);
+            let options = if address + part < end { libc::XDP_PKT_CONTD } else { 0 };
+            self.rings.tx.push(xdp_desc { addr: address as u64, len: part as u32, options });
+            self.lent_chunks[buffer] += 1;
+            self.live_entries += 1;
+            address += part;
+        }
+        // SAFETY: the buffer was free, and the kernel learns of it only in `flush`.
+        Some(unsafe { &mut *self.rings.endpoint.buffer(start, len) })
+    }
+
+    fn flush(&mut self) -> bool {
+        self.rings.tx.submit();
+        let mut unsent = self.rings.tx.unconsumed();
+        // In copy mode each call sends a few frames, so call for as long as that helps.
+        while unsent > 0 && (!self.zero_copy || self.rings.tx.needs_wakeup()) {
+            match sys::kick(&*self.rings.endpoint) {
+                Err(Errno::EBUSY) if !self.zero_copy => self.refused.add(1),
+                Err(Errno::ENETDOWN | Errno::ENXIO) => {
+                    self.wipe_unsent();
+                    return false;
+                }
+                _ => {}
+            }
+            let before = std::mem::replace(&mut unsent, self.rings.tx.unconsumed());
+            if unsent == before || self.zero_copy {
+                break;
+            }
+        }
+        self.reclaim();
+        unsent > 0
+    }
+}
