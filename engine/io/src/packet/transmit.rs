@@ -47,10 +47,7 @@ impl PacketTransmitter {
     /// Steps past the slots that the kernel has taken.
     fn advance(&mut self) {
         while self.queued > 0 && self.ring.status(self.oldest) != TP_STATUS_SEND_REQUEST {
-            // SAFETY: the kernel never writes a queued frame's length, and we only read it.
-            if self.refused_since.is_some()
-                && unsafe { self.ring.contents(self.oldest) }.0.tp_len != SKIP
-            {
+            if self.refused_since.is_some() && self.ring.frame_len(self.oldest) != SKIP {
                 self.refused_since = None;
             }
             self.oldest = self.ring.after(self.oldest, 1);
