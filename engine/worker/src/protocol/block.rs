@@ -1,0 +1,206 @@
+//! What a block carries in each round, and what its reply means.
+
+use std::ops::Range;
+
+use super::{
+    Plan,
+    convert::{self, Word},
+};
+use crate::Error;
+
+/// In e0: the block has a magnitude of 2^126 or more, or a value that is not finite.
+const UNUSUAL: i8 = i8::MAX;
+/// Exponents run from -126 to 128. Less this, all of them fit in e0.
+const WIDE_BIAS: i32 = 2;
+
+/// A type that can be summed: `i32` or `f32`.
+pub trait Element: Copy {
+    #[doc(hidden)]
+    fn values(slice: &mut [Self]) -> Values<'_>;
+}
+
+impl Element for i32 {
+    fn values(slice: &mut [Self]) -> Values<'_> {
+        Values::Integers(slice)
+    }
+}
+
+impl Element for f32 {
+    fn values(slice: &mut [Self]) -> Values<'_> {
+        Values::Floats(slice)
+    }
+}
+
+/// The slice of a call.
+pub enum Values<'a> {
+    Integers(&'a mut [i32]),
+    Floats(&'a mut [f32]),
+}
+
+/// What a lane sends for its block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// Zeros, to agree on the exponent of the lane's first block of floats.
+    Announce,
+    /// Marks for what is not finite, and the exponent of the rest. Only for [`UNUSUAL`] blocks.
+    Classify,
+    /// The values, and for floats the exponent of the lane's next block.
+    Sum { exponent: i32 },
+}
+
+/// Where a lane is in a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Position {
+    block: usize,
+    step: Step,
+}
+
+/// How one call is cut into blocks.
+///
+/// The switch adds whatever it is given, so the spare bits of a call carry a fingerprint of its
+/// type, length and number, which comes back unchanged only if the ranks agree:
+///
+/// - e1 has a check byte. Of two that differ, the maximum shows it to the rank with the lower.
+/// - e0, when it has no exponent to carry, has the complement, which shows it to the other.
+/// - The last word of padding, if there is any, has 32 bits, whose sum is known.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Layout {
+    workers: usize,
+    len: usize,
+    block_len: usize,
+    pub blocks: usize,
+    /// The lanes in use.
+    pub lanes: usize,
+    is_float: bool,
+    fingerprint: u64,
+}
+
+impl Layout {
+    pub fn new(plan: Plan, values: &Values, call: u64) -> Self {
+        let (len, is_float) = match values {
+            Values::Integers(values) => (values.len(), false),
+            Values::Floats(values) => (values.len(), true),
+        };
+        let block_len = plan.block_bytes() / size_of::<Word>();
+        let blocks = len.div_ceil(block_len);
+        let fingerprint =
+            [len, block_len, plan.lanes].iter().fold(call, |hash, &n| mix(hash) ^ n as u64);
+        let (workers, lanes) = (plan.workers, plan.lanes.min(blocks));
+        Self { workers, len, block_len, blocks, lanes, is_float, fingerprint: mix(fingerprint) }
+    }
+
+    pub fn start(&self, lane: usize) -> Position {
+        let step = if self.is_float { Step::Announce } else { Step::Sum { exponent: 0 } };
+        Position { block: lane, step }
+    }
+
+    pub fn exponents(&self, at: Position, values: &Values) -> [i8; 2] {
+        let check = self.check_byte(at);
+        let e0 = match (values, self.announced(at)) {
+            (Values::Floats(values), Some(block)) => {
+                let values = &values[self.range(block)];
+                match at.step {
+                    Step::Classify => (convert::finite_exponent(values) - WIDE_BIAS) as i8,
+                    _ => convert::exponent(values).min(UNUSUAL.into()) as i8,
+                }
+            }
+            _ => !check,
+        };
+        [e0, check]
+    }
+
+    /// Fills `bytes` with the part of the block that starts `offset` values into it.
+    pub fn write(&self, at: Position, values: &Values, offset: usize, bytes: &mut [u8]) {
+        let (words, _) = bytes.as_chunks_mut();
+        let block = self.range(at.block);
+        let start = block.end.min(block.start + offset);
+        let range = start..block.end.min(start + words.len());
+        let ends_block = offset + words.len() == self.block_len;
+        let (words, padding) = words.split_at_mut(range.len());
+        match (values, at.step) {
+            (Values::Integers(values), _) => convert::write_integers(&values[range], words),
+            (Values::Floats(_), Step::Announce) => words.fill([0; 4]),
+            (Values::Floats(values), Step::Classify) => convert::write_marks(&values[range], words),
+            (Values::Floats(values), Step::Sum { exponent }) => {
+                let scale = convert::scale(self.workers, exponent);
+                convert::write_floats(&values[range], scale, words);
+            }
+        }
+        padding.fill([0; 4]);
+        if let Some(last) = padding.last_mut().filter(|_| ends_block) {
+            *last = (self.fingerprint as u32).to_be_bytes();
+        }
+    }
+
+    /// Takes in the switch's result for a whole block, and returns what the lane does next.
+    pub fn read(
+        &self,
+        at: Position,
+        exponents: [i8; 2],
+        bytes: &[u8],
+        values: &mut Values,
+    ) -> Result<Option<Position>, Error> {
+        let (words, _) = bytes.as_chunks();
+        let range = self.range(at.block);
+        let [e0, e1] = exponents;
+        let padding_sum = (self.fingerprint as u32).wrapping_mul(self.workers as u32);
+        if e1 != self.check_byte(at)
+            || (self.announced(at).is_none() && e0 != !e1)
+            || words[range.len()..].last().is_some_and(|last| *last != padding_sum.to_be_bytes())
+        {
+            return Err(Error::Mismatch);
+        }
+
+        let mut step =
+            if e0 == UNUSUAL { Step::Classify } else { Step::Sum { exponent: e0.into() } };
+        match (values, at.step) {
+            (Values::Integers(values), _) => {
+                convert::read_integers(words, &mut values[range]);
+                step = at.step;
+            }
+            (Values::Floats(_), Step::Announce) => {}
+            (Values::Floats(values), Step::Classify) => {
+                convert::read_marks(words, &mut values[range]);
+                step = Step::Sum { exponent: i32::from(e0) + WIDE_BIAS };
+            }
+            (Values::Floats(values), Step::Sum { exponent }) => {
+                let scale = convert::scale(self.workers, exponent);
+                convert::read_floats(words, scale, &mut values[range]);
+            }
+        }
+        Ok(self.following(at).map(|block| Position { block, step }))
+    }
+
+    fn range(&self, block: usize) -> Range<usize> {
+        block * self.block_len..self.len.min((block + 1) * self.block_len)
+    }
+
+    /// The block of the lane's next round.
+    fn following(&self, at: Position) -> Option<usize> {
+        match at.step {
+            Step::Announce | Step::Classify => Some(at.block),
+            Step::Sum { .. } => Some(at.block + self.lanes).filter(|&block| block < self.blocks),
+        }
+    }
+
+    /// The block whose exponent e0 carries.
+    fn announced(&self, at: Position) -> Option<usize> {
+        self.following(at).filter(|_| self.is_float)
+    }
+
+    /// It varies with the block, so that a longer call has more chances to differ. It always
+    /// differs between the types, and between a call with padding and one without.
+    fn check_byte(&self, at: Position) -> i8 {
+        let hash = mix(self.fingerprint ^ at.block as u64);
+        let even = if self.is_float { 64 + hash % 32 * 2 } else { 128 + hash % 96 * 2 };
+        even as i8 | i8::from(self.blocks * self.block_len != self.len)
+    }
+}
+
+/// SplitMix64's step, written out because every build of every rank must compute the same.
+fn mix(value: u64) -> u64 {
+    let value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let value = (value ^ value >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let value = (value ^ value >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    value ^ value >> 31
+}
