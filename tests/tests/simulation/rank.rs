@@ -1,0 +1,121 @@
+//! A worker's core, with frames in place of its sockets.
+
+use std::{net::Ipv4Addr, time::Duration};
+
+use fastrand::Rng;
+use swml_switch::{MemberSpec, QueuePairSpec};
+use swml_wire::{
+    Datagram, Envelope, Flavor, MacAddr, Route, UdpPorts,
+    roce::{MASK_24, SwitchQpn},
+    switchml,
+};
+use swml_worker::{
+    Error,
+    protocol::{
+        Reducer,
+        roce::{Connection, Queues, Registration},
+        udp,
+    },
+};
+
+use crate::{call::Slice, scenario::Scenario};
+
+pub const SWITCH_IP: Ipv4Addr = Ipv4Addr::new(198, 18, 1, 254);
+pub const SWITCH_MAC: MacAddr = MacAddr::from_u64(0x0200_0000_01fe);
+const FIRST_UDP_PORT: u16 = 4000;
+/// Far beyond what loss alone can cause.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// For runs that must fail, so that they spend less time repeating themselves.
+const SHORT_PATIENCE: Duration = Duration::from_millis(700);
+
+enum Framing {
+    Udp { envelope: Envelope, ports: Vec<u16> },
+    Roce(Queues),
+}
+
+pub struct Rank {
+    pub reducer: Reducer,
+    framing: Framing,
+    /// Of the current call, or else the last.
+    pub slice: Slice,
+}
+
+impl Rank {
+    /// The rank, and what it would have registered. Ranks share hosts in pairs.
+    pub fn new(scenario: &Scenario, rank: usize, rng: &mut Rng) -> (Self, MemberSpec) {
+        let (plan, host) = (scenario.plan, rank as u8 / 2 + 1);
+        let route = Route {
+            source_mac: MacAddr::from_u64(0x0200_0000_0000 | u64::from(host)),
+            destination_mac: SWITCH_MAC,
+            vlan: None,
+            source_ip: Ipv4Addr::new(198, 18, 0, host),
+            destination_ip: SWITCH_IP,
+        };
+        let mut member = MemberSpec::udp(route.source_ip);
+        let framing = if scenario.is_roce {
+            // The PSNs of both directions wrap early in the run.
+            let own = Registration::new(rank, rng.u32(..), MASK_24 - rng.u32(..12));
+            let pair = |qpn| Some(QueuePairSpec { qpn, psn: own.first_psn });
+            member.rkey = own.rkey;
+            member.queue_pairs = (own.first_qpn..).take(plan.lanes).map(pair).collect();
+            let peers = (0..plan.lanes as u16).map(|queue| Connection {
+                qpn: SwitchQpn { rank: rank as u8, queue }.number(),
+                psn: MASK_24 - rng.u32(..12),
+            });
+            Framing::Roce(Queues::new(plan, route, own, peers))
+        } else {
+            let first = FIRST_UDP_PORT + (rank * scenario.udp_ports) as u16;
+            member.source_ports = (first..).take(scenario.udp_ports).collect();
+            let envelope = Envelope::new(&route, Flavor::Udp);
+            Framing::Udp { envelope, ports: member.source_ports.clone() }
+        };
+        let patience = if scenario.trouble.is_some() { SHORT_PATIENCE } else { PATIENCE };
+        let reducer = Reducer::new(plan, patience);
+        (Self { reducer, framing, slice: Slice::Integers(Vec::new()) }, member)
+    }
+
+    pub fn begin(&mut self, input: &Slice, now: Duration) -> Result<(), Error> {
+        self.slice = input.clone();
+        self.reducer.begin(&self.slice.values(), now)
+    }
+
+    /// Shows `send` each frame that is due, with the number of its flow.
+    pub fn send(&mut self, now: Duration, mut send: impl FnMut(usize, &[u8])) {
+        let values = self.slice.values();
+        while let Some(request) = self.reducer.next_request(&values, now) {
+            match &mut self.framing {
+                Framing::Udp { envelope, ports } => {
+                    let flow = request.lane % ports.len();
+                    let mut datagram = vec![0; udp::datagram_len(self.reducer.plan().payload)];
+                    udp::write(&self.reducer, &request, &values, &mut datagram);
+                    let (source, destination) = (ports[flow], *switchml::PORTS.start());
+                    send(flow, &envelope.wrap(UdpPorts { source, destination }, &datagram));
+                }
+                Framing::Roce(queues) => {
+                    let send = &mut |frame: &[u8]| send(request.lane, frame);
+                    queues.write(&self.reducer, &request, &values, send);
+                }
+            }
+        }
+    }
+
+    /// Takes any frame that reached this rank's host.
+    pub fn receive(&mut self, frame: &[u8], now: Duration) -> Result<(), Error> {
+        let values = &mut self.slice.values();
+        match &mut self.framing {
+            Framing::Roce(queues) => queues.read(&mut self.reducer, frame, values, now),
+            Framing::Udp { ports, .. } => match Datagram::in_frame(frame).unwrap() {
+                datagram if ports.contains(&datagram.ports.destination) => {
+                    udp::read(&mut self.reducer, datagram.payload, values, now)
+                }
+                _ => Ok(()),
+            },
+        }
+    }
+}
+
+/// The ranks on the host that a frame from the switch is for.
+pub fn addressees(frame: &[u8], workers: usize) -> std::ops::Range<usize> {
+    let first = usize::from(Datagram::in_frame(frame).unwrap().destination.octets()[3] - 1) * 2;
+    first..workers.min(first + 2)
+}
