@@ -44,6 +44,7 @@ pub struct MemberCounters {
     pub replies_withheld: u64,
     /// When its latest frame came, whatever the verdict.
     pub last_heard: Option<Nanos>,
+    pub last_drop: Option<(Nanos, Verdict)>,
 }
 
 impl MemberCounters {
@@ -51,6 +52,9 @@ impl MemberCounters {
     pub(crate) fn heard(&mut self, verdict: Verdict, now: Nanos) {
         self.verdicts.count(verdict);
         self.last_heard = Some(now);
+        if verdict.is_drop() {
+            self.last_drop = Some((now, verdict));
+        }
     }
 }
 
@@ -60,6 +64,7 @@ impl AddAssign<&Self> for MemberCounters {
         self.replies += other.replies;
         self.replies_withheld += other.replies_withheld;
         self.last_heard = self.last_heard.max(other.last_heard);
+        self.last_drop = self.last_drop.max(other.last_drop);
     }
 }
 

@@ -1,4 +1,4 @@
-use std::sync::Arc;
+use std::{net::Ipv4Addr, sync::Arc};
 
 use swml_wire::{Datagram, Ethernet, Ipv4, MacAddr, roce, switchml};
 
@@ -33,6 +33,8 @@ pub struct Pipeline {
     pub(crate) jobs: [Option<Box<Job>>; MAX_JOBS],
     pub(crate) now: Nanos,
     pub verdicts: Verdicts,
+    /// The latest drop of a frame for the switch that was not from any rank, and its source.
+    pub last_stranger: Option<(Nanos, Ipv4Addr, Verdict)>,
     pub observer: Option<Observer>,
 }
 
@@ -44,6 +46,7 @@ impl Pipeline {
             jobs: Default::default(),
             now: 0,
             verdicts: Verdicts::default(),
+            last_stranger: None,
             observer: None,
         }
     }
@@ -130,17 +133,14 @@ impl Pipeline {
 
     /// Counts a drop against the rank at its source address, so that a stuck job can name the cause.
     #[cold]
-    pub(crate) fn blame(
-        &mut self,
-        ip: std::net::Ipv4Addr,
-        port: Option<u16>,
-        verdict: Verdict,
-    ) -> Verdict {
+    pub(crate) fn blame(&mut self, ip: Ipv4Addr, port: Option<u16>, verdict: Verdict) -> Verdict {
         if let Some(sender) = self.directory.suspect(ip, port)
             && let Some(job) = &mut self.jobs[usize::from(sender.job)]
             && let Some(member) = job.member(sender.rank)
         {
             member.counters.heard(verdict, self.now);
+        } else {
+            self.last_stranger = Some((self.now, ip, verdict));
         }
         verdict
     }

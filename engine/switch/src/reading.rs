@@ -2,7 +2,7 @@
 
 use std::ops::AddAssign;
 
-use swml_wire::MacAddr;
+use swml_wire::{MacAddr, roce::SwitchQpn};
 
 use crate::{JobId, JobSpec, MemberCounters, Nanos, Pipeline, PortId, QueuePairCounters, Ranks};
 
@@ -81,6 +81,8 @@ pub struct SetReading {
     pub exponents: [i8; 2],
     /// When it began or, if none is missing, when it completed.
     pub since: Nanos,
+    pub completions: u32,
+    pub resends: u32,
 }
 
 impl Pipeline {
@@ -110,6 +112,14 @@ impl Pipeline {
         }
     }
 
+    /// `None` on all cores but the queue pair's owner.
+    pub fn read_queue_pair(&self, id: JobId, qpn: SwitchQpn) -> Option<QueuePairCounters> {
+        let (owner, index) = self.settings.steering.deal(qpn.queue);
+        let job =
+            self.jobs[usize::from(id)].as_ref().filter(|_| owner == self.settings.steering.core)?;
+        Some(job.members.get(usize::from(qpn.rank))?.as_ref()?.queue_pairs.get(index)?.counters)
+    }
+
     /// Appends both sets of each slot in use, as far as the capacity of `sets` goes.
     pub fn read_sets(&self, id: JobId, sets: &mut Vec<SetReading>) {
         let Some(job) = &self.jobs[usize::from(id)] else { return };
@@ -121,6 +131,8 @@ impl Pipeline {
                 missing: set.missing,
                 exponents: set.exponents,
                 since: set.stamp,
+                completions: set.completions,
+                resends: set.resends,
             })
         });
         let room = sets.capacity() - sets.len();

@@ -79,6 +79,9 @@ pub(crate) struct Set {
     pub missing: u8,
     position: u8,
     pub exponents: [i8; 2],
+    /// Both wrap.
+    pub completions: u32,
+    pub resends: u32,
 }
 
 /// A job's slots.
@@ -128,7 +131,11 @@ impl Slots {
                 return Verdict::MessageMismatch;
             }
             if set.seen.contains(packet.rank) {
-                return if set.missing == 0 { Verdict::Resent } else { Verdict::Repeated };
+                if set.missing > 0 {
+                    return Verdict::Repeated;
+                }
+                set.resends = set.resends.wrapping_add(1);
+                return Verdict::Resent;
             }
             // New data cannot come before the other set's round has emptied this one.
             if set.missing == 0 {
@@ -161,6 +168,7 @@ impl Slots {
         }
         self.latencies.record(now.saturating_sub(set.stamp));
         set.stamp = now;
+        set.completions = set.completions.wrapping_add(1);
         Verdict::Completed
     }
 

@@ -27,7 +27,7 @@ impl Pipeline {
         }
 
         let Some(sender) = self.directory.udp_sender(source, ports.source) else {
-            return Verdict::UnknownWorker;
+            return self.blame(source, None, Verdict::UnknownWorker);
         };
         let Some(Job { spec, members, pool, replies: Replies::Udp(reply_ports) }) =
             self.jobs[usize::from(sender.job)].as_deref_mut()

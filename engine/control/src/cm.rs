@@ -1,0 +1,55 @@
+//! The jobs, as the Connection Manager sees them.
+
+use std::net::Ipv4Addr;
+
+use swml_cm::{Departure, JobLimits, QueuePair, Refusal, RefusalKind};
+use swml_switch::JobId;
+use swml_wire::{MAX_SLOTS, MAX_WORKERS, roce::SwitchQpn};
+
+use crate::{applicant::Applicant, jobs::Jobs};
+
+fn switch_qpn(queue_pair: &QueuePair) -> SwitchQpn {
+    SwitchQpn { rank: queue_pair.join.rank as u8, queue: queue_pair.join.queue }
+}
+
+impl Jobs {
+    /// The job of a queue pair whose run is still on.
+    fn holding(&self, queue_pair: &QueuePair) -> Option<JobId> {
+        let id = self.registry.find(queue_pair.job_port)?;
+        (self.registry.run(id)?.id == queue_pair.join.job_id).then_some(id)
+    }
+}
+
+impl swml_cm::Jobs for Jobs {
+    fn admit(&self, peer: Ipv4Addr) -> Result<(), String> {
+        self.access.admit(peer.into()).map_err(|refusal| refusal.text)
+    }
+
+    fn limits(&self, job_port: u16) -> Option<JobLimits> {
+        self.registry.find(job_port)?;
+        let packet_size = self.limits.roce_payload()?;
+        Some(JobLimits { packet_size, workers: MAX_WORKERS as u32, slots: MAX_SLOTS as u32 })
+    }
+
+    fn join(&mut self, queue_pair: &QueuePair) -> Result<u32, Refusal> {
+        let id = self.registry.find(queue_pair.job_port);
+        let id = id.ok_or_else(|| Refusal::new(RefusalKind::NoSuchJob, "no job has this port"))?;
+        Jobs::join(self, id, Applicant::queue_pair(queue_pair, &self.limits))?;
+        Ok(switch_qpn(queue_pair).number())
+    }
+
+    fn leave(&mut self, queue_pair: &QueuePair, why: Departure) {
+        if let Some(id) = self.holding(queue_pair) {
+            Jobs::leave(self, id, switch_qpn(queue_pair), &why.to_string());
+        }
+    }
+
+    fn has_carried_data(&mut self, queue_pair: &QueuePair) -> bool {
+        let id = self.holding(queue_pair);
+        id.is_some_and(|id| Jobs::has_carried_data(self, id, switch_qpn(queue_pair)))
+    }
+
+    fn refused(&mut self, peer: Ipv4Addr, refusal: &Refusal) {
+        self.refusals.log(peer.into(), &refusal.text);
+    }
+}

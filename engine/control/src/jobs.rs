@@ -1,0 +1,226 @@
+//! Keeps the registry and the cores in step.
+
+use std::{sync::Arc, time::Duration};
+
+use swml_cores::Dataplane;
+use swml_switch::{Change, JobId, JobReading};
+use swml_wire::roce::SwitchQpn;
+
+use crate::{
+    Notice,
+    access::Access,
+    applicant::{Applicant, Limits},
+    notice::Notices,
+    refusal::{Refusal, RefusalLog, refusal, require},
+    registry::{Place, Registry, Run, Via},
+};
+
+/// How long after its last frame or registration a job keeps its workers' addresses to itself.
+const ACTIVE_FOR: Duration = Duration::from_secs(10);
+/// The stock UDP worker's default, assumed for a worker that does not give its window.
+const STOCK_WINDOW: usize = 256;
+
+pub(crate) struct Jobs {
+    pub registry: Registry,
+    pub dataplane: Arc<Dataplane>,
+    pub access: Access,
+    pub limits: Limits,
+    /// Frames that the smallest receive ring holds.
+    pub ring_size: usize,
+    pub notices: Notices,
+    pub refusals: RefusalLog,
+    /// Jobs whose CM connections have yet to be told that their run is over, and why it is.
+    pub to_disconnect: Vec<(u16, String)>,
+}
+
+impl Jobs {
+    /// Returns once every core knows the applicant. A refusal changes nothing.
+    pub fn join(&mut self, id: JobId, applicant: Applicant) -> Result<(), Refusal> {
+        let ip = applicant.seat.member.ip;
+        self.access.check_reachable(ip)?;
+        let place = self.registry.place(id, &applicant)?;
+        let rivals = self.registry.rivals(id, &applicant.seat);
+        for &rival in &rivals {
+            require!(
+                self.idle_time(rival) >= ACTIVE_FOR,
+                Taken,
+                "{ip} is active in the job on port {0}: use another address, wait until that has \
+                 been idle for {ACTIVE_FOR:?}, or `swml reset {0}`",
+                self.port(rival)
+            );
+        }
+        for rival in rivals {
+            self.end(rival, &format!("it was idle, and job {} took address {ip}", self.port(id)));
+        }
+
+        if place == Place::NewRun {
+            self.start_run(id, &applicant)?;
+        }
+        let Applicant { rank, job, seat, .. } = applicant;
+        let now = self.dataplane.clock().now();
+        let run = self.run_mut(id);
+        run.last_joined = now;
+        if let Some(size) = job.size() {
+            run.spec.size_or(size);
+        }
+        let seated = &mut run.seats[usize::from(rank)];
+        match (place, seated) {
+            (Place::Held, _) => {}
+            (Place::Queue(queue), Some(seated)) => {
+                let peer = seat.member.queue_pairs[usize::from(queue)];
+                seated.member.queue_pairs[usize::from(queue)] = peer;
+                self.apply(&[Change::QueuePair(id, SwitchQpn { rank, queue }, peer)]);
+            }
+            (_, seated) => {
+                let member = seated.insert(seat).member.clone();
+                self.apply(&[Change::Member(id, rank, Some(member)), self.directory()]);
+                self.notices.post(Notice::WorkerJoined { job: self.port(id), rank, ip });
+            }
+        }
+        Ok(())
+    }
+
+    fn start_run(&mut self, id: JobId, applicant: &Applicant) -> Result<(), Refusal> {
+        // The new job has no members, so the old directory leads nobody into it.
+        self.dataplane.apply(&[Change::Job(id, Some(applicant.job.clone()))]).map_err(|cause| {
+            refusal!(Exhausted, "the switch cannot map memory for the job's slots: {cause}")
+        })?;
+        let (port, why) = (self.port(id), "a new run replaced the job");
+        if self.dismiss(id, why) {
+            self.notices.post(Notice::JobReplaced { job: port });
+            // The Connection Manager ends the old connections itself when it starts a run.
+            if applicant.seat.via == Via::Grpc {
+                self.to_disconnect.push((port, why.into()));
+            }
+        }
+        let run = Run::new(applicant, self.dataplane.clock().now());
+        self.registry.0[usize::from(id)].run = Some(run);
+
+        let window = applicant.seat.window.unwrap_or(STOCK_WINDOW);
+        let (workers, ring_size) = (usize::from(applicant.job.workers), self.ring_size);
+        if workers * window > ring_size {
+            tracing::warn!(
+                job = port,
+                "{workers} workers with windows of {window} packets may exceed the receive ring of \
+                 {ring_size}: raise --ring-size (and net.core.rmem_max for the udp back end), or \
+                 use smaller windows"
+            );
+        }
+        Ok(())
+    }
+
+    /// Removes a queue pair that came through the Connection Manager.
+    pub fn leave(&mut self, id: JobId, qpn: SwitchQpn, why: &str) {
+        let is_spent = self.has_carried_data(id, qpn);
+        let job = self.port(id);
+        let run = self.run_mut(id);
+        let seated = &mut run.seats[usize::from(qpn.rank)];
+        let Some(seat) = seated else { return };
+        seat.member.queue_pairs[usize::from(qpn.queue)] = None;
+        if is_spent {
+            run.spent.insert((qpn.rank, qpn.queue));
+        }
+        let (ip, has_left) = (seat.member.ip, !seat.is_connected());
+        let is_vacant = has_left && !run.spent.iter().any(|&(rank, _)| rank == qpn.rank);
+        if is_vacant {
+            *seated = None;
+        }
+        let is_deserted = !run.seated().any(|(_, seat)| seat.is_connected());
+
+        if is_vacant {
+            self.apply(&[Change::Member(id, qpn.rank, None), self.directory()]);
+        } else {
+            self.apply(&[Change::QueuePair(id, qpn, None)]);
+        }
+        if has_left {
+            self.notices.post(Notice::WorkerLeft { job, rank: qpn.rank, ip, why: why.into() });
+        }
+        if is_deserted {
+            self.remove(id, "its last connection closed");
+        }
+    }
+
+    /// Ends a job's run, if it has one, and frees its slots.
+    pub fn end(&mut self, id: JobId, why: &str) {
+        if self.remove(id, why) {
+            self.to_disconnect.push((self.port(id), why.into()));
+        }
+    }
+
+    pub fn expire(&mut self, expiry: Duration) {
+        let ids = self.registry.runs().map(|(id, _)| id);
+        for id in ids.filter(|&id| self.idle_time(id) >= expiry).collect::<Vec<_>>() {
+            self.end(id, &format!("it was idle for {expiry:?} (see --job-expiry)"));
+        }
+    }
+
+    /// For when the Connection Manager has closed all of its connections.
+    pub fn end_those_with_connections(&mut self, why: &str) {
+        let uses_cm = |run: &Run| run.seated().any(|(_, seat)| seat.via == Via::ConnectionManager);
+        let runs = self.registry.runs().filter(|(_, run)| uses_cm(run));
+        for id in runs.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.remove(id, why);
+        }
+    }
+
+    fn remove(&mut self, id: JobId, why: &str) -> bool {
+        let had_run = self.dismiss(id, why);
+        if had_run {
+            self.apply(&[Change::Job(id, None), self.directory()]);
+            self.notices.post(Notice::JobEnded { job: self.port(id), why: why.into() });
+        }
+        had_run
+    }
+
+    /// Takes the run out of the registry, and returns whether there was one.
+    fn dismiss(&mut self, id: JobId, why: &str) -> bool {
+        let job = self.port(id);
+        let Some(run) = self.registry.0[usize::from(id)].run.take() else { return false };
+        for (rank, seat) in run.seated().filter(|(_, seat)| seat.is_connected()) {
+            self.notices.post(Notice::WorkerLeft {
+                job,
+                rank,
+                ip: seat.member.ip,
+                why: why.into(),
+            });
+        }
+        true
+    }
+
+    pub fn read(&self, id: JobId, with_queue_pairs: bool) -> Option<JobReading> {
+        let reading = JobReading::new(&self.registry.run(id)?.spec, with_queue_pairs);
+        let (_, reading) = self.dataplane.run_on_each((id, reading), |(id, reading), core| {
+            core.pipeline.read_job(*id, reading);
+        });
+        Some(reading)
+    }
+
+    pub fn has_carried_data(&self, id: JobId, qpn: SwitchQpn) -> bool {
+        let (.., packets) = self.dataplane.run_on_each((id, qpn, 0), |(id, qpn, packets), core| {
+            *packets += core.pipeline.read_queue_pair(*id, *qpn).map_or(0, |pair| pair.packets);
+        });
+        packets > 0
+    }
+
+    fn idle_time(&self, id: JobId) -> Duration {
+        let last_heard = self.read(id, false).and_then(|reading| reading.last_heard());
+        let last_active = last_heard.max(self.registry.run(id).map(|run| run.last_joined));
+        Duration::from_nanos(self.dataplane.clock().now() - last_active.unwrap_or(0))
+    }
+
+    fn port(&self, id: JobId) -> u16 {
+        self.registry.0[usize::from(id)].port
+    }
+
+    fn run_mut(&mut self, id: JobId) -> &mut Run {
+        self.registry.0[usize::from(id)].run.as_mut().expect("a job with members has a run")
+    }
+
+    fn directory(&self) -> Change {
+        Change::Directory(self.registry.directory().into())
+    }
+
+    pub fn apply(&self, changes: &[Change]) {
+        self.dataplane.apply(changes).expect("only a new job's memory can fail");
+    }
+}

@@ -1,0 +1,31 @@
+//! The controller: it opens the ports, starts the cores, and lets workers join jobs.
+//!
+//! Start-up has three steps, so that privileges can go before any thread starts:
+//! [`Ports::open`] and [`Listeners::bind`], then [`drop_capabilities`], then [`Switch::start`] and
+//! [`Listeners::serve`].
+
+mod access;
+mod applicant;
+mod cm;
+mod connection;
+mod grpc;
+mod jobs;
+mod listeners;
+mod notice;
+mod ports;
+mod privileges;
+mod refusal;
+mod registry;
+mod rendezvous;
+mod snapshot;
+mod steward;
+mod switch;
+
+pub use listeners::{ListenError, Listeners};
+pub use notice::Notice;
+pub use ports::{Ports, StartError};
+pub use privileges::drop_capabilities;
+pub use registry::{Seat, Via};
+pub use rendezvous::SetupWait;
+pub use snapshot::{CoreSnapshot, JobSnapshot, PortSnapshot, RunSnapshot, Snapshot};
+pub use switch::{CommandError, Running, Switch};

@@ -1,0 +1,34 @@
+//! Capabilities. They belong to a thread, and new threads inherit them.
+
+use caps::{CapSet, Capability, CapsHashSet, errors::CapsError};
+use swml_config::Settings;
+use swml_io::Backend;
+
+/// Gives up every capability. Call it once ports and files are open, before threads start.
+///
+/// Those that a change of address needs stay permitted, and are raised only for that.
+pub fn drop_capabilities(settings: &Settings) -> Result<(), CapsError> {
+    use Capability::{CAP_BPF, CAP_NET_ADMIN, CAP_PERFMON};
+    let needed: &[_] = match settings.backend {
+        Backend::AfXdp => &[CAP_BPF, CAP_PERFMON, CAP_NET_ADMIN],
+        Backend::AfPacket | Backend::Dpdk => &[CAP_NET_ADMIN],
+        Backend::Udp => &[],
+    };
+    let mut kept: CapsHashSet = caps::read(None, CapSet::Permitted)?;
+    kept.retain(|capability| needed.contains(capability));
+    caps::clear(None, CapSet::Effective)?;
+    caps::clear(None, CapSet::Inheritable)?;
+    caps::set(None, CapSet::Permitted, &kept)
+}
+
+/// Runs `action` with the capabilities that were kept. If they cannot be raised, it fails and says so.
+pub(crate) fn with_capabilities<T>(action: impl FnOnce() -> T) -> T {
+    let before = caps::read(None, CapSet::Effective).unwrap_or_default();
+    caps::read(None, CapSet::Permitted)
+        .and_then(|kept| caps::set(None, CapSet::Effective, &kept))
+        .ok();
+    let outcome = action();
+    caps::set(None, CapSet::Effective, &before)
+        .expect("a thread can always lower its capabilities");
+    outcome
+}

@@ -1,0 +1,237 @@
+//! Barrier and Broadcast for one job.
+//!
+//! A waiting call is withdrawn when its future is dropped. A root's value is harder, since its call
+//! has returned: it is withdrawn if the root went on with set-up and then died, and otherwise
+//! outlives the root's connection for a short while, as a second choice.
+
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Mutex, MutexGuard, OnceLock, Weak},
+    time::Duration,
+};
+
+use tokio::{
+    sync::{Notify, oneshot},
+    time::{Instant, timeout},
+};
+
+use crate::refusal::{Refusal, require};
+
+/// The limit on waiting Broadcast calls, and on values that not every rank has taken.
+const MAX_PENDING: usize = 1024;
+/// How long a rank waits for a living root before it takes the value of one that has gone.
+const ORPHAN_DELAY: Duration = Duration::from_secs(1);
+const ORPHAN_LIFETIME: Duration = Duration::from_secs(10);
+
+/// A client's connection.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Caller(Arc<OnceLock<Instant>>);
+
+impl Caller {
+    pub fn hang_up(&self) {
+        self.0.get_or_init(Instant::now);
+    }
+
+    fn gone_for(&self) -> Option<Duration> {
+        self.0.get().map(Instant::elapsed)
+    }
+
+    fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Group {
+    pub workers: u8,
+    pub root: u8,
+}
+
+impl Group {
+    fn ranks(self) -> impl Iterator<Item = u8> {
+        0..self.workers
+    }
+}
+
+/// Workers that are waiting for others to start.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SetupWait {
+    pub workers: u8,
+    /// How long the first of them has waited.
+    pub waited: Duration,
+    pub in_barrier: usize,
+    pub in_broadcast: usize,
+    /// Ranks that have not called Broadcast. A Barrier call has no rank, so this can be empty.
+    pub absent_ranks: Vec<u8>,
+}
+
+struct AtBarrier {
+    workers: u8,
+    caller: Caller,
+    since: Instant,
+    release: oneshot::Sender<()>,
+}
+
+/// A root's value.
+struct Offer {
+    group: Group,
+    value: u64,
+    /// The ranks that have not taken it.
+    owed: Vec<u8>,
+    caller: Caller,
+    /// The root has since registered or entered a barrier that has not opened.
+    is_in_setup: bool,
+}
+
+struct Taker {
+    group: Group,
+    rank: u8,
+    since: Instant,
+    call: Weak<()>,
+}
+
+#[derive(Default)]
+struct State {
+    barrier: Vec<AtBarrier>,
+    offers: VecDeque<Offer>,
+    takers: Vec<Taker>,
+}
+
+impl State {
+    fn withdraw_the_dead(&mut self) {
+        for cancelled in self.barrier.extract_if(.., |call| call.release.is_closed()) {
+            self.offers.retain(|offer| !(offer.is_in_setup && offer.caller.is(&cancelled.caller)));
+        }
+        self.takers.retain(|taker| taker.call.strong_count() > 0);
+        self.offers.retain(|offer| {
+            let may_stay = |gone_for| !offer.is_in_setup && gone_for < ORPHAN_LIFETIME;
+            !offer.owed.is_empty() && offer.caller.gone_for().is_none_or(may_stay)
+        });
+    }
+
+    fn enter_setup(&mut self, caller: &Caller) {
+        let theirs = self.offers.iter_mut().filter(|offer| offer.caller.is(caller));
+        theirs.for_each(|offer| offer.is_in_setup = true);
+    }
+
+    fn take(&mut self, group: Group, rank: u8, accepts_orphan: bool) -> Option<u64> {
+        let is_ours = |offer: &Offer| offer.group == group && offer.owed.contains(&rank);
+        let living = |offer: &Offer| is_ours(offer) && offer.caller.gone_for().is_none();
+        let orphan = || self.offers.iter().position(is_ours).filter(|_| accepts_orphan);
+        let chosen = self.offers.iter().position(living).or_else(orphan)?;
+        // Orphans that were passed over must not turn up in a later broadcast.
+        for offer in self.offers.range_mut(..=chosen).filter(|offer| offer.group == group) {
+            offer.owed.retain(|&owed| owed != rank);
+        }
+        Some(self.offers[chosen].value)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Rendezvous {
+    state: Mutex<State>,
+    offered: Notify,
+}
+
+impl Rendezvous {
+    fn state(&self) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock().expect("no holder panics");
+        state.withdraw_the_dead();
+        state
+    }
+
+    pub fn note_registration(&self, caller: &Caller) {
+        self.state().enter_setup(caller);
+    }
+
+    pub async fn barrier(&self, workers: u8, caller: &Caller) -> Result<(), Refusal> {
+        let (release, released) = oneshot::channel();
+        {
+            let mut state = self.state();
+            check_count(workers, state.barrier.first().map(|call| call.workers))?;
+            state.enter_setup(caller);
+            let (caller, since) = (caller.clone(), Instant::now());
+            state.barrier.push(AtBarrier { workers, caller, since, release });
+            if state.barrier.len() == workers.into() {
+                state.offers.iter_mut().for_each(|offer| offer.is_in_setup = false);
+                state.barrier.drain(..).for_each(|call| _ = call.release.send(()));
+            }
+        }
+        released.await.ok();
+        Ok(())
+    }
+
+    pub fn offer(&self, group: Group, value: u64, caller: &Caller) -> Result<(), Refusal> {
+        let mut state = self.state();
+        // A root that broadcasts again has started over.
+        state.offers.retain(|offer| !(offer.is_in_setup && offer.group.root == group.root));
+        require!(
+            state.offers.len() < MAX_PENDING,
+            Exhausted,
+            "{MAX_PENDING} broadcasts, the limit, are waiting for ranks that have not called"
+        );
+        let owed = group.ranks().filter(|&rank| rank != group.root).collect();
+        let offer = Offer { group, value, owed, caller: caller.clone(), is_in_setup: false };
+        state.offers.push_back(offer);
+        self.offered.notify_waiters();
+        Ok(())
+    }
+
+    pub async fn take(&self, group: Group, rank: u8) -> Result<u64, Refusal> {
+        let (call, since) = (Arc::new(()), Instant::now());
+        {
+            let mut state = self.state();
+            require!(
+                state.takers.len() < MAX_PENDING,
+                Exhausted,
+                "{MAX_PENDING} Broadcast calls, the limit, are already waiting"
+            );
+            state.takers.push(Taker { group, rank, since, call: Arc::downgrade(&call) });
+        }
+        loop {
+            let offered = self.offered.notified();
+            {
+                let mut state = self.state();
+                if let Some(value) = state.take(group, rank, since.elapsed() >= ORPHAN_DELAY) {
+                    return Ok(value);
+                }
+                let is_waiting =
+                    |offer: &&Offer| offer.is_in_setup && offer.group.root == group.root;
+                check_count(
+                    group.workers,
+                    state.offers.iter().find(is_waiting).map(|o| o.group.workers),
+                )?;
+            }
+            timeout(ORPHAN_DELAY, offered).await.ok();
+        }
+    }
+
+    pub fn waiting(&self) -> Option<SetupWait> {
+        let state = self.state();
+        let at_barrier = state.barrier.iter().map(|call| (call.since, call.workers));
+        let takers = state.takers.iter().map(|taker| (taker.since, taker.group.workers));
+        let (since, workers) = at_barrier.chain(takers).min()?;
+        let is_taker = |rank: &u8| state.takers.iter().any(|taker| taker.rank == *rank);
+        let absent_ranks = match (state.takers.first(), state.offers.back()) {
+            (Some(taker), _) => taker.group.ranks().filter(|rank| !is_taker(rank)).collect(),
+            (None, Some(offer)) if offer.is_in_setup => offer.owed.clone(),
+            _ => Vec::new(),
+        };
+        let (in_barrier, in_broadcast) = (state.barrier.len(), state.takers.len());
+        Some(SetupWait { workers, waited: since.elapsed(), in_barrier, in_broadcast, absent_ranks })
+    }
+}
+
+fn check_count(workers: u8, waiting: Option<u8>) -> Result<(), Refusal> {
+    let waiting = waiting.unwrap_or(workers);
+    require!(
+        workers == waiting,
+        Invalid,
+        "num_workers is {workers}, and others are waiting for {waiting} workers: give every rank \
+         the same count, and stop any left from an earlier run"
+    );
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,141 @@
+//! Everything that can be read from a running switch.
+
+use std::net::Ipv4Addr;
+
+use swml_cores::{CoreCounters, Loss, PortCounters};
+use swml_io::{DeviceStatus, PortInfo};
+use swml_switch::{
+    Address, JobId, JobReading, JobSpec, MacEntry, Nanos, SetReading, Verdict, Verdicts,
+};
+use swml_wire::MAX_SLOTS;
+
+use crate::{CommandError, Seat, SetupWait, Switch};
+
+#[derive(Clone, Debug)]
+pub struct Snapshot {
+    /// No other time in the snapshot is later.
+    pub time: Nanos,
+    pub address: Address,
+    pub loss: Loss,
+    pub ports: Vec<PortSnapshot>,
+    pub cores: Vec<CoreSnapshot>,
+    /// Summed over the cores.
+    pub verdicts: Verdicts,
+    /// The latest drop of a frame for the switch that was not from any rank, and its source.
+    pub last_stranger: Option<(Nanos, Ipv4Addr, Verdict)>,
+    pub jobs: Vec<JobSnapshot>,
+}
+
+#[derive(Clone, Debug)]
+pub struct PortSnapshot {
+    pub info: PortInfo,
+    pub is_host_port: bool,
+    pub status: DeviceStatus,
+    /// Summed over the cores.
+    pub counters: PortCounters,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct CoreSnapshot {
+    pub cpu: usize,
+    pub counters: CoreCounters,
+    pub verdicts: Verdicts,
+}
+
+#[derive(Clone, Debug)]
+pub struct JobSnapshot {
+    pub id: JobId,
+    /// Its controller's port, which names it.
+    pub port: u16,
+    pub setup: Option<SetupWait>,
+    pub run: Option<RunSnapshot>,
+}
+
+#[derive(Clone, Debug)]
+pub struct RunSnapshot {
+    /// The session id, or the CM's job id.
+    pub id: u64,
+    /// Tells this run from the job's others.
+    pub started: Nanos,
+    pub spec: JobSpec,
+    /// By rank, as is the reading.
+    pub seats: Vec<Option<Seat>>,
+    pub reading: JobReading,
+}
+
+/// What is collected from one core after the other.
+struct Tally {
+    ports: Vec<PortCounters>,
+    cores: Vec<CoreSnapshot>,
+    last_stranger: Option<(Nanos, Ipv4Addr, Verdict)>,
+}
+
+impl Switch {
+    /// Copying the counters of queue pairs holds the cores up for longer, so it is optional.
+    pub fn snapshot(&self, with_queue_pairs: bool) -> Snapshot {
+        let shared = &self.0;
+        let mut state = self.state();
+        let tally = Tally {
+            ports: vec![PortCounters::default(); shared.ports.len()],
+            cores: Vec::with_capacity(shared.cpus.len()),
+            last_stranger: None,
+        };
+        let mut tally = shared.dataplane.run_on_each(tally, |tally, core| {
+            tally.ports.iter_mut().zip(core.port_counters()).for_each(|(sum, part)| *sum += part);
+            let verdicts = core.pipeline.verdicts.clone();
+            tally.cores.push(CoreSnapshot { cpu: 0, counters: core.counters, verdicts });
+            tally.last_stranger = tally.last_stranger.max(core.pipeline.last_stranger);
+        });
+        let mut verdicts = Verdicts::default();
+        for (core, &cpu) in tally.cores.iter_mut().zip(&shared.cpus) {
+            core.cpu = cpu;
+            verdicts += &core.verdicts;
+        }
+
+        let devices = (0..).zip(&shared.ports).zip(&mut state.devices).zip(tally.ports);
+        let ports = devices.map(|(((port, info), (device, _)), counters)| PortSnapshot {
+            info: info.clone(),
+            is_host_port: shared.host_port == Some(port),
+            status: device.status(),
+            counters,
+        });
+        let ports = ports.collect();
+
+        let jobs = (0..).zip(&state.jobs.registry.0).zip(&shared.rendezvous);
+        let jobs = jobs.map(|((id, job), rendezvous)| {
+            let run = job.run.as_ref().zip(state.jobs.read(id, with_queue_pairs));
+            let run = run.map(|(run, reading)| RunSnapshot {
+                id: run.id,
+                started: run.started,
+                spec: run.spec.clone(),
+                seats: run.seats.clone(),
+                reading,
+            });
+            JobSnapshot { id, port: job.port, setup: rendezvous.waiting(), run }
+        });
+        Snapshot {
+            jobs: jobs.collect(),
+            time: shared.dataplane.clock().now(),
+            address: state.address,
+            loss: state.loss,
+            ports,
+            cores: tally.cores,
+            verdicts,
+            last_stranger: tally.last_stranger,
+        }
+    }
+
+    /// Both sets of each slot that a job has used, in order.
+    pub fn slots(&self, job: u16) -> Result<Vec<SetReading>, CommandError> {
+        let request = (self.job_id(job)?, Vec::with_capacity(2 * MAX_SLOTS));
+        let (_, mut sets) = self.0.dataplane.run_on_each(request, |(id, sets), core| {
+            core.pipeline.read_sets(*id, sets);
+        });
+        sets.sort_by_key(|set| (set.slot, set.set));
+        Ok(sets)
+    }
+
+    pub fn forwarding(&self) -> Vec<MacEntry> {
+        self.0.mac_table.entries()
+    }
+}

@@ -1,0 +1,75 @@
+//! `swml serve`: the daemon.
+
+use std::{panic, process};
+
+use anyhow::{Context, Result};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use swml_config::ServeArgs;
+use swml_control::{Listeners, Ports, Switch, drop_capabilities};
+use swml_switch::sum::Adder;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::{info, warn};
+
+pub fn run(args: &ServeArgs) -> Result<()> {
+    let settings = args.resolve()?;
+    crate::logging::start(&settings);
+    settings.notes.iter().for_each(|note| warn!("{note}"));
+    end_process_on_panic();
+    raise_descriptor_limit();
+
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let _context = runtime.enter();
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+
+    let listeners = Listeners::bind(&settings.listen)?;
+    let controllers: Vec<_> = listeners.addresses().collect();
+    let ports = Ports::open(&settings, controllers.iter().map(|address| address.port()).collect())?;
+    drop_capabilities(&settings).context("cannot drop capabilities")?;
+
+    let (switch, _running) = Switch::start(&settings, ports)?;
+    describe(&switch);
+    listeners.serve(&switch)?;
+    controllers.iter().for_each(|address| info!("ready: the controller listens on {address}"));
+
+    runtime.block_on(async {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    });
+    info!("stopping");
+    Ok(())
+}
+
+fn describe(switch: &Switch) {
+    let address = switch.address();
+    info!(mac = %address.mac, ip = %address.ip, cpus = ?switch.cpus(), sum = Adder::fastest().name(), "switch started");
+    for port in switch.ports() {
+        info!(
+            mode = port.mode,
+            mtu = port.mtu,
+            queues = port.queues,
+            ring = port.ring_size,
+            "port {} is open",
+            port.name
+        );
+        port.warnings.iter().for_each(|warning| warn!("{warning}"));
+    }
+}
+
+/// A daemon that has lost a thread would look alive and hang its jobs.
+fn end_process_on_panic() {
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        process::abort();
+    }));
+}
+
+/// The usual soft limit of 1024 is less than the controller's connections may need.
+fn raise_descriptor_limit() {
+    if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        setrlimit(Resource::RLIMIT_NOFILE, hard, hard).ok();
+    }
+}
