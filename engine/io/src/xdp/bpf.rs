@@ -124,3 +124,45 @@ impl Attachment {
         Ok(())
     }
 }
+
+#[cfg(test)]
+#[path = "../../tests/ports/samples.rs"]
+mod samples;
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    const PROG_TEST_RUN: i32 = 10;
+    const XDP_DROP: u32 = 1;
+    const XDP_PASS: u32 = 2;
+
+    fn verdict(program: &Program, frame: &[u8]) -> u32 {
+        let mut run = Attributes::new()
+            .descriptor(0, &program.0)
+            .word(8, frame.len() as u32)
+            .pointer(16, frame);
+        run.call(PROG_TEST_RUN).unwrap();
+        crate::netlink::u32_at(&run.0, 4)
+    }
+
+    #[test]
+    fn the_kernel_runs_each_filter_to_the_expected_verdicts() {
+        let Ok(no_sockets) = SocketMap::new() else {
+            assert!(std::env::var_os("CI").is_none(), "CI must run this test as root");
+            return writeln!(io::stderr(), "SKIPPED the XDP filter's verdicts: needs root")
+                .unwrap();
+        };
+        for (filter, cases) in samples::by_filter() {
+            // With no socket to go to, a frame that the filter takes is dropped.
+            let program = Program::load(&filter, &no_sockets).unwrap();
+            assert_eq!(verdict(&program, &samples::marker()), XDP_DROP);
+            for (name, frame, is_taken) in cases {
+                let expected = if is_taken { XDP_DROP } else { XDP_PASS };
+                assert_eq!(verdict(&program, &frame), expected, "{name}");
+            }
+        }
+    }
+}

@@ -38,6 +38,7 @@ const JUMP_ABOVE_REGISTER: u8 = 0x2d;
 const CALL: u8 = 0x85;
 const EXIT: u8 = 0x95;
 
+const XDP_DROP: i32 = 1;
 const XDP_PASS: i32 = 2;
 const PSEUDO_MAP_FD: u8 = 1;
 const HELPER_REDIRECT_MAP: i32 = 51;
@@ -70,12 +71,12 @@ fn encode(step: Step, distance: &dyn Fn(Label) -> usize, sockets: i32) -> Vec<In
         Step::JumpUnless(value, to) => jump(JUMP_UNEQUAL_32, value, to),
         Step::Mark(_) => vec![],
         Step::Leave => vec![op(MOVE, VALUE, 0, 0, XDP_PASS), op(EXIT, 0, 0, 0, 0)],
-        // return bpf_redirect_map(sockets, queue, XDP_PASS if the queue has no socket)
+        // return bpf_redirect_map(sockets, queue, XDP_DROP if the queue has no socket)
         Step::Take => vec![
             op(LOAD_32, 2, CONTEXT, RX_QUEUE_INDEX, 0),
             op(LOAD_WIDE, 1, PSEUDO_MAP_FD, 0, sockets),
             op(0, 0, 0, 0, 0),
-            op(MOVE, 3, 0, 0, XDP_PASS),
+            op(MOVE, 3, 0, 0, XDP_DROP),
             op(CALL, 0, 0, 0, HELPER_REDIRECT_MAP),
             op(EXIT, 0, 0, 0, 0),
         ],

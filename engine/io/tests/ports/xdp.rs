@@ -1,0 +1,87 @@
+use std::thread;
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use swml_io::{Backend, Port, PortOptions};
+
+use crate::lab::*;
+
+fn open(lanes: usize) -> Port {
+    swml_io::open(&options(Backend::AfXdp, lanes)).unwrap()
+}
+
+#[test]
+fn one_lane_reads_every_queue() {
+    isolated(|| {
+        let cable = Cable::new(1500, 4);
+        let mut port = open(1);
+        assert_eq!((port.info.mode.as_str(), port.info.queues), ("copy", 4));
+        let ports = |at: u16| swml_wire::UdpPorts { source: 4000 + at, ..PORTS };
+        let mut sent: Vec<_> = (0..100).map(|at| frame(&TO_SWITCH, ports(at), &[0; 64])).collect();
+        sent.iter().for_each(|frame| cable.send(frame));
+        let mut got = receive(&mut port, sent.len());
+        sent.sort();
+        got.sort();
+        assert!(got == sent);
+    });
+}
+
+#[test]
+fn a_driver_that_refuses_xdp_gets_generic_mode_and_a_warning() {
+    isolated(|| {
+        let cable = Cable::new(1500, 2);
+        // veth refuses a program when its peer has more queues.
+        sh("ethtool -L switch0 rx 1");
+        let mut port = open(1);
+        assert_eq!(port.info.mode, "generic");
+        assert!(port.info.warnings[0].contains("swml doctor --interface switch0"));
+        cable.send(&request(0, 1034));
+        assert_eq!(receive(&mut port, 1), [request(0, 1034)]);
+        transmit(&mut port.lanes[0], &[reply(0, 1034)]);
+        assert_eq!(cable.receive(), reply(0, 1034));
+    });
+}
+
+#[test]
+fn too_few_queues_are_refused_with_the_command_that_adds_some() {
+    isolated(|| {
+        let _cable = Cable::new(1500, 2);
+        let message = refusal(swml_io::open(&options(Backend::AfXdp, 3)));
+        assert!(message.contains("`ethtool -L switch0 rx 3 tx 3`"), "{message}");
+    });
+}
+
+#[test]
+fn a_busy_queue_is_named() {
+    isolated(|| {
+        let _cable = Cable::new(1500, 1);
+        let Port { lanes: _sockets, device, .. } = open(1);
+        drop(device);
+        let message = refusal(swml_io::open(&options(Backend::AfXdp, 1)));
+        assert!(message.contains("queue 0 of switch0 is in use"), "{message}");
+    });
+}
+
+#[test]
+fn missing_capabilities_and_a_low_memlock_limit_are_named() {
+    isolated(|| {
+        let _cable = Cable::new(1500, 1);
+        let refusal_without = |capability, options: PortOptions| {
+            let attempt = move || {
+                caps::drop(None, caps::CapSet::Effective, capability).unwrap();
+                refusal(swml_io::open(&options))
+            };
+            thread::spawn(attempt).join().unwrap()
+        };
+        for backend in [Backend::AfXdp, Backend::AfPacket] {
+            let message = refusal_without(caps::Capability::CAP_NET_RAW, options(backend, 1));
+            assert!(
+                message.contains("cap_net_raw") && message.contains("--backend udp"),
+                "{message}"
+            );
+        }
+        let (_, hard) = getrlimit(Resource::RLIMIT_MEMLOCK).unwrap();
+        setrlimit(Resource::RLIMIT_MEMLOCK, hard.min(1 << 20), hard).unwrap();
+        let message = refusal_without(caps::Capability::CAP_IPC_LOCK, options(Backend::AfXdp, 1));
+        assert!(message.contains("7 MiB") && message.contains("ulimit -l"), "{message}");
+    });
+}
