@@ -74,6 +74,33 @@ pub enum OpenError {
     )]
     NoDpdk,
 
+    #[error("DPDK did not start with the arguments {0}. Its messages above say why: correct --eal")]
+    Eal(String),
+
+    #[error(
+        "DPDK has no port {name:?}, only [{}]: give --interface one of those, bind the NIC with \
+         `dpdk-devbind.py --bind vfio-pci`, or add a device with --eal '--vdev ...'", .known.join(", ")
+    )]
+    NoDpdkPort { name: String, known: Vec<String> },
+
+    #[error(
+        "{port} has fewer queues ({queues}) than there are poll cores ({cores}): give --cores a \
+         shorter list, or a virtual device more queues (qpairs={cores} for net_af_packet)"
+    )]
+    TooFewDpdkQueues { port: String, queues: u16, cores: usize },
+
+    #[error(
+        "DPDK has too little memory for the packet buffers: reserve more hugepages on the NIC's \
+         NUMA node, raise -m in --eal, or lower --ring-size"
+    )]
+    DpdkMemory,
+
+    #[error(
+        "DPDK cannot {action} {port}: {cause}. Its messages above say more: check the device's \
+         arguments in --eal, and start a memif server before its client"
+    )]
+    Dpdk { action: &'static str, port: String, cause: io::Error },
+
     #[error("an interface named {0} exists already: give --host-port another name")]
     HostPortExists(String),
 

@@ -2,6 +2,9 @@
 //!
 //! `docs/backends.md` compares the back ends.
 
+#[cfg(feature = "dpdk")]
+#[allow(unsafe_code)]
+mod dpdk;
 mod error;
 #[allow(unsafe_code)]
 pub mod ethtool;
@@ -42,6 +45,9 @@ pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
         Backend::AfXdp => xdp::open(options),
         Backend::AfPacket => packet::open(options),
         Backend::Udp => udp::open(options),
+        #[cfg(feature = "dpdk")]
+        Backend::Dpdk => dpdk::open(options),
+        #[cfg(not(feature = "dpdk"))]
         Backend::Dpdk => Err(OpenError::NoDpdk),
     }
 }

@@ -116,6 +116,11 @@ impl Filter {
             Self::Everything => None,
         }
     }
+
+    /// Whether it wants frames that a NIC with the address `nic` would discard.
+    pub(crate) fn needs_promiscuity(&self, nic: MacAddr) -> bool {
+        self.address().is_none_or(|(_, mac)| mac != nic)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,19 +5,15 @@ mod program;
 mod promiscuity;
 mod receive;
 mod ring;
+mod shared_link;
 mod transmit;
 
-use std::{
-    io,
-    net::{Ipv4Addr, SocketAddrV4},
-    sync::Arc,
-};
+use std::{io, sync::Arc};
 
 use libc::SOL_PACKET;
-pub use promiscuity::Promiscuity;
 use socket2::{Domain, Socket, Type};
-use swml_wire::{roce, switchml};
 
+pub use self::{promiscuity::Promiscuity, shared_link::SharedLink};
 use self::{receive::PacketReceiver, ring::Ring, transmit::PacketTransmitter};
 use crate::{
     Device, DeviceStatus, Filter, Lane, OpenError, Port, PortInfo, PortOptions,
@@ -35,9 +31,8 @@ pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
     let info = PortInfo { shares_frames: true, ..info };
     let mut device = PacketDevice {
         sockets: Vec::new(),
-        promiscuity: Promiscuity::new(&interface)?,
+        link: SharedLink::new(&interface)?,
         monitor: Monitor::open(&interface)?,
-        sinks: None,
         overruns: 0,
         too_long: Counter::default(),
         refused: Counter::default(),
@@ -116,37 +111,10 @@ fn fan_out(sockets: &[Arc<Socket>]) -> io::Result<()> {
         .try_for_each(|socket| sys::set_option(socket, SOL_PACKET, libc::PACKET_FANOUT, &group))
 }
 
-/// UDP sockets that discard the kernel's copies of our packets, which it would otherwise answer
-/// with ICMP "port unreachable".
-struct Sinks {
-    ip: Ipv4Addr,
-    _sockets: Vec<Socket>,
-}
-
-impl Sinks {
-    fn bind(ip: Ipv4Addr) -> Result<Self, OpenError> {
-        let sink = |port| {
-            let socket =
-                Socket::new(Domain::IPV4, Type::DGRAM, None).during("open a UDP socket")?;
-            socket.attach_filter(&program::take_nothing()).during("filter a UDP socket")?;
-            crate::udp::bind(&socket, SocketAddrV4::new(ip, port)).map(|()| socket)
-        };
-        let mut sockets = match switchml::PORTS.map(sink).collect() {
-            // The kernel does not answer for an address that it lacks.
-            Err(OpenError::AddressNotLocal(_)) => Vec::new(),
-            sockets => sockets?,
-        };
-        // Soft-RoCE may have this port, and then the kernel sends no ICMP either.
-        sockets.extend(sink(roce::PORT).ok());
-        Ok(Self { ip, _sockets: sockets })
-    }
-}
-
 struct PacketDevice {
     sockets: Vec<Arc<Socket>>,
-    promiscuity: Promiscuity,
+    link: SharedLink,
     monitor: Monitor,
-    sinks: Option<Sinks>,
     overruns: u64,
     too_long: Counter,
     refused: Counter,
@@ -154,17 +122,12 @@ struct PacketDevice {
 
 impl PacketDevice {
     fn apply(&mut self, filter: &Filter) -> Result<(), OpenError> {
-        match *filter {
-            Filter::SharedAddress { ip, .. } if self.sinks.as_ref().is_some_and(|s| s.ip == ip) => {
-            }
-            Filter::SharedAddress { ip, .. } => self.sinks = Some(Sinks::bind(ip)?),
-            _ => self.sinks = None,
-        }
+        self.link.suit(filter)?;
         let program = program::assemble(filter);
         for socket in &self.sockets {
             socket.attach_filter(&program).during("filter a packet socket")?;
         }
-        self.promiscuity.suit(filter).during("change promiscuous mode")
+        Ok(())
     }
 }
 

@@ -19,9 +19,8 @@ impl Promiscuity {
         Ok(Self { socket, index: interface.index, mac: interface.mac, is_on: false })
     }
 
-    /// Turns it on if the filter wants frames for a MAC that is not the NIC's, and off otherwise.
     pub fn suit(&mut self, filter: &Filter) -> io::Result<()> {
-        let wanted = filter.address().is_none_or(|(_, mac)| mac != self.mac);
+        let wanted = filter.needs_promiscuity(self.mac);
         if wanted != self.is_on {
             let membership = libc::packet_mreq {
                 mr_ifindex: self.index as i32,

@@ -54,7 +54,7 @@ fn essence(frame: &[u8]) -> (&[u8], UdpPorts, &[u8]) {
     (&frame[..14], datagram.ports, datagram.payload)
 }
 
-fn frames_arrive_whole_and_in_order_for_many_laps_of_the_ring(backend: Backend) {
+pub fn frames_arrive_whole_and_in_order_for_many_laps_of_the_ring(backend: Backend) {
     let cable = Cable::new(1500, 1);
     let mut port = open(backend, 1);
     assert_eq!((port.info.mac, port.info.mtu, port.info.ring_size), (SWITCH_MAC, 1500, 1024));
@@ -69,7 +69,7 @@ fn frames_arrive_whole_and_in_order_for_many_laps_of_the_ring(backend: Backend) 
     assert_eq!((status.rx_overruns, status.rx_errors), (0, 0));
 }
 
-fn frames_leave_whole_and_in_order_for_many_laps_of_the_ring(backend: Backend) {
+pub fn frames_leave_whole_and_in_order_for_many_laps_of_the_ring(backend: Backend) {
     let cable = Cable::new(1500, 1);
     let mut port = open(backend, 1);
     let ports = |flow: usize| UdpPorts {
@@ -108,7 +108,7 @@ fn a_jumbo_link_carries_every_length_up_to_the_stated_mtu(backend: Backend) {
     }
 }
 
-fn flows_spread_over_lanes_and_keep_their_order(backend: Backend) {
+pub fn flows_spread_over_lanes_and_keep_their_order(backend: Backend) {
     let cable = Cable::new(1500, 4);
     let mut port = open(backend, 2);
     let of_flow = |flow: u16, at| {

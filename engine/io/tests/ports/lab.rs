@@ -11,7 +11,7 @@ use std::{
 
 use nix::{
     poll::{PollFd, PollFlags, poll},
-    sched::{CloneFlags, unshare},
+    sched::{CloneFlags, sched_getcpu, unshare},
     sys::socket::{setsockopt, sockopt},
 };
 use socket2::{Domain, Socket, Type};
@@ -94,9 +94,13 @@ pub fn options(backend: Backend, lanes: usize) -> PortOptions {
         backend,
         interface: "switch0".into(),
         filter: shared_address(),
-        cores: vec![0; lanes],
+        cores: vec![sched_getcpu().unwrap(); lanes],
         ring_size: 1024,
-        eal_args: Vec::new(),
+        eal_args: vec![
+            "--no-pci".into(),
+            "--no-huge".into(),
+            format!("--vdev=net_af_packet0,iface=switch0,framecnt=1024,qpairs={lanes}"),
+        ],
     }
 }
 

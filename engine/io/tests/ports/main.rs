@@ -1,6 +1,8 @@
 //! The back ends, on real interfaces in private network namespaces.
 
 mod conformance;
+#[cfg(feature = "dpdk")]
+mod dpdk;
 mod filters;
 mod host;
 mod lab;

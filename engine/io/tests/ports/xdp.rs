@@ -85,3 +85,14 @@ fn missing_capabilities_and_a_low_memlock_limit_are_named() {
         assert!(message.contains("7 MiB") && message.contains("ulimit -l"), "{message}");
     });
 }
+
+#[test]
+fn the_capabilities_that_the_refusal_names_are_enough() {
+    isolated(|| {
+        use caps::Capability::*;
+        let _cable = Cable::new(1500, 1);
+        let named = [CAP_NET_ADMIN, CAP_NET_RAW, CAP_BPF, CAP_IPC_LOCK].into();
+        caps::set(None, caps::CapSet::Effective, &named).unwrap();
+        open(1).device.set_filter(&shared_address()).unwrap();
+    });
+}

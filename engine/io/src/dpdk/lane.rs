@@ -1,0 +1,167 @@
+use std::{
+    os::fd::BorrowedFd,
+    slice,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::{
+    Ethdev,
+    shim::{self, Frame, MAX_BURST},
+};
+use crate::{Link, Receiver, Transmitter};
+
+/// Vector drivers return nothing when asked for fewer than a few frames, so always ask for this many.
+const RX_BURST: u16 = 32;
+/// How often a blocked transmitter asks whether its link is down.
+const LINK_CHECK_INTERVAL: Duration = Duration::from_millis(10);
+
+pub struct DpdkReceiver {
+    ethdev: Arc<Ethdev>,
+    queues: Vec<u16>,
+    turn: usize,
+    /// The latest burst, of which the first `delivered` are done with.
+    frames: [Frame; RX_BURST as usize],
+    received: usize,
+    delivered: usize,
+}
+
+impl DpdkReceiver {
+    pub(super) fn new(ethdev: Arc<Ethdev>, queues: Vec<u16>) -> Self {
+        Self { ethdev, queues, turn: 0, frames: [Frame::NONE; _], received: 0, delivered: 0 }
+    }
+
+    fn free_burst(&mut self) {
+        // SAFETY: these mbufs are ours, and are forgotten at once.
+        unsafe { shim::swml_free(self.frames.as_ptr(), self.received as u16) };
+        (self.received, self.delivered) = (0, 0);
+    }
+
+    /// Takes a burst from the next queue that has one.
+    fn refill(&mut self) -> bool {
+        self.free_burst();
+        for _ in 0..self.queues.len() {
+            self.turn = if self.turn + 1 < self.queues.len() { self.turn + 1 } else { 0 };
+            let (port, queue) = (self.ethdev.port, self.queues[self.turn]);
+            // SAFETY: the port is running, no other lane has the queue, and `frames` has room.
+            self.received =
+                unsafe { shim::swml_receive(port, queue, self.frames.as_mut_ptr(), RX_BURST) }
+                    .into();
+            if self.received > 0 {
+                return true;
+            }
+        }
+        false
+    }
+}
+
+impl Receiver for DpdkReceiver {
+    fn receive(&mut self, limit: usize, deliver: &mut dyn FnMut(&[u8])) -> usize {
+        let mut count = 0;
+        for _ in 0..limit {
+            if self.delivered == self.received && !self.refill() {
+                break;
+            }
+            let Frame { data, len, .. } = self.frames[self.delivered];
+            self.delivered += 1;
+            if len as usize > self.ethdev.max_frame {
+                self.ethdev.too_long.add(1);
+            } else {
+                // SAFETY: the mbuf holds `len` bytes, and is ours until the next refill.
+                deliver(unsafe { slice::from_raw_parts(data, len as usize) });
+                count += 1;
+            }
+        }
+        count
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        Vec::new()
+    }
+}
+
+impl Drop for DpdkReceiver {
+    fn drop(&mut self) {
+        self.free_burst();
+    }
+}
+
+pub struct DpdkTransmitter {
+    ethdev: Arc<Ethdev>,
+    queue: u16,
+    /// The first `allocated` have an mbuf, and the first `queued` of those a frame.
+    frames: [Frame; MAX_BURST],
+    allocated: usize,
+    queued: usize,
+    link_checked: Instant,
+}
+
+impl DpdkTransmitter {
+    pub(super) fn new(ethdev: Arc<Ethdev>, queue: u16) -> Self {
+        let link_checked = Instant::now();
+        Self { ethdev, queue, frames: [Frame::NONE; _], allocated: 0, queued: 0, link_checked }
+    }
+
+    fn allocate(&mut self) -> Option<()> {
+        if self.queued == MAX_BURST {
+            self.flush();
+        }
+        let (pool, room) = (self.ethdev.pool, &mut self.frames[self.allocated..]);
+        let count = room.len() as u16;
+        // SAFETY: the pool lives as long as the port, and `room` is as long as we say.
+        if count > 0 && unsafe { shim::swml_allocate(pool, room.as_mut_ptr(), count) } {
+            self.allocated = MAX_BURST;
+        }
+        (self.queued < self.allocated).then_some(())
+    }
+
+    /// Frames must not wait for the link to return, when another run could take them for its results.
+    #[cold]
+    fn discard_if_link_is_down(&mut self) {
+        if self.link_checked.elapsed() >= LINK_CHECK_INTERVAL {
+            self.link_checked = Instant::now();
+            if self.ethdev.link().0 != Link::Up {
+                self.ethdev.refused.add(std::mem::take(&mut self.queued));
+            }
+        }
+    }
+}
+
+impl Transmitter for DpdkTransmitter {
+    fn reserve(&mut self, len: usize) -> Option<&mut [u8]> {
+        assert!(len <= self.ethdev.max_frame);
+        if self.queued == self.allocated {
+            self.allocate()?;
+        }
+        let frame = &mut self.frames[self.queued];
+        self.queued += 1;
+        frame.len = len as u32;
+        // SAFETY: every mbuf of the pool has room for the port's longest frame.
+        Some(unsafe { slice::from_raw_parts_mut(frame.data, len) })
+    }
+
+    fn flush(&mut self) -> bool {
+        if self.queued == 0 {
+            return false;
+        }
+        let (port, frames) = (self.ethdev.port, self.frames.as_ptr());
+        // SAFETY: the port is running, no other lane has the queue, and sent mbufs are forgotten.
+        let sent = usize::from(unsafe {
+            shim::swml_transmit(port, self.queue, frames, self.queued as u16)
+        });
+        self.frames.copy_within(sent..self.allocated, 0);
+        self.allocated -= sent;
+        self.queued -= sent;
+        if sent == 0 {
+            self.discard_if_link_is_down();
+        }
+        self.queued > 0
+    }
+}
+
+impl Drop for DpdkTransmitter {
+    fn drop(&mut self) {
+        // SAFETY: these mbufs are ours.
+        unsafe { shim::swml_free(self.frames.as_ptr(), self.allocated as u16) };
+    }
+}

@@ -1,0 +1,256 @@
+//! The `dpdk` back end: any poll-mode driver, through a small C shim. It delivers every frame.
+
+mod eal;
+mod lane;
+mod shim;
+
+use std::{io, path::Path, sync::Arc};
+
+use swml_wire::MacAddr;
+
+use self::{
+    lane::{DpdkReceiver, DpdkTransmitter},
+    shim::{Counters, Description, Pool, Setup},
+};
+use crate::{
+    Device, DeviceStatus, Filter, Lane, Link, MAX_MTU, OpenError, Port, PortInfo, PortOptions,
+    error::During,
+    interface::Interface,
+    monitor::Monitor,
+    netlink::text,
+    packet::SharedLink,
+    sys::{Counter, Plain},
+};
+
+/// For a NIC that DPDK has to itself: enough for the largest payload, in mbufs that stay small.
+const OWN_MTU: usize = 4200;
+const TX_RING: u16 = 2048;
+
+/// A port that DPDK has found.
+struct Candidate {
+    number: u16,
+    name: String,
+    driver: String,
+    description: Description,
+    /// The kernel interface that it works through or beside.
+    interface: Option<Interface>,
+}
+
+pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
+    eal::start(options)?;
+    let found = Candidate::find(&options.interface)?;
+    let mut setup = found.plan(options)?;
+    let failed = |action, cause| OpenError::Dpdk { action, port: found.name.clone(), cause };
+    shim::check(shim::swml_configure(found.number, &mut setup))
+        .map_err(|cause| failed("configure", cause))?;
+    let info = found.info(&setup, options);
+
+    let pool = shim::swml_create_pool(found.number, &setup);
+    if pool.0.is_null() {
+        return Err(OpenError::DpdkMemory);
+    }
+    let (too_long, refused) = Default::default();
+    let ethdev = Arc::new(Ethdev {
+        port: found.number,
+        pool,
+        max_frame: info.max_frame(),
+        can_close: found.driver != "net_memif",
+        too_long,
+        refused,
+    });
+    // SAFETY: the pool is new, and `Ethdev` frees it only after closing the port.
+    shim::check(unsafe { shim::swml_start(found.number, &setup, pool) })
+        .map_err(|cause| failed("start", cause))?;
+
+    let kernel = found.interface.as_ref().filter(|_| info.shares_frames);
+    let kernel =
+        kernel.map(|link| Ok((SharedLink::new(link)?, Monitor::open(link)?))).transpose()?;
+    let mut device =
+        DpdkDevice { ethdev: ethdev.clone(), mac: info.mac, kernel, counters: Counters::default() };
+    device.apply(&options.filter)?;
+
+    let lane = |lane| {
+        let queues = (lane..setup.rx_queues).step_by(setup.tx_queues.into()).collect();
+        Lane::new(
+            DpdkReceiver::new(ethdev.clone(), queues),
+            DpdkTransmitter::new(ethdev.clone(), lane),
+        )
+    };
+    Ok(Port { info, lanes: (0..setup.tx_queues).map(lane).collect(), device: Box::new(device) })
+}
+
+impl Candidate {
+    /// By device name, port number, or the name of the kernel interface behind it.
+    fn find(wanted: &str) -> Result<Self, OpenError> {
+        let interfaces = Interface::all().during("list the interfaces")?;
+        let describe = |number| {
+            let mut description = Description::zeroed();
+            shim::check(shim::swml_describe(number, &mut description)).ok()?;
+            let interface =
+                interfaces.iter().find(|i| i.index == description.kernel_index).cloned();
+            let (name, driver) = (text(&description.name), text(&description.driver));
+            Some(Self { number, name, driver, description, interface })
+        };
+        let mut all: Vec<Self> = (0..shim::swml_port_limit()).filter_map(describe).collect();
+        let position = all.iter().position(|port| {
+            port.name == wanted
+                || port.name.strip_prefix("0000:") == Some(wanted)
+                || wanted.parse() == Ok(port.number)
+                || port.interface.as_ref().is_some_and(|interface| interface.name == wanted)
+        });
+        let Some(position) = position else {
+            let known = all.into_iter().map(|port| port.name).collect();
+            return Err(OpenError::NoDpdkPort { name: wanted.into(), known });
+        };
+        Ok(all.swap_remove(position))
+    }
+
+    fn is_af_packet(&self) -> bool {
+        self.driver == "net_af_packet"
+    }
+
+    /// These drivers have rings of their own, whose size is a device argument.
+    fn own_ring_size(&self) -> Option<usize> {
+        let arguments = text(&self.description.arguments);
+        let argument =
+            |key| arguments.split(',').find_map(|pair| pair.strip_prefix(key)?.parse().ok());
+        match self.driver.as_str() {
+            "net_af_packet" => Some(argument("framecnt=").unwrap_or(512)),
+            "net_memif" if !arguments.contains("zero-copy=yes") => {
+                Some(1 << argument("rsize=").unwrap_or(10))
+            }
+            _ => None,
+        }
+    }
+
+    fn plan(&self, options: &PortOptions) -> Result<Setup, OpenError> {
+        let (cores, queues) = (options.cores.len(), self.description.max_queues);
+        if usize::from(queues) < cores {
+            return Err(OpenError::TooFewDpdkQueues { port: self.name.clone(), queues, cores });
+        }
+        if let Some(interface) =
+            self.interface.as_ref().filter(|i| self.is_af_packet() && !i.enabled)
+        {
+            return Err(OpenError::InterfaceDown(interface.name.clone()));
+        }
+        let mtu = self.interface.as_ref().map_or(OWN_MTU, |interface| interface.mtu.min(MAX_MTU));
+        Ok(Setup {
+            // This driver spreads frames over all of its queues, whether they are set up or not.
+            rx_queues: if self.is_af_packet() { queues } else { cores as u16 },
+            tx_queues: cores as u16,
+            rx_ring: options.ring_size.next_power_of_two().min(1 << 15) as u16,
+            tx_ring: TX_RING,
+            mtu: (mtu as u16).min(self.description.max_mtu),
+            threads: cores as u32 + 1,
+            rings_hold_mbufs: self.own_ring_size().is_none(),
+        })
+    }
+
+    fn info(&self, setup: &Setup, options: &PortOptions) -> PortInfo {
+        let (name, node) = (&self.name, self.description.numa_node);
+        let mut warnings = Vec::new();
+        let is_remote = |core: &&usize| {
+            let exists = |path: String| Path::new(&path).exists();
+            exists(format!("/sys/devices/system/node/node{node}"))
+                && !exists(format!("/sys/devices/system/node/node{node}/cpu{core}"))
+        };
+        if let Some(core) = options.cores.iter().find(is_remote) {
+            warnings.push(format!(
+                "core {core} is not on NUMA node {node} with {name}: take --cores from \
+                 /sys/devices/system/node/node{node}/cpulist"
+            ));
+        }
+        if setup.rx_queues > 1 && self.description.has_rss == 0 && setup.rings_hold_mbufs {
+            warnings.push(format!(
+                "{name} has no RSS for UDP, so one core may receive everything: give --cores one"
+            ));
+        }
+        PortInfo {
+            name: name.clone(),
+            mode: self.driver.clone(),
+            mac: MacAddr(self.description.mac),
+            mtu: setup.mtu.into(),
+            queues: setup.rx_queues.into(),
+            ring_size: self.own_ring_size().unwrap_or(setup.rx_ring.into()),
+            shares_frames: self.is_af_packet(),
+            warnings,
+        }
+    }
+}
+
+/// A port and its pool, which close once the device and every lane have gone.
+struct Ethdev {
+    port: u16,
+    pool: Pool,
+    max_frame: usize,
+    /// Closing a memif port frees what DPDK's interrupt thread still uses, and can crash it. Such
+    /// a port stays open until the process ends, which its peer takes as a disconnection.
+    can_close: bool,
+    too_long: Counter,
+    refused: Counter,
+}
+
+impl Ethdev {
+    fn link(&self) -> (Link, Option<u32>) {
+        let mut speed = 0;
+        match shim::swml_link(self.port, &mut speed) {
+            0 => (Link::Down, None),
+            1 => (Link::Up, Some(speed).filter(|&speed| speed > 0)),
+            _ => (Link::Gone, None),
+        }
+    }
+}
+
+impl Drop for Ethdev {
+    fn drop(&mut self) {
+        if self.can_close {
+            // SAFETY: nothing else refers to the port or the pool any more.
+            unsafe { shim::swml_close(self.port, self.pool) };
+        }
+    }
+}
+
+struct DpdkDevice {
+    ethdev: Arc<Ethdev>,
+    mac: MacAddr,
+    /// For `net_af_packet`, which always calls its link up, and whose own promiscuous mode would
+    /// outlast a killed daemon.
+    kernel: Option<(SharedLink, Monitor)>,
+    counters: Counters,
+}
+
+impl DpdkDevice {
+    fn apply(&mut self, filter: &Filter) -> Result<(), OpenError> {
+        match &mut self.kernel {
+            Some((link, _)) => link.suit(filter),
+            None => {
+                let status = shim::swml_set_promiscuous(
+                    self.ethdev.port,
+                    filter.needs_promiscuity(self.mac),
+                );
+                shim::check(status).during("change promiscuous mode")
+            }
+        }
+    }
+}
+
+impl Device for DpdkDevice {
+    fn status(&mut self) -> DeviceStatus {
+        let mut status = match &mut self.kernel {
+            Some((_, monitor)) => monitor.status(),
+            None => {
+                let (link, megabits_per_second) = self.ethdev.link();
+                DeviceStatus { link, megabits_per_second, ..DeviceStatus::default() }
+            }
+        };
+        shim::swml_read_counters(self.ethdev.port, &mut self.counters);
+        status.rx_overruns += self.counters.missed;
+        status.rx_errors += self.counters.rx_errors + self.ethdev.too_long.get();
+        status.tx_errors += self.counters.tx_errors + self.ethdev.refused.get();
+        status
+    }
+
+    fn set_filter(&mut self, filter: &Filter) -> io::Result<()> {
+        self.apply(filter).map_err(io::Error::other)
+    }
+}

@@ -1,0 +1,94 @@
+//! The declarations of `shim.c`.
+
+use std::{
+    ffi::{c_char, c_int, c_void},
+    io, ptr,
+};
+
+use crate::sys::Plain;
+
+/// The most frames that one call handles.
+pub const MAX_BURST: usize = 64;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Frame {
+    mbuf: *mut c_void,
+    pub data: *mut u8,
+    pub len: u32,
+}
+
+impl Frame {
+    pub const NONE: Self = Self { mbuf: ptr::null_mut(), data: ptr::null_mut(), len: 0 };
+}
+
+// SAFETY: any thread may use an mbuf, one at a time.
+unsafe impl Send for Frame {}
+
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub struct Pool(pub *mut c_void);
+
+// SAFETY: DPDK's pools take any number of producers and consumers.
+unsafe impl Send for Pool {}
+// SAFETY: as above.
+unsafe impl Sync for Pool {}
+
+#[repr(C)]
+pub struct Description {
+    pub name: [u8; 64],
+    pub driver: [u8; 64],
+    pub arguments: [u8; 256],
+    pub mac: [u8; 6],
+    pub max_queues: u16,
+    pub max_mtu: u16,
+    /// That of the kernel interface behind the port, or 0.
+    pub kernel_index: u32,
+    /// Negative if the port is on none.
+    pub numa_node: i32,
+    pub has_rss: u8,
+}
+
+// SAFETY: the structure holds only integers.
+unsafe impl Plain for Description {}
+
+#[repr(C)]
+pub struct Setup {
+    pub rx_queues: u16,
+    pub tx_queues: u16,
+    pub rx_ring: u16,
+    pub tx_ring: u16,
+    pub mtu: u16,
+    pub threads: u32,
+    pub rings_hold_mbufs: bool,
+}
+
+#[repr(C)]
+#[derive(Default)]
+pub struct Counters {
+    pub missed: u64,
+    pub rx_errors: u64,
+    pub tx_errors: u64,
+}
+
+// Those marked safe check their port number, and need only that the EAL has started.
+unsafe extern "C" {
+    pub fn swml_init(argc: c_int, argv: *mut *mut c_char) -> c_int;
+    pub safe fn swml_port_limit() -> u16;
+    pub safe fn swml_describe(port: u16, out: &mut Description) -> c_int;
+    pub safe fn swml_configure(port: u16, setup: &mut Setup) -> c_int;
+    pub safe fn swml_create_pool(port: u16, setup: &Setup) -> Pool;
+    pub fn swml_start(port: u16, setup: &Setup, pool: Pool) -> c_int;
+    pub fn swml_close(port: u16, pool: Pool);
+    pub safe fn swml_set_promiscuous(port: u16, on: bool) -> c_int;
+    pub safe fn swml_link(port: u16, speed: &mut u32) -> c_int;
+    pub safe fn swml_read_counters(port: u16, out: &mut Counters);
+    pub fn swml_receive(port: u16, queue: u16, frames: *mut Frame, limit: u16) -> u16;
+    pub fn swml_allocate(pool: Pool, frames: *mut Frame, count: u16) -> bool;
+    pub fn swml_transmit(port: u16, queue: u16, frames: *const Frame, count: u16) -> u16;
+    pub fn swml_free(frames: *const Frame, count: u16);
+}
+
+pub fn check(status: c_int) -> io::Result<()> {
+    if status < 0 { Err(io::Error::from_raw_os_error(-status)) } else { Ok(()) }
+}
