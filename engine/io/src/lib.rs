@@ -12,7 +12,7 @@ mod filter;
 pub mod interface;
 pub mod memory;
 mod monitor;
-mod netlink;
+pub mod netlink;
 #[allow(unsafe_code)]
 mod packet;
 mod port;

@@ -2,6 +2,7 @@
 
 mod commands;
 mod logging;
+mod workload;
 
 use std::process::ExitCode;
 
@@ -19,11 +20,20 @@ struct Cli {
 enum Command {
     /// Run the switch and its controller
     Serve(Box<swml_config::ServeArgs>),
+    /// Run a switch and some workers on this machine, and check their sums
+    Demo(commands::demo::Args),
+    #[command(hide = true)]
+    DemoDaemon(Box<commands::demo::daemon::Args>),
+    /// Run one rank of a job, check its sums and time them
+    Allreduce(commands::allreduce::Args),
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Serve(args) => commands::serve::run(&args),
+        Command::Demo(args) => commands::demo::run(&args),
+        Command::DemoDaemon(args) => commands::demo::daemon::run(&args),
+        Command::Allreduce(args) => commands::allreduce::run(args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,0 +1,186 @@
+//! `swml demo`: a daemon and its workers on one machine.
+
+pub mod daemon;
+mod network;
+mod ranks;
+mod stage;
+
+use std::{
+    io::{self, Write},
+    panic,
+    path::{Path, PathBuf},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Result, ensure};
+use clap::builder::RangedU64ValueParser;
+use ranks::{Outcome, Script};
+use serde::Serialize;
+use stage::{Backend, Stage};
+use swml_wire::MAX_WORKERS;
+use swml_worker::Options;
+
+use crate::workload::{Speed, Transport};
+
+const CALLS: usize = 20;
+/// In a call, over all ranks, so that the demo takes about as long with any number of them.
+const TOTAL_ELEMENTS: usize = 1 << 20;
+/// Beyond this a run takes minutes.
+const MAX_LOSS: f64 = 0.5;
+const PROFILE_SECONDS: &str = "3";
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The number of workers
+    #[arg(long, value_name = "N", default_value_t = 4)]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_WORKERS as u64))]
+    workers: usize,
+    /// The probability that a frame is lost, in each direction, such as 0.01
+    #[arg(long, value_name = "P", default_value = "0", value_parser = loss)]
+    loss: f64,
+    /// What the workers speak; RoCE needs no RDMA device
+    #[arg(long, default_value = "udp")]
+    transport: Transport,
+    /// [default: af-xdp for root; otherwise udp, or af-packet for RoCE]
+    #[arg(long)]
+    backend: Option<Backend>,
+    /// Make this rank start every call late
+    #[arg(long, value_name = "R")]
+    slow_rank: Option<usize>,
+    /// Run `swml profile` on the job, and write its report here
+    #[arg(long, value_name = "DIR")]
+    profile: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    verified: bool,
+    backend: Backend,
+    transport: Transport,
+    workers: usize,
+    loss: f64,
+    #[serde(flatten)]
+    figures: Option<&'a Figures>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<String>,
+}
+
+#[derive(Serialize)]
+struct Figures {
+    calls: usize,
+    elements: usize,
+    payload: usize,
+    #[serde(flatten)]
+    speed: Speed,
+    packets_sent: u64,
+    retransmissions: u64,
+    /// What `swml profile` printed.
+    #[serde(skip)]
+    findings: String,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let Args { workers, loss, transport, .. } = *args;
+    if let Some(rank) = args.slow_rank {
+        ensure!(rank < workers, "there is no rank {rank}: give --slow-rank 0 to {}", workers - 1);
+    }
+    let mut stage = Stage::set(args.backend, transport)?;
+    if loss > 0.0 {
+        let loss = loss.to_string();
+        let arguments = ["loss", "--ingress", &loss, "--egress", &loss, "--seed", "1"];
+        stage.daemon.admin("set", |command| _ = command.args(arguments))?;
+    }
+
+    let mut out = io::stdout();
+    if !args.json {
+        let speaking = if transport == Transport::Roce { "RoCEv2" } else { "UDP" };
+        writeln!(out, "back end    {} {}", stage.backend.name(), stage.place)?;
+        writeln!(out, "workers     {workers}, speaking {speaking}")?;
+    }
+    let figures = perform(args, &stage).or_else(|error| stage.daemon.check().and(Err(error)));
+    if args.json {
+        let report = Report {
+            verified: figures.is_ok(),
+            backend: stage.backend,
+            transport,
+            workers,
+            loss,
+            figures: figures.as_ref().ok(),
+            error: figures.as_ref().err().map(|error| format!("{error:#}")),
+        };
+        writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?;
+        figures.map(drop)
+    } else {
+        Ok(figures?.print(&mut out)?)
+    }
+}
+
+fn perform(args: &Args, stage: &Stage) -> Result<Figures> {
+    let elements = TOTAL_ELEMENTS / args.workers.next_power_of_two();
+    let script = &Script::new(elements, args.profile.is_none().then_some(CALLS), args.slow_rank);
+    let (outcomes, findings) = thread::scope(|scope| {
+        let start = |rank| {
+            let mut options = Options::new(stage.controller.to_string(), rank, args.workers);
+            (options.transport, options.timeout) = (args.transport.into(), TIMEOUT);
+            scope.spawn(move || script.play(&options))
+        };
+        let ranks: Vec<_> = (0..args.workers).map(start).collect();
+        let findings = args.profile.as_deref().map(|directory| {
+            while script.state().calls == 0 && !ranks.iter().any(|rank| rank.is_finished()) {
+                thread::sleep(Duration::from_millis(10));
+            }
+            let findings = profile(stage, directory);
+            script.stop();
+            findings
+        });
+        let ended = ranks.into_iter().map(|rank| rank.join());
+        let outcomes = ended.map(|end| end.unwrap_or_else(|cause| panic::resume_unwind(cause)));
+        (outcomes.collect::<Result<Vec<Outcome>>>(), findings)
+    });
+
+    let (outcomes, state) = (outcomes?, script.state());
+    Ok(Figures {
+        calls: state.calls,
+        elements,
+        payload: outcomes[0].payload,
+        speed: state.timings.speed(elements),
+        packets_sent: outcomes.iter().map(|rank| rank.statistics.packets_sent).sum(),
+        retransmissions: outcomes.iter().map(|rank| rank.statistics.retransmissions).sum(),
+        findings: findings.transpose()?.unwrap_or_default(),
+    })
+}
+
+fn profile(stage: &Stage, directory: &Path) -> Result<String> {
+    stage.daemon.admin("profile", |command| {
+        command.args(["--seconds", PROFILE_SECONDS, "--out"]).arg(directory);
+    })
+}
+
+impl Figures {
+    fn print(&self, out: &mut impl Write) -> io::Result<()> {
+        let Self { calls, elements, payload, speed, packets_sent, retransmissions, .. } = self;
+        writeln!(out, "calls       {calls} of {elements} elements, i32 and f32 in turn")?;
+        writeln!(
+            out,
+            "packets     {packets_sent} of {payload} B, {retransmissions} of them resent"
+        )?;
+        writeln!(out, "throughput  {}", speed.throughput())?;
+        writeln!(out, "latency     {}", speed.latency())?;
+        writeln!(out, "verified    every sum, on every worker")?;
+        if !self.findings.is_empty() {
+            write!(out, "\n{}", self.findings)?;
+        }
+        Ok(())
+    }
+}
+
+fn loss(text: &str) -> Result<f64, String> {
+    let probability = text.parse().ok().filter(|loss| (0.0..=MAX_LOSS).contains(loss));
+    probability
+        .ok_or_else(|| format!("give a probability from 0 to {MAX_LOSS}: for 5%, write 0.05"))
+}

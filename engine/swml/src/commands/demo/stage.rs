@@ -1,0 +1,97 @@
+//! Where the demo runs: the best back end that this user may have, and a daemon on it.
+
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+
+use anyhow::{Context, Result, bail};
+use clap::ValueEnum;
+use nix::unistd::geteuid;
+use serde::Serialize;
+
+use super::{
+    daemon::Daemon,
+    network::{INTERFACE, Network, SWITCH_IP},
+};
+use crate::workload::Transport;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Backend {
+    AfXdp,
+    AfPacket,
+    Udp,
+}
+
+impl Backend {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::AfXdp => "af-xdp",
+            Self::AfPacket => "af-packet",
+            Self::Udp => "udp",
+        }
+    }
+}
+
+/// A ready daemon, which threads started from this one can reach.
+pub struct Stage {
+    pub backend: Backend,
+    pub place: &'static str,
+    pub controller: SocketAddr,
+    pub daemon: Daemon,
+}
+
+impl Stage {
+    pub fn set(backend: Option<Backend>, transport: Transport) -> Result<Self> {
+        let unprivileged =
+            if transport == Transport::Roce { Backend::AfPacket } else { Backend::Udp };
+        match backend {
+            Some(Backend::Udp) if transport == Transport::Roce => {
+                bail!("the udp back end cannot carry RoCE: leave out --backend, or use af-packet")
+            }
+            Some(backend) => Self::with(backend),
+            None if !geteuid().is_root() => Self::with(unprivileged),
+            None => Self::with(Backend::AfXdp).or_else(|error| {
+                eprintln!("note: using {}, as af-xdp failed: {error:#}", unprivileged.name());
+                Self::with(unprivileged)
+            }),
+        }
+    }
+
+    fn with(backend: Backend) -> Result<Self> {
+        match backend {
+            Backend::Udp => Self::on_loopback(),
+            Backend::AfXdp => {
+                let network = Network::create().context("af-xdp needs root's capabilities")?;
+                Self::on_veth(backend, &network, "on veth, in a private network namespace")
+            }
+            Backend::AfPacket => match Network::create() {
+                Ok(network) => {
+                    Self::on_veth(backend, &network, "on veth, in a private network namespace")
+                }
+                Err(_) => Self::on_veth(
+                    backend,
+                    &Network::create_as_user()?,
+                    "on veth, in a user namespace",
+                ),
+            },
+        }
+    }
+
+    /// The switch's UDP ports are fixed, so an address of its own keeps it from any other.
+    fn on_loopback() -> Result<Self> {
+        let ip = Ipv4Addr::new(127, fastrand::u8(1..255), fastrand::u8(..), fastrand::u8(1..255));
+        let controller = TcpListener::bind((ip, 0)).and_then(|free| free.local_addr());
+        let controller = controller.context("cannot use loopback: `ip link set lo up`")?;
+        let arguments = ["--backend", "udp", "--interface", "lo", "--ip", &ip.to_string()];
+        let daemon = Daemon::start(&arguments, controller)?;
+        Ok(Self { backend: Backend::Udp, place: "on loopback", controller, daemon })
+    }
+
+    fn on_veth(backend: Backend, network: &Network, place: &'static str) -> Result<Self> {
+        let controller = SocketAddr::from((SWITCH_IP, swml_proto::DEFAULT_PORT));
+        network.switch.enter()?;
+        let daemon =
+            Daemon::start(&["--backend", backend.name(), "--interface", INTERFACE], controller)?;
+        network.workers.enter()?;
+        Ok(Self { backend, place, controller, daemon })
+    }
+}
