@@ -20,6 +20,11 @@ impl ConfigError {
     pub(crate) fn at(file: &Path, line: Option<usize>, message: impl Into<String>) -> Self {
         Self { file: Some(file.into()), line, message: message.into() }
     }
+
+    /// Blames `file`, unless another has the blame.
+    pub fn within(self, file: &Path) -> Self {
+        Self { file: self.file.or(Some(file.into())), ..self }
+    }
 }
 
 impl fmt::Display for ConfigError {

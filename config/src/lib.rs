@@ -7,6 +7,7 @@ mod lenient;
 mod ports_file;
 mod settings;
 mod source;
+mod summary;
 mod values;
 
 pub use args::ServeArgs;

@@ -28,11 +28,16 @@ impl FromStr for SwitchIp {
         let net = bare.or_else(|_| text.parse::<Ipv4Net>()).map_err(|_| {
             format!("{text:?} is not an IPv4 address: write 10.0.0.254 or 10.0.0.254/24")
         })?;
-        let ip = net.addr();
+        Self::check(net.addr()).map(|()| Self(net))
+    }
+}
+
+impl SwitchIp {
+    pub fn check(ip: Ipv4Addr) -> Result<(), String> {
         if ip.is_unspecified() || ip.is_multicast() || ip.is_broadcast() {
             return Err(format!("workers cannot send to {ip}: use a free address of their subnet"));
         }
-        Ok(Self(net))
+        Ok(())
     }
 }
 
@@ -44,7 +49,14 @@ impl FromStr for UnicastMac {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let mac = text.parse::<MacAddr>().map_err(|invalid| invalid.to_string())?;
+        text.parse::<MacAddr>().map_err(|invalid| invalid.to_string())?.try_into()
+    }
+}
+
+impl TryFrom<MacAddr> for UnicastMac {
+    type Error = String;
+
+    fn try_from(mac: MacAddr) -> Result<Self, String> {
         if mac.is_multicast() || mac == MacAddr::default() {
             return Err(format!("{mac} is not a unicast MAC: use one such as 02:00:00:00:00:fe"));
         }
@@ -164,13 +176,11 @@ impl FromStr for BackendName {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match text.to_lowercase().replace('_', "-").as_str() {
-            "af-xdp" => Ok(Self(Backend::AfXdp)),
-            "af-packet" => Ok(Self(Backend::AfPacket)),
-            "dpdk" => Ok(Self(Backend::Dpdk)),
-            "udp" => Ok(Self(Backend::Udp)),
-            _ => Err(format!("{text:?} is not a back end: use af-xdp, af-packet, dpdk or udp")),
-        }
+        let spelling = text.to_lowercase().replace('_', "-");
+        let mut all = [Backend::AfXdp, Backend::AfPacket, Backend::Dpdk, Backend::Udp].into_iter();
+        all.find(|backend| backend.name() == spelling).map(Self).ok_or_else(|| {
+            format!("{text:?} is not a back end: use af-xdp, af-packet, dpdk or udp")
+        })
     }
 }
 

@@ -34,8 +34,11 @@ macro_rules! counters {
         }
 
         impl $name {
-            pub fn since(&self, earlier: &Self) -> Self {
-                Self { $($field: self.$field.saturating_sub(earlier.$field)),* }
+            /// Raises these counts to `totals`, and returns by how much.
+            pub fn catch_up(&mut self, totals: &Self) -> Self {
+                let change = Self { $($field: totals.$field.saturating_sub(self.$field)),* };
+                $(self.$field += change.$field;)*
+                change
             }
 
             pub fn named(&self) -> Vec<(&'static str, u64)> {
@@ -64,6 +67,8 @@ counters! {
         /// Frames that were damaged, or too long for the link or the buffers.
         rx_errors,
         icrc_errors,
+        /// Frames that were read and then dropped, for any reason.
+        rx_discards,
         /// Frames that could not be sent.
         tx_discards,
         /// Frames lost because a receive ring was full.

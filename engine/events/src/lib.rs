@@ -11,7 +11,7 @@ mod publisher;
 use std::{io, path::PathBuf};
 
 pub use event::{Event, PortData, PortErrors, PortWait, Reading, Trap};
-pub use publisher::Publisher;
+pub use publisher::{Publisher, Sinks};
 
 /// Why a sink could not start.
 #[derive(Debug, thiserror::Error)]

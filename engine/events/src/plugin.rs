@@ -34,12 +34,18 @@ type Create = unsafe extern "C" fn(*mut *mut c_void) -> c_int;
 type Report = unsafe extern "C" fn(*mut c_void, *const CEvent);
 type Delete = unsafe extern "C" fn(*mut c_void);
 
-/// A created plugin. It is not `Send`, which keeps the header's promise of a single thread.
+/// A library of the right version.
 pub struct Plugin {
-    state: *mut c_void,
+    create: Create,
     report: Report,
     delete: Delete,
     _library: Library,
+}
+
+/// A created plugin. It is not `Send`, which keeps the header's promise of a single thread.
+pub struct Instance {
+    plugin: Plugin,
+    state: *mut c_void,
 }
 
 impl Plugin {
@@ -63,16 +69,21 @@ impl Plugin {
                 *library.get::<Delete>(b"swml_plugin_delete").map_err(unloadable)?,
             )
         };
+        Ok(Self { create, report, delete, _library: library })
+    }
+
+    /// The error is the plugin's own number.
+    pub fn create(self) -> Result<Instance, i32> {
         let mut state = ptr::null_mut();
         // SAFETY: `state` is writable.
-        match unsafe { create(&mut state) } {
-            0 => Ok(Self { state, report, delete, _library: library }),
-            status => Err(SinkError::Refused { path: path.into(), status }),
+        match unsafe { (self.create)(&mut state) } {
+            0 => Ok(Instance { plugin: self, state }),
+            status => Err(status),
         }
     }
 }
 
-impl Sink for Plugin {
+impl Sink for Instance {
     fn report(&mut self, record: &Record) -> io::Result<()> {
         let mut strings = Vec::new();
         let mut keep = |text: &str| {
@@ -99,14 +110,14 @@ impl Sink for Plugin {
             fields: fields.as_ptr(),
         };
         // SAFETY: `state` came from create, and `strings` and `fields` outlive the call.
-        unsafe { (self.report)(self.state, &event) };
+        unsafe { (self.plugin.report)(self.state, &event) };
         Ok(())
     }
 }
 
-impl Drop for Plugin {
+impl Drop for Instance {
     fn drop(&mut self) {
         // SAFETY: `state` came from create, and is not used again.
-        unsafe { (self.delete)(self.state) }
+        unsafe { (self.plugin.delete)(self.state) }
     }
 }

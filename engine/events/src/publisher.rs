@@ -18,6 +18,12 @@ const BACKLOG: usize = 4096;
 /// How long the sinks get to finish when the daemon stops.
 const DRAIN_TIME: Duration = Duration::from_secs(2);
 
+/// Sinks that are open but have no threads yet, so that privileges can be dropped in between.
+pub struct Sinks {
+    file: Option<(PathBuf, JsonLines)>,
+    plugins: Vec<(PathBuf, Plugin)>,
+}
+
 /// Hands each event to every sink. Dropping it lets them finish, for a short time.
 pub struct Publisher {
     outlets: Vec<Outlet>,
@@ -32,22 +38,32 @@ struct Outlet {
 }
 
 struct Losses {
-    sink: String,
+    sink: PathBuf,
     count: AtomicU64,
 }
 
-impl Publisher {
-    pub fn start(file: Option<&Path>, plugins: &[PathBuf]) -> Result<Self, SinkError> {
-        let mut publisher = Self { outlets: Vec::new(), sequence: 0 };
-        for path in plugins {
-            publisher.outlets.push(Outlet::start(path, Plugin::load)?);
+impl Sinks {
+    pub fn open(file: Option<&Path>, plugins: &[PathBuf]) -> Result<Self, SinkError> {
+        let plugins = plugins.iter().map(|path| Ok((path.clone(), Plugin::load(path)?)));
+        let file = file.map(|path| Ok((path.into(), JsonLines::open(path)?)));
+        Ok(Self { plugins: plugins.collect::<Result<_, _>>()?, file: file.transpose()? })
+    }
+
+    pub fn start(self) -> Result<Publisher, SinkError> {
+        let mut publisher = Publisher { outlets: Vec::new(), sequence: 0 };
+        for (path, plugin) in self.plugins {
+            publisher.outlets.push(Outlet::start(path.clone(), || {
+                plugin.create().map_err(|status| SinkError::Refused { path, status })
+            })?);
         }
-        if let Some(path) = file {
-            publisher.outlets.push(Outlet::start(path, JsonLines::open)?);
+        if let Some((path, file)) = self.file {
+            publisher.outlets.push(Outlet::start(path, || Ok(file))?);
         }
         Ok(publisher)
     }
+}
 
+impl Publisher {
     /// Never waits: a sink that is too far behind loses the event.
     pub fn publish(&mut self, event: Event) {
         let record = Arc::new(Record { time: SystemTime::now(), sequence: self.sequence, event });
@@ -59,10 +75,9 @@ impl Publisher {
         }
     }
 
-    /// Each sink's path, and how many events it has lost.
-    pub fn lost(&self) -> impl Iterator<Item = (&str, u64)> {
-        let losses = self.outlets.iter().map(|outlet| &outlet.losses);
-        losses.map(|losses| (losses.sink.as_str(), losses.count.load(Relaxed)))
+    /// Events that a sink did not get, summed over the sinks.
+    pub fn lost(&self) -> u64 {
+        self.outlets.iter().map(|outlet| outlet.losses.count.load(Relaxed)).sum()
     }
 }
 
@@ -77,15 +92,15 @@ impl Drop for Publisher {
 }
 
 impl Outlet {
-    fn start<S: Sink + 'static>(
-        path: &Path,
-        open: fn(&Path) -> Result<S, SinkError>,
+    fn start<S: Sink>(
+        path: PathBuf,
+        create: impl FnOnce() -> Result<S, SinkError> + Send + 'static,
     ) -> Result<Self, SinkError> {
         let (queue, records) = bounded::<Arc<Record>>(BACKLOG);
         let (started, status) = bounded(1);
-        let losses = Arc::new(Losses { sink: path.display().to_string(), count: 0.into() });
-        let (path, thread_losses) = (path.to_owned(), losses.clone());
-        let run = move || match open(&path) {
+        let losses = Arc::new(Losses { sink: path, count: 0.into() });
+        let thread_losses = losses.clone();
+        let run = move || match create() {
             Err(error) => drop(started.send(Err(error))),
             Ok(mut sink) => {
                 started.send(Ok(())).ok();

@@ -7,7 +7,7 @@ use std::{
 };
 
 use serde_json::{Value, json};
-use swml_events::{Event, PortData, Publisher, Reading, Trap};
+use swml_events::{Event, PortData, Publisher, Reading, SinkError, Sinks, Trap};
 use tempfile::{TempDir, tempdir};
 
 const SAMPLE: &str = include_str!("../plugin/sample.c");
@@ -28,8 +28,12 @@ fn received(rx_packets: u64) -> Event {
     Event::PortData(Reading { port: "eth\"0".into(), interval_ns: 5, change })
 }
 
+fn start(file: Option<&Path>, plugins: &[PathBuf]) -> Result<Publisher, SinkError> {
+    Sinks::open(file, plugins)?.start()
+}
+
 fn refusal(file: Option<&Path>, plugins: &[PathBuf]) -> String {
-    Publisher::start(file, plugins).err().unwrap().to_string()
+    start(file, plugins).err().unwrap().to_string()
 }
 
 #[test]
@@ -37,7 +41,7 @@ fn a_file_and_a_plugin_get_the_same_events() {
     let directory = tempdir().unwrap();
     let file = directory.path().join("events");
     fs::write(&file, "{}\n").unwrap();
-    let mut publisher = Publisher::start(Some(&file), &[sample_with(&directory, "", "")]).unwrap();
+    let mut publisher = start(Some(&file), &[sample_with(&directory, "", "")]).unwrap();
     for event in [received(3), Event::Trap(Trap::JobReplaced { job: 7 }), received(4)] {
         publisher.publish(event);
     }
@@ -78,19 +82,19 @@ fn a_stuck_sink_loses_events_and_holds_up_nothing() {
     let stuck = sample_with(&directory, "sample->events++;", "int pause(void); pause();");
     let pipe = directory.path().join("pipe");
     assert!(Command::new("mkfifo").arg(&pipe).status().unwrap().success());
-    let mut publisher = Publisher::start(Some(&pipe), &[stuck]).unwrap();
+    let mut publisher = start(Some(&pipe), &[stuck]).unwrap();
     (0..10_000).for_each(|count| publisher.publish(received(count)));
-    let lost: Vec<u64> = publisher.lost().map(|(_, count)| count).collect();
-    assert!([10_000 - 4097, 10_000 - 4096].contains(&lost[0]) && lost[1] > 0, "{lost:?}");
+    // Each queue holds 4096, and the pipe some hundreds more.
+    assert!((10_000..=2 * (10_000 - 4096)).contains(&publisher.lost()));
 }
 
 #[test]
 fn a_full_disk_loses_events_and_counts_them() {
-    let mut publisher = Publisher::start(Some(Path::new("/dev/full")), &[]).unwrap();
+    let mut publisher = start(Some(Path::new("/dev/full")), &[]).unwrap();
     (0..3).for_each(|count| publisher.publish(received(count)));
     let counted = (0..3000).any(|_| {
         thread::sleep(Duration::from_millis(10));
-        publisher.lost().eq([("/dev/full", 3)])
+        publisher.lost() == 3
     });
     assert!(counted);
 }

@@ -133,6 +133,18 @@ pub enum Backend {
     Udp,
 }
 
+impl Backend {
+    /// As `--backend` spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::AfXdp => "af-xdp",
+            Self::AfPacket => "af-packet",
+            Self::Dpdk => "dpdk",
+            Self::Udp => "udp",
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct PortOptions {
     pub backend: Backend,

@@ -1,12 +1,13 @@
 //! The `swml` command.
 
+mod admin_client;
 mod commands;
 mod logging;
 mod workload;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// SwitchML's in-network allreduce, as a daemon on an ordinary server.
 #[derive(Parser)]
@@ -26,6 +27,26 @@ enum Command {
     DemoDaemon(Box<commands::demo::daemon::Args>),
     /// Run one rank of a job, check its sums and time them
     Allreduce(commands::allreduce::Args),
+    /// Show what jobs wait for, why frames are dropped, or another of the daemon's tables
+    Show(commands::show::Args),
+    /// Watch jobs, workers, cores and drops
+    Top(commands::top::Args),
+    /// Print the next frames, decoded, with their verdicts
+    Trace(commands::trace::Args),
+    /// Write the frames that the daemon receives and sends to a pcap file
+    Capture(commands::capture::Args),
+    /// Change the daemon's address, or simulate loss
+    Set(commands::set::Args),
+    /// End a job, and forget its workers and slots
+    Reset(commands::reset::Args),
+    /// Type the commands of the Tofino's controller
+    Shell(commands::shell::Args),
+    /// Check a settings file, and start nothing
+    CheckConfig(commands::check_config::Args),
+    /// Print a completion script for a shell
+    Completions(commands::completions::Args),
+    /// Print the manual page
+    Man,
 }
 
 fn main() -> ExitCode {
@@ -34,6 +55,16 @@ fn main() -> ExitCode {
         Command::Demo(args) => commands::demo::run(&args),
         Command::DemoDaemon(args) => commands::demo::daemon::run(&args),
         Command::Allreduce(args) => commands::allreduce::run(args),
+        Command::Show(args) => commands::show::run(args),
+        Command::Top(args) => commands::top::run(args),
+        Command::Trace(args) => commands::trace::run(args),
+        Command::Capture(args) => commands::capture::run(args),
+        Command::Set(args) => commands::set::run(args),
+        Command::Reset(args) => commands::reset::run(args),
+        Command::Shell(args) => commands::shell::run(args),
+        Command::CheckConfig(args) => commands::check_config::run(args),
+        Command::Completions(args) => commands::completions::run(args, Cli::command()),
+        Command::Man => commands::man::run(Cli::command()),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -2,4 +2,14 @@
 
 pub mod allreduce;
 pub mod demo;
+pub mod capture;
+pub mod check_config;
+pub mod completions;
+pub mod man;
+pub mod reset;
 pub mod serve;
+pub mod set;
+pub mod shell;
+pub mod show;
+pub mod top;
+pub mod trace;

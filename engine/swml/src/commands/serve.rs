@@ -4,6 +4,8 @@ use std::{panic, process};
 
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use sd_notify::NotifyState;
+use swml_admin::Endpoints;
 use swml_config::ServeArgs;
 use swml_control::{Listeners, Ports, Switch, drop_capabilities};
 use swml_switch::sum::Adder;
@@ -24,12 +26,15 @@ pub fn run(args: &ServeArgs) -> Result<()> {
 
     let listeners = Listeners::bind(&settings.listen)?;
     let controllers: Vec<_> = listeners.addresses().collect();
+    let endpoints = Endpoints::open(&settings)?;
     let ports = Ports::open(&settings, controllers.iter().map(|address| address.port()).collect())?;
     drop_capabilities(&settings).context("cannot drop capabilities")?;
 
     let (switch, _running) = Switch::start(&settings, ports)?;
     describe(&switch);
+    let _admin = endpoints.serve(&switch)?;
     listeners.serve(&switch)?;
+    tell_systemd(NotifyState::Ready);
     controllers.iter().for_each(|address| info!("ready: the controller listens on {address}"));
 
     runtime.block_on(async {
@@ -39,6 +44,7 @@ pub fn run(args: &ServeArgs) -> Result<()> {
         }
     });
     info!("stopping");
+    tell_systemd(NotifyState::Stopping);
     Ok(())
 }
 
@@ -56,6 +62,11 @@ fn describe(switch: &Switch) {
         );
         port.warnings.iter().for_each(|warning| warn!("{warning}"));
     }
+}
+
+/// Does nothing unless systemd has started the daemon.
+fn tell_systemd(state: NotifyState<'_>) {
+    sd_notify::notify(&[state]).unwrap_or_else(|cause| warn!("cannot notify systemd: {cause}"));
 }
 
 /// A daemon that has lost a thread would look alive and hang its jobs.

@@ -1,0 +1,68 @@
+use std::{
+    io::{self, BufRead, BufReader, ErrorKind, Write},
+    os::unix::net::UnixStream,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use serde::de::DeserializeOwned;
+
+use crate::{Request, protocol::Reply};
+
+/// A healthy daemon is never silent for this long, even while it has nothing to report.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    #[error("no daemon is listening at {0:?}: start `swml serve`, or give its --admin-socket")]
+    NoDaemon(PathBuf),
+    #[error("{0:?} is open only to the daemon's user: run this as that user, or with sudo")]
+    NotOwner(PathBuf),
+    #[error("the daemon did not answer within {} s", PATIENCE.as_secs())]
+    Silent,
+    #[error("the daemon closed the connection: it may have stopped")]
+    Closed,
+    #[error("cannot talk to the daemon: {0}")]
+    Io(io::Error),
+    #[error("cannot read the daemon's answer ({0}): use the same version of swml for both")]
+    Garbled(serde_json::Error),
+    #[error("{0}")]
+    Refused(String),
+}
+
+/// The replies to one request.
+pub struct Replies(BufReader<UnixStream>);
+
+impl Replies {
+    pub fn to(socket: &Path, request: &Request) -> Result<Self, ClientError> {
+        let mut stream = UnixStream::connect(socket).map_err(|error| match error.kind() {
+            ErrorKind::NotFound | ErrorKind::ConnectionRefused => {
+                ClientError::NoDaemon(socket.into())
+            }
+            ErrorKind::PermissionDenied => ClientError::NotOwner(socket.into()),
+            _ => ClientError::Io(error),
+        })?;
+        stream.set_read_timeout(Some(PATIENCE)).map_err(ClientError::Io)?;
+        // A busy daemon says so and hangs up, so `read` has the better account of a failure here.
+        stream.write_all(&crate::protocol::line(request)).ok();
+        Ok(Self(BufReader::new(stream)))
+    }
+
+    pub fn read<T: DeserializeOwned>(&mut self) -> Result<T, ClientError> {
+        let mut line = String::new();
+        while line.trim().is_empty() {
+            line.clear();
+            self.0.read_line(&mut line).map_err(|error| match error.kind() {
+                ErrorKind::WouldBlock | ErrorKind::TimedOut => ClientError::Silent,
+                _ => ClientError::Io(error),
+            })?;
+            if !line.ends_with('\n') {
+                return Err(ClientError::Closed);
+            }
+        }
+        match serde_json::from_str(&line).map_err(ClientError::Garbled)? {
+            Reply::Ok(value) => Ok(value),
+            Reply::Error(message) => Err(ClientError::Refused(message)),
+        }
+    }
+}

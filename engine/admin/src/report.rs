@@ -1,0 +1,290 @@
+//! What the daemon says about itself. These are the keys that `--json` prints.
+//!
+//! A job is named by its controller port, and a port by its interface. Rates cover about the last
+//! second.
+
+use std::{collections::BTreeMap, net::Ipv4Addr};
+
+use serde::{Deserialize, Serialize};
+use swml_events::{PortData, PortErrors, PortWait};
+use swml_switch::Latencies;
+use swml_wire::MacAddr;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub uptime_seconds: f64,
+    pub address: Address,
+    pub loss: Loss,
+    pub ports: Vec<Port>,
+    pub jobs: Vec<Job>,
+    pub workers: Vec<Worker>,
+    pub cores: Vec<Core>,
+    /// Frames that were not dropped, by verdict.
+    pub handled: BTreeMap<String, u64>,
+    pub drops: Vec<Drops>,
+    /// Jobs with unfinished slots.
+    pub waiting: Vec<Waiting>,
+    /// Jobs whose ranks wait at the controller, before any packet.
+    pub setting_up: Vec<Waiting>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Address {
+    pub mac: MacAddr,
+    pub ip: Ipv4Addr,
+}
+
+/// The probabilities of simulated loss.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Loss {
+    pub ingress: f64,
+    pub egress: f64,
+    pub seed: u64,
+}
+
+impl Loss {
+    pub fn check(probability: f64) -> Result<f64, String> {
+        Some(probability).filter(|p| (0.0..=1.0).contains(p)).ok_or_else(|| {
+            format!("{probability} is not a probability from 0 to 1: for 5%, write 0.05")
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Link {
+    Up,
+    Down,
+    Gone,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Port {
+    pub name: String,
+    pub link: Link,
+    pub mode: String,
+    pub mac: MacAddr,
+    pub mtu: usize,
+    pub queues: usize,
+    pub megabits_per_second: Option<u32>,
+    #[serde(flatten)]
+    pub data: PortData,
+    #[serde(flatten)]
+    pub errors: PortErrors,
+    #[serde(flatten)]
+    pub wait: PortWait,
+    #[serde(flatten)]
+    pub rates: Rates,
+}
+
+/// As the switch sees it. The bytes of a job or a worker are values only, without headers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Traffic {
+    pub rx_packets: u64,
+    pub tx_packets: u64,
+    pub rx_bytes: u64,
+    pub tx_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rates {
+    pub rx_packets_per_second: u64,
+    pub tx_packets_per_second: u64,
+    pub rx_bits_per_second: u64,
+    pub tx_bits_per_second: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Transport {
+    Udp,
+    Roce,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum JobState {
+    /// Some ranks have not registered.
+    Forming,
+    Active,
+    Idle,
+    Stalled,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Job {
+    pub job: u16,
+    /// The daemon's uptime when this run of the job began.
+    pub started_seconds: f64,
+    pub state: JobState,
+    pub transport: Transport,
+    pub workers: usize,
+    pub registered: usize,
+    /// Unknown until its first packet, if the job registered without a size.
+    pub payload_bytes: Option<usize>,
+    pub reorder_safe: bool,
+    pub slots_used: usize,
+    pub unfinished_slots: usize,
+    pub completed: u64,
+    pub retransmissions: u64,
+    pub dropped: u64,
+    #[serde(flatten)]
+    pub traffic: Traffic,
+    #[serde(flatten)]
+    pub rates: Rates,
+    #[serde(skip)]
+    pub(crate) latencies: Latencies,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Worker {
+    pub job: u16,
+    pub rank: usize,
+    pub transport: Transport,
+    pub ip: Ipv4Addr,
+    /// Where replies go, once a packet has shown the way. Until then `mac` is the registered one.
+    pub port: Option<String>,
+    pub mac: MacAddr,
+    pub vlan: Option<u16>,
+    /// Registered for UDP without our optional fields, as the stock worker does.
+    pub stock: bool,
+    pub last_heard_seconds: Option<f64>,
+    pub retransmissions: u64,
+    /// By reason.
+    pub drops: BTreeMap<String, u64>,
+    #[serde(flatten)]
+    pub traffic: Traffic,
+    #[serde(flatten)]
+    pub rates: Rates,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Core {
+    pub core: usize,
+    pub cpu: usize,
+    pub packets: u64,
+    pub packets_per_second: u64,
+    pub bursts: u64,
+    pub handed_off: u64,
+    pub handed_in: u64,
+    pub handoff_stalls: u64,
+    pub busy_seconds: f64,
+    pub asleep_seconds: f64,
+    /// The share of its time that it spends on frames, from 0 to 1.
+    pub load: f64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Drops {
+    pub reason: String,
+    pub count: u64,
+    pub per_second: u64,
+    /// Since the count last rose.
+    pub last_seconds: Option<f64>,
+    pub explanation: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Waiting {
+    pub job: u16,
+    /// It has waited for longer than `--stall-after`.
+    pub stalled: bool,
+    pub waiting_seconds: f64,
+    pub unfinished_slots: usize,
+    pub missing_ranks: Vec<usize>,
+    /// What is known of each of `missing_ranks`.
+    pub ranks: Vec<MissingRank>,
+    /// Trouble at the switch that belongs to no rank, but may be the cause.
+    pub hints: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MissingRank {
+    pub rank: usize,
+    pub ip: Option<Ipv4Addr>,
+    pub waiting_seconds: f64,
+    pub cause: Cause,
+    /// If its frames are dropped, the reason in `swml show drops`.
+    pub reason: Option<String>,
+    pub explanation: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    NeverRegistered,
+    NeverHeard,
+    FramesDropped,
+    GoneSilent,
+    /// Still sending, but not yet to the slots that wait.
+    Behind,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct QueuePair {
+    pub job: u16,
+    pub rank: usize,
+    pub queue: usize,
+    pub switch_qpn: u32,
+    pub worker_qpn: u32,
+    pub packets: u64,
+    pub messages: u64,
+    pub sequence_violations: u64,
+}
+
+/// One of a slot's two sets.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SlotSet {
+    pub job: u16,
+    pub slot: u16,
+    pub set: u8,
+    /// In hex. Bit `r` is rank `r`.
+    pub seen: String,
+    /// Empty unless the set is unfinished.
+    pub missing_ranks: Vec<usize>,
+    /// Since it began or, if it is finished, since it completed. None if it was never used.
+    pub age_seconds: Option<f64>,
+    pub completed: u32,
+    pub resent: u32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Forwarding {
+    pub mac: MacAddr,
+    pub port: String,
+    /// Configured, rather than learned.
+    pub permanent: bool,
+}
+
+/// A frame from the tap.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Frame {
+    /// Since the Unix epoch.
+    pub time_ns: u64,
+    pub port: String,
+    /// None for a frame that the switch sent.
+    pub verdict: Option<String>,
+    /// Frames that the tap had no room for since the one before.
+    pub missed: u64,
+    #[serde(with = "hex")]
+    pub bytes: Vec<u8>,
+}
+
+impl Status {
+    pub fn all_waiting(&self) -> impl Iterator<Item = &Waiting> {
+        self.waiting.iter().chain(&self.setting_up)
+    }
+}
+
+impl Job {
+    /// Tells this run from every other.
+    pub(crate) fn run(&self) -> (u16, u64) {
+        (self.job, self.started_seconds.to_bits())
+    }
+}
+
+impl From<PortData> for Traffic {
+    fn from(PortData { rx_packets, tx_packets, rx_bytes, tx_bytes, .. }: PortData) -> Self {
+        Self { rx_packets, tx_packets, rx_bytes, tx_bytes }
+    }
+}

@@ -1,0 +1,65 @@
+//! The reports that are too long to be part of every status.
+
+use swml_control::{CommandError, Switch};
+use swml_wire::roce::SwitchQpn;
+
+use crate::{
+    report::{Forwarding, QueuePair, SlotSet},
+    seconds,
+    status::runs,
+};
+
+pub fn queue_pairs(switch: &Switch) -> Vec<QueuePair> {
+    let snapshot = switch.snapshot(true);
+    let mut pairs = Vec::new();
+    for (job, run) in runs(&snapshot) {
+        for (rank, (seat, reading)) in run.seats.iter().zip(&run.reading.ranks).enumerate() {
+            let peers = seat.iter().flat_map(|seat| &seat.member.queue_pairs);
+            for (queue, (peer, counters)) in peers.zip(&reading.queue_pairs).enumerate() {
+                pairs.extend(peer.map(|peer| QueuePair {
+                    job,
+                    rank,
+                    queue,
+                    switch_qpn: SwitchQpn { rank: rank as u8, queue: queue as u16 }.number(),
+                    worker_qpn: peer.qpn,
+                    packets: counters.packets,
+                    messages: counters.messages,
+                    sequence_violations: counters.sequence_violations,
+                }));
+            }
+        }
+    }
+    pairs
+}
+
+pub fn slots(switch: &Switch) -> Result<Vec<SlotSet>, CommandError> {
+    let mut all = Vec::new();
+    for (job, run) in runs(&switch.snapshot(false)) {
+        let (sets, workers) = (switch.slots(job)?, run.spec.workers);
+        let now = switch.dataplane().clock().now();
+        all.extend(sets.into_iter().map(|set| {
+            let missing = (0..workers).filter(|&rank| set.missing > 0 && !set.seen.contains(rank));
+            let digits = usize::from(workers).div_ceil(4);
+            SlotSet {
+                job,
+                slot: set.slot,
+                set: set.set,
+                seen: format!("0x{:0digits$x}", set.seen.bits()),
+                missing_ranks: missing.map(usize::from).collect(),
+                age_seconds: (set.since > 0).then(|| seconds(now - set.since)),
+                completed: set.completions,
+                resent: set.resends,
+            }
+        }));
+    }
+    Ok(all)
+}
+
+pub fn forwarding(switch: &Switch) -> Vec<Forwarding> {
+    let entries = switch.forwarding().into_iter().map(|entry| Forwarding {
+        mac: entry.mac,
+        port: switch.ports()[usize::from(entry.port)].name.clone(),
+        permanent: entry.age.is_none(),
+    });
+    entries.collect()
+}

@@ -1,0 +1,80 @@
+//! Copies of the frames that the cores receive and send, for `swml capture` and `swml trace`.
+
+use std::{
+    io, mem,
+    sync::Mutex,
+    thread,
+    time::{Duration, UNIX_EPOCH},
+};
+
+use swml_control::Switch;
+use swml_cores::{Direction, Tap, TappedFrame};
+
+use crate::{report::Frame, server::Client};
+
+const COLLECT_EVERY: Duration = Duration::from_millis(20);
+/// Shared by the cores. Frames that come faster than the client reads them fill it, and the rest
+/// are missed.
+const BUFFER_BYTES: usize = 32 << 20;
+const SHORTEST_FRAME: usize = 64;
+
+/// A core has one tap, so clients take turns.
+#[derive(Default)]
+pub struct Tapper(Mutex<()>);
+
+impl Tapper {
+    pub fn stream(&self, switch: &Switch, frames: u64, client: &Client<'_>) -> io::Result<()> {
+        // The one before may have been interrupted a moment ago.
+        let try_turn = |_| self.0.try_lock().map_err(|_| thread::sleep(COLLECT_EVERY)).ok();
+        let Some(_turn) = (0..50).find_map(try_turn) else {
+            return client.refuse("another capture or trace is running: wait for it, or stop it");
+        };
+        let outcome = send_frames(switch, frames, client);
+        swap_taps(switch, || None);
+        outcome
+    }
+}
+
+fn send_frames(switch: &Switch, mut wanted: u64, client: &Client<'_>) -> io::Result<()> {
+    let bytes = BUFFER_BYTES / switch.cpus().len();
+    let frames = wanted.min((bytes / SHORTEST_FRAME) as u64) as usize;
+    let empty_tap = || Some(Tap::new(frames, bytes));
+    swap_taps(switch, empty_tap);
+    client.send(())?;
+
+    let mut missed = 0;
+    while wanted > 0 {
+        thread::sleep(COLLECT_EVERY);
+        client.keep_alive()?;
+        let taps = swap_taps(switch, empty_tap);
+        let mut frames: Vec<_> = taps.iter().flat_map(Tap::frames).collect();
+        frames.sort_by_key(|frame| frame.time);
+        for frame in frames.into_iter().take(wanted.try_into().unwrap_or(usize::MAX)) {
+            client.send(report(switch, frame, mem::take(&mut missed)))?;
+            wanted -= 1;
+        }
+        missed += taps.iter().map(|tap| tap.lost).sum::<u64>();
+    }
+    Ok(())
+}
+
+/// Gives each core a new tap, or none, and returns those that they had.
+fn swap_taps(switch: &Switch, new: impl Fn() -> Option<Tap>) -> Vec<Tap> {
+    let dataplane = switch.dataplane();
+    let swap = |core| dataplane.run_on(core, new(), |tap, core| mem::swap(tap, core.tap()));
+    (0..dataplane.cores()).filter_map(swap).collect()
+}
+
+fn report(switch: &Switch, frame: TappedFrame<'_>, missed: u64) -> Frame {
+    let time = switch.dataplane().clock().wall_time(frame.time);
+    Frame {
+        time_ns: time.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64,
+        port: switch.ports()[usize::from(frame.port)].name.clone(),
+        verdict: match frame.direction {
+            Direction::Received(verdict) => Some(verdict.name().into()),
+            Direction::Sent => None,
+        },
+        missed,
+        bytes: frame.bytes.into(),
+    }
+}

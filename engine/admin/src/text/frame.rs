@@ -1,0 +1,85 @@
+use etherparse::{NetSlice, SlicedPacket};
+use swml_wire::{
+    Datagram, Ethernet, Ipv4, Malformed,
+    roce::{self, Bth, Write, opcode},
+    switchml::{self, Header},
+};
+
+/// One line about any frame, as far as it can be decoded.
+pub fn describe_frame(frame: &[u8]) -> String {
+    let Ok(link) = Ethernet::parse(frame) else { return "a runt".into() };
+    let vlan = link.vlan.map_or(String::new(), |tag| format!(" vlan {}", tag & 0xfff));
+    let inside = match link.ether_type {
+        Ethernet::IPV4 => ipv4(link.payload),
+        Ethernet::ARP => arp(frame).ok_or(Malformed::Truncated),
+        other => Ok(format!("ethertype {other:#06x}")),
+    };
+    let inside = inside.unwrap_or_else(|malformed| malformed.to_string());
+    format!("{} > {}{vlan} {inside}", link.source, link.destination)
+}
+
+fn arp(frame: &[u8]) -> Option<String> {
+    let NetSlice::Arp(arp) = SlicedPacket::from_ethernet(frame).ok()?.net? else { return None };
+    let arp = arp.to_packet().try_eth_ipv4().ok()?;
+    let (sender, target) = (arp.sender_ipv4_addr(), arp.target_ipv4_addr());
+    Some(match arp.operation {
+        etherparse::ArpOperation::REQUEST => format!("ARP who has {target}? tell {sender}"),
+        _ => format!("ARP reply from {sender} to {target}"),
+    })
+}
+
+fn ipv4(packet: &[u8]) -> Result<String, Malformed> {
+    let ip = Ipv4::parse(packet)?;
+    let ends = format!("{} > {}", ip.source, ip.destination);
+    Ok(match ip.datagram() {
+        Ok(datagram) => udp(&datagram),
+        Err(Malformed::OtherProtocol) if ip.protocol == Ipv4::ICMP => format!("{ends} ICMP"),
+        Err(Malformed::OtherProtocol) => format!("{ends} protocol {}", ip.protocol),
+        Err(malformed) => format!("{ends} {malformed}"),
+    })
+}
+
+fn udp(&Datagram { source, destination, ports, payload, .. }: &Datagram<'_>) -> String {
+    let inside = if ports.destination == roce::PORT {
+        rocev2(payload)
+    } else if [ports.source, ports.destination].iter().any(|port| switchml::PORTS.contains(port)) {
+        switchml(payload)
+    } else {
+        Ok(format!("UDP {} B", payload.len()))
+    };
+    let inside = inside.unwrap_or_else(|malformed| malformed.to_string());
+    format!("{source}:{} > {destination}:{} {inside}", ports.source, ports.destination)
+}
+
+fn switchml(payload: &[u8]) -> Result<String, Malformed> {
+    let (Header { slot, set, job_number, tsi, exponents, .. }, values) = Header::parse(payload)?;
+    Ok(format!(
+        "SwitchML slot {slot} set {set} job number {job_number} tsi {tsi} exponents \
+         {exponents:?} {} B",
+        values.len()
+    ))
+}
+
+fn rocev2(payload: &[u8]) -> Result<String, Malformed> {
+    let (Bth { opcode, qpn, psn, .. }, body) = Bth::parse(payload)?;
+    if (opcode, qpn) == (opcode::UD_SEND_ONLY, roce::CM_QPN) {
+        return Ok(format!("RoCE Connection Manager psn {psn}"));
+    }
+    let Ok((write, values)) = Write::parse(opcode, body) else {
+        return Ok(format!("RoCE opcode {opcode:#04x} qpn {qpn:#08x} psn {psn}"));
+    };
+    let position = match (write.reth, write.is_last) {
+        (Some(_), true) => "ONLY",
+        (Some(_), false) => "FIRST",
+        (None, false) => "MIDDLE",
+        (None, true) => "LAST",
+    };
+    let mut text = format!("RoCE WRITE {position} qpn {qpn:#08x} psn {psn}");
+    if let Some(reth) = write.reth.filter(|_| roce::SwitchQpn::from_number(qpn).is_some()) {
+        text += &format!(" slot {} set {}", reth.slot(), reth.set());
+    }
+    if let Some(immediate) = write.immediate {
+        text += &format!(" message {} exponents {:?}", immediate.message_id, immediate.exponents);
+    }
+    Ok(format!("{text} {} B", values.len()))
+}

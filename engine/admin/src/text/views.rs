@@ -1,0 +1,236 @@
+use std::fmt::{self, Debug, Display};
+
+use super::table::{Listed, printable, si};
+use crate::report::*;
+
+macro_rules! cells {
+    ($($cell:expr),* $(,)?) => { vec![$($cell.to_string()),*] };
+}
+
+fn word(variant: impl Debug) -> String {
+    format!("{variant:?}").to_lowercase()
+}
+
+fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+fn seconds(time: Option<f64>) -> String {
+    or_dash(time.map(|seconds| format!("{seconds:.1} s")))
+}
+
+/// Such as `0,2-5`.
+pub fn rank_list(ranks: &[usize]) -> String {
+    let runs = ranks.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    runs.collect::<Vec<_>>().join(",")
+}
+
+impl Listed for Port {
+    #[rustfmt::skip]
+    const HEADINGS: &[&str] = &[
+        "PORT", "LINK", "MODE", ">MTU", ">RX PKTS", ">TX PKTS", ">RX BYTES", ">TX BYTES",
+        ">RX PKT/S", ">TX PKT/S", ">RX BIT/S", ">TX BIT/S", ">DROPS",
+    ];
+    const NONE: &str = "No such port.";
+
+    fn cells(&self) -> Vec<String> {
+        let Self { data, rates, errors, .. } = self;
+        cells![
+            self.name,
+            word(self.link),
+            self.mode,
+            self.mtu,
+            data.rx_packets,
+            data.tx_packets,
+            si(data.rx_bytes),
+            si(data.tx_bytes),
+            si(rates.rx_packets_per_second),
+            si(rates.tx_packets_per_second),
+            si(rates.rx_bits_per_second),
+            si(rates.tx_bits_per_second),
+            errors.rx_errors + errors.rx_discards + errors.rx_overruns + errors.tx_discards,
+        ]
+    }
+}
+
+impl Listed for Job {
+    #[rustfmt::skip]
+    const HEADINGS: &[&str] = &[
+        "JOB", "STATE", "TYPE", ">RANKS", ">PAYLOAD", ">SLOTS", ">RX PKTS", ">RX BYTES",
+        ">RX PKT/S", ">RX BIT/S", ">RETRANS", ">DROPS",
+    ];
+    const NONE: &str = "No jobs.";
+
+    fn cells(&self) -> Vec<String> {
+        cells![
+            self.job,
+            word(self.state),
+            word(self.transport),
+            format!("{}/{}", self.registered, self.workers),
+            or_dash(self.payload_bytes),
+            self.slots_used,
+            self.traffic.rx_packets,
+            si(self.traffic.rx_bytes),
+            si(self.rates.rx_packets_per_second),
+            si(self.rates.rx_bits_per_second),
+            self.retransmissions,
+            self.dropped,
+        ]
+    }
+}
+
+impl Listed for Worker {
+    #[rustfmt::skip]
+    const HEADINGS: &[&str] = &[
+        "JOB", ">RANK", "IP", "PORT", ">SILENT", ">RX PKT/S", ">RX BIT/S", ">RETRANS", ">DROPS",
+        ">RX PKTS", ">TX PKTS", ">RX BYTES", ">TX BYTES", "MAC",
+    ];
+    const NONE: &str = "No workers.";
+
+    fn cells(&self) -> Vec<String> {
+        cells![
+            self.job,
+            self.rank,
+            self.ip,
+            or_dash(self.port.as_ref()),
+            seconds(self.last_heard_seconds),
+            si(self.rates.rx_packets_per_second),
+            si(self.rates.rx_bits_per_second),
+            self.retransmissions,
+            self.drops.values().sum::<u64>(),
+            self.traffic.rx_packets,
+            self.traffic.tx_packets,
+            si(self.traffic.rx_bytes),
+            si(self.traffic.tx_bytes),
+            self.mac,
+        ]
+    }
+}
+
+impl Listed for Core {
+    #[rustfmt::skip]
+    const HEADINGS: &[&str] = &[
+        "CORE", ">CPU", ">LOAD", ">PKTS", ">PKT/S", ">PER BURST", ">HANDED OFF", ">HANDED IN",
+        ">STALLS",
+    ];
+    const NONE: &str = "No cores.";
+
+    fn cells(&self) -> Vec<String> {
+        cells![
+            self.core,
+            self.cpu,
+            format!("{:.0}%", 100.0 * self.load),
+            self.packets,
+            si(self.packets_per_second),
+            or_dash((self.packets + self.handed_in).checked_div(self.bursts)),
+            self.handed_off,
+            self.handed_in,
+            self.handoff_stalls,
+        ]
+    }
+}
+
+impl Listed for Drops {
+    const HEADINGS: &[&str] = &["REASON", ">COUNT", ">PER S", ">LAST", "EXPLANATION"];
+    const NONE: &str = "Nothing has been dropped.";
+
+    fn cells(&self) -> Vec<String> {
+        cells![
+            self.reason,
+            self.count,
+            si(self.per_second),
+            seconds(self.last_seconds),
+            self.explanation
+        ]
+    }
+}
+
+impl Listed for QueuePair {
+    #[rustfmt::skip]
+    const HEADINGS: &[&str] = &[
+        "JOB", ">RANK", ">QUEUE", "SWITCH QPN", "WORKER QPN", ">PKTS", ">MESSAGES", ">SEQ ERRORS",
+    ];
+    const NONE: &str = "No queue pairs.";
+
+    fn cells(&self) -> Vec<String> {
+        cells![
+            self.job,
+            self.rank,
+            self.queue,
+            format!("{:#08x}", self.switch_qpn),
+            format!("{:#08x}", self.worker_qpn),
+            self.packets,
+            self.messages,
+            self.sequence_violations,
+        ]
+    }
+}
+
+impl Listed for SlotSet {
+    const HEADINGS: &[&str] =
+        &["JOB", ">SLOT", ">SET", ">SEEN", ">AGE", ">COMPLETED", ">RESENT", "WAITS FOR"];
+    const NONE: &str = "No slots are in use.";
+
+    fn cells(&self) -> Vec<String> {
+        let (age, missing) = (seconds(self.age_seconds), rank_list(&self.missing_ranks));
+        cells![self.job, self.slot, self.set, self.seen, age, self.completed, self.resent, missing]
+    }
+}
+
+impl Listed for Forwarding {
+    const HEADINGS: &[&str] = &["MAC", "PORT", "ORIGIN"];
+    const NONE: &str = "No entries.";
+
+    fn cells(&self) -> Vec<String> {
+        cells![self.mac, self.port, if self.permanent { "configured" } else { "learned" }]
+    }
+}
+
+impl Display for Address {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "Switch MAC: {} IP: {}", self.mac, self.ip)
+    }
+}
+
+impl Display for Loss {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [ingress, egress] = [self.ingress, self.egress].map(|p| 100.0 * p);
+        write!(
+            out,
+            "Simulated loss: ingress {ingress:.2}%, egress {egress:.2}%, seed {}",
+            self.seed
+        )
+    }
+}
+
+impl Waiting {
+    /// A headline, then a sentence for each cause and each hint.
+    pub fn sentences(&self) -> Vec<String> {
+        let state = if self.stalled { "is stalled" } else { "is waiting" };
+        let place = match self.unfinished_slots {
+            0 => "in set-up".into(),
+            1 => "with 1 unfinished slot".into(),
+            slots => format!("with {slots} unfinished slots"),
+        };
+        let headline =
+            format!("Job {} {state} {place}, for {:.1} s.", self.job, self.waiting_seconds);
+        let alike = self.ranks.chunk_by(|a, b| (a.ip, &a.explanation) == (b.ip, &b.explanation));
+        let causes = alike.map(|ranks| {
+            let MissingRank { ip, waiting_seconds, explanation, .. } = &ranks[0];
+            let numbers = rank_list(&ranks.iter().map(|rank| rank.rank).collect::<Vec<_>>());
+            let noun = if ranks.len() == 1 { "Rank" } else { "Ranks" };
+            let ip = ip.map_or(String::new(), |ip| format!(" ({ip})"));
+            format!("{noun} {numbers}{ip}, awaited for {waiting_seconds:.1} s: {explanation}")
+        });
+        let hints = self.hints.iter().map(|hint| printable(hint));
+        [headline].into_iter().chain(causes).chain(hints).collect()
+    }
+}
+
+pub fn waiting<'a>(jobs: impl IntoIterator<Item = &'a Waiting>) -> String {
+    let paragraphs: Vec<_> = jobs.into_iter().map(|job| job.sentences().join("\n  ")).collect();
+    if paragraphs.is_empty() { "No job is waiting.".into() } else { paragraphs.join("\n") }
+}

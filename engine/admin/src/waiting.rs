@@ -1,0 +1,178 @@
+//! Why is my job stuck?
+
+use std::time::Duration;
+
+use swml_control::{JobSnapshot, RunSnapshot, Seat, SetupWait, Snapshot};
+use swml_switch::{Nanos, RankReading, Verdict};
+
+use crate::{
+    drops::PORT_LOSSES,
+    report::{Cause, JobState, Link, MissingRank, Status, Waiting},
+    seconds,
+};
+
+/// A missing rank may have sent its lost frames this many seconds before the others sent theirs.
+const HEAD_START: f64 = 10.0;
+
+struct Evidence<'a> {
+    status: &'a Status,
+    snapshot: &'a Snapshot,
+    stall_after: f64,
+}
+
+/// Fills in which jobs wait, and marks those that have stalled.
+pub fn diagnose(status: &mut Status, snapshot: &Snapshot, stall_after: Duration) {
+    for JobSnapshot { port, setup, run, .. } in &snapshot.jobs {
+        let evidence = Evidence { status, snapshot, stall_after: stall_after.as_secs_f64() };
+        // Workers of a new run may wait in set-up while the last run's slots are still unfinished.
+        let in_setup = setup.as_ref().map(|setup| evidence.in_setup(*port, setup, run.as_ref()));
+        let in_slots = run.as_ref().and_then(|run| evidence.in_slots(*port, run));
+        if in_setup.iter().chain(&in_slots).any(|waiting| waiting.stalled)
+            && let Some(job) = status.jobs.iter_mut().find(|job| job.job == *port)
+        {
+            job.state = JobState::Stalled;
+        }
+        status.setting_up.extend(in_setup);
+        status.waiting.extend(in_slots);
+    }
+}
+
+impl Evidence<'_> {
+    fn ago(&self, time: Nanos) -> f64 {
+        seconds(self.snapshot.time - time)
+    }
+
+    fn report(&self, job: u16, waited: f64, ranks: Vec<MissingRank>) -> Waiting {
+        Waiting {
+            job,
+            stalled: waited >= self.stall_after,
+            waiting_seconds: waited,
+            unfinished_slots: 0,
+            missing_ranks: ranks.iter().map(|missing| missing.rank).collect(),
+            ranks,
+            hints: self.dead_links().collect(),
+        }
+    }
+
+    fn in_setup(&self, job: u16, setup: &SetupWait, run: Option<&RunSnapshot>) -> Waiting {
+        let mut absent: Vec<usize> = setup.absent_ranks.iter().map(|&rank| rank.into()).collect();
+        if let Some(run) = run.filter(|_| absent.is_empty()) {
+            absent.extend((0..run.seats.len()).filter(|&rank| run.seats[rank].is_none()));
+        }
+        let waited = setup.waited.as_secs_f64();
+        let ranks = absent.into_iter().map(|rank| never_registered(rank, waited)).collect();
+        let mut waiting = self.report(job, waited, ranks);
+        let SetupWait { workers, in_barrier, in_broadcast, .. } = setup;
+        waiting.hints.push(format!(
+            "Of {workers} workers, {in_barrier} wait in Barrier and {in_broadcast} in Broadcast."
+        ));
+        waiting
+    }
+
+    fn in_slots(&self, job: u16, run: &RunSnapshot) -> Option<Waiting> {
+        let ranks = run.seats.iter().zip(&run.reading.ranks).enumerate();
+        let ranks: Vec<_> = ranks
+            .filter_map(|(rank, (seat, reading))| self.missing_rank(rank, seat.as_ref(), reading))
+            .collect();
+        let waited = ranks.iter().map(|rank| rank.waiting_seconds).max_by(f64::total_cmp)?;
+        let mut waiting = self.report(job, waited, ranks);
+        waiting.unfinished_slots = run.reading.unfinished_sets;
+        waiting.hints.extend(self.losses_within(self.ago(run.started).min(waited + HEAD_START)));
+        Some(waiting)
+    }
+
+    fn missing_rank(
+        &self,
+        rank: usize,
+        seat: Option<&Seat>,
+        reading: &RankReading,
+    ) -> Option<MissingRank> {
+        let since = reading.owed_since?;
+        let Some(seat) = seat else { return Some(never_registered(rank, self.ago(since))) };
+        let counters = &reading.counters;
+        let dropped = counters.last_drop.filter(|&(time, verdict)| match verdict {
+            Verdict::HeldOff => false,
+            // A healthy rank has some of these. One that has been restarted has nothing else.
+            Verdict::LateDuplicate => time >= since && Some(time) == counters.last_heard,
+            _ => time >= since || Some(time) == counters.last_heard,
+        });
+        let reason = dropped.map(|(_, verdict)| verdict);
+        let (cause, explanation) = match (reason, counters.last_heard.map(|time| self.ago(time))) {
+            (Some(verdict), _) => {
+                let (name, count, help) =
+                    (verdict.name(), counters.verdicts[verdict], verdict.help());
+                (Cause::FramesDropped, format!("frames dropped as {name} ({count} so far). {help}"))
+            }
+            (None, None) => (
+                Cause::NeverHeard,
+                format!(
+                    "registered but never heard from. Check that it sends from that IP to {} at \
+                     {}, and that every link on the way has the MTU for its frames.",
+                    self.status.address.ip, self.status.address.mac
+                ),
+            ),
+            (None, Some(silence)) if silence >= self.stall_after => (
+                Cause::GoneSilent,
+                format!(
+                    "gone silent, last heard {silence:.1} s ago. It has crashed, is still \
+                     computing, or waits for a lost packet."
+                ),
+            ),
+            (None, Some(silence)) => (
+                Cause::Behind,
+                format!("last heard {silence:.1} s ago, but not yet on the slots that wait."),
+            ),
+        };
+        Some(MissingRank {
+            rank,
+            ip: Some(seat.member.ip),
+            waiting_seconds: self.ago(since),
+            cause,
+            reason: reason.map(|verdict| verdict.name().into()),
+            explanation,
+        })
+    }
+
+    fn dead_links(&self) -> impl Iterator<Item = String> {
+        self.status.ports.iter().filter_map(|port| match port.link {
+            Link::Up => None,
+            Link::Down => Some(format!("The link of port {} is down.", port.name)),
+            Link::Gone => Some(format!("Interface {} no longer exists.", port.name)),
+        })
+    }
+
+    /// Losses in the last `span` seconds whose sender the switch cannot know.
+    fn losses_within(&self, span: f64) -> impl Iterator<Item = String> {
+        let is_anonymous = |reason: &str| {
+            reason == Verdict::SimulatedLoss.name()
+                || PORT_LOSSES.iter().any(|l| l.reason == reason)
+        };
+        let recent = self.status.drops.iter().filter(move |drops| {
+            is_anonymous(&drops.reason) && drops.last_seconds.is_some_and(|last| last <= span)
+        });
+        let recent = recent.map(|drops| {
+            format!(
+                "Frames were lost as {} ({} so far). {}",
+                drops.reason, drops.count, drops.explanation
+            )
+        });
+        let stranger = self.snapshot.last_stranger.filter(|&(time, ..)| self.ago(time) <= span);
+        recent.chain(stranger.map(|(_, ip, verdict)| {
+            format!("A frame from {ip} was dropped as {}. {}", verdict.name(), verdict.help())
+        }))
+    }
+}
+
+fn never_registered(rank: usize, waiting_seconds: f64) -> MissingRank {
+    MissingRank {
+        rank,
+        ip: None,
+        waiting_seconds,
+        cause: Cause::NeverRegistered,
+        reason: None,
+        explanation:
+            "never registered. Start it, and check its rank and its controller's address. \
+                      The daemon logs any registration that it refuses."
+                .into(),
+    }
+}

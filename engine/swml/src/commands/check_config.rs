@@ -1,0 +1,40 @@
+//! `swml check-config`: read a file, and start nothing.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use swml_admin::text::Table;
+use swml_config::{PortsFile, ServeArgs, Source};
+
+use crate::admin_client::print_line;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A TOML file for `swml serve --config`, or a .yaml file for `--ports`
+    file: PathBuf,
+}
+
+/// Prints what was understood, since a valid file can still be misread.
+pub fn run(Args { file }: Args) -> Result<()> {
+    let source = Source::read(&file)?;
+    let extension = file.extension().unwrap_or_default().to_ascii_lowercase();
+    if extension == "yaml" || extension == "yml" {
+        let mut table = Table::new(&["PORT", "MAC"], "The file lists no ports.");
+        for (name, mac) in PortsFile::from_yaml(&source)?.ports {
+            table.row([name, mac.to_string()]);
+        }
+        return print_line(format!("{table}\nThe file is valid."));
+    }
+
+    let mut settings =
+        ServeArgs::from_toml(&source)?.into_settings().map_err(|e| e.within(&file))?;
+    if settings.interfaces.is_empty() {
+        settings.notes.push("no interface is set, so `swml serve` needs --interface".into());
+    }
+    let mut table = Table::new(&["KEY", "VALUE"], "");
+    for (key, value) in settings.summary() {
+        table.row([key, &value]);
+    }
+    let notes: String = settings.notes.iter().map(|note| format!("Note: {note}\n")).collect();
+    print_line(format!("{table}\n{notes}The file is valid."))
+}
