@@ -17,7 +17,9 @@ pub fn run(swml: Command) -> Result<()> {
     man.render_synopsis_section(&mut page)?;
     man.render_description_section(&mut page)?;
     let mut page = String::from_utf8(page)?;
-    swml.get_subcommands().try_for_each(|command| describe(command, &mut page))?;
+    swml.get_subcommands()
+        .filter(|command| !command.is_hide_set())
+        .try_for_each(|command| describe(command, &mut page))?;
     print_line(page.trim_end())
 }
 

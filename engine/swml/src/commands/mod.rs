@@ -1,10 +1,10 @@
 //! One module for each subcommand.
 
 pub mod allreduce;
-pub mod demo;
 pub mod capture;
 pub mod check_config;
 pub mod completions;
+pub mod demo;
 pub mod man;
 pub mod reset;
 pub mod serve;
