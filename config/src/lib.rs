@@ -13,6 +13,8 @@ mod values;
 pub use args::ServeArgs;
 pub use error::ConfigError;
 pub use ports_file::PortsFile;
-pub use settings::{MAX_INTERFACES, MAX_JOBS, Settings, default_admin_socket};
+pub use settings::{
+    DEFAULT_RING_SIZE, DEFAULT_STRIPE, MAX_INTERFACES, MAX_JOBS, Settings, default_admin_socket,
+};
 pub use source::Source;
-pub use values::{LogFormat, SwitchIp, UnicastMac};
+pub use values::{BackendName, CoreList, LogFormat, SwitchIp, UnicastMac};

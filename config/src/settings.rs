@@ -14,6 +14,8 @@ use crate::{ConfigError, LogFormat, PortsFile, ServeArgs, Source};
 
 pub const MAX_INTERFACES: usize = 64;
 pub const MAX_JOBS: usize = 16;
+pub const DEFAULT_RING_SIZE: usize = 4096;
+pub const DEFAULT_STRIPE: usize = 128;
 const CONTROLLER_PORT: u16 = 50099;
 /// Linux's limit on the name of a network device.
 const MAX_DEVICE_NAME: usize = 15;
@@ -94,9 +96,9 @@ impl ServeArgs {
             cores: self.cores.map(|list| list.0),
             admin_socket: self.admin_socket,
             allow: (!self.allow.is_empty()).then(|| self.allow.iter().map(|net| net.0).collect()),
-            ring_size: self.ring_size.map_or(4096, |size| size.0),
+            ring_size: self.ring_size.map_or(DEFAULT_RING_SIZE, |size| size.0),
             idle_sleep: self.idle_sleep.map_or(Duration::from_millis(100), |time| time.0),
-            stripe: self.stripe.map_or(128, |slots| slots.0),
+            stripe: self.stripe.map_or(DEFAULT_STRIPE, |slots| slots.0),
             eal_args: self.eal.iter().flat_map(|a| a.split_whitespace()).map(Into::into).collect(),
             host_port: self.host_port,
             check_icrc: !self.no_icrc_check,
