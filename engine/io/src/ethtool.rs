@@ -4,10 +4,17 @@ use std::{io, os::fd::AsRawFd};
 
 use socket2::{Domain, Socket, Type};
 
-use crate::sys::Plain;
+use crate::{
+    netlink::{self, Netlink},
+    sys::Plain,
+};
 
 const GET_SETTINGS: u32 = 0x01;
+const GET_DRIVER: u32 = 0x03;
 const GET_RINGS: u32 = 0x10;
+const GET_PAUSE: u32 = 0x12;
+const GET_FLAGS: u32 = 0x25;
+const GET_GRO: u32 = 0x2b;
 const GET_CHANNELS: u32 = 0x3c;
 
 /// Each query gives `None` where the driver does not answer it.
@@ -25,6 +32,68 @@ pub struct Channels {
     pub max: usize,
     /// Whether queues come in pairs.
     pub combined: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Driver {
+    pub name: String,
+    /// A PCI address, for most NICs.
+    pub bus: String,
+}
+
+/// Descriptors in each of the hardware's receive rings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RxRing {
+    pub size: usize,
+    pub max: usize,
+}
+
+/// The receive offloads that are on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Offloads {
+    pub strips_vlan: bool,
+    pub gro: bool,
+    pub lro: bool,
+}
+
+/// What a driver can do with XDP, as it is now set up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct XdpFeatures {
+    pub redirect: bool,
+    pub zero_copy: bool,
+    pub multi_buffer: bool,
+}
+
+impl XdpFeatures {
+    /// `None` before Linux 6.3.
+    pub fn of(interface: u32) -> Option<Self> {
+        // From <linux/netdev.h>.
+        const DEV_GET: u8 = 1;
+        const IFINDEX: u16 = 1;
+        const XDP_FEATURES: u16 = 3;
+        let netlink = Netlink::open_protocol(libc::NETLINK_GENERIC).ok()?;
+        let ask = |family, command, (key, value): (u16, &[u8]), wanted| {
+            let mut body = vec![command, 1, 0, 0];
+            netlink::push_attribute(&mut body, key, value);
+            let reply = netlink.request(family, 0, &body).ok()?.pop()?;
+            netlink::attribute(reply.get(4..)?, wanted).map(<[u8]>::to_vec)
+        };
+        let name = (libc::CTRL_ATTR_FAMILY_NAME as u16, &b"netdev\0"[..]);
+        let family = ask(
+            libc::GENL_ID_CTRL as u16,
+            libc::CTRL_CMD_GETFAMILY as u8,
+            name,
+            libc::CTRL_ATTR_FAMILY_ID as u16,
+        )?;
+        let family = u16::from_ne_bytes(family.try_into().ok()?);
+        let bits = ask(family, DEV_GET, (IFINDEX, &interface.to_ne_bytes()), XDP_FEATURES)?;
+        let bits = u64::from_ne_bytes(bits.try_into().ok()?);
+        Some(Self {
+            redirect: bits & 2 != 0,
+            zero_copy: bits & 8 != 0,
+            multi_buffer: bits & 32 != 0,
+        })
+    }
 }
 
 impl Channels {
@@ -61,9 +130,30 @@ impl Ethtool {
         }
     }
 
-    /// Descriptors in each of the hardware's receive rings.
-    pub fn rx_ring_size(&self) -> Option<usize> {
-        self.query(&[GET_RINGS]).map(|rings: [u32; 9]| rings[5] as usize)
+    pub fn driver(&self) -> Option<Driver> {
+        let bytes = self.query::<49>(&[GET_DRIVER])?.map(u32::to_ne_bytes);
+        let text = |at: usize| netlink::text(&bytes.as_flattened()[at..at + 32]);
+        Some(Driver { name: text(4), bus: text(100) })
+    }
+
+    pub fn rx_ring(&self) -> Option<RxRing> {
+        let rings: [u32; 9] = self.query(&[GET_RINGS])?;
+        Some(RxRing { size: rings[5] as usize, max: rings[1] as usize })
+    }
+
+    /// Whether the NIC sends pause frames when it runs out of room.
+    pub fn sends_pauses(&self) -> Option<bool> {
+        self.query(&[GET_PAUSE]).map(|[_, _, _, tx]| tx != 0)
+    }
+
+    pub fn offloads(&self) -> Offloads {
+        let value = |command| self.query(&[command]).map_or(0, |[_, value]| value);
+        let flags = value(GET_FLAGS);
+        Offloads {
+            strips_vlan: flags & 1 << 8 != 0,
+            gro: value(GET_GRO) != 0,
+            lro: flags & 1 << 15 != 0,
+        }
     }
 
     /// Runs a command whose structure starts with `request` and has at most `N` words.

@@ -27,6 +27,8 @@ mod xdp;
 
 pub use error::OpenError;
 pub use port::*;
+pub use udp::udp_buffer_len;
+pub use xdp::xdp_locked_mebibytes;
 
 /// No port carries a longer IP packet, whatever its link allows.
 pub const MAX_MTU: usize = 9216;

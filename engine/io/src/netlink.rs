@@ -1,4 +1,4 @@
-//! The few rtnetlink exchanges that ports need. Attributes that we do not ask for are skipped
+//! The few netlink exchanges that ports need. Attributes that we do not ask for are skipped
 //! unread, so a newer kernel cannot break a reply.
 
 use std::{
@@ -15,8 +15,12 @@ pub struct Netlink(Socket);
 
 impl Netlink {
     pub fn open() -> io::Result<Self> {
-        let route = Some(libc::NETLINK_ROUTE.into());
-        Socket::new(Domain::from(libc::AF_NETLINK), Type::from(libc::SOCK_RAW), route).map(Self)
+        Self::open_protocol(libc::NETLINK_ROUTE)
+    }
+
+    pub fn open_protocol(protocol: i32) -> io::Result<Self> {
+        let (domain, kind) = (Domain::from(libc::AF_NETLINK), Type::from(libc::SOCK_RAW));
+        Socket::new(domain, kind, Some(protocol.into())).map(Self)
     }
 
     /// Sends one request, and returns the bodies of its replies.

@@ -47,10 +47,13 @@ enum Command {
     Completions(commands::completions::Args),
     /// Print the manual page
     Man,
+    /// Check a host and an interface, and print the commands that fix them
+    Doctor(commands::doctor::DoctorArgs),
 }
 
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
+        Command::Doctor(args) => commands::doctor::run(args),
         Command::Serve(args) => commands::serve::run(&args),
         Command::Demo(args) => commands::demo::run(&args),
         Command::DemoDaemon(args) => commands::demo::daemon::run(&args),

@@ -1,3 +1,4 @@
 //! The daemon as its users meet it: through frames, gRPC, signals and the command line.
 
+mod doctor;
 mod harness;

@@ -62,12 +62,17 @@ struct Shared {
     refused: Counter,
 }
 
+/// The receive buffer that each socket asks for. The kernel doubles it, which makes room for a full
+/// ring of the largest payloads.
+pub fn udp_buffer_len(ring_size: usize) -> usize {
+    ring_size * 2 * CHARGE_PER_DATAGRAM
+}
+
 pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
     let interface = Interface::find_enabled(&options.interface)?;
     let (ip, mac) = options.filter.address().ok_or(OpenError::UdpCannotBridge)?;
     let mut info = interface.port_info("sockets", options.cores.len(), options.ring_size);
-    // Room for a full ring of the largest payloads. The kernel doubles what it is asked for.
-    let buffer_len = options.ring_size * 2 * CHARGE_PER_DATAGRAM;
+    let buffer_len = udp_buffer_len(options.ring_size);
 
     let mut lanes = Vec::new();
     for by_port in bind_all(ip, options.cores.len(), buffer_len)? {

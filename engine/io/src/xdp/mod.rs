@@ -15,6 +15,7 @@ use std::{
 };
 
 use nix::errno::Errno;
+use swml_wire::Ethernet;
 
 use self::{
     bpf::{Attachment, Hook, Program, SocketMap},
@@ -46,7 +47,11 @@ pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
     }
 
     let mut info = interface.port_info("", channels.rx, options.ring_size.next_power_of_two());
-    let binder = Binder { interface: &interface, cores, hardware_ring: ethtool.rx_ring_size() };
+    let binder = Binder {
+        interface: &interface,
+        cores,
+        hardware_ring: ethtool.rx_ring().map(|ring| ring.size),
+    };
     let (mode, bound) = binder.bind_in_best_mode(hook, &info)?;
     mode.describe(&interface, &mut info);
 
@@ -65,6 +70,12 @@ pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
         device.sockets.insert(queue, &**endpoint).during("give the XDP filter its sockets")?;
     }
     Ok(Port { info, lanes: deal(bound, mode, cores, &device), device: Box::new(device) })
+}
+
+/// The MiB that a port in copy mode locks in memory. Zero-copy adds the hardware's rings.
+pub fn xdp_locked_mebibytes(mtu: usize, ring_size: usize, queues: usize, cores: usize) -> usize {
+    let max_frame = mtu.min(crate::MAX_MTU) + Ethernet::HEADER_LEN + Ethernet::TAG_LEN;
+    Geometry::new(max_frame, ring_size, 0).mebibytes(queues, cores)
 }
 
 fn load(filter: &Filter) -> Result<(SocketMap, Program), OpenError> {
@@ -201,8 +212,7 @@ impl Binder<'_> {
                 OpenError::QueueBusy { interface: self.interface.name.clone(), queue }
             }
             Some(libc::ENOBUFS) => {
-                let bytes: usize = (0..queues).map(|q| mode.geometry.bytes(q < self.cores)).sum();
-                OpenError::Memlock { mebibytes: bytes.div_ceil(1 << 20) }
+                OpenError::Memlock { mebibytes: mode.geometry.mebibytes(queues, self.cores) }
             }
             _ => OpenError::System { action: "bind an AF_XDP socket", cause },
         })

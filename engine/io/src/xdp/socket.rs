@@ -53,7 +53,12 @@ impl Geometry {
         self.max_frame.next_multiple_of(self.chunk)
     }
 
-    pub fn bytes(&self, transmits: bool) -> usize {
+    /// The memory of a port with that many queues and lanes.
+    pub fn mebibytes(&self, queues: usize, lanes: usize) -> usize {
+        (0..queues).map(|queue| self.bytes(queue < lanes)).sum::<usize>().div_ceil(1 << 20)
+    }
+
+    fn bytes(&self, transmits: bool) -> usize {
         self.tx_start() + if transmits { TX_BUFFERS * self.tx_stride() } else { 0 }
     }
 }

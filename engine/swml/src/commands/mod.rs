@@ -5,6 +5,7 @@ pub mod capture;
 pub mod check_config;
 pub mod completions;
 pub mod demo;
+pub mod doctor;
 pub mod man;
 pub mod reset;
 pub mod serve;

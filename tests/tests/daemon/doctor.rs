@@ -1,0 +1,112 @@
+//! `swml doctor` on real interfaces.
+
+use serde_json::Value;
+use swml_tests::{Netns, Process, Veth, require_root};
+
+fn host(veth: Veth) -> Netns {
+    let host = Netns::private();
+    veth.connect((&host, "eth0"), (&host, "peer0"));
+    host
+}
+
+/// The finding of one check, from a report whose exit status agrees with it.
+fn finding(command: std::process::Command, check: &str) -> Value {
+    let finished = Process::run(command);
+    let report: Value = serde_json::from_str(&finished.stdout).unwrap();
+    let findings = report["findings"].as_array().unwrap();
+    let is_ready = findings.iter().all(|finding| finding["level"] != "problem");
+    assert_eq!((report["ready"].as_bool(), finished.status.success()), (Some(is_ready), is_ready));
+    findings.iter().find(|finding| finding["check"] == check).cloned().unwrap_or_default()
+}
+
+fn fixes(finding: &Value) -> Vec<&str> {
+    finding["fix"].as_array().unwrap().iter().map(|command| command.as_str().unwrap()).collect()
+}
+
+#[test]
+fn a_good_interface_passes_every_check_and_is_left_as_it_was() {
+    require_root!();
+    let host = host(Veth::default());
+    let state = || host.sh("ip -details address; ethtool -k eth0; ethtool -l eth0");
+    let before = state();
+    let report = Process::run(host.swml("doctor --interface eth0")).success();
+    for check in
+        ["kernel", "capabilities", "memlock", "queues", "mtu", "offloads", "numa", "hugepages"]
+    {
+        assert!(report.contains(&format!("ok       {check} ")), "{report}");
+    }
+    assert!(report.contains("driver veth") && !report.contains("WARNING"), "{report}");
+    assert_eq!(state(), before);
+}
+
+#[test]
+fn running_a_printed_fix_clears_its_finding() {
+    require_root!();
+    let host = host(Veth { queues: 2, ..Veth::default() });
+    for (fault, arguments, check, level) in [
+        ("ip link set eth0 mtu 100", "", "mtu", "problem"),
+        ("ip link set eth0 mtu 600", "", "mtu", "warning"),
+        ("ethtool -K eth0 gro on", "--backend af-packet", "offloads", "warning"),
+        ("ethtool -L eth0 tx 1", "--cores 0,1", "queues", "problem"),
+        ("ip link set eth0 down", "", "link", "problem"),
+    ] {
+        let examine =
+            || finding(host.swml(&format!("doctor --interface eth0 --json {arguments}")), check);
+        host.sh(fault);
+        let found = examine();
+        assert_eq!(found["level"], level, "{found}");
+        host.sh(&fixes(&found).join("\n"));
+        assert_eq!(examine()["level"], "ok", "after {found}");
+    }
+}
+
+#[test]
+fn the_predicted_mode_is_the_one_that_the_daemon_gets() {
+    require_root!();
+    for (change, mode) in [("true", "copy"), ("ethtool -L eth0 rx 1", "generic")] {
+        let host = host(Veth { queues: 2, ..Veth::default() });
+        host.sh(change);
+        let examine = || finding(host.swml("doctor --interface eth0 --json"), "xdp");
+        let predicted = examine();
+        if predicted["level"] == "note" {
+            return swml_tests::skip("Linux 6.3");
+        }
+        assert!(predicted["detail"].as_str().unwrap().starts_with(mode), "{predicted}");
+        let daemon = swml_tests::Daemon::start(&host, "--interface eth0 --ip 198.18.0.254");
+        assert!(daemon.log().contains(mode), "{}", daemon.log());
+        assert_eq!(examine()["level"], "problem", "the daemon's filter went unnoticed");
+    }
+}
+
+#[test]
+fn missing_privileges_are_problems() {
+    require_root!();
+    let host = host(Veth::default());
+    let examine = |check| {
+        let mut command = host.command("prlimit");
+        command.args(["--memlock=65536", "setpriv", "--bounding-set=-all", "--inh-caps=-all"]);
+        command.arg(swml_tests::swml_binary()).args(["doctor", "--interface", "eth0", "--json"]);
+        finding(command, check)
+    };
+    assert!(
+        fixes(&examine("capabilities"))[0].starts_with("setcap cap_net_admin,cap_net_raw,cap_bpf")
+    );
+    assert_eq!(fixes(&examine("memlock")), ["ulimit -l unlimited"]);
+}
+
+#[test]
+fn steering_rules_deal_the_stock_threads_out_to_the_cores() {
+    require_root!();
+    let host = host(Veth { queues: 3, ..Veth::default() });
+    let steering = finding(host.swml("doctor --interface eth0 --cores 0-2 --json"), "steering");
+    let rule = |(port, queue)| {
+        format!("ethtool -N eth0 flow-type udp4 src-port {port} dst-port 48864 action {queue}")
+    };
+    assert_eq!(fixes(&steering)[1..], [(4000, 0), (4001, 1), (4002, 2), (4003, 0)].map(rule));
+}
+
+#[test]
+fn a_missing_interface_is_named() {
+    Process::run(Netns::machine().swml("doctor --interface nonesuch0"))
+        .failure(&["nonesuch0", "lo"]);
+}
