@@ -2,3 +2,4 @@
 
 mod doctor;
 mod harness;
+mod worker;

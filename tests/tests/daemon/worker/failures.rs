@@ -1,0 +1,59 @@
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use swml_tests::{Lan, Loopback, Netns, require_root};
+use swml_worker::{Error, Transport, Worker};
+
+use super::{check_sums, in_parallel, join};
+
+/// Long enough to join on a busy machine.
+const SHORT_TIMEOUT: Duration = Duration::from_secs(5);
+
+fn assert_poisoned(worker: &mut Worker) {
+    assert!(matches!(worker.allreduce::<i32>(&mut []), Err(Error::Poisoned)));
+}
+
+#[test]
+fn a_killed_daemon_is_named_and_its_successor_can_be_joined() {
+    require_root!();
+    let lan = Lan::new(2);
+    for (backend, transport) in
+        [("udp", Transport::Udp), ("af-xdp", Transport::Udp), ("af-xdp", Transport::Roce)]
+    {
+        let mut daemon = lan.serve(&format!("--backend {backend}"));
+        let mut workers =
+            join(&lan.workers, lan.controller_address(), |options| options.transport = transport);
+        check_sums(&mut workers, &[1000]);
+        daemon.stop(Signal::SIGKILL);
+        in_parallel(workers.iter_mut().zip(&lan.workers), |_, (worker, host)| {
+            host.enter();
+            let error = worker.allreduce(&mut [1; 1000]).unwrap_err();
+            assert!(matches!(error, Error::SwitchStopped { .. }), "{error}");
+            assert_poisoned(worker);
+        });
+    }
+}
+
+#[test]
+fn a_call_that_another_rank_never_makes_ends_at_the_deadline() {
+    let loopback = Loopback::claim();
+    let _daemon = loopback.serve("");
+    let hosts = vec![Netns::machine(); 2];
+    let mut workers =
+        join(&hosts, loopback.controller_address(), |options| options.timeout = SHORT_TIMEOUT);
+    let error = workers[0].allreduce(&mut [1.0; 10]).unwrap_err();
+    assert!(matches!(error, Error::Stalled { waited: SHORT_TIMEOUT }), "{error}");
+    assert_poisoned(&mut workers[0]);
+}
+
+#[test]
+fn ranks_with_different_lengths_both_get_an_error() {
+    let loopback = Loopback::claim();
+    let _daemon = loopback.serve("");
+    let workers = join(&vec![Netns::machine(); 2], loopback.controller_address(), |_| {});
+    in_parallel(workers, |rank, mut worker| {
+        let error = worker.allreduce(&mut vec![1; 10 + rank]).unwrap_err();
+        assert!(matches!(error, Error::Mismatch), "{error}");
+        assert_poisoned(&mut worker);
+    });
+}
