@@ -24,6 +24,11 @@ use crate::{
 
 /// For a NIC that DPDK has to itself: enough for the largest payload, in mbufs that stay small.
 const OWN_MTU: usize = 4200;
+const MIN_BUFFER_LEN: usize = 2048;
+/// What drivers add to the MTU: an Ethernet header, two VLAN tags and the FCS.
+const FRAME_OVERHEAD: usize = 26;
+/// What a packet socket's slot holds besides an IP packet, rounded up.
+const SLOT_OVERHEAD: usize = 128;
 const TX_RING: u16 = 2048;
 
 /// A port that DPDK has found.
@@ -109,18 +114,37 @@ impl Candidate {
         self.driver == "net_af_packet"
     }
 
+    fn argument(&self, key: &str) -> Option<usize> {
+        let arguments = text(&self.description.arguments);
+        arguments
+            .split(',')
+            .find_map(|pair| pair.strip_prefix(key)?.strip_prefix('=')?.parse().ok())
+    }
+
     /// These drivers have rings of their own, whose size is a device argument.
     fn own_ring_size(&self) -> Option<usize> {
-        let arguments = text(&self.description.arguments);
-        let argument =
-            |key| arguments.split(',').find_map(|pair| pair.strip_prefix(key)?.parse().ok());
+        let is_zero_copy = text(&self.description.arguments).contains("zero-copy=yes");
         match self.driver.as_str() {
-            "net_af_packet" => Some(argument("framecnt=").unwrap_or(512)),
-            "net_memif" if !arguments.contains("zero-copy=yes") => {
-                Some(1 << argument("rsize=").unwrap_or(10))
-            }
+            "net_af_packet" => Some(self.argument("framecnt").unwrap_or(512)),
+            "net_memif" if !is_zero_copy => Some(1 << self.argument("rsize").unwrap_or(10)),
             _ => None,
         }
+    }
+
+    /// The MTU that the port really carries, and the size of an mbuf for it.
+    fn mtu_and_buffer_len(&self) -> (usize, usize) {
+        let link = self.interface.as_ref().map_or(OWN_MTU, |interface| interface.mtu.min(MAX_MTU));
+        if self.is_af_packet() {
+            // It claims 1500 whatever its slots hold, and wants an mbuf as large as a slot.
+            let slot = self
+                .argument("framesz")
+                .unwrap_or(MIN_BUFFER_LEN)
+                .clamp(MIN_BUFFER_LEN / 4, 1 << 15);
+            return (link.min(slot - SLOT_OVERHEAD), slot);
+        }
+        let mtu = link.min(self.description.max_mtu.into());
+        // Some NICs use only whole KiB of a buffer.
+        (mtu, (mtu + FRAME_OVERHEAD).next_multiple_of(1024).max(MIN_BUFFER_LEN))
     }
 
     fn plan(&self, options: &PortOptions) -> Result<Setup, OpenError> {
@@ -133,7 +157,7 @@ impl Candidate {
         {
             return Err(OpenError::InterfaceDown(interface.name.clone()));
         }
-        let mtu = self.interface.as_ref().map_or(OWN_MTU, |interface| interface.mtu.min(MAX_MTU));
+        let (mtu, buffer_len) = self.mtu_and_buffer_len();
         Ok(Setup {
             // This driver spreads frames over all of its queues, whether they are set up or not.
             rx_queues: if self.is_af_packet() { queues } else { cores as u16 },
@@ -141,6 +165,7 @@ impl Candidate {
             rx_ring: options.ring_size.next_power_of_two().min(1 << 15) as u16,
             tx_ring: TX_RING,
             mtu: (mtu as u16).min(self.description.max_mtu),
+            buffer_len: buffer_len as u16,
             threads: cores as u32 + 1,
             rings_hold_mbufs: self.own_ring_size().is_none(),
         })
@@ -169,7 +194,7 @@ impl Candidate {
             name: name.clone(),
             mode: self.driver.clone(),
             mac: MacAddr(self.description.mac),
-            mtu: setup.mtu.into(),
+            mtu: self.mtu_and_buffer_len().0,
             queues: setup.rx_queues.into(),
             ring_size: self.own_ring_size().unwrap_or(setup.rx_ring.into()),
             shares_frames: self.is_af_packet(),

@@ -30,7 +30,7 @@ struct swml_description {
 };
 
 struct swml_setup {
-    uint16_t rx_queues, tx_queues, rx_ring, tx_ring, mtu;
+    uint16_t rx_queues, tx_queues, rx_ring, tx_ring, mtu, buffer_len;
     uint32_t threads;
     bool rings_hold_mbufs;
 };
@@ -101,9 +101,8 @@ struct rte_mempool *swml_create_pool(uint16_t port, const struct swml_setup *set
     unsigned count = setup->threads * (2 * POOL_CACHE + 4 * MAX_BURST);
     if (setup->rings_hold_mbufs)
         count += setup->rx_queues * setup->rx_ring + setup->tx_queues * setup->tx_ring;
-    /* Some NICs use only whole KiB of a buffer, and expect room for two VLAN tags. */
-    unsigned room = RTE_MAX(RTE_ALIGN_CEIL(setup->mtu + 26, 1024), RTE_MBUF_DEFAULT_DATAROOM);
-    return rte_pktmbuf_pool_create(name, count, POOL_CACHE, 0, RTE_PKTMBUF_HEADROOM + room,
+    return rte_pktmbuf_pool_create(name, count, POOL_CACHE, 0,
+                                   RTE_PKTMBUF_HEADROOM + setup->buffer_len,
                                    rte_eth_dev_socket_id(port));
 }
 

@@ -58,7 +58,9 @@ pub struct Setup {
     pub tx_queues: u16,
     pub rx_ring: u16,
     pub tx_ring: u16,
+    /// As the driver is told it.
     pub mtu: u16,
+    pub buffer_len: u16,
     pub threads: u32,
     pub rings_hold_mbufs: bool,
 }

@@ -60,6 +60,23 @@ fn flows_spread_over_the_queues_of_net_af_packet() {
 }
 
 #[test]
+fn net_af_packet_carries_what_its_slots_hold() {
+    in_own_process(|| {
+        let cable = Cable::new(4200, 1);
+        let devices = "--no-huge --vdev=net_af_packet0,iface=switch0 \
+                       --vdev=net_af_packet1,iface=switch0,framesz=8192,blocksz=8192";
+        for (name, mtu) in [("net_af_packet1", 4200), ("net_af_packet0", 1920)] {
+            let mut port = open(name, 1, devices).unwrap();
+            assert_eq!(port.info.mtu, mtu);
+            cable.send(&request(0, mtu - 28));
+            assert!(receive(&mut port, 1) == [request(0, mtu - 28)]);
+            transmit(&mut port.lanes[0], &[reply(0, mtu - 28)]);
+            assert!(cable.receive() == reply(0, mtu - 28));
+        }
+    });
+}
+
+#[test]
 fn memif_carries_each_lane_both_ways_and_pushes_back_when_full() {
     in_own_process(|| {
         let affinity = || sched_getaffinity(Pid::from_raw(0)).unwrap();
