@@ -1,4 +1,4 @@
-use std::{mem::offset_of, net::Ipv4Addr, ops::Range, os::fd::AsRawFd, sync::Arc};
+use std::{mem, net::Ipv4Addr, ops::Range, os::fd::AsRawFd, sync::Arc};
 
 use libc::{iovec, mmsghdr, sockaddr_in};
 use nix::{
@@ -6,211 +6,242 @@ use nix::{
     sys::socket::{getsockopt, sockopt},
 };
 use rustc_hash::{FxBuildHasher, FxHashMap};
-use swml_wire::{Datagram, UdpPorts, switchml::PORTS};
+use swml_wire::{Datagram, MAX_WORKERS, UdpPorts, switchml::PORTS};
 
-use super::{LaneSockets, SegmentSize};
+use super::{HEADERS_LEN, LaneSockets, SegmentSize};
 use crate::{
     Transmitter,
     sys::{Counter, Plain},
 };
 
-const MAX_FRAMES: usize = 2048;
-const ARENA_LEN: usize = 2 << 20;
+const MAX_TRAINS: usize = 2 * MAX_WORKERS;
 /// What every kernel with GSO accepts in one message.
 const MAX_SEGMENTS: usize = 64;
-const MAX_MESSAGE_LEN: usize = u16::MAX as usize - Datagram::HEADERS_LEN;
-const MESSAGES_PER_CALL: usize = 64;
+const MAX_TRAIN_LEN: usize = u16::MAX as usize - Datagram::HEADERS_LEN;
+/// Not a power of two, so that trains do not all start in the same cache set.
+const TRAIN_STRIDE: usize = (64 << 10) + 17 * 64;
 
 type Flow = (Ipv4Addr, UdpPorts);
 
-/// Payloads of one flow and one length, which leave as one GSO message.
+/// Payloads of one flow and one length, back to back, which leave as one GSO message.
 struct Train {
     destination: sockaddr_in,
     segment: SegmentSize<u16>,
     /// The position of the socket that has the source port.
     socket: usize,
-    /// Its unsent payloads in `parts`. While trains form, only the length counts.
-    parts: Range<usize>,
-    /// GSO has refused it, so its payloads leave one by one.
+    /// Its unsent bytes in the arena.
+    bytes: Range<usize>,
+    /// The longest that `bytes` may grow.
+    capacity: usize,
+    /// The train that got a payload right after this one last did.
+    successor: usize,
+    /// GSO is not to be had, so its payloads leave one by one.
     is_split: bool,
 }
 
-/// Frames collect in an arena. A flush sorts their payloads into trains, without copying them.
+/// The kernel gathers scattered payloads slowly, so each train is kept in one piece. A frame's flow
+/// is known only once it is written, but results go round the workers in turn. So a frame is
+/// written at the end of the train that probably comes next, and moves if that guess was wrong.
 pub struct UdpTransmitter {
     sockets: Arc<LaneSockets>,
+    /// Room for a frame whose train cannot be guessed, and then the trains.
     arena: Box<[u8]>,
-    frames: Vec<Range<usize>>,
+    /// The frame that is being written, if there is one.
+    reserved: Option<Range<usize>>,
+    /// The end of the previous payload, which that frame's headers cover for now.
+    covered: [u8; HEADERS_LEN],
+    /// The train that the last payload joined.
+    latest: usize,
+    trains: Vec<Train>,
     /// The train that each flow's next payload may join.
     open_trains: FxHashMap<Flow, usize>,
-    /// Each payload in order of queueing, with its train.
-    payloads: Vec<(usize, iovec)>,
-    /// The payloads, train by train.
-    parts: Vec<iovec>,
-    trains: Vec<Train>,
     next_train: usize,
+    /// The socket was full, so the trains must leave before any more form.
+    is_blocked: bool,
+    parts: Vec<iovec>,
     headers: Vec<mmsghdr>,
-    max_segments: usize,
+    has_gso: bool,
     refused: Counter,
 }
 
-// SAFETY: the raw pointers lead only into heap memory that the transmitter owns.
+// SAFETY: `parts` and `headers` hold raw pointers, but are written afresh before each use.
 unsafe impl Send for UdpTransmitter {}
 
 impl UdpTransmitter {
     pub(super) fn new(sockets: Arc<LaneSockets>, refused: Counter) -> Self {
-        // A kernel without GSO would ignore the segment size, and send a train as one datagram.
-        let has_gso = getsockopt(&sockets.by_port[0], sockopt::UdpGsoSegment).is_ok();
         Self {
+            // A kernel without GSO would ignore the segment size, and send a train as one datagram.
+            has_gso: getsockopt(&sockets.by_port[0], sockopt::UdpGsoSegment).is_ok(),
             sockets,
-            arena: vec![0; ARENA_LEN].into(),
-            frames: Vec::with_capacity(MAX_FRAMES),
-            open_trains: FxHashMap::with_capacity_and_hasher(MAX_FRAMES, FxBuildHasher),
-            payloads: Vec::with_capacity(MAX_FRAMES),
-            parts: Vec::with_capacity(MAX_FRAMES),
-            trains: Vec::with_capacity(MAX_FRAMES),
+            arena: vec![0; (1 + MAX_TRAINS) * TRAIN_STRIDE].into(),
+            reserved: None,
+            covered: [0; HEADERS_LEN],
+            latest: 0,
+            trains: Vec::with_capacity(MAX_TRAINS),
+            open_trains: FxHashMap::with_capacity_and_hasher(MAX_TRAINS, FxBuildHasher),
             next_train: 0,
-            headers: Vec::with_capacity(MESSAGES_PER_CALL),
-            max_segments: if has_gso { MAX_SEGMENTS } else { 1 },
+            is_blocked: false,
+            parts: Vec::with_capacity(MAX_TRAINS),
+            headers: Vec::with_capacity(MAX_TRAINS),
             refused,
         }
     }
 
-    fn form_trains(&mut self) {
-        for frame in self.frames.drain(..) {
-            let datagram = Datagram::in_frame(&self.arena[frame]).ok();
-            let Some(datagram) = datagram.filter(|d| PORTS.contains(&d.ports.source)) else {
-                self.refused.add(1);
-                continue;
-            };
-            let (flow, len) = ((datagram.destination, datagram.ports), datagram.payload.len());
-            let has_room = |train: &Train| {
-                let count = train.parts.end + 1;
-                usize::from(train.segment.size) == len
-                    && count <= self.max_segments
-                    && (1..=MAX_MESSAGE_LEN).contains(&(count * len))
-            };
-            let open = self.open_trains.entry(flow).or_insert(usize::MAX);
-            if !self.trains.get(*open).is_some_and(has_room) {
-                *open = self.trains.len();
-                self.trains.push(Train::new(flow, len));
-            }
-            self.trains[*open].parts.end += 1;
-            let part =
-                iovec { iov_base: datagram.payload.as_ptr().cast_mut().cast(), iov_len: len };
-            self.payloads.push((*open, part));
-        }
-        self.open_trains.clear();
+    /// Adds the payload of the frame that has been written to its flow's train.
+    fn board(&mut self) {
+        let Some(frame) = self.reserved.take() else { return };
+        let datagram = Datagram::in_frame(&self.arena[frame.clone()]).ok();
+        let is_sendable = |d: &Datagram| PORTS.contains(&d.ports.source) && !d.payload.is_empty();
+        let passenger =
+            datagram.filter(is_sendable).map(|Datagram { destination, ports, payload, .. }| {
+                (
+                    (destination, ports),
+                    payload.as_ptr().addr() - self.arena.as_ptr().addr(),
+                    payload.len(),
+                )
+            });
+        self.arena[frame.start..][..HEADERS_LEN].copy_from_slice(&self.covered);
+        let Some((flow, start, len)) = passenger else { return self.refused.add(1) };
 
-        // A counting sort, which keeps each train in order.
-        let mut start = 0;
-        for train in &mut self.trains {
-            start += std::mem::replace(&mut train.parts, start..start).end;
+        let open = self.open_trains.entry(flow).or_insert(usize::MAX);
+        if !self.trains.get(*open).is_some_and(|train| train.accepts(len)) {
+            *open = self.trains.len();
+            let train = Train::new(flow, len, (1 + *open) * TRAIN_STRIDE);
+            self.trains.push(Train { is_split: !self.has_gso, ..train });
         }
-        self.parts.clear();
-        self.parts.extend(self.payloads.iter().map(|&(_, part)| part));
-        for (train, part) in self.payloads.drain(..) {
-            let parts = &mut self.trains[train].parts;
-            self.parts[parts.end] = part;
-            parts.end += 1;
+        self.trains[mem::replace(&mut self.latest, *open)].successor = *open;
+        let bytes = &mut self.trains[*open].bytes;
+        if start != bytes.end {
+            self.arena.copy_within(start..start + len, bytes.end);
         }
+        bytes.end += len;
     }
 
-    /// Offers the kernel the next trains that share a socket, and returns how many messages it took.
+    /// Offers the kernel the next messages that share a socket, and returns how many it took.
     fn send(&mut self) -> Result<usize, Errno> {
-        let trains = &self.trains[self.next_train..];
-        let (socket, limit) =
-            (trains[0].socket, if trains[0].is_split { 1 } else { MESSAGES_PER_CALL });
-        let batch = trains.iter().take(limit).take_while(|train| train.socket == socket);
+        let socket = self.trains[self.next_train].socket;
+        let batch =
+            self.trains[self.next_train..].iter().take_while(|train| train.socket == socket);
+        let messages = batch.flat_map(|train| train.messages().map(move |bytes| (train, bytes)));
+        self.parts.clear();
         self.headers.clear();
-        self.headers.extend(batch.map(|train| train.message(&self.parts)));
-        let socket = self.sockets.by_port[socket].as_raw_fd();
+        for (train, bytes) in messages.take(MAX_TRAINS) {
+            let iov_base = self.arena[bytes.clone()].as_ptr().cast_mut().cast();
+            self.parts.push(iovec { iov_base, iov_len: bytes.len() });
+            self.headers.push(train.header(bytes.len()));
+        }
+        for (header, part) in self.headers.iter_mut().zip(&mut self.parts) {
+            header.msg_hdr.msg_iov = part;
+        }
+        let (socket, count) = (self.sockets.by_port[socket].as_raw_fd(), self.headers.len());
         // SAFETY: the headers point into `trains`, `parts` and `arena`, which the kernel only reads.
-        let sent = unsafe {
-            libc::sendmmsg(socket, self.headers.as_mut_ptr(), self.headers.len() as _, 0)
-        };
+        let sent = unsafe { libc::sendmmsg(socket, self.headers.as_mut_ptr(), count as _, 0) };
         Errno::result(sent).map(|sent| sent as usize)
     }
 
-    /// Steps past the next message, and returns how many frames it had.
-    fn advance(&mut self) -> usize {
+    /// Steps past the next message.
+    fn advance(&mut self) {
         let train = &mut self.trains[self.next_train];
-        let frames = train.message_parts().len();
-        train.parts.start += frames;
-        self.next_train += usize::from(train.parts.is_empty());
-        frames
+        train.bytes.start += train.message_len();
+        self.next_train += usize::from(train.bytes.is_empty());
+    }
+
+    #[cold]
+    fn recover_from(&mut self, error: Errno) {
+        let train = &mut self.trains[self.next_train];
+        let frames = train.message_len() / train.segment_len();
+        // EIO says that the device cannot segment, and the others that the path has a smaller MTU.
+        if frames > 1 && matches!(error, Errno::EIO | Errno::EINVAL | Errno::EMSGSIZE) {
+            train.is_split = true;
+            self.has_gso &= error != Errno::EIO;
+        } else {
+            self.refused.add(frames);
+            self.advance();
+        }
     }
 }
 
 impl Transmitter for UdpTransmitter {
     fn reserve(&mut self, len: usize) -> Option<&mut [u8]> {
-        let start = self.frames.last().map_or(0, |frame| frame.end.next_multiple_of(64));
-        if !self.trains.is_empty() || self.frames.len() == MAX_FRAMES {
+        self.board();
+        if self.is_blocked || self.trains.len() == MAX_TRAINS {
             return None;
         }
-        let frame = self.arena.get_mut(start..start + len)?;
-        self.frames.push(start..start + len);
-        Some(frame)
+        let guess =
+            self.trains.get(self.latest).and_then(|latest| self.trains.get(latest.successor));
+        let guess = guess.filter(|train| train.accepts(len.saturating_sub(HEADERS_LEN)));
+        let start = guess.map_or(0, |train| train.bytes.end - HEADERS_LEN);
+        self.covered.copy_from_slice(&self.arena[start..][..HEADERS_LEN]);
+        self.reserved = Some(start..start + len);
+        Some(&mut self.arena[start..start + len])
     }
 
     fn flush(&mut self) -> bool {
-        if !self.frames.is_empty() {
-            self.form_trains();
-        }
+        self.board();
         while self.next_train < self.trains.len() {
-            let is_merged = self.trains[self.next_train].message_parts().len() > 1;
             match self.send() {
-                Ok(sent) => (0..sent).for_each(|_| _ = self.advance()),
-                Err(Errno::EAGAIN) => return true,
-                // The device cannot segment.
-                Err(Errno::EIO) if is_merged => {
-                    self.max_segments = 1;
-                    self.trains[self.next_train].is_split = true;
+                Ok(sent) => (0..sent).for_each(|_| self.advance()),
+                Err(Errno::EAGAIN) => {
+                    self.is_blocked = true;
+                    return true;
                 }
-                // The path to this worker has a smaller MTU.
-                Err(Errno::EINVAL | Errno::EMSGSIZE) if is_merged => {
-                    self.trains[self.next_train].is_split = true;
-                }
-                Err(_) => {
-                    let frames = self.advance();
-                    self.refused.add(frames);
-                }
+                Err(error) => self.recover_from(error),
             }
         }
         self.trains.clear();
-        self.next_train = 0;
+        self.open_trains.clear();
+        (self.latest, self.next_train, self.is_blocked) = (0, 0, false);
         false
     }
 }
 
 impl Train {
-    fn new((ip, ports): Flow, payload_len: usize) -> Self {
-        let mut segment = SegmentSize { size: payload_len as u16, ..Plain::zeroed() };
+    fn new((ip, ports): Flow, segment_len: usize, start: usize) -> Self {
+        let mut segment = SegmentSize { size: segment_len as u16, ..Plain::zeroed() };
         segment.header.cmsg_level = libc::SOL_UDP;
         segment.header.cmsg_type = libc::UDP_SEGMENT;
-        segment.header.cmsg_len = (offset_of!(SegmentSize<u16>, size) + size_of::<u16>()) as _;
-        let destination = sockaddr_in {
-            sin_family: libc::AF_INET as _,
-            sin_port: ports.destination.to_be(),
-            sin_addr: libc::in_addr { s_addr: ip.to_bits().to_be() },
-            sin_zero: [0; 8],
-        };
-        let socket = usize::from(ports.source - PORTS.start());
-        Self { destination, segment, socket, parts: 0..0, is_split: false }
+        segment.header.cmsg_len = (mem::offset_of!(SegmentSize<u16>, size) + size_of::<u16>()) as _;
+        Self {
+            destination: sockaddr_in {
+                sin_family: libc::AF_INET as _,
+                sin_port: ports.destination.to_be(),
+                sin_addr: libc::in_addr { s_addr: ip.to_bits().to_be() },
+                sin_zero: [0; 8],
+            },
+            segment,
+            socket: usize::from(ports.source - PORTS.start()),
+            bytes: start..start,
+            capacity: MAX_TRAIN_LEN.min(MAX_SEGMENTS * segment_len),
+            successor: usize::MAX,
+            is_split: false,
+        }
     }
 
-    fn message_parts(&self) -> Range<usize> {
-        if self.is_split { self.parts.start..self.parts.start + 1 } else { self.parts.clone() }
+    fn segment_len(&self) -> usize {
+        self.segment.size.into()
     }
 
-    fn message(&self, parts: &[iovec]) -> mmsghdr {
-        let parts = &parts[self.message_parts()];
+    fn accepts(&self, len: usize) -> bool {
+        len == self.segment_len() && self.bytes.len() + len <= self.capacity
+    }
+
+    fn message_len(&self) -> usize {
+        if self.is_split { self.segment_len() } else { self.bytes.len() }
+    }
+
+    fn messages(&self) -> impl Iterator<Item = Range<usize>> {
+        let len = self.message_len();
+        self.bytes.clone().step_by(len).map(move |start| start..start + len)
+    }
+
+    /// The header of a message of `len` bytes, but for the pointer to its one part.
+    fn header(&self, len: usize) -> mmsghdr {
         let mut message = mmsghdr::zeroed();
         let header = &mut message.msg_hdr;
         header.msg_name = (&raw const self.destination).cast_mut().cast();
         header.msg_namelen = size_of::<sockaddr_in>() as _;
-        header.msg_iov = parts.as_ptr().cast_mut();
-        header.msg_iovlen = parts.len() as _;
-        if parts.len() > 1 {
+        header.msg_iovlen = 1;
+        if len > self.segment_len() {
             header.msg_control = (&raw const self.segment).cast_mut().cast();
             header.msg_controllen = size_of_val(&self.segment) as _;
         }

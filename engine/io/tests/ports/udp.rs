@@ -77,6 +77,33 @@ fn interleaved_replies_leave_as_few_messages_as_fit() {
 }
 
 #[test]
+fn replies_in_no_pattern_each_reach_their_worker_whole_and_in_order() {
+    isolated(|| {
+        let mut port = swml_io::open(&on_loopback(LOCAL)).unwrap();
+        let workers = [4000, 4001, 4002].map(worker);
+        let mut random = fastrand::Rng::with_seed(1);
+        for round in 0..40 {
+            let mut expected = [const { Vec::new() }; 3];
+            let frame = |at| {
+                let worker = if random.u8(..4) == 0 { random.usize(..3) } else { at % 3 };
+                let usual = [5, 41, 1034, 4106][round % 4];
+                let payload = payload(at, if random.u8(..16) == 0 { 266 } else { usual });
+                expected[worker].extend_from_slice(&payload);
+                to_worker(LOCAL, 4000 + worker as u16, &payload)
+            };
+            transmit(&mut port.lanes[0], &(0..400).map(frame).collect::<Vec<_>>());
+            for (worker, expected) in workers.iter().zip(expected) {
+                let mut got = Vec::new();
+                while got.len() < expected.len() {
+                    got.extend(next_message(worker));
+                }
+                assert!(got == expected, "round {round}");
+            }
+        }
+    });
+}
+
+#[test]
 fn a_path_with_a_smaller_mtu_gets_its_datagrams_one_by_one() {
     isolated(|| {
         let mut port = swml_io::open(&on_loopback(LOCAL)).unwrap();
@@ -102,6 +129,38 @@ fn a_worker_that_answers_no_arp_does_not_block_the_others() {
         }
         transmit(&mut port.lanes[0], &[reply(1, 266)]);
         wait_until("the reply arrives", || cable.receive().ends_with(&payload(1, 266)));
+    });
+}
+
+#[test]
+fn a_full_socket_pushes_back_and_loses_nothing() {
+    isolated(|| {
+        let cable = Cable::new(1500, 1);
+        // Replies wait for ARP until they fill the socket.
+        sh("ip neighbour flush dev switch0 nud permanent
+            sysctl -qw net.ipv4.neigh.switch0.unres_qlen_bytes=1000000000 \
+                net.ipv4.neigh.switch0.mcast_solicit=1000");
+        let mut port = swml_io::open(&options(Backend::Udp, 1)).unwrap();
+        let transmitter = &mut port.lanes[0].transmitter;
+        let mut queued = 0;
+        while !transmitter.flush() {
+            for at in queued..queued + 500 {
+                transmitter.reserve(1476).unwrap().copy_from_slice(&reply(at, 1434));
+            }
+            queued += 500;
+            assert!(queued < 100_000, "the socket never filled");
+        }
+        assert!(transmitter.reserve(1476).is_none());
+
+        sh(&format!(
+            "ip neighbour replace {WORKER_IP} lladdr {WORKER_MAC} nud reachable dev switch0"
+        ));
+        wait_until("the replies have left", || !transmitter.flush());
+        let replies =
+            std::iter::repeat_with(|| cable.receive()).filter(|frame| frame.len() == 1476);
+        assert!(
+            replies.zip(0..).take(queued).all(|(frame, at)| frame.ends_with(&payload(at, 1434)))
+        );
     });
 }
 
