@@ -1,9 +1,14 @@
 use std::{
     io,
     net::{Ipv4Addr, SocketAddrV4},
+    thread,
+    time::{Duration, Instant},
 };
 
 use crate::RING_SIZES;
+
+/// How long the kernel may take to free a killed process's ports, queues and locked memory.
+const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Why a port did not open. Each message gives the cause and the fix.
 #[derive(Debug, thiserror::Error)]
@@ -146,5 +151,22 @@ impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
             io::ErrorKind::PermissionDenied => OpenError::Permission { action, capabilities },
             _ => OpenError::System { action, cause },
         })
+    }
+}
+
+/// Repeats `attempt` for a while if it fails for want of something that a daemon that has just
+/// been killed may still hold.
+pub(crate) fn patiently<T, E>(
+    attempt: impl Fn() -> Result<T, E>,
+    is_held: impl Fn(&E) -> bool,
+) -> Result<T, E> {
+    let deadline = Instant::now() + RELEASE_PATIENCE;
+    loop {
+        match attempt() {
+            Err(error) if is_held(&error) && Instant::now() < deadline => {
+                thread::sleep(Duration::from_millis(10));
+            }
+            result => return result,
+        }
     }
 }

@@ -18,7 +18,7 @@ use swml_wire::{Ethernet, Ipv4, MacAddr};
 
 use crate::{
     Device, DeviceStatus, Filter, Lane, OpenError, Port, Receiver, Transmitter,
-    error::During,
+    error::{During, patiently},
     ethtool::interface_request,
     interface::Interface,
     monitor::Monitor,
@@ -74,10 +74,13 @@ fn create(name: &str) -> Result<File, OpenError> {
     let file =
         File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun");
     let file = file.map_err(OpenError::NoTun)?;
-    let mut request = interface_request(name);
-    request.ifr_ifru.ifru_flags = (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_TUN_EXCL) as i16;
-    // SAFETY: this command reads and writes one `ifreq`.
-    match Errno::result(unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, &mut request) }) {
+    let attach = || {
+        let mut request = interface_request(name);
+        request.ifr_ifru.ifru_flags = (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_TUN_EXCL) as i16;
+        // SAFETY: this command reads and writes one `ifreq`.
+        Errno::result(unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, &mut request) })
+    };
+    match patiently(attach, |&error| error == Errno::EBUSY) {
         Err(Errno::EBUSY) => Err(OpenError::HostPortExists(name.into())),
         result => result.map(|_| file).needing("cap_net_admin", "create the host port"),
     }

@@ -30,9 +30,15 @@ impl SharedLink {
 }
 
 fn bind_sinks(ip: Ipv4Addr) -> Result<Vec<Socket>, OpenError> {
-    let sink = |port| {
+    let new_sink = || {
         let socket = Socket::new(Domain::IPV4, Type::DGRAM, None).during("open a UDP socket")?;
-        socket.attach_filter(&program::take_nothing()).during("filter a UDP socket")?;
+        socket
+            .attach_filter(&program::take_nothing())
+            .during("filter a UDP socket")
+            .map(|()| socket)
+    };
+    let sink = |port| {
+        let socket = new_sink()?;
         crate::udp::bind(&socket, SocketAddrV4::new(ip, port)).map(|()| socket)
     };
     let mut sockets = match switchml::PORTS.map(sink).collect() {
@@ -41,6 +47,7 @@ fn bind_sinks(ip: Ipv4Addr) -> Result<Vec<Socket>, OpenError> {
         sockets => sockets?,
     };
     // Soft-RoCE may have this port, and then the kernel sends no ICMP either.
-    sockets.extend(sink(roce::PORT).ok());
+    let roce = SocketAddrV4::new(ip, roce::PORT).into();
+    sockets.extend(Some(new_sink()?).filter(|socket| socket.bind(&roce).is_ok()));
     Ok(sockets)
 }

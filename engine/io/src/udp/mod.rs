@@ -26,7 +26,7 @@ use swml_wire::{Datagram, Ethernet, MacAddr, switchml::PORTS};
 use self::{receive::UdpReceiver, transmit::UdpTransmitter};
 use crate::{
     Device, DeviceStatus, Filter, Lane, OpenError, Port, PortOptions,
-    error::During,
+    error::{During, patiently},
     interface::Interface,
     monitor::Monitor,
     sys::{self, Counter},
@@ -140,7 +140,8 @@ fn new_socket(buffer_len: usize) -> io::Result<Socket> {
 }
 
 pub fn bind(socket: &Socket, address: SocketAddrV4) -> Result<(), OpenError> {
-    socket.bind(&address.into()).map_err(|cause| match cause.kind() {
+    let is_held = |error: &io::Error| error.kind() == io::ErrorKind::AddrInUse;
+    patiently(|| socket.bind(&address.into()), is_held).map_err(|cause| match cause.kind() {
         io::ErrorKind::AddrInUse => OpenError::PortInUse(address),
         io::ErrorKind::AddrNotAvailable => OpenError::AddressNotLocal(*address.ip()),
         _ => OpenError::System { action: "bind a UDP socket", cause },

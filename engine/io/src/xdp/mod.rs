@@ -7,12 +7,7 @@ mod ring;
 mod socket;
 mod transmit;
 
-use std::{
-    io,
-    sync::Arc,
-    thread,
-    time::{Duration, Instant},
-};
+use std::{io, sync::Arc};
 
 use nix::errno::Errno;
 use swml_wire::Ethernet;
@@ -24,13 +19,16 @@ use self::{
     transmit::XdpTransmitter,
 };
 use crate::{
-    Device, DeviceStatus, Filter, Lane, OpenError, Port, PortInfo, PortOptions, error::During,
-    ethtool::Ethtool, interface::Interface, monitor::Monitor, packet::Promiscuity, sys::Counter,
+    Device, DeviceStatus, Filter, Lane, OpenError, Port, PortInfo, PortOptions,
+    error::{During, patiently},
+    ethtool::Ethtool,
+    interface::Interface,
+    monitor::Monitor,
+    packet::Promiscuity,
+    sys::Counter,
 };
 
 const CAPABILITIES: &str = "cap_net_admin,cap_net_raw,cap_bpf,cap_ipc_lock";
-/// The kernel frees a dead process's queues and locked memory in the background.
-const RELEASE_PATIENCE: Duration = Duration::from_secs(3);
 
 pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
     let interface = Interface::find_ethernet(&options.interface)?;
@@ -101,23 +99,6 @@ fn attach(program: &Program, interface: &Interface) -> Result<(Attachment, Hook)
     match patiently(best, is_taken) {
         Err(error) if is_taken(&error) => Err(OpenError::OtherXdpProgram(interface.name.clone())),
         attached => attached.needing(CAPABILITIES, "attach an XDP filter"),
-    }
-}
-
-/// Repeats `attempt` for a while if it fails for want of something that a daemon that has just
-/// been killed may still hold.
-fn patiently<T, E>(
-    attempt: impl Fn() -> Result<T, E>,
-    is_held: impl Fn(&E) -> bool,
-) -> Result<T, E> {
-    let deadline = Instant::now() + RELEASE_PATIENCE;
-    loop {
-        match attempt() {
-            Err(error) if is_held(&error) && Instant::now() < deadline => {
-                thread::sleep(Duration::from_millis(10));
-            }
-            result => return result,
-        }
     }
 }
 
