@@ -11,6 +11,7 @@ mod peer;
 mod process;
 mod skip;
 mod topology;
+pub mod tshark;
 
 use std::{
     path::{Path, PathBuf},
@@ -32,13 +33,23 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Polls until `attempt` gives a value.
 #[track_caller]
-pub fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+pub fn wait_for<T>(what: &str, attempt: impl FnMut() -> Option<T>) -> T {
+    wait_for_within(PATIENCE, what, attempt)
+}
+
+/// As [`wait_for`], for things that may take longer than [`PATIENCE`].
+#[track_caller]
+pub fn wait_for_within<T>(
+    limit: Duration,
+    what: &str,
+    mut attempt: impl FnMut() -> Option<T>,
+) -> T {
     let start = Instant::now();
     loop {
         if let Some(value) = attempt() {
             return value;
         }
-        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(start.elapsed() < limit, "gave up waiting for {what}");
         let pause = start.elapsed() / 4;
         thread::sleep(pause.clamp(Duration::from_millis(5), Duration::from_millis(250)));
     }
