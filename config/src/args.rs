@@ -145,13 +145,13 @@ pub struct ServeArgs {
 impl ServeArgs {
     /// Parses a TOML file. Relative paths in it start at the file's directory.
     pub fn from_toml(source: &Source) -> Result<Self, ConfigError> {
-        let located = |error: toml::de::Error| {
-            source.error(error.span().map(|span| source.line_of(span)), error.message())
-        };
-        let document = DeTable::parse(&source.text).map_err(located)?;
+        let line = |error: &toml::de::Error| error.span().map(|span| source.line_of(span));
+        let document = DeTable::parse(&source.text)
+            .map_err(|error| source.syntax_error(line(&error), error.message()))?;
         let span = document.span();
         let table = Spanned::new(span, with_flag_names(document.into_inner(), source)?);
-        let mut args = Self::deserialize(toml::de::Deserializer::from(table)).map_err(located)?;
+        let mut args = Self::deserialize(toml::de::Deserializer::from(table))
+            .map_err(|error| source.error(line(&error), error.message()))?;
 
         let directory = source.path.parent().unwrap_or(Path::new(""));
         let single = [&mut args.admin_socket, &mut args.events, &mut args.ports];

@@ -56,6 +56,9 @@ impl<'de, T: FromStr<Err: fmt::Display>> Visitor<'de> for Items<T> {
     }
 
     fn visit_str<E: Error>(self, text: &str) -> Result<Vec<T>, E> {
+        if text.trim().is_empty() {
+            return Err(E::custom("the value is empty: fill it in, or remove its key"));
+        }
         text.trim().parse().map(|value| vec![value]).map_err(E::custom)
     }
 

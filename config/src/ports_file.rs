@@ -76,7 +76,7 @@ fn syntax_error(source: &Source, error: &LoadError) -> ConfigError {
             line(keys.key.span()),
             format!("{:?} is set twice: keep one", keys.key.as_str()),
         ),
-        LoadError::ScanError(at, cause) => source.error(Some(at.line()), cause.info()),
+        LoadError::ScanError(at, cause) => source.syntax_error(Some(at.line()), cause.info()),
         LoadError::UnexpectedAnchor(at) | LoadError::UnexpectedTag(at) => {
             source.error(Some(at.line()), "anchors and tags are not read: write the values out")
         }

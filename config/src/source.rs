@@ -38,14 +38,29 @@ impl Source {
             [0xfe, 0xff, pairs @ ..] => utf16(pairs, u16::from_be_bytes),
             [0xef, 0xbb, 0xbf, utf8 @ ..] | utf8 => String::from_utf8_lossy(utf8).into_owned(),
         };
-        Self { path: path.into(), text: text.replace("\r\n", "\n").replace('\r', "\n") }
+        let text = text.replace("\r\n", "\n").replace('\r', "\n");
+        Self { path: path.into(), text: text.split_inclusive('\n').map(plain_spaces).collect() }
     }
 
     pub(crate) fn error(&self, line: Option<usize>, message: impl Into<String>) -> ConfigError {
         ConfigError::at(&self.path, line, message)
     }
 
+    /// A parser's complaint makes sense only beside the line that it is about.
+    pub(crate) fn syntax_error(&self, line: Option<usize>, message: &str) -> ConfigError {
+        match line.and_then(|line| self.text.lines().nth(line.checked_sub(1)?)) {
+            Some(text) => self.error(line, format!("{message}, in {:?}", format!("{text:.100}"))),
+            None => self.error(line, message),
+        }
+    }
+
     pub(crate) fn line_of(&self, span: Range<usize>) -> usize {
         1 + self.text.bytes().take(span.start).filter(|&byte| byte == b'\n').count()
     }
+}
+
+/// Text that is copied from a web page has no-break spaces. Quoted values keep theirs.
+fn plain_spaces(line: &str) -> String {
+    let (bare, quoted) = line.split_at(line.find(['"', '\'']).unwrap_or(line.len()));
+    bare.replace('\u{a0}', " ") + quoted
 }

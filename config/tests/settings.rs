@@ -95,7 +95,7 @@ fn files_load_as_people_save_them() {
     let plain =
         "interface = [\"a\"]\nmac = \"02:00:00:0a:bc:fe\"\nring-size = 64\ncores = \"1-2\"\n";
     let typed = "\u{feff}interface = \"a\"\r\nswitch_mac = \"02-00-00-0A-BC-FE\"\r\n\
-                 ring_size = \"64\"\r\ncores = [1, 2]";
+                 ring_size\u{a0}= \"64\"\r\ncores = [1, 2]";
     let utf16: Vec<u8> = typed.encode_utf16().flat_map(u16::to_le_bytes).collect();
     let expected = toml(plain).unwrap();
     assert_eq!(toml(typed).unwrap(), expected);
@@ -114,6 +114,8 @@ fn an_error_gives_the_file_the_line_and_the_nearest_key() {
     );
     assert!(message("\nstripe = 3").starts_with("a.toml, line 2: \"3\" is not a power of two"));
     assert!(message("allow = [\n\"10.0.0.0/8\",\n\"x\"]").starts_with("a.toml, line 3: \"x\""));
+    assert!(message("```toml").ends_with(", in \"```toml\""));
+    assert!(message("interface = ''").contains("line 1: the value is empty"));
     assert!(message("\n\nip = ").starts_with("a.toml, line 3: "));
     assert!(
         message("ip = '1.1.1.1'\nswitch-ip = '1.1.1.2'").contains("line 2: \"ip\" is set twice")
