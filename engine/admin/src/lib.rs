@@ -1,7 +1,7 @@
 //! What an operator sees of the daemon: the admin socket, diagnosis, events and metrics.
 //!
-//! Everything comes from one [`report::Status`], made from a snapshot of the switch. Nothing here
-//! runs on a poll core, except for putting a tap on one.
+//! Everything comes from one [`report::Status`], made from a snapshot of the switch. A poll core
+//! only copies counters and frames for it.
 
 mod accept;
 mod client;

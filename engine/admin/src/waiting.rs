@@ -111,7 +111,8 @@ impl Evidence<'_> {
                     self.status.address.ip, self.status.address.mac
                 ),
             ),
-            (None, Some(silence)) if silence >= self.stall_after => (
+            // A rank's last frame can come a little after the first that it leaves unanswered.
+            (None, Some(silence)) if silence >= self.stall_after / 2.0 => (
                 Cause::GoneSilent,
                 format!(
                     "gone silent, last heard {silence:.1} s ago. It has crashed, is still \

@@ -1,11 +1,12 @@
 //! `swml capture`: frames that tcpdump cannot see, as a pcap file.
 
-use std::{fs::File, path::PathBuf, time::Duration};
+use std::{fs::File, io::Write, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result};
+use byteorder_slice::BigEndian;
 use pcap_file::{
-    TsResolution,
-    pcap::{PcapHeader, PcapPacket, PcapWriter},
+    Endianness, TsResolution,
+    pcap::{PcapHeader, PcapPacket},
 };
 use serde_json::json;
 
@@ -26,9 +27,15 @@ pub struct Args {
 pub fn run(Args { count, out, daemon }: Args) -> Result<()> {
     let frames = daemon.tap(count)?;
     let unwritable = || format!("cannot write {out:?}");
-    let file = File::create(&out).with_context(unwritable)?;
-    let header = PcapHeader { ts_resolution: TsResolution::NanoSecond, ..PcapHeader::default() };
-    let mut pcap = PcapWriter::with_header(file, header).with_context(unwritable)?;
+    let mut file = File::create(&out).with_context(unwritable)?;
+    let header = PcapHeader {
+        ts_resolution: TsResolution::NanoSecond,
+        endianness: Endianness::Big,
+        ..PcapHeader::default()
+    };
+    let mut record = Vec::new();
+    header.write_to(&mut record)?;
+    file.write_all(&record).with_context(unwritable)?;
     eprintln!("Capturing {count} frames. Ctrl-C stops early and keeps those so far.");
 
     let mut missed = 0;
@@ -37,7 +44,10 @@ pub fn run(Args { count, out, daemon }: Args) -> Result<()> {
         missed += frame.missed;
         let time = Duration::from_nanos(frame.time_ns);
         let packet = PcapPacket::new(time, frame.bytes.len() as u32, &frame.bytes);
-        pcap.write_packet(&packet).with_context(unwritable)?;
+        // One write for each frame, so that Ctrl-C cannot leave half of one.
+        record.clear();
+        packet.write_to::<_, BigEndian>(&mut record, header.ts_resolution, header.snaplen)?;
+        file.write_all(&record).with_context(unwritable)?;
     }
     let gaps = match missed {
         0 => String::new(),

@@ -14,10 +14,7 @@ use crossterm::{
     style::{Print, PrintStyledContent, StyledContent, Stylize},
     terminal::{self, Clear, ClearType, EnterAlternateScreen, LeaveAlternateScreen},
 };
-use swml_admin::{
-    report::Status,
-    text::{self, table_of},
-};
+use swml_admin::{report::Status, text::table_of};
 
 use crate::admin_client::Daemon;
 
@@ -72,7 +69,8 @@ fn lay_out(status: &Status, width: usize) -> Vec<StyledContent<String>> {
         lines.push(status.loss.to_string().yellow());
     }
     for job in status.all_waiting().filter(|job| job.stalled) {
-        lines.extend(wrap(&text::waiting([job]), width).map(Stylize::red));
+        let sentences = job.sentences();
+        lines.extend(sentences.iter().flat_map(|text| wrap(text, width)).map(Stylize::red));
     }
 
     let mut drops: Vec<_> = status.drops.iter().filter(|drops| drops.count > 0).collect();
@@ -90,8 +88,17 @@ fn lay_out(status: &Status, width: usize) -> Vec<StyledContent<String>> {
 }
 
 fn wrap(text: &str, width: usize) -> impl Iterator<Item = String> {
-    let options = textwrap::Options::new(width).subsequent_indent("    ");
+    let options = textwrap::Options::new(width).subsequent_indent("  ");
     textwrap::wrap(text, options).into_iter().map(String::from)
+}
+
+/// Cuts between words, since part of a number would read as a smaller one.
+fn clip(line: &str, columns: usize) -> String {
+    if line.chars().count() <= columns {
+        return line.into();
+    }
+    let visible: String = line.chars().take(columns).collect();
+    format!("{}…", visible.rsplit_once(' ').map_or("", |(words, _)| words))
 }
 
 fn draw(lines: &[StyledContent<String>], columns: usize, rows: u16) -> io::Result<()> {
@@ -100,16 +107,15 @@ fn draw(lines: &[StyledContent<String>], columns: usize, rows: u16) -> io::Resul
     for row in 0..last_row {
         queue!(screen, MoveTo(0, row), Clear(ClearType::CurrentLine))?;
         if let Some(line) = lines.get(usize::from(row)) {
-            let visible: String = line.content().chars().take(columns).collect();
-            queue!(screen, PrintStyledContent(line.style().apply(visible)))?;
+            queue!(screen, PrintStyledContent(line.style().apply(clip(line.content(), columns))))?;
         }
     }
     let keys = match lines.len().saturating_sub(last_row.into()) {
-        0 => "q quits".into(),
+        0 => "q quits".to_owned(),
         hidden => format!("q quits; arrows scroll to {hidden} more lines"),
     };
     queue!(screen, MoveTo(0, last_row), Clear(ClearType::CurrentLine))?;
-    queue!(screen, Print(format!("{keys:.columns$}").dim()))?;
+    queue!(screen, Print(clip(&keys, columns).dim()))?;
     io::stdout().write_all(&screen).and_then(|()| io::stdout().flush())
 }
 

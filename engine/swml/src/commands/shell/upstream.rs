@@ -53,7 +53,7 @@ pub enum Command {
     ShowBitmap(Span),
     /// Show each slot's broadcasts and resends: for 8 slots, the first N, or COUNT from N on
     ShowStatistics(Span),
-    /// End every job, and release waiting barriers and broadcasts
+    /// End every job, and forget its workers and slots
     ResetWorkers,
 }
 
