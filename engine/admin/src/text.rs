@@ -3,7 +3,8 @@
 mod frame;
 mod table;
 mod views;
+mod waiting;
 
 pub use frame::describe_frame;
 pub use table::{Listed, Table, printable, table_of};
-pub use views::{rank_list, waiting};
+pub use waiting::waiting;

@@ -1,6 +1,9 @@
 use std::fmt::{self, Debug, Display};
 
-use super::table::{Listed, printable, si};
+use super::{
+    table::{Listed, si},
+    waiting::rank_list,
+};
 use crate::report::*;
 
 macro_rules! cells {
@@ -17,15 +20,6 @@ fn or_dash(value: Option<impl Display>) -> String {
 
 fn seconds(time: Option<f64>) -> String {
     or_dash(time.map(|seconds| format!("{seconds:.1} s")))
-}
-
-/// Such as `0,2-5`.
-pub fn rank_list(ranks: &[usize]) -> String {
-    let runs = ranks.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    });
-    runs.collect::<Vec<_>>().join(",")
 }
 
 impl Listed for Port {
@@ -204,33 +198,4 @@ impl Display for Loss {
             self.seed
         )
     }
-}
-
-impl Waiting {
-    /// A headline, then a sentence for each cause and each hint.
-    pub fn sentences(&self) -> Vec<String> {
-        let state = if self.stalled { "is stalled" } else { "is waiting" };
-        let place = match self.unfinished_slots {
-            0 => "in set-up".into(),
-            1 => "with 1 unfinished slot".into(),
-            slots => format!("with {slots} unfinished slots"),
-        };
-        let headline =
-            format!("Job {} {state} {place}, for {:.1} s.", self.job, self.waiting_seconds);
-        let alike = self.ranks.chunk_by(|a, b| (a.ip, &a.explanation) == (b.ip, &b.explanation));
-        let causes = alike.map(|ranks| {
-            let MissingRank { ip, waiting_seconds, explanation, .. } = &ranks[0];
-            let numbers = rank_list(&ranks.iter().map(|rank| rank.rank).collect::<Vec<_>>());
-            let noun = if ranks.len() == 1 { "Rank" } else { "Ranks" };
-            let ip = ip.map_or(String::new(), |ip| format!(" ({ip})"));
-            format!("{noun} {numbers}{ip}, awaited for {waiting_seconds:.1} s: {explanation}")
-        });
-        let hints = self.hints.iter().map(|hint| printable(hint));
-        [headline].into_iter().chain(causes).chain(hints).collect()
-    }
-}
-
-pub fn waiting<'a>(jobs: impl IntoIterator<Item = &'a Waiting>) -> String {
-    let paragraphs: Vec<_> = jobs.into_iter().map(|job| job.sentences().join("\n  ")).collect();
-    if paragraphs.is_empty() { "No job is waiting.".into() } else { paragraphs.join("\n") }
 }

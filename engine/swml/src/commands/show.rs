@@ -48,7 +48,7 @@ pub fn show(daemon: &Daemon, topic: Topic) -> Result<()> {
     match topic {
         Topic::Waiting => {
             let status = daemon.status()?;
-            daemon.print(&status.waiting, text::waiting(status.all_waiting()))
+            daemon.print(&status.waiting, text::waiting(&status))
         }
         Topic::Drops => {
             let mut drops = daemon.status()?.drops;
