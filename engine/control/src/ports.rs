@@ -1,6 +1,6 @@
 //! Works out the switch's address and opens its ports.
 
-use std::{io, net::Ipv4Addr};
+use std::{fs, io, net::Ipv4Addr};
 
 use ipnet::Ipv4Net;
 use swml_config::Settings;
@@ -100,6 +100,9 @@ impl Ports {
                 eal_args: settings.eal_args.clone(),
             })?;
             check_mtu(&port)?;
+            if is_bridge && port.info.shares_frames {
+                keep_kernel_from_answering(interface);
+            }
             open.push(port);
         }
         address.mac = mac.unwrap_or(open[0].info.mac);
@@ -138,6 +141,19 @@ pub(crate) fn filter(address: &Address, job_ports: &[u16]) -> Filter {
         Filter::SharedAddress { ip, mac, cm_ports: job_ports.to_vec() }
     } else {
         Filter::OwnAddress { ip, mac }
+    }
+}
+
+/// A kernel that sees a port's frames would answer for the host port's address there too, so that
+/// everything arrives twice. With reverse-path filtering it ignores what belongs to the host port.
+fn keep_kernel_from_answering(interface: &str) {
+    let path = format!("/proc/sys/net/ipv4/conf/{interface}/rp_filter");
+    if fs::read_to_string(&path).is_ok_and(|mode| mode.trim() == "0")
+        && fs::write(&path, "1").is_err()
+    {
+        tracing::warn!(
+            "the kernel answers on {interface} too, which doubles pings: run `echo 1 >{path}`"
+        );
     }
 }
 
