@@ -70,7 +70,12 @@ impl Sealer {
             hasher.combine(&Hasher::new_with_initial_len(0, size.bytes() as u64));
             hasher.finalize()
         };
-        let table = |byte| std::array::from_fn(|value| shifted((value as u32) << (8 * byte)));
+        let table = |byte| {
+            let nibbles =
+                |shift| std::array::from_fn::<_, 16, _>(|value| shifted((value as u32) << shift));
+            let (low, high) = (nibbles(8 * byte), nibbles(8 * byte + 4));
+            std::array::from_fn(|value| low[value % 16] ^ high[value / 16])
+        };
         Self { values_len: size.bytes(), shift: std::array::from_fn(table) }
     }
 
