@@ -54,7 +54,9 @@ impl Peer {
     }
 
     pub fn try_send(&self, frame: &[u8]) -> nix::Result<()> {
-        socket::send(self.socket.as_raw_fd(), frame, MsgFlags::empty()).map(drop)
+        let send = || socket::send(self.socket.as_raw_fd(), frame, MsgFlags::empty()).map(drop);
+        // ENETDOWN is said once more after the interface has come back.
+        send().or_else(|error| if error == nix::Error::ENETDOWN { send() } else { Err(error) })
     }
 
     /// The next frame, with its VLAN tag.

@@ -1,0 +1,7 @@
+//! One suite for every back end, from `docs/protocol.md`.
+
+mod junk;
+mod other;
+mod replay;
+mod roce;
+mod udp;

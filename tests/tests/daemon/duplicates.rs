@@ -1,0 +1,127 @@
+//! `--reorder-safe` and `--resend-holdoff`.
+
+use swml_proto::UdpSessionRequest;
+use swml_tests::{frames::Datagram, require_root, wait_for};
+
+use crate::{
+    rig::{Backend, QUIET, Rig},
+    traffic::{Message, RoceJob, Round, Shape, UdpJob},
+};
+
+/// One packet for each call, so only the job number tells rounds apart. It wraps at 256.
+fn call(number: u32) -> Round {
+    Round { job_number: number as u8, tsi: 0, ..Round::nth(0, number) }
+}
+
+/// Packets of 2 to 99 calls ago arrive again in the middle of each call.
+fn assert_late_duplicates_are_harmless(rig: &Rig, job: &UdpJob) {
+    for number in 0..300_u32 {
+        job.complete_despite(rig, call(number), || {
+            for old in [2, 3, 98, 99].into_iter().filter_map(|age| number.checked_sub(age)) {
+                rig.send(&job.request(0, call(old)));
+                rig.send(&job.request(1, call(old)));
+            }
+        });
+    }
+    rig.expect_silence();
+}
+
+#[test]
+fn by_default_a_late_duplicate_is_new_data_as_on_the_tofino() {
+    let rig = Rig::new(Backend::Loopback, "");
+    let job = UdpJob::start(&rig, 2, 256);
+    (0..2).for_each(|number| job.complete(&rig, call(number)));
+    rig.send_all(&[job.request(0, call(0)), job.request(1, call(2))]);
+    let reply = rig.receive_within(swml_tests::PATIENCE).unwrap();
+    assert_ne!(reply.payload, Datagram::parse(&job.reply(0, call(2))).unwrap().payload);
+}
+
+#[test]
+fn the_flag_drops_late_duplicates() {
+    let rig = Rig::new(Backend::Loopback, "--reorder-safe");
+    assert_late_duplicates_are_harmless(&rig, &UdpJob::start(&rig, 2, 256));
+}
+
+#[test]
+fn a_registration_can_ask_for_the_same() {
+    let rig = Rig::new(Backend::Loopback, "");
+    for rank in 0..2 {
+        let stock = rig.worker(rank).udp_session(rank, 2, 256);
+        let request = UdpSessionRequest { reorder_safe: true, ..stock };
+        rig.daemon.controller().udp_session(request).unwrap();
+    }
+    assert_late_duplicates_are_harmless(&rig, &UdpJob::new(rig.switch, rig.workers(0..2), 256));
+}
+
+#[test]
+fn a_slot_may_rightly_see_the_same_job_number_and_tsi_again() {
+    let rig = Rig::new(Backend::Loopback, "--reorder-safe");
+    let job = UdpJob::start(&rig, 2, 256);
+    // The stock worker's slots for one-packet calls and a window of 128.
+    for number in 0..600_u32 {
+        let round =
+            Round { slot: number as u16 % 128, set: (number / 128 % 2) as u8, ..call(number) };
+        job.complete(&rig, round);
+    }
+}
+
+#[test]
+fn roce_packets_behind_the_newest_psn_are_dropped() {
+    require_root!();
+    let rig = Rig::new(Backend::AfXdp, "--reorder-safe");
+    let mut job = RoceJob::start(&rig, 2, Shape { first_psn: 0xff_fff0, ..Shape::default() });
+    let mut sent = Vec::new();
+    for turn in 0..8 {
+        let message = Message { queue: 0, turn };
+        let requests = job.requests(message);
+        for request in &requests {
+            rig.send_all(&sent);
+            rig.send(request);
+        }
+        rig.expect(&job.replies(message));
+        sent.extend(requests.into_iter().step_by(2));
+    }
+    rig.expect_silence();
+}
+
+#[test]
+fn a_result_is_not_resent_within_the_holdoff() {
+    let round = Round::default();
+    let rig = Rig::new(Backend::Loopback, "--resend-holdoff 60000");
+    let job = UdpJob::start(&rig, 2, 256);
+    job.complete(&rig, round);
+    rig.send_all(&job.requests(round));
+    job.complete(&rig, Round::nth(1, 0));
+    rig.expect_silence();
+}
+
+#[test]
+fn a_result_is_resent_after_the_holdoff() {
+    let round = Round::default();
+    let rig = Rig::new(Backend::Loopback, "--resend-holdoff 500");
+    let job = UdpJob::start(&rig, 2, 256);
+    let start = std::time::Instant::now();
+    job.complete(&rig, round);
+    // Requests that are held off must not start the time again.
+    let reply = wait_for("the result to be resent", || {
+        rig.send(&job.request(1, round));
+        rig.receive_within(QUIET / 3)
+    });
+    assert!(start.elapsed().as_millis() >= 490);
+    assert_eq!(Some(reply), Datagram::parse(&job.reply(1, round)));
+}
+
+#[test]
+fn a_stock_worker_that_retransmits_gets_one_warning() {
+    let rig = Rig::new(Backend::Loopback, "");
+    let job = UdpJob::start(&rig, 2, 256);
+    let round = Round::default();
+    job.complete(&rig, round);
+    assert!(!rig.daemon.log().contains("--resend-holdoff"));
+    for rank in [0, 1, 0] {
+        rig.exchange(&[job.request(rank, round)], &[job.reply(rank, round)]);
+        rig.daemon.wait_for_log("--resend-holdoff");
+        std::thread::sleep(QUIET * 4);
+    }
+    assert_eq!(rig.daemon.log().matches("--resend-holdoff").count(), 1);
+}
