@@ -37,6 +37,12 @@ impl Observer {
         Self { observations: Vec::with_capacity(capacity), lost: 0, stride_mask: stride - 1 }
     }
 
+    /// Empties it for another turn, and keeps its memory.
+    pub fn reset(&mut self, stride: u16) {
+        self.observations.clear();
+        (self.lost, self.stride_mask) = (0, stride - 1);
+    }
+
     #[inline(always)]
     pub(crate) fn record(&mut self, slot_or_queue: u16, observe: impl FnOnce() -> Observation) {
         if slot_or_queue & self.stride_mask != 0 {

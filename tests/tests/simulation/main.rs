@@ -4,6 +4,7 @@
 
 mod call;
 mod network;
+mod profiled;
 mod rank;
 mod scenario;
 mod world;

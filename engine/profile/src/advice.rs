@@ -1,0 +1,265 @@
+//! From figures to findings: what is wrong, how we know, and what to do.
+
+use crate::analysis::JobSums;
+use crate::analysis::lateness::{Habit, stands_out};
+use crate::sample::seconds;
+use crate::summary::{Cause, Finding, Job, Load, SlowRank, Transport};
+use crate::units::{count, percent, rate, ratio, size, time};
+
+/// A rank that costs less than this share of the time in calls is not worth a look.
+const MATTERS: f64 = 0.03;
+/// How many times the usual count of losses singles a path out.
+const LOSSY: f64 = 5.0;
+const SATURATED: f64 = 0.9;
+/// A quarter of the stock worker's default.
+const MODEST_WINDOW: u64 = 64;
+/// The largest payload of the stock worker.
+const FULL_PAYLOAD: u64 = 1024;
+
+/// What the jobs share. A capture tells nothing of it.
+#[derive(Clone, Copy, Debug)]
+pub struct Switch<'a> {
+    pub ports: &'a [Load],
+    pub cores: &'a [Load],
+}
+
+/// Fills in the job's findings and slow ranks, the costliest first.
+pub fn advise(job: &mut Job, sums: &JobSums, switch: Switch<'_>) {
+    let mut ranks: Vec<_> = job.ranks.iter().collect();
+    ranks.sort_by(|a, b| b.others_waited_s.total_cmp(&a.others_waited_s));
+
+    let (mut findings, mut slow_ranks) = (Vec::new(), Vec::new());
+    for rank in ranks {
+        let matters = rank.others_waited_s > MATTERS * job.busy_s;
+        let mut causes = if matters { lateness(job, sums, rank.rank) } else { Vec::new() };
+        causes.extend(lossy_path(job, sums, rank.rank, !causes.is_empty()));
+        if let Some(finding) = causes.first().filter(|_| matters) {
+            slow_ranks.push(SlowRank {
+                rank: rank.rank,
+                cause: finding.cause,
+                arrived_last: rank.arrived_last,
+                arrived_last_share: rank.arrived_last_share,
+                others_waited_s: rank.others_waited_s,
+            });
+        }
+        findings.extend(causes);
+        findings.extend((rank.counts.packets == 0).then(|| silent(rank.rank)));
+    }
+
+    if findings.iter().all(|finding| finding.cause != Cause::Loss) {
+        findings.extend(loss_everywhere(job));
+    }
+    findings.extend(switch.ports.iter().filter_map(saturated_port));
+    findings.extend(switch.cores.iter().filter_map(saturated_core));
+    // Any of the above stretches the round trip, and a larger window is no cure for them.
+    if findings.is_empty() {
+        findings.extend(small_window(job, sums, switch));
+    }
+    findings.extend(small_packets(job, sums));
+    (job.findings, job.slow_ranks) = (findings, slow_ranks);
+}
+
+fn lateness(job: &Job, sums: &JobSums, rank: usize) -> Vec<Finding> {
+    let start = sums.starts.habit(rank);
+    // Calls of one window have no later rounds. There a slow link starts on time and falls behind.
+    let throughout = (sums.later_rounds.habit(rank))
+        .or_else(|| sums.first_windows.habit(rank).filter(|_| start.is_none()));
+    // A slow link delays the first packet as it does the others.
+    let start =
+        start.filter(|start| throughout.is_none_or(|later| start.lag_s > 3.0 * later.lag_s));
+
+    let has_later_rounds = sums.later_rounds.trials() >= 1.0;
+    let start = start.map(|habit| late_start(job, rank, habit, has_later_rounds));
+    start.into_iter().chain(throughout.map(|habit| slow_link(job, rank, habit))).collect()
+}
+
+fn cost(job: &Job, rank: usize) -> String {
+    let waited_s = job.ranks[rank].others_waited_s;
+    let share = percent(ratio(waited_s, job.busy_s));
+    format!("The others waited {} for it, {share} of the time in calls.", time(waited_s))
+}
+
+fn late_start(job: &Job, rank: usize, habit: Habit, has_later_rounds: bool) -> Finding {
+    let caveat = match has_later_rounds {
+        true => "",
+        false => " These calls fit in one window, so a long path would look the same.",
+    };
+    Finding {
+        cause: Cause::LateStart,
+        rank: Some(rank),
+        headline: format!("Rank {rank} starts late, which points to slow compute."),
+        evidence: format!(
+            "In {} of {} calls its first packet came late, by {} on average. {}",
+            count(habit.late as u64),
+            count(habit.trials as u64),
+            time(habit.lag_s),
+            cost(job, rank)
+        ),
+        advice: format!(
+            "Look at what it does between calls: its share of the work, its input, and what else \
+             runs on its host.{caveat}"
+        ),
+    }
+}
+
+fn slow_link(job: &Job, rank: usize, habit: Habit) -> Finding {
+    Finding {
+        cause: Cause::SlowLink,
+        rank: Some(rank),
+        headline: format!("Rank {rank} is slow throughout its calls, which points to a slow link."),
+        evidence: format!(
+            "After a call had begun, it was late in {} of the round trips, by {} on average. {}",
+            percent(habit.late / habit.trials),
+            time(habit.lag_s),
+            cost(job, rank)
+        ),
+        advice: "Check its link's speed, other traffic on its path, and whether its sending \
+                 threads have cores to themselves."
+            .into(),
+    }
+}
+
+fn lossy_path(job: &Job, sums: &JobSums, rank: usize, is_late: bool) -> Option<Finding> {
+    let own = &job.ranks[rank];
+    let losses: Vec<_> = job.ranks.iter().map(|rank| rank.losses as f64).collect();
+    let gaps: Vec<_> = job.ranks.iter().map(|r| r.counts.sequence_violations as f64).collect();
+    // A rank that is late anyway needs only to reorder its packets to seem lossy.
+    let is_confirmed =
+        own.counts.retransmissions >= own.losses / 4 && own.losses <= sums.results / 4;
+    let has_losses = stands_out(&losses, rank, LOSSY) && (!is_late || is_confirmed);
+    if !has_losses && !stands_out(&gaps, rank, 4.0 * LOSSY) {
+        return None;
+    }
+
+    let elsewhere = |events: &[f64]| count((events.iter().sum::<f64>() - events[rank]) as u64);
+    let mut evidence = format!(
+        "{} times a packet of its own came a timeout late and out of turn, against {} for all \
+         other ranks together. ",
+        count(own.losses),
+        elsewhere(&losses)
+    );
+    if job.transport == Transport::Roce {
+        let (own, others) = (count(gaps[rank] as u64), elsewhere(&gaps));
+        evidence += &format!("It had {own} sequence violations, against {others}. ");
+    }
+    Some(Finding {
+        cause: Cause::Loss,
+        rank: Some(rank),
+        headline: format!("Packets are lost on the path of rank {rank}."),
+        evidence: evidence + &cost(job, rank),
+        advice: "Check its cable, its NIC's drop counters and its receive ring. The other ranks \
+                 retransmit only because they wait for it."
+            .into(),
+    })
+}
+
+fn loss_everywhere(job: &Job) -> Option<Finding> {
+    let losses: u64 = job.ranks.iter().map(|rank| rank.losses).sum();
+    let repeats: u64 = job.ranks.iter().map(|rank| rank.counts.retransmissions).sum();
+    let affected = job.ranks.iter().filter(|rank| rank.losses > 0).count();
+    (losses as f64 >= 2.0 * LOSSY && repeats >= losses / 2 && affected > 1).then(|| Finding {
+        cause: Cause::Loss,
+        rank: None,
+        headline: "Packets are lost, and no one path stands out.".into(),
+        evidence: format!(
+            "{} times a packet came a timeout late and out of turn, spread over {affected} of {} \
+             ranks. There were {} retransmissions.",
+            count(losses),
+            job.workers,
+            count(repeats)
+        ),
+        advice: "Look at what the ranks share: `swml show drops`, the switch's port, and whether \
+                 all windows together fit its receive ring."
+            .into(),
+    })
+}
+
+fn silent(rank: usize) -> Finding {
+    Finding {
+        cause: Cause::Silent,
+        rank: Some(rank),
+        headline: format!("Rank {rank} sent nothing."),
+        evidence: "Other ranks sent packets, and no slot completes without it.".into(),
+        advice: "`swml show waiting` says what is known of it. A capture must hold every rank."
+            .into(),
+    }
+}
+
+fn saturated_port(port: &Load) -> Option<Finding> {
+    (port.busy_share >= SATURATED).then(|| Finding {
+        cause: Cause::SaturatedPort,
+        rank: None,
+        headline: format!("Port {} is saturated.", port.name),
+        evidence: format!("Under traffic it ran at {} of its speed.", percent(port.busy_share)),
+        advice: "Workers on one port share its speed. Give the switch more ports, or faster ones."
+            .into(),
+    })
+}
+
+fn saturated_core(core: &Load) -> Option<Finding> {
+    (core.busy_share >= SATURATED).then(|| Finding {
+        cause: Cause::SaturatedCore,
+        rank: None,
+        headline: format!("Poll core {} is saturated.", core.name),
+        evidence: format!("Under traffic it was busy {} of the time.", percent(core.busy_share)),
+        advice: "Give the switch more cores with --cores, keep other work off them, or use larger \
+                 packets."
+            .into(),
+    })
+}
+
+fn small_window(job: &Job, sums: &JobSums, switch: Switch<'_>) -> Option<Finding> {
+    // A window holds back only calls that are several times as long.
+    if sums.later_rounds.trials() < 3.0 * job.call_count as f64 {
+        return None;
+    }
+    let round_trip = |quantile| sums.round_trip.quantile(quantile).map(seconds);
+    let (short, usual, long) = (round_trip(0.1)?, round_trip(0.5)?, round_trip(0.9)?);
+    let busiest = |loads: &[Load]| loads.iter().map(|load| load.busy_share).reduce(f64::max);
+    let sending = sums.window_burst.quantile(0.5).map(|burst| ratio(seconds(burst), usual));
+    let on_the_wire = sending.into_iter().chain(busiest(switch.ports)).reduce(f64::max);
+    let used = on_the_wire.or(busiest(switch.cores))?;
+
+    // Hosts that are short of CPU also leave the wire idle. Unlike a long path, they do so
+    // unevenly, so a window of a usual size is blamed only for a steady round trip.
+    let switch_busy = busiest(switch.cores).unwrap_or(used * job.workers as f64);
+    let is_long_path = used < 0.1 && switch_busy < 0.25 && long < 1.25 * short;
+    let is_small = if job.window < MODEST_WINDOW { used < 0.5 } else { is_long_path };
+    is_small.then(|| Finding {
+        cause: Cause::SmallWindow,
+        rank: None,
+        headline: "The window is too small for the round trip.".into(),
+        evidence: format!(
+            "With a window of {} packets and a round trip of {}, a rank cannot exceed {}. It \
+             sends for {} of each round trip, and waits for the rest.",
+            count(job.window),
+            time(usual),
+            rate(ratio(sums.window_bytes as f64 * 8.0, usual)),
+            percent(used)
+        ),
+        advice: format!(
+            "Try a window of {}: max_outstanding_packets in switchml.cfg, or --window.",
+            count((job.window * 4).max(MODEST_WINDOW))
+        ),
+    })
+}
+
+fn small_packets(job: &Job, sums: &JobSums) -> Option<Finding> {
+    let (payload, largest) = (job.payload_bytes(), u64::from(sums.info.largest_payload));
+    let calls_fill_larger = sums.call_bytes >= largest * job.call_count.max(1);
+    (payload < largest.min(FULL_PAYLOAD) && calls_fill_larger).then(|| Finding {
+        cause: Cause::SmallPackets,
+        rank: None,
+        headline: "The packets are small, and larger ones would fit.".into(),
+        evidence: format!(
+            "They carry {} of values, where the switch can take {}. That is {} times as many \
+             packets for the same data.",
+            size(payload as f64),
+            size(largest as f64),
+            largest / payload.max(1)
+        ),
+        advice: "Raise the payload: packet_numel in switchml.cfg counts values of 4 bytes. A \
+                 Tofino needs its folded pipe for 1024 B."
+            .into(),
+    })
+}

@@ -1,0 +1,259 @@
+//! The running sums of one job.
+
+use rustc_hash::FxHashSet;
+
+use super::bounded::{Distribution, RUN, Series, Sizes, Thinned};
+use super::calls::{Calls, OpenCall};
+use super::lateness::{Pack, Tally, lower_median};
+use super::losses::Losses;
+use super::rounds::{Round, Rounds};
+use super::timeline::{CallSpan, RoundSpan};
+use crate::sample::{Counts, JobInfo, Nanos, Outcome, Sample, seconds};
+use crate::units::ratio;
+
+const CALLS_KEPT: usize = 64 * RUN;
+const ROUNDS_KEPT: usize = 16 * RUN;
+
+#[derive(Clone, Debug, Default)]
+pub struct RankSums {
+    /// In the followed slots.
+    pub seen: Counts,
+    /// In all slots, if the source has counters.
+    pub counted: Counts,
+    pub bits: Series,
+    pub packet_sizes: Sizes,
+    pub message_sizes: Sizes,
+    pub arrived_last: u64,
+    pub transfer_s: f64,
+    pub waiting_s: f64,
+    pub holding_s: f64,
+    /// Slot time that it waited for each other rank.
+    pub waited_for: Vec<f64>,
+}
+
+/// What is known of a job, apart from the rounds and calls that are under way.
+#[derive(Debug)]
+pub struct JobSums {
+    pub info: JobInfo,
+    /// The times of the first packet and of the latest.
+    pub span: Option<(Nanos, Nanos)>,
+    pub ranks: Vec<RankSums>,
+    /// Rounds, scaled up to all slots.
+    pub results: u64,
+    pub slots_in_use: u64,
+    pub slots_waiting: Series,
+    pub slot_latency: Distribution,
+    pub rounds: Thinned<RoundSpan>,
+
+    pub call_count: u64,
+    pub call_bytes: u64,
+    pub busy: Nanos,
+    pub call_duration: Distribution,
+    pub calls: Thinned<CallSpan>,
+    pub window_bytes: u64,
+    /// How long the median rank took to send a call's first window.
+    pub window_burst: Distribution,
+    /// From one result of a slot to its next.
+    pub round_trip: Distribution,
+
+    /// Who was late with the first packet of a call, with the end of its first window, and after.
+    pub starts: Tally,
+    pub first_windows: Tally,
+    pub later_rounds: Tally,
+    pub losses: Losses,
+}
+
+#[derive(Debug)]
+pub struct JobAnalysis {
+    pub sums: JobSums,
+    rounds: Rounds,
+    calls: Calls,
+    slots: FxHashSet<u16>,
+    /// Packets that wait for the end of their RoCE message to say which call they belong to.
+    unplaced_bytes: u64,
+    unplaced_starts: Vec<Nanos>,
+}
+
+impl JobAnalysis {
+    pub fn new(info: JobInfo) -> Self {
+        let workers = info.addresses.len();
+        let rank = RankSums { waited_for: vec![0.0; workers], ..RankSums::default() };
+        let sums = JobSums {
+            info,
+            span: None,
+            ranks: vec![rank; workers],
+            results: 0,
+            slots_in_use: 0,
+            slots_waiting: Series::default(),
+            slot_latency: Distribution::default(),
+            rounds: Thinned::default(),
+            call_count: 0,
+            call_bytes: 0,
+            busy: 0,
+            call_duration: Distribution::default(),
+            calls: Thinned::default(),
+            window_bytes: 0,
+            window_burst: Distribution::default(),
+            round_trip: Distribution::default(),
+            starts: Tally::new(workers),
+            first_windows: Tally::new(workers),
+            later_rounds: Tally::new(workers),
+            losses: Losses::new(workers),
+        };
+        Self {
+            sums,
+            rounds: Rounds::default(),
+            calls: Calls::default(),
+            slots: FxHashSet::default(),
+            unplaced_bytes: 0,
+            unplaced_starts: vec![Nanos::MAX; workers],
+        }
+    }
+
+    /// `sample` stands for `weight` packets.
+    pub fn add(&mut self, mut sample: Sample, weight: u64) {
+        let sums = &mut self.sums;
+        if sample.rank >= sums.ranks.len() {
+            return;
+        }
+        // Cores hand in their samples at slightly different moments, and a capture's clock can step.
+        let (origin, latest) = sums.span.get_or_insert((sample.time, sample.time));
+        sample.time = sample.time.max(*latest);
+        *latest = sample.time;
+        let origin = *origin;
+        sums.ranks[sample.rank].add_packet(&sample, origin, weight);
+        if sample.outcome == Outcome::OutOfSequence {
+            return;
+        }
+        if self.slots.insert(sample.slot) {
+            sums.slots_in_use += weight;
+        }
+
+        let Some(round) = self.rounds.add(&sample, sums.ranks.len()) else { return };
+        sums.add_round(&round, origin, weight);
+        self.unplaced_bytes += u64::from(sample.bytes) * weight;
+        for (start, &arrival) in self.unplaced_starts.iter_mut().zip(round.arrivals) {
+            *start = arrival.min(*start);
+        }
+        if !sample.ends_message {
+            return;
+        }
+
+        let place = self.calls.place(&round, sums.info.transport);
+        let (call, bytes) = (place.call, std::mem::take(&mut self.unplaced_bytes));
+        call.bytes += bytes;
+        call.end = sample.time;
+        for (rank, start) in call.ranks.iter_mut().zip(&mut self.unplaced_starts) {
+            rank.start = rank.start.min(std::mem::replace(start, Nanos::MAX));
+            call.start = call.start.min(rank.start);
+        }
+
+        let ready = place.released.unwrap_or(call.start);
+        let pack = Pack::of(round.arrivals, Some(ready), 0);
+        let is_lost = sums.losses.add(&round, pack, place.turn, call.lanes);
+        call.cycles += sample.time - ready;
+        for (rank, &arrival) in call.ranks.iter_mut().zip(round.arrivals) {
+            rank.waiting += sample.time - arrival;
+            rank.holding += pack.lag(arrival);
+            if place.released.is_none() && !is_lost {
+                rank.window_sent = rank.window_sent.max(arrival);
+            }
+        }
+        if place.released.is_none() {
+            call.window_bytes += bytes;
+        } else if !is_lost {
+            sums.round_trip.record(sample.time - ready);
+            let in_step = if round.is_alone { weight.min(call.lanes) } else { call.lanes };
+            sums.later_rounds.add(round.arrivals, pack, 1.0 / in_step as f64);
+        }
+        if let Some(closed) = place.closed {
+            sums.add_call(&closed);
+        }
+    }
+
+    /// Ends what is under way, because packets were missed or no more will come.
+    pub fn interrupt(&mut self) {
+        self.rounds = Rounds::default();
+        self.unplaced_bytes = 0;
+        self.unplaced_starts.fill(Nanos::MAX);
+        for call in std::mem::take(&mut self.calls).into_open() {
+            self.sums.add_call(&call);
+        }
+    }
+}
+
+impl RankSums {
+    fn add_packet(&mut self, sample: &Sample, origin: Nanos, weight: u64) {
+        self.seen.packets += 1;
+        self.seen.bytes += u64::from(sample.bytes);
+        match sample.outcome {
+            Outcome::Added | Outcome::Completed => {}
+            Outcome::Repeated | Outcome::Resent => self.seen.retransmissions += 1,
+            Outcome::OutOfSequence => self.seen.sequence_violations += 1,
+        }
+        self.bits.add(sample.time - origin, (u64::from(sample.bytes) * 8 * weight) as f64);
+        self.packet_sizes.add(sample.bytes, weight);
+        if let Some(length) = sample.opens_message {
+            self.message_sizes.add(length, weight);
+        }
+    }
+}
+
+impl JobSums {
+    fn add_round(&mut self, round: &Round<'_>, origin: Nanos, weight: u64) {
+        let (first, last) = (round.first_arrival, round.last.time);
+        self.results += weight;
+        self.slot_latency.record(last - first);
+        self.slots_waiting.add_span(first - origin, last - origin, weight as f64);
+        let span = || RoundSpan { slot: round.last.slot, arrivals: round.arrivals.to_vec() };
+        self.rounds.offer(ROUNDS_KEPT, span);
+
+        // Ranks of one burst have the same time. Which of them was read last means nothing.
+        let last_ranks = || (0..round.arrivals.len()).filter(|&rank| round.arrivals[rank] == last);
+        let tied = last_ranks().count();
+        if tied == 1 && first < last {
+            self.ranks[round.last.rank].arrived_last += weight;
+        }
+        for (rank, &arrival) in self.ranks.iter_mut().zip(round.arrivals) {
+            if arrival < last {
+                let part = ((last - arrival) * weight) as f64 / tied as f64;
+                last_ranks().for_each(|other| rank.waited_for[other] += part);
+            }
+        }
+    }
+
+    fn add_call(&mut self, call: &OpenCall) {
+        let duration = call.end - call.start;
+        // Slots wait side by side, so their time is scaled down to that of the clock on the wall.
+        let to_wall = |time: Nanos| seconds(duration) * ratio(time as f64, call.cycles as f64);
+        for (sums, rank) in self.ranks.iter_mut().zip(&call.ranks) {
+            let present = seconds(call.end - rank.start);
+            let waiting = to_wall(rank.waiting).min(present);
+            sums.waiting_s += waiting;
+            sums.transfer_s += present - waiting;
+            sums.holding_s += to_wall(rank.holding);
+        }
+
+        let starts: Vec<_> = call.ranks.iter().map(|rank| rank.start).collect();
+        if call.is_whole {
+            let sent: Vec<_> = call.ranks.iter().map(|r| r.window_sent.max(r.start)).collect();
+            let burst = lower_median(sent.iter().zip(&starts).map(|(sent, start)| sent - start));
+            self.starts.add(&starts, Pack::of(&starts, call.ready, burst), 1.0);
+            self.first_windows.add(&sent, Pack::of(&sent, call.ready, burst), 1.0);
+            self.window_burst.record(burst);
+        }
+
+        let number = self.call_count;
+        self.calls.offer(CALLS_KEPT, || CallSpan {
+            number,
+            starts,
+            end: call.end,
+            bytes: call.bytes,
+        });
+        self.call_count += 1;
+        self.call_bytes += call.bytes;
+        self.busy += duration;
+        self.call_duration.record(duration);
+        self.window_bytes = self.window_bytes.max(call.window_bytes);
+    }
+}

@@ -1,0 +1,147 @@
+//! Reads samples once, in order of time, and keeps a bounded amount about them.
+//!
+//! Packets are gathered into [`rounds`] and rounds into [`calls`]. [`lateness`] and [`losses`] judge
+//! each as it ends, and [`job`] holds the sums.
+
+mod bounded;
+mod calls;
+mod figures;
+mod job;
+pub mod lateness;
+mod losses;
+mod rounds;
+mod timeline;
+
+use std::collections::BTreeMap;
+
+pub use bounded::{Distribution, RUN};
+use job::JobAnalysis;
+pub use job::JobSums;
+pub use timeline::{CallSpan, RoundSpan, Timeline};
+
+use crate::Profile;
+use crate::advice::Switch;
+use crate::sample::{Counts, JobInfo, Nanos, Sample, seconds};
+use crate::summary::{FORMAT_VERSION, Load, Sampling, Summary};
+use crate::units::count;
+
+/// Runs of jobs that one profile holds.
+const MAX_JOBS: usize = 32;
+
+#[derive(Debug, Default)]
+pub struct Analysis {
+    jobs: BTreeMap<u64, JobAnalysis>,
+    has_too_many_jobs: bool,
+    widest_stride: u32,
+    analysed: u64,
+    missed: u64,
+    notes: Vec<String>,
+}
+
+impl Analysis {
+    /// Makes a job known. Samples of other jobs are passed over.
+    pub fn introduce(&mut self, id: u64, info: JobInfo) {
+        if let Some(known) = self.jobs.get_mut(&id) {
+            // Ranks register one by one.
+            known.sums.info.addresses = info.addresses;
+        } else if self.jobs.len() < MAX_JOBS {
+            self.jobs.insert(id, JobAnalysis::new(info));
+        } else {
+            self.has_too_many_jobs = true;
+        }
+    }
+
+    /// Takes a packet of a slot that was chosen as one in `stride`.
+    pub fn add(&mut self, job: u64, sample: Sample, stride: u32) {
+        if let Some(job) = self.jobs.get_mut(&job) {
+            job.add(sample, stride.into());
+            self.analysed += 1;
+            self.widest_stride = self.widest_stride.max(stride);
+        }
+    }
+
+    /// Takes what a rank has sent to all slots since the recording began.
+    pub fn set_counts(&mut self, job: u64, rank: usize, counts: Counts) {
+        if let Some(rank) = self.jobs.get_mut(&job).and_then(|job| job.sums.ranks.get_mut(rank)) {
+            rank.counted = counts;
+        }
+    }
+
+    /// Says that samples are missing between the last and the next.
+    pub fn miss(&mut self, packets: u64) {
+        self.missed += packets;
+        self.jobs.values_mut().for_each(JobAnalysis::interrupt);
+    }
+
+    pub fn note(&mut self, note: String) {
+        self.notes.push(note);
+    }
+
+    pub fn analysed(&self) -> u64 {
+        self.analysed
+    }
+
+    pub fn finish(
+        mut self,
+        source: String,
+        duration: Nanos,
+        ports: Vec<Load>,
+        cores: Vec<Load>,
+    ) -> Profile {
+        let switch = Switch { ports: &ports, cores: &cores };
+        let (jobs, timelines): (Vec<_>, Vec<_>) = std::mem::take(&mut self.jobs)
+            .into_values()
+            .filter_map(|mut job| {
+                job.interrupt();
+                figures::summarise(job.sums, switch)
+            })
+            .unzip();
+
+        let has_all_calls = jobs.iter().all(|job| job.calls.len() as u64 == job.call_count);
+        let sampling = Sampling {
+            sampled: self.widest_stride > 1 || self.missed > 0 || !has_all_calls,
+            slot_stride: self.widest_stride.max(1),
+            packets_analysed: self.analysed,
+            packets_missed: self.missed,
+        };
+        self.note_omissions(has_all_calls);
+        let summary = Summary {
+            format_version: FORMAT_VERSION,
+            source,
+            duration_s: seconds(duration),
+            sampling,
+            notes: self.notes,
+            jobs,
+            ports,
+            cores,
+        };
+        Profile { summary, timelines }
+    }
+
+    fn note_omissions(&mut self, has_all_calls: bool) {
+        if self.widest_stride > 1 {
+            self.note(format!(
+                "Sampled: down to one slot in {} was followed. Each rank's packets, bytes, \
+                 retransmissions and sequence violations are exact; other figures are estimates, \
+                 and a short call can be missed.",
+                self.widest_stride
+            ));
+        }
+        if self.missed > 0 {
+            self.note(format!(
+                "Sampled: {} packets came faster than they could be recorded. A call that spans \
+                 such a gap appears as two.",
+                count(self.missed)
+            ));
+        }
+        if !has_all_calls {
+            self.note(format!(
+                "Sampled: lists and timelines hold evenly spaced runs of {RUN} calls. Totals and \
+                 findings cover the calls between them too."
+            ));
+        }
+        if self.has_too_many_jobs {
+            self.note(format!("Only the first {MAX_JOBS} runs of jobs are shown."));
+        }
+    }
+}

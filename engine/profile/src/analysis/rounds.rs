@@ -1,0 +1,78 @@
+//! Gathers packets into rounds: every rank's contribution to one result.
+
+use rustc_hash::FxHashMap;
+
+use crate::sample::{Nanos, Outcome, Sample};
+
+/// A set of ranks.
+pub type RankMask = u128;
+
+#[derive(Debug)]
+pub struct Round<'a> {
+    /// The packet that completed it.
+    pub last: &'a Sample,
+    /// By rank.
+    pub arrivals: &'a [Nanos],
+    pub first_arrival: Nanos,
+    /// Ranks that asked again for the slot's previous result.
+    pub asked_again: RankMask,
+    /// No other slot had a packet while this one filled.
+    pub is_alone: bool,
+}
+
+#[derive(Debug, Default)]
+struct Set {
+    seen: RankMask,
+    arrivals: Vec<Nanos>,
+    /// The job's count of contributions when the first of these came.
+    opened: u64,
+}
+
+#[derive(Debug, Default)]
+struct Slot {
+    sets: [Set; 2],
+    asked_again: RankMask,
+}
+
+#[derive(Debug, Default)]
+pub struct Rounds {
+    slots: FxHashMap<u16, Slot>,
+    contributions: u64,
+}
+
+impl Rounds {
+    /// The round that `sample` completes, unless some of its packets went unseen.
+    pub fn add<'a>(&'a mut self, sample: &'a Sample, workers: usize) -> Option<Round<'a>> {
+        let slot = self.slots.entry(sample.slot).or_default();
+        let rank = 1 << sample.rank;
+        match sample.outcome {
+            Outcome::Added | Outcome::Completed => self.contributions += 1,
+            Outcome::Resent => {
+                slot.asked_again |= rank;
+                return None;
+            }
+            Outcome::Repeated | Outcome::OutOfSequence => return None,
+        }
+
+        let set = &mut slot.sets[usize::from(sample.set & 1)];
+        if set.seen == 0 || set.seen & rank != 0 {
+            (set.seen, set.opened) = (0, self.contributions);
+            set.arrivals.resize(workers, 0);
+        }
+        set.seen |= rank;
+        set.arrivals[sample.rank] = sample.time;
+        if sample.outcome != Outcome::Completed {
+            return None;
+        }
+
+        let is_whole = std::mem::take(&mut set.seen).count_ones() as usize == workers;
+        let round = Round {
+            last: sample,
+            arrivals: &set.arrivals,
+            first_arrival: set.arrivals.iter().copied().min()?,
+            asked_again: std::mem::take(&mut slot.asked_again),
+            is_alone: self.contributions - set.opened < workers as u64,
+        };
+        is_whole.then_some(round)
+    }
+}

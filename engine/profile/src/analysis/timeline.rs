@@ -1,0 +1,36 @@
+//! The single calls and rounds that are kept for drawing.
+
+use crate::sample::Nanos;
+
+#[derive(Debug)]
+pub struct Timeline {
+    pub calls: Vec<CallSpan>,
+    pub rounds: Vec<RoundSpan>,
+}
+
+#[derive(Debug)]
+pub struct CallSpan {
+    pub number: u64,
+    /// Each rank's first packet.
+    pub starts: Vec<Nanos>,
+    pub end: Nanos,
+    pub bytes: u64,
+}
+
+impl CallSpan {
+    pub fn start(&self) -> Nanos {
+        self.starts.iter().copied().min().unwrap_or(self.end)
+    }
+
+    /// When every rank had joined.
+    pub fn all_started(&self) -> Nanos {
+        self.starts.iter().copied().max().unwrap_or(self.end)
+    }
+}
+
+#[derive(Debug)]
+pub struct RoundSpan {
+    pub slot: u16,
+    /// By rank.
+    pub arrivals: Vec<Nanos>,
+}

@@ -1,0 +1,135 @@
+//! The IPv4 packets of a pcap or pcapng file.
+
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::path::Path;
+
+use pcap_file::pcap::PcapReader;
+use pcap_file::pcapng::blocks::interface_description::{
+    InterfaceDescriptionBlock, InterfaceDescriptionOption,
+};
+use pcap_file::pcapng::{Block, PcapNgReader};
+use pcap_file::{DataLink, PcapError, TsResolution};
+use swml_wire::Ethernet;
+
+use super::Problem;
+use crate::sample::Nanos;
+
+const PCAPNG_MAGIC: [u8; 4] = [0x0a, 0x0d, 0x0d, 0x0a];
+
+/// An IPv4 packet, perhaps cut short by the capture's snap length.
+pub struct Captured<'a> {
+    pub time: Nanos,
+    pub packet: &'a [u8],
+}
+
+/// Shows `visit` each packet in turn.
+pub fn read(path: &Path, mut visit: impl FnMut(Captured<'_>)) -> Result<(), Problem> {
+    if !path.metadata()?.is_file() {
+        return Err(Problem::NotAFile);
+    }
+    let mut file = File::open(path)?;
+    let mut magic = [0; 4];
+    file.read_exact(&mut magic).map_err(|_| Problem::NotACapture)?;
+    file.rewind()?;
+
+    let mut frames = 0;
+    let mut unknown_link = None;
+    let mut has_known_link = false;
+    let mut take = |link: DataLink, time: Nanos, frame: &[u8]| {
+        frames += 1;
+        match ip_packet(link, frame) {
+            Ok(packet) => {
+                has_known_link = true;
+                packet.into_iter().for_each(|packet| visit(Captured { time, packet }));
+            }
+            Err(link) => unknown_link = Some(link),
+        }
+    };
+    let ending = if magic == PCAPNG_MAGIC {
+        read_pcapng(PcapNgReader::new(file).map_err(|_| Problem::NotACapture)?, &mut take)
+    } else {
+        read_pcap(PcapReader::new(file).map_err(|_| Problem::NotACapture)?, &mut take)
+    };
+    match (ending, unknown_link) {
+        (Ok(()), Some(link)) if !has_known_link => Err(Problem::LinkType(link)),
+        (Ok(()), _) => Ok(()),
+        (Err(PcapError::IoError(cause)), _) if cause.kind() != io::ErrorKind::UnexpectedEof => {
+            Err(cause.into())
+        }
+        (Err(PcapError::IoError(_) | PcapError::IncompleteBuffer), _) => {
+            Err(Problem::Truncated { frames })
+        }
+        (Err(cause), _) => Err(Problem::Damaged { frames, cause }),
+    }
+}
+
+fn read_pcap(
+    mut reader: PcapReader<File>,
+    take: &mut impl FnMut(DataLink, Nanos, &[u8]),
+) -> Result<(), PcapError> {
+    let header = reader.header();
+    let tick = if header.ts_resolution == TsResolution::MicroSecond { 1000 } else { 1 };
+    // The checked form refuses packets that were longer than the snap length.
+    while let Some(record) = reader.next_raw_packet().transpose()? {
+        let fraction = u64::from(record.ts_frac) * tick;
+        if fraction > 1_000_000_000 || record.incl_len > record.orig_len {
+            return Err(PcapError::InvalidField("a packet's time or length"));
+        }
+        take(header.datalink, u64::from(record.ts_sec) * 1_000_000_000 + fraction, &record.data);
+    }
+    Ok(())
+}
+
+fn read_pcapng(
+    mut reader: PcapNgReader<File>,
+    take: &mut impl FnMut(DataLink, Nanos, &[u8]),
+) -> Result<(), PcapError> {
+    let mut interfaces = Vec::new();
+    while let Some(block) = reader.next_block().transpose()? {
+        match block {
+            Block::SectionHeader(_) => interfaces.clear(),
+            Block::InterfaceDescription(interface) => {
+                interfaces.push((interface.linktype, ticks_per_second(&interface)));
+            }
+            Block::EnhancedPacket(packet) => {
+                let &(link, rate) = (interfaces.get(packet.interface_id as usize))
+                    .ok_or(PcapError::InvalidInterfaceId(packet.interface_id))?;
+                // The crate takes every interface's ticks for nanoseconds.
+                let time = packet.timestamp.as_nanos() * 1_000_000_000 / rate;
+                let time = i64::try_from(time).map_err(|_| PcapError::InvalidField("a time"))?;
+                take(link, time.cast_unsigned(), &packet.data);
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+fn ticks_per_second(interface: &InterfaceDescriptionBlock<'_>) -> u128 {
+    let resolution = interface.options.iter().find_map(|option| match option {
+        InterfaceDescriptionOption::IfTsResol(resolution) => Some(*resolution),
+        _ => None,
+    });
+    match resolution.unwrap_or(6) {
+        power @ ..0x80 => 10_u128.saturating_pow(power.into()),
+        power => 1 << (power & 0x7f),
+    }
+}
+
+/// Fails with a link type that it does not know.
+fn ip_packet(link: DataLink, frame: &[u8]) -> Result<Option<&[u8]>, DataLink> {
+    let cooked = |protocol_at: usize, header_len: usize| {
+        let is_ipv4 = frame.get(protocol_at..)?.starts_with(&Ethernet::IPV4.to_be_bytes());
+        frame.get(header_len..).filter(|_| is_ipv4)
+    };
+    Ok(match link {
+        DataLink::ETHERNET => (Ethernet::parse(frame).ok())
+            .filter(|link| link.ether_type == Ethernet::IPV4)
+            .map(|link| link.payload),
+        DataLink::LINUX_SLL => cooked(14, 16),
+        DataLink::LINUX_SLL2 => cooked(0, 20),
+        DataLink::RAW | DataLink::IPV4 => Some(frame),
+        other => return Err(other),
+    })
+}

@@ -1,0 +1,87 @@
+//! Picks out the packets that may be a worker's, from their headers alone.
+
+use std::net::{Ipv4Addr, SocketAddrV4};
+
+use swml_wire::roce::{self, Bth, SwitchQpn, Write};
+use swml_wire::{Datagram, Ipv4, PayloadSize, switchml};
+
+use crate::summary::Transport;
+
+/// The bytes of an IP packet that must have been captured: through a RETH and an immediate.
+const ROCE_HEADERS_LEN: usize = roce::OVERHEAD - swml_wire::icrc::LEN;
+const UDP_HEADERS_LEN: usize = switchml::OVERHEAD;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    pub source: SocketAddrV4,
+    pub switch: Ipv4Addr,
+    pub bytes: u32,
+    pub headers: Headers,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Headers {
+    Udp(switchml::Header),
+    Roce { qpn: SwitchQpn, psn: u32, write: Write },
+}
+
+impl Request {
+    pub fn transport(&self) -> Transport {
+        match self.headers {
+            Headers::Udp(_) => Transport::Udp,
+            Headers::Roce { .. } => Transport::Roce,
+        }
+    }
+}
+
+/// Puts back, as zeros, what a snap length cut off, so that the usual checked views apply.
+pub struct Decoder(Box<[u8; 1 << 16]>);
+
+impl Decoder {
+    pub fn new() -> Self {
+        Self(Box::new([0; _]))
+    }
+
+    /// A packet holds several requests if it was captured before GSO, or after GRO.
+    pub fn decode(&mut self, packet: &[u8], mut visit: impl FnMut(Request)) {
+        let captured = packet.len().min(self.0.len());
+        self.0[..captured].copy_from_slice(&packet[..captured]);
+        if let Ok(datagram) = Ipv4::parse(&self.0[..]).and_then(|ip| ip.datagram()) {
+            let source = SocketAddrV4::new(datagram.source, datagram.ports.source);
+            let mut found = |bytes: usize, headers| {
+                let switch = datagram.destination;
+                visit(Request { source, switch, bytes: bytes as u32, headers });
+            };
+            match datagram.ports.destination {
+                port if switchml::PORTS.contains(&port) => udp(&datagram, captured, &mut found),
+                roce::PORT if captured >= ROCE_HEADERS_LEN => _ = rdma(&datagram, &mut found),
+                _ => {}
+            }
+        }
+        self.0[..captured].fill(0);
+    }
+}
+
+fn udp(datagram: &Datagram<'_>, captured: usize, found: &mut impl FnMut(usize, Headers)) {
+    let first = switchml::Header::parse(datagram.payload).ok();
+    let size = first.and_then(|(header, _)| PayloadSize::from_code(header.size_code.into()));
+    let Some(size) = size else { return };
+    let len = switchml::HEADER_LEN + size.bytes();
+    let header_ends = (UDP_HEADERS_LEN..=captured).step_by(len);
+    for (segment, _) in datagram.payload.chunks_exact(len).zip(header_ends) {
+        if let Ok((header, values)) = switchml::Header::parse(segment) {
+            found(values.len(), Headers::Udp(header));
+        }
+    }
+}
+
+fn rdma(datagram: &Datagram<'_>, found: &mut impl FnMut(usize, Headers)) -> Option<()> {
+    let (bth, body) = Bth::parse(datagram.payload).ok()?;
+    let qpn = SwitchQpn::from_number(bth.qpn)?;
+    let (write, values) = Write::parse(bth.opcode, body).ok()?;
+    found(
+        PayloadSize::from_bytes(values.len())?.bytes(),
+        Headers::Roce { qpn, psn: bth.psn, write },
+    );
+    Some(())
+}

@@ -1,0 +1,31 @@
+//! The communication profiler: which rank holds a job up, and why.
+//!
+//! A source ([`capture`] or [`live`]) feeds packets to one streaming analysis, which yields a
+//! [`Profile`]. An [`Output`] writes that as a summary, a trace and a report.
+//! `docs/profiling.md` gives the rules and the formats.
+
+mod advice;
+mod analysis;
+mod baseline;
+pub mod capture;
+pub mod live;
+mod output;
+mod report;
+mod sample;
+pub mod summary;
+mod text;
+mod trace;
+mod units;
+
+pub use baseline::BaselineError;
+pub use output::{Output, OutputError};
+pub use sample::JobInfo;
+pub use summary::Summary;
+
+/// All that is known of one recording.
+#[derive(Debug)]
+pub struct Profile {
+    pub summary: Summary,
+    /// One for each of the summary's jobs.
+    timelines: Vec<analysis::Timeline>,
+}

@@ -1,0 +1,201 @@
+//! Profiles a running switch, from the [`Tick`]s that it sends.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use swml_switch::observe::Observation;
+use swml_switch::{JobId, Verdict};
+
+use crate::Profile;
+use crate::analysis::{Analysis, Distribution};
+use crate::sample::{Counts, JobInfo, Nanos, Outcome, Sample};
+use crate::summary::{Load, Transport};
+
+/// The state of the switch at the end of a short interval, whose observations go with it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Tick {
+    /// On the clock of the observations.
+    pub time: Nanos,
+    /// One slot in this many was observed.
+    pub stride: u16,
+    pub observations: usize,
+    /// Observations that came after those, and found no room.
+    pub missed: u64,
+    pub jobs: Vec<Run>,
+    /// Over the interval. A port of unknown speed is left out.
+    pub ports: Vec<Load>,
+    pub cores: Vec<Load>,
+}
+
+/// A job, from one registration of its rank 0 to the next.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Run {
+    pub id: JobId,
+    /// When it began. That tells it from the job's other runs.
+    pub since: Nanos,
+    pub info: JobInfo,
+    /// By rank, since it began.
+    pub counts: Vec<Counts>,
+}
+
+/// The length of an observation on the admin socket. There are too many of them for JSON.
+pub const OBSERVATION_LEN: usize = 22;
+
+pub fn encode(observation: &Observation, out: &mut Vec<u8>) {
+    let Observation { time, index, call, slot, bytes, job, rank, set, .. } = *observation;
+    let flags = set | u8::from(observation.is_first) << 1 | u8::from(observation.is_last) << 2;
+    out.extend_from_slice(&time.to_le_bytes());
+    out.extend_from_slice(&index.to_le_bytes());
+    out.extend_from_slice([call, slot, bytes].map(u16::to_le_bytes).as_flattened());
+    out.extend_from_slice(&[job, rank, flags, observation.verdict as u8]);
+}
+
+/// Nothing, if its verdict is unknown.
+fn decode(encoded: &[u8; OBSERVATION_LEN]) -> Option<Observation> {
+    let [time @ .., i0, i1, i2, i3, c0, c1, s0, s1, b0, b1, job, rank, flags, verdict] = *encoded;
+    Some(Observation {
+        time: u64::from_le_bytes(time),
+        index: u32::from_le_bytes([i0, i1, i2, i3]),
+        call: u16::from_le_bytes([c0, c1]),
+        slot: u16::from_le_bytes([s0, s1]),
+        bytes: u16::from_le_bytes([b0, b1]),
+        job,
+        rank,
+        set: flags & 1,
+        is_first: flags & 2 != 0,
+        is_last: flags & 4 != 0,
+        verdict: *Verdict::ALL.get(usize::from(verdict))?,
+    })
+}
+
+/// Turns ticks into a profile.
+#[derive(Debug)]
+pub struct Recording {
+    analysis: Analysis,
+    first: Tick,
+    now: Nanos,
+    /// The latest run of each job, and the one before, which a tick may still have packets of.
+    runs: BTreeMap<JobId, [Option<(Nanos, Transport)>; 2]>,
+    ports: Loads,
+    cores: Loads,
+}
+
+impl Recording {
+    /// `first` is the state of the switch when observing began.
+    pub fn new(first: Tick) -> Self {
+        let (ports, cores) = Default::default();
+        let (analysis, now, runs) = (Analysis::default(), first.time, BTreeMap::new());
+        let mut recording = Self { analysis, first: first.clone(), now, runs, ports, cores };
+        recording.add(&first, &[]);
+        recording
+    }
+
+    /// `encoded` holds the observations of one core after the other.
+    pub fn add(&mut self, tick: &Tick, encoded: &[u8]) {
+        let mut observations: Vec<_> = encoded.as_chunks().0.iter().filter_map(decode).collect();
+        self.now = tick.time;
+        tick.jobs.iter().for_each(|run| self.update(run));
+        observations.sort_by_key(|observation| observation.time);
+
+        let before = self.analysis.analysed();
+        for observation in &observations {
+            let runs = self.runs.get(&observation.job).into_iter().flatten().flatten();
+            let run = runs.copied().find(|&(since, _)| since <= observation.time);
+            if let Some((since, transport)) = run
+                && let Some(sample) = sample(observation, transport, self.first.time)
+            {
+                self.analysis.add(run_id(observation.job, since), sample, tick.stride.into());
+            }
+        }
+        if self.analysis.analysed() > before {
+            self.ports.add(&tick.ports);
+            self.cores.add(&tick.cores);
+        }
+        if tick.missed > 0 {
+            self.analysis.miss(tick.missed);
+        }
+    }
+
+    fn update(&mut self, run: &Run) {
+        let runs = self.runs.entry(run.id).or_default();
+        if runs[0].is_none_or(|(since, _)| since != run.since) {
+            *runs = [Some((run.since, run.info.transport)), runs[0]];
+        }
+        let id = run_id(run.id, run.since);
+        self.analysis.introduce(id, run.info.clone());
+        let at_first = self.first.jobs.iter().find(|first| run_id(first.id, first.since) == id);
+        for (rank, counts) in run.counts.iter().enumerate() {
+            let earlier = at_first.and_then(|first| first.counts.get(rank)).copied();
+            let counts = counts.combine(earlier.unwrap_or_default(), u64::saturating_sub);
+            self.analysis.set_counts(id, rank, counts);
+        }
+    }
+
+    pub fn elapsed(&self) -> std::time::Duration {
+        std::time::Duration::from_nanos(self.now.saturating_sub(self.first.time))
+    }
+
+    pub fn packets(&self) -> u64 {
+        self.analysis.analysed()
+    }
+
+    /// Adds a line to the profile's notes.
+    pub fn note(&mut self, note: String) {
+        self.analysis.note(note);
+    }
+
+    pub fn finish(self, source: String) -> Profile {
+        let duration = self.now.saturating_sub(self.first.time);
+        self.analysis.finish(source, duration, self.ports.medians(), self.cores.medians())
+    }
+}
+
+/// Sorts the runs by when they began.
+fn run_id(job: JobId, since: Nanos) -> u64 {
+    since / 1000 * swml_switch::MAX_JOBS as u64 + u64::from(job)
+}
+
+fn sample(observation: &Observation, transport: Transport, origin: Nanos) -> Option<Sample> {
+    let outcome = match observation.verdict {
+        Verdict::Added => Outcome::Added,
+        Verdict::Completed => Outcome::Completed,
+        Verdict::Repeated => Outcome::Repeated,
+        Verdict::Resent | Verdict::HeldOff => Outcome::Resent,
+        _ => return None,
+    };
+    let bytes = observation.bytes.into();
+    let (call_number, index, message_bytes) = match transport {
+        Transport::Udp => (observation.call as u8, observation.index, bytes),
+        Transport::Roce => (0, observation.call.into(), observation.index),
+    };
+    Some(Sample {
+        time: observation.time.saturating_sub(origin),
+        rank: observation.rank.into(),
+        slot: observation.slot,
+        set: observation.set,
+        call_number,
+        index,
+        bytes,
+        opens_message: observation.is_first.then_some(message_bytes),
+        ends_message: observation.is_last,
+        outcome,
+    })
+}
+
+/// The busy shares of ports or cores, in hundredths.
+#[derive(Debug, Default)]
+struct Loads(BTreeMap<String, Distribution>);
+
+impl Loads {
+    fn add(&mut self, loads: &[Load]) {
+        for load in loads {
+            let hundredths = (load.busy_share.min(1.0) * 100.0).round() as u64;
+            self.0.entry(load.name.clone()).or_default().record(hundredths);
+        }
+    }
+
+    fn medians(self) -> Vec<Load> {
+        let median = |shares: Distribution| shares.quantile(0.5).unwrap_or(0) as f64 / 100.0;
+        self.0.into_iter().map(|(name, shares)| Load { name, busy_share: median(shares) }).collect()
+    }
+}

@@ -1,0 +1,77 @@
+//! What a source tells the analysis.
+
+use crate::summary::Transport;
+
+/// Nanoseconds: since the recording began, or between two such times.
+pub type Nanos = u64;
+
+pub const MICROSECOND: Nanos = 1_000;
+pub const MILLISECOND: Nanos = 1_000_000;
+
+pub fn seconds(nanos: Nanos) -> f64 {
+    nanos as f64 / 1e9
+}
+
+/// One packet from a worker.
+#[derive(Clone, Copy, Debug)]
+pub struct Sample {
+    pub time: Nanos,
+    pub rank: usize,
+    pub slot: u16,
+    pub set: u8,
+    /// UDP's job number. RoCE has none.
+    pub call_number: u8,
+    /// Rises within a call: UDP's tsi, or the id in the last packet of a RoCE message.
+    pub index: u32,
+    pub bytes: u32,
+    /// The length of the message that this packet opens. A UDP packet is a message by itself.
+    pub opens_message: Option<u32>,
+    pub ends_message: bool,
+    pub outcome: Outcome,
+}
+
+/// What the switch made of a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// Added to a slot that still lacks other ranks.
+    Added,
+    /// Added, and it was the last one missing.
+    Completed,
+    /// A retransmission that got no answer.
+    Repeated,
+    /// A retransmission that was answered from the shadow copy.
+    Resent,
+    /// A RoCE packet that followed a gap in its message.
+    OutOfSequence,
+}
+
+/// One run of a job.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub struct JobInfo {
+    pub name: String,
+    pub transport: Transport,
+    /// One for each rank. Empty where it is unknown.
+    pub addresses: Vec<String>,
+    /// The most bytes of values that the switch would take in a packet.
+    pub largest_payload: u32,
+}
+
+/// A rank's traffic towards the switch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Counts {
+    pub packets: u64,
+    pub bytes: u64,
+    pub retransmissions: u64,
+    pub sequence_violations: u64,
+}
+
+impl Counts {
+    pub(crate) fn combine(self, other: Self, each: impl Fn(u64, u64) -> u64) -> Self {
+        Self {
+            packets: each(self.packets, other.packets),
+            bytes: each(self.bytes, other.bytes),
+            retransmissions: each(self.retransmissions, other.retransmissions),
+            sequence_violations: each(self.sequence_violations, other.sequence_violations),
+        }
+    }
+}

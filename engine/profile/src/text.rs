@@ -1,0 +1,81 @@
+//! The findings, for a terminal.
+
+use std::fmt::{self, Write};
+
+use crate::baseline::JOB_FIGURES;
+use crate::summary::{Job, Summary, Transport};
+use crate::units::{count, rate, time};
+
+pub const NO_JOBS: &str = "No job sent anything during the recording.";
+
+impl Job {
+    /// What to say when no rank is slow.
+    pub(crate) fn acquittal(&self) -> &'static str {
+        match self.call_count {
+            0 => "No slot completed, so the ranks cannot be compared.",
+            _ => "No rank stands out.",
+        }
+    }
+
+    pub(crate) fn outline(&self) -> String {
+        let plural = |number: u64| if number == 1 { "" } else { "s" };
+        let transport = match self.transport {
+            Transport::Udp => "UDP",
+            Transport::Roce => "RoCE",
+        };
+        format!(
+            "{} worker{} over {transport}, {} call{} in {}, {} within calls",
+            self.workers,
+            plural(self.workers as u64),
+            count(self.call_count),
+            plural(self.call_count),
+            time(self.duration_s),
+            rate(self.bits_per_s)
+        )
+    }
+}
+
+impl fmt::Display for Summary {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.jobs.is_empty() {
+            writeln!(out, "{NO_JOBS}")?;
+        }
+        for job in &self.jobs {
+            writeln!(out, "Job {}: {}", Plain(&job.name), job.outline())?;
+            if job.slow_ranks.is_empty() {
+                writeln!(out, "\n  {}", job.acquittal())?;
+            }
+            for finding in &job.findings {
+                writeln!(out, "\n  {}", Plain(&finding.headline))?;
+                writeln!(out, "    {}\n    {}", Plain(&finding.evidence), finding.advice)?;
+            }
+            write_comparison(job, out)?;
+            writeln!(out)?;
+        }
+        self.notes.iter().try_for_each(|note| writeln!(out, "Note: {}", Plain(note)))
+    }
+}
+
+fn write_comparison(job: &Job, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+    if !job.comparison.is_empty() {
+        writeln!(out, "\n  {:24}{:>14}{:>14}{:>15}", "", "baseline", "current", "difference")?;
+    }
+    for (figure, change) in JOB_FIGURES.iter().zip(&job.comparison) {
+        let (before, now) = (figure.unit.show(change.baseline), figure.unit.show(change.current));
+        let difference = figure.unit.show_difference(change.difference);
+        writeln!(out, "  {:24}{before:>14}{now:>14}{difference:>15}", figure.label)?;
+    }
+    Ok(())
+}
+
+/// Text that cannot steer a terminal.
+struct Plain<'a>(&'a str);
+
+impl fmt::Display for Plain<'_> {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.chars().try_for_each(|letter| match letter.is_control() {
+            true => write!(out, "{}", letter.escape_default()),
+            false => out.write_char(letter),
+        })
+    }
+}
