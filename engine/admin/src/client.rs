@@ -1,5 +1,5 @@
 use std::{
-    io::{self, BufRead, BufReader, ErrorKind, Write},
+    io::{self, BufRead, BufReader, ErrorKind, Read, Write},
     os::unix::net::UnixStream,
     path::{Path, PathBuf},
     time::Duration,
@@ -52,10 +52,7 @@ impl Replies {
         let mut line = String::new();
         while line.trim().is_empty() {
             line.clear();
-            self.0.read_line(&mut line).map_err(|error| match error.kind() {
-                ErrorKind::WouldBlock | ErrorKind::TimedOut => ClientError::Silent,
-                _ => ClientError::Io(error),
-            })?;
+            self.0.read_line(&mut line).map_err(read_error)?;
             if !line.ends_with('\n') {
                 return Err(ClientError::Closed);
             }
@@ -64,5 +61,18 @@ impl Replies {
             Reply::Ok(value) => Ok(value),
             Reply::Error(message) => Err(ClientError::Refused(message)),
         }
+    }
+
+    /// Reads the bytes that a reply has announced.
+    pub fn read_bytes(&mut self, bytes: &mut [u8]) -> Result<(), ClientError> {
+        self.0.read_exact(bytes).map_err(read_error)
+    }
+}
+
+fn read_error(error: io::Error) -> ClientError {
+    match error.kind() {
+        ErrorKind::WouldBlock | ErrorKind::TimedOut => ClientError::Silent,
+        ErrorKind::UnexpectedEof => ClientError::Closed,
+        _ => ClientError::Io(error),
     }
 }

@@ -10,6 +10,7 @@ mod drops;
 mod http;
 mod metrics;
 mod monitor;
+mod profile;
 mod protocol;
 pub mod report;
 mod server;

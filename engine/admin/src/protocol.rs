@@ -32,6 +32,10 @@ pub enum Request {
     Tap {
         frames: u64,
     },
+    /// Answered with ticks, each followed by its observations in binary, until the client hangs up.
+    Profile {
+        job: Option<u16>,
+    },
 }
 
 #[derive(Serialize, Deserialize)]

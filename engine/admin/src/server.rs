@@ -14,6 +14,7 @@ use swml_control::Switch;
 use crate::{
     Request,
     accept::{Acceptor, MAX_CONNECTIONS, read_request},
+    profile::Profiler,
     protocol::{MAX_REQUEST_LEN, Reply, line},
     report::{Address, Loss},
     tables,
@@ -23,18 +24,24 @@ use crate::{
 
 pub fn start(listener: UnixListener, watch: Arc<Watch>) -> io::Result<Acceptor> {
     let busy = format!("the daemon has {MAX_CONNECTIONS} admin connections, its limit: try again");
-    let tapper = Tapper::default();
+    let (tapper, profiler) = (Tapper::default(), Profiler::default());
     Acceptor::start("swml-admin", listener, line(&Reply::<()>::Error(busy)), move |socket| {
         let request = read_request(socket, MAX_REQUEST_LEN, |bytes| bytes.ends_with(b"\n"))?;
         let client = Client(socket);
         match Request::parse(&request) {
-            Ok(request) => answer(request, &client, &watch, &tapper),
+            Ok(request) => answer(request, &client, &watch, &tapper, &profiler),
             Err(complaint) => client.refuse(complaint),
         }
     })
 }
 
-fn answer(request: Request, client: &Client<'_>, watch: &Watch, tapper: &Tapper) -> io::Result<()> {
+fn answer(
+    request: Request,
+    client: &Client<'_>,
+    watch: &Watch,
+    tapper: &Tapper,
+    profiler: &Profiler,
+) -> io::Result<()> {
     let switch = &watch.switch;
     match request {
         Request::Status => client.send(watch.status()),
@@ -51,6 +58,7 @@ fn answer(request: Request, client: &Client<'_>, watch: &Watch, tapper: &Tapper)
             client.send(loss)
         }
         Request::Tap { frames } => tapper.stream(switch, frames, client),
+        Request::Profile { job } => profiler.stream(switch, job, client),
     }
 }
 
@@ -80,7 +88,7 @@ impl Client<'_> {
         self.write(b"\n")
     }
 
-    fn write(&self, bytes: &[u8]) -> io::Result<()> {
+    pub fn write(&self, bytes: &[u8]) -> io::Result<()> {
         { self.0 }.write_all(bytes)
     }
 }

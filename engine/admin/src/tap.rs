@@ -2,7 +2,7 @@
 
 use std::{
     io, mem,
-    sync::Mutex,
+    sync::{Mutex, MutexGuard},
     thread,
     time::{Duration, UNIX_EPOCH},
 };
@@ -24,15 +24,18 @@ pub struct Tapper(Mutex<()>);
 
 impl Tapper {
     pub fn stream(&self, switch: &Switch, frames: u64, client: &Client<'_>) -> io::Result<()> {
-        // The one before may have been interrupted a moment ago.
-        let try_turn = |_| self.0.try_lock().map_err(|_| thread::sleep(COLLECT_EVERY)).ok();
-        let Some(_turn) = (0..50).find_map(try_turn) else {
+        let Some(_turn) = take_turn(&self.0) else {
             return client.refuse("another capture or trace is running: wait for it, or stop it");
         };
         let outcome = send_frames(switch, frames, client);
         swap_taps(switch, || None);
         outcome
     }
+}
+
+/// Waits a second, since the client before may have been interrupted a moment ago.
+pub fn take_turn(turn: &Mutex<()>) -> Option<MutexGuard<'_, ()>> {
+    (0..50).find_map(|_| turn.try_lock().map_err(|_| thread::sleep(COLLECT_EVERY)).ok())
 }
 
 fn send_frames(switch: &Switch, mut wanted: u64, client: &Client<'_>) -> io::Result<()> {

@@ -35,6 +35,8 @@ enum Command {
     Trace(commands::trace::Args),
     /// Write the frames that the daemon receives and sends to a pcap file
     Capture(commands::capture::Args),
+    /// Find the slow rank, in the running daemon or in a capture
+    Profile(commands::profile::Args),
     /// Change the daemon's address, or simulate loss
     Set(commands::set::Args),
     /// End a job, and forget its workers and slots
@@ -62,6 +64,7 @@ fn main() -> ExitCode {
         Command::Top(args) => commands::top::run(args),
         Command::Trace(args) => commands::trace::run(args),
         Command::Capture(args) => commands::capture::run(args),
+        Command::Profile(args) => commands::profile::run(args),
         Command::Set(args) => commands::set::run(args),
         Command::Reset(args) => commands::reset::run(args),
         Command::Shell(args) => commands::shell::run(args),

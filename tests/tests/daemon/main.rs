@@ -14,6 +14,8 @@ mod harness;
 mod host;
 mod jobs;
 mod ports;
+mod profile;
+mod profile_files;
 mod registration;
 mod soak;
 mod startup;

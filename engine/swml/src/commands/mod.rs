@@ -7,6 +7,7 @@ pub mod completions;
 pub mod demo;
 pub mod doctor;
 pub mod man;
+pub mod profile;
 pub mod reset;
 pub mod serve;
 pub mod set;

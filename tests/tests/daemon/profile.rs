@@ -1,0 +1,204 @@
+//! `swml profile` on a running daemon, with real workers.
+
+use std::{
+    fs,
+    net::SocketAddr,
+    sync::atomic::{AtomicBool, Ordering},
+    thread,
+    time::Duration,
+};
+
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+use swml_tests::{Daemon, Lan, Loopback, Netns, Process, has_program, require_root, wait_for};
+use swml_worker::{Options, Worker};
+
+const WORKERS: usize = 3;
+const PAYLOAD: usize = 1024;
+
+#[derive(Clone, Copy)]
+struct Job<'a> {
+    controller: SocketAddr,
+    /// Empty, if the workers run on loopback.
+    hosts: &'a [Netns],
+    window: usize,
+    packets_per_call: usize,
+    late_rank: Option<usize>,
+}
+
+impl<'a> Job<'a> {
+    fn at(controller: SocketAddr, hosts: &'a [Netns]) -> Self {
+        Self { controller, hosts, window: 64, packets_per_call: 256, late_rank: None }
+    }
+
+    /// Makes calls for as long as `watch` runs.
+    fn during<T>(self, watch: impl FnOnce() -> T) -> T {
+        struct SetOnDrop<'a>(&'a AtomicBool);
+        impl Drop for SetOnDrop<'_> {
+            fn drop(&mut self) {
+                self.0.store(true, Ordering::Relaxed);
+            }
+        }
+
+        let is_over = &AtomicBool::new(false);
+        thread::scope(|scope| {
+            let _stop = SetOnDrop(is_over);
+            (0..WORKERS).for_each(|rank| _ = scope.spawn(move || self.work(rank, is_over)));
+            watch()
+        })
+    }
+
+    fn work(self, rank: usize, is_over: &AtomicBool) {
+        self.hosts.get(rank).into_iter().for_each(Netns::enter);
+        let mut options = Options::new(self.controller.to_string(), rank, WORKERS);
+        (options.window, options.payload) = (Some(self.window), Some(PAYLOAD));
+        let mut worker = Worker::join(&options).unwrap();
+        loop {
+            let compute_ms = if self.late_rank == Some(rank) { 80 } else { 5 };
+            thread::sleep(Duration::from_millis(compute_ms));
+            // The ranks vote on stopping, so that all make the same calls.
+            let mut values = vec![0; self.packets_per_call * PAYLOAD / 4];
+            values[0] = i32::from(is_over.load(Ordering::Relaxed));
+            worker.allreduce(&mut values).unwrap();
+            if values[0] > 0 {
+                return;
+            }
+        }
+    }
+
+    /// The job's summary, from a recording that is long enough however loaded the machine is.
+    fn profile(self, daemon: &Daemon) -> Value {
+        let mut seconds = 1;
+        self.during(|| {
+            wait_for("a recording with 20 calls", || {
+                seconds *= 2;
+                let summary = daemon.admin(&arguments(daemon, seconds));
+                let job = summary["jobs"].as_array().unwrap().last()?;
+                (job["call_count"].as_u64() >= Some(20)).then(|| job.clone())
+            })
+        })
+    }
+}
+
+fn arguments(daemon: &Daemon, seconds: u32) -> String {
+    format!("profile --seconds {seconds} --out {}/out", daemon.directory().display())
+}
+
+fn start_recording(daemon: &Daemon) -> Process {
+    let client = Process::spawn(daemon.admin_command(&arguments(daemon, 600)));
+    client.wait_for_log("Recording");
+    client
+}
+
+#[track_caller]
+fn assert_accuses(job: &Value, expected: &[(&str, usize)]) {
+    let pair = |entry: &Value| json!([entry["cause"], entry["rank"]]);
+    let findings = job["findings"].as_array().unwrap().iter();
+    let accused: Vec<_> = findings.filter(|finding| !finding["rank"].is_null()).map(pair).collect();
+    let slow: Vec<_> = job["slow_ranks"].as_array().unwrap().iter().map(pair).collect();
+    assert_eq!(json!([accused, slow]), json!([expected, expected]), "{:#}", job["findings"]);
+}
+
+#[test]
+fn a_healthy_job_gets_no_accusation() {
+    let loopback = Loopback::claim();
+    let job = Job::at(loopback.controller_address(), &[]).profile(&loopback.serve(""));
+    assert_accuses(&job, &[]);
+    assert_eq!((&job["workers"], &job["window"]), (&json!(WORKERS), &json!(64)));
+    assert_eq!(job["calls"][5]["bytes"], 256 * PAYLOAD);
+    assert!(job["ranks"][2]["packets"].as_u64() >= Some(18 * 256));
+}
+
+#[test]
+fn a_late_starter_is_named() {
+    let loopback = Loopback::claim();
+    let job = Job { late_rank: Some(1), ..Job::at(loopback.controller_address(), &[]) };
+    assert_accuses(&job.profile(&loopback.serve("")), &[("late_start", 1)]);
+}
+
+#[test]
+fn a_small_window_is_named() {
+    let loopback = Loopback::claim();
+    let job =
+        Job { window: 2, packets_per_call: 16, ..Job::at(loopback.controller_address(), &[]) };
+    let job = job.profile(&loopback.serve(""));
+    assert_accuses(&job, &[]);
+    assert_eq!(job["findings"][0]["cause"], "small_window", "{:#}", job["findings"]);
+}
+
+#[test]
+fn a_slow_link_is_named() {
+    require_root!();
+    let lan = Lan::new(WORKERS);
+    let daemon = lan.serve("--backend af-xdp");
+    lan.workers[2].sh("tc qdisc add dev eth0 root tbf rate 10mbit burst 2000 limit 1mb");
+    let job = Job {
+        window: 32,
+        packets_per_call: 128,
+        ..Job::at(lan.controller_address(), &lan.workers)
+    };
+    assert_accuses(&job.profile(&daemon), &[("slow_link", 2)]);
+}
+
+#[test]
+fn a_lossy_worker_is_named() {
+    require_root!();
+    if !has_program("nft") {
+        return;
+    }
+    let lan = Lan::new(WORKERS);
+    let daemon = lan.serve("--backend af-xdp");
+    lan.workers[0].sh("nft 'add table ip lossy
+        add chain ip lossy in { type filter hook input priority 0; }
+        add rule ip lossy in udp sport 48864 numgen inc mod 23 0 drop'");
+    let job = Job::at(lan.controller_address(), &lan.workers).profile(&daemon);
+    assert_accuses(&job, &[("loss", 0)]);
+}
+
+#[test]
+fn each_run_of_a_job_is_counted_exactly() {
+    let loopback = Loopback::claim();
+    let daemon = loopback.serve("");
+    let mut client = start_recording(&daemon);
+    let job = Job::at(loopback.controller_address(), &[]);
+    job.during(|| ());
+    let mut alone = Options::new(job.controller.to_string(), 0, 1);
+    // A tick must see each run, and the last must follow the last packet.
+    let pause = || thread::sleep(Duration::from_secs(2));
+    pause();
+    alone.payload = Some(PAYLOAD);
+    let mut worker = Worker::join(&alone).unwrap();
+    (0..7).for_each(|_| worker.allreduce(&mut [1; 10 * PAYLOAD / 4]).unwrap());
+    pause();
+
+    assert!(client.stop(Signal::SIGINT).success().contains("ended before its 600 s"));
+    let summary = fs::read(daemon.directory().join("out/summary.json")).unwrap();
+    let jobs = &serde_json::from_slice::<Value>(&summary).unwrap()["jobs"];
+    assert_eq!(json!([jobs[0]["workers"], jobs[1]["workers"]]), json!([WORKERS, 1]));
+    assert_eq!(jobs[1]["call_count"], 7);
+    assert_eq!(jobs[1]["ranks"][0]["packets"], worker.statistics().packets_sent);
+}
+
+#[test]
+fn recording_stops_when_its_client_is_killed() {
+    let loopback = Loopback::claim();
+    let daemon = loopback.serve("");
+    let mut client = start_recording(&daemon);
+    daemon.try_admin(&arguments(&daemon, 1)).failure(&["another profile"]);
+    client.stop(Signal::SIGKILL);
+    let next = wait_for("the daemon to be free", || {
+        Some(daemon.try_admin(&arguments(&daemon, 1))).filter(|next| next.status.success())
+    });
+    assert!(next.stdout.contains("No job sent anything"));
+    daemon.try_admin(&format!("{} --job 7", arguments(&daemon, 1))).failure(&["7", "50099"]);
+}
+
+#[test]
+fn a_daemon_that_stops_leaves_what_was_recorded() {
+    let loopback = Loopback::claim();
+    let mut daemon = loopback.serve("");
+    let mut client = start_recording(&daemon);
+    daemon.stop(Signal::SIGKILL);
+    client.wait().failure(&["ended early", "closed the connection"]);
+    assert!(daemon.directory().join("out/report.html").is_file());
+}
