@@ -1,0 +1,195 @@
+//! Real poll threads on memory ports.
+
+use std::{
+    alloc::{GlobalAlloc, Layout, System},
+    cell::Cell,
+    env,
+    net::Ipv4Addr,
+    process::Command,
+    thread,
+    time::{Duration, Instant},
+};
+
+use swml_cores::{CorePlan, Dataplane, PortCounters, PortLane, Tap};
+use swml_io::memory::{self, FarEnd};
+use swml_switch::{Change, JobSpec, MemberSpec, Settings, Steering};
+use swml_wire::{
+    Datagram, Envelope, Flavor, MacAddr, PayloadSize, Route, UdpPorts, switchml::Header,
+};
+
+const MAC: MacAddr = MacAddr::from_u64(0x0200_0000_00fe);
+const IP: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 254);
+
+thread_local! {
+    static HEAP_CALLS: Cell<u64> = const { Cell::new(0) };
+}
+
+struct CountingHeap;
+
+#[allow(unsafe_code)]
+// SAFETY: it passes every call on to the system's allocator.
+unsafe impl GlobalAlloc for CountingHeap {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        HEAP_CALLS.set(HEAP_CALLS.get() + 1);
+        // SAFETY: the caller keeps the same contract with us.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        HEAP_CALLS.set(HEAP_CALLS.get() + 1);
+        // SAFETY: as above.
+        unsafe { System.dealloc(block, layout) }
+    }
+}
+
+#[global_allocator]
+static HEAP: CountingHeap = CountingHeap;
+
+fn ip(rank: u8) -> Ipv4Addr {
+    Ipv4Addr::new(198, 18, 0, rank + 1)
+}
+
+/// Cores that sleep whenever they can, so that every wake-up is put to the test.
+fn start(cores: usize, ring: usize) -> (Dataplane, FarEnd) {
+    let (port, far) = memory::open("test", 1500, cores, ring).unwrap();
+    let cpus = core_affinity::get_core_ids().unwrap();
+    let max_frame = port.info.max_frame();
+    let plan = |(core, lane): (usize, _)| CorePlan {
+        cpu: cpus[core % cpus.len()].id,
+        settings: Settings {
+            steering: Steering { core, cores, stripe: 4 },
+            ..Settings::new(MAC, IP)
+        },
+        ports: vec![PortLane { lane, max_frame }],
+    };
+    let plans = port.lanes.into_iter().enumerate().map(plan).collect();
+    (Dataplane::start(plans, Duration::ZERO).unwrap(), far)
+}
+
+fn start_job(dataplane: &Dataplane, workers: u8) {
+    let members: Vec<_> = (0..workers).map(|rank| MemberSpec::udp(ip(rank))).collect();
+    let spec = JobSpec::udp(workers, Some(PayloadSize::MIN), false);
+    dataplane.apply(&Change::whole_job(&spec, &members)).unwrap();
+}
+
+fn request(rank: u8, slot: u16, set: u8, value: u32) -> Vec<u8> {
+    let route = Route {
+        source_mac: MacAddr::from_u64(2 + u64::from(rank)),
+        destination_mac: MAC,
+        vlan: None,
+        source_ip: ip(rank),
+        destination_ip: IP,
+    };
+    let header = Header { slot, set, ..Header::default() }.to_bytes();
+    let payload = [&header[..], &value.to_be_bytes().repeat(32)].concat();
+    Envelope::new(&route, Flavor::Udp)
+        .wrap(UdpPorts { source: 4000, destination: 0xbee0 }, &payload)
+}
+
+fn wait_until(mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < Duration::from_secs(60), "no progress");
+        thread::sleep(Duration::from_micros(200));
+    }
+}
+
+fn port_counters(dataplane: &Dataplane) -> PortCounters {
+    dataplane.run_on_each(PortCounters::default(), |sum, core| {
+        core.port_counters().for_each(|part| *sum += part);
+    })
+}
+
+/// Each rank sends every slot to a queue of its own, so most frames are on the wrong core.
+fn run_round(far: &FarEnd, cores: u8, slots: u16, round: u32) {
+    for (rank, slot) in (0..cores).flat_map(|rank| (0..slots).map(move |slot| (rank, slot))) {
+        let frame = request(rank, slot, round as u8 % 2, (round + u32::from(slot)) << rank);
+        wait_until(|| far.send(rank.into(), &frame));
+    }
+    let mut owed = vec![cores; slots.into()];
+    wait_until(|| {
+        for lane in 0..cores.into() {
+            far.receive_each(lane, usize::MAX, |frame| {
+                let (header, values) =
+                    Header::parse(Datagram::in_frame(frame).unwrap().payload).unwrap();
+                let sum = (round + u32::from(header.slot)) * ((1 << cores) - 1);
+                assert_eq!(values, sum.to_be_bytes().repeat(32));
+                assert_eq!(usize::from(header.slot / 4 % u16::from(cores)), lane);
+                owed[usize::from(header.slot)] -= 1;
+            });
+        }
+        owed.iter().all(|&replies| replies == 0)
+    });
+}
+
+#[test]
+fn sums_are_exact_across_cores_and_no_core_touches_the_heap() {
+    let (dataplane, far) = start(3, 4096);
+    let heap_calls = || dataplane.run_on_each(0, |calls, _| *calls += HEAP_CALLS.get());
+    let before = heap_calls();
+    dataplane.run_on(0, Some(Tap::new(8, 4096)), |tap, core| std::mem::swap(tap, core.tap()));
+    for _ in 0..3 {
+        start_job(&dataplane, 3);
+        (0..5).for_each(|round| run_round(&far, 3, 3000, round));
+    }
+    assert_eq!(heap_calls(), before);
+    let handed_in = dataplane.run_on_each(0, |sum, core| *sum += core.counters.handed_in);
+    assert_eq!(handed_in, 3 * 5 * 2 * 3000);
+}
+
+#[test]
+fn a_core_that_is_behind_holds_the_others_back_and_nothing_is_lost() {
+    let (dataplane, far) = start(2, 8192);
+    start_job(&dataplane, 2);
+    let (release, released) = std::sync::mpsc::channel::<()>();
+    let (hold, held) = std::sync::mpsc::channel();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            dataplane.run_on(1, (hold, released), |(hold, released), _| {
+                hold.send(()).unwrap();
+                released.recv().ok();
+            })
+        });
+        held.recv().unwrap();
+        scope.spawn(|| run_round(&far, 2, 4000, 0));
+        wait_until(|| {
+            dataplane.run_on(0, 0, |stalls, core| *stalls = core.counters.handoff_stalls) > 0
+        });
+        drop(release);
+    });
+}
+
+#[test]
+fn a_full_port_is_waited_for_once_and_a_dead_one_never() {
+    let (dataplane, far) = start(1, 16);
+    start_job(&dataplane, 1);
+    let send = |slots: std::ops::Range<u16>| {
+        slots.clone().for_each(|slot| wait_until(|| far.send(0, &request(0, slot, 0, 1))));
+        wait_until(|| port_counters(&dataplane).rx_packets == slots.end.into());
+        port_counters(&dataplane)
+    };
+    let blocked = send(0..20);
+    assert_eq!((blocked.tx_packets, blocked.tx_blocked), (16, 4));
+    assert!(blocked.tx_wait > 0);
+    assert_eq!(send(20..30).tx_wait, blocked.tx_wait);
+
+    assert_eq!(far.receive_each(0, usize::MAX, |_| ()), 16);
+    dataplane.run_on(0, (), |(), core| core.set_link(0, false));
+    assert_eq!(send(30..35).tx_link_down, 5);
+    dataplane.run_on(0, (), |(), core| core.set_link(0, true));
+    assert_eq!(send(35..40).tx_packets, 21);
+}
+
+#[test]
+fn a_panic_on_a_core_ends_the_process() {
+    const IN_CHILD: &str = "SWML_TEST_PANIC";
+    if env::var_os(IN_CHILD).is_some() {
+        thread::spawn(|| start(1, 16).0.run_on(0, (), |(), _| panic!("planted")));
+        return thread::sleep(Duration::from_secs(60));
+    }
+    let mut child = Command::new(env::current_exe().unwrap());
+    child.args(["a_panic_on_a_core_ends_the_process", "--nocapture"]).env(IN_CHILD, "1");
+    let output = child.current_dir(env::temp_dir()).output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("planted"));
+    assert!(!output.status.success());
+}

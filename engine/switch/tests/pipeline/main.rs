@@ -1,0 +1,6 @@
+//! The pipeline in memory.
+
+mod model;
+mod rig;
+mod roce;
+mod udp;

@@ -1,0 +1,106 @@
+use std::net::Ipv4Addr;
+
+use swml_switch::{JobSpec, MemberSpec, Output, Pipeline, PortId, Settings, Steering, Verdict};
+use swml_wire::{
+    Datagram, Envelope, Flavor, MacAddr, PayloadSize, Route, UdpPorts, switchml::Header,
+};
+
+pub const SIZE: PayloadSize = PayloadSize::MIN;
+const SWITCH_MAC: MacAddr = MacAddr::from_u64(0x0200_0000_00fe);
+const SWITCH_IP: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 254);
+
+pub fn ip(rank: u8) -> Ipv4Addr {
+    Ipv4Addr::new(198, 18, 1, rank)
+}
+
+pub fn envelope(rank: u8, flavor: Flavor) -> Envelope {
+    let route = Route {
+        source_mac: MacAddr::from_u64(0x0200_0000_0100 + u64::from(rank)),
+        destination_mac: SWITCH_MAC,
+        vlan: None,
+        source_ip: ip(rank),
+        destination_ip: SWITCH_IP,
+    };
+    Envelope::new(&route, flavor)
+}
+
+pub fn bytes(values: &[i32]) -> Vec<u8> {
+    values.iter().flat_map(|value| value.to_be_bytes()).collect()
+}
+
+#[derive(Default)]
+struct Wires {
+    sent: Vec<Vec<u8>>,
+    handed_to: Option<usize>,
+}
+
+impl Output for Wires {
+    fn transmit(&mut self, _: PortId, len: usize, write: impl FnOnce(&mut [u8])) {
+        // Transmit buffers are not clean, so a byte that is left unwritten must show.
+        let mut frame = vec![0xa5; len];
+        write(&mut frame);
+        self.sent.push(frame);
+    }
+
+    fn hand_off(&mut self, core: usize, _: PortId, _: &[u8]) {
+        self.handed_to = Some(core);
+    }
+
+    fn to_connection_manager(&mut self, _: PortId, _: &[u8]) -> bool {
+        false
+    }
+}
+
+#[derive(Debug, PartialEq)]
+pub struct UdpPacket {
+    pub rank: u8,
+    /// The worker's.
+    pub port: u16,
+    pub header: Header,
+    pub values: Vec<u8>,
+}
+
+/// A switch of several cores, whose frames all come in on the first.
+pub struct Rig(pub Vec<Pipeline>);
+
+impl Rig {
+    pub fn new(cores: usize, spec: &JobSpec, members: &[MemberSpec]) -> Self {
+        let pipeline = |core| {
+            let steering = Steering { core, cores, stripe: 1 };
+            let settings = Settings { steering, ..Settings::new(SWITCH_MAC, SWITCH_IP) };
+            Pipeline::with_job(settings, spec, members).unwrap()
+        };
+        Self((0..cores).map(pipeline).collect())
+    }
+
+    pub fn udp(cores: usize, spec: &JobSpec) -> Self {
+        let members: Vec<_> = (0..spec.workers).map(|rank| MemberSpec::udp(ip(rank))).collect();
+        Self::new(cores, spec, &members)
+    }
+
+    pub fn send(&mut self, frame: &[u8]) -> (Verdict, Vec<Vec<u8>>) {
+        let mut wires = Wires::default();
+        let mut verdict = self.0[0].process(0, frame, &mut wires);
+        if let Some(owner) = wires.handed_to {
+            verdict = self.0[owner].process(0, frame, &mut wires);
+        }
+        (verdict, wires.sent)
+    }
+
+    pub fn send_udp(&mut self, packet: &UdpPacket) -> (Verdict, Vec<UdpPacket>) {
+        let ports = UdpPorts { source: packet.port, destination: 0xbee0 };
+        let payload = [&packet.header.to_bytes()[..], &packet.values].concat();
+        let (verdict, sent) = self.send(&envelope(packet.rank, Flavor::Udp).wrap(ports, &payload));
+        let parse = |frame: &Vec<u8>| {
+            let Datagram { destination, ports, payload, .. } = Datagram::in_frame(frame).unwrap();
+            let (header, values) = Header::parse(payload).unwrap();
+            UdpPacket {
+                rank: destination.octets()[3],
+                port: ports.destination,
+                header,
+                values: values.into(),
+            }
+        };
+        (verdict, sent.iter().map(parse).collect())
+    }
+}
