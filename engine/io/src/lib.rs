@@ -5,6 +5,7 @@
 #[cfg(feature = "dpdk")]
 #[allow(unsafe_code)]
 mod dpdk;
+pub mod echo;
 mod error;
 #[allow(unsafe_code)]
 pub mod ethtool;

@@ -9,6 +9,9 @@ use crate::{
 
 /// Where a pipeline's frames go.
 pub trait Output {
+    /// False compiles the profiler out, so that the benchmark can tell what it costs when off.
+    const MAY_OBSERVE: bool = true;
+
     /// Sends a frame of `len` bytes that `write` fills. If the frame is lost, `write` need not run.
     fn transmit(&mut self, port: PortId, len: usize, write: impl FnOnce(&mut [u8]));
 

@@ -57,14 +57,14 @@ impl Pipeline {
 
     /// An error is a drop that has not been counted against any rank.
     #[inline(always)]
-    fn aggregate(
+    fn aggregate<O: Output>(
         &mut self,
         arrival: &Arrival<'_>,
         bth: &Bth,
         qpn: SwitchQpn,
         write: &Write,
         values: &[u8],
-        out: &mut impl Output,
+        out: &mut O,
     ) -> Result<Verdict, Verdict> {
         let source = arrival.datagram.source;
         let id = self.directory.roce_job(source).ok_or(Verdict::UnknownWorker)?;
@@ -109,7 +109,9 @@ impl Pipeline {
         };
         let verdict = pool.contribute(&packet, self.now, self.settings.resend_holdoff);
         member.counters.heard(verdict, self.now);
-        if let Some(observer) = &mut self.observer {
+        if O::MAY_OBSERVE
+            && let Some(observer) = &mut self.observer
+        {
             observer.record(qpn.queue, || Observation {
                 time: self.now,
                 index: write.reth.map_or(0, |reth| reth.length),

@@ -15,7 +15,7 @@ use crate::{
 
 impl Pipeline {
     #[inline(always)]
-    pub(crate) fn receive_udp(&mut self, arrival: &Arrival<'_>, out: &mut impl Output) -> Verdict {
+    pub(crate) fn receive_udp<O: Output>(&mut self, arrival: &Arrival<'_>, out: &mut O) -> Verdict {
         let Datagram { source, ports, payload, .. } = arrival.datagram;
         let Ok((header, values)) = Header::parse(payload) else {
             return self.blame(source, Some(ports.source), Verdict::Truncated);
@@ -56,7 +56,9 @@ impl Pipeline {
         };
         let verdict = pool.contribute(&packet, self.now, self.settings.resend_holdoff);
         member.counters.heard(verdict, self.now);
-        if let Some(observer) = &mut self.observer {
+        if O::MAY_OBSERVE
+            && let Some(observer) = &mut self.observer
+        {
             observer.record(header.slot, || Observation {
                 time: self.now,
                 index: header.tsi,

@@ -84,6 +84,16 @@ pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
     Ok(Port { info, lanes: (0..setup.tx_queues).map(lane).collect(), device: Box::new(device) })
 }
 
+pub fn open_echo(options: &PortOptions) -> Result<crate::echo::Echo, OpenError> {
+    let port = open(options)?;
+    let number = Candidate::find(&options.interface)?.number;
+    Ok(Box::new(move || {
+        let _running = &port;
+        // SAFETY: the port is running, and its lanes are never used.
+        unsafe { shim::swml_echo(number) }
+    }))
+}
+
 impl Candidate {
     /// By device name, port number, or the name of the kernel interface behind it.
     fn find(wanted: &str) -> Result<Self, OpenError> {

@@ -204,3 +204,13 @@ void swml_free(const struct swml_frame *frames, uint16_t count)
     for (uint16_t i = 0; i < count; i++)
         rte_pktmbuf_free(frames[i].mbuf);
 }
+
+/* The benchmark's baseline: sends a burst from the first queue back as it is. */
+void swml_echo(uint16_t port)
+{
+    struct rte_mbuf *mbufs[MAX_BURST];
+    register_thread();
+    uint16_t count = rte_eth_rx_burst(port, 0, mbufs, MAX_BURST);
+    uint16_t sent = count ? rte_eth_tx_burst(port, 0, mbufs, count) : 0;
+    rte_pktmbuf_free_bulk(mbufs + sent, count - sent);
+}

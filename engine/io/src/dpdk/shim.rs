@@ -88,6 +88,7 @@ unsafe extern "C" {
     pub fn swml_receive(port: u16, queue: u16, frames: *mut Frame, limit: u16) -> u16;
     pub fn swml_allocate(pool: Pool, frames: *mut Frame, count: u16) -> bool;
     pub fn swml_transmit(port: u16, queue: u16, frames: *const Frame, count: u16) -> u16;
+    pub fn swml_echo(port: u16);
     pub fn swml_free(frames: *const Frame, count: u16);
 }
 

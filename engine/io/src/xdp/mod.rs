@@ -1,6 +1,7 @@
 //! The `af-xdp` back end: a filter on the interface, and a socket on each of its queues.
 
 mod bpf;
+pub mod echo;
 mod program;
 mod receive;
 mod ring;

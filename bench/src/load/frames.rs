@@ -1,0 +1,113 @@
+//! The generator on a raw port.
+
+use anyhow::Result;
+use swml_io::Lane;
+use swml_wire::{
+    Datagram, Envelope, Flavor, PayloadSize, Route, UdpPorts, icrc,
+    roce::{self, Bth, Immediate, Reth, SwitchQpn, Write},
+    switchml,
+};
+
+use super::{Job, Link, Packet, Transport, job::FIRST_QPN};
+
+/// A rank sends from this port plus the rank. The switch's RoCE replies come from the same.
+const FIRST_PORT: u16 = 0x8000;
+const BURST: usize = 256;
+
+/// Makes requests. A RoCE message is one packet, so each slot has its own queue pair.
+#[derive(Clone, Copy)]
+pub struct Framing {
+    envelope: Envelope,
+    transport: Transport,
+    size: PayloadSize,
+}
+
+impl Framing {
+    pub fn new(route: &Route, transport: Transport, size: PayloadSize) -> Self {
+        let flavor = if transport == Transport::Udp { Flavor::Udp } else { Flavor::Roce };
+        Self { envelope: Envelope::new(route, flavor), transport, size }
+    }
+
+    /// By rank.
+    pub fn ports(workers: u8) -> Vec<u16> {
+        (FIRST_PORT..).take(workers.into()).collect()
+    }
+
+    pub fn frame_len(&self) -> usize {
+        let overhead =
+            if self.transport == Transport::Udp { switchml::OVERHEAD } else { roce::OVERHEAD };
+        self.envelope.link_len() + overhead + self.size.bytes()
+    }
+
+    pub fn write(&self, packet: Packet, frame: &mut [u8], fill: impl FnOnce(&mut [u8])) {
+        let Packet { rank, slot, round } = packet;
+        let ports = |destination| UdpPorts { source: FIRST_PORT + u16::from(rank), destination };
+        if self.transport == Transport::Udp {
+            let payload = self.envelope.write(ports(*switchml::PORTS.start()), frame);
+            let (header, values) = payload.split_at_mut(switchml::HEADER_LEN);
+            header.copy_from_slice(&packet.header(self.size).to_bytes());
+            return fill(values);
+        }
+        let reth = Reth {
+            address: 0,
+            rkey: Reth::pool_key(slot, round as u8 & 1),
+            length: self.size.bytes() as u32,
+        };
+        let immediate = Immediate { message_id: round, exponents: [0; 2] };
+        let write = Write { reth: Some(reth), is_last: true, immediate: Some(immediate) };
+        let qpn = SwitchQpn { rank, queue: slot }.number();
+        fill(write.write(qpn, round.into(), self.envelope.write(ports(roce::PORT), frame)));
+        icrc::seal(&mut frame[self.envelope.link_len()..]);
+    }
+
+    /// A reply, or an echoed UDP request.
+    pub fn parse<'a>(&self, frame: &'a [u8]) -> Option<(Packet, &'a [u8])> {
+        let Datagram { ports, payload, packet, .. } = Datagram::in_frame(frame).ok()?;
+        let rank_of = |port: u16| u8::try_from(port.checked_sub(FIRST_PORT)?).ok();
+        let rank = rank_of(ports.destination).or(rank_of(ports.source))?;
+        if self.transport == Transport::Udp {
+            return Packet::parse(rank, payload);
+        }
+        let (bth, body) = Bth::parse(payload).ok().filter(|_| icrc::is_valid(packet))?;
+        let (write, values) = Write::parse(bth.opcode, body).ok()?;
+        let slot = bth.qpn.checked_sub(FIRST_QPN)? as u16;
+        Some((Packet { rank, slot, round: write.immediate?.message_id }, values))
+    }
+}
+
+pub struct Frames {
+    pub lane: Lane,
+    framing: Framing,
+}
+
+impl Frames {
+    pub fn new(lane: Lane, route: &Route, job: &Job) -> Self {
+        Self { lane, framing: Framing::new(route, job.transport, job.size) }
+    }
+}
+
+impl Link for Frames {
+    /// A packet that finds the port full is lost, and sent again later.
+    fn send(&mut self, packet: Packet, fill: impl FnOnce(&mut [u8])) {
+        let transmitter = &mut self.lane.transmitter;
+        for _ in 0..2 {
+            if let Some(frame) = transmitter.reserve(self.framing.frame_len()) {
+                return self.framing.write(packet, frame, fill);
+            }
+            transmitter.flush();
+        }
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        self.lane.transmitter.flush();
+        Ok(())
+    }
+
+    fn receive(&mut self, mut deliver: impl FnMut(Packet, &[u8])) -> usize {
+        self.lane.receiver.receive(BURST, &mut |frame| {
+            if let Some((packet, values)) = self.framing.parse(frame) {
+                deliver(packet, values);
+            }
+        })
+    }
+}

@@ -1,0 +1,307 @@
+//! The load generator: one thread that plays every worker of a job, and checks the sums.
+
+mod frames;
+mod job;
+pub mod remote;
+mod sockets;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use hdrhistogram::Histogram;
+use serde::Serialize;
+
+pub use self::{
+    frames::{Frames, Framing},
+    job::{Job, Peer, Transport},
+    sockets::Sockets,
+};
+
+/// Slots whose packets each worker sends in one go.
+const RUN: usize = 60;
+/// One packet in this many is written and checked whole. The rest have only their ends written and
+/// checked, or the generator would be slower than the switch.
+const WHOLE_EVERY: u32 = 16;
+const END_LEN: usize = 8;
+const SHORTEST_TIMEOUT: Duration = Duration::from_micros(500);
+const GIVE_UP_AFTER: Duration = Duration::from_secs(10);
+
+/// Names one use of one slot by one worker.
+#[derive(Clone, Copy)]
+pub struct Packet {
+    pub rank: u8,
+    pub slot: u16,
+    pub round: u16,
+}
+
+/// How packets reach the peer.
+pub trait Link {
+    /// `fill` writes the values. The packet may wait for `flush`.
+    fn send(&mut self, packet: Packet, fill: impl FnOnce(&mut [u8]));
+    fn flush(&mut self) -> Result<()>;
+    /// Returns how many packets it showed `deliver`.
+    fn receive(&mut self, deliver: impl FnMut(Packet, &[u8])) -> usize;
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Latency {
+    pub p50: f64,
+    pub p99: f64,
+    pub p99_9: f64,
+}
+
+/// Rates count each worker's packet once, when its slot has been answered.
+#[derive(Clone, Debug, Serialize)]
+pub struct Measurement {
+    pub backend: &'static str,
+    pub transport: &'static str,
+    pub payload: usize,
+    pub workers: u8,
+    pub in_flight: usize,
+    pub loss: f64,
+    pub mpps: f64,
+    /// Of payload into the switch. As much comes out.
+    pub gbit_per_second: f64,
+    /// As one worker sees them.
+    pub elements_per_second: f64,
+    pub ns_per_packet: f64,
+    /// From a slot's first request to its last reply.
+    pub latency_us: Latency,
+    /// The share of its time that the generator waited. Near 0, it and not the peer sets the rate.
+    pub generator_idle: f64,
+}
+
+#[derive(Clone, Copy)]
+struct Slot {
+    round: u16,
+    /// A bit for each rank that has no reply yet.
+    unanswered: u128,
+    began: Instant,
+    last_sent: Instant,
+}
+
+pub struct Generator<L> {
+    link: L,
+    job: Job,
+    slots: Vec<Slot>,
+    /// Slots to begin the next round on.
+    ready: Vec<u16>,
+    random: fastrand::Rng,
+    /// The smoothed time of rounds that needed no retransmission.
+    round_trip: Duration,
+    latencies: Histogram<u64>,
+}
+
+impl<L: Link> Generator<L> {
+    pub fn new(link: L, job: Job) -> Self {
+        let now = Instant::now();
+        Self {
+            link,
+            job,
+            slots: vec![
+                Slot { round: u16::MAX, unanswered: 0, began: now, last_sent: now };
+                job.slots.into()
+            ],
+            ready: (0..job.slots).collect(),
+            random: fastrand::Rng::with_seed(1),
+            round_trip: Duration::from_millis(5),
+            latencies: Histogram::new_with_max(u64::MAX / 2, 2).expect("valid bounds"),
+        }
+    }
+
+    pub fn into_link(self) -> L {
+        self.link
+    }
+
+    /// Keeps every slot busy for `duration`, and then waits for the last replies.
+    pub fn run(&mut self, duration: Duration) -> Result<Measurement> {
+        self.latencies.reset();
+        let start = Instant::now();
+        let (mut now, mut last_reply, mut next_check) = (start, start, start);
+        let (mut idle, mut counted) = (Duration::ZERO, (0, start));
+        while now < start + duration || self.ready.len() < self.slots.len() {
+            let is_on = now < start + duration;
+            let sent = if is_on { self.begin_rounds(now) } else { 0 };
+            if now >= next_check {
+                self.retransmit(now);
+                next_check = now + SHORTEST_TIMEOUT / 2;
+            }
+            self.link.flush()?;
+            let received = self.receive()?;
+
+            let began = std::mem::replace(&mut now, Instant::now());
+            if received > 0 {
+                last_reply = now;
+            }
+            if is_on {
+                idle += if sent + received == 0 { now - began } else { Duration::ZERO };
+                counted = (self.latencies.len(), now);
+            }
+            ensure!(
+                now - last_reply < GIVE_UP_AFTER,
+                "no reply for {GIVE_UP_AFTER:?}: see `swml show drops`"
+            );
+        }
+        Ok(self.measurement(counted.0, counted.1 - start, idle))
+    }
+
+    fn begin_rounds(&mut self, now: Instant) -> usize {
+        let mut run = [0; RUN];
+        let count = self.ready.len().min(RUN);
+        let run = &mut run[..count];
+        run.iter_mut().zip(self.ready.drain(..count)).for_each(|(place, slot)| *place = slot);
+        for &number in &*run {
+            let slot = &mut self.slots[usize::from(number)];
+            let unanswered = u128::MAX >> (128 - self.job.workers);
+            *slot =
+                Slot { round: slot.round.wrapping_add(1), unanswered, began: now, last_sent: now };
+        }
+        for rank in 0..self.job.workers {
+            run.iter().for_each(|&slot| self.send(rank, slot));
+        }
+        run.len()
+    }
+
+    fn retransmit(&mut self, now: Instant) {
+        let timeout = (3 * self.round_trip).max(SHORTEST_TIMEOUT);
+        for number in 0..self.job.slots {
+            let slot = &mut self.slots[usize::from(number)];
+            let unanswered = slot.unanswered;
+            // Backing off keeps a peer that has paused from being buried in copies.
+            if unanswered != 0 && now - slot.last_sent > timeout.max(slot.last_sent - slot.began) {
+                slot.last_sent = now;
+                let ranks = (0..self.job.workers).filter(|rank| unanswered >> rank & 1 != 0);
+                ranks.for_each(|rank| self.send(rank, number));
+            }
+        }
+    }
+
+    fn send(&mut self, rank: u8, slot: u16) {
+        if self.job.loss > 0.0 && self.random.f64() < self.job.loss {
+            return;
+        }
+        let packet = Packet { rank, slot, round: self.slots[usize::from(slot)].round };
+        self.link.send(packet, |values| write_values(packet, u32::from(rank) + 1, values));
+    }
+
+    fn receive(&mut self) -> Result<usize> {
+        let Self { link, job, slots, ready, random, .. } = self;
+        let (already_ready, mut wrong) = (ready.len(), None);
+        let workers = u32::from(job.workers);
+        let received = link.receive(|packet, values| {
+            let Some(slot) = slots.get_mut(usize::from(packet.slot)) else { return };
+            let bit = 1 << (packet.rank % 128);
+            let is_lost = job.loss > 0.0 && random.f64() < job.loss;
+            if is_lost || packet.round != slot.round || slot.unanswered & bit == 0 {
+                return;
+            }
+            let factor = match job.peer {
+                Peer::Switch => workers * (workers + 1) / 2,
+                Peer::Echo => u32::from(packet.rank) + 1,
+            };
+            if values.len() != job.size.bytes() || !has_values(packet, factor, values) {
+                wrong = Some(packet.slot);
+            }
+            slot.unanswered &= !bit;
+            if slot.unanswered == 0 {
+                ready.push(packet.slot);
+            }
+        });
+        ensure!(wrong.is_none(), "a wrong sum came back for slot {}", wrong.unwrap_or_default());
+
+        let now = Instant::now();
+        for &number in &self.ready[already_ready..] {
+            let slot = self.slots[usize::from(number)];
+            self.latencies.saturating_record((now - slot.began).as_nanos() as u64);
+            if slot.last_sent == slot.began {
+                self.round_trip = (self.round_trip * 63 + (now - slot.began)) / 64;
+            }
+        }
+        Ok(received)
+    }
+
+    fn measurement(&self, rounds: u64, elapsed: Duration, idle: Duration) -> Measurement {
+        let job = &self.job;
+        let round_rate = rounds as f64 / elapsed.as_secs_f64();
+        let packet_rate = round_rate * f64::from(job.workers);
+        let micros = |quantile| self.latencies.value_at_quantile(quantile) as f64 / 1e3;
+        Measurement {
+            backend: job.backend,
+            transport: job.transport.name(),
+            payload: job.size.bytes(),
+            workers: job.workers,
+            in_flight: usize::from(job.slots) * usize::from(job.workers),
+            loss: job.loss,
+            mpps: packet_rate / 1e6,
+            gbit_per_second: packet_rate * job.size.bytes() as f64 * 8.0 / 1e9,
+            elements_per_second: round_rate * job.size.elements() as f64,
+            ns_per_packet: 1e9 / packet_rate,
+            latency_us: Latency { p50: micros(0.5), p99: micros(0.99), p99_9: micros(0.999) },
+            generator_idle: idle.as_secs_f64() / elapsed.as_secs_f64(),
+        }
+    }
+}
+
+/// Each rank sends a multiple of one sequence, so the sum is a multiple too.
+fn value(packet: Packet, factor: u32, byte: usize) -> [u8; 4] {
+    let seed = u32::from(packet.round) << 16 | u32::from(packet.slot);
+    seed.wrapping_add(byte as u32).wrapping_mul(0x9e37_79b9).wrapping_mul(factor).to_be_bytes()
+}
+
+/// The parts of a packet's `len` bytes that are written and checked.
+fn checked_parts(packet: Packet, len: usize) -> [std::ops::Range<usize>; 2] {
+    let is_whole = (u32::from(packet.round) + u32::from(packet.slot)) % WHOLE_EVERY == 0;
+    [0..if is_whole { len - END_LEN } else { END_LEN }, len - END_LEN..len]
+}
+
+fn write_values(packet: Packet, factor: u32, values: &mut [u8]) {
+    for part in checked_parts(packet, values.len()) {
+        for (index, word) in values[part.clone()].as_chunks_mut().0.iter_mut().enumerate() {
+            *word = value(packet, factor, part.start + 4 * index);
+        }
+    }
+}
+
+fn has_values(packet: Packet, factor: u32, values: &[u8]) -> bool {
+    checked_parts(packet, values.len()).into_iter().all(|part| {
+        let words = values[part.clone()].as_chunks().0.iter().enumerate();
+        words.fold(true, |ok, (index, word)| {
+            ok & (*word == value(packet, factor, part.start + 4 * index))
+        })
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Sends every packet straight back.
+    #[derive(Default)]
+    struct Mirror(Vec<(Packet, Vec<u8>)>);
+
+    impl Link for Mirror {
+        fn send(&mut self, packet: Packet, fill: impl FnOnce(&mut [u8])) {
+            let mut values = vec![0; 1024];
+            fill(&mut values);
+            self.0.push((packet, values));
+        }
+
+        fn flush(&mut self) -> Result<()> {
+            Ok(())
+        }
+
+        fn receive(&mut self, mut deliver: impl FnMut(Packet, &[u8])) -> usize {
+            self.0.drain(..).map(|(packet, values)| deliver(packet, &values)).count()
+        }
+    }
+
+    #[test]
+    fn an_echo_passes_as_an_echo_despite_loss_and_fails_as_a_switch() {
+        let run = |peer| {
+            let job = Job { peer, loss: 0.1, ..Job::new("memory", 4) };
+            Generator::new(Mirror::default(), job).run(Duration::from_millis(20))
+        };
+        assert!(run(Peer::Echo).unwrap().mpps > 0.0);
+        assert!(run(Peer::Switch).unwrap_err().to_string().contains("wrong sum"));
+    }
+}

@@ -1,0 +1,62 @@
+//! Measures the engine in turns with baselines. `docs/performance.md` gives the method.
+
+mod load;
+mod plot;
+mod report;
+mod rows;
+mod turns;
+
+use std::{fs, path::PathBuf};
+
+use anyhow::{Context, Result};
+use clap::{Parser, Subcommand};
+
+use crate::{report::Report, rows::Lab};
+
+/// Measures the engine in turns with baselines.
+#[derive(Parser)]
+#[command(name = "bench/run", args_conflicts_with_subcommands = true)]
+struct Cli {
+    /// Take fewer and shorter turns
+    #[arg(long)]
+    quick: bool,
+    /// Print one JSON object
+    #[arg(long, global = true)]
+    json: bool,
+    /// Run only the rows whose name contains this; the table of loads is named `loads`
+    #[arg(long, value_name = "TEXT")]
+    only: Vec<String>,
+    /// Draw the ratios
+    #[arg(long, value_name = "FILE.svg")]
+    plot: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Load a running switch from this host, through a real NIC
+    Load(load::remote::Args),
+}
+
+fn main() -> Result<()> {
+    let cli = Cli::parse();
+    let mut report = Report::new();
+    if let Some(Command::Load(args)) = &cli.command {
+        report.loads.push(load::remote::run(args)?);
+    } else {
+        let is_wanted =
+            |name: &str| cli.only.is_empty() || cli.only.iter().any(|text| name.contains(text));
+        rows::run(&Lab::new(cli.quick)?, is_wanted, &mut report)?;
+    }
+    if cli.json {
+        println!("{}", serde_json::to_string_pretty(&report)?);
+    } else {
+        print!("{report}");
+    }
+    if let Some(path) = cli.plot {
+        fs::write(&path, plot::ratios(&report.rows))
+            .with_context(|| format!("cannot write {path:?}"))?;
+    }
+    Ok(())
+}

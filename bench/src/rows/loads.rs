@@ -1,0 +1,71 @@
+//! Rates and latencies of the daemon under many kinds of load.
+
+use std::net::Ipv4Addr;
+
+use anyhow::Result;
+use swml_tests::{Loopback, has_root};
+use swml_wire::PayloadSize;
+
+use super::{Lab, ROUTE, echo::CONTROLLER, millis, on_cpu};
+use crate::{
+    load::{Generator, Job, Link, Measurement, Transport, remote},
+    report::Report,
+};
+
+/// Each differs from four workers, 1024 B and no loss in one way.
+fn jobs(backend: &'static str, transport: Transport) -> Vec<Job> {
+    let with_workers = |workers| Job { transport, ..Job::new(backend, workers) };
+    let mut jobs = Vec::from([2, 4, 8, 32, 128].map(with_workers));
+    jobs.push(Job {
+        size: PayloadSize::from_bytes(256).expect("a payload size"),
+        ..with_workers(4)
+    });
+    jobs.extend([0.001, 0.01].map(|loss| Job { loss, ..with_workers(4) }));
+    jobs.push(Job { slots: 1, ..with_workers(4) });
+    jobs
+}
+
+/// The turn with the median rate, after one that warms up.
+fn measure<L: Link + Send>(lab: &Lab, generator: &mut Generator<L>) -> Result<Measurement> {
+    let (turns, turn) = if lab.is_quick { (1, millis(100)) } else { (5, millis(300)) };
+    on_cpu(lab.cpus[0], || {
+        generator.run(millis(30))?;
+        let mut turns = (0..turns).map(|_| generator.run(turn)).collect::<Result<Vec<_>>>()?;
+        turns.sort_by(|a, b| a.mpps.total_cmp(&b.mpps));
+        Ok(turns.swap_remove(turns.len() / 2))
+    })
+}
+
+pub fn run(lab: &Lab, report: &mut Report) -> Result<()> {
+    let loopback = Loopback::claim();
+    let daemon = lab.serve(&loopback.arguments());
+    let controller = loopback.controller_address().to_string();
+    for job in jobs("udp", Transport::Udp) {
+        report
+            .loads
+            .push(measure(lab, &mut remote::on_sockets(&controller, Ipv4Addr::LOCALHOST, job)?)?);
+    }
+    drop(daemon);
+    if !has_root() {
+        eprintln!("skipped the loads on AF_XDP, which need root");
+        return Ok(());
+    }
+
+    let mut port = lab.xdp_cable("loaded")?;
+    let daemon = lab.serve_raw("--interface loaded");
+    let mut lane = port.lanes.remove(0);
+    for job in [Transport::Udp, Transport::Roce]
+        .into_iter()
+        .flat_map(|transport| jobs("af-xdp", transport))
+    {
+        let mut generator = remote::on_lane(CONTROLLER, ROUTE.source_ip, lane, job)?;
+        report.loads.push(measure(lab, &mut generator)?);
+        if job.workers == 8 {
+            report.resident_mib = Some(daemon.resident_kib() as f64 / 1024.0);
+        }
+        lane = generator.into_link().lane;
+        // Requests that were sent twice must reach this job, not the next.
+        std::thread::sleep(millis(10));
+    }
+    Ok(())
+}

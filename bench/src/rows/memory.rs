@@ -1,0 +1,226 @@
+//! Rows in memory: the daemon's poll cores on ports that cost nothing.
+
+use std::{
+    hint::black_box,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+use swml_cores::{BURST, CorePlan, Dataplane, PortLane};
+use swml_io::{Lane, Transmitter};
+use swml_switch::{
+    Change, Output, Pipeline, PortId, Settings, Steering, Verdict, observe::Observer, sum::Adder,
+};
+use swml_wire::PayloadSize;
+
+use super::{
+    Lab, ROUTE, millis, on_cpu,
+    traffic::{Control, Ring, SLOTS, Shape, Sink, Source},
+};
+use crate::{
+    load::Transport,
+    turns::{Comparison, compare},
+};
+
+const TURN: Duration = millis(20);
+const TURNS: usize = 21;
+
+fn shape(transport: Transport, bytes: usize, workers: u8) -> Shape {
+    Shape { transport, size: PayloadSize::from_bytes(bytes).expect("a payload size"), workers }
+}
+
+fn settings(steering: Steering) -> Settings {
+    Settings { steering, ..Settings::new(ROUTE.destination_mac, ROUTE.destination_ip) }
+}
+
+/// Poll cores, each of which receives only its own slots.
+struct Cores {
+    dataplane: Dataplane,
+    control: Arc<Control>,
+}
+
+impl Cores {
+    fn start(cpus: &[usize], shape: Shape, is_readdressed: bool) -> Result<Self> {
+        let control = Arc::new(Control::default());
+        let plan = |(core, &cpu)| {
+            let steering = Steering { core, cores: cpus.len(), ..Steering::ONE_CORE };
+            let slots: Vec<_> =
+                (0..SLOTS).filter(|&slot| steering.owner_of_slot(slot) == core).collect();
+            let source = Source::new(shape, &slots, is_readdressed, control.clone());
+            let lane = Lane::new(source, Sink::new(shape, control.clone()));
+            CorePlan {
+                cpu,
+                settings: settings(steering),
+                ports: vec![PortLane { lane, max_frame: shape.frame_len() }],
+            }
+        };
+        let dataplane =
+            Dataplane::start(cpus.iter().enumerate().map(plan).collect(), Duration::ZERO)?;
+        let (spec, members) = shape.job();
+        dataplane.apply(&Change::whole_job(&spec, &members))?;
+        Ok(Self { dataplane, control })
+    }
+
+    /// The packets summed so far, those with any other verdict, and the time that the cores have worked.
+    fn progress(&self) -> (u64, u64, u64) {
+        self.dataplane.run_on_each((0, 0, 0), |(summed, others, busy), core| {
+            let is_summed = |verdict| matches!(verdict, Verdict::Added | Verdict::Completed);
+            *summed += core.pipeline.verdicts.total(is_summed);
+            *others += core.pipeline.verdicts.total(|verdict| !is_summed(verdict));
+            *busy += core.counters.busy;
+        })
+    }
+
+    fn turn(&self) -> Result<f64> {
+        let (before, _, busy_before) = self.progress();
+        self.control.is_on.store(true, Relaxed);
+        // Any call wakes the cores.
+        self.dataplane.run_on_each((), |(), _| ());
+        thread::sleep(TURN);
+        self.control.is_on.store(false, Relaxed);
+        let (after, others, busy) = self.progress();
+        ensure!(others == 0, "{others} packets were not summed");
+        self.control.check()?;
+        let seconds = (busy - busy_before) as f64 / 1e9 / self.dataplane.cores() as f64;
+        Ok((after - before) as f64 / seconds)
+    }
+}
+
+impl Control {
+    fn check(&self) -> Result<()> {
+        ensure!(self.wrong_sums.load(Relaxed) == 0, "a sum is wrong");
+        ensure!(self.checked_sums.load(Relaxed) > 0, "no sum came out to be checked");
+        Ok(())
+    }
+}
+
+/// Repeats `burst`, which handles [`BURST`] packets, for a turn.
+fn rate_of(duration: Duration, mut burst: impl FnMut()) -> f64 {
+    let (start, mut packets) = (Instant::now(), 0);
+    while start.elapsed() < duration {
+        (0..16).for_each(|_| burst());
+        packets += 16 * BURST;
+    }
+    packets as f64 / start.elapsed().as_secs_f64()
+}
+
+/// The engine against one vector add and one copy for each packet, on the same buffers and with the
+/// same add. For RoCE the bare loop also takes one CRC of the frame.
+pub fn pipeline(lab: &Lab, transport: Transport, bytes: usize) -> Result<Comparison> {
+    let shape = shape(transport, bytes, 4);
+    let cores = Cores::start(&lab.cpus[1..], shape, false)?;
+
+    let mut source = Source::new(shape, &Vec::from_iter(0..SLOTS), false, Arc::default());
+    let mut sink = Sink::new(shape, Arc::default());
+    let mut sets = Ring::new(2 * usize::from(SLOTS), bytes);
+    let order: Vec<_> =
+        source.schedule.iter().map(|packet| 2 * packet.slot + packet.round).collect();
+    let mut bursts = order.chunks(BURST).cycle();
+    let (adder, len, values) = (Adder::fastest(), shape.frame_len(), shape.values());
+    let mut bare_burst = move || {
+        for &set in bursts.next().unwrap_or_default() {
+            let (frame, sums) = (source.ring.next(len), sets.buffer(set.into(), bytes));
+            if transport == Transport::Roce {
+                black_box(crc32fast::hash(frame));
+            }
+            adder.add(sums, &frame[values.clone()]);
+            black_box(&mut sink.ring.next(len)[values.clone()]).copy_from_slice(sums);
+        }
+    };
+    compare(
+        lab.turns(TURNS),
+        || cores.turn(),
+        || on_cpu(lab.cpus[1], || Ok(rate_of(TURN, &mut bare_burst))),
+    )
+}
+
+pub fn two_cores(lab: &Lab) -> Result<Comparison> {
+    let shape = shape(Transport::Udp, 1024, 4);
+    let two = Cores::start(&lab.cpus, shape, false)?;
+    let one = Cores::start(&lab.cpus[1..], shape, false)?;
+    compare(lab.turns(TURNS), || two.turn(), || one.turn())
+}
+
+pub fn many_workers(lab: &Lab) -> Result<Comparison> {
+    let start = |workers| Cores::start(&lab.cpus[1..], shape(Transport::Udp, 1024, workers), true);
+    let (many, few) = (start(128)?, start(4)?);
+    compare(lab.turns(TURNS), || many.turn(), || few.turn())
+}
+
+/// Without `MAY_OBSERVE`, the pipeline is compiled as if there were no profiler.
+struct Direct<'a, const MAY_OBSERVE: bool>(&'a mut Sink);
+
+impl<const MAY_OBSERVE: bool> Output for Direct<'_, MAY_OBSERVE> {
+    const MAY_OBSERVE: bool = MAY_OBSERVE;
+
+    #[inline(always)]
+    fn transmit(&mut self, _: PortId, len: usize, write: impl FnOnce(&mut [u8])) {
+        self.0.reserve(len).map(write);
+    }
+
+    fn hand_off(&mut self, _: usize, _: PortId, _: &[u8]) {}
+
+    fn to_connection_manager(&mut self, _: PortId, _: &[u8]) -> bool {
+        false
+    }
+}
+
+/// One pipeline and its buffers, which both sides share so that their placement in memory cannot
+/// hide a difference of one per cent.
+struct Shared {
+    pipeline: Pipeline,
+    source: Source,
+    sink: Sink,
+    frame_len: usize,
+}
+
+impl Shared {
+    #[inline(never)]
+    fn turn<const MAY_OBSERVE: bool>(&mut self, observer: &mut Option<Observer>) -> Result<f64> {
+        std::mem::swap(&mut self.pipeline.observer, observer);
+        let rate = rate_of(TURN / 8, || {
+            for _ in 0..BURST {
+                let frame = self.source.ring.next(self.frame_len);
+                self.pipeline.process(0, frame, &mut Direct::<MAY_OBSERVE>(&mut self.sink));
+            }
+            self.sink.flush();
+        });
+        std::mem::swap(&mut self.pipeline.observer, observer);
+        if let Some(observer) = observer {
+            ensure!(
+                observer.lost == 0 && !observer.observations.is_empty(),
+                "packets went unrecorded"
+            );
+            observer.observations.clear();
+        }
+        Ok(rate)
+    }
+}
+
+/// A pipeline with `observer` against one without the profiler's code.
+fn profiler(lab: &Lab, mut observer: Option<Observer>) -> Result<Comparison> {
+    let (shape, control) = (shape(Transport::Udp, 1024, 4), Arc::new(Control::default()));
+    let (spec, members) = shape.job();
+    let comparison = on_cpu(lab.cpus[1], || {
+        let shared = std::cell::RefCell::new(Shared {
+            pipeline: Pipeline::with_job(settings(Steering::ONE_CORE), &spec, &members)?,
+            source: Source::new(shape, &Vec::from_iter(0..SLOTS), false, control.clone()),
+            sink: Sink::new(shape, control.clone()),
+            frame_len: shape.frame_len(),
+        });
+        let ours = || shared.borrow_mut().turn::<true>(&mut observer);
+        compare(lab.turns(8 * TURNS), ours, || shared.borrow_mut().turn::<false>(&mut None))
+    })?;
+    control.check().map(|()| comparison)
+}
+
+pub fn profiler_off(lab: &Lab) -> Result<Comparison> {
+    profiler(lab, None)
+}
+
+/// The worst case, in which every packet is recorded.
+pub fn profiler_on(lab: &Lab) -> Result<Comparison> {
+    profiler(lab, Some(Observer::new(1 << 18, 1)))
+}

@@ -1,0 +1,121 @@
+//! What is measured against what, and the targets.
+
+mod echo;
+mod loads;
+mod memory;
+mod mpi;
+mod traffic;
+
+use std::{net::Ipv4Addr, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use core_affinity::CoreId;
+use swml_tests::{Netns, has_program, has_root};
+use swml_wire::{MacAddr, Route};
+
+use crate::{
+    load::Transport::{Roce, Udp},
+    report::{Report, Row},
+    turns::Comparison,
+};
+
+/// From the generator to the switch.
+const ROUTE: Route = Route {
+    source_mac: MacAddr::from_u64(0x0200_0000_0001),
+    destination_mac: MacAddr::from_u64(0x0200_0000_00fe),
+    vlan: None,
+    source_ip: Ipv4Addr::new(198, 18, 0, 1),
+    destination_ip: Ipv4Addr::new(198, 18, 0, 254),
+};
+
+#[derive(Clone, Copy)]
+enum Needs {
+    Nothing,
+    Root,
+    Dpdk,
+    Mpi,
+}
+
+type Measure = fn(&Lab) -> Result<Comparison>;
+
+#[rustfmt::skip]
+const ROWS: &[(&str, f64, &str, Needs, Measure)] = &[
+    ("pipeline_udp_1024",  0.75, "packets",  Needs::Nothing, |lab| memory::pipeline(lab, Udp, 1024)),
+    ("pipeline_udp_256",   0.5,  "packets",  Needs::Nothing, |lab| memory::pipeline(lab, Udp, 256)),
+    ("pipeline_roce_1024", 0.65, "packets",  Needs::Nothing, |lab| memory::pipeline(lab, Roce, 1024)),
+    ("cores_2",            1.8,  "packets",  Needs::Nothing, memory::two_cores),
+    ("workers_128",        0.8,  "packets",  Needs::Nothing, memory::many_workers),
+    ("profiler_off",       0.99, "packets",  Needs::Nothing, memory::profiler_off),
+    ("profiler_on",        0.9,  "packets",  Needs::Nothing, memory::profiler_on),
+    ("af_xdp_1024",        0.9,  "packets",  Needs::Root,    echo::af_xdp),
+    ("udp_1024",           0.75, "packets",  Needs::Nothing, echo::udp),
+    ("versus_mpi_tcp",     1.0,  "elements", Needs::Mpi,     mpi::compare),
+    ("dpdk_memif_1024",    0.7,  "packets",  Needs::Dpdk,    echo::memif),
+];
+
+impl Needs {
+    fn lacking(self) -> Option<&'static str> {
+        match self {
+            Self::Root | Self::Dpdk if !has_root() => Some("root"),
+            Self::Dpdk if !cfg!(feature = "dpdk") => Some("libdpdk-dev"),
+            Self::Mpi if !has_program("mpirun") || !has_program("mpicc") => Some("libopenmpi-dev"),
+            _ => None,
+        }
+    }
+}
+
+/// Where and how long things run.
+pub struct Lab {
+    is_quick: bool,
+    /// The generator's CPU, and that of what is measured.
+    cpus: [usize; 2],
+    /// A private one for root. Others use only the machine's loopback.
+    netns: Netns,
+}
+
+impl Lab {
+    pub fn new(is_quick: bool) -> Result<Self> {
+        let cpus = core_affinity::get_core_ids().unwrap_or_default();
+        let &[first, second] = cpus.last_chunk().context("the benchmark needs two CPUs")?;
+        let netns = if has_root() { Netns::private() } else { Netns::machine() };
+        netns.enter();
+        Ok(Self { is_quick, cpus: [first.id, second.id], netns })
+    }
+
+    /// `quick` turns, or five times as many.
+    fn turns(&self, quick: usize) -> usize {
+        if self.is_quick { quick } else { 5 * quick }
+    }
+}
+
+const fn millis(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+/// Runs `work` on a new thread that is pinned to `cpu`.
+fn on_cpu<T: Send>(cpu: usize, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    std::thread::scope(|scope| {
+        let pinned = scope.spawn(|| {
+            ensure!(core_affinity::set_for_current(CoreId { id: cpu }), "cannot pin to CPU {cpu}");
+            work()
+        });
+        pinned.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+pub fn run(lab: &Lab, is_wanted: impl Fn(&str) -> bool, report: &mut Report) -> Result<()> {
+    for &(name, target, unit, needs, measure) in ROWS.iter().filter(|row| is_wanted(row.0)) {
+        if let Some(lacking) = needs.lacking() {
+            report.skip(name, lacking);
+            continue;
+        }
+        eprintln!("measuring {name}");
+        let comparison = measure(lab).with_context(|| format!("{name} failed"))?;
+        report.add(Row { name, target, unit, comparison });
+    }
+    if is_wanted("loads") {
+        eprintln!("measuring loads");
+        loads::run(lab, report)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,115 @@
+//! A whole allreduce against Open MPI's over TCP, on the same two CPUs.
+
+use std::{fs, path::Path, sync::Barrier, thread, time::Instant};
+
+use anyhow::{Result, ensure};
+use swml_tests::{Daemon, Loopback, Process};
+use swml_worker::{Options, Worker};
+
+use super::{Lab, on_cpu};
+use crate::turns::{self, Comparison, Spread};
+
+const ELEMENTS: usize = 16 << 20;
+const CALLS: i32 = 3;
+const TURNS: usize = 3;
+
+fn median_rate(seconds: impl Iterator<Item = f64>) -> f64 {
+    ELEMENTS as f64 / Spread::of(seconds).median
+}
+
+struct Rank {
+    factor: i32,
+    worker: Worker,
+    values: Vec<i32>,
+}
+
+impl Rank {
+    /// The seconds of each call. It does what `mpi_allreduce.c` does.
+    fn turn(&mut self, barrier: &Barrier) -> Result<Vec<f64>> {
+        let call = |call: i32| {
+            self.values
+                .iter_mut()
+                .zip(call..)
+                .for_each(|(value, seed)| *value = seed * self.factor);
+            barrier.wait();
+            let start = Instant::now();
+            let outcome = self.worker.allreduce(&mut self.values);
+            barrier.wait();
+            let seconds = start.elapsed().as_secs_f64();
+            outcome?;
+            ensure!(
+                self.values.iter().zip(call..).all(|(&sum, seed)| sum == 3 * seed),
+                "a sum is wrong"
+            );
+            Ok(seconds)
+        };
+        // A rank that fails goes on, or the other would wait at the barrier for ever.
+        (0..CALLS).map(call).collect::<Vec<_>>().into_iter().collect()
+    }
+}
+
+/// Runs `work` for both ranks at once, and returns what it gave for each.
+fn on_both<I: Send, T: Send>(
+    inputs: [I; 2],
+    work: impl Fn(I) -> Result<T> + Sync,
+) -> Result<[T; 2]> {
+    thread::scope(|scope| {
+        let [first, second] = inputs
+            .map(|input| scope.spawn(|| work(input)))
+            .map(|rank| rank.join().expect("no rank panics"));
+        Ok([first?, second?])
+    })
+}
+
+fn mpi_turn(lab: &Lab, program: &Path) -> Result<f64> {
+    let [first, second] = lab.cpus;
+    let mut command = lab.netns.command("mpirun");
+    let options = format!(
+        "--allow-run-as-root -np 2 --cpu-list {first},{second} --bind-to cpu-list:ordered --use-hwthread-cpus \
+         --mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo"
+    );
+    command
+        .args(options.split_whitespace())
+        .arg(program)
+        .args([ELEMENTS.to_string(), CALLS.to_string()]);
+    let output = Process::run(command).success();
+    Ok(median_rate(output.lines().map(str::parse).collect::<Result<Vec<f64>, _>>()?.into_iter()))
+}
+
+pub fn compare(lab: &Lab) -> Result<Comparison> {
+    let directory = tempfile::tempdir()?;
+    let (source, program) =
+        (directory.path().join("allreduce.c"), directory.path().join("allreduce"));
+    fs::write(&source, include_str!("../mpi_allreduce.c"))?;
+    let mut compile = lab.netns.command("mpicc");
+    compile.arg("-O3").arg(&source).arg("-o").arg(&program);
+    Process::run(compile).success();
+
+    let loopback = Loopback::claim();
+    let [first, second] = lab.cpus;
+    // Ranks and switch share the CPUs, so a switch that spun would only be in the way.
+    let _daemon = Daemon::start(
+        &lab.netns,
+        &format!("{} --cores {first},{second} --idle-sleep 0", loopback.arguments()),
+    );
+    let mut ranks = on_both([0, 1], |rank| {
+        let worker =
+            Worker::join(&Options::new(loopback.controller_address().to_string(), rank, 2))?;
+        Ok(Rank { factor: rank as i32 + 1, worker, values: vec![0; ELEMENTS] })
+    })?;
+    let note = format!(
+        "ours uses the udp back end on loopback, with {} B payloads",
+        ranks[0].worker.payload()
+    );
+
+    let barrier = Barrier::new(2);
+    let ours = || {
+        let [zero, one] = &mut ranks;
+        let [seconds, _] = on_both([(first, zero), (second, one)], |(cpu, rank)| {
+            on_cpu(cpu, || rank.turn(&barrier))
+        })?;
+        Ok(median_rate(seconds.into_iter()))
+    };
+    let comparison = turns::compare(lab.turns(TURNS), ours, || mpi_turn(lab, &program))?;
+    Ok(Comparison { note: Some(note), ..comparison })
+}

@@ -1,0 +1,216 @@
+//! A port in memory whose receive ring never runs dry.
+
+use std::{
+    ops::Range,
+    os::fd::BorrowedFd,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use swml_io::{Receiver, Transmitter};
+use swml_switch::{JobSpec, MemberSpec, QueuePairSpec};
+use swml_wire::{PayloadSize, icrc, switchml};
+
+use super::ROUTE;
+use crate::load::{Framing, Packet, Transport};
+
+pub const SLOTS: u16 = 512;
+/// Each worker sends this many slots before the next does.
+const RUN: usize = 32;
+/// Holds both sets of every slot from four workers.
+const RX_RING: usize = 4096;
+const TX_RING: usize = 512;
+
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub transport: Transport,
+    pub size: PayloadSize,
+    /// A multiple of four.
+    pub workers: u8,
+}
+
+impl Shape {
+    /// Each rank has an address of its own, as stock workers do.
+    fn member(&self, rank: u8) -> MemberSpec {
+        let queues = if self.transport == Transport::Roce { SLOTS.into() } else { 0 };
+        let queue_pairs = vec![Some(QueuePairSpec { qpn: 0x100, psn: 0 }); queues];
+        MemberSpec { queue_pairs, ..MemberSpec::udp([198, 18, 1, rank].into()) }
+    }
+
+    pub fn job(&self) -> (JobSpec, Vec<MemberSpec>) {
+        let spec = match self.transport {
+            Transport::Udp => JobSpec::udp(self.workers, Some(self.size), false),
+            Transport::Roce => JobSpec::roce(self.workers, self.size, 1, SLOTS.into(), false),
+        };
+        (spec, (0..self.workers).map(|rank| self.member(rank)).collect())
+    }
+
+    fn framing(&self, rank: u8) -> Framing {
+        let route = swml_wire::Route { source_ip: self.member(rank).ip, ..ROUTE };
+        Framing::new(&route, self.transport, self.size)
+    }
+
+    pub fn frame_len(&self) -> usize {
+        self.framing(0).frame_len()
+    }
+
+    /// Where a frame has its values.
+    pub fn values(&self) -> Range<usize> {
+        let end = self.frame_len() - if self.transport == Transport::Roce { icrc::LEN } else { 0 };
+        end - self.size.bytes()..end
+    }
+
+    fn multiple(&self, factor: u32) -> Vec<u8> {
+        let value = |index: u32| index.wrapping_mul(0x9e37_79b9).wrapping_mul(factor).to_be_bytes();
+        (1..=self.size.elements() as u32).flat_map(value).collect()
+    }
+}
+
+/// Buffers that start on cache lines, used in turn.
+pub struct Ring {
+    bytes: Vec<u8>,
+    start: usize,
+    stride: usize,
+    end: usize,
+    next: usize,
+}
+
+impl Ring {
+    pub fn new(buffers: usize, len: usize) -> Self {
+        let stride = len.next_multiple_of(64);
+        let bytes = vec![0; buffers * stride + 64];
+        let start = bytes.as_ptr().align_offset(64);
+        Self { bytes, start, stride, end: start + buffers * stride, next: start }
+    }
+
+    #[inline(always)]
+    pub fn next(&mut self, len: usize) -> &mut [u8] {
+        let at = self.next;
+        self.next = if at + self.stride == self.end { self.start } else { at + self.stride };
+        &mut self.bytes[at..at + len]
+    }
+
+    #[inline(always)]
+    pub fn buffer(&mut self, index: usize, len: usize) -> &mut [u8] {
+        &mut self.bytes[self.start + index * self.stride..][..len]
+    }
+
+    fn latest(&self) -> &[u8] {
+        let after = if self.next == self.start { self.end } else { self.next };
+        &self.bytes[after - self.stride..after]
+    }
+}
+
+/// What the measuring thread shares with the ports.
+#[derive(Default)]
+pub struct Control {
+    pub is_on: AtomicBool,
+    pub checked_sums: AtomicU64,
+    pub wrong_sums: AtomicU64,
+}
+
+pub struct Source {
+    pub ring: Ring,
+    frame_len: usize,
+    /// Two rounds of every slot, after which the traffic repeats.
+    pub schedule: Vec<Packet>,
+    position: usize,
+    is_readdressed: bool,
+    control: Arc<Control>,
+}
+
+impl Source {
+    /// With `is_readdressed`, UDP headers are rewritten as the ring goes round, so that it can
+    /// serve a schedule longer than itself.
+    pub fn new(shape: Shape, slots: &[u16], is_readdressed: bool, control: Arc<Control>) -> Self {
+        let mut schedule = Vec::new();
+        for (round, run) in (0..2).flat_map(|round| slots.chunks(RUN).map(move |run| (round, run)))
+        {
+            for rank in 0..shape.workers {
+                schedule.extend(run.iter().map(|&slot| Packet { rank, slot, round }));
+            }
+        }
+        let frame_len = shape.frame_len();
+        let mut ring = Ring::new(RX_RING, frame_len);
+        for &packet in schedule.iter().cycle().take(RX_RING) {
+            let values = shape.multiple(u32::from(packet.rank % 4) + 1);
+            shape
+                .framing(packet.rank)
+                .write(packet, ring.next(frame_len), |room| room.copy_from_slice(&values));
+        }
+        Self { ring, frame_len, schedule, position: 0, is_readdressed, control }
+    }
+
+    fn readdress(&mut self, count: usize) {
+        const RANK: usize = 29;
+        const POOL_INDEX: usize = 14 + switchml::OVERHEAD - 4;
+        for position in self.position..self.position + count {
+            let Packet { rank, slot, round } = self.schedule[position % self.schedule.len()];
+            let frame = self.ring.buffer(position % RX_RING, self.frame_len);
+            frame[RANK] = rank;
+            frame[POOL_INDEX..][..2].copy_from_slice(&(round << 15 | slot).to_be_bytes());
+        }
+        self.position += count;
+    }
+}
+
+impl Receiver for Source {
+    fn receive(&mut self, limit: usize, deliver: &mut dyn FnMut(&[u8])) -> usize {
+        if !self.control.is_on.load(Relaxed) {
+            return 0;
+        }
+        if self.is_readdressed {
+            self.readdress(limit);
+        }
+        (0..limit).for_each(|_| deliver(self.ring.next(self.frame_len)));
+        limit
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        Vec::new()
+    }
+}
+
+/// Checks the latest reply now and then.
+pub struct Sink {
+    pub ring: Ring,
+    values: Range<usize>,
+    expected: Vec<u8>,
+    unchecked: usize,
+    control: Arc<Control>,
+}
+
+impl Sink {
+    const CHECK_EVERY: usize = 4096;
+
+    pub fn new(shape: Shape, control: Arc<Control>) -> Self {
+        let expected = shape.multiple(u32::from(shape.workers / 4) * (1 + 2 + 3 + 4));
+        Self {
+            ring: Ring::new(TX_RING, shape.frame_len()),
+            values: shape.values(),
+            expected,
+            unchecked: 0,
+            control,
+        }
+    }
+}
+
+impl Transmitter for Sink {
+    fn reserve(&mut self, len: usize) -> Option<&mut [u8]> {
+        self.unchecked += 1;
+        Some(self.ring.next(len))
+    }
+
+    fn flush(&mut self) -> bool {
+        if self.unchecked >= Self::CHECK_EVERY {
+            self.unchecked = 0;
+            let is_right = self.ring.latest()[self.values.clone()] == self.expected;
+            let count =
+                if is_right { &self.control.checked_sums } else { &self.control.wrong_sums };
+            count.fetch_add(1, Relaxed);
+        }
+        false
+    }
+}
