@@ -4,6 +4,7 @@
 mod rig;
 mod traffic;
 
+mod admin;
 mod conformance;
 mod connection_manager;
 mod controller;
