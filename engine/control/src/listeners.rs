@@ -56,7 +56,7 @@ impl Listeners {
         addresses.iter().map(bind_one).collect::<Result<_, _>>().map(Self)
     }
 
-    /// By job, with the port that the kernel chose where 0 was asked for.
+    /// By job.
     pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
         self.0.iter().map(|&(address, _)| address)
     }
@@ -102,7 +102,7 @@ fn bind(address: SocketAddr) -> io::Result<(SocketAddr, Socket)> {
     socket.set_reuse_address(true)?;
     socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
-    Ok((socket.local_addr()?.as_socket().unwrap_or(address), socket))
+    Ok((address, socket))
 }
 
 async fn accept(

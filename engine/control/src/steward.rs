@@ -99,10 +99,13 @@ fn check_links(switch: &Switch, state: &mut State) {
     for ((port, info), (device, known)) in (0..).zip(switch.ports()).zip(&mut state.devices) {
         let before = std::mem::replace(known, device.status()).link;
         let link = known.link;
-        if link != before {
+        // Frames left in its ring can make a core take a dead port for up again.
+        if link != before || link != Link::Up {
             switch.dataplane().run_on_each((port, link == Link::Up), |(port, is_up), core| {
                 core.set_link(*port, *is_up);
             });
+        }
+        if link != before {
             state.jobs.notices.post(Notice::Link { port, name: info.name.clone(), link });
         }
     }

@@ -113,7 +113,7 @@ impl Core {
         self.egress.ports.iter().map(|port| &port.counters)
     }
 
-    /// Frames for a port that is down are dropped without waiting.
+    /// Frames for a port that is down are dropped without waiting, until it delivers one.
     pub fn set_link(&mut self, port: PortId, is_up: bool) {
         self.egress.ports[usize::from(port)].is_up = is_up;
     }
@@ -140,6 +140,8 @@ fn process(
     frame: &[u8],
     is_lost: bool,
 ) {
+    // A link that has just come up delivers frames before the controller has noticed.
+    egress.ports[usize::from(port)].is_up = true;
     let tapped = egress.tap.as_mut().and_then(|tap| tap.record(egress.now, port, frame));
     let verdict = if is_lost {
         pipeline.verdicts.count(Verdict::SimulatedLoss);

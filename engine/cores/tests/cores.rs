@@ -175,9 +175,9 @@ fn a_full_port_is_waited_for_once_and_a_dead_one_never() {
 
     assert_eq!(far.receive_each(0, usize::MAX, |_| ()), 16);
     dataplane.run_on(0, (), |(), core| core.set_link(0, false));
-    assert_eq!(send(30..35).tx_link_down, 5);
-    dataplane.run_on(0, (), |(), core| core.set_link(0, true));
-    assert_eq!(send(35..40).tx_packets, 21);
+    dataplane.run_on(0, (), |(), core| core.send(0, &[0; 64]));
+    assert_eq!(port_counters(&dataplane).tx_link_down, 1);
+    assert_eq!(send(30..35).tx_packets, 21, "a frame shows that the link is back");
 }
 
 #[test]
