@@ -81,12 +81,13 @@ pub const RUN: usize = 16;
 impl<T> Thinned<T> {
     /// `capacity` is an even number of runs, and the same each time.
     pub fn offer(&mut self, capacity: usize, item: impl FnOnce() -> T) {
-        if self.kept.len() == capacity {
+        let is_kept = |stride| (self.offered / RUN as u64).is_multiple_of(stride);
+        if self.kept.len() == capacity && is_kept(self.stride) {
             let mut keep = (0..).map(|position| (position / RUN).is_multiple_of(2));
             self.kept.retain(|_| keep.next() == Some(true));
             self.stride *= 2;
         }
-        if (self.offered / RUN as u64).is_multiple_of(self.stride) {
+        if is_kept(self.stride) {
             self.kept.push(item());
         }
         self.offered += 1;
