@@ -1,9 +1,6 @@
 //! The vector sum: one safe loop, compiled for each instruction set and chosen once.
 #![allow(unsafe_code)]
 
-/// Every payload is a multiple of this, so the loop needs no tail.
-const BLOCK: usize = 128;
-
 type Add = unsafe fn(&mut [u8], &[u8]);
 
 /// A way to add big-endian 32-bit values that this CPU can run.
@@ -17,7 +14,7 @@ impl Adder {
     /// Those that this CPU can run, slowest first.
     pub fn available() -> Vec<Self> {
         let variants: &[(bool, &str, Add)] = &[
-            (true, "portable", add_blocks),
+            (true, "portable", add_words),
             #[cfg(target_arch = "x86_64")]
             (is_x86_feature_detected!("avx2"), "avx2", add_avx2),
             #[cfg(target_arch = "x86_64")]
@@ -40,38 +37,36 @@ impl Adder {
     /// Adds `values` to `sums`, wrapping. Both are one payload long.
     #[inline(always)]
     pub fn add(self, sums: &mut [u8], values: &[u8]) {
-        debug_assert!(sums.len() == values.len() && sums.len().is_multiple_of(BLOCK));
+        debug_assert!(sums.len() == values.len());
         // SAFETY: only `available` makes an `Adder`, and only if the CPU has its instructions.
         unsafe { (self.add)(sums, values) }
     }
 }
 
+/// Keep this one flat loop: given blocks of a fixed size, LLVM uses AVX-512's slow gathers.
 #[inline(always)]
-fn add_blocks(sums: &mut [u8], values: &[u8]) {
-    let blocks = sums.as_chunks_mut::<BLOCK>().0.iter_mut().zip(values.as_chunks::<BLOCK>().0);
-    for (sums, values) in blocks {
-        for (sum, value) in sums.as_chunks_mut().0.iter_mut().zip(values.as_chunks().0) {
-            *sum = u32::from_be_bytes(*sum).wrapping_add(u32::from_be_bytes(*value)).to_be_bytes();
-        }
+fn add_words(sums: &mut [u8], values: &[u8]) {
+    for (sum, value) in sums.as_chunks_mut().0.iter_mut().zip(values.as_chunks().0) {
+        *sum = u32::from_be_bytes(*sum).wrapping_add(u32::from_be_bytes(*value)).to_be_bytes();
     }
 }
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
 fn add_avx2(sums: &mut [u8], values: &[u8]) {
-    add_blocks(sums, values);
+    add_words(sums, values);
 }
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512bw")]
 fn add_avx512(sums: &mut [u8], values: &[u8]) {
-    add_blocks(sums, values);
+    add_words(sums, values);
 }
 
 #[cfg(target_arch = "aarch64")]
 #[target_feature(enable = "neon")]
 fn add_neon(sums: &mut [u8], values: &[u8]) {
-    add_blocks(sums, values);
+    add_words(sums, values);
 }
 
 #[cfg(test)]
