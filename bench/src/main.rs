@@ -23,7 +23,7 @@ struct Cli {
     /// Print one JSON object
     #[arg(long, global = true)]
     json: bool,
-    /// Run only the rows whose name contains this; the table of loads is named `loads`
+    /// Run only the rows whose name starts with this; the table of loads is named `loads`
     #[arg(long, value_name = "TEXT")]
     only: Vec<String>,
     /// Draw the ratios
@@ -46,7 +46,7 @@ fn main() -> Result<()> {
         report.loads.push(load::remote::run(args)?);
     } else {
         let is_wanted =
-            |name: &str| cli.only.is_empty() || cli.only.iter().any(|text| name.contains(text));
+            |name: &str| cli.only.is_empty() || cli.only.iter().any(|text| name.starts_with(text));
         rows::run(&Lab::new(cli.quick)?, is_wanted, &mut report)?;
     }
     if cli.json {

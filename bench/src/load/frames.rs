@@ -39,7 +39,7 @@ impl Framing {
         self.envelope.link_len() + overhead + self.size.bytes()
     }
 
-    pub fn write(&self, packet: Packet, frame: &mut [u8], fill: impl FnOnce(&mut [u8])) {
+    pub fn write(&mut self, packet: Packet, frame: &mut [u8], fill: impl FnOnce(&mut [u8])) {
         let Packet { rank, slot, round } = packet;
         let ports = |destination| UdpPorts { source: FIRST_PORT + u16::from(rank), destination };
         if self.transport == Transport::Udp {

@@ -24,6 +24,8 @@ const RUN: usize = 60;
 const WHOLE_EVERY: u32 = 16;
 const END_LEN: usize = 8;
 const SHORTEST_TIMEOUT: Duration = Duration::from_micros(500);
+/// Where no loss is planned, a late reply most likely means a peer that was not scheduled.
+const LOSSLESS_TIMEOUT: Duration = Duration::from_millis(50);
 const GIVE_UP_AFTER: Duration = Duration::from_secs(10);
 
 /// Names one use of one slot by one worker.
@@ -146,6 +148,10 @@ impl<L: Link> Generator<L> {
     }
 
     fn begin_rounds(&mut self, now: Instant) -> usize {
+        // Short runs come back as short runs, so the rate would never recover from one hiccup.
+        if self.ready.len() < RUN.min(self.slots.len() / 4) {
+            return 0;
+        }
         let mut run = [0; RUN];
         let count = self.ready.len().min(RUN);
         let run = &mut run[..count];
@@ -163,16 +169,20 @@ impl<L: Link> Generator<L> {
     }
 
     fn retransmit(&mut self, now: Instant) {
-        let timeout = (3 * self.round_trip).max(SHORTEST_TIMEOUT);
-        for number in 0..self.job.slots {
-            let slot = &mut self.slots[usize::from(number)];
-            let unanswered = slot.unanswered;
+        let shortest = if self.job.loss > 0.0 { SHORTEST_TIMEOUT } else { LOSSLESS_TIMEOUT };
+        let timeout = (3 * self.round_trip).max(shortest);
+        let mut overdue = Vec::new();
+        for (number, slot) in (0..).zip(&mut self.slots) {
             // Backing off keeps a peer that has paused from being buried in copies.
-            if unanswered != 0 && now - slot.last_sent > timeout.max(slot.last_sent - slot.began) {
+            let patience = timeout.max(slot.last_sent - slot.began);
+            if slot.unanswered != 0 && now - slot.last_sent > patience {
                 slot.last_sent = now;
-                let ranks = (0..self.job.workers).filter(|rank| unanswered >> rank & 1 != 0);
-                ranks.for_each(|rank| self.send(rank, number));
+                overdue.push((number, slot.unanswered));
             }
+        }
+        for rank in 0..self.job.workers {
+            let owed = overdue.iter().filter(|(_, unanswered)| unanswered >> rank & 1 != 0);
+            owed.for_each(|&(number, _)| self.send(rank, number));
         }
     }
 

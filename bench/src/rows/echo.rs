@@ -2,7 +2,10 @@
 
 use std::{
     net::{Ipv4Addr, SocketAddrV4},
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::{
+        atomic::{AtomicBool, Ordering::Relaxed},
+        mpsc,
+    },
     thread,
     time::Duration,
 };
@@ -62,28 +65,33 @@ fn against_echo<L: Link + Send>(
     let (mut idle_with_daemon, mut idle_with_echo) = (Vec::new(), Vec::new());
     let turn = |generator: &mut Generator<L>, idle: &mut Vec<f64>| {
         thread::sleep(millis(5));
-        let measured = on_cpu(lab.cpus[0], || generator.run(TURN))?;
+        let measured = generator.run(TURN)?;
         idle.push(measured.generator_idle);
         Ok(measured.mpps * 1e6)
     };
-    let echo_turn = || {
-        let is_over = AtomicBool::new(false);
-        thread::scope(|scope| {
-            scope.spawn(|| {
-                on_cpu(lab.cpus[1], || {
-                    while !is_over.load(Relaxed) {
-                        echo();
-                    }
-                    Ok(())
-                })
-            });
-            let rate = turn(&mut to_echo, &mut idle_with_echo);
-            is_over.store(true, Relaxed);
-            rate
-        })
+    // Each side keeps its thread, since DPDK gives every new one a cache of buffers for good.
+    let (is_echoing, (wake, woken)) = (&AtomicBool::new(false), mpsc::channel());
+    let echo_when_woken = move || {
+        for () in woken {
+            while is_echoing.load(Relaxed) {
+                echo();
+            }
+        }
+        Ok(())
     };
-    let comparison =
-        compare(lab.turns(TURNS), || turn(&mut to_daemon, &mut idle_with_daemon), echo_turn)?;
+    let comparison = thread::scope(|scope| {
+        scope.spawn(|| on_cpu(lab.cpus[1], echo_when_woken));
+        let wake = wake;
+        let echo_turn = || {
+            is_echoing.store(true, Relaxed);
+            wake.send(())?;
+            let rate = turn(&mut to_echo, &mut idle_with_echo);
+            is_echoing.store(false, Relaxed);
+            rate
+        };
+        let daemon_turn = || turn(&mut to_daemon, &mut idle_with_daemon);
+        on_cpu(lab.cpus[0], || compare(lab.turns(TURNS), daemon_turn, echo_turn))
+    })?;
 
     let describe = |peer: &str, idle: Vec<f64>| {
         let idle = Spread::of(idle).median;
@@ -129,9 +137,10 @@ pub fn memif(lab: &Lab) -> Result<Comparison> {
     let _daemon = lab.serve_raw(&format!(
         "--backend dpdk --interface net_memif0 --eal '{EAL} --vdev=net_memif0,role=server,socket=daemon'"
     ));
+    // Only the first device to name a socket can listen on it.
     let eal = format!(
-        "{EAL} --vdev=net_memif0,socket=daemon,rsize=11 --vdev=net_memif1,socket=echo,rsize=11 \
-         --vdev=net_memif2,role=server,socket=echo"
+        "{EAL} --log-level=lib.eal:error --vdev=net_memif2,role=server,socket=echo \
+         --vdev=net_memif0,socket=daemon,rsize=11 --vdev=net_memif1,socket=echo,rsize=11"
     );
     let port = |name| lab.port(Backend::Dpdk, name, &eal);
     let echo = swml_io::echo::open(&port("net_memif2"))?;

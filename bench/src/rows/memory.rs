@@ -78,7 +78,16 @@ impl Cores {
         self.control.is_on.store(true, Relaxed);
         // Any call wakes the cores.
         self.dataplane.run_on_each((), |(), _| ());
-        thread::sleep(TURN);
+        // A turn in which the cores were never scheduled has no rate.
+        let results =
+            || self.control.checked_sums.load(Relaxed) + self.control.wrong_sums.load(Relaxed);
+        let earlier = results();
+        for _ in 0..100 {
+            thread::sleep(TURN);
+            if results() > earlier {
+                break;
+            }
+        }
         self.control.is_on.store(false, Relaxed);
         let (after, others, busy) = self.progress();
         ensure!(others == 0, "{others} packets were not summed");

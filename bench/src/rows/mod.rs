@@ -49,7 +49,8 @@ const ROWS: &[(&str, f64, &str, Needs, Measure)] = &[
     ("profiler_on",        0.9,  "packets",  Needs::Nothing, memory::profiler_on),
     ("af_xdp_1024",        0.9,  "packets",  Needs::Root,    echo::af_xdp),
     ("udp_1024",           0.75, "packets",  Needs::Nothing, echo::udp),
-    ("versus_mpi_tcp",     1.0,  "elements", Needs::Mpi,     mpi::compare),
+    ("versus_mpi_tcp",     1.0,  "elements", Needs::Mpi,     |lab| mpi::compare(lab, "")),
+    ("versus_mpi_tuned",   1.0,  "elements", Needs::Mpi,     |lab| mpi::compare(lab, mpi::SEGMENTED_RING)),
     ("dpdk_memif_1024",    0.7,  "packets",  Needs::Dpdk,    echo::memif),
 ];
 

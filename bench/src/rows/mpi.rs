@@ -13,6 +13,10 @@ const ELEMENTS: usize = 16 << 20;
 const CALLS: i32 = 3;
 const TURNS: usize = 3;
 
+/// The fastest of Open MPI's six algorithms here. Its own choice faults in a large buffer each call.
+pub const SEGMENTED_RING: &str = "--mca coll_tuned_use_dynamic_rules 1 \
+    --mca coll_tuned_allreduce_algorithm 5 --mca coll_tuned_allreduce_algorithm_segmentsize 524288";
+
 fn median_rate(seconds: impl Iterator<Item = f64>) -> f64 {
     ELEMENTS as f64 / Spread::of(seconds).median
 }
@@ -61,12 +65,12 @@ fn on_both<I: Send, T: Send>(
     })
 }
 
-fn mpi_turn(lab: &Lab, program: &Path) -> Result<f64> {
+fn mpi_turn(lab: &Lab, program: &Path, tuning: &str) -> Result<f64> {
     let [first, second] = lab.cpus;
     let mut command = lab.netns.command("mpirun");
     let options = format!(
         "--allow-run-as-root -np 2 --cpu-list {first},{second} --bind-to cpu-list:ordered --use-hwthread-cpus \
-         --mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo"
+         --mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo {tuning}"
     );
     command
         .args(options.split_whitespace())
@@ -76,7 +80,8 @@ fn mpi_turn(lab: &Lab, program: &Path) -> Result<f64> {
     Ok(median_rate(output.lines().map(str::parse).collect::<Result<Vec<f64>, _>>()?.into_iter()))
 }
 
-pub fn compare(lab: &Lab) -> Result<Comparison> {
+/// `tuning` is for `mpirun`.
+pub fn compare(lab: &Lab, tuning: &str) -> Result<Comparison> {
     let directory = tempfile::tempdir()?;
     let (source, program) =
         (directory.path().join("allreduce.c"), directory.path().join("allreduce"));
@@ -110,6 +115,6 @@ pub fn compare(lab: &Lab) -> Result<Comparison> {
         })?;
         Ok(median_rate(seconds.into_iter()))
     };
-    let comparison = turns::compare(lab.turns(TURNS), ours, || mpi_turn(lab, &program))?;
+    let comparison = turns::compare(lab.turns(TURNS), ours, || mpi_turn(lab, &program, tuning))?;
     Ok(Comparison { note: Some(note), ..comparison })
 }
