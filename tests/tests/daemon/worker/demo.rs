@@ -116,5 +116,8 @@ fn it_prints_its_findings_or_what_is_wrong() {
     demo("--loss 5").failure(&["write 0.05"]);
     demo("--workers 0").failure(&["1..=128"]);
     demo("--slow-rank 4").failure(&["0 to 3"]);
-    demo("--backend udp --transport roce").failure(&["af-packet"]);
+    let impossible = demo("--backend udp --transport roce --json");
+    let report: serde_json::Value = serde_json::from_str(&impossible.stdout).unwrap();
+    assert_eq!((&report["verified"], &report["backend"]), (&false.into(), &"udp".into()));
+    impossible.failure(&["af-packet"]);
 }

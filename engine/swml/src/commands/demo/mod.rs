@@ -89,24 +89,18 @@ pub fn run(args: &Args) -> Result<()> {
     if let Some(rank) = args.slow_rank {
         ensure!(rank < workers, "there is no rank {rank}: give --slow-rank 0 to {}", workers - 1);
     }
-    let mut stage = Stage::set(args.backend, transport)?;
-    if loss > 0.0 {
-        let loss = loss.to_string();
-        let arguments = ["loss", "--ingress", &loss, "--egress", &loss, "--seed", "1"];
-        stage.daemon.admin("set", |command| _ = command.args(arguments))?;
-    }
+    let mut backend = args.backend.unwrap_or(Backend::unprivileged(transport));
+    let figures = Stage::set(args.backend, transport).and_then(|mut stage| {
+        backend = stage.backend;
+        prepare(args, &mut stage)?;
+        perform(args, &stage).or_else(|error| stage.daemon.check().and(Err(error)))
+    });
 
     let mut out = io::stdout();
-    if !args.json {
-        let speaking = if transport == Transport::Roce { "RoCEv2" } else { "UDP" };
-        writeln!(out, "back end    {} {}", stage.backend.name(), stage.place)?;
-        writeln!(out, "workers     {workers}, speaking {speaking}")?;
-    }
-    let figures = perform(args, &stage).or_else(|error| stage.daemon.check().and(Err(error)));
     if args.json {
         let report = Report {
             verified: figures.is_ok(),
-            backend: stage.backend,
+            backend,
             transport,
             workers,
             loss,
@@ -118,6 +112,21 @@ pub fn run(args: &Args) -> Result<()> {
     } else {
         Ok(figures?.print(&mut out)?)
     }
+}
+
+fn prepare(args: &Args, stage: &mut Stage) -> Result<()> {
+    if args.loss > 0.0 {
+        let loss = args.loss.to_string();
+        let arguments = ["loss", "--ingress", &loss, "--egress", &loss, "--seed", "1"];
+        stage.daemon.admin("set", |command| _ = command.args(arguments))?;
+    }
+    if !args.json {
+        let mut out = io::stdout();
+        let speaking = if args.transport == Transport::Roce { "RoCEv2" } else { "UDP" };
+        writeln!(out, "back end    {} {}", stage.backend.name(), stage.place)?;
+        writeln!(out, "workers     {}, speaking {speaking}", args.workers)?;
+    }
+    Ok(())
 }
 
 fn perform(args: &Args, stage: &Stage) -> Result<Figures> {

@@ -22,6 +22,11 @@ pub enum Backend {
 }
 
 impl Backend {
+    /// The last that the demo tries by itself.
+    pub fn unprivileged(transport: Transport) -> Self {
+        if transport == Transport::Roce { Self::AfPacket } else { Self::Udp }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::AfXdp => "af-xdp",
@@ -41,8 +46,7 @@ pub struct Stage {
 
 impl Stage {
     pub fn set(backend: Option<Backend>, transport: Transport) -> Result<Self> {
-        let unprivileged =
-            if transport == Transport::Roce { Backend::AfPacket } else { Backend::Udp };
+        let unprivileged = Backend::unprivileged(transport);
         match backend {
             Some(Backend::Udp) if transport == Transport::Roce => {
                 bail!("the udp back end cannot carry RoCE: leave out --backend, or use af-packet")
