@@ -64,7 +64,7 @@ fn send_frames(switch: &Switch, mut wanted: u64, client: &Client<'_>) -> io::Res
 /// Gives each core a new tap, or none, and returns those that they had.
 fn swap_taps(switch: &Switch, new: impl Fn() -> Option<Tap>) -> Vec<Tap> {
     let dataplane = switch.dataplane();
-    let swap = |core| dataplane.run_on(core, new(), |tap, core| mem::swap(tap, core.tap()));
+    let swap = |core| dataplane.run_on(core, new(), |tap, core| core.swap_tap(tap));
     (0..dataplane.cores()).filter_map(swap).collect()
 }
 

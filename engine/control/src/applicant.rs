@@ -1,6 +1,12 @@
 //! Checks a registration in itself, before any job is looked at.
 
-use std::net::Ipv4Addr;
+use std::{
+    net::Ipv4Addr,
+    sync::{
+        LazyLock,
+        atomic::{AtomicU16, Ordering::Relaxed},
+    },
+};
 
 use swml_proto::{RdmaSessionRequest, UdpSessionRequest};
 use swml_switch::{JobSpec, MemberSpec, QueuePairSpec};
@@ -135,7 +141,10 @@ impl Applicant {
             mac: MacAddr::from_u64(request.mac),
             window: Some(queues * packets),
         };
-        let job = JobSpec::roce(workers, size, packets, queues, reorder_safe);
+        let mut job = JobSpec::roce(workers, size, packets, queues, reorder_safe);
+        if request.own_partition && rank == 0 {
+            job.partition = fresh_partition();
+        }
         Ok(Self { run: request.session_id.into(), rank, job, seat })
     }
 
@@ -156,6 +165,13 @@ impl Applicant {
         let job = JobSpec::roce(workers, request.packet_size, packets, queues, limits.reorder_safe);
         Self { run: join.job_id, rank: join.rank as u8, job, seat }
     }
+}
+
+/// A full member's key, other than the default. They start anywhere, so that the workers of a daemon
+/// that was restarted are unlikely to have it.
+fn fresh_partition() -> u16 {
+    static COUNT: LazyLock<AtomicU16> = LazyLock::new(|| fastrand::u16(..).into());
+    0x8001 + COUNT.fetch_add(1, Relaxed) % 0x4000
 }
 
 pub(crate) fn check_workers(workers: u32) -> Result<u8, Refusal> {

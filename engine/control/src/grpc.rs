@@ -6,7 +6,10 @@ use swml_proto::{
     UdpSessionResponse, session_server, switch_server, sync_server,
 };
 use swml_switch::{Address, JobId};
-use swml_wire::{MAX_SLOTS, MAX_WORKERS, PayloadSize, roce::SwitchQpn};
+use swml_wire::{
+    MAX_SLOTS, MAX_WORKERS, PayloadSize,
+    roce::{DEFAULT_PARTITION, SwitchQpn},
+};
 use tonic::{Request, Response, Status};
 
 use crate::{
@@ -51,13 +54,16 @@ impl Controller {
         &self.switch.0.rendezvous[usize::from(self.job)]
     }
 
+    /// Returns the switch's address and the run's partition key.
+    ///
     /// This blocks for a few bursts of each core. Registrations are rare and take turns anyway.
-    fn register(&self, applicant: Applicant, peer: &Peer) -> Result<Address, Refusal> {
-        let address = self
-            .switch
-            .change(|state| state.jobs.join(self.job, applicant).map(|()| state.address))?;
+    fn register(&self, applicant: Applicant, peer: &Peer) -> Result<(Address, u16), Refusal> {
         self.rendezvous().note_registration(&peer.caller);
-        Ok(address)
+        self.switch.change(|state| {
+            state.jobs.join(self.job, applicant)?;
+            let run = state.jobs.registry.run(self.job).expect("it has just been joined");
+            Ok((state.address, run.spec.partition))
+        })
     }
 }
 
@@ -65,7 +71,7 @@ impl Controller {
 impl session_server::Session for Controller {
     async fn udp_session(&self, request: Request<UdpSessionRequest>) -> Reply<UdpSessionResponse> {
         let method = |request: UdpSessionRequest, peer| async move {
-            let Address { mac, ip, .. } =
+            let (Address { mac, ip, .. }, _) =
                 self.register(Applicant::udp(&request, &self.switch.0.limits)?, &peer)?;
             Ok(UdpSessionResponse {
                 session_id: request.session_id,
@@ -83,7 +89,7 @@ impl session_server::Session for Controller {
         let method = |request: RdmaSessionRequest, peer| async move {
             let applicant = Applicant::roce(&request, &self.switch.0.limits)?;
             let (rank, queues) = (applicant.rank, 0..applicant.job.queues() as u16);
-            let Address { mac, ip, .. } = self.register(applicant, &peer)?;
+            let (Address { mac, ip, .. }, partition) = self.register(applicant, &peer)?;
             Ok(RdmaSessionResponse {
                 session_id: request.session_id.into(),
                 mac: mac.to_u64(),
@@ -91,6 +97,7 @@ impl session_server::Session for Controller {
                 rkey: request.rkey,
                 qpns: queues.clone().map(|queue| SwitchQpn { rank, queue }.number()).collect(),
                 psns: queues.map(u32::from).collect(),
+                partition: if partition == DEFAULT_PARTITION { 0 } else { partition.into() },
             })
         };
         self.answer(request, method).await

@@ -148,9 +148,12 @@ pub(crate) fn filter(address: &Address, job_ports: &[u16]) -> Filter {
 /// everything arrives twice. With reverse-path filtering it ignores what belongs to the host port.
 fn keep_kernel_from_answering(interface: &str) {
     let path = format!("/proc/sys/net/ipv4/conf/{interface}/rp_filter");
-    if fs::read_to_string(&path).is_ok_and(|mode| mode.trim() == "0")
-        && fs::write(&path, "1").is_err()
-    {
+    if !fs::read_to_string(&path).is_ok_and(|mode| mode.trim() == "0") {
+        return;
+    }
+    if fs::write(&path, "1").is_ok() {
+        tracing::info!("set {path} to 1, so that the kernel does not answer there too");
+    } else {
         tracing::warn!(
             "the kernel answers on {interface} too, which doubles pings: run `echo 1 >{path}`"
         );

@@ -1,6 +1,6 @@
 use std::ops::AddAssign;
 
-use swml_switch::Nanos;
+use swml_switch::{Nanos, Verdict};
 
 macro_rules! summable {
     ($(#[$doc:meta])* $name:ident { $($(#[$field_doc:meta])* $field:ident,)+ }) => {
@@ -40,6 +40,22 @@ summable! {
         tx_simulated_loss,
         /// Nanoseconds spent waiting for room.
         tx_wait,
+    }
+}
+
+impl PortCounters {
+    /// For a received frame that reached no slot. Those that did are all unicast and kept.
+    #[cold]
+    pub(crate) fn count_unsummed(&mut self, frame: &[u8], verdict: Verdict) {
+        self.rx_multicast += frame.first().map_or(0, |byte| u64::from(byte & 1));
+        self.rx_discards += u64::from(verdict.is_drop());
+        self.rx_icrc_errors += u64::from(verdict == Verdict::BadIcrc);
+    }
+
+    #[inline(always)]
+    pub(crate) fn count_sent(&mut self, len: usize) {
+        self.tx_packets += 1;
+        self.tx_bytes += len as u64;
     }
 }
 

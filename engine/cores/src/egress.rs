@@ -18,9 +18,11 @@ pub(crate) struct TxPort {
     transmitter: Box<dyn Transmitter>,
     max_frame: usize,
     pub is_up: bool,
-    /// Patience has run out, and no frame has found room since.
-    is_blocked: bool,
-    needs_flush: bool,
+    /// The longest frame that can go straight out: none, while the port is down or watched.
+    direct_limit: usize,
+    /// `tx_packets` when patience last ran out, and when nothing was last left to flush.
+    blocked_at: Option<u64>,
+    flushed_at: u64,
     pub counters: PortCounters,
 }
 
@@ -31,8 +33,9 @@ impl TxPort {
             transmitter,
             max_frame,
             is_up: true,
-            is_blocked: false,
-            needs_flush: false,
+            direct_limit: max_frame,
+            blocked_at: None,
+            flushed_at: 0,
             counters,
         }
     }
@@ -40,7 +43,7 @@ impl TxPort {
     /// Makes room if it can, and returns whether to try again. `since` is when the wait began.
     #[cold]
     fn wait(&mut self, since: &mut Option<Instant>) -> bool {
-        if self.is_blocked {
+        if self.blocked_at == Some(self.counters.tx_packets) {
             self.counters.tx_blocked += 1;
             return false;
         }
@@ -52,7 +55,7 @@ impl TxPort {
             Some((since, attempt)) => {
                 std::thread::yield_now();
                 self.counters.tx_wait += attempt.elapsed().as_nanos() as Nanos;
-                self.is_blocked = since.elapsed() > PATIENCE;
+                self.blocked_at = (since.elapsed() > PATIENCE).then_some(self.counters.tx_packets);
             }
         }
         true
@@ -72,17 +75,33 @@ impl Egress {
     /// Returns whether anything is still waiting to leave.
     pub fn flush(&mut self) -> bool {
         let mut is_pending = false;
-        for port in self.ports.iter_mut().filter(|port| port.needs_flush) {
-            port.needs_flush = port.transmitter.flush();
-            is_pending |= port.needs_flush && port.is_up;
+        for port in self.ports.iter_mut().filter(|port| port.flushed_at != port.counters.tx_packets)
+        {
+            if port.transmitter.flush() {
+                is_pending |= port.is_up;
+            } else {
+                port.flushed_at = port.counters.tx_packets;
+            }
         }
         is_pending
     }
-}
 
-impl Output for Egress {
-    #[inline(always)]
-    fn transmit(&mut self, id: PortId, len: usize, write: impl FnOnce(&mut [u8])) {
+    /// Whether frames on `port` must be checked one by one.
+    pub fn needs_care(&self, port: PortId) -> bool {
+        self.ports[usize::from(port)].direct_limit == 0
+    }
+
+    /// Call it after a change to `loss`, `tap` or a link.
+    pub fn settle(&mut self) {
+        let is_watched = self.tap.is_some() || self.loss.can_lose();
+        for port in &mut self.ports {
+            port.direct_limit = if port.is_up && !is_watched { port.max_frame } else { 0 };
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn transmit_with_care(&mut self, id: PortId, len: usize, write: impl FnOnce(&mut [u8])) {
         let port = &mut self.ports[usize::from(id)];
         if !port.is_up {
             return port.counters.tx_link_down += 1;
@@ -93,7 +112,6 @@ impl Output for Egress {
         if self.loss.loses() {
             return port.counters.tx_simulated_loss += 1;
         }
-        port.needs_flush = true;
         let mut waiting_since = None;
         let frame = loop {
             if let Some(frame) = port.transmitter.reserve(len) {
@@ -104,13 +122,31 @@ impl Output for Egress {
             }
         };
         write(frame);
-        port.is_blocked = false;
-        port.counters.tx_packets += 1;
-        port.counters.tx_bytes += len as u64;
+        port.counters.count_sent(len);
         port.counters.tx_multicast += u64::from(frame[0] & 1);
         if let Some(tap) = &mut self.tap {
             tap.record(self.now, id, frame);
         }
+    }
+}
+
+impl Output for Egress {
+    #[inline(always)]
+    fn transmit(&mut self, id: PortId, len: usize, write: impl FnOnce(&mut [u8])) {
+        let port = &mut self.ports[usize::from(id)];
+        if len <= port.direct_limit
+            && let Some(frame) = port.transmitter.reserve(len)
+        {
+            // Saying the length again lets the compiler drop the checks in `write`.
+            write(&mut frame[..len]);
+            port.counters.count_sent(len);
+        } else {
+            self.transmit_with_care(id, len, write);
+        }
+    }
+
+    fn forward(&mut self, port: PortId, frame: &[u8]) {
+        self.transmit_with_care(port, frame.len(), |copy| copy.copy_from_slice(frame));
     }
 
     #[inline]

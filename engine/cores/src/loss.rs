@@ -25,6 +25,10 @@ impl Loss {
 impl Dice {
     #[inline(always)]
     pub fn loses(&mut self) -> bool {
-        self.probability > 0.0 && self.random.f64() < self.probability
+        self.can_lose() && self.random.f64() < self.probability
+    }
+
+    pub fn can_lose(&self) -> bool {
+        self.probability > 0.0
     }
 }

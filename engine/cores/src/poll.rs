@@ -84,13 +84,20 @@ impl Core {
             if room == 0 {
                 counters.handoff_stalls += 1;
             } else {
-                received += receiver.receive(room, &mut |frame| {
-                    let counters = &mut egress.ports[usize::from(port)].counters;
-                    counters.rx_packets += 1;
-                    counters.rx_bytes += frame.len() as u64;
-                    counters.rx_multicast += frame.first().map_or(0, |byte| u64::from(byte & 1));
-                    process(pipeline, egress, port, frame, ingress_loss.loses());
+                let (needs_care, mut bytes) =
+                    (egress.needs_care(port) || ingress_loss.can_lose(), 0);
+                let count = receiver.receive(room, &mut |frame| {
+                    bytes += frame.len() as u64;
+                    if needs_care {
+                        process_with_care(pipeline, egress, port, frame, ingress_loss.loses());
+                    } else {
+                        process(pipeline, egress, port, frame);
+                    }
                 });
+                let counters = &mut egress.ports[usize::from(port)].counters;
+                counters.rx_packets += count as u64;
+                counters.rx_bytes += bytes;
+                received += count;
             }
             egress.handoff.flush();
         }
@@ -100,7 +107,9 @@ impl Core {
             && let Some(batch) = egress.handoff.take()
         {
             handed_in += batch.frames().len();
-            batch.frames().for_each(|(port, frame)| process(pipeline, egress, port, frame, false));
+            for (port, frame) in batch.frames() {
+                process_with_care(pipeline, egress, port, frame, false);
+            }
             egress.handoff.give_back(batch);
         }
         counters.packets += received as u64;
@@ -116,24 +125,37 @@ impl Core {
     /// Frames for a port that is down are dropped without waiting, until it delivers one.
     pub fn set_link(&mut self, port: PortId, is_up: bool) {
         self.egress.ports[usize::from(port)].is_up = is_up;
+        self.egress.settle();
     }
 
     pub fn set_loss(&mut self, loss: Loss) {
         (self.ingress_loss, self.egress.loss) = loss.dice(self.index);
+        self.egress.settle();
     }
 
-    pub fn tap(&mut self) -> &mut Option<Tap> {
-        &mut self.egress.tap
+    pub fn swap_tap(&mut self, tap: &mut Option<Tap>) {
+        mem::swap(&mut self.egress.tap, tap);
+        self.egress.settle();
     }
 
     /// Sends a frame that the controller made.
     pub fn send(&mut self, port: PortId, frame: &[u8]) {
-        self.egress.transmit(port, frame.len(), |copy| copy.copy_from_slice(frame));
+        self.egress.forward(port, frame);
     }
 }
 
 #[inline(always)]
-fn process(
+fn process(pipeline: &mut Pipeline, egress: &mut Egress, port: PortId, frame: &[u8]) -> Verdict {
+    let verdict = pipeline.process(port, frame, egress);
+    if verdict > Verdict::HandedOff {
+        egress.ports[usize::from(port)].counters.count_unsummed(frame, verdict);
+    }
+    verdict
+}
+
+/// As [`process`], for a port that may be tapped, lossy or taken for down.
+#[inline(never)]
+fn process_with_care(
     pipeline: &mut Pipeline,
     egress: &mut Egress,
     port: PortId,
@@ -141,19 +163,17 @@ fn process(
     is_lost: bool,
 ) {
     // A link that has just come up delivers frames before the controller has noticed.
-    egress.ports[usize::from(port)].is_up = true;
+    if !mem::replace(&mut egress.ports[usize::from(port)].is_up, true) {
+        egress.settle();
+    }
     let tapped = egress.tap.as_mut().and_then(|tap| tap.record(egress.now, port, frame));
     let verdict = if is_lost {
         pipeline.verdicts.count(Verdict::SimulatedLoss);
+        egress.ports[usize::from(port)].counters.count_unsummed(frame, Verdict::SimulatedLoss);
         Verdict::SimulatedLoss
     } else {
-        pipeline.process(port, frame, egress)
+        process(pipeline, egress, port, frame)
     };
-    if verdict.is_drop() {
-        let counters = &mut egress.ports[usize::from(port)].counters;
-        counters.rx_discards += 1;
-        counters.rx_icrc_errors += u64::from(verdict == Verdict::BadIcrc);
-    }
     if let (Some(number), Some(tap)) = (tapped, &mut egress.tap) {
         tap.judge(number, verdict);
     }

@@ -127,7 +127,7 @@ fn sums_are_exact_across_cores_and_no_core_touches_the_heap() {
     let (dataplane, far) = start(3, 4096);
     let heap_calls = || dataplane.run_on_each(0, |calls, _| *calls += HEAP_CALLS.get());
     let before = heap_calls();
-    dataplane.run_on(0, Some(Tap::new(8, 4096)), |tap, core| std::mem::swap(tap, core.tap()));
+    dataplane.run_on(0, Some(Tap::new(8, 4096)), |tap, core| core.swap_tap(tap));
     for _ in 0..3 {
         start_job(&dataplane, 3);
         (0..5).for_each(|round| run_round(&far, 3, 3000, round));

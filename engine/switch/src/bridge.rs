@@ -16,7 +16,7 @@ pub(crate) fn forward(
     frame: &[u8],
     out: &mut impl Output,
 ) -> Verdict {
-    let mut send = |port| out.transmit(port, frame.len(), |copy| copy.copy_from_slice(frame));
+    let mut send = |port| out.forward(port, frame);
     let egress = if destination == settings.address.mac {
         settings.host_port.or(Some(ingress))
     } else if is_link_local(destination) || destination == settings.port_macs[usize::from(ingress)]

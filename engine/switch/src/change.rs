@@ -74,6 +74,7 @@ impl Pipeline {
     }
 
     pub fn apply(&mut self, change: &mut Prepared) {
+        self.flows.forget_all();
         match &mut change.0 {
             Parts::Address(address) => self.readdress(*address),
             Parts::Directory(directory) => swap(&mut self.directory, directory),

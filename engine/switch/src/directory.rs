@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use crate::{JobId, MemberSpec};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Sender {
     pub job: JobId,
     pub rank: u8,

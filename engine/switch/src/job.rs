@@ -7,7 +7,7 @@ use std::{
 };
 
 use bytemuck::{Pod, Zeroable};
-use swml_wire::{MAX_SLOTS, PayloadSize, icrc::Sealer};
+use swml_wire::{MAX_SLOTS, PayloadSize, icrc::Sealer, roce::DEFAULT_PARTITION};
 
 use crate::{
     Nanos, Verdict,
@@ -32,6 +32,8 @@ pub struct JobSpec {
     pub workers: u8,
     pub transport: Transport,
     pub reorder_safe: bool,
+    /// The key that its RoCE requests carry.
+    pub partition: u16,
     learned: Arc<Learned>,
 }
 
@@ -48,7 +50,13 @@ impl JobSpec {
     pub fn udp(workers: u8, size: Option<PayloadSize>, reorder_safe: bool) -> Self {
         let size = size.map_or_else(OnceLock::new, OnceLock::from);
         let learned = Arc::new(Learned { size, call: AtomicU64::new(0) });
-        Self { workers, transport: Transport::Udp, reorder_safe, learned }
+        Self {
+            workers,
+            transport: Transport::Udp,
+            reorder_safe,
+            partition: DEFAULT_PARTITION,
+            learned,
+        }
     }
 
     pub fn roce(
@@ -62,6 +70,7 @@ impl JobSpec {
         Self { transport, ..Self::udp(workers, Some(size), reorder_safe) }
     }
 
+    #[inline(always)]
     pub fn size(&self) -> Option<PayloadSize> {
         self.learned.size.get().copied()
     }

@@ -6,6 +6,7 @@
 mod bridge;
 mod change;
 mod directory;
+mod flows;
 mod job;
 mod mac_table;
 mod member;

@@ -4,11 +4,14 @@ use std::{
 };
 
 use swml_wire::{
-    Envelope, Flavor, MacAddr, Route,
+    Envelope, Ethernet, Flavor, MacAddr, Route,
     roce::{self, Reth, Write},
 };
 
-use crate::{Nanos, PortId, Settings, Steering, Verdict, Verdicts, pipeline::Arrival};
+use crate::{
+    Nanos, PortId, Settings, Steering, Verdict, Verdicts, directory::Sender, flows::Flows,
+    pipeline::Arrival,
+};
 
 /// A rank, as it registered.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -112,11 +115,24 @@ impl Member {
         }
     }
 
+    /// Has replies follow the path of `arrival`, and later frames of its flow skip this.
     #[inline(always)]
-    pub fn learn_path(&mut self, arrival: &Arrival<'_>, settings: &Settings, flavor: Flavor) {
-        if self.path.as_ref().is_none_or(|path| path.hop != arrival.hop) {
-            self.reroute(arrival.hop, settings, flavor);
+    pub fn learn_flow(
+        &mut self,
+        arrival: &Arrival<'_>,
+        sender: Sender,
+        flows: &mut Flows,
+        settings: &Settings,
+        flavor: Flavor,
+    ) {
+        let Ok(link) = Ethernet::parse(arrival.frame) else { return };
+        let hop = NextHop { port: arrival.port, mac: link.source, vlan: link.vlan };
+        if self.path.as_ref().is_none_or(|path| path.hop != hop) {
+            // A flow on the old path must be able to turn the replies back.
+            flows.forget_all();
+            self.reroute(hop, settings, flavor);
         }
+        flows.insert(arrival, sender);
     }
 
     #[cold]

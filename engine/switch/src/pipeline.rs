@@ -3,8 +3,8 @@ use std::{net::Ipv4Addr, sync::Arc};
 use swml_wire::{Datagram, Ethernet, Ipv4, MacAddr, roce, switchml};
 
 use crate::{
-    Directory, MAX_JOBS, Nanos, PortId, Settings, Verdict, Verdicts, bridge, job::Job,
-    member::NextHop, observe::Observer, responder,
+    Directory, MAX_JOBS, Nanos, PortId, Settings, Verdict, Verdicts, bridge, flows::Flows,
+    job::Job, observe::Observer, responder,
 };
 
 /// Where a pipeline's frames go.
@@ -15,6 +15,11 @@ pub trait Output {
     /// Sends a frame of `len` bytes that `write` fills. If the frame is lost, `write` need not run.
     fn transmit(&mut self, port: PortId, len: usize, write: impl FnOnce(&mut [u8]));
 
+    /// Sends a frame that is only passing through, and so may be multicast.
+    fn forward(&mut self, port: PortId, frame: &[u8]) {
+        self.transmit(port, frame.len(), |copy| copy.copy_from_slice(frame));
+    }
+
     /// Has `core` process a frame that came in on `port`.
     fn hand_off(&mut self, core: usize, port: PortId, frame: &[u8]);
 
@@ -24,7 +29,7 @@ pub trait Output {
 
 /// A datagram for the switch.
 pub(crate) struct Arrival<'a> {
-    pub hop: NextHop,
+    pub port: PortId,
     pub frame: &'a [u8],
     pub datagram: Datagram<'a>,
 }
@@ -34,6 +39,7 @@ pub struct Pipeline {
     pub(crate) settings: Settings,
     pub(crate) directory: Arc<Directory>,
     pub(crate) jobs: [Option<Box<Job>>; MAX_JOBS],
+    pub(crate) flows: Flows,
     pub(crate) now: Nanos,
     pub verdicts: Verdicts,
     /// The latest drop of a frame for the switch that was not from any rank, and its source.
@@ -47,6 +53,7 @@ impl Pipeline {
             settings,
             directory: Arc::default(),
             jobs: Default::default(),
+            flows: Flows::new(),
             now: 0,
             verdicts: Verdicts::default(),
             last_stranger: None,
@@ -61,37 +68,33 @@ impl Pipeline {
     }
 
     /// Takes one frame to its verdict, and counts it.
-    #[inline]
+    #[inline(always)]
     pub fn process(&mut self, port: PortId, frame: &[u8], out: &mut impl Output) -> Verdict {
-        let verdict = match Ethernet::parse(frame) {
-            Ok(link) => self.classify(port, frame, &link, out),
-            Err(malformed) => malformed.into(),
+        let verdict = match self.flows.find(port, frame) {
+            Some((arrival, sender)) if arrival.datagram.ports.destination == roce::PORT => {
+                self.receive_roce(port, frame, arrival.datagram.packet, Some(sender), out)
+            }
+            Some((arrival, sender)) => self.receive_udp(&arrival, Some(sender), out),
+            None => self.classify(port, frame, out),
         };
         self.verdicts.count(verdict);
         verdict
     }
 
-    #[inline(always)]
-    fn classify(
-        &mut self,
-        port: PortId,
-        frame: &[u8],
-        link: &Ethernet<'_>,
-        out: &mut impl Output,
-    ) -> Verdict {
-        if link.ether_type == Ethernet::IPV4
+    #[inline(never)]
+    fn classify(&mut self, port: PortId, frame: &[u8], out: &mut impl Output) -> Verdict {
+        if let Ok(link) = Ethernet::parse(frame)
+            && link.ether_type == Ethernet::IPV4
             && let Ok(ip) = Ipv4::parse(link.payload)
             && ip.destination == self.settings.address.ip
             && self.is_our_mac(port, link.destination)
             && let Ok(datagram) = ip.datagram()
         {
-            let hop = NextHop { port, mac: link.source, vlan: link.vlan };
-            let arrival = Arrival { hop, frame, datagram };
             if switchml::PORTS.contains(&datagram.ports.destination) {
-                return self.receive_udp(&arrival, out);
+                return self.receive_udp(&Arrival { port, frame, datagram }, None, out);
             }
             if datagram.ports.destination == roce::PORT {
-                return self.receive_roce(&arrival, out);
+                return self.receive_roce(port, frame, datagram.packet, None, out);
             }
         }
         self.receive_other(port, frame, out)

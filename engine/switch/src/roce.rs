@@ -1,13 +1,16 @@
 //! SwitchML over RoCEv2: RDMA WRITEs on unreliable connections.
 
 use swml_wire::{
-    Flavor, Malformed, UdpPorts, icrc,
+    Datagram, Flavor, Malformed, UdpPorts,
+    icrc::{self, Sealer},
     roce::{self, Bth, Immediate, Reth, SwitchQpn, Write, opcode},
 };
 
 use crate::{
-    Output, Pipeline, Verdict,
+    Output, Pipeline, PortId, Verdict,
+    directory::Sender,
     job::{Job, RdmaTarget, Replies, recipients},
+    member::Member,
     observe::Observation,
     pipeline::Arrival,
     slots::Contribution,
@@ -16,9 +19,26 @@ use crate::{
 /// A reply's UDP source port is this plus the rank, as on the Tofino.
 const FIRST_SOURCE_PORT: u16 = 0x8000;
 
+struct Request<'a> {
+    bth: Bth,
+    qpn: SwitchQpn,
+    write: Write,
+    values: &'a [u8],
+}
+
 impl Pipeline {
-    #[inline(always)]
-    pub(crate) fn receive_roce(&mut self, arrival: &Arrival<'_>, out: &mut impl Output) -> Verdict {
+    /// `known` is the rank that last sent on this flow. Ranks that share an address can share one.
+    #[inline(never)]
+    pub(crate) fn receive_roce(
+        &mut self,
+        port: PortId,
+        frame: &[u8],
+        packet: &[u8],
+        known: Option<Sender>,
+        out: &mut impl Output,
+    ) -> Verdict {
+        let Some(datagram) = Datagram::in_checked_packet(packet) else { return Verdict::Truncated };
+        let arrival = &Arrival { port, frame, datagram };
         let source = arrival.datagram.source;
         let Ok((bth, body)) = Bth::parse(arrival.datagram.payload) else {
             return self.blame(source, None, Verdict::Truncated);
@@ -27,17 +47,17 @@ impl Pipeline {
         if let Some(owner) = qpn.map(|qpn| self.settings.steering.owner_of_queue(qpn.queue))
             && owner != self.settings.steering.core
         {
-            out.hand_off(owner, arrival.hop.port, arrival.frame);
+            out.hand_off(owner, port, frame);
             return Verdict::HandedOff;
         }
-        if self.settings.check_icrc && !icrc::is_valid(arrival.datagram.packet) {
+        if self.settings.check_icrc && !icrc::is_valid(packet) {
             return self.blame(source, None, Verdict::BadIcrc);
         }
-        if bth.partition != roce::DEFAULT_PARTITION {
-            return self.blame(source, None, Verdict::WrongPartition);
-        }
         if (bth.opcode, bth.qpn) == (opcode::UD_SEND_ONLY, roce::CM_QPN) {
-            let has_room = out.to_connection_manager(arrival.hop.port, arrival.frame);
+            if bth.partition != roce::DEFAULT_PARTITION {
+                return self.blame(source, None, Verdict::WrongPartition);
+            }
+            let has_room = out.to_connection_manager(port, frame);
             return if has_room {
                 Verdict::ToConnectionManager
             } else {
@@ -46,7 +66,7 @@ impl Pipeline {
         }
         let outcome = match (Write::parse(bth.opcode, body), qpn) {
             (Ok((write, values)), Some(qpn)) => {
-                self.aggregate(arrival, &bth, qpn, &write, values, out)
+                self.aggregate(arrival, known, &Request { bth, qpn, write, values }, out)
             }
             (Ok(_), None) => Err(Verdict::UnknownQueuePair),
             (Err(Malformed::OtherProtocol), _) => Err(Verdict::UnsupportedOpcode),
@@ -60,19 +80,23 @@ impl Pipeline {
     fn aggregate<O: Output>(
         &mut self,
         arrival: &Arrival<'_>,
-        bth: &Bth,
-        qpn: SwitchQpn,
-        write: &Write,
-        values: &[u8],
+        known: Option<Sender>,
+        &Request { bth, qpn, ref write, values }: &Request<'_>,
         out: &mut O,
     ) -> Result<Verdict, Verdict> {
         let source = arrival.datagram.source;
-        let id = self.directory.roce_job(source).ok_or(Verdict::UnknownWorker)?;
+        let id = match known {
+            Some(sender) => sender.job,
+            None => self.directory.roce_job(source).ok_or(Verdict::UnknownWorker)?,
+        };
         let Some(Job { spec, members, pool, replies: Replies::Roce(replies) }) =
             self.jobs[usize::from(id)].as_deref_mut()
         else {
             return Err(Verdict::UnknownWorker);
         };
+        if bth.partition != spec.partition {
+            return Err(Verdict::WrongPartition);
+        }
         let member = members.get_mut(usize::from(qpn.rank)).and_then(Option::as_mut);
         let member =
             member.filter(|member| member.ip == source).ok_or(Verdict::UnknownQueuePair)?;
@@ -129,7 +153,10 @@ impl Pipeline {
         if verdict.is_drop() {
             return Ok(verdict);
         }
-        member.learn_path(arrival, &self.settings, Flavor::Roce);
+        let sender = Sender { job: id, rank: qpn.rank };
+        if known != Some(sender) {
+            member.learn_flow(arrival, sender, &mut self.flows, &self.settings, Flavor::Roce);
+        }
         if let Some(Reth { address, length, .. }) = write.reth {
             *replies.targets.of_sender(&packet) = RdmaTarget { address, length };
         }
@@ -140,31 +167,69 @@ impl Pipeline {
         if verdict == Verdict::Completed {
             *sums_crc = icrc::of_values(sums);
         }
-        let immediate =
-            write.is_last.then_some(Immediate { exponents: set.exponents, ..immediate });
-        let targets = replies.targets.of_slot(packet.slot);
-        for rank in ranks {
-            let Some(member) = &mut members[rank] else { continue };
-            let Some(path) = &member.path else { continue };
-            let Some(peer) = member.queue_pairs[queue].send(key, write) else {
-                member.counters.replies_withheld += 1;
+        let immediate = Immediate { exponents: set.exponents, ..immediate };
+        let result =
+            Completion { immediate, key, queue, sums, crc: *sums_crc, sealer: &replies.sealer };
+        let send = match (write.reth.is_some(), write.is_last) {
+            (true, false) => Completion::send::<true, false>,
+            (false, false) => Completion::send::<false, false>,
+            (false, true) => Completion::send::<false, true>,
+            (true, true) => Completion::send::<true, true>,
+        };
+        let targets = &replies.targets.of_slot(packet.slot)[ranks.clone()];
+        send(&result, ranks.start as u16, &mut members[ranks], targets, out);
+        Ok(verdict)
+    }
+}
+
+/// What the replies for one slot share.
+struct Completion<'a> {
+    immediate: Immediate,
+    key: u32,
+    /// Among the queue pairs that this core owns.
+    queue: usize,
+    sums: &'a [u8],
+    crc: u32,
+    sealer: &'a Sealer,
+}
+
+impl Completion<'_> {
+    /// Compiled for each place in a message, so that every field has a fixed offset.
+    fn send<const IS_FIRST: bool, const IS_LAST: bool>(
+        &self,
+        first_rank: u16,
+        members: &mut [Option<Member>],
+        targets: &[RdmaTarget],
+        out: &mut impl Output,
+    ) {
+        let ranks = members.iter_mut().zip(targets).zip(first_rank..);
+        for ((member, &RdmaTarget { address, length }), rank) in ranks {
+            let Some(Member { path: Some(path), rkey, queue_pairs, counters, .. }) = member else {
                 continue;
             };
-            member.counters.replies += 1;
-            let reth = write.reth.map(|_| {
-                let RdmaTarget { address, length } = targets[rank];
-                Reth { address, rkey: member.rkey, length }
-            });
-            let reply = Write { reth, is_last: write.is_last, immediate };
-            let ports =
-                UdpPorts { source: FIRST_SOURCE_PORT | rank as u16, destination: roce::PORT };
-            let len = path.envelope.frame_len(reply.payload_len(sums.len()));
-            out.transmit(path.hop.port, len, |frame| {
-                let payload = path.envelope.write(ports, frame);
-                reply.write(peer.qpn, peer.psn, payload).copy_from_slice(sums);
-                replies.sealer.seal(&mut frame[path.envelope.link_len()..], *sums_crc);
-            });
+            let reply = Write {
+                reth: IS_FIRST.then_some(Reth { address, rkey: *rkey, length }),
+                is_last: IS_LAST,
+                immediate: IS_LAST.then_some(self.immediate),
+            };
+            let Some(peer) = queue_pairs[self.queue].send(self.key, &reply) else {
+                counters.replies_withheld += 1;
+                continue;
+            };
+            counters.replies += 1;
+            let ports = UdpPorts { source: FIRST_SOURCE_PORT | rank, destination: roce::PORT };
+            let len = path.envelope.frame_len(reply.payload_len(self.sums.len()));
+            out.transmit(
+                path.hop.port,
+                len,
+                #[inline(always)]
+                move |frame| {
+                    let link_len = path.envelope.link_len();
+                    let payload = path.envelope.write(ports, frame);
+                    reply.write(peer.qpn, peer.psn, payload).copy_from_slice(self.sums);
+                    self.sealer.seal(&mut frame[link_len..], self.crc);
+                },
+            );
         }
-        Ok(verdict)
     }
 }

@@ -159,7 +159,8 @@ impl Slots {
             self.used = self.used.max(packet.slot + 1);
         } else {
             self.adder.add(sums, packet.values);
-            set.exponents = [0, 1].map(|at| set.exponents[at].max(packet.exponents[at]));
+            let ([a, b], [c, d]) = (set.exponents, packet.exponents);
+            set.exponents = [a.max(c), b.max(d)];
         }
 
         set.missing -= 1;

@@ -7,26 +7,36 @@ use swml_wire::{
 
 use crate::{
     Output, Pipeline, Verdict,
+    directory::Sender,
     job::{Job, Replies, recipients},
+    member::Member,
     observe::Observation,
     pipeline::Arrival,
     slots::{Contribution, Round},
 };
 
 impl Pipeline {
+    /// `known` is the sender, if the flow has passed the checks before.
     #[inline(always)]
-    pub(crate) fn receive_udp<O: Output>(&mut self, arrival: &Arrival<'_>, out: &mut O) -> Verdict {
+    pub(crate) fn receive_udp<O: Output>(
+        &mut self,
+        arrival: &Arrival<'_>,
+        known: Option<Sender>,
+        out: &mut O,
+    ) -> Verdict {
         let Datagram { source, ports, payload, .. } = arrival.datagram;
         let Ok((header, values)) = Header::parse(payload) else {
             return self.blame(source, Some(ports.source), Verdict::Truncated);
         };
-        let owner = self.settings.steering.owner_of_slot(header.slot);
-        if owner != self.settings.steering.core {
-            out.hand_off(owner, arrival.hop.port, arrival.frame);
+        let steering = self.settings.steering;
+        if steering.cores > 1 && steering.owner_of_slot(header.slot) != steering.core {
+            out.hand_off(steering.owner_of_slot(header.slot), arrival.port, arrival.frame);
             return Verdict::HandedOff;
         }
 
-        let Some(sender) = self.directory.udp_sender(source, ports.source) else {
+        let sender =
+            if known.is_some() { known } else { self.directory.udp_sender(source, ports.source) };
+        let Some(sender) = sender else {
             return self.blame(source, None, Verdict::UnknownWorker);
         };
         let Some(Job { spec, members, pool, replies: Replies::Udp(reply_ports) }) =
@@ -37,9 +47,11 @@ impl Pipeline {
         let Some(Some(member)) = members.get_mut(usize::from(sender.rank)) else {
             return Verdict::UnknownWorker;
         };
-        let has_job_size = PayloadSize::from_code(header.size_code.into())
-            .is_some_and(|size| values.len() == size.bytes() && spec.size_or(size) == size);
-        if !has_job_size {
+        let is_job_size =
+            |size: PayloadSize| values.len() == size.bytes() && spec.size_or(size) == size;
+        if known.is_none()
+            && !PayloadSize::from_code(header.size_code.into()).is_some_and(is_job_size)
+        {
             member.counters.heard(Verdict::WrongSize, self.now);
             return Verdict::WrongSize;
         }
@@ -76,25 +88,43 @@ impl Pipeline {
         if verdict.is_drop() {
             return verdict;
         }
-        member.learn_path(arrival, &self.settings, Flavor::Udp);
+        if known.is_none() {
+            member.learn_flow(arrival, sender, &mut self.flows, &self.settings, Flavor::Udp);
+        }
         *reply_ports.of_sender(&packet) = [ports.destination, ports.source];
 
         let Some(ranks) = recipients(verdict, &packet, spec.workers) else { return verdict };
         let (set, sums) = pool.slots.result(&packet);
-        let reply = Header { exponents: set.exponents, ..header }.to_bytes();
+        let reply = Header { exponents: set.exponents, ..header };
         let reply_ports = &reply_ports.of_slot(packet.slot)[ranks.clone()];
-        for (member, &[source, destination]) in members[ranks].iter_mut().zip(reply_ports) {
-            let Some(member) = member else { continue };
-            let Some(path) = &member.path else { continue };
-            member.counters.replies += 1;
-            let len = path.envelope.frame_len(HEADER_LEN + sums.len());
-            out.transmit(path.hop.port, len, |frame| {
+        send_results(&mut members[ranks], reply_ports, &reply, sums, out);
+        verdict
+    }
+}
+
+/// A function of its own, so that its loop has the registers to itself.
+#[inline(never)]
+fn send_results(
+    members: &mut [Option<Member>],
+    ports: &[[u16; 2]],
+    reply: &Header,
+    sums: &[u8],
+    out: &mut impl Output,
+) {
+    for (member, &[source, destination]) in members.iter_mut().zip(ports) {
+        let Some(Member { path: Some(path), counters, .. }) = member else { continue };
+        counters.replies += 1;
+        let len = path.envelope.frame_len(HEADER_LEN + sums.len());
+        out.transmit(
+            path.hop.port,
+            len,
+            #[inline(always)]
+            move |frame| {
                 let payload = path.envelope.write(UdpPorts { source, destination }, frame);
                 let (header, values) = payload.split_at_mut(HEADER_LEN);
-                header.copy_from_slice(&reply);
+                header.copy_from_slice(&reply.to_bytes());
                 values.copy_from_slice(sums);
-            });
-        }
-        verdict
+            },
+        );
     }
 }

@@ -75,7 +75,8 @@ verdicts! {
     /// Its ICRC is wrong: the frame was damaged, or its sender computes none (see
     /// --no-icrc-check).
     BadIcrc = "bad_icrc",
-    /// Its RoCE partition key is not 0xFFFF.
+    /// Its RoCE partition key is not the job's, which is 0xFFFF unless it asked for its own. A
+    /// worker of an earlier run may still be sending.
     WrongPartition = "wrong_partition",
     /// RoCE, but not an RDMA WRITE on an unreliable connection.
     UnsupportedOpcode = "unsupported_opcode",

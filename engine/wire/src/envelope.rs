@@ -43,6 +43,8 @@ pub struct Envelope {
     link_len: u8,
     /// The IPv4 checksum's sum over everything but the length.
     partial_sum: u32,
+    /// The length of the frames that the template is filled in for, or 0.
+    fitted_len: usize,
 }
 
 impl Envelope {
@@ -67,7 +69,7 @@ impl Envelope {
             put(ip, ipv4::FRAGMENT, [0x40, 0]);
         }
         let partial_sum = (0..Ipv4::HEADER_LEN).step_by(2).map(|at| u32::from(be16(ip, at))).sum();
-        Self { template, link_len: link.header_len() as u8, partial_sum }
+        Self { template, link_len: link.header_len() as u8, partial_sum, fitted_len: 0 }
     }
 
     /// Where the IPv4 header starts.
@@ -85,24 +87,33 @@ impl Envelope {
     /// Writes the headers for a frame that fills `frame`, and returns the room for its payload,
     /// which must be at least four bytes.
     #[inline(always)]
-    pub fn write<'a>(&self, ports: UdpPorts, frame: &'a mut [u8]) -> &'a mut [u8] {
+    pub fn write<'a>(&mut self, ports: UdpPorts, frame: &'a mut [u8]) -> &'a mut [u8] {
+        if frame.len() != self.fitted_len {
+            self.fit(frame.len());
+        }
         // One copy of a fixed size. Without a tag, its last four bytes land in the payload.
         put(frame, 0, self.template);
-        let packet = &mut frame[self.link_len()..];
-        let length = packet.len() as u16;
-        let (headers, payload) = packet.split_at_mut(Datagram::HEADERS_LEN);
+        let (headers, payload) = frame[self.link_len()..].split_at_mut(Datagram::HEADERS_LEN);
+        put(headers, ipv4::SOURCE_PORT, ports.source.to_be_bytes());
+        put(headers, ipv4::DESTINATION_PORT, ports.destination.to_be_bytes());
+        payload
+    }
+
+    /// Most frames are as long as the one before, so lengths and checksum are kept in the template.
+    #[cold]
+    fn fit(&mut self, frame_len: usize) {
+        let length = (frame_len - self.link_len()) as u16;
+        let headers = &mut self.template[self.link_len.into()..];
         let sum = self.partial_sum + u32::from(length);
         let sum = (sum & 0xffff) + (sum >> 16);
         put(headers, ipv4::TOTAL_LENGTH, length.to_be_bytes());
         put(headers, ipv4::CHECKSUM, (!((sum + (sum >> 16)) as u16)).to_be_bytes());
-        put(headers, ipv4::SOURCE_PORT, ports.source.to_be_bytes());
-        put(headers, ipv4::DESTINATION_PORT, ports.destination.to_be_bytes());
         put(headers, ipv4::UDP_LENGTH, (length - Ipv4::HEADER_LEN as u16).to_be_bytes());
-        payload
+        self.fitted_len = frame_len;
     }
 
     /// A new frame around `payload`, for code that is in no hurry.
-    pub fn wrap(&self, ports: UdpPorts, payload: &[u8]) -> Vec<u8> {
+    pub fn wrap(mut self, ports: UdpPorts, payload: &[u8]) -> Vec<u8> {
         let mut frame = vec![0; self.frame_len(payload.len())];
         self.write(ports, &mut frame).copy_from_slice(payload);
         frame

@@ -20,17 +20,45 @@ const MUTABLE_BYTES: [usize; 7] = [
     Datagram::HEADERS_LEN + 4,
 ];
 
-/// The CRC of the start of a packet, at least up to the end of its BTH.
-#[inline]
-fn checksum(bytes: &[u8]) -> u32 {
-    let mut masked = [0xff; LRH_LEN + MASKED_LEN];
-    masked[LRH_LEN..].copy_from_slice(&bytes[..MASKED_LEN]);
-    for at in MUTABLE_BYTES {
-        masked[LRH_LEN + at] = 0xff;
+const POLYNOMIAL: u32 = 0xedb8_8320;
+
+/// The CRC's state before a packet's first byte.
+const AFTER_LRH: u32 = {
+    let (mut state, mut bit) = (u32::MAX, 0);
+    while bit < 8 * LRH_LEN {
+        state = (state >> 1) ^ if state & 1 == 0 { POLYNOMIAL } else { 0 };
+        bit += 1;
     }
-    let mut hasher = Hasher::new();
-    hasher.update(&masked);
-    hasher.update(&bytes[MASKED_LEN..]);
+    !state
+};
+
+/// For each mutable byte and each of its values, the change to the starting state that acts as
+/// turning that byte into ones. A CRC is linear, so a packet can then be read in place, in one pass.
+static AS_ONES: [[u32; 256]; MUTABLE_BYTES.len()] = {
+    let (mut tables, mut entry) = ([[0; 256]; MUTABLE_BYTES.len()], 0);
+    while entry < 256 * tables.len() {
+        let (byte, value) = (entry / 256, entry % 256);
+        // Runs the CRC backwards, from that byte to the start.
+        let (mut state, mut bit) = (0xff ^ value as u32, 0);
+        while bit < 8 * MUTABLE_BYTES[byte] {
+            state = if state >> 31 == 0 { state << 1 } else { (state ^ POLYNOMIAL) << 1 | 1 };
+            bit += 1;
+        }
+        tables[byte][value] = state;
+        entry += 1;
+    }
+    tables
+};
+
+/// The CRC of the start of a packet, at least up to the end of its BTH.
+#[inline(always)]
+fn checksum(bytes: &[u8]) -> u32 {
+    let headers = &bytes[..MASKED_LEN];
+    let changes =
+        AS_ONES.iter().zip(MUTABLE_BYTES).map(|(table, at)| table[usize::from(headers[at])]);
+    let mut hasher =
+        Hasher::new_with_initial(changes.fold(AFTER_LRH, |state, change| state ^ change));
+    hasher.update(bytes);
     hasher.finalize()
 }
 
@@ -80,7 +108,7 @@ impl Sealer {
     }
 
     /// As [`seal`], given [`of_values`] of the packet's values.
-    #[inline]
+    #[inline(always)]
     pub fn seal(&self, packet: &mut [u8], values_crc: u32) {
         let (covered, icrc) = packet.split_at_mut(packet.len() - LEN);
         let headers_crc = checksum(&covered[..covered.len() - self.values_len]).to_le_bytes();

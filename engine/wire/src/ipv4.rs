@@ -61,16 +61,7 @@ impl<'a> Ipv4<'a> {
         if !(Datagram::HEADERS_LEN..=self.bytes.len()).contains(&length) {
             return Err(Malformed::Truncated);
         }
-        Ok(Datagram {
-            source: self.source,
-            destination: self.destination,
-            ports: UdpPorts {
-                source: be16(headers, SOURCE_PORT),
-                destination: be16(headers, DESTINATION_PORT),
-            },
-            packet: &self.bytes[..length],
-            payload: &self.bytes[Datagram::HEADERS_LEN..length],
-        })
+        Datagram::in_checked_packet(&self.bytes[..length]).ok_or(Malformed::Truncated)
     }
 }
 
@@ -88,6 +79,22 @@ pub struct Datagram<'a> {
 impl<'a> Datagram<'a> {
     /// The IPv4 and UDP headers.
     pub const HEADERS_LEN: usize = 28;
+
+    /// The datagram that fills a packet whose headers are known to be sound.
+    #[inline(always)]
+    pub fn in_checked_packet(packet: &'a [u8]) -> Option<Self> {
+        let (headers, payload) = packet.split_first_chunk::<28>()?;
+        Some(Self {
+            source: field(headers, SOURCE).into(),
+            destination: field(headers, DESTINATION).into(),
+            ports: UdpPorts {
+                source: be16(headers, SOURCE_PORT),
+                destination: be16(headers, DESTINATION_PORT),
+            },
+            packet,
+            payload,
+        })
+    }
 
     /// The datagram in an Ethernet frame.
     #[inline]

@@ -95,6 +95,12 @@ impl Bth {
         Ok((header, body))
     }
 
+    /// Changes the key of the header that starts `payload`.
+    #[inline(always)]
+    pub fn set_partition(payload: &mut [u8], partition: u16) {
+        put(payload, 2, partition.to_be_bytes());
+    }
+
     /// With MigReq set and the other flags clear.
     #[inline(always)]
     pub fn to_bytes(&self) -> [u8; BTH_LEN] {

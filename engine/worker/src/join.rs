@@ -57,7 +57,12 @@ pub fn join(
 }
 
 fn offer_of(rank: usize, controller: &Controller, own: Offer) -> Result<Offer, Error> {
-    Offer::from_number(controller.broadcast(rank, own.to_number())?).ok_or_else(|| {
+    let mut number = controller.broadcast(rank, own.to_number())?;
+    // This rank began with a rank 0 that has since died, and is still owed its successor's session id.
+    while rank == 0 && u32::try_from(number).is_ok() {
+        number = controller.broadcast(rank, own.to_number())?;
+    }
+    Offer::from_number(number).ok_or_else(|| {
         Error::Invalid(format!(
             "rank {rank} is out of step with this one: make sure that only one job uses the \
              controller's port, and start all ranks again"

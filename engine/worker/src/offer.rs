@@ -50,15 +50,16 @@ impl Offer {
         Plan { workers, payload, lanes: window / packets_per_message, packets_per_message }
     }
 
-    /// As the value of a Broadcast.
+    /// As the value of a Broadcast, which is above any session id.
     pub fn to_number(self) -> u64 {
-        u64::from(self.payload.code()) << 32
+        1 << 40
+            | u64::from(self.payload.code()) << 32
             | (self.window as u64) << 16
             | self.packets_per_message as u64
     }
 
     pub fn from_number(number: u64) -> Option<Self> {
-        let payload = PayloadSize::from_code((number >> 32) as u32)?;
+        let payload = PayloadSize::from_code((number >> 32) as u32 ^ 1 << 8)?;
         let [window, packets_per_message] = [number >> 16, number].map(|n| usize::from(n as u16));
         (packets_per_message.is_power_of_two() && window >= packets_per_message).then_some(Self {
             payload,

@@ -91,7 +91,7 @@ fn a_resend_that_crosses_a_broadcast_does_not_shuffle_a_roce_message() {
     let values = &mut Values::Integers(&mut sums);
     let mut reducer = begin(1, 4, values);
     let own = Registration::new(0, 77, 0);
-    let peer = Connection { qpn: 0x80_0000, psn: 0 };
+    let peer = Connection { qpn: 0x80_0000, psn: 0, partition: 0xffff };
     let mut queues = Queues::new(reducer.plan(), route(1, 254), own, [peer].into_iter());
 
     // Nothing comes back at first. Then the order that a Tofino can produce, then the right one.

@@ -61,6 +61,7 @@ impl Rank {
             let peers = (0..plan.lanes as u16).map(|queue| Connection {
                 qpn: SwitchQpn { rank: rank as u8, queue }.number(),
                 psn: MASK_24 - rng.u32(..12),
+                partition: 0xffff,
             });
             Framing::Roce(Queues::new(plan, route, own, peers))
         } else {

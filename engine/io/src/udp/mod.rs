@@ -21,7 +21,7 @@ use nix::{
     },
 };
 use socket2::{Domain, Socket, Type};
-use swml_wire::{Datagram, Ethernet, MacAddr, switchml::PORTS};
+use swml_wire::{Datagram, Ethernet, Ipv4, MacAddr, switchml::PORTS};
 
 use self::{receive::UdpReceiver, transmit::UdpTransmitter};
 use crate::{
@@ -120,7 +120,26 @@ fn bind_all(ip: Ipv4Addr, lanes: usize, buffer_len: usize) -> Result<Vec<Vec<Soc
         socket.set_reuse_port(lanes > 1).during("share a UDP port")?;
         Ok(socket)
     };
-    (0..lanes).map(|lane| PORTS.map(|port| bind_one(lane, port)).collect()).collect()
+    let by_lane = (0..lanes).map(|lane| PORTS.map(|port| bind_one(lane, port)).collect());
+    let by_lane: Vec<Vec<_>> = by_lane.collect::<Result<_, _>>()?;
+    if lanes > 1 {
+        // If this fails the kernel hashes the flows, and more of them are handed off.
+        by_lane[0].iter().for_each(|socket| _ = steer_by_source_port(socket, lanes));
+    }
+    Ok(by_lane)
+}
+
+/// Gives each flow to the lane `source port % lanes`, so that a worker can choose its slots' owner.
+fn steer_by_source_port(socket: &Socket, lanes: usize) -> nix::Result<()> {
+    use libc::{BPF_A, BPF_ABS, BPF_ALU, BPF_H, BPF_LD, BPF_MOD, BPF_RET, SKF_NET_OFF};
+    let op = |code: u32, k| libc::sock_filter { code: code as u16, jt: 0, jf: 0, k };
+    let mut steps = [
+        op(BPF_LD | BPF_H | BPF_ABS, (SKF_NET_OFF + Ipv4::HEADER_LEN as i32) as u32),
+        op(BPF_ALU | BPF_MOD, lanes as u32),
+        op(BPF_RET | BPF_A, 0),
+    ];
+    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    setsockopt(socket, sockopt::AttachReusePortCbpf, &program)
 }
 
 fn new_socket(buffer_len: usize) -> io::Result<Socket> {

@@ -13,7 +13,7 @@ use swml_wire::{Envelope, Flavor, MacAddr, Route, UdpPorts, switchml::PORTS};
 use super::{HEADERS_LEN, LaneSockets, PORT_COUNT, SegmentSize, Shared};
 use crate::{Receiver, sys::Plain};
 
-/// Messages for each system call. With GRO each can be 64 KiB, and all should fit the L2 cache.
+/// Lone datagrams for each system call.
 const BATCH: usize = 8;
 const MESSAGE_LEN: usize = 1 << 16;
 /// Room for the first segment's headers.
@@ -41,13 +41,15 @@ pub struct UdpReceiver {
     messages: Vec<Message>,
     /// Sockets that epoll named and that have not had their turn.
     ready: Vec<usize>,
+    /// Messages to ask for. Long ones are read singly, and summed while they are in the cache.
+    batch: usize,
 }
 
 impl UdpReceiver {
     pub(super) fn new(sockets: Arc<LaneSockets>, shared: Arc<Shared>, max_frame: usize) -> Self {
         let buffer = vec![0; BATCH * STRIDE].into();
         let (messages, ready) = (Vec::with_capacity(BATCH), Vec::with_capacity(PORT_COUNT));
-        Self { sockets, shared, max_frame, buffer, messages, ready }
+        Self { sockets, shared, max_frame, buffer, messages, ready, batch: BATCH }
     }
 
     /// Reads from the next socket that has anything, and returns whether there was one.
@@ -83,11 +85,13 @@ impl UdpReceiver {
         });
         let socket = self.sockets.by_port[position].as_raw_fd();
         // SAFETY: each header points to live memory of the lengths that it states.
-        let count =
-            unsafe { libc::recvmmsg(socket, headers.as_mut_ptr(), BATCH as _, 0, ptr::null_mut()) };
+        let count = unsafe {
+            libc::recvmmsg(socket, headers.as_mut_ptr(), self.batch as _, 0, ptr::null_mut())
+        };
 
         for at in (0..count.max(0) as usize).rev() {
             let (start, len) = (at * STRIDE + HEADROOM, headers[at].msg_len as usize);
+            self.batch = if len > MESSAGE_LEN / 4 { 1 } else { BATCH };
             let is_merged = controls[at].header.cmsg_type == libc::UDP_GRO;
             self.messages.push(Message {
                 envelope: self.envelope_from(u32::from_be(sources[at].sin_addr.s_addr).into()),
@@ -127,7 +131,12 @@ impl Receiver for UdpReceiver {
                 }
                 break;
             };
-            let len = message.segment_len.min(message.end - message.start);
+            let rest = message.end - message.start;
+            // A train that is cut between two bursts is answered in two pieces.
+            if count > 0 && rest > (limit - count).saturating_mul(message.segment_len) {
+                break;
+            }
+            let len = message.segment_len.min(rest);
             if HEADERS_LEN + len > self.max_frame {
                 self.shared.too_long.add(1);
             } else {

@@ -88,6 +88,7 @@ impl UdpTransmitter {
     }
 
     /// Adds the payload of the frame that has been written to its flow's train.
+    #[inline]
     fn board(&mut self) {
         let Some(frame) = self.reserved.take() else { return };
         let datagram = Datagram::in_frame(&self.arena[frame.clone()]).ok();

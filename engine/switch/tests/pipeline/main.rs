@@ -1,5 +1,6 @@
 //! The pipeline in memory.
 
+mod flows;
 mod model;
 mod rig;
 mod roce;

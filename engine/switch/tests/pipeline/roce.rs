@@ -6,10 +6,10 @@ use swml_wire::{
 
 use crate::rig::{Rig, SIZE, bytes, envelope, ip};
 
-const PACKETS: u16 = 4;
+pub const PACKETS: u16 = 4;
 
 /// Two ranks with two queue pairs each, of which the second is used.
-fn rig() -> Rig {
+pub fn rig() -> Rig {
     let member = |rank| MemberSpec {
         queue_pairs: vec![Some(QueuePairSpec { qpn: 7, psn: roce::MASK_24 }); 2],
         ..MemberSpec::udp(ip(rank))
@@ -18,7 +18,7 @@ fn rig() -> Rig {
 }
 
 /// A packet of a message from `first_slot` on. Its values are its place in the message.
-fn packet(rank: u8, first_slot: u16, place: u16, is_last: bool) -> Vec<u8> {
+pub fn packet(rank: u8, first_slot: u16, place: u16, is_last: bool) -> Vec<u8> {
     let reth = Reth { rkey: Reth::pool_key(first_slot, 0), ..Reth::default() };
     let write = Write {
         reth: (place == 0).then_some(reth),

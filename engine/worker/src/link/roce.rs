@@ -9,7 +9,10 @@ use std::{
 use etherparse::{ArpOperation, ArpPacket, ArpPacketSlice, PacketBuilder};
 use swml_io::{Backend, Filter, Lane, OpenError, Port, PortOptions, Transmitter};
 use swml_proto::{DescribeResponse, RdmaSessionRequest};
-use swml_wire::{Ethernet, MacAddr, Route, roce::MASK_24};
+use swml_wire::{
+    Ethernet, MacAddr, Route,
+    roce::{DEFAULT_PARTITION, MASK_24},
+};
 
 use super::Link;
 use crate::{
@@ -81,6 +84,7 @@ impl Link for RoceLink {
             qpns: (own.first_qpn..).take(plan.lanes).collect(),
             psns: vec![own.first_psn; plan.lanes],
             reorder_safe: true,
+            own_partition: true,
             ..Default::default()
         })?;
         if switch.qpns.len() != plan.lanes || switch.psns.len() != plan.lanes {
@@ -94,7 +98,13 @@ impl Link for RoceLink {
             source_ip: self.attachment.ip,
             destination_ip: switch.ipv4.into(),
         };
-        let peers = switch.qpns.iter().zip(switch.psns).map(|(&qpn, psn)| Connection { qpn, psn });
+        let partition =
+            if switch.partition == 0 { DEFAULT_PARTITION } else { switch.partition as u16 };
+        let peers = switch.qpns.iter().zip(switch.psns).map(|(&qpn, psn)| Connection {
+            qpn,
+            psn,
+            partition,
+        });
         self.queues = Some(Queues::new(plan, route, own, peers));
         Ok(())
     }

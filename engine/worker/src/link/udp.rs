@@ -71,7 +71,8 @@ impl UdpLink {
             (switch.stripe.max(1) as usize, switch.cores.max(1) as usize)
         });
         let count = options.ports.unwrap_or(cores.min(offer.window.div_ceil(stripe)));
-        let ports = (0..count).map(|_| Port::bind(attachment.ip));
+        let ports =
+            (0..count).map(|index| Port::bind_for_core(attachment.ip, index % cores, cores));
         let ports: Vec<_> = ports
             .collect::<Result<_, _>>()
             .map_err(failed_to(&format!("send from {}", attachment.ip)))?;
@@ -188,6 +189,18 @@ impl Link for UdpLink {
 }
 
 impl Port {
+    /// The switch's `udp` back end reads a flow on the core `port % cores`, so such a port saves a
+    /// hand-off. The kernel picks ports at random, and any will do if none fits.
+    fn bind_for_core(ip: Ipv4Addr, core: usize, cores: usize) -> io::Result<Self> {
+        for _ in 0..16 * cores {
+            let port = Self::bind(ip)?;
+            if usize::from(port.number) % cores == core {
+                return Ok(port);
+            }
+        }
+        Self::bind(ip)
+    }
+
     fn bind(ip: Ipv4Addr) -> io::Result<Self> {
         let socket = UdpSocket::bind((ip, 0))?;
         socket.set_write_timeout(Some(SEND_TIMEOUT))?;

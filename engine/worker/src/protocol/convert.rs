@@ -13,6 +13,9 @@ const MIN_EXPONENT: i32 = -126;
 /// it vectorises.
 const ROUNDER: f64 = (3u64 << 51) as f64;
 
+/// Values that are converted between two prefetches.
+const STRIDE: usize = 64;
+
 /// How a value that is not finite travels. The halves count ranks, so the marks can be summed.
 const UPWARD: u32 = 1;
 const DOWNWARD: u32 = 1 << 16;
@@ -53,16 +56,35 @@ pub fn finite_exponent(values: &[f32]) -> i32 {
 
 #[multiversion(targets("x86_64+avx2"))]
 pub fn write_integers(values: &[i32], words: &mut [Word]) {
-    for (word, value) in words.iter_mut().zip(values) {
-        *word = value.to_be_bytes();
+    for (words, values) in words.chunks_mut(STRIDE).zip(values.chunks(STRIDE)) {
+        prefetch_next_page(values);
+        for (word, value) in words.iter_mut().zip(values) {
+            *word = value.to_be_bytes();
+        }
     }
 }
 
 #[multiversion(targets("x86_64+avx2"))]
 pub fn read_integers(words: &[Word], values: &mut [i32]) {
-    for (value, word) in values.iter_mut().zip(words) {
-        *value = i32::from_be_bytes(*word);
+    for (values, words) in values.chunks_mut(STRIDE).zip(words.chunks(STRIDE)) {
+        prefetch_next_page(values);
+        for (value, word) in values.iter_mut().zip(words) {
+            *value = i32::from_be_bytes(*word);
+        }
     }
+}
+
+/// Blocks mostly come in order, but the CPU's own prefetcher stops at the end of each page.
+#[inline(always)]
+fn prefetch_next_page(values: &[i32]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in (0..STRIDE).step_by(16) {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: every x86-64 has SSE, and a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(values.as_ptr().wrapping_add(1024 + line).cast()) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = values;
 }
 
 /// What is written for a value that is not finite means nothing: [`read_floats`] skips its sum.

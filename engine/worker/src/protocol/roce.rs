@@ -35,6 +35,8 @@ impl Registration {
 pub struct Connection {
     pub qpn: u32,
     pub psn: u32,
+    /// The key that requests carry.
+    pub partition: u16,
 }
 
 /// All queue pairs of a rank.
@@ -101,6 +103,7 @@ impl Queues {
             self.frame.resize(len, 0);
             let payload = self.envelope.write(ports, &mut self.frame);
             reducer.write(request, packet, values, write.write(peer.qpn, peer.psn, payload));
+            Bth::set_partition(payload, peer.partition);
             icrc::seal(&mut self.frame[self.envelope.link_len()..]);
             peer.psn = roce::next_psn(peer.psn);
             send(&self.frame);

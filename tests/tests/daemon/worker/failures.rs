@@ -1,8 +1,9 @@
-use std::time::Duration;
+use std::{thread, time::Duration};
 
 use nix::sys::signal::Signal;
-use swml_tests::{Lan, Loopback, Netns, require_root};
-use swml_worker::{Error, Transport, Worker};
+use swml_proto::BroadcastRequest;
+use swml_tests::{Lan, Loopback, Netns, require_root, wait_until};
+use swml_worker::{Error, Options, Transport, Worker};
 
 use super::{check_sums, in_parallel, join};
 
@@ -55,5 +56,48 @@ fn ranks_with_different_lengths_both_get_an_error() {
         let error = worker.allreduce(&mut vec![1; 10 + rank]).unwrap_err();
         assert!(matches!(error, Error::Mismatch), "{error}");
         assert_poisoned(&mut worker);
+    });
+}
+
+#[test]
+fn a_rank_left_over_from_the_last_run_changes_no_sum() {
+    require_root!();
+    let lan = Lan::new(2);
+    let daemon = lan.serve("");
+    let run = || {
+        join(&lan.workers, lan.controller_address(), |options| options.transport = Transport::Roce)
+    };
+    let mut leftover = run().remove(1);
+    let mut workers = run();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            lan.workers[1].enter();
+            leftover.allreduce(&mut [1000; 100]).unwrap_err();
+        });
+        let rank = || daemon.admin("show workers")[1].clone();
+        wait_until("its packets to arrive", || rank()["last_heard_seconds"].is_number());
+        let sums = in_parallel(&mut workers, |_, worker| {
+            let mut values = [1; 100];
+            worker.allreduce(&mut values).map(|()| values).ok()
+        });
+        daemon.signal(Signal::SIGKILL);
+        assert_eq!(sums, [Some([2; 100]); 2]);
+    });
+}
+
+#[test]
+fn a_rank_that_began_with_a_dead_rank_0_goes_on_with_its_successor() {
+    let loopback = Loopback::claim();
+    let daemon = loopback.serve("");
+    let broadcast = BroadcastRequest { value: 7, rank: 0, num_workers: 2, root: 0 };
+    let doomed = daemon.controller();
+    doomed.broadcast(broadcast).wait().unwrap();
+    let options = |rank| Options::new(loopback.controller_address().to_string(), rank, 2);
+    thread::scope(|scope| {
+        let early = scope.spawn(|| Worker::join(&options(1)).unwrap());
+        wait_until("rank 1 to take the value", || daemon.admin("top")["setting_up"][0].is_object());
+        drop(doomed);
+        let successor = Worker::join(&options(0)).unwrap();
+        check_sums(&mut [successor, early.join().unwrap()], &[1000]);
     });
 }
