@@ -202,6 +202,13 @@ fn a_ports_name_stays_text_in_metrics() {
 }
 
 #[test]
+fn a_log_file_has_no_colours() {
+    let subnet = Loopback::claim();
+    let log = subnet.serve("").stop(Signal::SIGTERM).stderr;
+    assert!(log.contains("ready") && !log.contains('\u{1b}'), "{log:?}");
+}
+
+#[test]
 fn the_tofinos_flags_work_and_logs_can_be_json() {
     let subnet = Loopback::claim();
     let ports = concat!(env!("CARGO_MANIFEST_DIR"), "/../config/ports.yaml");
