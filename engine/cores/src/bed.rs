@@ -44,9 +44,9 @@ impl<'a> Bed<'a> {
         Self { station, watched, must_poll: alarms.must_poll }
     }
 
-    pub fn sleep(&mut self, is_sending: bool, mailbox: &Mailbox) {
+    pub fn sleep(&mut self, has_backlog: bool, mailbox: &Mailbox) {
         let has_work = || self.station.has_batch() || mailbox.has_task();
-        let limit = if is_sending || self.must_poll { NAP } else { Duration::MAX };
+        let limit = if has_backlog || self.must_poll { NAP } else { Duration::MAX };
         self.station.doorbell.sleep(&mut self.watched, limit, has_work);
 
         // A socket whose link went down reports an error at once, every time.

@@ -52,7 +52,7 @@ impl Core {
         let mut now = clock.now();
         let mut last_frame = now;
         while !self.is_stopping {
-            let frames = self.receive(now);
+            let (frames, has_skipped) = self.receive(now);
             mailbox.serve(self);
             let is_sending = self.egress.flush();
 
@@ -62,7 +62,8 @@ impl Core {
                 self.counters.busy += now - began;
                 last_frame = now;
             } else if now - last_frame >= idle && !self.is_stopping {
-                bed.sleep(is_sending || self.egress.handoff.room() < BURST, mailbox);
+                // A skipped port may hold frames that it has read, and those wake nobody.
+                bed.sleep(is_sending || has_skipped || self.egress.handoff.room() < BURST, mailbox);
                 let fell_asleep = mem::replace(&mut now, clock.now());
                 self.counters.asleep += now - fell_asleep;
             } else if now - last_frame >= YIELD_AFTER {
@@ -72,17 +73,18 @@ impl Core {
         }
     }
 
-    /// Processes a burst from each port and from the other cores, and returns how many frames.
-    fn receive(&mut self, now: Nanos) -> usize {
+    /// Processes a burst from each port and from the other cores, and returns how many frames, and
+    /// whether a port was left out for want of room to hand frames off.
+    fn receive(&mut self, now: Nanos) -> (usize, bool) {
         let Self { pipeline, egress, ingress_loss, counters, .. } = self;
         pipeline.set_time(now);
         egress.now = now;
 
-        let mut received = 0;
+        let (mut received, mut has_skipped) = (0, false);
         for (port, receiver) in (0..=PortId::MAX).zip(&mut self.receivers) {
             let room = egress.handoff.room();
             if room == 0 {
-                counters.handoff_stalls += 1;
+                has_skipped = true;
             } else {
                 let (needs_care, mut bytes) =
                     (egress.needs_care(port) || ingress_loss.can_lose(), 0);
@@ -114,7 +116,8 @@ impl Core {
         }
         counters.packets += received as u64;
         counters.handed_in += handed_in as u64;
-        received + handed_in
+        counters.handoff_stalls += u64::from(has_skipped);
+        (received + handed_in, has_skipped)
     }
 
     /// By port.
