@@ -119,7 +119,7 @@ impl<L: Link> Generator<L> {
     pub fn run(&mut self, duration: Duration) -> Result<Measurement> {
         self.latencies.reset();
         let start = Instant::now();
-        let (mut now, mut last_reply, mut next_check) = (start, start, start);
+        let (mut now, mut next_check, mut last_result) = (start, start, (0, start));
         let (mut idle, mut counted) = (Duration::ZERO, (0, start));
         while now < start + duration || self.ready.len() < self.slots.len() {
             let is_on = now < start + duration;
@@ -132,16 +132,16 @@ impl<L: Link> Generator<L> {
             let received = self.receive()?;
 
             let began = std::mem::replace(&mut now, Instant::now());
-            if received > 0 {
-                last_reply = now;
+            if self.latencies.len() > last_result.0 {
+                last_result = (self.latencies.len(), now);
             }
             if is_on {
                 idle += if sent + received == 0 { now - began } else { Duration::ZERO };
                 counted = (self.latencies.len(), now);
             }
             ensure!(
-                now - last_reply < GIVE_UP_AFTER,
-                "no reply for {GIVE_UP_AFTER:?}: see `swml show drops`"
+                now - last_result.1 < GIVE_UP_AFTER,
+                "no slot got all of its replies, with a right ICRC for RoCE, for {GIVE_UP_AFTER:?}: see `swml show drops`"
             );
         }
         Ok(self.measurement(counted.0, counted.1 - start, idle))

@@ -15,7 +15,7 @@ const MAC: MacAddr = MacAddr::from_u64(0x0200_0000_0001);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The switch's controller. Its job is replaced
+    /// The controller of a switch without --reorder-safe. Its job is replaced
     #[arg(long, value_name = "HOST:PORT")]
     controller: String,
     /// The address to send from: this host's for the udp back end, otherwise an unused one

@@ -2,13 +2,14 @@
 
 use std::{
     ops::Range,
-    os::fd::BorrowedFd,
+    os::fd::{AsFd, BorrowedFd},
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
 };
 
+use nix::sys::eventfd::EventFd;
 use swml_io::{Receiver, Transmitter};
 use swml_switch::{JobSpec, MemberSpec, QueuePairSpec};
 use swml_wire::{PayloadSize, icrc, switchml};
@@ -119,11 +120,13 @@ pub struct Source {
     position: usize,
     is_readdressed: bool,
     control: Arc<Control>,
+    /// Never signalled. Without it an idle core would keep waking, in the baseline's turn.
+    silence: EventFd,
 }
 
 impl Source {
     /// With `is_readdressed`, UDP headers are rewritten as the ring goes round, so that it can
-    /// serve a schedule longer than itself.
+    /// serve a schedule longer than itself, whose length must be a power of two.
     pub fn new(shape: Shape, slots: &[u16], is_readdressed: bool, control: Arc<Control>) -> Self {
         let mut schedule = Vec::new();
         for (round, run) in (0..2).flat_map(|round| slots.chunks(RUN).map(move |run| (round, run)))
@@ -140,14 +143,15 @@ impl Source {
                 .framing(packet.rank)
                 .write(packet, ring.next(frame_len), |room| room.copy_from_slice(&values));
         }
-        Self { ring, frame_len, schedule, position: 0, is_readdressed, control }
+        let silence = EventFd::new().expect("a free descriptor");
+        Self { ring, frame_len, schedule, position: 0, is_readdressed, control, silence }
     }
 
     fn readdress(&mut self, count: usize) {
         const RANK: usize = 29;
         const POOL_INDEX: usize = 14 + switchml::OVERHEAD - 4;
         for position in self.position..self.position + count {
-            let Packet { rank, slot, round } = self.schedule[position % self.schedule.len()];
+            let Packet { rank, slot, round } = self.schedule[position & (self.schedule.len() - 1)];
             let frame = self.ring.buffer(position % RX_RING, self.frame_len);
             frame[RANK] = rank;
             frame[POOL_INDEX..][..2].copy_from_slice(&(round << 15 | slot).to_be_bytes());
@@ -169,7 +173,7 @@ impl Receiver for Source {
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        Vec::new()
+        vec![self.silence.as_fd()]
     }
 }
 
