@@ -25,6 +25,7 @@ type Flow = (Ipv4Addr, UdpPorts);
 
 /// Payloads of one flow and one length, back to back, which leave as one GSO message.
 struct Train {
+    flow: Flow,
     destination: sockaddr_in,
     segment: SegmentSize<u16>,
     /// The position of the socket that has the source port.
@@ -52,6 +53,8 @@ pub struct UdpTransmitter {
     covered: [u8; HEADERS_LEN],
     /// The train that the last payload joined.
     latest: usize,
+    /// The train that the reserved frame was placed in, if any has that number.
+    guess: usize,
     trains: Vec<Train>,
     /// The train that each flow's next payload may join.
     open_trains: FxHashMap<Flow, usize>,
@@ -77,6 +80,7 @@ impl UdpTransmitter {
             reserved: None,
             covered: [0; HEADERS_LEN],
             latest: 0,
+            guess: usize::MAX,
             trains: Vec::with_capacity(MAX_TRAINS),
             open_trains: FxHashMap::with_capacity_and_hasher(MAX_TRAINS, FxBuildHasher),
             next_train: 0,
@@ -104,8 +108,16 @@ impl UdpTransmitter {
         self.arena[frame.start..][..HEADERS_LEN].copy_from_slice(&self.covered);
         let Some((flow, start, len)) = passenger else { return self.refused.add(1) };
 
+        if let Some(train) = self.trains.get_mut(self.guess)
+            && (train.flow, train.bytes.end, train.segment_len()) == (flow, start, len)
+        {
+            self.latest = self.guess;
+            return train.bytes.end += len;
+        }
         let open = self.open_trains.entry(flow).or_insert(usize::MAX);
         if !self.trains.get(*open).is_some_and(|train| train.accepts(len)) {
+            // A later payload must not join it, and so overtake this one.
+            self.trains.get_mut(*open).into_iter().for_each(|full| full.capacity = 0);
             *open = self.trains.len();
             let train = Train::new(flow, len, (1 + *open) * TRAIN_STRIDE);
             self.trains.push(Train { is_split: !self.has_gso, ..train });
@@ -168,8 +180,8 @@ impl Transmitter for UdpTransmitter {
         if self.is_blocked || self.trains.len() == MAX_TRAINS {
             return None;
         }
-        let guess =
-            self.trains.get(self.latest).and_then(|latest| self.trains.get(latest.successor));
+        self.guess = self.trains.get(self.latest).map_or(usize::MAX, |latest| latest.successor);
+        let guess = self.trains.get(self.guess);
         let guess = guess.filter(|train| train.accepts(len.saturating_sub(HEADERS_LEN)));
         let start = guess.map_or(0, |train| train.bytes.end - HEADERS_LEN);
         self.covered.copy_from_slice(&self.arena[start..][..HEADERS_LEN]);
@@ -203,6 +215,7 @@ impl Train {
         segment.header.cmsg_type = libc::UDP_SEGMENT;
         segment.header.cmsg_len = (mem::offset_of!(SegmentSize<u16>, size) + size_of::<u16>()) as _;
         Self {
+            flow: (ip, ports),
             destination: sockaddr_in {
                 sin_family: libc::AF_INET as _,
                 sin_port: ports.destination.to_be(),
