@@ -45,7 +45,7 @@ fn heading(summary: &Summary, baseline: Option<&Summary>) -> Markup {
             (time(summary.duration_s)) " from " (summary.source) " · "
             (count(summary.sampling.packets_analysed)) " packets analysed"
             @if summary.sampling.sampled { " · " a href="#notes" { "sampled" } }
-            @if let Some(baseline) = baseline { " · compared with " (baseline.source) }
+            @if let Some(baseline) = baseline { " · compared with a recording from " (baseline.source) }
         }
         @if summary.jobs.is_empty() { section { (text::NO_JOBS) } }
         @if summary.jobs.len() > 1 {

@@ -103,7 +103,7 @@ fn record(
         recording
             .note(format!("The recording ended before its {} s were up.", length.as_secs_f64()));
     }
-    Ok((recording.finish(socket.display().to_string()), ending))
+    Ok((recording.finish("a running daemon".into()), ending))
 }
 
 /// On a terminal one line is redrawn. A log gets a line every ten seconds.
