@@ -21,6 +21,8 @@ use crate::{
 
 /// How long a call goes without a result before each look at whether the daemon still runs.
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+/// After a reply the next is likely soon, and going to sleep and waking would take longer.
+const SPIN_FOR: Duration = Duration::from_micros(300);
 
 /// One rank of a job.
 pub struct Worker {
@@ -85,12 +87,15 @@ impl Worker {
 
     fn run(&mut self, values: &mut Values) -> Result<(), Error> {
         let mut last_probe = self.joined.elapsed();
+        let mut last_reply = last_probe;
         self.reducer.begin(values, last_probe)?;
         while !self.reducer.is_done() {
             self.link.send(&mut self.reducer, values, self.joined.elapsed())?;
             let now = self.joined.elapsed();
             if self.link.receive(&mut self.reducer, values, now)? {
-                last_probe = now;
+                (last_probe, last_reply) = (now, now);
+            } else if now - last_reply < SPIN_FOR {
+                thread::yield_now();
             } else {
                 self.sleep(self.reducer.next_tick().saturating_sub(now))?;
             }
