@@ -125,7 +125,7 @@ pub fn pipeline(lab: &Lab, transport: Transport, bytes: usize) -> Result<Compari
     let mut sink = Sink::new(shape, Arc::default());
     let mut sets = Ring::new(2 * usize::from(SLOTS), bytes);
     let order: Vec<_> =
-        source.schedule.iter().map(|packet| 2 * packet.slot + packet.round).collect();
+        source.schedule.iter().map(|packet| packet.round * SLOTS + packet.slot).collect();
     let mut bursts = order.chunks(BURST).cycle();
     let (adder, len, values) = (Adder::fastest(), shape.frame_len(), shape.values());
     let mut bare_burst = move || {

@@ -69,6 +69,8 @@ pub(crate) struct Egress {
     pub loss: Dice,
     pub tap: Option<Tap>,
     pub now: Nanos,
+    /// Received so far in this burst, and not yet added to its port's counters.
+    pub burst_bytes: u64,
 }
 
 impl Egress {
@@ -138,8 +140,8 @@ impl Output for Egress {
             && let Some(frame) = port.transmitter.reserve(len)
         {
             // Saying the length again lets the compiler drop the checks in `write`.
-            write(&mut frame[..len]);
             port.counters.count_sent(len);
+            write(&mut frame[..len]);
         } else {
             self.transmit_with_care(id, len, write);
         }

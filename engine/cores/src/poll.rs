@@ -43,7 +43,7 @@ impl Core {
             index,
             receivers,
             ingress_loss,
-            egress: Egress { ports, handoff, punted, loss, tap: None, now: 0 },
+            egress: Egress { ports, handoff, punted, loss, tap: None, now: 0, burst_bytes: 0 },
             is_stopping: false,
         }
     }
@@ -86,19 +86,21 @@ impl Core {
             if room == 0 {
                 has_skipped = true;
             } else {
-                let (needs_care, mut bytes) =
-                    (egress.needs_care(port) || ingress_loss.can_lose(), 0);
-                let count = receiver.receive(room, &mut |frame| {
-                    bytes += frame.len() as u64;
-                    if needs_care {
-                        process_with_care(pipeline, egress, port, frame, ingress_loss.loses());
-                    } else {
-                        process(pipeline, egress, port, frame);
-                    }
-                });
+                let (pipeline, out, loss) = (&mut *pipeline, &mut *egress, &mut *ingress_loss);
+                let count = if out.needs_care(port) || loss.can_lose() {
+                    receiver.receive(room, &mut move |frame| {
+                        out.burst_bytes += frame.len() as u64;
+                        process_with_care(pipeline, out, port, frame, loss.loses());
+                    })
+                } else {
+                    receiver.receive(room, &mut move |frame| {
+                        out.burst_bytes += frame.len() as u64;
+                        process(pipeline, out, port, frame);
+                    })
+                };
                 let counters = &mut egress.ports[usize::from(port)].counters;
                 counters.rx_packets += count as u64;
-                counters.rx_bytes += bytes;
+                counters.rx_bytes += mem::take(&mut egress.burst_bytes);
                 received += count;
             }
             egress.handoff.flush();

@@ -27,7 +27,7 @@ pub struct Prepared(Parts);
 enum Parts {
     Address(Address),
     Directory(Arc<Directory>),
-    Job(JobId, Option<Box<Job>>),
+    Job(JobId, Box<Option<Job>>),
     Member(JobId, u8, Box<Option<Member>>),
     QueuePair(JobId, SwitchQpn, Option<QueuePairSpec>),
 }
@@ -39,7 +39,7 @@ impl Change {
             Self::Address(address) => Parts::Address(*address),
             Self::Directory(directory) => Parts::Directory(directory.clone()),
             Self::Job(id, spec) => {
-                Parts::Job(*id, spec.as_ref().map(Job::new).transpose()?.map(Box::new))
+                Parts::Job(*id, Box::new(spec.as_ref().map(Job::new).transpose()?))
             }
             Self::Member(id, rank, spec) => {
                 let member = spec.as_ref().map(|spec| Member::new(spec, steering));

@@ -38,7 +38,7 @@ pub(crate) struct Arrival<'a> {
 pub struct Pipeline {
     pub(crate) settings: Settings,
     pub(crate) directory: Arc<Directory>,
-    pub(crate) jobs: [Option<Box<Job>>; MAX_JOBS],
+    pub(crate) jobs: [Option<Job>; MAX_JOBS],
     pub(crate) flows: Flows,
     pub(crate) now: Nanos,
     pub verdicts: Verdicts,

@@ -90,7 +90,7 @@ impl Pipeline {
             None => self.directory.roce_job(source).ok_or(Verdict::UnknownWorker)?,
         };
         let Some(Job { spec, members, pool, replies: Replies::Roce(replies) }) =
-            self.jobs[usize::from(id)].as_deref_mut()
+            self.jobs[usize::from(id)].as_mut()
         else {
             return Err(Verdict::UnknownWorker);
         };

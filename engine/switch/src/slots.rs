@@ -112,6 +112,7 @@ impl Slots {
     /// the [`result`](Self::result), and after `Resent` the sender is.
     #[inline(always)]
     pub fn contribute(&mut self, packet: &Contribution<'_>, now: Nanos) -> Verdict {
+        let offset = self.offset(packet);
         let [even, odd] = &mut self.sets[packet.slot];
         let (set, other) = if packet.set == 0 { (even, odd) } else { (odd, even) };
 
@@ -149,7 +150,7 @@ impl Slots {
         }
 
         let len = packet.values.len();
-        let sums = &mut self.values[Self::offset(packet.slot, packet.set, len)..][..len];
+        let sums = &mut self.values[offset..][..len];
         if is_first {
             sums.copy_from_slice(packet.values);
             set.exponents = packet.exponents;
@@ -177,7 +178,7 @@ impl Slots {
     #[inline(always)]
     pub fn result(&self, packet: &Contribution<'_>) -> (&Set, &[u8]) {
         let len = packet.values.len();
-        let sums = &self.values[Self::offset(packet.slot, packet.set, len)..][..len];
+        let sums = &self.values[self.offset(packet)..][..len];
         (&self.sets[packet.slot][usize::from(packet.set)], sums)
     }
 
@@ -187,9 +188,10 @@ impl Slots {
         slots.filter(|(_, sets)| sets.iter().any(|set| !set.seen.is_empty()))
     }
 
+    /// Workers go through the slots in order in one set, which this keeps together for the prefetcher.
     #[inline(always)]
-    fn offset(slot: usize, set: u8, len: usize) -> usize {
-        (2 * slot + usize::from(set)) * len
+    fn offset(&self, packet: &Contribution<'_>) -> usize {
+        (usize::from(packet.set) * self.sets.len() + packet.slot) * packet.values.len()
     }
 }
 

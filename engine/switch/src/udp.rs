@@ -40,20 +40,19 @@ impl Pipeline {
             return self.blame(source, None, Verdict::UnknownWorker);
         };
         let Some(Job { spec, members, pool, replies: Replies::Udp(reply_ports) }) =
-            self.jobs[usize::from(sender.job)].as_deref_mut()
+            self.jobs[usize::from(sender.job)].as_mut()
         else {
             return self.blame(source, None, Verdict::UnknownWorker);
         };
-        let Some(Some(member)) = members.get_mut(usize::from(sender.rank)) else {
-            return Verdict::UnknownWorker;
-        };
-        let is_job_size =
-            |size: PayloadSize| values.len() == size.bytes() && spec.size_or(size) == size;
-        if known.is_none()
-            && !PayloadSize::from_code(header.size_code.into()).is_some_and(is_job_size)
-        {
-            member.counters.heard(Verdict::WrongSize, self.now);
-            return Verdict::WrongSize;
+        if known.is_none() {
+            if members.get(usize::from(sender.rank)).is_none_or(Option::is_none) {
+                return Verdict::UnknownWorker;
+            }
+            let has_job_size = PayloadSize::from_code(header.size_code.into())
+                .is_some_and(|size| values.len() == size.bytes() && spec.size_or(size) == size);
+            if !has_job_size {
+                return self.blame(source, Some(ports.source), Verdict::WrongSize);
+            }
         }
 
         let round = || Round { call: spec.widen(header.job_number), tsi: header.tsi };
@@ -67,6 +66,7 @@ impl Pipeline {
             values,
         };
         let verdict = pool.contribute(&packet, self.now, self.settings.resend_holdoff);
+        let member = members[usize::from(sender.rank)].as_mut().expect("it has been checked");
         member.counters.heard(verdict, self.now);
         if O::MAY_OBSERVE
             && let Some(observer) = &mut self.observer
