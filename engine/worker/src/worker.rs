@@ -23,6 +23,9 @@ use crate::{
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// After a reply the next is likely soon, and going to sleep and waking would take longer.
 const SPIN_FOR: Duration = Duration::from_micros(300);
+/// Yielding to a busy thread loses a whole time slice, while a sleeper that wakes goes first.
+const LONG_YIELD: Duration = Duration::from_millis(2);
+const CROWDED_FOR: Duration = Duration::from_secs(1);
 
 /// One rank of a job.
 pub struct Worker {
@@ -31,6 +34,8 @@ pub struct Worker {
     /// Set if the switch lives and dies with this controller, which a Tofino does not.
     daemon: Option<SocketAddr>,
     joined: Instant,
+    /// Until then, the CPU is taken to be shared with a busy thread.
+    crowded_until: Duration,
     is_poisoned: bool,
 }
 
@@ -52,6 +57,7 @@ impl Worker {
             reducer: Reducer::new(plan, options.timeout),
             daemon: switch.map(|_| controller.address),
             joined: Instant::now(),
+            crowded_until: Duration::ZERO,
             is_poisoned: false,
         })
     }
@@ -94,8 +100,11 @@ impl Worker {
             let now = self.joined.elapsed();
             if self.link.receive(&mut self.reducer, values, now)? {
                 (last_probe, last_reply) = (now, now);
-            } else if now - last_reply < SPIN_FOR {
+            } else if now - last_reply < SPIN_FOR && now >= self.crowded_until {
                 thread::yield_now();
+                if self.joined.elapsed() - now > LONG_YIELD {
+                    self.crowded_until = now + CROWDED_FOR;
+                }
             } else {
                 self.sleep(self.reducer.next_tick().saturating_sub(now))?;
             }
