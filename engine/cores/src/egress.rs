@@ -139,8 +139,8 @@ impl Output for Egress {
         if len <= port.direct_limit
             && let Some(frame) = port.transmitter.reserve(len)
         {
-            // Saying the length again lets the compiler drop the checks in `write`.
             port.counters.count_sent(len);
+            // Saying the length again lets the compiler drop the checks in `write`.
             write(&mut frame[..len]);
         } else {
             self.transmit_with_care(id, len, write);

@@ -152,7 +152,7 @@ impl Core {
 #[inline(always)]
 fn process(pipeline: &mut Pipeline, egress: &mut Egress, port: PortId, frame: &[u8]) -> Verdict {
     let verdict = pipeline.process(port, frame, egress);
-    if verdict > Verdict::HandedOff {
+    if !verdict.is_contribution() {
         egress.ports[usize::from(port)].counters.count_unsummed(frame, verdict);
     }
     verdict

@@ -65,8 +65,8 @@ impl Flows {
     #[inline(always)]
     pub fn find<'a>(&mut self, port: PortId, frame: &'a [u8]) -> Option<(Arrival<'a>, Sender)> {
         let (headers, link_len) = headers_of(frame)?;
-        // Within a flow's run of frames, the CPU need not wait for the hash to find the job.
         let tag = self.generation | u64::from(port);
+        // Within a flow's run of frames, the CPU need not wait for the hash to find the job.
         let mut flow = &self.places[self.latest % PLACES];
         if !flow.is(tag, &headers) {
             self.latest = place_of(&headers);

@@ -99,6 +99,15 @@ impl Verdict {
         self >= Self::NotForUs
     }
 
+    /// Whether the frame was a worker's packet that reached its slot, or is on its way there.
+    #[inline(always)]
+    pub fn is_contribution(self) -> bool {
+        matches!(
+            self,
+            Self::Added | Self::Completed | Self::Repeated | Self::Resent | Self::HandedOff
+        )
+    }
+
     /// Whether the frame was a worker's packet that had been summed before.
     pub fn is_retransmission(self) -> bool {
         matches!(self, Self::Repeated | Self::Resent | Self::HeldOff)
