@@ -76,6 +76,7 @@ fn request(rank: bool, id: u8, job_id: bool) -> Vec<u8> {
         vlan: None,
         source_ip: Ipv4Addr::new(198, 18, 0, rank.into()),
         destination_ip: IP,
+        dscp: 0,
     };
     Mad::new(1, req).to_frame(&route, 1, 0)
 }

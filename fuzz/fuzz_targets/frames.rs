@@ -71,6 +71,7 @@ impl Step {
                 vlan: self.is_tagged.then_some(5),
                 source_ip: worker_ip(job, rank),
                 destination_ip: IP,
+                dscp: 0,
             };
             Envelope::new(&route, Flavor::Roce).wrap(UdpPorts { source: 1, destination }, payload)
         };

@@ -104,7 +104,13 @@ pub fn on_lane(
         job.register(controller, ip, &Framing::ports(job.workers))?;
     // Replies to an earlier job could pass for this one's.
     while lane.receiver.receive(usize::MAX, &mut |_| {}) > 0 {}
-    let route =
-        Route { source_mac: MAC, destination_mac, vlan: None, source_ip: ip, destination_ip };
+    let route = Route {
+        source_mac: MAC,
+        destination_mac,
+        vlan: None,
+        source_ip: ip,
+        destination_ip,
+        dscp: 0,
+    };
     Ok(Generator::new(Frames::new(lane, &route, &job), job))
 }

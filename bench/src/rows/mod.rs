@@ -26,6 +26,7 @@ const ROUTE: Route = Route {
     vlan: None,
     source_ip: Ipv4Addr::new(198, 18, 0, 1),
     destination_ip: Ipv4Addr::new(198, 18, 0, 254),
+    dscp: 0,
 };
 
 #[derive(Clone, Copy)]

@@ -56,6 +56,7 @@ impl ConnectionManager {
             vlan: ethernet.vlan,
             source_ip: self.ip,
             destination_ip: peer,
+            dscp: 0,
         };
         let path = ReturnPath { port, route, source_port: datagram.ports.source };
 

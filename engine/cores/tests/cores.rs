@@ -79,6 +79,7 @@ fn request(rank: u8, slot: u16, set: u8, value: u32) -> Vec<u8> {
         vlan: None,
         source_ip: ip(rank),
         destination_ip: IP,
+        dscp: 0,
     };
     let header = Header { slot, set, ..Header::default() }.to_bytes();
     let payload = [&header[..], &value.to_be_bytes().repeat(32)].concat();

@@ -2,11 +2,11 @@
 
 use std::{io, mem::swap, sync::Arc};
 
-use swml_wire::{Flavor, roce::SwitchQpn};
+use swml_wire::{Flavor, MacAddr, roce::SwitchQpn};
 
 use crate::{
-    Address, Directory, JobId, JobSpec, MemberSpec, Pipeline, QueuePairSpec, Settings, Steering,
-    Transport,
+    Address, Directory, JobId, JobSpec, MemberSpec, Pipeline, PortId, QueuePairSpec, Settings,
+    Steering, Transport,
     job::Job,
     member::{Member, QueuePair},
 };
@@ -14,6 +14,8 @@ use crate::{
 #[derive(Clone, Debug)]
 pub enum Change {
     Address(Address),
+    /// The new MAC of a port's own interface.
+    PortMac(PortId, MacAddr),
     Directory(Arc<Directory>),
     /// Replaces a job with one that has clean slots and no members, or removes it.
     Job(JobId, Option<JobSpec>),
@@ -26,6 +28,7 @@ pub struct Prepared(Parts);
 
 enum Parts {
     Address(Address),
+    PortMac(PortId, MacAddr),
     Directory(Arc<Directory>),
     Job(JobId, Box<Option<Job>>),
     Member(JobId, u8, Box<Option<Member>>),
@@ -37,6 +40,7 @@ impl Change {
     pub fn prepare(&self, steering: Steering) -> io::Result<Prepared> {
         Ok(Prepared(match self {
             Self::Address(address) => Parts::Address(*address),
+            Self::PortMac(port, mac) => Parts::PortMac(*port, *mac),
             Self::Directory(directory) => Parts::Directory(directory.clone()),
             Self::Job(id, spec) => {
                 Parts::Job(*id, Box::new(spec.as_ref().map(Job::new).transpose()?))
@@ -77,6 +81,7 @@ impl Pipeline {
         self.flows.forget_all();
         match &mut change.0 {
             Parts::Address(address) => self.readdress(*address),
+            Parts::PortMac(port, mac) => self.settings.port_macs[usize::from(*port)] = *mac,
             Parts::Directory(directory) => swap(&mut self.directory, directory),
             Parts::Job(id, job) => swap(&mut self.jobs[usize::from(*id)], job),
             Parts::Member(id, rank, member) => {

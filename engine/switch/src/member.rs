@@ -143,6 +143,7 @@ impl Member {
             vlan: hop.vlan,
             source_ip: settings.address.ip,
             destination_ip: self.ip,
+            dscp: 0,
         };
         self.path = Some(ReturnPath { hop, envelope: Envelope::new(&route, flavor) });
         settings.mac_table.learn(hop.mac, hop.port);

@@ -2,7 +2,7 @@ use std::net::Ipv4Addr;
 
 use crate::{Datagram, Ethernet, Ipv4, MacAddr, be16, ipv4, put};
 
-/// The addresses of one direction of a conversation.
+/// The addresses and the class of one direction of a conversation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
     pub source_mac: MacAddr,
@@ -10,6 +10,8 @@ pub struct Route {
     pub vlan: Option<u16>,
     pub source_ip: Ipv4Addr,
     pub destination_ip: Ipv4Addr,
+    /// The traffic class, below 64.
+    pub dscp: u8,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -28,7 +30,7 @@ impl UdpPorts {
 /// Which of the Tofino's two IPv4 headers to write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flavor {
-    /// TOS 0, id 0, no flags.
+    /// Not ECN capable, id 0, no flags.
     Udp,
     /// ECN capable, id 1, don't fragment.
     Roce,
@@ -59,12 +61,13 @@ impl Envelope {
         };
         let ip = link.write_header(&mut template);
         ip[0] = ipv4::VERSION_4_NO_OPTIONS;
+        ip[ipv4::TOS] = route.dscp << ipv4::ECN_BITS;
         ip[ipv4::TTL] = 64;
         ip[ipv4::PROTOCOL] = Ipv4::UDP;
         put(ip, ipv4::SOURCE, route.source_ip.octets());
         put(ip, ipv4::DESTINATION, route.destination_ip.octets());
         if flavor == Flavor::Roce {
-            ip[ipv4::TOS] = 0x02;
+            ip[ipv4::TOS] |= ipv4::ECN_CAPABLE;
             put(ip, ipv4::ID, [0, 1]);
             put(ip, ipv4::FRAGMENT, [0x40, 0]);
         }
@@ -129,13 +132,14 @@ mod tests {
     #[test]
     fn etherparse_reads_what_we_write_at_every_length() {
         let ports = UdpPorts { source: 0xbee0, destination: 4000 };
-        for (vlan, flavor) in [(None, Flavor::Udp), (Some(0x6005), Flavor::Roce)] {
+        for (vlan, dscp, flavor) in [(None, 63, Flavor::Udp), (Some(0x6005), 26, Flavor::Roce)] {
             let route = Route {
                 source_mac: MacAddr::from_u64(2),
                 destination_mac: MacAddr::from_u64(4),
                 vlan,
                 source_ip: Ipv4Addr::new(198, 19, 255, 254),
                 destination_ip: Ipv4Addr::new(198, 19, 40, 1),
+                dscp,
             };
             for len in 4..9000 {
                 let payload = vec![7; len];
@@ -149,6 +153,7 @@ mod tests {
 
                 let ours = Datagram::in_frame(&frame).unwrap();
                 assert_eq!((ours.source, ours.ports), (route.source_ip, ports));
+                assert_eq!((ours.dscp(), header.dscp.value()), (dscp, dscp));
                 assert_eq!(ours.payload, payload);
                 assert_eq!(Ethernet::parse(&frame).unwrap().vlan, vlan);
                 assert!(Datagram::in_frame(&frame[..frame.len() - 1]).is_err());

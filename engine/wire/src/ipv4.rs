@@ -17,6 +17,9 @@ pub(crate) const UDP_LENGTH: usize = 24;
 pub(crate) const UDP_CHECKSUM: usize = 26;
 
 pub(crate) const VERSION_4_NO_OPTIONS: u8 = 0x45;
+/// The TOS byte is the DSCP, and then this many bits of ECN.
+pub(crate) const ECN_BITS: u32 = 2;
+pub(crate) const ECN_CAPABLE: u8 = 0b10;
 const MORE_FRAGMENTS_AND_OFFSET: u16 = 0x3fff;
 
 /// An IPv4 packet of which only the addresses are trusted so far.
@@ -94,6 +97,12 @@ impl<'a> Datagram<'a> {
             packet,
             payload,
         })
+    }
+
+    /// The traffic class, by which Ethernet switches pick a queue.
+    #[inline(always)]
+    pub fn dscp(&self) -> u8 {
+        self.packet[TOS] >> ECN_BITS
     }
 
     /// The datagram in an Ethernet frame.

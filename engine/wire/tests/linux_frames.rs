@@ -45,6 +45,7 @@ fn rebuild(frame: &[u8]) -> Option<Mad> {
         vlan: ethernet.vlan,
         source_ip: theirs.source,
         destination_ip: theirs.destination,
+        dscp: 0,
     };
     let frame = mad.to_frame(&route, theirs.ports.source, bth.psn);
     let ours = Datagram::in_frame(&frame).unwrap();

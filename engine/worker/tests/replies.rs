@@ -69,6 +69,7 @@ fn route(source: u8, destination: u8) -> Route {
         vlan: None,
         source_ip: Ipv4Addr::new(198, 18, 0, source),
         destination_ip: Ipv4Addr::new(198, 18, 0, destination),
+        dscp: 0,
     }
 }
 

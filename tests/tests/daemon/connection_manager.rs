@@ -67,6 +67,7 @@ impl Worker {
             vlan: self.station.vlan,
             source_ip: self.station.ip,
             destination_ip: self.switch.ip,
+            dscp: 0,
         };
         self.peer.send(&Mad::new(1, message).to_frame(&route, 0xc000, 0));
     }

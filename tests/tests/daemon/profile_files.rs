@@ -58,6 +58,7 @@ impl Desk {
                     vlan: Some(7),
                     source_ip: Ipv4Addr::new(198, 18, 0, host),
                     destination_ip: Ipv4Addr::new(198, 18, 0, 254),
+                    dscp: 0,
                 };
                 let header =
                     Header { size_code: 3, job_number: call, set: call % 2, ..Header::default() };

@@ -50,6 +50,7 @@ impl Rank {
             vlan: None,
             source_ip: Ipv4Addr::new(198, 18, 0, host),
             destination_ip: SWITCH_IP,
+            dscp: 0,
         };
         let mut member = MemberSpec::udp(route.source_ip);
         let framing = if scenario.is_roce {

@@ -107,6 +107,7 @@ pub fn route_from(peer: Ipv4Addr) -> Route {
         vlan: None,
         source_ip: peer,
         destination_ip: SWITCH,
+        dscp: 0,
     }
 }
 

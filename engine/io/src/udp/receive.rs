@@ -114,6 +114,7 @@ impl UdpReceiver {
             vlan: None,
             source_ip,
             destination_ip: self.shared.ip.load(Relaxed).into(),
+            dscp: 0,
         };
         Envelope::new(&route, Flavor::Udp)
     }

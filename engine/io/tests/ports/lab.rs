@@ -32,6 +32,7 @@ pub const TO_SWITCH: Route = Route {
     vlan: None,
     source_ip: WORKER_IP,
     destination_ip: SWITCH_IP,
+    dscp: 0,
 };
 pub const TO_WORKER: Route = Route {
     source_mac: SWITCH_MAC,
@@ -39,6 +40,7 @@ pub const TO_WORKER: Route = Route {
     vlan: None,
     source_ip: SWITCH_IP,
     destination_ip: WORKER_IP,
+    dscp: 0,
 };
 pub const PORTS: UdpPorts = UdpPorts { source: 4000, destination: 0xbee0 };
 

@@ -21,6 +21,7 @@ fn udp(destination_ip: Ipv4Addr, destination: u16, payload: &[u8]) -> Vec<u8> {
         vlan: None,
         source_ip: Ipv4Addr::new(198, 18, 0, 1),
         destination_ip,
+        dscp: 0,
     };
     Envelope::new(&route, Flavor::Udp).wrap(UdpPorts { source: 4000, destination }, payload)
 }

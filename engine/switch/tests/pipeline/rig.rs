@@ -20,6 +20,7 @@ pub fn envelope(rank: u8, flavor: Flavor) -> Envelope {
         vlan: None,
         source_ip: ip(rank),
         destination_ip: SWITCH_IP,
+        dscp: 0,
     };
     Envelope::new(&route, flavor)
 }

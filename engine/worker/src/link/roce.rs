@@ -97,6 +97,7 @@ impl Link for RoceLink {
             vlan: None,
             source_ip: self.attachment.ip,
             destination_ip: switch.ipv4.into(),
+            dscp: 0,
         };
         let partition =
             if switch.partition == 0 { DEFAULT_PARTITION } else { switch.partition as u16 };
