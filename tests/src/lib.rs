@@ -6,6 +6,7 @@
 mod controller;
 mod daemon;
 pub mod frames;
+mod guest;
 mod netns;
 mod peer;
 mod process;
@@ -22,6 +23,7 @@ use std::{
 pub use controller::{Controller, Pending};
 pub use daemon::{Daemon, swml_binary};
 pub use frames::Station;
+pub use guest::{Guest, Hardware, Kernel, Nic, Running, prepared};
 pub use netns::Netns;
 pub use peer::Peer;
 pub use process::{Finished, Process};

@@ -3,6 +3,7 @@ use std::{
     process::{Child, Command, ExitStatus, Stdio},
     sync::{LazyLock, mpsc},
     thread,
+    time::Duration,
 };
 
 use nix::{
@@ -12,7 +13,7 @@ use nix::{
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
-use crate::{wait_for, wait_until};
+use crate::{PATIENCE, wait_for_within, wait_until};
 
 /// A child whose output is kept, and printed if the test fails. Dropping it kills it.
 pub struct Process {
@@ -65,7 +66,12 @@ impl Process {
 
     #[track_caller]
     pub fn wait(&mut self) -> Finished {
-        let status = wait_for("a process to end", || self.child.try_wait().unwrap());
+        self.wait_within(PATIENCE)
+    }
+
+    #[track_caller]
+    pub fn wait_within(&mut self, limit: Duration) -> Finished {
+        let status = wait_for_within(limit, "a process to end", || self.child.try_wait().unwrap());
         let description = self.description.clone();
         Finished { description, status, stdout: self.stdout(), stderr: self.log() }
     }
@@ -122,7 +128,7 @@ fn spawn_for_good(command: Command) -> Child {
 }
 
 pub struct Finished {
-    description: String,
+    pub(crate) description: String,
     pub status: ExitStatus,
     pub stdout: String,
     pub stderr: String,

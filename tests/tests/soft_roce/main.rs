@@ -1,15 +1,15 @@
 //! Linux's RDMA stack as the worker: `examples/verbs` on Soft-RoCE, against the daemon.
 //!
-//! Booting takes longer than any case, so one test runs them all. `prepare` makes the guest's files.
-
-mod guest;
+//! Booting takes longer than any case, so one test runs them all.
 
 use std::{iter, time::Duration};
 
-use guest::{Guest, Running};
 use nix::sys::signal::Signal;
 use swml_proto::RdmaSessionRequest;
-use swml_tests::{Daemon, Lan, Peer, Station, has_program, require_root, skip, tshark};
+use swml_tests::{
+    Daemon, Guest, Hardware, Kernel, Lan, Netns, Nic, Peer, Running, Station, has_program,
+    require_guest, tshark,
+};
 
 const SWITCH: std::net::Ipv4Addr = Station::SWITCH.ip;
 /// When to resend, in milliseconds. Soft-RoCE does not recover from a message that is cut short,
@@ -19,16 +19,12 @@ const NEVER: u32 = 3_600_000;
 
 #[test]
 fn real_verbs_workers_get_exact_sums() {
-    require_root!();
-    if !cfg!(target_arch = "x86_64") {
-        return skip("an x86-64 host");
-    }
-    if !["qemu-system-x86_64", "apt-get", "busybox", "cpio", "tshark"].into_iter().all(has_program)
-    {
+    require_guest!();
+    if !has_program("tshark") {
         return;
     }
     let lan = Lan::new(0);
-    let guest = Guest::boot(&lan);
+    let guest = boot(&lan);
     let from_switch = Peer::open(&lan.fabric, "switch");
     let mut daemon = lan.serve("");
 
@@ -39,10 +35,33 @@ fn real_verbs_workers_get_exact_sums() {
     tshark_decodes_all_that_the_switch_sent(&from_switch);
 }
 
+/// A guest with the addresses of workers 0 and 1, and the verbs programs.
+fn boot(lan: &Lan) -> Guest {
+    let hardware = Hardware { kernel: Kernel::Oldest, nics: &[Nic::VIRTIO], ..Hardware::default() };
+    let guest = Guest::boot(lan, hardware);
+    let (share, flags) = (guest.share(), "-O1 -Wall -Wextra -Werror");
+    Netns::machine().sh(&format!(
+        "cd ../examples/verbs; make --silent OUT={share:?} CFLAGS='{flags}'
+         cc {flags} -I . -o {share:?}/allreduce-grpc main.c allreduce.c \
+             ../../tests/tests/soft_roce/connect_by_grpc.c -libverbs"
+    ));
+    guest.bring_up("eth0");
+    guest.sh(&format!(
+        "modprobe --all crc32_generic rdma_rxe rdma_ucm
+         mkdir /etc/libibverbs.d; echo 'driver rxe' >/etc/libibverbs.d/rxe.driver
+         ip address add {}/24 dev eth0; ip address add {}/24 dev eth0
+         rdma link add rxe0 type rxe netdev eth0",
+        Station::worker(0).ip,
+        Station::worker(1).ip
+    ));
+    guest
+}
+
 fn librdmacm_reads_the_limits_and_a_refusal(guest: &Guest) {
-    guest.start(&format!("limits {SWITCH}")).expect("packets of 1024 B, 128 workers, 16384 slots");
-    let refused = guest.start(&format!("allreduce {SWITCH} 1 2 2"));
-    refused.expect("rejected with reason 28: rank 2 is not below the worker count, 2");
+    let limits = guest.sh(&format!("limits {SWITCH}"));
+    assert!(limits.contains("packets of 1024 B, 128 workers, 16384 slots"), "{limits}");
+    let refused = guest.try_sh(&format!("allreduce {SWITCH} 1 2 2"));
+    refused.failure(&["rejected with reason 28: rank 2 is not below the worker count, 2"]);
 }
 
 fn sums_are_exact_however_the_job_is_joined(guest: &Guest, daemon: &Daemon) {
@@ -71,16 +90,16 @@ fn sums_are_exact_with_loss(guest: &Guest, daemon: &Daemon) {
 fn a_worker_hears_that_its_job_has_ended(guest: &Guest, daemon: &mut Daemon) {
     let alone = |job_id| {
         let worker = guest.start(&format!("allreduce {SWITCH} {job_id} 0 2"));
-        worker.expect("has joined");
+        worker.wait_for_log("has joined");
         worker
     };
     let (replaced, reset) = (alone(11), alone(12));
-    replaced.expect("the switch disconnected");
+    replaced.wait_for_log("the switch disconnected");
     daemon.try_admin("reset").success();
-    reset.expect("the switch disconnected");
+    reset.wait_for_log("the switch disconnected");
     let stopped = alone(13);
     daemon.stop(Signal::SIGTERM).success();
-    stopped.expect("the switch disconnected");
+    stopped.wait_for_log("the switch disconnected");
 }
 
 fn tshark_decodes_all_that_the_switch_sent(link: &Peer) {
@@ -119,9 +138,9 @@ fn through_grpc<'a>(
     let registered = [0, 1].map(|rank| {
         let options = options(rank, message_size, timeout_ms);
         let worker = guest.start(&format!("allreduce-grpc {options} {SWITCH} 0 {rank} 2"));
-        let line = worker.expect("\n");
+        let line = worker.wait_for_output("\n");
         let numbers: Vec<u32> = line.split_whitespace().map(|n| n.parse().expect(&line)).collect();
-        let station = Station { mac: Station::worker(0).mac, ..Station::worker(rank) };
+        let station = Station { mac: Nic::station(0).mac, ..Station::worker(rank) };
         let request = RdmaSessionRequest {
             message_size: message_size as u32,
             rkey: numbers[0],
@@ -142,6 +161,6 @@ fn through_grpc<'a>(
 #[track_caller]
 fn exact(workers: [Running<'_>; 2]) {
     for worker in workers {
-        assert!(worker.expect("exit 0").contains("3 sums of 20011 integers were exact"));
+        assert!(worker.wait().success().contains("3 sums of 20011 integers were exact"));
     }
 }

@@ -1,0 +1,66 @@
+//! AF_XDP on each driver, on the oldest and the newest kernel.
+
+use swml_tests::{
+    Hardware,
+    Kernel::{self, Newest, Oldest},
+    Nic, require_guest,
+};
+
+use crate::rig::{JUMBO_MTU, Rig};
+
+#[test]
+fn virtio_on_the_oldest_kernel() {
+    runs(Nic::VIRTIO, Oldest, "copy", "generic");
+}
+
+#[test]
+fn virtio_on_the_newest_kernel() {
+    runs(Nic::VIRTIO, Newest, "copy", "copy");
+}
+
+#[test]
+fn virtio_in_zero_copy_on_the_newest_kernel() {
+    runs(Nic::VIRTIO_WITH_IOMMU, Newest, "zero-copy", "copy");
+}
+
+#[test]
+fn igb_on_the_oldest_kernel() {
+    runs(Nic::Igb, Oldest, "copy", "generic");
+}
+
+#[test]
+fn igb_in_zero_copy_on_the_newest_kernel() {
+    runs(Nic::Igb, Newest, "zero-copy", "generic");
+}
+
+#[test]
+fn e1000e_on_the_oldest_kernel() {
+    runs(Nic::E1000e, Oldest, "generic", "generic");
+}
+
+#[test]
+fn e1000e_on_the_newest_kernel() {
+    runs(Nic::E1000e, Newest, "generic", "generic");
+}
+
+fn runs(nic: Nic, kernel: Kernel, mode: &str, jumbo_mode: &str) {
+    require_guest!();
+    let rig = Rig::new(Hardware { kernel, nics: &[nic], ..Hardware::default() });
+    rig.address("eth0");
+    let daemon = rig.serve_in_mode("eth0", mode);
+    rig.sums_verify(1024);
+    rig.sums_verify_across("udp", |up| rig.set_link(0, up));
+    // This one makes the driver free its rings, and fill them again.
+    rig.sums_verify_across("roce", |up| {
+        rig.sh(if up { "ip link set eth0 up" } else { "ip link set eth0 down" });
+    });
+    assert_eq!(rig.port()["mode"], mode);
+    daemon.stop().success();
+
+    rig.sh(&format!("ip link set eth0 mtu {JUMBO_MTU}"));
+    rig.bring_up("eth0");
+    let daemon = rig.serve_in_mode("eth0", jumbo_mode);
+    // Frames can span several buffers only from Linux 6.6.
+    rig.sums_verify(if kernel == Oldest { 2048 } else { 4096 });
+    daemon.stop().success();
+}

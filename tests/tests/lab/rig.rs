@@ -1,0 +1,125 @@
+//! A guest for the daemon, and two hosts for workers on the same Ethernet switch.
+
+use std::ops::Deref;
+
+use serde_json::Value;
+use swml_tests::{
+    Guest, Hardware, Lan, Nic, Process, Running, Station, Veth, wait_for_within, wait_until,
+};
+
+pub const JUMBO_MTU: usize = 9000;
+const ELEMENTS: usize = 16_384;
+
+pub struct Rig {
+    guest: Guest,
+    pub lan: Lan,
+}
+
+impl Rig {
+    /// The guest's first NIC has this MAC, and workers look for the switch at this address.
+    pub const SWITCH: Station = Nic::station(0);
+
+    pub fn new(hardware: Hardware) -> Self {
+        Self::boot_with(Guest::boot, hardware)
+    }
+
+    pub fn without_drivers(hardware: Hardware) -> Self {
+        Self::boot_with(Guest::boot_without_drivers, hardware)
+    }
+
+    fn boot_with(boot: fn(&Lan, Hardware) -> Guest, hardware: Hardware) -> Self {
+        let lan = Lan::with(2, Veth { mtu: JUMBO_MTU, ..Veth::default() });
+        Self { guest: boot(&lan, hardware), lan }
+    }
+
+    /// Gives one of the guest's interfaces the switch's address, and brings it up.
+    pub fn address(&self, interface: &str) {
+        self.sh(&format!("ip address add {}/24 dev {interface}", Self::SWITCH.ip));
+        self.bring_up(interface);
+    }
+
+    /// Starts the daemon, which must get `mode`, as the doctor must have said.
+    #[track_caller]
+    pub fn serve_in_mode(&self, interface: &str, mode: &str) -> Running<'_> {
+        let report = self.try_sh(&format!("swml doctor --interface {interface} --json")).stdout;
+        let daemon = self.serve(&format!("--interface {interface}"));
+        assert_eq!(self.port()["mode"], mode);
+        let predicted = serde_json::from_str::<Value>(&report).unwrap()["mode"].take();
+        assert_eq!(predicted, mode, "the doctor is wrong: {report}");
+        daemon
+    }
+
+    /// The first row of `swml show ports`.
+    #[track_caller]
+    pub fn port(&self) -> Value {
+        self.admin("show ports")[0].take()
+    }
+
+    #[track_caller]
+    pub fn wait_for_port(&self, what: &str, condition: impl Fn(&Value) -> bool) -> Value {
+        wait_for_within(Guest::PATIENCE, what, || Some(self.port()).filter(&condition))
+    }
+
+    /// Starts both ranks of `swml allreduce`, with further `arguments`.
+    pub fn start_job(&self, arguments: &str) -> [Process; 2] {
+        // A driver is slow to bring its link back after the daemon has changed its rings.
+        let ping = format!("ping -q -c 1 -i 0.2 -w 50 {}", Self::SWITCH.ip);
+        [0, 1].map(|rank| {
+            self.lan.workers[rank].sh(&ping);
+            Process::spawn(self.lan.workers[rank].swml(&format!(
+                "allreduce --controller {} --rank {rank} --workers 2 --elements {ELEMENTS} \
+                 --timeout 120 --json {arguments}",
+                Self::SWITCH.ip
+            )))
+        })
+    }
+
+    /// Runs a job over UDP and one over RoCE, in packets of `payload` bytes.
+    #[track_caller]
+    pub fn sums_verify(&self, payload: usize) {
+        for transport in ["udp", "roce"] {
+            let arguments = format!("--transport {transport} --payload {payload} --iterations 3");
+            verified(self.start_job(&arguments));
+        }
+    }
+
+    /// Runs a job, in the middle of which `set_link` takes the link down and brings it back.
+    #[track_caller]
+    pub fn sums_verify_across(&self, transport: &str, set_link: impl Fn(bool)) {
+        let sent = || -> u64 {
+            let count = self.lan.fabric.sh("cat /sys/class/net/tap0/statistics/rx_packets");
+            count.trim().parse().unwrap()
+        };
+        // A job that ends before the link is down shows nothing, so a longer one follows it.
+        let was_interrupted = [50, 200, 800, 3200].into_iter().any(|iterations| {
+            let before = sent();
+            let mut ranks = self.start_job(&format!(
+                "--transport {transport} --payload 1024 --iterations {iterations}"
+            ));
+            wait_until("results to flow", || sent() > before + 200);
+            set_link(false);
+            self.wait_for_port("the link to go down", |port| port["link"] == "down");
+            let was_interrupted = ranks.iter_mut().all(Process::is_running);
+            set_link(true);
+            verified(ranks);
+            self.wait_for_port("the link to come back", |port| port["link"] == "up");
+            was_interrupted
+        });
+        assert!(was_interrupted, "every job ended before the link went down");
+    }
+}
+
+impl Deref for Rig {
+    type Target = Guest;
+
+    fn deref(&self) -> &Guest {
+        &self.guest
+    }
+}
+
+#[track_caller]
+pub fn verified(ranks: [Process; 2]) {
+    for mut rank in ranks {
+        assert_eq!(rank.wait_within(Guest::PATIENCE).json()["verified"], true);
+    }
+}
