@@ -10,8 +10,8 @@ const LINK_KEYS: [&str; 3] = ["speed", "fec", "autoneg"];
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PortsFile {
-    /// Each front-panel port's name and the MAC behind it, in the file's order.
-    pub ports: Vec<(String, MacAddr)>,
+    /// Each front-panel port's name and the MAC behind it, in the file's order. A spare port has none.
+    pub ports: Vec<(String, Option<MacAddr>)>,
     pub has_link_settings: bool,
 }
 
@@ -35,11 +35,12 @@ impl PortsFile {
 
         let mut file = Self::default();
         for (name, entry) in ports.iter() {
-            let mac = file.read_entry(source, entry)?.ok_or_else(|| {
-                let fix = "add `mac:` with the address of the worker on it";
-                source
-                    .error(line(name.span()), format!("port {:?} has no MAC: {fix}", name.as_str()))
-            })?;
+            if entry.as_mapping().is_none() && !is_empty(entry) {
+                let name = name.as_str();
+                let message = format!("port {name:?} has no keys: write `{name}: {{mac: MAC}}`");
+                return Err(source.error(line(entry.span()), message));
+            }
+            let mac = file.read_entry(source, entry)?;
             file.ports.push((name.to_string(), mac));
         }
         Ok(file)
@@ -54,8 +55,11 @@ impl PortsFile {
         for (key, value) in entry.as_mapping().into_iter().flat_map(|entry| entry.iter()) {
             let refuse = |message| source.error(line(key.span()), message);
             match key.to_lowercase().as_str() {
+                "mac" if is_empty(value) => {}
                 "mac" => {
-                    let text = value.as_scalar().map_or("", |text| text.as_str());
+                    let text = value.as_scalar().ok_or_else(|| {
+                        refuse("`mac` takes one address: give others with --static-mac".into())
+                    })?;
                     mac = Some(text.parse::<UnicastMac>().map_err(refuse)?.0);
                 }
                 key if LINK_KEYS.contains(&key) => self.has_link_settings = true,
@@ -64,6 +68,11 @@ impl PortsFile {
         }
         Ok(mac)
     }
+}
+
+/// An empty string, or one of YAML's ways to write null.
+fn is_empty(node: &Node) -> bool {
+    node.as_scalar().is_some_and(|text| matches!(text.trim(), "" | "~" | "null" | "Null" | "NULL"))
 }
 
 fn line(span: &Span) -> Option<usize> {

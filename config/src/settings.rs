@@ -152,7 +152,8 @@ impl Settings {
 
     fn add_ports(&mut self, file: &PortsFile) {
         let (mapped, rest) = file.ports.split_at(file.ports.len().min(self.interfaces.len()));
-        self.static_macs.extend(mapped.iter().enumerate().map(|(index, (_, mac))| (*mac, index)));
+        let macs = mapped.iter().enumerate().filter_map(|(index, (_, mac))| Some(((*mac)?, index)));
+        self.static_macs.extend(macs);
         if file.has_link_settings {
             self.note("speed, fec and autoneg in --ports have no effect: set them with ethtool");
         }

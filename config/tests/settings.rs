@@ -102,7 +102,28 @@ fn files_load_as_people_save_them() {
     assert_eq!(toml(utf16).unwrap(), expected);
 
     let ports = yaml("\u{feff}ports:\r\n  1/0 : {MAC: 02-00-00-0A-BC-FE}\r\n").unwrap().ports;
-    assert_eq!(ports, [("1/0".to_owned(), expected.mac.unwrap())]);
+    assert_eq!(ports, [("1/0".to_owned(), expected.mac)]);
+}
+
+#[test]
+fn a_spare_port_keeps_its_place() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let line = "--interface a --interface b --ip 10.0.0.254 --ports";
+    for spare in [
+        "{mac: \"\"}",
+        "{mac: ' '}",
+        "{mac: null}",
+        "{mac: ~}",
+        "\n    mac:",
+        "{fec: rs}",
+        "{}",
+        "",
+    ] {
+        fs::write(&file, format!("ports:\n  1/0: {spare}\n  2/0: {{mac: 02:00:00:00:00:02}}\n"))
+            .unwrap();
+        let settings = flags(&format!("{line} {}", file.path().display())).unwrap();
+        assert_eq!(settings.static_macs, [(MacAddr::from_u64(0x0200_0000_0002), 1)], "{spare}");
+    }
 }
 
 #[test]
@@ -126,9 +147,12 @@ fn an_error_gives_the_file_the_line_and_the_nearest_key() {
         message("ports:\n  1/0:\n    sped: 100G\n"),
         "p.yaml, line 3: unknown key \"sped\"; the nearest valid key is \"speed\""
     );
-    assert!(
-        message("ports:\n  1/0: {fec: rs}").starts_with("p.yaml, line 2: port \"1/0\" has no MAC")
+    assert_eq!(
+        message("ports:\n  1/0: 02:00:00:00:00:01"),
+        "p.yaml, line 2: port \"1/0\" has no keys: write `1/0: {mac: MAC}`"
     );
+    assert!(message("ports:\n  1/0: {mac: [a, b]}").contains("line 2: `mac` takes one address"));
+    assert!(message("ports:\n  1/0: {mac: none}").contains("line 2: \"none\" is not a"));
     assert!(
         message("ports:\n  1/0: {}\n  1/0: {}").starts_with("p.yaml, line 3: \"1/0\" is set twice")
     );

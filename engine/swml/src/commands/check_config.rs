@@ -21,7 +21,7 @@ pub fn run(Args { file }: Args) -> Result<()> {
     if extension == "yaml" || extension == "yml" {
         let mut table = Table::new(&["PORT", "MAC"], "The file lists no ports.");
         for (name, mac) in PortsFile::from_yaml(&source)?.ports {
-            table.row([name, mac.to_string()]);
+            table.row([name, mac.map_or("-".into(), String::from)]);
         }
         return print_line(format!("{table}\nThe file is valid."));
     }
