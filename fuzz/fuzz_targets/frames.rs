@@ -131,6 +131,12 @@ fn values_of<'a>(datagram: &Datagram<'a>) -> Option<&'a [u8]> {
     Some(Header::parse(datagram.payload).ok()?.1)
 }
 
+fn is_cnp(frame: &[u8]) -> bool {
+    Datagram::in_frame(frame).is_ok_and(|datagram| {
+        datagram.payload.len() == roce::cnp::LEN && datagram.payload[0] == roce::opcode::CNP
+    })
+}
+
 /// The set that a request names, if it does.
 fn set_of(datagram: &Datagram<'_>) -> Option<u8> {
     if datagram.ports.destination == roce::PORT {
@@ -207,6 +213,8 @@ fuzz_target!(|input: Input| {
         if let Some(owner) = sink.handed_to {
             verdict = cores[owner].process(port, &frame, &mut sink);
         }
+        // A marked packet gets its CNP even if it is dropped.
+        sink.sent.retain(|frame| !is_cnp(frame));
         assert!(!verdict.is_drop() || sink.sent.is_empty(), "{verdict:?} was answered");
         if !matches!(verdict, Verdict::Added | Verdict::Completed | Verdict::Resent) {
             continue;

@@ -183,6 +183,20 @@ pub fn roce(from: Station, to: Station, source_port: u16, payload: &[u8]) -> Vec
     ethernet(from, to, EtherType::IPV4.0, &packet)
 }
 
+/// A congestion notification for the queue pair `qpn`, as a ConnectX makes it.
+pub fn cnp(from: Station, to: Station, source_port: u16, qpn: u32) -> Vec<u8> {
+    let payload = [&[0x81, 0, 0xff, 0xff, 0x40][..], &qpn.to_be_bytes()[1..], &[0; 20]].concat();
+    with_tos(&roce(from, to, source_port, &payload), 48, 2)
+}
+
+/// An IPv4 frame with another DSCP and ECN code. An ICRC covers neither.
+pub fn with_tos(frame: &[u8], dscp: u8, ecn: u8) -> Vec<u8> {
+    let (link, packet) = frame.split_at(if frame[12..14] == [0x81, 0] { 18 } else { 14 });
+    let (mut header, payload) = Ipv4Header::from_slice(packet).unwrap();
+    (header.dscp, header.ecn) = (dscp.try_into().unwrap(), ecn.try_into().unwrap());
+    [link, &ipv4_packet(header, payload)].concat()
+}
+
 /// The ICRC of an IPv4 packet that does not have one yet.
 pub fn icrc(packet: &[u8]) -> [u8; 4] {
     let mut masked = [&[0xff; 8], packet].concat();

@@ -76,6 +76,9 @@ impl Families {
             ("worker_tx_packets", "Results for the rank.", worker.traffic.tx_packets),
             ("worker_retransmissions", "Packets that it sent again.", worker.retransmissions),
             ("worker_drops", "Its packets that were dropped.", worker.drops.values().sum()),
+            ("worker_ce_marked", "Its RoCE packets that came marked CE.", worker.ce_marked),
+            ("worker_cnps_sent", "Congestion notifications for it.", worker.cnps_sent),
+            ("worker_cnps_received", "Congestion notifications from it.", worker.cnps_received),
         ] {
             self.counter(name, help, labels, count as f64);
         }

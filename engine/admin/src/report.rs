@@ -146,10 +146,19 @@ pub struct Worker {
     pub port: Option<String>,
     pub mac: MacAddr,
     pub vlan: Option<u16>,
+    /// That of its requests, and so of its replies.
+    pub dscp: Option<u8>,
     /// Registered for UDP without our optional fields, as the stock worker does.
     pub stock: bool,
     pub last_heard_seconds: Option<f64>,
     pub retransmissions: u64,
+    /// Its RoCE packets that came marked CE, and the congestion notifications to and from it.
+    #[serde(default)]
+    pub ce_marked: u64,
+    #[serde(default)]
+    pub cnps_sent: u64,
+    #[serde(default)]
+    pub cnps_received: u64,
     /// By reason.
     pub drops: BTreeMap<String, u64>,
     #[serde(flatten)]
@@ -254,6 +263,9 @@ pub struct Forwarding {
     pub port: String,
     /// Configured, rather than learned.
     pub permanent: bool,
+    /// Where its frames arrive, if it is configured on another port.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub heard_on: Option<String>,
 }
 
 /// A frame from the tap.

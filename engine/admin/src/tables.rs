@@ -1,6 +1,7 @@
 //! The reports that are too long to be part of every status.
 
 use swml_control::{CommandError, Switch};
+use swml_switch::PortId;
 use swml_wire::roce::SwitchQpn;
 
 use crate::{
@@ -56,10 +57,12 @@ pub fn slots(switch: &Switch) -> Result<Vec<SlotSet>, CommandError> {
 }
 
 pub fn forwarding(switch: &Switch) -> Vec<Forwarding> {
+    let name = |port: PortId| switch.ports()[usize::from(port)].name.clone();
     let entries = switch.forwarding().into_iter().map(|entry| Forwarding {
         mac: entry.mac,
-        port: switch.ports()[usize::from(entry.port)].name.clone(),
+        port: name(entry.port),
         permanent: entry.age.is_none(),
+        heard_on: entry.heard_on.map(name),
     });
     entries.collect()
 }

@@ -56,7 +56,7 @@ impl ConnectionManager {
             vlan: ethernet.vlan,
             source_ip: self.ip,
             destination_ip: peer,
-            dscp: 0,
+            dscp: datagram.dscp(),
         };
         let path = ReturnPath { port, route, source_port: datagram.ports.source };
 

@@ -76,7 +76,12 @@ impl Flows {
         Some((Arrival { port, frame, datagram }, flow.sender))
     }
 
+    /// A frame marked CE stays out. It would take the place of its unmarked flow, and later marks
+    /// would pass unseen.
     pub fn insert(&mut self, &Arrival { port, frame, datagram }: &Arrival<'_>, sender: Sender) {
+        if datagram.met_congestion() {
+            return;
+        }
         let Some((headers, link_len)) = headers_of(frame) else { return };
         let (tag, len) = (self.generation | u64::from(port), link_len + datagram.packet.len());
         self.places[place_of(&headers)] = Flow { headers, tag, sender, len: len as u16 };

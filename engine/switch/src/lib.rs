@@ -5,6 +5,7 @@
 
 mod bridge;
 mod change;
+mod congestion;
 mod directory;
 mod flows;
 mod job;
@@ -23,6 +24,7 @@ mod verdict;
 mod zeroed;
 
 pub use change::{Change, Prepared};
+pub use congestion::CongestionCounters;
 pub use directory::Directory;
 pub use job::{JobSpec, Transport};
 pub use mac_table::{MacEntry, MacTable};

@@ -1,6 +1,6 @@
 use std::{
     hash::BuildHasher,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed},
 };
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -16,8 +16,22 @@ const EMPTY: u64 = 0;
 /// A learned entry is one word (MAC, port, age), so it is never seen half written. A race can at
 /// worst lose an entry, and then frames are flooded until the MAC is learned again.
 pub struct MacTable {
-    configured: FxHashMap<MacAddr, PortId>,
+    configured: FxHashMap<MacAddr, Configured>,
     learned: Box<[[AtomicU64; WAYS]]>,
+}
+
+struct Configured {
+    port: PortId,
+    /// The port of its latest frame, and until then `port`.
+    heard_on: AtomicU8,
+    was_reported: AtomicBool,
+}
+
+impl Configured {
+    fn entry(&self, mac: MacAddr) -> MacEntry {
+        let heard_on = Some(self.heard_on.load(Relaxed)).filter(|&port| port != self.port);
+        MacEntry { mac, port: self.port, age: None, heard_on }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,11 +40,18 @@ pub struct MacEntry {
     pub port: PortId,
     /// Calls of [`MacTable::age`] since it was last heard, or `None` if it is configured.
     pub age: Option<u8>,
+    /// Where its frames arrive, if it is configured on another port.
+    pub heard_on: Option<PortId>,
 }
 
 impl MacEntry {
     fn unpack(word: u64) -> Self {
-        Self { mac: MacAddr::from_u64(word >> 16), port: (word >> 8) as u8, age: Some(word as u8) }
+        Self {
+            mac: MacAddr::from_u64(word >> 16),
+            port: (word >> 8) as u8,
+            age: Some(word as u8),
+            heard_on: None,
+        }
     }
 }
 
@@ -42,7 +63,10 @@ impl MacTable {
 
     pub fn new(configured: impl IntoIterator<Item = (MacAddr, PortId)>) -> Self {
         let learned = (0..Self::CAPACITY / WAYS).map(|_| Default::default()).collect();
-        Self { configured: configured.into_iter().collect(), learned }
+        let configured = configured.into_iter().map(|(mac, port)| {
+            (mac, Configured { port, heard_on: port.into(), was_reported: false.into() })
+        });
+        Self { configured: configured.collect(), learned }
     }
 
     fn bucket(&self, mac: MacAddr) -> &[AtomicU64; WAYS] {
@@ -50,7 +74,7 @@ impl MacTable {
     }
 
     pub(crate) fn find(&self, mac: MacAddr) -> Option<PortId> {
-        self.configured.get(&mac).copied().or_else(|| {
+        self.configured.get(&mac).map(|configured| configured.port).or_else(|| {
             let words = self.bucket(mac).iter().map(|way| way.load(Relaxed));
             let mut entries = words.filter(|&word| word != EMPTY).map(MacEntry::unpack);
             entries.find(|entry| entry.mac == mac).map(|entry| entry.port)
@@ -59,7 +83,14 @@ impl MacTable {
 
     /// A full bucket keeps what it has, so a flood of new addresses displaces no station.
     pub(crate) fn learn(&self, mac: MacAddr, port: PortId) {
-        if mac.is_multicast() || mac == MacAddr::default() || self.configured.contains_key(&mac) {
+        if let Some(Configured { heard_on, .. }) = self.configured.get(&mac) {
+            // A store for every frame would take the cache line from the other cores.
+            if heard_on.load(Relaxed) != port {
+                heard_on.store(port, Relaxed);
+            }
+            return;
+        }
+        if mac.is_multicast() || mac == MacAddr::default() {
             return;
         }
         let holding =
@@ -84,16 +115,21 @@ impl MacTable {
         }
     }
 
+    /// Each configured MAC that is heard on another port, once: its own port, and then that one.
+    pub fn newly_misplaced(&self) -> impl Iterator<Item = (MacAddr, PortId, PortId)> {
+        self.configured.iter().filter_map(|(&mac, configured)| {
+            let heard_on = configured.entry(mac).heard_on?;
+            let is_new = !configured.was_reported.swap(true, Relaxed);
+            is_new.then_some((mac, configured.port, heard_on))
+        })
+    }
+
     /// In order of MAC.
     pub fn entries(&self) -> Vec<MacEntry> {
         let words = self.learned.iter().flatten().map(|way| way.load(Relaxed));
         let mut entries: Vec<_> =
             words.filter(|&word| word != EMPTY).map(MacEntry::unpack).collect();
-        entries.extend(self.configured.iter().map(|(&mac, &port)| MacEntry {
-            mac,
-            port,
-            age: None,
-        }));
+        entries.extend(self.configured.iter().map(|(&mac, configured)| configured.entry(mac)));
         entries.sort_by_key(|entry| entry.mac);
         entries
     }
@@ -115,6 +151,17 @@ mod tests {
         assert_eq!((table.find(fixed), table.find(roaming)), (Some(3), Some(2)));
         table.age();
         assert_eq!((table.find(fixed), table.find(roaming)), (Some(3), None));
+    }
+
+    #[test]
+    fn a_misplaced_station_is_reported_once() {
+        let mac = MacAddr::from_u64(2);
+        let table = MacTable::new([(mac, 3)]);
+        let reports = [3, 1, 1, 3, 1].map(|port| {
+            table.learn(mac, port);
+            table.newly_misplaced().next()
+        });
+        assert_eq!(reports, [None, Some((mac, 3, 1)), None, None, None]);
     }
 
     #[test]

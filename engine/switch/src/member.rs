@@ -9,8 +9,8 @@ use swml_wire::{
 };
 
 use crate::{
-    Nanos, PortId, Settings, Steering, Verdict, Verdicts, directory::Sender, flows::Flows,
-    pipeline::Arrival,
+    Address, CongestionCounters, Nanos, PortId, Settings, Steering, Verdict, Verdicts,
+    directory::Sender, flows::Flows, pipeline::Arrival,
 };
 
 /// A rank, as it registered.
@@ -45,6 +45,7 @@ pub struct MemberCounters {
     pub replies: u64,
     /// RoCE replies that were kept back because they would have landed at the wrong offset.
     pub replies_withheld: u64,
+    pub congestion: CongestionCounters,
     /// When its latest frame came, whatever the verdict.
     pub last_heard: Option<Nanos>,
     pub last_drop: Option<(Nanos, Verdict)>,
@@ -66,6 +67,7 @@ impl AddAssign<&Self> for MemberCounters {
         self.verdicts += &other.verdicts;
         self.replies += other.replies;
         self.replies_withheld += other.replies_withheld;
+        self.congestion += other.congestion;
         self.last_heard = self.last_heard.max(other.last_heard);
         self.last_drop = self.last_drop.max(other.last_drop);
     }
@@ -84,6 +86,27 @@ pub(crate) struct NextHop {
     pub port: PortId,
     pub mac: MacAddr,
     pub vlan: Option<u16>,
+    pub dscp: u8,
+}
+
+impl NextHop {
+    #[inline(always)]
+    pub fn of(arrival: &Arrival<'_>) -> Option<Self> {
+        let link = Ethernet::parse(arrival.frame).ok()?;
+        let dscp = arrival.datagram.dscp();
+        Some(Self { port: arrival.port, mac: link.source, vlan: link.vlan, dscp })
+    }
+
+    pub fn route(&self, switch: &Address, worker: Ipv4Addr) -> Route {
+        Route {
+            source_mac: switch.mac,
+            destination_mac: self.mac,
+            vlan: self.vlan,
+            source_ip: switch.ip,
+            destination_ip: worker,
+            dscp: self.dscp,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -100,6 +123,8 @@ pub(crate) struct Member {
     pub path: Option<ReturnPath>,
     /// Only those that this core owns.
     pub queue_pairs: Box<[QueuePair]>,
+    /// When each of them may next get a CNP. It is kept apart from what every packet touches.
+    pub next_cnp: Box<[Nanos]>,
     pub counters: MemberCounters,
 }
 
@@ -110,6 +135,7 @@ impl Member {
             ip: spec.ip,
             rkey: spec.rkey,
             path: None,
+            next_cnp: vec![0; owned.len()].into(),
             queue_pairs: owned.map(|&peer| QueuePair::new(peer)).collect(),
             counters: MemberCounters::default(),
         }
@@ -125,8 +151,7 @@ impl Member {
         settings: &Settings,
         flavor: Flavor,
     ) {
-        let Ok(link) = Ethernet::parse(arrival.frame) else { return };
-        let hop = NextHop { port: arrival.port, mac: link.source, vlan: link.vlan };
+        let Some(hop) = NextHop::of(arrival) else { return };
         if self.path.as_ref().is_none_or(|path| path.hop != hop) {
             // A flow on the old path must be able to turn the replies back.
             flows.forget_all();
@@ -137,14 +162,7 @@ impl Member {
 
     #[cold]
     pub fn reroute(&mut self, hop: NextHop, settings: &Settings, flavor: Flavor) {
-        let route = Route {
-            source_mac: settings.address.mac,
-            destination_mac: hop.mac,
-            vlan: hop.vlan,
-            source_ip: settings.address.ip,
-            destination_ip: self.ip,
-            dscp: 0,
-        };
+        let route = hop.route(&settings.address, self.ip);
         self.path = Some(ReturnPath { hop, envelope: Envelope::new(&route, flavor) });
         settings.mac_table.learn(hop.mac, hop.port);
     }

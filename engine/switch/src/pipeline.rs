@@ -94,7 +94,11 @@ impl Pipeline {
                 return self.receive_udp(&Arrival { port, frame, datagram }, None, out);
             }
             if datagram.ports.destination == roce::PORT {
-                return self.receive_roce(port, frame, datagram.packet, None, out);
+                let verdict = self.receive_roce(port, frame, datagram.packet, None, out);
+                if datagram.met_congestion() {
+                    self.send_cnp(&Arrival { port, frame, datagram }, verdict, out);
+                }
+                return verdict;
             }
         }
         self.receive_other(port, frame, out)

@@ -41,6 +41,8 @@ pub struct RankReading {
     pub counters: MemberCounters,
     /// The port, next-hop MAC and VLAN tag that replies take.
     pub path: Option<(PortId, MacAddr, Option<u16>)>,
+    /// The DSCP that they carry.
+    pub dscp: Option<u8>,
     /// By queue index. Empty unless the reading was made for them.
     pub queue_pairs: Vec<QueuePairCounters>,
     /// Unfinished sets that lack this rank, and when the oldest of them began.
@@ -94,6 +96,7 @@ impl Pipeline {
             rank.counters += &member.counters;
             let path = member.path.map(|path| (path.hop.port, path.hop.mac, path.hop.vlan));
             rank.path = path.or(rank.path);
+            rank.dscp = member.path.map(|path| path.hop.dscp).or(rank.dscp);
             let owned = rank.queue_pairs.iter_mut().skip(steering.core).step_by(steering.cores);
             owned.zip(&member.queue_pairs).for_each(|(read, pair)| *read = pair.counters);
         }

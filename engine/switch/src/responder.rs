@@ -51,6 +51,7 @@ pub(crate) fn answer_ping(
     let icmp = Icmpv4Header::with_checksum(Icmpv4Type::EchoReply(echo), request.payload());
     let (len, sender) = (request.slice().len() as u16, ip.header().source());
     let mut header = Ipv4Header::new(len, 64, IpNumber::ICMP, address.ip.octets(), sender).ok()?;
+    header.dscp = ip.header().dcp();
     header.header_checksum = header.calc_header_checksum();
     send_back(address, port, link, &[&header.to_bytes(), &icmp.to_bytes(), request.payload()], out);
     Some(Verdict::PingAnswered)

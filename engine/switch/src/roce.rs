@@ -19,6 +19,11 @@ use crate::{
 /// A reply's UDP source port is this plus the rank, as on the Tofino.
 const FIRST_SOURCE_PORT: u16 = 0x8000;
 
+#[inline(always)]
+pub(crate) fn reply_ports(rank: u16) -> UdpPorts {
+    UdpPorts { source: FIRST_SOURCE_PORT | rank, destination: roce::PORT }
+}
+
 struct Request<'a> {
     bth: Bth,
     qpn: SwitchQpn,
@@ -69,6 +74,7 @@ impl Pipeline {
                 self.aggregate(arrival, known, &Request { bth, qpn, write, values }, out)
             }
             (Ok(_), None) => Err(Verdict::UnknownQueuePair),
+            (Err(_), _) if bth.opcode == opcode::CNP => Ok(self.receive_cnp(source, qpn)),
             (Err(Malformed::OtherProtocol), _) => Err(Verdict::UnsupportedOpcode),
             (Err(malformed), _) => Err(malformed.into()),
         };
@@ -217,7 +223,7 @@ impl Completion<'_> {
                 continue;
             };
             counters.replies += 1;
-            let ports = UdpPorts { source: FIRST_SOURCE_PORT | rank, destination: roce::PORT };
+            let ports = reply_ports(rank);
             let len = path.envelope.frame_len(reply.payload_len(self.sums.len()));
             out.transmit(
                 path.hop.port,

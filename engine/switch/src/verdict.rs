@@ -44,6 +44,8 @@ verdicts! {
     PingAnswered = "ping_answered",
     /// Passed to the Connection Manager.
     ToConnectionManager = "to_connection_manager",
+    /// A NIC's congestion notification packet (CNP): replies were marked on their way to it.
+    CongestionNotification = "congestion_notification",
     /// Switched to the port of its destination MAC.
     Forwarded = "forwarded",
     /// Switched to all other ports, since its destination is unknown or a group.

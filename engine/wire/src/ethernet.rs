@@ -33,6 +33,11 @@ impl<'a> Ethernet<'a> {
         Ok(Self { destination, source, vlan, ether_type, payload })
     }
 
+    /// A VLAN tag with another 802.1p priority.
+    pub fn with_priority(tag: u16, priority: u8) -> u16 {
+        u16::from(priority) << 13 | tag & 0x1fff
+    }
+
     pub fn header_len(&self) -> usize {
         Self::HEADER_LEN + self.vlan.map_or(0, |_| Self::TAG_LEN)
     }

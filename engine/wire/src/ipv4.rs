@@ -20,6 +20,7 @@ pub(crate) const VERSION_4_NO_OPTIONS: u8 = 0x45;
 /// The TOS byte is the DSCP, and then this many bits of ECN.
 pub(crate) const ECN_BITS: u32 = 2;
 pub(crate) const ECN_CAPABLE: u8 = 0b10;
+const CONGESTION_EXPERIENCED: u8 = 0b11;
 const MORE_FRAGMENTS_AND_OFFSET: u16 = 0x3fff;
 
 /// An IPv4 packet of which only the addresses are trusted so far.
@@ -103,6 +104,12 @@ impl<'a> Datagram<'a> {
     #[inline(always)]
     pub fn dscp(&self) -> u8 {
         self.packet[TOS] >> ECN_BITS
+    }
+
+    /// Whether a switch on the way has marked it CE.
+    #[inline(always)]
+    pub fn met_congestion(&self) -> bool {
+        self.packet[TOS] & CONGESTION_EXPERIENCED == CONGESTION_EXPERIENCED
     }
 
     /// The datagram in an Ethernet frame.

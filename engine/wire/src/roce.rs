@@ -27,6 +27,29 @@ pub mod opcode {
     pub const UC_WRITE_ONLY: u8 = 0x2a;
     pub const UC_WRITE_ONLY_IMMEDIATE: u8 = 0x2b;
     pub const UD_SEND_ONLY: u8 = 0x64;
+    pub const CNP: u8 = 0x81;
+}
+
+/// The congestion notification packet.
+pub mod cnp {
+    use super::{BTH_LEN, DEFAULT_PARTITION, icrc, opcode, put};
+
+    /// Of its UDP payload: the BTH, 16 reserved bytes and the ICRC.
+    pub const LEN: usize = BTH_LEN + 16 + icrc::LEN;
+    /// The class and the 802.1p priority that a ConnectX gives it, and so networks expect.
+    pub const DSCP: u8 = 48;
+    pub const PRIORITY: u8 = 6;
+
+    const BECN: u32 = 1 << 30;
+
+    /// The UDP payload that slows the queue pair `qpn` down. [`icrc`] finishes the packet.
+    pub fn to(qpn: u32) -> [u8; LEN] {
+        let mut payload = [0; LEN];
+        payload[0] = opcode::CNP;
+        put(&mut payload, 2, DEFAULT_PARTITION.to_be_bytes());
+        put(&mut payload, 4, (BECN | qpn).to_be_bytes());
+        payload
+    }
 }
 
 const MIG_REQ: u8 = 0x40;

@@ -3,8 +3,8 @@
 use std::{net::Ipv4Addr, time::Duration};
 
 use swml_wire::{
-    Datagram, Envelope, Flavor, MacAddr, PayloadSize, Route,
-    roce::{Bth, Reth, Write},
+    Datagram, Envelope, Flavor, MacAddr, PayloadSize, Route, UdpPorts,
+    roce::{self, Bth, Reth, Write},
 };
 use swml_worker::protocol::{
     Plan, Reducer, Values,
@@ -108,4 +108,25 @@ fn a_resend_that_crosses_a_broadcast_does_not_shuffle_a_roce_message() {
     }
     assert!(reducer.is_done());
     assert_eq!(sums, input);
+}
+
+#[test]
+fn a_cnp_in_the_middle_of_a_message_changes_nothing() {
+    let values = &mut Values::Integers(&mut [5; 64]);
+    let mut reducer = begin(1, 2, values);
+    let own = Registration::new(0, 77, 0);
+    let peer = Connection { qpn: 0x80_0000, psn: 0, partition: 0xffff };
+    let mut queues = Queues::new(reducer.plan(), route(1, 254), own, [peer].into_iter());
+    let mut sent = Vec::new();
+    let request = reducer.next_request(values, START).unwrap();
+    queues.write(&reducer, &request, values, &mut |frame| sent.push(frame.to_vec()));
+
+    let ports = UdpPorts { source: 0x8000, destination: roce::PORT };
+    let mut cnp =
+        Envelope::new(&route(254, 1), Flavor::Roce).wrap(ports, &roce::cnp::to(own.first_qpn));
+    swml_wire::icrc::seal(&mut cnp[14..]);
+    for frame in [roce_reply(&sent[0], own, 0), cnp, roce_reply(&sent[1], own, 1)] {
+        queues.read(&mut reducer, &frame, values, START).unwrap();
+    }
+    assert_eq!((reducer.is_done(), reducer.statistics().ignored_replies), (true, 0));
 }

@@ -136,6 +136,11 @@ fn a_configured_mac_is_never_flooded_or_moved(backend: Backend) {
     assert_eq!(star.deliveries(0, a, b), [2]);
     star.deliveries(1, b, a);
     assert_eq!(star.deliveries(0, a, b), [2]);
+
+    let forwarding = || star.daemon.try_admin("show forwarding").success();
+    assert!(forwarding().contains("configured, but heard on port1"), "{}", forwarding());
+    star.deliveries(2, b, a);
+    assert!(!forwarding().contains("heard on"), "{}", forwarding());
 }
 
 fn a_dead_port_does_not_hold_up_the_others(backend: Backend) {

@@ -65,6 +65,9 @@ fn rocev2(payload: &[u8]) -> Result<String, Malformed> {
     if (opcode, qpn) == (opcode::UD_SEND_ONLY, roce::CM_QPN) {
         return Ok(format!("RoCE Connection Manager psn {psn}"));
     }
+    if opcode == opcode::CNP {
+        return Ok(format!("RoCE CNP qpn {qpn:#08x}"));
+    }
     let Ok((write, values)) = Write::parse(opcode, body) else {
         return Ok(format!("RoCE opcode {opcode:#04x} qpn {qpn:#08x} psn {psn}"));
     };

@@ -80,7 +80,7 @@ impl Listed for Worker {
     #[rustfmt::skip]
     const HEADINGS: &[&str] = &[
         "JOB", ">RANK", "IP", "PORT", ">SILENT", ">RX PKT/S", ">RX BIT/S", ">RETRANS", ">DROPS",
-        ">RX PKTS", ">TX PKTS", ">RX BYTES", ">TX BYTES", "MAC",
+        ">RX PKTS", ">TX PKTS", ">RX BYTES", ">TX BYTES", "MAC", ">DSCP", ">RX CNPS", ">TX CNPS",
     ];
     const NONE: &str = "No workers.";
 
@@ -100,6 +100,9 @@ impl Listed for Worker {
             si(self.traffic.rx_bytes),
             si(self.traffic.tx_bytes),
             self.mac,
+            or_dash(self.dscp),
+            self.cnps_received,
+            self.cnps_sent,
         ]
     }
 }
@@ -179,7 +182,12 @@ impl Listed for Forwarding {
     const NONE: &str = "No entries.";
 
     fn cells(&self) -> Vec<String> {
-        cells![self.mac, self.port, if self.permanent { "configured" } else { "learned" }]
+        let origin = match &self.heard_on {
+            Some(port) => &format!("configured, but heard on {port}"),
+            None if self.permanent => "configured",
+            None => "learned",
+        };
+        cells![self.mac, self.port, origin]
     }
 }
 

@@ -43,7 +43,7 @@ fn the_packet_size_is_the_one_that_the_nic_will_send() {
 #[test]
 fn answers_and_later_messages_go_back_along_the_requests_path() {
     let mut bench = Bench::new();
-    let route = Route { vlan: Some(0x6005), ..route_from(WORKER) };
+    let route = Route { vlan: Some(0x6005), dscp: 26, ..route_from(WORKER) };
     let mut sent = bench.deliver(2, &route, &Mad::new(41, req(0, JOIN)));
     assert_eq!(mad(&sent[0].1).transaction, 41);
     sent.extend(bench.cm.tick(bench.cm.next_deadline().unwrap(), &mut bench.jobs));
@@ -51,7 +51,7 @@ fn answers_and_later_messages_go_back_along_the_requests_path() {
     assert_eq!(sent.len(), 3);
     for (port, frame) in sent {
         let (link, ip) = (Ethernet::parse(&frame).unwrap(), Datagram::in_frame(&frame).unwrap());
-        assert_eq!((port, link.vlan), (2, Some(0x6005)));
+        assert_eq!((port, link.vlan, ip.dscp()), (2, Some(0x6005), 26));
         assert_eq!((link.source, link.destination), (SWITCH_MAC, WORKER_MAC));
         assert_eq!((ip.source, ip.destination, ip.ports.destination), (SWITCH, WORKER, roce::PORT));
     }

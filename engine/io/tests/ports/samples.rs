@@ -72,6 +72,8 @@ pub fn by_filter() -> [(Filter, Vec<Case>); 3] {
         ("UC to the switch", rdma(0x2b, 0x81_0002), true, true),
         ("UC to the host", rdma(0x2b, 0x11), false, true),
         ("UC with reserved bits", rdma(0x2b, 0xff00_0011), false, true),
+        ("a CNP to the switch", rdma(0x81, 0x4081_0002), true, true),
+        ("a CNP to the host", rdma(0x81, 0x4000_0011), false, true),
         ("RC", rdma(0x0a, 0x81_0002), false, true),
         ("REQ for a job", cm(0x10, 0, CM_PORT), true, true),
         ("REQ for the host", cm(0x10, prefix, 7471), false, true),

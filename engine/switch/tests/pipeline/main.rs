@@ -1,5 +1,6 @@
 //! The pipeline in memory.
 
+mod congestion;
 mod flows;
 mod model;
 mod rig;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use swml_wire::{
     Datagram, Envelope, Flavor, Route, UdpPorts, icrc,
-    roce::{self, Bth, Immediate, Reth, Write},
+    roce::{self, Bth, Immediate, Reth, Write, opcode},
 };
 
 use super::{Plan, Reducer, Request, Tag, Values};
@@ -148,7 +148,7 @@ impl Queues {
         Reth { address, rkey, length: self.plan.block_bytes() as u32 }
     }
 
-    /// The lane of a frame that the switch sent to this rank.
+    /// The lane of a reply to this rank. A CNP is none: the window already bounds what is sent.
     fn addressee<'a>(&self, frame: &'a [u8]) -> Option<(usize, Datagram<'a>)> {
         let datagram = Datagram::in_frame(frame).ok()?;
         let (bth, _) = Bth::parse(datagram.payload).ok()?;
@@ -156,6 +156,7 @@ impl Queues {
         let is_ours = datagram.source == self.route.destination_ip
             && datagram.destination == self.route.source_ip
             && datagram.ports.destination == roce::PORT
+            && bth.opcode != opcode::CNP
             && lane < self.queues.len();
         is_ours.then_some((lane, datagram))
     }

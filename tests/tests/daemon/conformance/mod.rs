@@ -1,5 +1,6 @@
 //! One suite for every back end, from `docs/protocol.md`.
 
+mod congestion;
 mod junk;
 mod other;
 mod replay;

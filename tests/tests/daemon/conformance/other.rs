@@ -27,8 +27,10 @@ fn an_echo_has_a_valid_checksum(backend: Backend) {
         let message =
             |kind| [&Icmpv4Header::with_checksum(kind, &data).to_bytes(), &data[..]].concat();
         let request = message(Icmpv4Type::EchoRequest(echo));
-        rig.send(&frames::ipv4(rig.worker(0), rig.switch, IpNumber::ICMP, &request));
+        let request = frames::ipv4(rig.worker(0), rig.switch, IpNumber::ICMP, &request);
+        rig.send(&frames::with_tos(&request, 26, 0));
         let reply = rig.peer().receive();
+        assert_eq!(reply[15], 26 << 2, "it keeps its DSCP");
         let reply = SlicedPacket::from_ethernet(&reply).unwrap();
         assert_eq!(reply.ip_payload().unwrap().payload, message(Icmpv4Type::EchoReply(echo)));
     }

@@ -1,0 +1,94 @@
+//! The switch as a RoCEv2 notification point: a packet that the network marked CE earns its sender
+//! a congestion notification packet (CNP), at which a NIC slows that queue pair down.
+//!
+//! The flow cache holds no marked packet, so all of this is off the fast path.
+
+use std::{net::Ipv4Addr, ops::AddAssign};
+
+use swml_wire::{
+    Envelope, Ethernet, Flavor, icrc,
+    roce::{Bth, SwitchQpn, cnp},
+};
+
+use crate::{
+    Nanos, Output, Pipeline, Verdict,
+    member::{Member, NextHop},
+    pipeline::Arrival,
+    roce::reply_ports,
+};
+
+/// The least time between two CNPs for one queue pair, as DCQCN has it.
+const CNP_INTERVAL: Nanos = 50_000;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CongestionCounters {
+    /// RoCE packets that came marked CE.
+    pub marked: u64,
+    pub cnps_sent: u64,
+    /// Each says that replies were marked on their way to the rank.
+    pub cnps_received: u64,
+}
+
+impl AddAssign for CongestionCounters {
+    fn add_assign(&mut self, other: Self) {
+        self.marked += other.marked;
+        self.cnps_sent += other.cnps_sent;
+        self.cnps_received += other.cnps_received;
+    }
+}
+
+impl Pipeline {
+    /// For a marked RoCE packet that got `verdict`. Congestion loses packets too, so the rest of a
+    /// broken message counts as much as a packet that was summed.
+    #[cold]
+    pub(crate) fn send_cnp(
+        &mut self,
+        arrival: &Arrival<'_>,
+        verdict: Verdict,
+        out: &mut impl Output,
+    ) -> Option<()> {
+        use Verdict::*;
+        if !matches!(
+            verdict,
+            Added | Completed | Repeated | Resent | HeldOff | LateDuplicate | SequenceViolation
+        ) {
+            return None;
+        }
+        let (bth, _) = Bth::parse(arrival.datagram.payload).ok()?;
+        let qpn = SwitchQpn::from_number(bth.qpn)?;
+        let (now, address) = (self.now, self.settings.address);
+        let (_, queue) = self.settings.steering.deal(qpn.queue);
+        let member = self.owner_of(qpn, arrival.datagram.source)?;
+        member.counters.congestion.marked += 1;
+        if now < member.next_cnp[queue] {
+            return None;
+        }
+        member.next_cnp[queue] = now + CNP_INTERVAL;
+        member.counters.congestion.cnps_sent += 1;
+
+        let peer = member.queue_pairs[queue].peer?;
+        let hop = NextHop::of(arrival)?;
+        let vlan = hop.vlan.map(|tag| Ethernet::with_priority(tag, cnp::PRIORITY));
+        let route = NextHop { vlan, dscp: cnp::DSCP, ..hop }.route(&address, member.ip);
+        let mut envelope = Envelope::new(&route, Flavor::Roce);
+        out.transmit(hop.port, envelope.frame_len(cnp::LEN), |frame| {
+            envelope.write(reply_ports(qpn.rank.into()), frame).copy_from_slice(&cnp::to(peer.qpn));
+            icrc::seal(&mut frame[envelope.link_len()..]);
+        });
+        Some(())
+    }
+
+    /// There is no rate to lower, since each reply is paced by a request.
+    #[cold]
+    pub(crate) fn receive_cnp(&mut self, source: Ipv4Addr, qpn: Option<SwitchQpn>) -> Verdict {
+        if let Some(member) = qpn.and_then(|qpn| self.owner_of(qpn, source)) {
+            member.counters.congestion.cnps_received += 1;
+        }
+        Verdict::CongestionNotification
+    }
+
+    fn owner_of(&mut self, qpn: SwitchQpn, source: Ipv4Addr) -> Option<&mut Member> {
+        let job = self.jobs[usize::from(self.directory.roce_job(source)?)].as_mut()?;
+        job.member(qpn.rank).filter(|member| member.ip == source)
+    }
+}
