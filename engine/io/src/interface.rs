@@ -1,6 +1,9 @@
 //! The kernel's network interfaces and addresses, in the calling thread's namespace.
 
-use std::{io, net::IpAddr};
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+};
 
 use ipnet::{IpNet, Ipv4Net};
 use swml_wire::MacAddr;
@@ -8,22 +11,27 @@ use swml_wire::MacAddr;
 use crate::{
     Link, MAX_MTU, OpenError, PortInfo,
     error::During,
+    host::Host,
     netlink::{self, Netlink, attribute, u32_at},
 };
 
 const LINK_HEADER_LEN: usize = 16;
 const ADDRESS_HEADER_LEN: usize = 8;
 const IFLA_XDP_ATTACHED: u16 = 2;
+/// The kinds of interface that take their frames from a parent.
+const CHILD_KINDS: [&str; 5] = ["vlan", "macvlan", "macvtap", "ipvlan", "macsec"];
 
 /// An interface as it was when it was looked up.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Interface {
     pub name: String,
+    pub altnames: Vec<String>,
     pub index: u32,
     pub mac: MacAddr,
     pub mtu: usize,
     /// The primary address comes first.
     pub ipv4: Vec<Ipv4Net>,
+    pub ipv6: Vec<Ipv6Addr>,
     /// Whether it has been brought up. It may still have no carrier.
     pub enabled: bool,
     pub link: Link,
@@ -32,25 +40,29 @@ pub struct Interface {
     pub is_ethernet: bool,
     /// The type of a virtual interface, such as `veth`.
     pub kind: Option<String>,
+    /// The index of the bond, bridge or VRF that it is a member of.
+    pub master: Option<u32>,
+    /// The index of the interface that a VLAN or the like is on.
+    pub parent: Option<u32>,
+    /// How many receive queues it has room for.
+    pub max_rx_queues: usize,
     pub has_xdp_program: bool,
     pub(crate) losses: Losses,
 }
 
-/// An interface's receive counters, since it was created.
+/// An interface's counters of lost frames, since it was created.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Losses {
     pub errors: u64,
     pub dropped: u64,
     pub missed: u64,
+    pub tx_errors: u64,
+    pub tx_dropped: u64,
 }
 
 impl Interface {
     pub fn find(name: &str) -> Result<Self, OpenError> {
-        let all = Self::all().during("list the interfaces")?;
-        all.iter().find(|interface| interface.name == name).cloned().ok_or_else(|| {
-            let known = all.into_iter().map(|interface| interface.name).collect();
-            OpenError::NoInterface { name: name.into(), known }
-        })
+        Host::read().during("list the interfaces")?.find(name).cloned()
     }
 
     pub fn all() -> io::Result<Vec<Self>> {
@@ -61,11 +73,32 @@ impl Interface {
         let mut all: Vec<Self> = links.iter().filter_map(|link| Self::parse(link)).collect();
         for (index, address) in addresses {
             let owner = all.iter_mut().find(|interface| interface.index == index);
-            if let (Some(owner), IpNet::V4(address)) = (owner, address) {
-                owner.ipv4.push(address);
+            match (owner, address) {
+                (Some(owner), IpNet::V4(address)) => owner.ipv4.push(address),
+                (Some(owner), IpNet::V6(address)) => owner.ipv6.push(address.addr()),
+                (None, _) => {}
             }
         }
         Ok(all)
+    }
+
+    /// Whether it is a virtual interface of this kind.
+    pub fn is(&self, kind: &str) -> bool {
+        self.kind.as_deref() == Some(kind)
+    }
+
+    pub fn holds(&self, ip: Ipv4Addr) -> bool {
+        self.ipv4.iter().any(|subnet| subnet.addr() == ip)
+    }
+
+    pub(crate) fn ips(&self) -> impl Iterator<Item = IpAddr> {
+        let ipv4 = self.ipv4.iter().map(|subnet| subnet.addr().into());
+        ipv4.chain(self.ipv6.iter().map(|&ip| ip.into()))
+    }
+
+    /// The name as one word of a shell command.
+    pub fn quoted_name(&self) -> String {
+        shlex::try_quote(&self.name).expect("a name has no zero byte").into()
     }
 
     /// An interface that a port can open on.
@@ -100,12 +133,14 @@ impl Interface {
         let no_carrier = format!("{name} has no carrier: check its cable, or bring its peer up");
         PortInfo {
             name,
+            kernel_index: Some(self.index),
             mode: mode.into(),
             mac: self.mac,
             mtu: self.mtu.min(MAX_MTU),
             queues,
             ring_size,
             shares_frames: false,
+            slower_because: None,
             warnings: (self.link == Link::Down).then_some(no_carrier).into_iter().collect(),
         }
     }
@@ -120,20 +155,37 @@ impl Interface {
         let xdp = get(libc::IFLA_XDP).and_then(|xdp| attribute(xdp, IFLA_XDP_ATTACHED));
         let kind = get(libc::IFLA_LINKINFO).and_then(|info| attribute(info, libc::IFLA_INFO_KIND));
         let mac = get(libc::IFLA_ADDRESS).and_then(|mac| mac.try_into().ok());
+        let kind = kind.map(netlink::text);
+        let number = |kind| get(kind).map(|value| u32_at(value, 0));
+        // The index of a parent in another namespace means nothing here.
+        let has_parent = kind.as_deref().is_some_and(|kind| CHILD_KINDS.contains(&kind))
+            && get(libc::IFLA_LINK_NETNSID).is_none();
+        let altnames = netlink::attributes(get(libc::IFLA_PROP_LIST).unwrap_or(&[]));
         Some(Self {
             name: netlink::text(get(libc::IFLA_IFNAME)?),
+            altnames: altnames.map(|(_, name)| netlink::text(name)).collect(),
             index: u32_at(header, 4),
             mac: MacAddr(mac.unwrap_or_default()),
-            mtu: u32_at(get(libc::IFLA_MTU)?, 0) as usize,
+            mtu: number(libc::IFLA_MTU)? as usize,
             ipv4: Vec::new(),
+            ipv6: Vec::new(),
             enabled: has(libc::IFF_UP),
             link: if has(libc::IFF_LOWER_UP) { Link::Up } else { Link::Down },
             is_loopback: has(libc::IFF_LOOPBACK),
             is_ethernet: matches!(hardware, libc::ARPHRD_ETHER | libc::ARPHRD_LOOPBACK),
-            kind: kind.map(netlink::text),
+            kind,
+            master: number(libc::IFLA_MASTER),
+            parent: number(libc::IFLA_LINK).filter(|_| has_parent),
+            max_rx_queues: number(libc::IFLA_NUM_RX_QUEUES).unwrap_or(1) as usize,
             has_xdp_program: xdp.is_some_and(|mode| mode != [0]),
             // Positions in `struct rtnl_link_stats64`.
-            losses: Losses { errors: statistic(4), dropped: statistic(6), missed: statistic(15) },
+            losses: Losses {
+                errors: statistic(4),
+                dropped: statistic(6),
+                missed: statistic(15),
+                tx_errors: statistic(5),
+                tx_dropped: statistic(7),
+            },
         })
     }
 }

@@ -10,6 +10,8 @@ mod error;
 #[allow(unsafe_code)]
 pub mod ethtool;
 mod filter;
+mod hazard;
+pub mod host;
 pub mod interface;
 pub mod memory;
 mod monitor;
@@ -27,6 +29,7 @@ mod udp;
 mod xdp;
 
 pub use error::OpenError;
+pub use hazard::Hazard;
 pub use port::*;
 pub use udp::udp_buffer_len;
 pub use xdp::xdp_locked_mebibytes;

@@ -20,7 +20,9 @@ use crate::{Device, DeviceStatus, Filter, Lane, Port, PortInfo, Receiver, Transm
 pub fn open(name: &str, mtu: usize, lanes: usize, ring_size: usize) -> io::Result<(Port, FarEnd)> {
     let info = PortInfo {
         name: name.into(),
+        kernel_index: None,
         mode: "memory".into(),
+        slower_because: None,
         mac: MacAddr::default(),
         mtu,
         queues: lanes,

@@ -8,7 +8,23 @@ use std::{
 
 use socket2::{Domain, Socket, Type};
 
+use crate::sys::{self, Plain};
+
 const HEADER_LEN: usize = 16;
+const NLMSGERR_ATTR_MSG: u16 = 1;
+
+/// A request that failed.
+pub(crate) struct Rejection {
+    pub error: io::Error,
+    /// The kernel's or the driver's own words, if it gave any.
+    pub reason: Option<String>,
+}
+
+impl From<io::Error> for Rejection {
+    fn from(error: io::Error) -> Self {
+        Self { error, reason: None }
+    }
+}
 
 /// A connection to the network namespace of the thread that opened it.
 pub struct Netlink(Socket);
@@ -20,11 +36,26 @@ impl Netlink {
 
     pub fn open_protocol(protocol: i32) -> io::Result<Self> {
         let (domain, kind) = (Domain::from(libc::AF_NETLINK), Type::from(libc::SOCK_RAW));
-        Socket::new(domain, kind, Some(protocol.into())).map(Self)
+        let socket = Socket::new(domain, kind, Some(protocol.into()))?;
+        // An error then carries its reason, and no copy of the request.
+        for option in [libc::NETLINK_EXT_ACK, libc::NETLINK_CAP_ACK] {
+            sys::set_option(&socket, libc::SOL_NETLINK, option, &1).ok();
+        }
+        Ok(Self(socket))
     }
 
     /// Sends one request, and returns the bodies of its replies.
     pub fn request(&self, kind: u16, flags: i32, body: &[u8]) -> io::Result<Vec<Vec<u8>>> {
+        self.exchange(kind, flags, body).map_err(|rejection| rejection.error)
+    }
+
+    /// As [`Netlink::request`], but keeps the reason for a failure.
+    pub(crate) fn exchange(
+        &self,
+        kind: u16,
+        flags: i32,
+        body: &[u8],
+    ) -> Result<Vec<Vec<u8>>, Rejection> {
         let mut message = ((HEADER_LEN + body.len()) as u32).to_ne_bytes().to_vec();
         message.extend(kind.to_ne_bytes());
         message.extend(((flags | libc::NLM_F_REQUEST | libc::NLM_F_ACK) as u16).to_ne_bytes());
@@ -41,7 +72,14 @@ impl Netlink {
                     libc::NLMSG_DONE | libc::NLMSG_ERROR => {
                         return match u32_at(body, 0) as i32 {
                             0 => Ok(replies),
-                            error => Err(io::Error::from_raw_os_error(-error)),
+                            error => {
+                                let extras = body.get(4 + HEADER_LEN..).unwrap_or(&[]);
+                                let reason = attribute(extras, NLMSGERR_ATTR_MSG).map(text);
+                                Err(Rejection {
+                                    error: io::Error::from_raw_os_error(-error),
+                                    reason,
+                                })
+                            }
                         };
                     }
                     _ => replies.push(body.to_vec()),
@@ -52,16 +90,30 @@ impl Netlink {
     }
 }
 
+/// A socket that gets the routing notices of `groups`, and never blocks.
+pub(crate) fn subscribe(groups: u32) -> io::Result<Socket> {
+    let Netlink(socket) = Netlink::open()?;
+    let mut address = libc::sockaddr_nl::zeroed();
+    (address.nl_family, address.nl_groups) = (libc::AF_NETLINK as u16, groups);
+    sys::bind(&socket, &address)?;
+    socket.set_nonblocking(true)?;
+    Ok(socket)
+}
+
 /// The value of the attribute `wanted` in a run of attributes.
-pub fn attribute(mut bytes: &[u8], wanted: u16) -> Option<&[u8]> {
-    let mut attributes = iter::from_fn(|| {
+pub fn attribute(bytes: &[u8], wanted: u16) -> Option<&[u8]> {
+    attributes(bytes).find(|&(kind, _)| kind == wanted).map(|(_, value)| value)
+}
+
+/// The type and value of each attribute in a run.
+pub(crate) fn attributes(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    iter::from_fn(move || {
         let &[a, b, c, d] = bytes.first_chunk()?;
         let len = usize::from(u16::from_ne_bytes([a, b]));
         let value = bytes.get(4..len)?;
         bytes = bytes.get(len.next_multiple_of(4)..).unwrap_or(&[]);
         Some((u16::from_ne_bytes([c, d]) & libc::NLA_TYPE_MASK as u16, value))
-    });
-    attributes.find(|&(kind, _)| kind == wanted).map(|(_, value)| value)
+    })
 }
 
 pub fn push_attribute(body: &mut Vec<u8>, kind: u16, value: &[u8]) {

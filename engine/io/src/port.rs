@@ -53,8 +53,12 @@ pub trait Device: Send {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PortInfo {
     pub name: String,
+    /// The index of the interface that gets the frames which the port leaves to the kernel.
+    pub kernel_index: Option<u32>,
     /// How the back end runs, such as `zero-copy`, or a DPDK driver's name.
     pub mode: String,
+    /// Why the port did not get the fastest mode, in the driver's words where it gave any.
+    pub slower_because: Option<String>,
     pub mac: MacAddr,
     /// The largest IP packet that the link and the back end both carry.
     pub mtu: usize,

@@ -31,7 +31,7 @@ macro_rules! plain {
     };
 }
 plain!(u32, [u32; 9], libc::ifreq, libc::mmsghdr, libc::sockaddr_in, libc::sockaddr_ll);
-plain!(libc::tpacket_stats, libc::xdp_mmap_offsets, libc::xdp_statistics);
+plain!(libc::sockaddr_nl, libc::tpacket_stats, libc::xdp_mmap_offsets, libc::xdp_statistics);
 
 pub fn set_option<T>(socket: impl AsFd, level: c_int, name: c_int, value: &T) -> io::Result<()> {
     let (fd, len) = (socket.as_fd().as_raw_fd(), size_of::<T>() as libc::socklen_t);

@@ -202,7 +202,13 @@ impl Candidate {
         }
         PortInfo {
             name: name.clone(),
+            kernel_index: self
+                .interface
+                .as_ref()
+                .filter(|_| self.is_af_packet())
+                .map(|it| it.index),
             mode: self.driver.clone(),
+            slower_because: None,
             mac: MacAddr(self.description.mac),
             mtu: self.mtu_and_buffer_len().0,
             queues: setup.rx_queues.into(),

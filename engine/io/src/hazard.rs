@@ -1,0 +1,122 @@
+//! Set-ups of a host in which a port opens, and yet some workers' frames miss it.
+
+use std::{fmt, fs, net::Ipv4Addr};
+
+use crate::{Backend, ethtool::Ethtool, host::Host, interface::Interface};
+
+/// `swml serve` logs these, and `swml doctor` lists them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hazard {
+    /// The name of the check in `swml doctor`.
+    pub check: &'static str,
+    pub detail: String,
+    /// Shell commands, in order. Where the fix is a flag, `detail` names it.
+    pub fix: Vec<String>,
+}
+
+impl fmt::Display for Hazard {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.detail)?;
+        match &self.fix[..] {
+            [] => Ok(()),
+            commands => write!(out, ": run `{}`", commands.join("; ")),
+        }
+    }
+}
+
+impl Host {
+    /// The hazards of a port on `port`. `ip` is the switch's address, by default the port's own.
+    pub fn hazards(&self, port: &Interface, backend: Backend, ip: Option<Ipv4Addr>) -> Vec<Hazard> {
+        // Sockets get a datagram whichever way it comes in.
+        if backend == Backend::Udp {
+            return Vec::new();
+        }
+        let ip = ip.or(port.ipv4.first().map(|subnet| subnet.addr()));
+        let hazards = [
+            self.membership(port),
+            (backend == Backend::AfXdp).then(|| self.hidden_tags(port)).flatten(),
+            ip.and_then(|ip| self.address_elsewhere(port, ip).or_else(|| self.arp_flux(port, ip))),
+        ];
+        hazards.into_iter().flatten().collect()
+    }
+
+    fn membership(&self, port: &Interface) -> Option<Hazard> {
+        let master = self.master(port).filter(|master| self.below(master).len() > 1)?;
+        let detail = format!(
+            "{0} is a member of {1}, and frames that arrive on its other members do not reach the \
+             switch: use --interface {1}",
+            port.name, master.name
+        );
+        Some(Hazard { check: "stacking", detail, fix: Vec::new() })
+    }
+
+    /// XDP cannot see a tag that is kept beside the frame, so replies would leave without one.
+    fn hidden_tags(&self, port: &Interface) -> Option<Hazard> {
+        let vlan = &self.stack(port).into_iter().skip(1).find(|upper| upper.is("vlan"))?.name;
+        let devices = self.receiving_devices(port);
+        let strips = |device: &&&Interface| {
+            Ethtool::open(&device.name).is_ok_and(|ethtool| ethtool.offloads().strips_vlan)
+        };
+        let stripping: Vec<_> = devices.iter().filter(strips).collect();
+        let mut detail = format!(
+            "VLAN offload on {} hides tags from XDP, so workers on {vlan} get no replies. Use \
+             --interface {vlan} or --backend af-packet, or turn the offload off",
+            stripping.first()?.name
+        );
+        if stripping.iter().any(|device| device.is("veth")) {
+            detail += " here and, with `ethtool -K PEER txvlan off`, at the veth's other end";
+        }
+        let fix = stripping
+            .iter()
+            .map(|device| format!("ethtool -K {} rxvlan off", device.quoted_name()));
+        Some(Hazard { check: "vlan", detail, fix: fix.collect() })
+    }
+
+    fn is_apart(&self, port: &Interface, other: &Interface) -> bool {
+        !(other.is_loopback || other.is("dummy"))
+            && !self.leads_to(port, other)
+            && !self.leads_to(other, port)
+    }
+
+    fn address_elsewhere(&self, port: &Interface, ip: Ipv4Addr) -> Option<Hazard> {
+        let mut holders = self.interfaces.iter().filter(|interface| interface.holds(ip));
+        let holder = &self.holder(ip).filter(|_| holders.all(|it| self.is_apart(port, it)))?.name;
+        let detail = format!(
+            "{ip} is the host's address on {holder}, and frames that arrive there do not reach the \
+             switch on {}: use --interface {holder}, or give --ip an unused address",
+            port.name
+        );
+        Some(Hazard { check: "address", detail, fix: Vec::new() })
+    }
+
+    /// By default Linux answers ARP for any of its addresses on any of its interfaces.
+    fn arp_flux(&self, port: &Interface, ip: Ipv4Addr) -> Option<Hazard> {
+        self.holder(ip)?;
+        let may_answer = |other: &&Interface| {
+            let setting = |key| ipv4_setting(&other.name, key);
+            let is_silent =
+                matches!(setting("arp_ignore"), 1 | 2 | 8) && setting("arp_announce") == 2;
+            other.enabled
+                && other.ipv4.iter().any(|subnet| subnet.contains(&ip))
+                && self.is_apart(port, other)
+                && !is_silent
+                && setting("arp_filter") == 0
+        };
+        let other = &self.interfaces.iter().find(may_answer)?.name;
+        let detail = format!(
+            "{other} is in the subnet of {ip} too and may answer ARP for it, so that workers send \
+             to {other} and not to {}. Have each answer only for its own address",
+            port.name
+        );
+        let fix = "sysctl -w net.ipv4.conf.all.arp_ignore=1 net.ipv4.conf.all.arp_announce=2";
+        Some(Hazard { check: "arp", detail, fix: vec![fix.into()] })
+    }
+}
+
+/// For the ARP settings, the kernel uses the larger of an interface's own value and that of `all`.
+fn ipv4_setting(interface: &str, key: &str) -> u8 {
+    let read = |scope| fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{scope}/{key}")).ok();
+    let values =
+        ["all", interface].into_iter().filter_map(|scope| read(scope)?.trim().parse().ok());
+    values.max().unwrap_or(0)
+}
