@@ -19,6 +19,7 @@ mod offer;
 mod options;
 #[doc(hidden)]
 pub mod protocol;
+mod route;
 mod worker;
 
 pub use error::Error;

@@ -27,7 +27,8 @@ pub struct Options {
     pub rank: usize,
     pub workers: usize,
     pub transport: Transport,
-    /// The interface that leads to the switch. By default the routing table says.
+    /// The interface that leads to the switch. By default the routing table says. For UDP the two
+    /// must agree.
     pub interface: Option<String>,
     /// The address to send from, by default the interface's. For RoCE it need not be the host's.
     pub ip: Option<Ipv4Addr>,

@@ -1,5 +1,6 @@
 //! Carries a [`Reducer`]'s packets to the switch and back.
 
+mod arp;
 mod roce;
 mod udp;
 

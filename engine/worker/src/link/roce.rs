@@ -1,30 +1,32 @@
-//! RoCEv2 on a packet socket, to a switch on the same Ethernet segment.
+//! RoCEv2 on a packet socket.
 
 use std::{
     io,
+    net::Ipv4Addr,
     os::fd::BorrowedFd,
+    thread,
     time::{Duration, Instant},
 };
 
-use etherparse::{ArpOperation, ArpPacket, ArpPacketSlice, PacketBuilder};
 use swml_io::{Backend, Filter, Lane, OpenError, Port, PortOptions, Transmitter};
 use swml_proto::{DescribeResponse, RdmaSessionRequest};
 use swml_wire::{
-    Ethernet, MacAddr, Route,
+    MacAddr, Route,
     roce::{DEFAULT_PARTITION, MASK_24},
 };
 
-use super::Link;
+use super::{Link, arp};
 use crate::{
     Error, Options,
     controller::Controller,
     error::failed_to,
-    host::Attachment,
+    host::{self, Attachment},
     offer::Offer,
     protocol::{
         Plan, Reducer, Values,
         roce::{Connection, Queues, Registration},
     },
+    route::KernelRoute,
 };
 
 /// The ring also gets the replies to other ranks on the same interface.
@@ -32,6 +34,11 @@ const RING_SIZE: usize = 4096;
 const BURST: usize = 64;
 /// A transmit ring that stays full for this long loses the frame, as a link that is down would.
 const SEND_TIMEOUT: Duration = Duration::from_millis(10);
+const ARP_INTERVAL: Duration = Duration::from_millis(50);
+/// Requests for a station that must be there, which last as long as the kernel's, and for one that
+/// only may be.
+const ARP_TRIES: usize = 60;
+const BRIEF_ARP_TRIES: usize = 4;
 
 pub struct RoceLink {
     attachment: Attachment,
@@ -53,8 +60,8 @@ impl RoceLink {
         Offer::new(options, switch, usize::MAX)?;
         let mut port = swml_io::open(&PortOptions {
             backend: Backend::AfPacket,
-            interface: attachment.interface.clone(),
-            filter: Filter::OwnAddress { ip: attachment.ip, mac: attachment.mac },
+            interface: attachment.interface.name.clone(),
+            filter: Filter::OwnAddress { ip: attachment.ip, mac: attachment.interface.mac },
             cores: vec![0],
             ring_size: options.window.unwrap_or(0).next_power_of_two().max(RING_SIZE),
             eal_args: Vec::new(),
@@ -69,6 +76,51 @@ impl RoceLink {
         let lane = port.lanes.remove(0);
         Ok((Self { attachment, rank: options.rank, lane, _port: port, queues: None }, offer))
     }
+
+    /// The MAC to send to: the switch's, or that of the router on the way.
+    fn next_hop(&mut self, switch: Ipv4Addr, mac: MacAddr) -> Result<MacAddr, Error> {
+        let (index, source) = (self.attachment.interface.index, self.attachment.source());
+        if KernelRoute::find(switch, source, None)
+            .is_ok_and(|route| route.interface == index && route.router.is_none())
+        {
+            return Ok(mac);
+        }
+        let route = KernelRoute::find(switch, source, Some(index));
+        let name = self.attachment.interface.name.clone();
+        let Some(router) = route.map_err(host::no_route(switch))?.router else {
+            return self.resolve(switch, ARP_TRIES).map(|_| mac).ok_or_else(|| {
+                Error::Invalid(format!(
+                    "the switch at {switch} does not answer ARP on {name}, which has no route to it \
+                     through an IPv4 router: name the interface that leads to the switch, or add \
+                     such a route"
+                ))
+            });
+        };
+        // The host need not know the subnet of a rank that has an address of its own.
+        if self.resolve(switch, BRIEF_ARP_TRIES) == Some(mac) {
+            return Ok(mac);
+        }
+        self.resolve(router, ARP_TRIES).ok_or_else(|| {
+            Error::Invalid(format!(
+                "the router at {router} does not answer ARP on {name}: correct the route to the \
+                 switch at {switch}, or name the interface that leads there"
+            ))
+        })
+    }
+
+    fn resolve(&mut self, wanted: Ipv4Addr, tries: usize) -> Option<MacAddr> {
+        let Lane { receiver, transmitter } = &mut self.lane;
+        let request = arp::request(&self.attachment, wanted);
+        (0..tries).find_map(|_| {
+            transmit(&mut **transmitter, &request);
+            transmitter.flush();
+            thread::sleep(ARP_INTERVAL);
+            let mut mac = None;
+            receiver
+                .receive(RING_SIZE, &mut |frame| mac = mac.or(arp::mac_in_reply(frame, wanted)));
+            mac
+        })
+    }
 }
 
 impl Link for RoceLink {
@@ -76,7 +128,7 @@ impl Link for RoceLink {
         let own = Registration::new(self.rank, fastrand::u32(..), fastrand::u32(..=MASK_24));
         let switch = controller.rdma_session(RdmaSessionRequest {
             session_id: session as u32,
-            mac: self.attachment.mac.to_u64(),
+            mac: self.attachment.interface.mac.to_u64(),
             ipv4: self.attachment.ip.into(),
             rkey: own.rkey,
             packet_size: plan.payload.code().into(),
@@ -92,8 +144,8 @@ impl Link for RoceLink {
             return Err(Error::Refused(format!("it gave {given} queue pairs for {asked}")));
         }
         let route = Route {
-            source_mac: self.attachment.mac,
-            destination_mac: MacAddr::from_u64(switch.mac),
+            source_mac: self.attachment.interface.mac,
+            destination_mac: self.next_hop(switch.ipv4.into(), MacAddr::from_u64(switch.mac))?,
             vlan: None,
             source_ip: self.attachment.ip,
             destination_ip: switch.ipv4.into(),
@@ -133,7 +185,7 @@ impl Link for RoceLink {
         let Lane { receiver, transmitter } = &mut self.lane;
         let mut outcome = Ok(());
         let count = receiver.receive(BURST, &mut |frame| {
-            if let Some(reply) = answer_arp(&self.attachment, frame) {
+            if let Some(reply) = arp::answer(&self.attachment, frame) {
                 transmit(&mut **transmitter, &reply);
             } else if outcome.is_ok() {
                 outcome = queues.read(reducer, frame, values, now);
@@ -165,35 +217,7 @@ fn persist(mut attempt: impl FnMut() -> bool) -> bool {
         if started.get_or_insert_with(Instant::now).elapsed() > SEND_TIMEOUT {
             return false;
         }
-        std::thread::yield_now();
+        thread::yield_now();
     }
     true
-}
-
-/// The reply to `frame`, if it asks for an address that this rank alone has.
-fn answer_arp(own: &Attachment, frame: &[u8]) -> Option<Vec<u8>> {
-    let ethernet = Ethernet::parse(frame).ok()?;
-    if own.is_kernel_address || ethernet.ether_type != Ethernet::ARP {
-        return None;
-    }
-    let asked = ArpPacketSlice::from_slice(ethernet.payload).ok()?;
-    if asked.operation() != ArpOperation::REQUEST || asked.target_protocol_addr() != own.ip.octets()
-    {
-        return None;
-    }
-    let reply = ArpPacket::new(
-        asked.hw_addr_type(),
-        asked.proto_addr_type(),
-        ArpOperation::REPLY,
-        &own.mac.0,
-        &own.ip.octets(),
-        asked.sender_hw_addr(),
-        asked.sender_protocol_addr(),
-    );
-    let mut frame = Vec::new();
-    PacketBuilder::ethernet2(own.mac.0, ethernet.source.0)
-        .arp(reply.ok()?)
-        .write(&mut frame)
-        .ok()?;
-    Some(frame)
 }

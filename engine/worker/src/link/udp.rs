@@ -43,6 +43,8 @@ pub struct UdpLink {
     /// Slots in a row that use one port.
     run: usize,
     datagram_len: usize,
+    /// Whether the switch reads from UDP sockets.
+    is_socket: bool,
     uses_gso: bool,
     uses_gro: bool,
     inbox: Vec<u8>,
@@ -63,7 +65,7 @@ impl UdpLink {
         peer: IpAddr,
     ) -> Result<(Self, Offer), Error> {
         let peer = if let IpAddr::V4(peer) = peer { peer } else { attachment.ip };
-        let mtu = getsockopt(&host::route_to(peer)?, sockopt::IpMtu);
+        let mtu = getsockopt(&host::route_to(peer, attachment.source())?, sockopt::IpMtu);
         let mut offer =
             Offer::new(options, switch, mtu.map_err(failed_to("read the MTU"))? as usize)?;
 
@@ -81,13 +83,19 @@ impl UdpLink {
             offer.window = offer.window.min(room.unwrap_or(0)).max(1);
         }
 
-        // Between virtual devices nothing cuts a merged datagram up, so a switch that reads whole
-        // frames would get it as one. Its replies have no checksum, which GRO needs.
+        // A wrong route is best found before registering replaces the job. A Tofino names its
+        // address only then.
+        if switch.is_some() {
+            attachment.egress(peer)?;
+        }
+
+        // A switch that reads whole frames gives its replies no checksum, which GRO needs.
         let is_socket = switch.is_some_and(|switch| !switch.raw_frames);
         let has_gso = setsockopt(&ports[0].socket, sockopt::UdpGsoSegment, &0).is_ok();
         let enable_gro = |port: &Port| setsockopt(&port.socket, sockopt::UdpGroSegment, &true);
         let link = Self {
-            uses_gso: has_gso && (is_socket || attachment.is_physical()),
+            is_socket,
+            uses_gso: has_gso,
             uses_gro: is_socket && ports.iter().try_for_each(enable_gro).is_ok(),
             attachment,
             ports,
@@ -121,7 +129,7 @@ impl Link for UdpLink {
     fn register(&mut self, controller: &Controller, session: u64, plan: Plan) -> Result<(), Error> {
         let switch = controller.udp_session(UdpSessionRequest {
             session_id: session,
-            mac: self.attachment.mac.to_u64(),
+            mac: self.attachment.interface.mac.to_u64(),
             ipv4: self.attachment.ip.into(),
             packet_size: plan.payload.code().into(),
             source_ports: self.ports.iter().map(|port| port.number.into()).collect(),
@@ -133,11 +141,15 @@ impl Link for UdpLink {
         self.datagram_len = udp::datagram_len(plan.payload);
         let batch = (MAX_MERGED_LEN / self.datagram_len).min(MAX_SEGMENTS);
         let ip = Ipv4Addr::from(switch.ipv4);
+        let egress = self.attachment.egress(ip)?;
+        // Between virtual devices nothing cuts a merged datagram up, so a switch that reads whole
+        // frames would get it as one.
+        self.uses_gso &= self.is_socket || self.attachment.reaches_wire(egress);
         for port in &mut self.ports {
             port.outbox = vec![0; batch * self.datagram_len];
             // From here on the kernel drops whatever does not come from the switch.
             let connected = port.socket.connect((ip, *switchml::PORTS.start()));
-            connected.map_err(failed_to(&format!("find a route to the switch at {ip}")))?;
+            connected.map_err(host::no_route(ip))?;
         }
         Ok(())
     }

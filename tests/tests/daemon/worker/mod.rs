@@ -3,6 +3,7 @@
 mod command;
 mod demo;
 mod failures;
+mod paths;
 mod sums;
 mod tofino;
 
