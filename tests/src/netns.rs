@@ -65,7 +65,8 @@ impl Netns {
     /// A command that runs inside, and is killed if the test is. Start it with [`Process`].
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new("setpriv");
-        command.args(["--pdeathsig", "KILL"]);
+        // A test that runs in the background or under nohup would pass its ignored signals on.
+        command.args(["--pdeathsig", "KILL", "env", "--default-signal"]);
         if self.0.is_some() {
             command.args(["nsenter", &format!("--net={}", self.path())]);
             command.args(["unshare", "--mount", "sh", "-c", WITH_OWN_SYSFS, "sh"]);

@@ -106,16 +106,21 @@ impl Hardware<'_> {
         let iommu = if self.iommu { "-device intel-iommu,intremap=on" } else { "" };
         let nics: String = self.nics.iter().zip(0..).map(|(nic, i)| nic.arguments(i)).collect();
         let machine = format!(
-            "-machine q35,sata=off,smbus=off,i8042=off -accel tcg -cpu max -smp {} -m 1024 \
+            "-machine q35,sata=off,smbus=off,i8042=off -accel tcg -cpu max,la57=off -smp {} -m 1024 \
              -nodefaults -display none -no-reboot {iommu} {nics} -append",
             self.cpus
         );
+        // Hardening and self-tests only slow an emulated CPU.
         let mut kernel = String::from(
             "console=ttyS0 quiet panic=-1 no_timer_check mitigations=off cryptomgr.notests \
-             net.ifnames=0 intel_iommu=on",
+             norandmaps init_on_alloc=0 net.ifnames=0 intel_iommu=on",
         );
         if self.systemd {
-            kernel += " systemd.unit=basic.target -- /usr/lib/systemd/systemd";
+            // The tests load the drivers, and do without these slow parts of a boot.
+            kernel += " modprobe.blacklist=virtio_net,igb,e1000e,vmxnet3 systemd.unit=basic.target \
+                       systemd.condition-needs-update=no systemd.mask=ldconfig.service \
+                       systemd.mask=systemd-udev-trigger.service \
+                       -- /usr/lib/systemd/systemd";
         }
         machine.split_whitespace().map(String::from).chain([kernel]).collect()
     }

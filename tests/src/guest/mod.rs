@@ -112,7 +112,11 @@ impl Guest {
             qemu.stdout().contains("guest is ready").then_some(())
         });
         let shell = UnixStream::connect(directory.path().join("shell")).unwrap();
-        Self { qemu, shell, directory, commands: Cell::new(0) }
+        let guest = Self { qemu, shell, directory, commands: Cell::new(0) };
+        if hardware.systemd {
+            guest.sh("until [ -e /run/systemd/private ]; do sleep 0.5; done; systemctl start basic.target");
+        }
+        guest
     }
 
     /// The directory that the guest has as `/share`, which is on its `PATH`.
@@ -187,6 +191,7 @@ fn make_files(directory: &Path, kernel: &Path) {
         "cd {directory:?}; mkdir -p share local/bin root; ln -s {kernel:?} kernel
          cp {:?} local/bin/swml
          cp -r kernel/early {init:?} \"$(command -v busybox)\" root
+         cp /etc/ld.so.cache local
          install /dev/null local/bin/modprobe
          cd root; find . | cpio --create --format newc --quiet >../initramfs",
         swml_binary()

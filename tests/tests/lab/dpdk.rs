@@ -1,0 +1,74 @@
+//! DPDK's drivers for PCI devices, with hugepages.
+
+use swml_tests::{Hardware, Nic, require_guest};
+
+use crate::rig::Rig;
+
+pub const VFIO: &str = "vfio-pci";
+pub const UIO: &str = "uio_pci_generic";
+const HUGEPAGES: usize = 200;
+
+#[test]
+fn virtio_through_vfio() {
+    runs(Nic::VIRTIO_WITH_IOMMU, VFIO, "net_virtio");
+}
+
+#[test]
+fn virtio_through_uio() {
+    runs(Nic::VIRTIO, UIO, "net_virtio");
+}
+
+#[test]
+fn igb_through_vfio() {
+    runs(Nic::Igb, VFIO, "net_e1000_igb");
+}
+
+#[test]
+fn igb_through_uio() {
+    runs(Nic::Igb, UIO, "net_e1000_igb");
+}
+
+#[test]
+fn e1000e_through_vfio() {
+    runs(Nic::E1000e, VFIO, "net_e1000_em");
+}
+
+#[test]
+fn e1000e_through_uio() {
+    runs(Nic::E1000e, UIO, "net_e1000_em");
+}
+
+fn runs(nic: Nic, driver: &str, mode: &str) {
+    require_guest!();
+    let rig = Rig::without_drivers(Hardware {
+        nics: &[nic],
+        iommu: driver == VFIO,
+        ..Hardware::default()
+    });
+    let (device, ip) = (give_nic_to(&rig, driver), Rig::SWITCH.ip);
+    let daemon = rig.serve(&format!(
+        "--backend dpdk --interface {device} --eal '-a {device}' --ip {ip} --host-port swml0"
+    ));
+    assert_eq!(rig.port()["mode"], mode);
+    let free = rig.sh("cat /sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages");
+    assert!(free.trim().parse::<usize>().unwrap() < HUGEPAGES, "no hugepage is in use");
+
+    rig.sums_verify(1024);
+    rig.sums_verify(4096);
+    rig.sums_verify_across("udp", |up| rig.set_link(0, up));
+    daemon.stop().success();
+}
+
+/// Reserves hugepages and binds the first NIC to `driver`. Returns its PCI address.
+pub fn give_nic_to(rig: &Rig, driver: &str) -> String {
+    let device = Nic::pci_address(0);
+    // Loading all of Debian's drivers would take an emulated CPU longer than the test.
+    rig.sh("mkdir /tmp/pmds; cd /usr/lib/*/dpdk/pmds-*
+            cp -a librte_bus_pci.* librte_mempool_ring.* librte_net_e1000.* librte_net_virtio.* /tmp/pmds
+            mount --bind /tmp/pmds $PWD");
+    rig.sh(&format!(
+        "sysctl vm.nr_hugepages={HUGEPAGES}; modprobe {driver}
+         dpdk-devbind.py --bind {driver} {device}"
+    ));
+    device
+}
