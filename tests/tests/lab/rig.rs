@@ -45,9 +45,7 @@ impl Rig {
         let daemon = self.serve(&format!("--interface {interface}"));
         assert_eq!(self.port()["mode"], mode);
         let predicted = serde_json::from_str::<Value>(&report).unwrap()["mode"].take();
-        if !predicted.is_null() {
-            assert_eq!(predicted, mode, "the doctor is wrong: {report}");
-        } // TEMP
+        assert_eq!(predicted, mode, "the doctor is wrong: {report}");
         daemon
     }
 

@@ -91,7 +91,6 @@ fn runs_dpdk(driver: &str, drop_in: &str) {
     );
     rig.sh(&documented(&format!("config/{drop_in}")));
     rig.sh(&format!("udevadm settle; {}", documented("systemctl enable")));
-    eprintln!("{}", rig.sh("journalctl -o short-monotonic | grep -v kernel: ; ls /usr/lib/systemd/system-generators")); // TEMP
     assert_eq!(rig.port()["mode"], "net_e1000_igb");
     rig.sums_verify(1024);
     stop(&rig);
