@@ -64,7 +64,9 @@ pub fn give_nic_to(rig: &Rig, driver: &str) -> String {
     let device = Nic::pci_address(0);
     // Loading all of Debian's drivers would take an emulated CPU longer than the test.
     rig.sh("mkdir /tmp/pmds; cd /usr/lib/*/dpdk/pmds-*
-            cp -a librte_bus_pci.* librte_mempool_ring.* librte_net_e1000.* librte_net_virtio.* /tmp/pmds
+            for name in bus_pci bus_vdev mempool_ring net_e1000 net_virtio; do
+                cp -a librte_$name.* /tmp/pmds
+            done
             mount --bind /tmp/pmds $PWD");
     rig.sh(&format!(
         "sysctl vm.nr_hugepages={HUGEPAGES}; modprobe {driver}
