@@ -58,8 +58,8 @@ pub enum OpenError {
     QueueBusy { interface: String, queue: usize },
 
     #[error(
-        "{0} is in use by another XDP program: stop the daemon that attached it, remove it with \
-         `ip link set {0} xdp off`, or use --backend af-packet"
+        "{0} is in use by another XDP program: `swml doctor --interface {0}` names the process to \
+         stop or the command that removes it; or use --backend af-packet"
     )]
     OtherXdpProgram(String),
 
@@ -83,8 +83,9 @@ pub enum OpenError {
     Eal(String),
 
     #[error(
-        "DPDK has no port {name:?}, only [{}]: give --interface one of those, bind the NIC with \
-         `dpdk-devbind.py --bind vfio-pci`, or add a device with --eal '--vdev ...'", .known.join(", ")
+        "DPDK has no port {name:?}, only [{}]: give --interface one of those, set the NIC up as \
+         `swml doctor --backend dpdk --interface {name}` says, or add a device with \
+         --eal '--vdev ...'", .known.join(", ")
     )]
     NoDpdkPort { name: String, known: Vec<String> },
 
@@ -95,8 +96,9 @@ pub enum OpenError {
     TooFewDpdkQueues { port: String, queues: u16, cores: usize },
 
     #[error(
-        "DPDK has too little memory for the packet buffers: reserve more hugepages on the NIC's \
-         NUMA node, raise -m in --eal, or lower --ring-size"
+        "DPDK has too little memory for the packet buffers: reserve the hugepages that \
+         `swml doctor --backend dpdk --interface IF` asks for, raise -m in --eal if it runs \
+         without them, or lower --ring-size"
     )]
     DpdkMemory,
 

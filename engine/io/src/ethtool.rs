@@ -13,8 +13,10 @@ const GET_SETTINGS: u32 = 0x01;
 const GET_DRIVER: u32 = 0x03;
 const GET_RINGS: u32 = 0x10;
 const GET_PAUSE: u32 = 0x12;
-const GET_FLAGS: u32 = 0x25;
-const GET_GRO: u32 = 0x2b;
+const GET_STRINGS: u32 = 0x1b;
+const GET_RULE_COUNT: u32 = 0x2e;
+const GET_STRING_COUNTS: u32 = 0x37;
+const GET_FEATURES: u32 = 0x3a;
 const GET_CHANNELS: u32 = 0x3c;
 
 /// Each query gives `None` where the driver does not answer it.
@@ -48,20 +50,24 @@ pub struct RxRing {
     pub max: usize,
 }
 
-/// The receive offloads that are on.
+/// A set of receive offloads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Offloads {
     pub strips_vlan: bool,
     pub gro: bool,
+    pub hardware_gro: bool,
     pub lro: bool,
+    /// Steering by the rules of `ethtool -N`.
+    pub ntuple: bool,
 }
 
 /// What a driver can do with XDP, as it is now set up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct XdpFeatures {
     pub redirect: bool,
     pub zero_copy: bool,
     pub multi_buffer: bool,
+    pub zero_copy_multi_buffer: bool,
 }
 
 impl XdpFeatures {
@@ -71,27 +77,29 @@ impl XdpFeatures {
         const DEV_GET: u8 = 1;
         const IFINDEX: u16 = 1;
         const XDP_FEATURES: u16 = 3;
+        const ZERO_COPY_MAX_SEGMENTS: u16 = 4;
         let netlink = Netlink::open_protocol(libc::NETLINK_GENERIC).ok()?;
-        let ask = |family, command, (key, value): (u16, &[u8]), wanted| {
+        let ask = |family, command, key, value: &[u8]| {
             let mut body = vec![command, 1, 0, 0];
             netlink::push_attribute(&mut body, key, value);
-            let reply = netlink.request(family, 0, &body).ok()?.pop()?;
-            netlink::attribute(reply.get(4..)?, wanted).map(<[u8]>::to_vec)
+            Some(netlink.request(family, 0, &body).ok()?.pop()?.get(4..)?.to_vec())
         };
-        let name = (libc::CTRL_ATTR_FAMILY_NAME as u16, &b"netdev\0"[..]);
         let family = ask(
             libc::GENL_ID_CTRL as u16,
             libc::CTRL_CMD_GETFAMILY as u8,
-            name,
-            libc::CTRL_ATTR_FAMILY_ID as u16,
+            libc::CTRL_ATTR_FAMILY_NAME as u16,
+            b"netdev\0",
         )?;
+        let family = netlink::attribute(&family, libc::CTRL_ATTR_FAMILY_ID as u16)?;
         let family = u16::from_ne_bytes(family.try_into().ok()?);
-        let bits = ask(family, DEV_GET, (IFINDEX, &interface.to_ne_bytes()), XDP_FEATURES)?;
-        let bits = u64::from_ne_bytes(bits.try_into().ok()?);
+        let device = ask(family, DEV_GET, IFINDEX, &interface.to_ne_bytes())?;
+        let bits = u64::from_ne_bytes(netlink::attribute(&device, XDP_FEATURES)?.try_into().ok()?);
+        let segments = netlink::attribute(&device, ZERO_COPY_MAX_SEGMENTS);
         Some(Self {
             redirect: bits & 2 != 0,
             zero_copy: bits & 8 != 0,
             multi_buffer: bits & 32 != 0,
+            zero_copy_multi_buffer: segments.is_some_and(|count| netlink::u32_at(count, 0) > 1),
         })
     }
 }
@@ -146,26 +154,83 @@ impl Ethtool {
         self.query(&[GET_PAUSE]).map(|[_, _, _, tx]| tx != 0)
     }
 
+    /// Whether priority flow control, which replaces pause frames, is on for any priority.
+    pub fn has_pfc(&self) -> Option<bool> {
+        // From <linux/dcbnl.h>.
+        const IEEE_GET: u8 = 21;
+        const IFNAME: u16 = 1;
+        const IEEE: u16 = 13;
+        const IEEE_PFC: u16 = 2;
+        let mut body = vec![0, IEEE_GET, 0, 0];
+        netlink::push_attribute(&mut body, IFNAME, format!("{}\0", self.interface).as_bytes());
+        let reply = Netlink::open().ok()?.request(libc::RTM_GETDCB, 0, &body).ok()?.pop()?;
+        let pfc = netlink::attribute(netlink::attribute(reply.get(4..)?, IEEE)?, IEEE_PFC)?;
+        pfc.get(1).map(|&priorities| priorities != 0)
+    }
+
+    /// How many rules `ethtool -n` lists.
+    pub fn steering_rules(&self) -> Option<usize> {
+        self.query::<48>(&[GET_RULE_COUNT]).map(|words| words[46] as usize)
+    }
+
+    /// The offloads that are on.
     pub fn offloads(&self) -> Offloads {
-        let value = |command| self.query(&[command]).map_or(0, |[_, value]| value);
-        let flags = value(GET_FLAGS);
-        Offloads {
-            strips_vlan: flags & 1 << 8 != 0,
-            gro: value(GET_GRO) != 0,
-            lro: flags & 1 << 15 != 0,
-        }
+        self.features(|[_, _, active, _]| active).unwrap_or_default()
+    }
+
+    /// The offloads that `ethtool -K` can turn on and off.
+    pub fn changeable_offloads(&self) -> Offloads {
+        self.features(|[available, ..]| available).unwrap_or_default()
+    }
+
+    /// The features in one word of each `struct ethtool_get_features_block`. Their bits move
+    /// between kernels, so they go by name.
+    fn features(&self, word: fn([u32; 4]) -> u32) -> Option<Offloads> {
+        const FEATURE_NAMES: u32 = 4;
+        const WORDS_IN_NAME: usize = 8;
+        let [a, b, c, d, e, f, g, h] = (1u64 << FEATURE_NAMES).to_ne_bytes();
+        let [first, second] = [[a, b, c, d], [e, f, g, h]].map(u32::from_ne_bytes);
+        let [.., count] = self.query::<5>(&[GET_STRING_COUNTS, 0, first, second])?;
+        let names =
+            self.query_list(&[GET_STRINGS, FEATURE_NAMES, count], count as usize * WORDS_IN_NAME)?;
+        let blocks = count.div_ceil(32);
+        let blocks = self.query_list(&[GET_FEATURES, blocks], blocks as usize * 4)?;
+        let (names, blocks) = (names.as_chunks::<WORDS_IN_NAME>().0, blocks.as_chunks().0);
+        let has = |wanted| {
+            let is_wanted = |name: &[u32; _]| {
+                netlink::text(name.map(u32::to_ne_bytes).as_flattened()) == wanted
+            };
+            let bit = names.iter().position(is_wanted);
+            bit.is_some_and(|bit| word(blocks[bit / 32]) >> (bit % 32) & 1 != 0)
+        };
+        Some(Offloads {
+            strips_vlan: has("rx-vlan-hw-parse"),
+            gro: has("rx-gro"),
+            hardware_gro: has("rx-gro-hw"),
+            lro: has("rx-lro"),
+            ntuple: has("rx-ntuple-filter"),
+        })
     }
 
     /// Runs a command whose structure starts with `request` and has at most `N` words.
     fn query<const N: usize>(&self, request: &[u32]) -> Option<[u32; N]> {
         let mut words = [0; N];
         words[..request.len()].copy_from_slice(request);
+        self.run(&mut words).then_some(words)
+    }
+
+    /// Runs a command whose structure is `request` and then `len` words, and returns those.
+    fn query_list(&self, request: &[u32], len: usize) -> Option<Vec<u32>> {
+        let mut words = request.to_vec();
+        words.resize(request.len() + len, 0);
+        self.run(&mut words).then(|| words.split_off(request.len()))
+    }
+
+    fn run(&self, words: &mut [u32]) -> bool {
         let mut argument = interface_request(&self.interface);
         argument.ifr_ifru.ifru_data = words.as_mut_ptr().cast();
-        // SAFETY: each caller's `N` covers the structure that its command makes the kernel write.
-        let status =
-            unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut argument) };
-        (status == 0).then_some(words)
+        // SAFETY: each caller's words cover the structure that its command makes the kernel write.
+        unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut argument) == 0 }
     }
 }
 

@@ -66,16 +66,71 @@ fn the_predicted_mode_is_the_one_that_the_daemon_gets() {
     for (change, mode) in [("true", "copy"), ("ethtool -L eth0 rx 1", "generic")] {
         let host = host(Veth { queues: 2, ..Veth::default() });
         host.sh(change);
-        let examine = || finding(host.swml("doctor --interface eth0 --json"), "xdp");
-        let predicted = examine();
-        if predicted["level"] == "note" {
+        let report = Process::run(host.swml("doctor --interface eth0 --json")).json();
+        if mode == "generic" && !host.try_sh("genl ctrl get name netdev").status.success() {
             return swml_tests::skip("Linux 6.3");
         }
-        assert!(predicted["detail"].as_str().unwrap().starts_with(mode), "{predicted}");
+        assert_eq!(report["mode"], mode, "{report}");
         let daemon = swml_tests::Daemon::start(&host, "--interface eth0 --ip 198.18.0.254");
         assert!(daemon.log().contains(mode), "{}", daemon.log());
-        assert_eq!(examine()["level"], "problem", "the daemon's filter went unnoticed");
+
+        // No command can remove the daemon's filter.
+        let found = finding(host.swml("doctor --interface eth0 --json"), "xdp");
+        assert_eq!((found["level"].as_str(), fixes(&found).len()), (Some("problem"), 0), "{found}");
+        let holder = format!("process {} ", daemon.id());
+        assert!(found["detail"].as_str().unwrap().contains(&holder), "{found}");
     }
+}
+
+#[test]
+fn other_back_ends_have_no_mode() {
+    let report = Process::run(Netns::machine().swml("doctor --interface lo --backend udp --json"));
+    assert_eq!(report.json().get("mode"), Some(&Value::Null));
+}
+
+#[test]
+fn a_program_that_ip_attached_is_removed_from_either_hook() {
+    require_root!();
+    if !swml_tests::has_program("as") {
+        return;
+    }
+    let (host, directory) = (host(Veth::default()), tempfile::tempdir().unwrap());
+    let object = directory.path().join("pass.o");
+    // The two instructions of `return XDP_PASS`, in an ELF file whose machine is changed to BPF.
+    host.sh(&format!(
+        r#"echo '.section xdp,"ax"; .global pass; .type pass,%function
+                 pass: .quad 0x2000000b7, 0x95; .size pass,16' | as -o {object:?}
+           printf '\367' | dd of={object:?} bs=1 seek=18 conv=notrunc"#
+    ));
+    for hook in ["xdpdrv", "xdpgeneric"] {
+        host.sh(&format!("ip link set eth0 {hook} object {object:?} section xdp"));
+        let examine = || finding(host.swml("doctor --interface eth0 --json"), "xdp");
+        let found = examine();
+        assert_eq!(found["level"], "problem", "{found}");
+        host.sh(&fixes(&found).join("\n"));
+        assert_eq!(examine()["level"], "ok", "after {found}");
+    }
+}
+
+#[test]
+fn a_stacked_interface_gets_fixes_for_the_nics_under_it() {
+    require_root!();
+    let host = host(Veth::default());
+    host.sh("ip link add br0 up type bridge; ip link set eth0 master br0; ethtool -K eth0 gro on");
+    let found = finding(host.swml("doctor --interface br0 --json"), "offloads");
+    assert_eq!(fixes(&found), ["ethtool -K eth0 gro off"]);
+}
+
+#[test]
+fn the_hazards_that_the_daemon_logs_are_warnings() {
+    require_root!();
+    let host = host(Veth::default());
+    host.sh("ip address add 198.18.0.254/24 dev eth0; ip address add 198.18.0.253/24 dev peer0");
+    let examine = || finding(host.swml("doctor --interface eth0 --json"), "arp");
+    let found = examine();
+    assert_eq!(found["level"], "warning", "{found}");
+    host.sh(&fixes(&found).join("\n"));
+    assert_eq!(examine(), Value::Null);
 }
 
 #[test]
@@ -95,14 +150,11 @@ fn missing_privileges_are_problems() {
 }
 
 #[test]
-fn steering_rules_deal_the_stock_threads_out_to_the_cores() {
+fn a_device_without_steering_rules_is_given_none() {
     require_root!();
-    let host = host(Veth { queues: 3, ..Veth::default() });
-    let steering = finding(host.swml("doctor --interface eth0 --cores 0-2 --json"), "steering");
-    let rule = |(port, queue)| {
-        format!("ethtool -N eth0 flow-type udp4 src-port {port} dst-port 48864 action {queue}")
-    };
-    assert_eq!(fixes(&steering)[1..], [(4000, 0), (4001, 1), (4002, 2), (4003, 0)].map(rule));
+    let host = host(Veth { queues: 2, ..Veth::default() });
+    let steering = finding(host.swml("doctor --interface eth0 --cores 0,1 --json"), "steering");
+    assert_eq!((steering["level"].as_str(), fixes(&steering).len()), (Some("note"), 0));
 }
 
 #[test]

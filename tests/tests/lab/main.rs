@@ -2,6 +2,7 @@
 
 mod aarch64;
 mod af_xdp;
+mod doctor;
 mod dpdk;
 mod rig;
 mod stacked;

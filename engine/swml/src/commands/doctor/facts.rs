@@ -1,16 +1,27 @@
 //! Everything that the checks look at, read once, so that they can be tried on any hardware's facts.
 
-use std::{env, fs, path::Path};
+use std::{env, path::Path};
 
 use anyhow::Result;
-use caps::{CapSet, CapsHashSet};
+use caps::{CapSet, Capability::CAP_IPC_LOCK, CapsHashSet};
 use nix::sys::resource::{Resource, getrlimit};
-use swml_config::CoreList;
+use swml_config::DEFAULT_RING_SIZE;
 use swml_io::{
-    Backend,
+    Backend, Hazard,
     ethtool::{Channels, Driver, Ethtool, Offloads, RxRing, XdpFeatures},
+    host::Host,
     interface::Interface,
 };
+
+use super::{
+    attached::{self, Attached},
+    drivers::Traits,
+    files::{core_list, entries, field, name_of, read},
+    pci::Pci,
+};
+
+/// The bit of a virtio device's features that QEMU's `iommu_platform` sets.
+const VIRTIO_ACCESS_PLATFORM: usize = 33;
 
 pub struct Facts {
     pub backend: Backend,
@@ -24,43 +35,69 @@ pub struct Facts {
     pub in_user_namespace: bool,
     pub memlock_bytes: u64,
     pub rmem_max: Option<usize>,
-    pub free_hugepages: u64,
+    pub hugepages: Hugepages,
     /// Whether a Linux bridge here passes what it forwards through iptables.
     pub bridge_filters: bool,
     /// `None` for a device that only DPDK can see.
     pub nic: Option<Nic>,
+    /// The NICs under it, if it is a bond, a bridge or a VLAN.
+    pub lower_nics: Vec<Nic>,
+    /// Whether it is over or under another interface.
+    pub is_stacked: bool,
+    pub has_address: bool,
+    pub needs_generic_xdp: Option<String>,
+    pub hazards: Vec<Hazard>,
     pub pci: Option<Pci>,
 }
 
+#[derive(Clone)]
 pub struct Nic {
     pub interface: Interface,
     pub driver: Driver,
+    pub pci: Option<Pci>,
     pub xdp: Option<XdpFeatures>,
+    pub programs: Vec<Attached>,
+    /// True for virtio without `iommu_platform`, which claims zero-copy and then refuses it.
+    pub bypasses_dma_api: bool,
     pub channels: Channels,
+    pub steering_rules: usize,
     pub rx_ring: Option<RxRing>,
     pub offloads: Offloads,
+    pub changeable: Offloads,
     pub sends_pauses: Option<bool>,
+    pub has_pfc: bool,
 }
 
-pub struct Pci {
-    pub address: String,
-    pub driver: String,
-    /// The NUMA node, with its cores.
-    pub node: Option<(usize, Vec<usize>)>,
-    /// Whether the NIC's own RDMA engine is on.
-    pub has_rdma: bool,
+#[derive(Default)]
+pub struct Hugepages {
+    pub free_anywhere: u64,
+    /// On the device's NUMA node, if it has one.
+    pub free_mebibytes: u64,
+    /// That node's pages of the default size.
+    pub pool: Option<Pool>,
+}
+
+pub struct Pool {
+    /// Where `reserved` is set.
+    pub file: String,
+    pub reserved: u64,
+    pub page_mebibytes: u64,
 }
 
 impl Facts {
     pub fn gather(name: &str, backend: Backend, cores: Vec<usize>) -> Result<Self> {
-        let nic = match Interface::find(name) {
-            Err(_) if backend == Backend::Dpdk => None,
-            found => Some(Nic::gather(found?)?),
+        let host = Host::read()?;
+        let (interface, device) = match host.find(name) {
+            Err(_) if backend == Backend::Dpdk => {
+                let pci = Pci::gather(name);
+                (pci.as_ref().and_then(|pci| interface_of(&host, pci)), pci)
+            }
+            found => (Some(found?), None),
         };
-        let has_bridge =
-            Interface::all()?.iter().any(|link| link.kind.as_deref() == Some("bridge"));
-        let hugepage_sizes =
-            fs::read_dir("/sys/kernel/mm/hugepages").into_iter().flatten().flatten();
+        let nic = interface.map(Nic::gather).transpose()?;
+        let lower = interface.iter().flat_map(|it| host.receiving_devices(it));
+        let lower = lower.filter(|&lower| Some(lower) != interface).map(Nic::gather);
+        let pci = device.or_else(|| nic.as_ref()?.pci.clone());
         Ok(Self {
             backend,
             cores,
@@ -74,18 +111,44 @@ impl Facts {
                 .is_some_and(|map| !map.ends_with(" 4294967295")),
             memlock_bytes: getrlimit(Resource::RLIMIT_MEMLOCK)?.0,
             rmem_max: read("/proc/sys/net/core/rmem_max"),
-            free_hugepages: hugepage_sizes
-                .filter_map(|size| read::<u64>(size.path().join("free_hugepages")))
-                .sum(),
-            bridge_filters: has_bridge
+            hugepages: Hugepages::gather(pci.as_ref().and_then(|pci| Some(pci.node.as_ref()?.0))),
+            bridge_filters: host.interfaces.iter().any(|link| link.is("bridge"))
                 && read("/proc/sys/net/bridge/bridge-nf-call-iptables") == Some(1),
-            pci: Pci::gather(nic.as_ref().map_or(name, |nic| &nic.driver.bus)),
+            lower_nics: lower.collect::<Result<_>>()?,
+            is_stacked: interface
+                .is_some_and(|it| host.stack(it).len() > 1 || !host.below(it).is_empty()),
+            has_address: interface.is_some_and(|it| !host.addresses_behind(it).is_empty()),
+            needs_generic_xdp: interface.and_then(|it| host.needs_generic_xdp(it)),
+            hazards: interface.map(|it| host.hazards(it, backend, None)).unwrap_or_default(),
             nic,
+            pci,
         })
     }
 
     pub fn core_count(&self) -> usize {
         self.cores.len().max(1)
+    }
+
+    /// Whether frames keep the queues that the NICs under the interface gave them.
+    pub fn has_members_queues(&self) -> bool {
+        self.nic.as_ref().is_some_and(|nic| nic.interface.is("bond") || nic.interface.is("team"))
+    }
+
+    /// The MiB of packet buffers that AF_XDP locks on `nic`, the port's interface.
+    pub fn locked_mebibytes(&self, nic: &Nic, zero_copy: bool) -> usize {
+        let members = self.lower_nics.iter().filter(|_| self.has_members_queues());
+        let queues = members.map(|member| member.channels.rx).max().unwrap_or(nic.channels.rx);
+        let (mut mtu, mut ring_size) = (nic.interface.mtu, DEFAULT_RING_SIZE);
+        if zero_copy {
+            // Its buffers are always of the larger size, and fill the NIC's ring too.
+            mtu = mtu.max(2048);
+            ring_size += nic.rx_ring.map_or(0, |ring| ring.size);
+        }
+        swml_io::xdp_locked_mebibytes(mtu, ring_size, queues, self.core_count())
+    }
+
+    pub fn can_lock(&self, mebibytes: usize) -> bool {
+        self.capabilities.contains(&CAP_IPC_LOCK) || self.memlock_bytes >> 20 >= mebibytes as u64
     }
 
     /// The major and minor version.
@@ -96,45 +159,61 @@ impl Facts {
     }
 }
 
+fn interface_of<'a>(host: &'a Host, pci: &Pci) -> Option<&'a Interface> {
+    let driver = |interface: &Interface| Ethtool::open(&interface.name).ok()?.driver();
+    host.interfaces.iter().find(|it| driver(it).is_some_and(|driver| driver.bus == pci.address))
+}
+
 impl Nic {
-    fn gather(interface: Interface) -> Result<Self> {
+    fn gather(interface: &Interface) -> Result<Self> {
         let ethtool = Ethtool::open(&interface.name)?;
+        let driver = ethtool.driver().unwrap_or_default();
+        let virtio_features =
+            read::<String>(format!("/sys/class/net/{}/device/features", interface.name))
+                .filter(|_| driver.name == "virtio_net");
         Ok(Self {
-            driver: ethtool.driver().unwrap_or_default(),
+            pci: Pci::gather(&driver.bus),
             xdp: XdpFeatures::of(interface.index),
+            programs: attached::programs(interface.index)?,
+            bypasses_dma_api: virtio_features
+                .is_some_and(|bits| bits.as_bytes().get(VIRTIO_ACCESS_PLATFORM) == Some(&b'0')),
             channels: ethtool.channels(),
+            steering_rules: ethtool.steering_rules().unwrap_or(0),
             rx_ring: ethtool.rx_ring(),
             offloads: ethtool.offloads(),
+            changeable: ethtool.changeable_offloads(),
             sends_pauses: ethtool.sends_pauses(),
-            interface,
+            has_pfc: ethtool.has_pfc() == Some(true),
+            interface: interface.clone(),
+            driver,
         })
+    }
+
+    pub fn traits(&self) -> Traits {
+        Traits::of(&self.driver.name)
     }
 }
 
-impl Pci {
-    fn gather(address: &str) -> Option<Self> {
-        let devices = Path::new("/sys/bus/pci/devices");
-        let is_device = |address: &String| devices.join(address).join("vendor").exists();
-        let address =
-            [address.to_string(), format!("0000:{address}")].into_iter().find(is_device)?;
-        let device = devices.join(&address);
-        let driver = fs::read_link(device.join("driver")).unwrap_or_default();
-        let cores_of =
-            |node| Some((node, core_list(format!("/sys/devices/system/node/node{node}/cpulist"))?));
-        Some(Self {
-            driver: driver.file_name().unwrap_or_default().display().to_string(),
-            node: read(device.join("numa_node")).and_then(cores_of),
-            has_rdma: fs::read_dir(device.join("infiniband"))
-                .is_ok_and(|mut all| all.next().is_some()),
-            address,
-        })
+impl Hugepages {
+    fn gather(node: Option<usize>) -> Self {
+        const ALL: &str = "/sys/kernel/mm/hugepages";
+        let near =
+            node.map_or(ALL.into(), |n| format!("/sys/devices/system/node/node{n}/hugepages"));
+        let free = |size: &Path| read::<u64>(size.join("free_hugepages"));
+        let free_kibibytes = |size: &Path| {
+            let name = name_of(size);
+            let page: u64 = name.strip_prefix("hugepages-")?.strip_suffix("kB")?.parse().ok()?;
+            Some(page * free(size)?)
+        };
+        let pool = || {
+            let page: u64 = field(&read::<String>("/proc/meminfo")?, "Hugepagesize")?;
+            let file = format!("{near}/hugepages-{page}kB/nr_hugepages");
+            Some(Pool { reserved: read(&file)?, page_mebibytes: page.div_ceil(1024), file })
+        };
+        Self {
+            free_anywhere: entries(ALL).filter_map(|size| free(&size)).sum(),
+            free_mebibytes: entries(&near).filter_map(|s| free_kibibytes(&s)).sum::<u64>() / 1024,
+            pool: pool(),
+        }
     }
-}
-
-fn read<T: std::str::FromStr>(path: impl AsRef<Path>) -> Option<T> {
-    fs::read_to_string(path).ok()?.trim().parse().ok()
-}
-
-fn core_list(path: impl AsRef<Path>) -> Option<Vec<usize>> {
-    read(path).map(|CoreList(cores)| cores)
 }

@@ -35,6 +35,11 @@ impl Finding {
         self.fix.push(command.into());
         self
     }
+
+    pub fn fixes(mut self, commands: impl IntoIterator<Item = String>) -> Self {
+        self.fix.extend(commands);
+        self
+    }
 }
 
 impl fmt::Display for Finding {

@@ -2,16 +2,16 @@
 
 use caps::Capability::{self, *};
 use swml_config::DEFAULT_RING_SIZE;
-use swml_io::{Backend, OpenError};
+use swml_io::Backend;
 
 use super::{
     facts::Facts,
     finding::{Finding, Level::*, quoted},
+    mode::{Mode, Settings},
 };
 
 pub fn examine(facts: &Facts) -> Vec<Finding> {
-    let checks =
-        [kernel, capabilities, memlock, socket_buffers, dpdk, hugepages, cores, numa, bridge];
+    let checks = [kernel, capabilities, memlock, socket_buffers, cores, numa, bridge];
     checks.iter().filter_map(|check| check(facts)).collect()
 }
 
@@ -67,15 +67,16 @@ fn capabilities(facts: &Facts) -> Option<Finding> {
 
 fn memlock(facts: &Facts) -> Option<Finding> {
     let nic = facts.nic.as_ref().filter(|_| facts.backend == Backend::AfXdp)?;
-    let (mtu, queues) = (nic.interface.mtu, nic.channels.rx);
-    let needed = swml_io::xdp_locked_mebibytes(mtu, DEFAULT_RING_SIZE, queues, facts.core_count());
+    let is_zero_copy = Settings::best(facts, nic).mode(facts, nic) == Mode::ZeroCopy;
+    let needed = facts.locked_mebibytes(nic, is_zero_copy);
+    if facts.can_lock(needed) {
+        return Some(Fine.of("memlock", format!("{needed} MiB of packet buffers can be locked")));
+    }
+    // The daemon falls back on copy mode, which needs less.
+    let level = if facts.can_lock(facts.locked_mebibytes(nic, false)) { Warning } else { Problem };
     let limit = facts.memlock_bytes >> 20;
-    Some(if facts.capabilities.contains(&CAP_IPC_LOCK) || limit >= needed as u64 {
-        Fine.of("memlock", format!("{needed} MiB of packet buffers can be locked"))
-    } else {
-        let detail = format!("the limit is {limit} MiB, and packet buffers need {needed} MiB");
-        Problem.of("memlock", detail).fix("ulimit -l unlimited")
-    })
+    let detail = format!("the limit is {limit} MiB, and packet buffers need {needed} MiB");
+    Some(level.of("memlock", detail).fix("ulimit -l unlimited"))
 }
 
 fn socket_buffers(facts: &Facts) -> Option<Finding> {
@@ -91,37 +92,6 @@ fn socket_buffers(facts: &Facts) -> Option<Finding> {
                 format!("sockets are limited to {limit} B, so large windows may lose packets"),
             )
             .fix(format!("sysctl -w net.core.rmem_max={wanted} net.core.wmem_max={wanted}"))
-    })
-}
-
-fn dpdk(facts: &Facts) -> Option<Finding> {
-    if facts.backend != Backend::Dpdk {
-        return None;
-    }
-    if !cfg!(feature = "dpdk") {
-        return Some(Problem.of("dpdk", OpenError::NoDpdk.to_string()));
-    }
-    // DPDK shares these NICs with their kernel drivers.
-    let usable = ["vfio-pci", "igb_uio", "uio_pci_generic", "mlx4_core", "mlx5_core"];
-    Some(match &facts.pci {
-        None => Note.of("dpdk", "this is not a PCI device, so --eal must create it with --vdev"),
-        Some(pci) if usable.contains(&pci.driver.as_str()) => {
-            Fine.of("dpdk", format!("{} is bound to {}", pci.address, pci.driver))
-        }
-        Some(pci) => Problem
-            .of("dpdk", format!("{} is not bound to a driver that DPDK can use", pci.address))
-            .fix("modprobe vfio-pci")
-            .fix(format!("dpdk-devbind.py --bind vfio-pci {}", pci.address)),
-    })
-}
-
-fn hugepages(facts: &Facts) -> Option<Finding> {
-    Some(match (facts.backend, facts.free_hugepages) {
-        (Backend::Dpdk, 0) => Warning
-            .of("hugepages", "none are free, so DPDK will run with --no-huge, which is slower")
-            .fix("sysctl -w vm.nr_hugepages=512"),
-        (Backend::Dpdk, free) => Fine.of("hugepages", format!("{free} free")),
-        (_, free) => Fine.of("hugepages", format!("{free} free; only the dpdk back end uses them")),
     })
 }
 

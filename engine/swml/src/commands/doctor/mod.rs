@@ -1,11 +1,18 @@
 //! `swml doctor`: looks at a host and an interface, changes nothing, and says what to fix.
 
+mod attached;
+mod dpdk;
+mod drivers;
 mod facts;
+mod files;
 mod finding;
 mod host;
+mod mode;
 mod nic;
+mod pci;
 #[cfg(test)]
 mod tests;
+mod xdp;
 
 use std::io::{self, Write};
 
@@ -13,10 +20,12 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use serde_json::json;
 use swml_config::{BackendName, CoreList};
+use swml_io::Backend;
 
 use self::{
     facts::Facts,
     finding::{Finding, Level},
+    mode::Settings,
 };
 
 #[derive(Args)]
@@ -37,13 +46,18 @@ pub struct DoctorArgs {
 
 pub fn run(args: DoctorArgs) -> Result<()> {
     let cores = args.cores.map(|list| list.0).unwrap_or_default();
-    let findings = examine(&Facts::gather(&args.interface, args.backend.0, cores)?);
+    let facts = Facts::gather(&args.interface, args.backend.0, cores)?;
+    let findings = examine(&facts);
     let problems = findings.iter().filter(|finding| finding.level == Level::Problem).count();
 
     let mut out = io::stdout().lock();
     if args.json {
-        let report =
-            json!({ "interface": args.interface, "ready": problems == 0, "findings": findings });
+        let report = json!({
+            "interface": args.interface,
+            "ready": problems == 0,
+            "mode": predicted_mode(&facts),
+            "findings": findings,
+        });
         writeln!(out, "{report:#}")?;
     } else {
         findings.iter().try_for_each(|finding| write!(out, "{finding}"))?;
@@ -52,8 +66,17 @@ pub fn run(args: DoctorArgs) -> Result<()> {
     Ok(())
 }
 
+/// The findings, in the order in which their fixes work.
 fn examine(facts: &Facts) -> Vec<Finding> {
     let mut findings = host::examine(facts);
-    findings.extend(facts.nic.iter().flat_map(|nic| nic::examine(facts, nic)));
+    findings.extend(dpdk::examine(facts));
+    if let Some(nic) = facts.nic.as_ref().filter(|_| !dpdk::takes_device(facts)) {
+        findings.extend(nic::examine(facts, nic));
+    }
     findings
+}
+
+fn predicted_mode(facts: &Facts) -> Option<&'static str> {
+    let nic = facts.nic.as_ref().filter(|_| facts.backend == Backend::AfXdp)?;
+    Some(Settings::present(facts, nic).mode(facts, nic).name())
 }

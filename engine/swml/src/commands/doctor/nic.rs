@@ -1,44 +1,69 @@
 //! Checks of the interface and its driver.
 
-use swml_config::DEFAULT_STRIPE;
-use swml_io::{Backend, Link};
+use swml_io::{Backend, Hazard, Link};
 use swml_wire::{PayloadSize, roce, switchml};
 
 use super::{
+    drivers::Quirk,
     facts::{Facts, Nic},
-    finding::{Finding, Level::*, quoted},
+    finding::{Finding, Level::*},
+    mode::{Mode, Settings},
 };
 
-/// Stock worker thread `t` sends from this port plus `t`.
-const FIRST_STOCK_PORT: usize = 4000;
-const DEFAULT_STOCK_THREADS: usize = 4;
-/// A driver without multi-buffer XDP needs each frame in one page. This is ENA's limit, the lowest.
-const ONE_PAGE_MTU: usize = 3498;
+/// Enough for the largest payload.
+const JUMBO_MTU: usize = 4200;
 
-pub fn examine(facts: &Facts, nic: &Nic) -> Vec<Finding> {
-    let subject = Subject { facts, nic, name: quoted(&nic.interface.name) };
-    let mut checks: Vec<fn(&_) -> _> = vec![Subject::link, Subject::mtu];
+type Check<'a> = fn(&Subject<'a>) -> Option<Finding>;
+
+pub fn examine<'a>(facts: &'a Facts, nic: &'a Nic) -> Vec<Finding> {
+    let port = [Subject::new(facts, nic)];
+    let lower: Vec<_> = facts.lower_nics.iter().map(|nic| Subject::new(facts, nic)).collect();
+    let hardware = if lower.is_empty() { &port[..] } else { &lower };
+    let mut findings = Vec::new();
+    let mut run = |subjects: &[Subject<'a>], checks: &[Check<'a>]| {
+        for subject in subjects {
+            findings.extend(checks.iter().filter_map(|check| subject.run(*check)));
+        }
+    };
+    // Its fix recreates the interface, which would undo any fix before it.
+    run(hardware, &[Subject::connectx]);
+    run(&port, &[Subject::link, Subject::mtu]);
     if facts.backend == Backend::AfXdp {
-        checks.extend([Subject::xdp_mode, Subject::xdp_mtu, Subject::queues, Subject::steering]);
+        run(&port, &[Subject::xdp, Subject::xdp_mtu]);
+        let owners = if facts.has_members_queues() { hardware } else { &port };
+        run(owners, &[Subject::queues, Subject::steering]);
     }
-    checks.extend([
-        Subject::offloads,
-        Subject::veth,
-        Subject::rx_ring,
-        Subject::pauses,
-        Subject::connectx,
-    ]);
-    checks.iter().filter_map(|check| check(&subject)).collect()
+    run(hardware, &[Subject::offloads, Subject::veth, Subject::rx_ring, Subject::pauses]);
+    let warn = |hazard: &Hazard| Warning.of(hazard.check, &hazard.detail).fixes(hazard.fix.clone());
+    findings.extend(facts.hazards.iter().map(warn));
+    findings
 }
 
-struct Subject<'a> {
-    facts: &'a Facts,
-    nic: &'a Nic,
+/// The port's interface, or a NIC under it.
+pub struct Subject<'a> {
+    pub facts: &'a Facts,
+    pub nic: &'a Nic,
     /// The interface, ready for a shell.
-    name: String,
+    pub name: String,
 }
 
-impl Subject<'_> {
+impl<'a> Subject<'a> {
+    fn new(facts: &'a Facts, nic: &'a Nic) -> Self {
+        Self { facts, nic, name: nic.interface.quoted_name() }
+    }
+
+    fn run(&self, check: Check<'a>) -> Option<Finding> {
+        let mut finding = check(self)?;
+        if self.port().interface != self.nic.interface {
+            finding.detail = format!("{}: {}", self.name, finding.detail);
+        }
+        Some(finding)
+    }
+
+    fn port(&self) -> &Nic {
+        self.facts.nic.as_ref().unwrap_or(self.nic)
+    }
+
     fn link(&self) -> Option<Finding> {
         let (interface, name) = (&self.nic.interface, &self.name);
         let is_raw = self.facts.backend != Backend::Udp;
@@ -68,92 +93,19 @@ impl Subject<'_> {
                 Warning.of("mtu", format!("{mtu} allows payloads of only {size}")).fix(raise(1500))
             }
             Some(PayloadSize::MAX) => Fine.of("mtu", format!("{mtu} allows every payload size")),
-            Some(size) => Fine.of(
-                "mtu",
-                format!("{mtu} allows payloads of {size}; 4200 on the whole path allows 4096 B"),
-            ),
+            Some(size) => {
+                let (facts, nic) = (self.facts, self.nic);
+                let best = Settings::best(facts, nic);
+                let jumbo = Settings { mtu: JUMBO_MTU, ..best }.mode(facts, nic);
+                let mut detail = format!(
+                    "{mtu} allows payloads of {size}; {JUMBO_MTU} on the whole path allows 4096 B"
+                );
+                if facts.backend == Backend::AfXdp && jumbo < best.mode(facts, nic) {
+                    detail += &format!(", but only in {} mode", jumbo.name());
+                }
+                Fine.of("mtu", detail)
+            }
         })
-    }
-
-    fn xdp_mode(&self) -> Option<Finding> {
-        let name = &self.name;
-        if self.nic.interface.has_xdp_program {
-            let detail = "another XDP program is attached: stop its daemon, or remove it";
-            return Some(Problem.of("xdp", detail).fix(format!("ip link set {name} xdp off")));
-        }
-        Some(match self.nic.xdp {
-            None => Note.of("xdp", "this kernel does not tell the mode in advance; `swml serve` logs it"),
-            Some(xdp) if xdp.zero_copy => Fine.of("xdp", "zero-copy mode"),
-            Some(xdp) if xdp.redirect => Fine.of("xdp", "copy mode; the driver has no zero-copy"),
-            Some(_) if self.nic.driver.name == "veth" => Warning.of(
-                "xdp",
-                format!("generic mode, which is slow, because the peer has more queues: run `ethtool -L PEER tx {}`", self.nic.channels.rx),
-            ),
-            Some(_) => Warning.of("xdp", "generic mode, which is slow: the driver offers no XDP as it is set up"),
-        })
-    }
-
-    fn xdp_mtu(&self) -> Option<Finding> {
-        let mtu = self.nic.interface.mtu;
-        let is_new_enough = self.facts.kernel_version() >= (6, 6);
-        let has_multi_buffer = self.nic.xdp.is_some_and(|xdp| xdp.multi_buffer || !xdp.redirect);
-        let needs_less = mtu > ONE_PAGE_MTU
-            && (!is_new_enough || !has_multi_buffer || self.nic.driver.name == "ena");
-        needs_less.then(|| {
-            Warning
-                .of(
-                    "xdp-mtu",
-                    format!("the driver or kernel has no multi-buffer XDP for an MTU of {mtu}"),
-                )
-                .fix(format!("ip link set {} mtu {ONE_PAGE_MTU}", self.name))
-        })
-    }
-
-    fn queues(&self) -> Option<Finding> {
-        let (channels, cores) = (&self.nic.channels, self.facts.core_count());
-        let queues = channels.rx.min(channels.tx);
-        let set = |count| format!("ethtool -L {} {}", self.name, channels.arguments(count));
-        let found = |level: super::Level, why: &str| {
-            level.of("queues", format!("{queues} for {cores} poll core(s){why}"))
-        };
-        // These drivers need a spare transmit queue for each one that XDP is on.
-        let wants_spares = matches!(self.nic.driver.name.as_str(), "ena" | "virtio_net" | "gve");
-        Some(if cores > channels.max {
-            found(
-                Problem,
-                &format!(", and the device can have only {}: use fewer cores", channels.max),
-            )
-        } else if queues < cores {
-            found(Problem, ", and each core needs one").fix(set(cores))
-        } else if wants_spares && queues > 1 && queues > channels.max / 2 {
-            let half = (channels.max / 2).max(1);
-            found(Warning, &format!("; this driver may refuse XDP with more than {half}"))
-                .fix(set(half.min(cores)))
-        } else if queues > cores {
-            found(Note, "; each extra one costs memory and polling").fix(set(cores))
-        } else {
-            found(Fine, "")
-        })
-    }
-
-    /// Rules that put each stock worker thread's packets on the queue of the core that owns its slots.
-    fn steering(&self) -> Option<Finding> {
-        let (name, cores) = (&self.name, self.facts.core_count());
-        if cores == 1 {
-            return None;
-        }
-        let detail = format!(
-            "these rules avoid hand-off between cores, if --stripe ({DEFAULT_STRIPE}) is twice a worker thread's window"
-        );
-        let rule = |thread| {
-            let (source, destination) = (FIRST_STOCK_PORT + thread, switchml::PORTS.start());
-            format!(
-                "ethtool -N {name} flow-type udp4 src-port {source} dst-port {destination} action {}",
-                thread % cores
-            )
-        };
-        let finding = Note.of("steering", detail).fix(format!("ethtool -K {name} ntuple on"));
-        Some((0..cores.max(DEFAULT_STOCK_THREADS)).map(rule).fold(finding, Finding::fix))
     }
 
     fn offloads(&self) -> Option<Finding> {
@@ -169,22 +121,46 @@ impl Subject<'_> {
                     Warning.of("offloads", "GRO is off, which is slow").fix(turn("gro on")),
                 );
             }
-            Backend::AfXdp => self.nic.xdp.is_none_or(|xdp| !xdp.redirect),
+            Backend::AfXdp => {
+                let (facts, port) = (self.facts, self.port());
+                Settings::best(facts, port).mode(facts, port) == Mode::Generic
+            }
             Backend::AfPacket => true,
         };
-        let hides_tags = on.strips_vlan && !is_veth && self.facts.backend == Backend::AfXdp;
-        let harmful = [
-            (hides_tags, "rxvlan off", "the NIC strips VLAN tags before XDP sees them"),
-            (on.lro, "lro off", "LRO merges frames"),
-            (on.gro && sees_merged_frames, "gro off", "GRO can merge frames"),
+        // A port on a VLAN interface has no use for the tags.
+        let needs_tags = self.facts.backend == Backend::AfXdp && !self.port().interface.is("vlan");
+        let hides_tags = on.strips_vlan && needs_tags && !is_veth;
+        let minds_hardware_gro = sees_merged_frames || self.nic.traits().has(Quirk::NoMerging);
+        let can = self.nic.changeable;
+        let offloads = [
+            (
+                hides_tags,
+                can.strips_vlan,
+                "rxvlan",
+                "the NIC strips VLAN tags before XDP sees them",
+            ),
+            (on.lro, can.lro, "lro", "LRO merges frames"),
+            (
+                on.hardware_gro && minds_hardware_gro,
+                can.hardware_gro,
+                "rx-gro-hw",
+                "hardware GRO merges frames",
+            ),
+            (on.gro && sees_merged_frames, can.gro, "gro", "GRO can merge frames"),
         ];
-        let (settings, harms): (Vec<_>, Vec<_>) = harmful
-            .into_iter()
-            .filter(|offload| offload.0)
-            .map(|(_, setting, harm)| (setting, harm))
-            .unzip();
+        let (mut harms, mut settings) = (Vec::new(), Vec::new());
+        for (_, is_changeable, name, harm) in offloads.into_iter().filter(|offload| offload.0) {
+            harms.push(if is_changeable {
+                harm.into()
+            } else {
+                format!("{harm}, which cannot be turned off")
+            });
+            settings.extend(is_changeable.then(|| format!("{name} off")));
+        }
         Some(if harms.is_empty() {
             Fine.of("offloads", "none changes the switch's frames")
+        } else if settings.is_empty() {
+            Note.of("offloads", harms.join("; "))
         } else {
             Warning.of("offloads", harms.join("; ")).fix(turn(&settings.join(" ")))
         })
@@ -215,36 +191,52 @@ impl Subject<'_> {
     }
 
     fn pauses(&self) -> Option<Finding> {
-        Some(if self.nic.sends_pauses? {
+        let drops = "the NIC drops frames when it is full, and stock workers do not survive loss";
+        Some(if self.nic.has_pfc {
+            Fine.of("pause", "priority flow control is on, in place of pause frames")
+        } else if self.nic.sends_pauses? {
             Fine.of("pause", "the NIC sends pause frames")
+        } else if self.nic.pci.as_ref().is_some_and(|pci| pci.is_virtual_function) {
+            Note.of("pause", format!("{drops}: turn pause frames on at its physical function"))
         } else {
-            Note.of(
-                "pause",
-                "the NIC drops frames when it is full, and stock workers do not survive loss",
-            )
-            .fix(format!("ethtool -A {} rx on tx on", self.name))
+            Note.of("pause", format!("{drops}. The other end of the link must allow pauses too"))
+                .fix(format!("ethtool -A {} rx on tx on", self.name))
         })
     }
 
     fn connectx(&self) -> Option<Finding> {
-        let is_exposed = matches!(self.facts.backend, Backend::AfXdp | Backend::AfPacket);
-        let pci = self
-            .facts
-            .pci
-            .as_ref()
-            .filter(|pci| is_exposed && pci.driver == "mlx5_core" && pci.has_rdma)?;
+        let (facts, interface, name) = (self.facts, &self.nic.interface, &self.name);
+        let is_exposed = matches!(facts.backend, Backend::AfXdp | Backend::AfPacket);
+        let pci = self.nic.pci.as_ref();
+        let pci = pci.filter(|pci| is_exposed && pci.driver == "mlx5_core" && pci.has_roce)?;
+        let device = format!("pci/{}", pci.address);
+        let turn_off = [
+            format!("devlink dev param set {device} name enable_roce value false cmode driverinit"),
+            format!("devlink dev reload {device}"),
+        ];
         let detail = format!(
-            "this ConnectX can take UDP port {} for its own RDMA engine. For RoCE jobs, turn that off; the link will restart",
+            "this ConnectX can take UDP port {} for its own RDMA engine. For RoCE jobs, turn that off",
             roce::PORT
         );
-        let device = format!("pci/{}", pci.address);
+        if facts.is_stacked {
+            let detail = format!(
+                "{detail} before a bond, bridge or VLAN is set up on it: `{}`",
+                turn_off.join("; ")
+            );
+            return Some(Warning.of("connectx", detail));
+        }
+        let detail = format!(
+            "{detail}. That recreates {name} without its routes and ethtool settings, so log in another way, and run this again afterwards"
+        );
+        let addresses =
+            interface.ipv4.iter().map(|ip| format!("ip address replace {ip} dev {name}"));
         Some(
             Warning
                 .of("connectx", detail)
-                .fix(format!(
-                    "devlink dev param set {device} name enable_roce value false cmode driverinit"
-                ))
-                .fix(format!("devlink dev reload {device}")),
+                .fixes(turn_off)
+                .fix("udevadm settle")
+                .fix(format!("ip link set {name} mtu {} up", interface.mtu))
+                .fixes(addresses),
         )
     }
 }
