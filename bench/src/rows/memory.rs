@@ -50,14 +50,13 @@ impl Cores {
                 (0..SLOTS).filter(|&slot| steering.owner_of_slot(slot) == core).collect();
             let source = Source::new(shape, &slots, is_readdressed, control.clone());
             let lane = Lane::new(source, Sink::new(shape, control.clone()));
-            CorePlan {
-                cpu,
-                settings: settings(steering),
-                ports: vec![PortLane { lane, max_frame: shape.frame_len() }],
-            }
+            let ports = vec![PortLane::new(lane, shape.frame_len())?];
+            Ok(CorePlan { cpu, settings: settings(steering), ports })
         };
-        let dataplane =
-            Dataplane::start(cpus.iter().enumerate().map(plan).collect(), Duration::ZERO)?;
+        let dataplane = Dataplane::start(
+            cpus.iter().enumerate().map(plan).collect::<Result<_>>()?,
+            Duration::ZERO,
+        )?;
         let (spec, members) = shape.job();
         dataplane.apply(&Change::whole_job(&spec, &members))?;
         Ok(Self { dataplane, control })

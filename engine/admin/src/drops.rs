@@ -37,13 +37,14 @@ pub const PORT_LOSSES: [PortLoss; 7] = [
     PortLoss {
         reason: "tx_too_long",
         count: |port| port.counters.tx_too_long,
-        explanation: "Not sent, because it exceeds the port's MTU. Raise that and restart, or use a \
+        explanation: "Not sent, because it exceeds the port's MTU. Raise that, or use a \
                       smaller payload.",
     },
     PortLoss {
         reason: "tx_error",
         count: |port| port.status.tx_errors,
-        explanation: "The kernel or the device refused to send it.",
+        explanation: "The kernel or the device refused it or dropped it, as a full queue does. Check \
+`tc -s qdisc` and `ip -s link`.",
     },
     PortLoss {
         reason: "tx_simulated_loss",

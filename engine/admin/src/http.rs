@@ -61,6 +61,8 @@ fn health(watch: &Watch) -> (&'static str, String) {
     let cables = &status.ports[..watch.switch.settings().interfaces.len()];
     if let Some(port) = status.ports.iter().find(|port| port.link == Link::Gone) {
         (UNAVAILABLE, format!("interface {:?} is gone\n", port.name))
+    } else if let Some(fault) = status.ports.iter().find_map(|port| port.fault.as_ref()) {
+        (UNAVAILABLE, format!("{fault}\n"))
     } else if cables.iter().all(|port| port.link == Link::Down) {
         (UNAVAILABLE, "every link is down\n".into())
     } else {

@@ -28,7 +28,7 @@ impl Monitor {
     pub fn start(watch: Arc<Watch>, publisher: Publisher) -> io::Result<Self> {
         let (stop, stopped) = crossbeam_channel::bounded(0);
         let observer = Observer {
-            published: vec![Default::default(); watch.switch.ports().len()],
+            published: vec![Default::default(); watch.switch.port_names().len()],
             published_at: 0.0,
             is_fabric_up: false,
             stalled: BTreeSet::new(),

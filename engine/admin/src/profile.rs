@@ -108,7 +108,13 @@ fn tick(before: &Snapshot, now: &Snapshot, job: Option<JobId>, stride: u16) -> T
         busy_share: seconds(now.counters.busy - before.counters.busy) / interval,
     });
     let ports = before.ports.iter().zip(&now.ports);
-    let mtu = now.ports.iter().map(|port| port.info.mtu).min().unwrap_or(0);
+    let mtu = now
+        .ports
+        .iter()
+        .filter(|port| !port.is_host_port)
+        .map(|port| port.info.mtu)
+        .min()
+        .unwrap_or(0);
     let jobs = now.jobs.iter().filter(|other| job.is_none_or(|job| job == other.id));
     Tick {
         time: now.time,

@@ -62,7 +62,11 @@ pub enum Link {
 pub struct Port {
     pub name: String,
     pub link: Link,
+    /// Why it cannot send, if it cannot.
+    pub fault: Option<String>,
     pub mode: String,
+    /// Why it did not get the fastest mode.
+    pub slower_because: Option<String>,
     pub mac: MacAddr,
     pub mtu: usize,
     pub queues: usize,

@@ -39,7 +39,10 @@ fn by_name(verdicts: &Verdicts, wanted: fn(Verdict, u64) -> bool) -> BTreeMap<St
     verdicts.map(|(verdict, count)| (verdict.name().into(), count)).collect()
 }
 
-fn port(PortSnapshot { info, status, counters, .. }: &PortSnapshot, link_downs: u64) -> Port {
+fn port(
+    PortSnapshot { info, status, fault, counters, .. }: &PortSnapshot,
+    link_downs: u64,
+) -> Port {
     Port {
         name: info.name.clone(),
         link: match status.link {
@@ -47,7 +50,9 @@ fn port(PortSnapshot { info, status, counters, .. }: &PortSnapshot, link_downs: 
             swml_io::Link::Down => Link::Down,
             swml_io::Link::Gone => Link::Gone,
         },
+        fault: fault.clone(),
         mode: info.mode.clone(),
+        slower_because: info.slower_because.clone(),
         mac: info.mac,
         mtu: info.mtu,
         queues: info.queues,

@@ -57,7 +57,7 @@ pub fn slots(switch: &Switch) -> Result<Vec<SlotSet>, CommandError> {
 }
 
 pub fn forwarding(switch: &Switch) -> Vec<Forwarding> {
-    let name = |port: PortId| switch.ports()[usize::from(port)].name.clone();
+    let name = |port: PortId| switch.port_names()[usize::from(port)].clone();
     let entries = switch.forwarding().into_iter().map(|entry| Forwarding {
         mac: entry.mac,
         port: name(entry.port),

@@ -72,7 +72,7 @@ fn report(switch: &Switch, frame: TappedFrame<'_>, missed: u64) -> Frame {
     let time = switch.dataplane().clock().wall_time(frame.time);
     Frame {
         time_ns: time.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos() as u64,
-        port: switch.ports()[usize::from(frame.port)].name.clone(),
+        port: switch.port_names()[usize::from(frame.port)].clone(),
         verdict: match frame.direction {
             Direction::Received(verdict) => Some(verdict.name().into()),
             Direction::Sent => None,

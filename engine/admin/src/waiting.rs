@@ -50,7 +50,7 @@ impl Evidence<'_> {
             unfinished_slots: 0,
             missing_ranks: ranks.iter().map(|missing| missing.rank).collect(),
             ranks,
-            hints: self.dead_links().collect(),
+            hints: self.port_troubles().collect(),
         }
     }
 
@@ -134,12 +134,17 @@ impl Evidence<'_> {
         })
     }
 
-    fn dead_links(&self) -> impl Iterator<Item = String> {
-        self.status.ports.iter().filter_map(|port| match port.link {
-            Link::Up => None,
-            Link::Down => Some(format!("The link of port {} is down.", port.name)),
+    fn port_troubles(&self) -> impl Iterator<Item = String> {
+        let hazards = self.snapshot.hazards.iter().map(|hazard| format!("Warning: {hazard}."));
+        let faults = self.status.ports.iter().filter_map(|port| match port.link {
             Link::Gone => Some(format!("Interface {} no longer exists.", port.name)),
-        })
+            _ if port.fault.is_some() => {
+                port.fault.as_ref().map(|fault| format!("Fault: {fault}."))
+            }
+            Link::Down => Some(format!("The link of port {} is down.", port.name)),
+            Link::Up => None,
+        });
+        faults.chain(hazards)
     }
 
     /// Losses in the last `span` seconds whose sender the switch cannot know.

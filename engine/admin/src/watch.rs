@@ -33,7 +33,7 @@ struct Memory {
 
 impl Watch {
     pub fn new(switch: Switch) -> Self {
-        let tallies = Tallies { link_downs: vec![0; switch.ports().len()], lost_events: 0 };
+        let tallies = Tallies { link_downs: vec![0; switch.port_names().len()], lost_events: 0 };
         let first = status::of(&switch.snapshot(false), &tallies);
         Self { switch, memory: Mutex::new(Memory { tallies, older: first.clone(), newer: first }) }
     }

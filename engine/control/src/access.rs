@@ -3,7 +3,10 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::{IpNet, Ipv4Net};
-use swml_io::interface::{Interface, host_addresses};
+use swml_io::{
+    host::Host,
+    interface::{Interface, host_addresses},
+};
 
 use crate::refusal::{Refusal, require};
 
@@ -12,8 +15,8 @@ pub(crate) struct Access {
     pub allow: Option<Vec<IpNet>>,
     /// The switch's address and subnet.
     pub switch: Ipv4Net,
-    /// The interfaces whose frames the switch reads, or `None` if it uses sockets.
-    pub raw_interfaces: Option<Vec<String>>,
+    /// The indexes of the kernel interfaces behind the ports.
+    pub ports: Vec<u32>,
 }
 
 impl Access {
@@ -38,23 +41,48 @@ impl Access {
         Ok(())
     }
 
-    /// Refuses a worker on this host, unless a cable leads from its interface to the switch's.
+    /// For a switch that reads frames. Refuses a worker on this host or in one of its containers,
+    /// unless a cable leads from another of the host's interfaces to the switch's.
     pub fn check_reachable(&self, worker: Ipv4Addr) -> Result<(), Refusal> {
-        let Some(ours) = &self.raw_interfaces else { return Ok(()) };
+        let Ok(host) = Host::read() else { return Ok(()) };
         let switch = self.switch.addr();
-        let interfaces = Interface::all().unwrap_or_default();
-        let holder = |ip| interfaces.iter().find(|it| it.ipv4.iter().any(|net| net.addr() == ip));
+        let is_on_port = |interface: &Interface| {
+            let mut ports = self.ports.iter().filter_map(|&index| host.by_index(index));
+            ports.any(|port| host.leads_to(port, interface))
+        };
         let has_cable = |interface: &Interface| {
             !interface.is_loopback
-                && !ours.contains(&interface.name)
+                && !is_on_port(interface)
                 && interface.ipv4.iter().any(|net| net.contains(&switch))
-                && holder(switch).is_none()
+                && host.holder(switch).is_none()
         };
         require!(
-            !worker.is_loopback() && worker != switch && holder(worker).is_none_or(has_cable),
+            !worker.is_loopback() && worker != switch && host.holder(worker).is_none_or(has_cable),
             Unsuitable,
             "{worker} is on the switch's own host, whose packets never reach its port: run the \
              worker elsewhere, or start the switch with --backend udp"
+        );
+
+        // In the switch's own subnet, the route back says nothing about the way in.
+        let elsewhere = host.link_to(worker).filter(|link| {
+            !is_on_port(link)
+                && !self.switch.contains(&worker)
+                && !host.interfaces.iter().any(has_cable)
+        });
+        let Some(link) = elsewhere else { return Ok(()) };
+        let is_virtual =
+            |device: &&Interface| ["veth", "tun", "netkit"].iter().any(|kind| device.is(kind));
+        require!(
+            !host.receiving_devices(link).iter().all(is_virtual),
+            Unsuitable,
+            "{worker} is behind {0} on the switch's own host, so its packets never reach the \
+             switch's port: start the switch with --backend udp, or with --interface {0}",
+            link.name
+        );
+        tracing::warn!(
+            "worker {worker} is on the link of {0}, which is no port of the switch: unless a router \
+             brings its packets to a port, use --interface {0} or --backend udp",
+            link.name
         );
         Ok(())
     }

@@ -47,7 +47,7 @@ impl Limits {
             needed <= mtu,
             Unsuitable,
             "a {size} payload needs an MTU of {needed}, and the switch's port carries {mtu}: use \
-             a payload of at most {largest} B, or raise the MTU and restart the switch"
+             a payload of at most {largest} B, or raise the MTU"
         );
         Ok(size)
     }

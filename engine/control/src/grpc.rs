@@ -14,7 +14,7 @@ use tonic::{Request, Response, Status};
 
 use crate::{
     Switch,
-    applicant::{Applicant, check_rank, check_workers},
+    applicant::{Applicant, Limits, check_rank, check_workers},
     connection::Peer,
     refusal::{Refusal, require},
     rendezvous::{Group, Rendezvous},
@@ -50,6 +50,10 @@ impl Controller {
         })
     }
 
+    fn limits(&self) -> Limits {
+        self.switch.state().jobs.limits
+    }
+
     fn rendezvous(&self) -> &Rendezvous {
         &self.switch.0.rendezvous[usize::from(self.job)]
     }
@@ -62,7 +66,7 @@ impl Controller {
         self.switch.change(|state| {
             state.jobs.join(self.job, applicant)?;
             let run = state.jobs.registry.run(self.job).expect("it has just been joined");
-            Ok((state.address, run.spec.partition))
+            Ok((state.plan.address, run.spec.partition))
         })
     }
 }
@@ -72,7 +76,7 @@ impl session_server::Session for Controller {
     async fn udp_session(&self, request: Request<UdpSessionRequest>) -> Reply<UdpSessionResponse> {
         let method = |request: UdpSessionRequest, peer| async move {
             let (Address { mac, ip, .. }, _) =
-                self.register(Applicant::udp(&request, &self.switch.0.limits)?, &peer)?;
+                self.register(Applicant::udp(&request, &self.limits())?, &peer)?;
             Ok(UdpSessionResponse {
                 session_id: request.session_id,
                 mac: mac.to_u64(),
@@ -87,7 +91,7 @@ impl session_server::Session for Controller {
         request: Request<RdmaSessionRequest>,
     ) -> Reply<RdmaSessionResponse> {
         let method = |request: RdmaSessionRequest, peer| async move {
-            let applicant = Applicant::roce(&request, &self.switch.0.limits)?;
+            let applicant = Applicant::roce(&request, &self.limits())?;
             let (rank, queues) = (applicant.rank, 0..applicant.job.queues() as u16);
             let (Address { mac, ip, .. }, partition) = self.register(applicant, &peer)?;
             Ok(RdmaSessionResponse {
@@ -142,14 +146,14 @@ impl switch_server::Switch for Controller {
             let state = self.switch.state();
             let bytes = |size: Option<PayloadSize>| size.map_or(0, |size| size.bytes() as u32);
             Ok(DescribeResponse {
-                mac: state.address.mac.to_u64(),
-                ipv4: state.address.ip.into(),
-                max_udp_payload: bytes(shared.limits.udp_payload()),
-                max_roce_payload: bytes(shared.limits.roce_payload()),
+                mac: state.plan.address.mac.to_u64(),
+                ipv4: state.plan.address.ip.into(),
+                max_udp_payload: bytes(state.jobs.limits.udp_payload()),
+                max_roce_payload: bytes(state.jobs.limits.roce_payload()),
                 max_workers: MAX_WORKERS as u32,
                 max_slots: MAX_SLOTS as u32,
                 ring_size: state.jobs.ring_size as u32,
-                raw_frames: shared.limits.has_raw_frames,
+                raw_frames: state.jobs.limits.has_raw_frames,
                 stripe: shared.settings.stripe as u32,
                 cores: shared.dataplane.cores() as u32,
             })

@@ -11,6 +11,7 @@ use crate::{
     access::Access,
     applicant::{Applicant, Limits},
     notice::Notices,
+    port::SwitchPort,
     refusal::{Refusal, RefusalLog, refusal, require},
     registry::{Place, Registry, Run, Via},
 };
@@ -34,10 +35,20 @@ pub(crate) struct Jobs {
 }
 
 impl Jobs {
+    /// Takes the limits on registrations from the ports that workers are behind.
+    pub fn fit_to(&mut self, ports: &[SwitchPort]) {
+        let infos = || ports.iter().map(|port| &port.info);
+        self.limits.mtu = infos().map(|info| info.mtu).min().unwrap_or_default();
+        self.ring_size = infos().map(|info| info.ring_size).min().unwrap_or_default();
+        self.access.ports = infos().filter_map(|info| info.kernel_index).collect();
+    }
+
     /// Returns once every core knows the applicant. A refusal changes nothing.
     pub fn join(&mut self, id: JobId, applicant: Applicant) -> Result<(), Refusal> {
         let ip = applicant.seat.member.ip;
-        self.access.check_reachable(ip)?;
+        if self.limits.has_raw_frames {
+            self.access.check_reachable(ip)?;
+        }
         let place = self.registry.place(id, &applicant)?;
         let rivals = self.registry.rivals(id, &applicant.seat);
         for &rival in &rivals {

@@ -5,21 +5,27 @@
 //! [`Listeners::serve`].
 
 mod access;
+mod addressing;
 mod applicant;
+mod background;
 mod cm;
 mod connection;
 mod grpc;
 mod jobs;
 mod listeners;
 mod notice;
+mod port;
+mod port_monitor;
 mod ports;
 mod privileges;
+mod readdress;
 mod refusal;
 mod registry;
 mod rendezvous;
 mod snapshot;
 mod steward;
 mod switch;
+mod tx_watchdog;
 
 pub use listeners::{ListenError, Listeners};
 pub use notice::Notice;

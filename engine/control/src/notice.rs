@@ -42,9 +42,7 @@ impl Notices {
                 tracing::warn!("link down on {name}: its frames are dropped until it is back");
             }
             Notice::Link { name, link: Link::Gone, .. } => {
-                tracing::error!(
-                    "interface {name} is gone: restart the daemon once it exists again"
-                );
+                tracing::error!("interface {name} is gone: its port opens again if it comes back");
             }
         }
         // With nobody reading, the log is the record.

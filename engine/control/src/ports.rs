@@ -1,12 +1,17 @@
-//! Works out the switch's address and opens its ports.
+//! Opens the switch's ports.
 
 use std::{fs, io, net::Ipv4Addr};
 
-use ipnet::Ipv4Net;
 use swml_config::Settings;
-use swml_io::{Backend, Filter, OpenError, Port, PortOptions, interface::Interface};
-use swml_switch::{Address, PortId};
+use swml_io::{
+    Backend, Filter, Lane, OpenError, Port, PortInfo, PortOptions, host::Host, interface::Interface,
+};
 use swml_wire::{PayloadSize, switchml};
+
+use crate::{
+    addressing::{AddressPlan, Addressing, Nic},
+    port::SwitchPort,
+};
 
 const DEFAULT_HOST_PORT: &str = "swml0";
 /// What the stock workers send unless they are built for less.
@@ -24,6 +29,12 @@ pub enum StartError {
 
     #[error("{0} has no IPv4 address: give the switch one with --ip ADDRESS")]
     NoAddress(String),
+
+    #[error("{name} has no IPv4 address, but {upper} above it has: use --interface {upper}")]
+    AddressIsAbove { name: String, upper: String },
+
+    #[error("{0} and {1} are names of one interface: name each port once")]
+    SameInterface(String, String),
 
     #[error("a switch with {0} needs an address of its own: give it one with --ip ADDRESS")]
     NeedsOwnAddress(&'static str),
@@ -45,11 +56,10 @@ pub enum StartError {
 /// The open ports of a switch that has not started.
 pub struct Ports {
     /// The interfaces in order, and then the host port.
-    pub(crate) open: Vec<Port>,
-    pub(crate) host_port: Option<PortId>,
+    pub(crate) open: Vec<(SwitchPort, Vec<Lane>)>,
     pub(crate) cpus: Vec<usize>,
-    pub(crate) address: Address,
-    pub(crate) subnet: Ipv4Net,
+    pub(crate) addressing: Addressing,
+    pub(crate) plan: AddressPlan,
     pub(crate) job_ports: Vec<u16>,
 }
 
@@ -57,91 +67,91 @@ impl Ports {
     /// `job_ports` are the TCP ports that the controller has bound.
     pub fn open(settings: &Settings, job_ports: Vec<u16>) -> Result<Self, StartError> {
         let cpus = choose_cpus(settings.cores.as_deref())?;
-        let is_bridge = settings.interfaces.len() > 1 || settings.host_port.is_some();
-        let kernel = match settings.backend {
-            Backend::Udp if is_bridge => return Err(OpenError::UdpCannotBridge.into()),
-            Backend::Dpdk => Vec::new(),
-            _ => settings
-                .interfaces
-                .iter()
-                .map(|name| Interface::find(name))
-                .collect::<Result<_, _>>()?,
-        };
-        let subnet = match (settings.ip, kernel.first()) {
-            (Some(subnet), _) => subnet,
-            (None, None) => return Err(StartError::NeedsOwnAddress("the dpdk back end")),
-            (None, _) if is_bridge => return Err(StartError::NeedsOwnAddress("several ports")),
-            (None, Some(first)) => {
-                *first.ipv4.first().ok_or(StartError::NoAddress(first.name.clone()))?
-            }
-        };
-        let ip = subnet.addr();
-        let holder = kernel.iter().find(|interface| has_address(interface, ip));
-        if let Some(holder) = holder.filter(|_| is_bridge) {
-            return Err(StartError::AddressInUse { ip, interface: holder.name.clone() });
+        let addressing = Addressing::new(settings, job_ports.clone());
+        if addressing.is_bridge && settings.backend == Backend::Udp {
+            return Err(OpenError::UdpCannotBridge.into());
         }
-        let is_shared = holder.is_some() || settings.backend == Backend::Udp;
+        let failed = |action| move |cause| OpenError::System { action, cause };
+        let host = Host::read().map_err(failed("list the interfaces"))?;
+        let interfaces = find_interfaces(settings, &host)?;
+        let subnet = addressing.first_subnet(&host, &interfaces)?;
 
-        // A DPDK port's MAC is known only once it is open. Its filter does not depend on one.
-        let mac = settings.mac.or(kernel.first().map(|interface| interface.mac));
-        let mut address = Address { mac: mac.unwrap_or_default(), ip, is_shared };
+        // What is behind a DPDK port is known only once it is open, so its filter comes later.
+        let nics: Vec<Nic<'_>> = interfaces.into_iter().map(Nic::from).collect();
+        let early_plan = (!nics.is_empty()).then(|| addressing.plan(&host, &nics, subnet));
+        let options = |interface: &str, filter| PortOptions {
+            backend: settings.backend,
+            interface: interface.into(),
+            filter,
+            cores: cpus.clone(),
+            ring_size: settings.ring_size,
+            eal_args: settings.eal_args.clone(),
+        };
         let mut open = Vec::new();
-        for interface in &settings.interfaces {
-            let port = swml_io::open(&PortOptions {
-                backend: settings.backend,
-                interface: interface.clone(),
-                filter: if is_bridge || mac.is_none() {
-                    Filter::Everything
-                } else {
-                    filter(&address, &job_ports)
-                },
-                cores: cpus.clone(),
-                ring_size: settings.ring_size,
-                eal_args: settings.eal_args.clone(),
-            })?;
-            check_mtu(&port)?;
-            if is_bridge && port.info.shares_frames {
-                keep_kernel_from_answering(interface);
-            }
-            open.push(port);
+        for (id, interface) in settings.interfaces.iter().enumerate() {
+            let filter =
+                early_plan.as_ref().map_or(Filter::Everything, |plan| plan.ports[id].0.clone());
+            let options = options(interface, filter);
+            let Port { info, lanes, device } = swml_io::open(&options)?;
+            check_mtu(&info)?;
+            open.push((SwitchPort::new(info, options, device), lanes));
         }
-        address.mac = mac.unwrap_or(open[0].info.mac);
 
-        let host_port = is_bridge.then_some(open.len() as PortId);
-        if is_bridge {
+        let nics: Vec<_> = open.iter().map(|(port, _)| port.nic(&host)).collect();
+        let plan = addressing.plan(&host, &nics, subnet);
+        for (((port, _), (filter, _)), nic) in open.iter_mut().zip(&plan.ports).zip(nics) {
+            if *filter != port.options.filter {
+                port.set_filter(filter).map_err(failed("give a port the switch's address"))?;
+            }
+            if let Some(interface) = nic.interface.filter(|_| addressing.is_bridge) {
+                if port.info.shares_frames {
+                    keep_kernel_from_answering(&interface.name);
+                }
+                if matches!(filter, Filter::AllExcept(_)) {
+                    tracing::warn!(
+                        "{} is now a port of the switch, so the host's addresses there answer only \
+                         on that link: from the other ports, reach this host at {}",
+                        interface.name,
+                        subnet.addr()
+                    );
+                }
+            }
+        }
+
+        if let Some((filter, mac)) = plan.ports.get(open.len()) {
             let name = settings.host_port.as_deref().unwrap_or(DEFAULT_HOST_PORT);
-            let mtu = open.iter().map(|port| port.info.mtu).min().unwrap_or_default();
-            open.push(swml_io::tap::open(
+            let mtu = open.iter().map(|(port, _)| port.info.mtu).min().unwrap_or_default();
+            let Port { info, lanes, device } = swml_io::tap::open(
                 name,
-                address.mac,
-                ip,
+                *mac,
+                subnet.addr(),
                 subnet.prefix_len(),
                 mtu,
                 cpus.len(),
-            )?);
-            for interface in kernel.iter().filter(|interface| !interface.ipv4.is_empty()) {
-                tracing::warn!(
-                    "{} is now a port of the switch, so its own address may not answer: reach this host at {ip}",
-                    interface.name
-                );
-            }
+            )?;
+            open.push((SwitchPort::new(info, options(name, filter.clone()), device), lanes));
         }
-        Ok(Self { open, host_port, cpus, address, subnet, job_ports })
+        Ok(Self { open, cpus, addressing, plan, job_ports })
     }
 }
 
-pub(crate) fn has_address(interface: &Interface, ip: Ipv4Addr) -> bool {
-    interface.ipv4.iter().any(|subnet| subnet.addr() == ip)
-}
-
-/// The filter of a port that is not part of a bridge.
-pub(crate) fn filter(address: &Address, job_ports: &[u16]) -> Filter {
-    let Address { ip, mac, .. } = *address;
-    if address.is_shared {
-        Filter::SharedAddress { ip, mac, cm_ports: job_ports.to_vec() }
-    } else {
-        Filter::OwnAddress { ip, mac }
+/// The kernel interface of each port, or none for DPDK, which has its own names.
+fn find_interfaces<'a>(
+    settings: &Settings,
+    host: &'a Host,
+) -> Result<Vec<&'a Interface>, StartError> {
+    let mut found: Vec<&Interface> = Vec::new();
+    for name in settings.interfaces.iter().filter(|_| settings.backend != Backend::Dpdk) {
+        let interface = host.find(name)?;
+        if let Some(earlier) = found.iter().position(|other| other.index == interface.index) {
+            return Err(StartError::SameInterface(
+                settings.interfaces[earlier].clone(),
+                name.clone(),
+            ));
+        }
+        found.push(interface);
     }
+    Ok(found)
 }
 
 /// A kernel that sees a port's frames would answer for the host port's address there too, so that
@@ -180,8 +190,8 @@ fn choose_cpus(wanted: Option<&[usize]>) -> Result<Vec<usize>, StartError> {
     }
 }
 
-fn check_mtu(port: &Port) -> Result<(), StartError> {
-    let (name, mtu) = (port.info.name.clone(), port.info.mtu);
+fn check_mtu(info: &PortInfo) -> Result<(), StartError> {
+    let (name, mtu) = (info.name.clone(), info.mtu);
     match PayloadSize::largest_within(mtu, switchml::OVERHEAD) {
         None => return Err(StartError::MtuTooSmall { name, mtu }),
         Some(largest) if largest.bytes() < USUAL_PAYLOAD => tracing::warn!(

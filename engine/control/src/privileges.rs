@@ -6,12 +6,13 @@ use swml_io::Backend;
 
 /// Gives up every capability. Call it once ports and files are open, before threads start.
 ///
-/// Those that a change of address needs stay permitted, and are raised only for that.
+/// Those needed to change a filter or to open a port again stay permitted, and are raised only then.
 pub fn drop_capabilities(settings: &Settings) -> Result<(), CapsError> {
-    use Capability::{CAP_BPF, CAP_NET_ADMIN, CAP_PERFMON};
+    use Capability::{CAP_BPF, CAP_IPC_LOCK, CAP_NET_ADMIN, CAP_NET_RAW, CAP_PERFMON};
     let needed: &[_] = match settings.backend {
-        Backend::AfXdp => &[CAP_BPF, CAP_PERFMON, CAP_NET_ADMIN],
-        Backend::AfPacket | Backend::Dpdk => &[CAP_NET_ADMIN],
+        Backend::AfXdp => &[CAP_BPF, CAP_PERFMON, CAP_NET_ADMIN, CAP_NET_RAW, CAP_IPC_LOCK],
+        Backend::AfPacket => &[CAP_NET_ADMIN, CAP_NET_RAW],
+        Backend::Dpdk => &[CAP_NET_ADMIN],
         Backend::Udp => &[],
     };
     let mut kept: CapsHashSet = caps::read(None, CapSet::Permitted)?;

@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 
 use swml_cores::{CoreCounters, Loss, PortCounters};
-use swml_io::{DeviceStatus, PortInfo};
+use swml_io::{DeviceStatus, Hazard, PortInfo};
 use swml_switch::{
     Address, JobId, JobReading, JobSpec, MacEntry, Nanos, SetReading, Verdict, Verdicts,
 };
@@ -18,6 +18,7 @@ pub struct Snapshot {
     pub address: Address,
     pub loss: Loss,
     pub ports: Vec<PortSnapshot>,
+    pub hazards: Vec<Hazard>,
     pub cores: Vec<CoreSnapshot>,
     /// Summed over the cores.
     pub verdicts: Verdicts,
@@ -31,6 +32,8 @@ pub struct PortSnapshot {
     pub info: PortInfo,
     pub is_host_port: bool,
     pub status: DeviceStatus,
+    /// Why it cannot send, if it cannot.
+    pub fault: Option<String>,
     /// Summed over the cores.
     pub counters: PortCounters,
 }
@@ -76,7 +79,7 @@ impl Switch {
         let shared = &self.0;
         let mut state = self.state();
         let tally = Tally {
-            ports: vec![PortCounters::default(); shared.ports.len()],
+            ports: vec![PortCounters::default(); shared.port_names.len()],
             cores: Vec::with_capacity(shared.cpus.len()),
             last_stranger: None,
         };
@@ -92,11 +95,12 @@ impl Switch {
             verdicts += &core.verdicts;
         }
 
-        let devices = (0..).zip(&shared.ports).zip(&mut state.devices).zip(tally.ports);
-        let ports = devices.map(|(((port, info), (device, _)), counters)| PortSnapshot {
-            info: info.clone(),
-            is_host_port: shared.host_port == Some(port),
-            status: device.status(),
+        let ports = (0..).zip(&mut state.ports).zip(tally.ports);
+        let ports = ports.map(|((id, port), counters)| PortSnapshot {
+            info: port.info.clone(),
+            is_host_port: shared.host_port == Some(id),
+            status: port.status(),
+            fault: port.fault.clone(),
             counters,
         });
         let ports = ports.collect();
@@ -116,7 +120,8 @@ impl Switch {
         Snapshot {
             jobs: jobs.collect(),
             time: shared.dataplane.clock().now(),
-            address: state.address,
+            address: state.plan.address,
+            hazards: state.plan.hazards.clone(),
             loss: state.loss,
             ports,
             cores: tally.cores,

@@ -1,30 +1,29 @@
 use std::{
     io,
-    net::Ipv4Addr,
     sync::{Arc, Mutex, MutexGuard},
     time::Instant,
 };
 
 use crossbeam_channel::Receiver;
-use ipnet::Ipv4Net;
 use swml_cm::{ConnectionManager, Outgoing};
 use swml_config::Settings;
 use swml_cores::{CorePlan, Dataplane, Loss, PortLane};
-use swml_io::{Backend, Device, DeviceStatus, PortInfo, interface::Interface};
-use swml_switch::{Address, Change, JobId, MacTable, Nanos, PortId, Steering};
-use swml_wire::MacAddr;
+use swml_io::Backend;
+use swml_switch::{Address, JobId, MacTable, Nanos, PortId, Steering};
 
 use crate::{
     Notice, Ports, StartError,
     access::Access,
+    addressing::{AddressPlan, Addressing},
     applicant::Limits,
+    background::Background,
     jobs::Jobs,
     notice::Notices,
-    ports,
-    privileges::with_capabilities,
+    port::SwitchPort,
+    port_monitor,
     registry::{Job, Registry},
     rendezvous::Rendezvous,
-    steward::Steward,
+    steward,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -35,6 +34,8 @@ pub enum CommandError {
     BadAddress(String),
     #[error("port {port} cannot take that address: {cause}")]
     Port { port: String, cause: io::Error },
+    #[error("cannot list the interfaces: {0}")]
+    Host(io::Error),
 }
 
 /// A handle to the running switch. Its methods block for a few bursts of each core.
@@ -43,9 +44,8 @@ pub struct Switch(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     pub settings: Settings,
-    pub limits: Limits,
     pub cpus: Vec<usize>,
-    pub ports: Vec<PortInfo>,
+    pub port_names: Vec<String>,
     pub host_port: Option<PortId>,
     pub job_ports: Vec<u16>,
     pub mac_table: Arc<MacTable>,
@@ -58,84 +58,85 @@ pub(crate) struct Shared {
 }
 
 pub(crate) struct State {
-    pub address: Address,
+    pub addressing: Addressing,
+    pub plan: AddressPlan,
     pub loss: Loss,
     pub jobs: Jobs,
     pub cm: ConnectionManager,
-    /// By port, each with the status that was last acted on.
-    pub devices: Vec<(Box<dyn Device>, DeviceStatus)>,
+    /// By [`PortId`].
+    pub ports: Vec<SwitchPort>,
 }
 
 /// Dropping it tells connected workers that the switch is stopping.
 pub struct Running {
-    _steward: Steward,
+    _threads: [Background; 2],
 }
 
 impl Switch {
     pub fn start(settings: &Settings, ports: Ports) -> Result<(Self, Running), StartError> {
-        let Ports { open, host_port, cpus, address, subnet, job_ports } = ports;
-        let infos: Vec<_> = open.iter().map(|port| port.info.clone()).collect();
+        let Ports { open, cpus, addressing, plan, job_ports } = ports;
+        let (address, cables) = (plan.address, settings.interfaces.len());
+        let host_port = addressing.is_bridge.then_some(cables as PortId);
         let configured = settings.static_macs.iter().map(|&(mac, port)| (mac, port as PortId));
         let mac_table = Arc::new(MacTable::new(configured));
 
-        let plan = |(core, &cpu)| CorePlan {
+        let core_plan = |(core, &cpu)| CorePlan {
             cpu,
             ports: Vec::new(),
             settings: swml_switch::Settings {
                 address,
                 steering: Steering { core, cores: cpus.len(), stripe: settings.stripe },
-                port_macs: infos.iter().map(|info| info.mac).collect(),
+                port_macs: plan.ports.iter().map(|&(_, mac)| mac).collect(),
                 host_port,
                 mac_table: mac_table.clone(),
                 check_icrc: settings.check_icrc,
                 resend_holdoff: settings.resend_holdoff.as_nanos() as Nanos,
             },
         };
-        let mut plans: Vec<_> = cpus.iter().enumerate().map(plan).collect();
-        let mut devices = Vec::new();
-        for port in open {
-            let max_frame = port.info.max_frame();
-            for (plan, lane) in plans.iter_mut().zip(port.lanes) {
-                plan.ports.push(PortLane { lane, max_frame });
+        let mut plans: Vec<_> = cpus.iter().enumerate().map(core_plan).collect();
+        let mut ports = Vec::new();
+        for (port, lanes) in open {
+            for (plan, lane) in plans.iter_mut().zip(lanes) {
+                plan.ports.push(PortLane::new(lane, port.info.max_frame())?);
             }
-            devices.push((port.device, DeviceStatus::default()));
+            port.log_opening();
+            ports.push(port);
         }
+        plan.hazards.iter().for_each(|hazard| tracing::warn!("{hazard}"));
         let dataplane = Arc::new(Dataplane::start(plans, settings.idle_sleep)?);
 
-        let cables = &infos[..settings.interfaces.len()];
-        let limits = Limits {
-            mtu: cables.iter().map(|info| info.mtu).min().unwrap_or_default(),
-            has_raw_frames: settings.backend != Backend::Udp,
-            reorder_safe: settings.reorder_safe,
-        };
+        let has_raw_frames = settings.backend != Backend::Udp;
         let (notices, notice_receiver) = Notices::new();
-        let raw_interfaces = limits.has_raw_frames.then(|| settings.interfaces.clone());
-        let jobs = Jobs {
+        let mut jobs = Jobs {
             registry: Registry(job_ports.iter().map(|&port| Job { port, run: None }).collect()),
             dataplane: dataplane.clone(),
-            access: Access { allow: settings.allow.clone(), switch: subnet, raw_interfaces },
-            limits,
-            ring_size: cables.iter().map(|info| info.ring_size).min().unwrap_or_default(),
+            access: Access {
+                allow: settings.allow.clone(),
+                switch: plan.subnet,
+                ports: Vec::new(),
+            },
+            limits: Limits { mtu: 0, has_raw_frames, reorder_safe: settings.reorder_safe },
+            ring_size: 0,
             notices,
             refusals: Default::default(),
             to_disconnect: Vec::new(),
         };
+        jobs.fit_to(&ports[..cables]);
         let cm = ConnectionManager::new(address.mac, address.ip, fastrand::u32(..));
         let switch = Self(Arc::new(Shared {
             settings: settings.clone(),
-            limits,
             cpus,
-            ports: infos,
+            port_names: ports.iter().map(|port| port.info.name.clone()).collect(),
             host_port,
             rendezvous: job_ports.iter().map(|_| Rendezvous::default()).collect(),
             job_ports,
             mac_table,
             notices: notice_receiver,
             dataplane,
-            state: Mutex::new(State { address, loss: Loss::default(), jobs, cm, devices }),
+            state: Mutex::new(State { addressing, plan, loss: Loss::default(), jobs, cm, ports }),
         }));
-        let running = Running { _steward: Steward::start(switch.clone())? };
-        Ok((switch, running))
+        let threads = [port_monitor::start(switch.clone())?, steward::start(switch.clone())?];
+        Ok((switch, Running { _threads: threads }))
     }
 
     pub fn settings(&self) -> &Settings {
@@ -143,8 +144,8 @@ impl Switch {
     }
 
     /// By [`PortId`]. The host port, if there is one, is the last.
-    pub fn ports(&self) -> &[PortInfo] {
-        &self.0.ports
+    pub fn port_names(&self) -> &[String] {
+        &self.0.port_names
     }
 
     /// The CPU of each core.
@@ -163,7 +164,7 @@ impl Switch {
     }
 
     pub fn address(&self) -> Address {
-        self.state().address
+        self.state().plan.address
     }
 
     /// The job whose controller listens on port `job`.
@@ -185,37 +186,6 @@ impl Switch {
     pub fn set_loss(&self, loss: Loss) {
         let mut state = self.state();
         state.loss = self.0.dataplane.run_on_each(loss, |loss, core| core.set_loss(*loss));
-    }
-
-    /// Workers that registered before still send to the old address. After an error nothing has changed.
-    pub fn set_address(&self, mac: MacAddr, ip: Ipv4Addr) -> Result<(), CommandError> {
-        if mac.is_multicast() || ip.is_unspecified() || ip.is_multicast() || ip.is_broadcast() {
-            return Err(CommandError::BadAddress(format!("{mac} {ip}")));
-        }
-        let shared = &self.0;
-        let holds_ip = |interface| ports::has_address(&interface, ip);
-        let is_shared = !shared.limits.has_raw_frames
-            || shared.host_port.is_none()
-                && Interface::find(&shared.ports[0].name).is_ok_and(holds_ip);
-        let address = Address { mac, ip, is_shared };
-
-        // A bridge's ports take everything, so only one port has the address in its filter.
-        let port = usize::from(shared.host_port.unwrap_or(0));
-        let filter = ports::filter(&address, &shared.job_ports);
-        let mut state = self.state();
-        with_capabilities(|| state.devices[port].0.set_filter(&filter))
-            .map_err(|cause| CommandError::Port { port: shared.ports[port].name.clone(), cause })?;
-
-        let why = "the switch's address changed";
-        self.send(state.cm.disconnect_all(Instant::now(), why));
-        state.jobs.end_those_with_connections(why);
-        state.cm = ConnectionManager::new(mac, ip, fastrand::u32(..));
-        state.jobs.apply(&[Change::Address(address)]);
-        let subnet = &mut state.jobs.access.switch;
-        *subnet = Ipv4Net::new_assert(ip, subnet.prefix_len());
-        state.address = address;
-        tracing::info!(%mac, %ip, "the switch has a new address");
-        Ok(())
     }
 
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {

@@ -1,59 +1,57 @@
 //! Sleeping until there is work.
 
 use std::{
-    io, iter,
+    array, io,
     os::fd::{AsFd, OwnedFd},
     time::Duration,
 };
 
 use nix::poll::{PollFd, PollFlags};
+use swml_io::Receiver;
 
-use crate::{PortLane, handoff::Station, task::Mailbox};
+use crate::{handoff::Station, task::Mailbox};
 
 /// How long a core sleeps if something cannot wake it.
 const NAP: Duration = Duration::from_millis(1);
+/// The list of descriptors is made on the stack. A core that has more than this takes naps.
+const MAX_WATCHED: usize = 512;
 
-/// Copies of the descriptors that signal a frame, which can be watched while the ports are in use.
+/// Copies of the descriptors that signal a port's frames, which can be listed without allocating.
+#[derive(Default)]
 pub(crate) struct Alarms {
     descriptors: Vec<OwnedFd>,
-    /// Some port has none.
+    /// The port cannot signal.
     must_poll: bool,
 }
 
 impl Alarms {
-    pub fn of(ports: &[PortLane]) -> io::Result<Self> {
-        let by_port: Vec<_> = ports.iter().map(|port| port.lane.receiver.descriptors()).collect();
-        let copies = by_port.iter().flatten().map(|fd| fd.try_clone_to_owned());
-        let must_poll = by_port.iter().any(Vec::is_empty);
-        Ok(Self { descriptors: copies.collect::<io::Result<_>>()?, must_poll })
+    pub fn of(receiver: &dyn Receiver) -> io::Result<Self> {
+        let copies = receiver.descriptors().into_iter().map(|fd| fd.try_clone_to_owned());
+        let descriptors: Vec<_> = copies.collect::<io::Result<_>>()?;
+        Ok(Self { must_poll: descriptors.is_empty(), descriptors })
     }
 }
 
-/// What an idle core sleeps on.
-pub(crate) struct Bed<'a> {
-    station: &'a Station,
-    watched: Vec<PollFd<'a>>,
-    must_poll: bool,
-}
+/// Returns when a port has a frame, or another core or the controller has work for this one.
+pub(crate) fn sleep(station: &Station, mailbox: &Mailbox, ports: &[Alarms], has_backlog: bool) {
+    let doorbell = station.doorbell.as_fd();
+    let mut descriptors = ports.iter().flat_map(|port| &port.descriptors).map(AsFd::as_fd);
+    let count = 1 + descriptors.clone().count();
+    let mut watched: [_; MAX_WATCHED] = array::from_fn(|at| {
+        let descriptor = if at == 0 { None } else { descriptors.next() };
+        PollFd::new(descriptor.unwrap_or(doorbell), PollFlags::POLLIN)
+    });
+    let watched = &mut watched[..count.min(MAX_WATCHED)];
 
-impl<'a> Bed<'a> {
-    pub fn new(station: &'a Station, alarms: &'a Alarms) -> Self {
-        let descriptors =
-            iter::once(station.doorbell.as_fd()).chain(alarms.descriptors.iter().map(AsFd::as_fd));
-        let watched = descriptors.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-        Self { station, watched, must_poll: alarms.must_poll }
-    }
+    let has_work = || station.has_batch() || mailbox.has_task();
+    let must_poll = count > MAX_WATCHED || ports.iter().any(|port| port.must_poll);
+    let limit = if has_backlog || must_poll { NAP } else { Duration::MAX };
+    station.doorbell.sleep(watched, limit, has_work);
 
-    pub fn sleep(&mut self, has_backlog: bool, mailbox: &Mailbox) {
-        let has_work = || self.station.has_batch() || mailbox.has_task();
-        let limit = if has_backlog || self.must_poll { NAP } else { Duration::MAX };
-        self.station.doorbell.sleep(&mut self.watched, limit, has_work);
-
-        // A socket whose link went down reports an error at once, every time.
-        let is_broken =
-            |fd: &PollFd<'_>| fd.revents().is_some_and(|got| !(got - PollFlags::POLLIN).is_empty());
-        if self.watched.iter().any(is_broken) {
-            self.station.doorbell.wait(NAP, has_work);
-        }
+    // A socket whose link went down reports an error at once, every time.
+    let is_broken =
+        |fd: &PollFd<'_>| fd.revents().is_some_and(|got| !(got - PollFlags::POLLIN).is_empty());
+    if watched.iter().any(is_broken) {
+        station.doorbell.wait(NAP, has_work);
     }
 }

@@ -7,15 +7,9 @@ use std::{
 };
 
 use core_affinity::CoreId;
-use swml_io::Lane;
-use swml_switch::{Change, Nanos, Settings, Steering};
+use swml_switch::{Change, Nanos, PortId, Settings, Steering};
 
-use crate::{
-    Core, Punted,
-    bed::{Alarms, Bed},
-    handoff::Station,
-    task::Mailbox,
-};
+use crate::{Core, PortLane, Punted, handoff::Station, task::Mailbox};
 
 /// The clock of every [`Nanos`] that the cores record.
 #[derive(Clone, Copy, Debug)]
@@ -33,12 +27,6 @@ impl Clock {
     pub fn wall_time(&self, time: Nanos) -> SystemTime {
         self.wall_start + Duration::from_nanos(time)
     }
-}
-
-/// One core's lane of a port.
-pub struct PortLane {
-    pub lane: Lane,
-    pub max_frame: usize,
 }
 
 pub struct CorePlan {
@@ -89,13 +77,16 @@ impl Dataplane {
 
     fn spawn(&mut self, plan: CorePlan, idle: Nanos) -> io::Result<()> {
         let steering = plan.settings.steering;
-        let alarms = Alarms::of(&plan.ports)?;
         let mailbox = Arc::new(Mailbox::new()?);
         let (stations, punted, clock) = (self.stations.clone(), self.punted.clone(), self.clock);
         let tasks = mailbox.clone();
         let run = move || {
-            let mut bed = Bed::new(&stations[steering.core], &alarms);
-            Core::new(plan, stations.clone(), punted).run(&tasks, &mut bed, clock, idle);
+            Core::new(plan, stations.clone(), punted).run(
+                &tasks,
+                &stations[steering.core],
+                clock,
+                idle,
+            );
         };
         let thread =
             thread::Builder::new().name(format!("swml-core{}", steering.core)).spawn(|| {
@@ -135,6 +126,13 @@ impl Dataplane {
     /// As [`run_on`](Self::run_on), with one core after the other.
     pub fn run_on_each<S: Send + 'static>(&self, state: S, function: fn(&mut S, &mut Core)) -> S {
         (0..self.cores()).fold(state, |state, core| self.run_on(core, state, function))
+    }
+
+    /// Gives each core in turn the next of `lanes` for `port`, and drops the lanes that they had.
+    pub fn replace_lanes(&self, port: PortId, lanes: impl IntoIterator<Item = PortLane>) {
+        for (core, lane) in (0..self.cores()).zip(lanes) {
+            self.run_on(core, (port, lane), |(port, lane), core| core.swap_lane(*port, lane));
+        }
     }
 
     /// Returns once every core has made the changes, all between the same two bursts. After an

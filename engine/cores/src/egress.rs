@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use swml_io::Transmitter;
+use swml_io::{Transmitter, TxProgress};
 use swml_switch::{Nanos, Output, PortId};
 
 use crate::{PortCounters, Punted, Tap, handoff::Handoff, loss::Dice};
@@ -13,6 +13,16 @@ use crate::{PortCounters, Punted, Tap, handoff::Handoff, loss::Dice};
 /// Stock workers do not survive loss, so a full port holds the core up rather than drop, but only
 /// for this long: one dead port must not stop the others.
 const PATIENCE: Duration = Duration::from_millis(100);
+
+/// How one lane's sending stands. Two of these, some time apart, tell whether it has stalled.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TxState {
+    /// Frames that the transmitter has been given, whatever became of them.
+    pub queued: u64,
+    pub progress: TxProgress,
+    /// The last flush could not finish.
+    pub is_waiting: bool,
+}
 
 pub(crate) struct TxPort {
     transmitter: Box<dyn Transmitter>,
@@ -38,6 +48,21 @@ impl TxPort {
             flushed_at: 0,
             counters,
         }
+    }
+
+    pub fn state(&self) -> Option<TxState> {
+        let queued = self.counters.tx_packets;
+        let is_waiting = self.flushed_at != queued;
+        Some(TxState { queued, progress: self.transmitter.progress()?, is_waiting })
+    }
+
+    /// Takes another transmitter, and counts what the old one still held as lost.
+    pub fn swap(&mut self, transmitter: &mut Box<dyn Transmitter>, max_frame: usize) {
+        self.transmitter.flush();
+        self.counters.tx_blocked += self.transmitter.progress().map_or(0, |old| old.held as u64);
+        std::mem::swap(&mut self.transmitter, transmitter);
+        (self.max_frame, self.blocked_at, self.flushed_at) =
+            (max_frame, None, self.counters.tx_packets);
     }
 
     /// Makes room if it can, and returns whether to try again. `since` is when the wait began.
@@ -105,7 +130,7 @@ impl Egress {
     #[inline(never)]
     fn transmit_with_care(&mut self, id: PortId, len: usize, write: impl FnOnce(&mut [u8])) {
         let port = &mut self.ports[usize::from(id)];
-        if !port.is_up {
+        if !port.is_up || port.max_frame == 0 {
             return port.counters.tx_link_down += 1;
         }
         if len > port.max_frame {

@@ -9,6 +9,7 @@ mod dataplane;
 mod doorbell;
 mod egress;
 mod handoff;
+mod lane;
 mod loss;
 mod poll;
 mod punt;
@@ -17,7 +18,9 @@ mod tap;
 mod task;
 
 pub use counters::{CoreCounters, PortCounters};
-pub use dataplane::{Clock, CorePlan, Dataplane, PortLane};
+pub use dataplane::{Clock, CorePlan, Dataplane};
+pub use egress::TxState;
+pub use lane::PortLane;
 pub use loss::Loss;
 pub use poll::Core;
 pub use punt::{Punted, PuntedFrame};

@@ -6,8 +6,8 @@ use swml_io::Receiver;
 use swml_switch::{Nanos, Output, Pipeline, PortId, Verdict};
 
 use crate::{
-    BURST, Clock, CoreCounters, CorePlan, Loss, PortCounters, PortLane, Punted, Tap,
-    bed::Bed,
+    BURST, Clock, CoreCounters, CorePlan, Loss, PortCounters, PortLane, Punted, Tap, TxState,
+    bed::{self, Alarms},
     egress::{Egress, TxPort},
     handoff::{Handoff, Station},
     loss::Dice,
@@ -23,6 +23,7 @@ pub struct Core {
     pub counters: CoreCounters,
     index: usize,
     receivers: Vec<Box<dyn Receiver>>,
+    alarms: Vec<Alarms>,
     ingress_loss: Dice,
     egress: Egress,
     pub(crate) is_stopping: bool,
@@ -32,9 +33,9 @@ impl Core {
     pub(crate) fn new(plan: CorePlan, stations: Arc<[Station]>, punted: Arc<Punted>) -> Self {
         let index = plan.settings.steering.core;
         let split = |port: PortLane| {
-            (port.lane.receiver, TxPort::new(port.lane.transmitter, port.max_frame))
+            (port.lane.receiver, port.alarms, TxPort::new(port.lane.transmitter, port.max_frame))
         };
-        let (receivers, ports) = plan.ports.into_iter().map(split).unzip();
+        let (receivers, alarms, ports) = plan.ports.into_iter().map(split).collect();
         let (ingress_loss, loss) = Loss::default().dice(index);
         let handoff = Handoff::new(index, stations);
         Self {
@@ -42,13 +43,14 @@ impl Core {
             counters: CoreCounters::default(),
             index,
             receivers,
+            alarms,
             ingress_loss,
             egress: Egress { ports, handoff, punted, loss, tap: None, now: 0, burst_bytes: 0 },
             is_stopping: false,
         }
     }
 
-    pub(crate) fn run(&mut self, mailbox: &Mailbox, bed: &mut Bed<'_>, clock: Clock, idle: Nanos) {
+    pub(crate) fn run(&mut self, mailbox: &Mailbox, station: &Station, clock: Clock, idle: Nanos) {
         let mut now = clock.now();
         let mut last_frame = now;
         while !self.is_stopping {
@@ -63,7 +65,8 @@ impl Core {
                 last_frame = now;
             } else if now - last_frame >= idle && !self.is_stopping {
                 // A skipped port may hold frames that it has read, and those wake nobody.
-                bed.sleep(is_sending || has_skipped || self.egress.handoff.room() < BURST, mailbox);
+                let has_backlog = is_sending || has_skipped || self.egress.handoff.room() < BURST;
+                bed::sleep(station, mailbox, &self.alarms, has_backlog);
                 let fell_asleep = mem::replace(&mut now, clock.now());
                 self.counters.asleep += now - fell_asleep;
             } else if now - last_frame >= YIELD_AFTER {
@@ -125,6 +128,19 @@ impl Core {
     /// By port.
     pub fn port_counters(&self) -> impl Iterator<Item = &PortCounters> {
         self.egress.ports.iter().map(|port| &port.counters)
+    }
+
+    /// `None` for a port that has no device to wait for.
+    pub fn tx_state(&self, port: PortId) -> Option<TxState> {
+        self.egress.ports[usize::from(port)].state()
+    }
+
+    pub(crate) fn swap_lane(&mut self, port: PortId, other: &mut PortLane) {
+        let port = usize::from(port);
+        mem::swap(&mut self.receivers[port], &mut other.lane.receiver);
+        mem::swap(&mut self.alarms[port], &mut other.alarms);
+        self.egress.ports[port].swap(&mut other.lane.transmitter, other.max_frame);
+        self.egress.settle();
     }
 
     /// Frames for a port that is down are dropped without waiting, until it delivers one.

@@ -60,7 +60,7 @@ fn start(cores: usize, ring: usize) -> (Dataplane, FarEnd) {
             steering: Steering { core, cores, stripe: 4 },
             ..Settings::new(MAC, IP)
         },
-        ports: vec![PortLane { lane, max_frame }],
+        ports: vec![PortLane::new(lane, max_frame).unwrap()],
     };
     let plans = port.lanes.into_iter().enumerate().map(plan).collect();
     (Dataplane::start(plans, Duration::ZERO).unwrap(), far)

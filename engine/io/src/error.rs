@@ -108,6 +108,18 @@ pub enum OpenError {
     )]
     Dpdk { action: &'static str, port: String, cause: io::Error },
 
+    #[error(
+        "DPDK would take the host's own traffic on {interface}, where it has the address {ip}: \
+         remove that and give the switch --host-port, or use --backend af-xdp"
+    )]
+    HostUsesDpdkPort { interface: String, ip: Ipv4Addr },
+
+    #[error("the interface behind DPDK's {0} is gone: restart the daemon once it exists again")]
+    DpdkPortGone(String),
+
+    #[error("the host port has been deleted: restart the daemon")]
+    HostPortGone,
+
     #[error("an interface named {0} exists already: give --host-port another name")]
     HostPortExists(String),
 

@@ -1,7 +1,7 @@
 //! A [`Filter`] as a program for a machine with one register. The `af-xdp` back end encodes it as
 //! eBPF, and `af-packet` as classic BPF, so that both take the same frames.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use swml_wire::{Ethernet, Ipv4, roce, switchml};
 
@@ -25,6 +25,7 @@ pub enum Step {
 pub enum Label {
     Untagged,
     NotArp,
+    NotIpv4,
     NotCm,
     ForQueuePair,
     CmRequest,
@@ -55,6 +56,7 @@ const IP_VERSION_AND_LEN: Field = field(NETWORK, 1);
 const IP_FRAGMENT: Field = field(NETWORK + 6, 2);
 const IP_PROTOCOL: Field = field(NETWORK + 9, 1);
 const IP_DESTINATION: Field = field(NETWORK + 16, 4);
+const IPV6_DESTINATION_END: Field = field(NETWORK + 36, 4);
 const UDP_DESTINATION: Field = field(UDP + 2, 2);
 const BTH_OPCODE: Field = field(BTH, 1);
 const BTH_QPN: Field = field(BTH + 4, 4);
@@ -63,6 +65,11 @@ const MAD_ATTRIBUTE: Field = field(MAD + 16, 2);
 const CM_REMOTE_ID_PREFIX: Field = field(CM_MESSAGE + 4, 2);
 const CM_SERVICE_PORT: Field = field(CM_MESSAGE + 14, 2);
 
+const ETHER_TYPE_IPV6: u32 = 0x86dd;
+/// The bits that an IPv6 address shares with the group in which neighbours ask for it.
+const SOLICITED_NODE_MASK: u32 = 0xff_ffff;
+/// More would not fit a classic BPF program within a socket's default memory.
+const MAX_HOST_ADDRESSES: usize = 128;
 const FRAGMENT_OFFSET_MASK: u32 = 0x1fff;
 const TRANSPORT_MASK: u32 = 0xe0;
 const TRANSPORT_UC: u32 = 0x20;
@@ -76,12 +83,34 @@ use Step::*;
 pub fn steps(filter: &Filter) -> Vec<Step> {
     let checks = match filter {
         Filter::Everything => return vec![Take],
+        Filter::AllExcept(addresses) => all_except(addresses),
         Filter::OwnAddress { ip, .. } => own_address(*ip),
         Filter::SharedAddress { ip, cm_ports, .. } => shared_address(*ip, cm_ports),
     };
     let tag =
         [Load(ETHER_TYPE), JumpUnless(Ethernet::VLAN.into(), Untagged), SkipTag, Mark(Untagged)];
     [&tag[..], &checks, &[Mark(NotOurs), Leave, Mark(Ours), Take]].concat()
+}
+
+fn all_except(addresses: &[IpAddr]) -> Vec<Step> {
+    let (mut ipv4, mut ipv6) = (Vec::new(), Vec::new());
+    for address in addresses.iter().take(MAX_HOST_ADDRESSES) {
+        match address {
+            IpAddr::V4(ip) => ipv4.push(JumpIf(ip.to_bits(), NotOurs)),
+            IpAddr::V6(ip) => ipv6.push(JumpIf(ip.to_bits() as u32 & SOLICITED_NODE_MASK, NotOurs)),
+        }
+    }
+    [
+        &[Load(ETHER_TYPE), JumpUnless(Ethernet::ARP.into(), NotArp), Load(ARP_TARGET_IP)][..],
+        &ipv4,
+        &[Take, Mark(NotArp), JumpUnless(Ethernet::IPV4.into(), NotIpv4), Load(IP_DESTINATION)],
+        &ipv4,
+        &[Take, Mark(NotIpv4), JumpUnless(ETHER_TYPE_IPV6, Ours), Load(IPV6_DESTINATION_END)],
+        &[And(SOLICITED_NODE_MASK)],
+        &ipv6,
+        &[Take],
+    ]
+    .concat()
 }
 
 fn own_address(ip: Ipv4Addr) -> Vec<Step> {

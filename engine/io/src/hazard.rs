@@ -2,7 +2,7 @@
 
 use std::{fmt, fs, net::Ipv4Addr};
 
-use crate::{Backend, ethtool::Ethtool, host::Host, interface::Interface};
+use crate::{Backend, Link, ethtool::Ethtool, host::Host, interface::Interface};
 
 /// `swml serve` logs these, and `swml doctor` lists them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -73,9 +73,8 @@ impl Host {
     }
 
     fn is_apart(&self, port: &Interface, other: &Interface) -> bool {
-        !(other.is_loopback || other.is("dummy"))
-            && !self.leads_to(port, other)
-            && !self.leads_to(other, port)
+        let is_stacked = self.leads_to(port, other) || self.leads_to(other, port);
+        !(other.is_loopback || other.is("dummy") || is_stacked)
     }
 
     fn address_elsewhere(&self, port: &Interface, ip: Ipv4Addr) -> Option<Hazard> {
@@ -96,15 +95,22 @@ impl Host {
             let setting = |key| ipv4_setting(&other.name, key);
             let is_silent =
                 matches!(setting("arp_ignore"), 1 | 2 | 8) && setting("arp_announce") == 2;
-            other.enabled
-                && other.ipv4.iter().any(|subnet| subnet.contains(&ip))
+            // Nothing tells which segment a NIC without an address is plugged into.
+            let is_spare = other.kind.is_none()
+                && other.ipv4.is_empty()
+                && self.stack(other).len() == 1
+                && setting("rp_filter") == 0;
+            other.link == Link::Up
+                && (is_spare || other.ipv4.iter().any(|subnet| subnet.contains(&ip)))
+                && other.is_ethernet
                 && self.is_apart(port, other)
                 && !is_silent
                 && setting("arp_filter") == 0
         };
-        let other = &self.interfaces.iter().find(may_answer)?.name;
+        let Interface { name: other, ipv4, .. } = self.interfaces.iter().find(may_answer)?;
+        let relation = if ipv4.is_empty() { "may be on the segment" } else { "is in the subnet" };
         let detail = format!(
-            "{other} is in the subnet of {ip} too and may answer ARP for it, so that workers send \
+            "{other} {relation} of {ip} too and may answer ARP for it, so that workers send \
              to {other} and not to {}. Have each answer only for its own address",
             port.name
         );
@@ -113,7 +119,7 @@ impl Host {
     }
 }
 
-/// For the ARP settings, the kernel uses the larger of an interface's own value and that of `all`.
+/// For these settings, the kernel uses the larger of an interface's own value and that of `all`.
 fn ipv4_setting(interface: &str, key: &str) -> u8 {
     let read = |scope| fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{scope}/{key}")).ok();
     let values =

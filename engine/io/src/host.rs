@@ -11,13 +11,7 @@ use std::{
 use socket2::Socket;
 use swml_wire::MacAddr;
 
-use crate::{
-    OpenError,
-    interface::Interface,
-    netlink::{self, Netlink, attribute, push_attribute, u32_at},
-};
-
-const ROUTE_HEADER_LEN: usize = 12;
+use crate::{OpenError, interface::Interface, netlink, route::KernelRoute};
 
 /// The interfaces of the calling thread's network namespace, as they were when it was read.
 pub struct Host {
@@ -114,13 +108,8 @@ impl Host {
 
     /// The interface on whose link the host has `ip` as a neighbour, with no router between.
     pub fn link_to(&self, ip: Ipv4Addr) -> Option<&Interface> {
-        let mut request = vec![0; ROUTE_HEADER_LEN];
-        request[..2].copy_from_slice(&[libc::AF_INET as u8, 32]);
-        push_attribute(&mut request, libc::RTA_DST, &ip.octets());
-        let reply = Netlink::open().ok()?.request(libc::RTM_GETROUTE, 0, &request).ok()?.pop()?;
-        let route = reply.get(ROUTE_HEADER_LEN..)?;
-        let index = u32_at(attribute(route, libc::RTA_OIF)?, 0);
-        self.by_index(index).filter(|_| attribute(route, libc::RTA_GATEWAY).is_none())
+        let route = KernelRoute::find(ip, None, None).ok()?;
+        self.by_index(route.interface).filter(|_| route.router.is_none())
     }
 }
 

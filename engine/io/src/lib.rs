@@ -19,6 +19,7 @@ pub mod netlink;
 #[allow(unsafe_code)]
 mod packet;
 mod port;
+pub mod route;
 #[allow(unsafe_code)]
 mod sys;
 #[allow(unsafe_code)]

@@ -11,11 +11,9 @@ use crate::{
 pub struct Monitor {
     netlink: Netlink,
     ethtool: Ethtool,
-    index: u32,
-    is_veth: bool,
-    at_open: Losses,
-    latest: Losses,
-    link: Link,
+    at_open: Interface,
+    latest: Interface,
+    unreported_drops: u64,
 }
 
 impl Monitor {
@@ -23,36 +21,62 @@ impl Monitor {
         Ok(Self {
             netlink: Netlink::open().during("open a netlink socket")?,
             ethtool: Ethtool::open(&interface.name).during("open a socket")?,
-            index: interface.index,
-            is_veth: interface.kind.as_deref() == Some("veth"),
-            at_open: interface.losses,
-            latest: interface.losses,
-            link: interface.link,
+            at_open: interface.clone(),
+            latest: interface.clone(),
+            unreported_drops: 0,
         })
     }
 
-    /// The link, and the frames that were lost before any socket saw them.
+    /// The link, and the frames that were lost before any socket saw them or after they left one.
     pub fn status(&mut self) -> DeviceStatus {
-        match Interface::by_index(&self.netlink, self.index) {
-            Ok(now) => (self.link, self.latest) = (now.link, now.losses),
-            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => self.link = Link::Gone,
+        match Interface::by_index(&self.netlink, self.at_open.index) {
+            Ok(now) => self.latest = now,
+            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => {
+                self.latest.link = Link::Gone
+            }
             Err(_) => {}
         }
-        let since_open =
-            |count: fn(&Losses) -> u64| count(&self.latest).saturating_sub(count(&self.at_open));
         // A NIC calls a frame over its MTU an error, but veth calls it a drop.
-        let too_long = if self.is_veth { since_open(|losses| losses.dropped) } else { 0 };
+        let too_long = if self.at_open.is("veth") { self.since_open(|l| l.dropped) } else { 0 };
         DeviceStatus {
-            link: self.link,
+            link: self.latest.link,
             megabits_per_second: self.ethtool.megabits_per_second(),
-            rx_overruns: since_open(|losses| losses.missed),
-            rx_errors: since_open(|losses| losses.errors) + too_long,
-            tx_errors: 0,
+            rx_overruns: self.since_open(|losses| losses.missed),
+            rx_errors: self.since_open(|losses| losses.errors) + too_long,
+            tx_errors: self.since_open(|losses| losses.tx_errors),
         }
+    }
+
+    fn since_open(&self, count: fn(&Losses) -> u64) -> u64 {
+        count(&self.latest.losses).saturating_sub(count(&self.at_open.losses))
+    }
+
+    /// The interface as `status` last saw it, without its addresses.
+    pub fn interface(&self) -> &Interface {
+        &self.latest
+    }
+
+    /// Frames that were dropped on the way out with no error for the sender: those that the
+    /// interface and its queues have dropped, less those that a system call `reported`.
+    pub fn unreported_drops(&mut self, in_queues: u64, reported: u64) -> u64 {
+        let dropped = self.since_open(|losses| losses.tx_dropped) + in_queues;
+        self.unreported_drops = self.unreported_drops.max(dropped.saturating_sub(reported));
+        self.unreported_drops
+    }
+
+    /// For [`Device::outdated_by`](crate::Device::outdated_by), since buffers are sized by the MTU.
+    pub fn mtu_change(&self) -> Option<String> {
+        let (before, now) = (self.at_open.mtu, self.latest.mtu);
+        (now != before).then(|| format!("its MTU has changed from {before} to {now}"))
+    }
+
+    /// For a device that has followed the change without being closed.
+    pub fn accept_mtu(&mut self) {
+        self.at_open.mtu = self.latest.mtu;
     }
 
     /// `rx_errors` less the frames that an AF_XDP socket turned away, which veth counts as well.
     pub fn without_drops(&self, rx_errors: u64, by_sockets: u64) -> u64 {
-        if self.is_veth { rx_errors.saturating_sub(by_sockets) } else { rx_errors }
+        if self.at_open.is("veth") { rx_errors.saturating_sub(by_sockets) } else { rx_errors }
     }
 }

@@ -1,8 +1,14 @@
 //! What every back end offers.
 
-use std::{io, net::Ipv4Addr, os::fd::BorrowedFd};
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr},
+    os::fd::BorrowedFd,
+};
 
 use swml_wire::MacAddr;
+
+use crate::OpenError;
 
 /// An open port: one [`Lane`] for each poll core, and a [`Device`] for the controller.
 pub struct Port {
@@ -38,8 +44,23 @@ pub trait Transmitter: Send {
     /// `None` means that there is no room until a `flush` makes some.
     fn reserve(&mut self, len: usize) -> Option<&mut [u8]>;
 
-    /// Passes queued frames on, and returns whether it needs calling again to finish.
+    /// Passes queued frames on, and returns whether it needs calling again: to finish, or because
+    /// the device has yet to give any room back.
     fn flush(&mut self) -> bool;
+
+    /// As of the last `flush`. `None` for a port that has no device to wait for.
+    fn progress(&self) -> Option<TxProgress> {
+        None
+    }
+}
+
+/// What has become of a transmitter's frames. The rest were refused, and have been counted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TxProgress {
+    /// Frames that have left.
+    pub sent: u64,
+    /// Frames that still wait for the device.
+    pub held: usize,
 }
 
 /// The slow side of a port. It outlives the lanes; dropping it undoes the port's set-up.
@@ -48,6 +69,17 @@ pub trait Device: Send {
 
     /// Changes which frames the port takes.
     fn set_filter(&mut self, filter: &Filter) -> io::Result<()>;
+
+    /// A change that `status` has seen on the interface, and that only new lanes can follow.
+    fn outdated_by(&mut self) -> Option<String> {
+        None
+    }
+
+    /// Resets a device that cannot be closed and opened again, and returns its new lanes. The old
+    /// ones must have been dropped. Any other device returns `None`.
+    fn restart(&mut self) -> Option<Result<(PortInfo, Vec<Lane>), OpenError>> {
+        None
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -96,7 +128,7 @@ pub struct DeviceStatus {
     pub rx_overruns: u64,
     /// Frames that were damaged, or too long for the link or the buffers.
     pub rx_errors: u64,
-    /// Queued frames that the kernel or the device refused.
+    /// Queued frames that the kernel or the device refused or dropped.
     pub tx_errors: u64,
 }
 
@@ -110,14 +142,16 @@ pub enum Filter {
     OwnAddress { ip: Ipv4Addr, mac: MacAddr },
     /// The port is part of a bridge.
     Everything,
+    /// The port is part of a bridge, but the host uses it too. Leave what is for these addresses.
+    AllExcept(Vec<IpAddr>),
 }
 
 impl Filter {
-    /// The switch's addresses, unless the port takes everything.
+    /// The switch's addresses, unless the port is part of a bridge.
     pub fn address(&self) -> Option<(Ipv4Addr, MacAddr)> {
         match *self {
             Self::SharedAddress { ip, mac, .. } | Self::OwnAddress { ip, mac } => Some((ip, mac)),
-            Self::Everything => None,
+            Self::Everything | Self::AllExcept(_) => None,
         }
     }
 

@@ -11,7 +11,11 @@ use std::{
 };
 
 use libc::c_int;
-use nix::errno::Errno;
+use nix::{
+    errno::Errno,
+    sys::socket::{setsockopt, sockopt},
+};
+use socket2::Socket;
 
 /// A C structure for which every bit pattern is valid.
 ///
@@ -30,6 +34,7 @@ macro_rules! plain {
         $(unsafe impl Plain for $type {})*
     };
 }
+plain!(u16, i32, libc::cmsghdr);
 plain!(u32, [u32; 9], libc::ifreq, libc::mmsghdr, libc::sockaddr_in, libc::sockaddr_ll);
 plain!(libc::sockaddr_nl, libc::tpacket_stats, libc::xdp_mmap_offsets, libc::xdp_statistics);
 
@@ -54,6 +59,11 @@ pub fn bind<T>(socket: impl AsFd, address: &T) -> Result<(), Errno> {
     Errno::result(unsafe { libc::bind(fd, ptr::from_ref(address).cast(), len) }).map(drop)
 }
 
+/// Only a privileged process may exceed `net.core.wmem_max`. Others get that much.
+pub fn set_send_buffer(socket: &Socket, len: usize) -> io::Result<()> {
+    setsockopt(socket, sockopt::SndBufForce, &len).or_else(|_| socket.set_send_buffer_size(len))
+}
+
 /// Asks the kernel to send what is in a socket's mapped ring.
 pub fn kick(socket: impl AsFd) -> Result<(), Errno> {
     use nix::sys::socket::{MsgFlags, send};
@@ -70,7 +80,20 @@ impl Counter {
         self.0.fetch_add(count as u64, Relaxed);
     }
 
+    pub fn clear(&self) {
+        self.0.store(0, Relaxed);
+    }
+
     pub fn get(&self) -> u64 {
         self.0.load(Relaxed)
     }
+}
+
+/// What a port's transmitters count for their device.
+#[derive(Clone, Default)]
+pub struct TxCounters {
+    /// Frames that were given up.
+    pub lost: Counter,
+    /// Frames that a system call said were dropped, which the interface may count as well.
+    pub reported: Counter,
 }

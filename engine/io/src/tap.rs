@@ -17,7 +17,7 @@ use nix::errno::Errno;
 use swml_wire::{Ethernet, Ipv4, MacAddr};
 
 use crate::{
-    Device, DeviceStatus, Filter, Lane, OpenError, Port, Receiver, Transmitter,
+    Device, DeviceStatus, Filter, Lane, Link, OpenError, Port, PortInfo, Receiver, Transmitter,
     error::{During, patiently},
     ethtool::interface_request,
     interface::Interface,
@@ -46,6 +46,8 @@ pub fn open(
     let mut device = TapDevice {
         netlink: Netlink::open().during("open a netlink socket")?,
         monitor: Monitor::open(&created)?,
+        file,
+        lanes,
         index: created.index,
         ip,
         prefix_len,
@@ -53,17 +55,8 @@ pub fn open(
     };
     device.bring_up(mac, mtu).during("bring the host port up")?;
 
-    let info = Interface::find(name)?.port_info("tap", 1, QUEUE_LEN);
-    let buffer = || vec![0; info.max_frame()].into_boxed_slice();
-    let lane = |lane| {
-        let receiver = TapReceiver { file: (lane == 0).then(|| file.clone()), buffer: buffer() };
-        let refused = device.refused.clone();
-        Lane::new(
-            receiver,
-            TapTransmitter { file: file.clone(), buffer: buffer(), len: 0, refused },
-        )
-    };
-    Ok(Port { lanes: (0..lanes).map(lane).collect(), info, device: Box::new(device) })
+    let (info, lanes) = device.open_lanes()?;
+    Ok(Port { info, lanes, device: Box::new(device) })
 }
 
 fn create(name: &str) -> Result<File, OpenError> {
@@ -89,6 +82,8 @@ fn create(name: &str) -> Result<File, OpenError> {
 struct TapDevice {
     netlink: Netlink,
     monitor: Monitor,
+    file: Arc<File>,
+    lanes: usize,
     index: u32,
     ip: Ipv4Addr,
     prefix_len: u8,
@@ -96,6 +91,24 @@ struct TapDevice {
 }
 
 impl TapDevice {
+    /// New lanes, for the MTU that the interface has now.
+    fn open_lanes(&mut self) -> Result<(PortInfo, Vec<Lane>), OpenError> {
+        if self.monitor.status().link == Link::Gone {
+            return Err(OpenError::HostPortGone);
+        }
+        self.monitor.accept_mtu();
+        let info = self.monitor.interface().port_info("tap", 1, QUEUE_LEN);
+        let buffer = || vec![0; info.max_frame()].into_boxed_slice();
+        let lane = |lane| {
+            let (file, refused) = (self.file.clone(), self.refused.clone());
+            let receiver =
+                TapReceiver { file: (lane == 0).then(|| file.clone()), buffer: buffer() };
+            Lane::new(receiver, TapTransmitter { file, buffer: buffer(), len: 0, refused })
+        };
+        let lanes = (0..self.lanes).map(lane).collect();
+        Ok((info, lanes))
+    }
+
     fn bring_up(&mut self, mac: MacAddr, mtu: usize) -> io::Result<()> {
         self.change_link(0, libc::IFLA_ADDRESS, &mac.0)?;
         self.change_link(libc::IFF_UP, libc::IFLA_MTU, &(mtu as u32).to_ne_bytes())?;
@@ -137,6 +150,15 @@ impl Device for TapDevice {
         let _ = self.change_address(libc::RTM_DELADDR);
         self.ip = ip;
         self.change_address(libc::RTM_NEWADDR)
+    }
+
+    fn outdated_by(&mut self) -> Option<String> {
+        self.monitor.mtu_change()
+    }
+
+    /// A new interface would lose the host's routes and connections.
+    fn restart(&mut self) -> Option<Result<(PortInfo, Vec<Lane>), OpenError>> {
+        Some(self.open_lanes())
     }
 }
 

@@ -6,10 +6,10 @@ use std::{
     path::Path,
 };
 
-use swml_io::{host::Host, interface::Interface};
+use swml_io::{host::Host, interface::Interface, route::KernelRoute};
 use swml_wire::switchml;
 
-use crate::{Error, Options, error::failed_to, route::KernelRoute};
+use crate::{Error, Options, error::failed_to};
 
 /// Drivers that may hand a merged datagram to another guest, or to their host, as it is.
 const PARAVIRTUAL_DRIVERS: [&str; 4] = ["virtio_net", "vif", "hv_netvsc", "vmxnet3"];

@@ -19,7 +19,6 @@ mod offer;
 mod options;
 #[doc(hidden)]
 pub mod protocol;
-mod route;
 mod worker;
 
 pub use error::Error;

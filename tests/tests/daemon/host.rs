@@ -134,8 +134,8 @@ fn a_core_polls_until_its_idle_time_is_over() {
 
 fn privileges_are_dropped_after_set_up(backend: Backend) {
     let rig = Rig::new(backend, "");
-    // CAP_NET_ADMIN, CAP_PERFMON and CAP_BPF stay within reach, for `swml set address`.
-    let reserve = 1 << 12 | 1 << 38 | 1 << 39;
+    // NET_ADMIN, NET_RAW, IPC_LOCK, PERFMON and BPF stay within reach, for opening a port again.
+    let reserve = 1 << 12 | 1 << 13 | 1 << 14 | 1 << 38 | 1 << 39;
     let threads = of_each_thread(&rig.daemon, "status");
     assert!(threads.len() > 1);
     for status in threads {

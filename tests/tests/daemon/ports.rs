@@ -38,11 +38,11 @@ impl Star {
         for (index, worker) in workers.iter().enumerate() {
             Veth::default().connect((&host, &format!("port{index}")), (worker, "eth0"));
         }
-        let backend = if backend == Backend::AfXdp { "af-xdp" } else { "af-packet" };
+        let backend = backend.flag();
         let daemon = Daemon::start(
             &host,
             &format!(
-                "--interface port0 --interface port1 --interface port2 --backend {backend} \
+                "--interface port0 --interface port1 --interface port2 {backend} \
                  --ip {} --mac {} --idle-sleep 1 {arguments}",
                 SWITCH.ip,
                 SWITCH.mac_text()
@@ -137,6 +137,7 @@ fn a_configured_mac_is_never_flooded_or_moved(backend: Backend) {
     star.deliveries(1, b, a);
     assert_eq!(star.deliveries(0, a, b), [2]);
 
+    star.daemon.wait_for_log("02:00:00:00:00:02 is configured on port2 but heard on port1");
     let forwarding = || star.daemon.try_admin("show forwarding").success();
     assert!(forwarding().contains("configured, but heard on port1"), "{}", forwarding());
     star.deliveries(2, b, a);

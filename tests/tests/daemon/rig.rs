@@ -44,6 +44,16 @@ impl Backend {
         self == Self::Loopback || has_root()
     }
 
+    /// For a test that builds its own cables, on a back end that needs no more than this.
+    pub fn flag(self) -> &'static str {
+        match self {
+            Self::AfXdp => "--backend af-xdp",
+            Self::AfPacket => "--backend af-packet",
+            Self::Udp | Self::Loopback => "--backend udp",
+            Self::Dpdk | Self::Memif => panic!("DPDK needs a device"),
+        }
+    }
+
     /// Whether the daemon sees and makes whole frames.
     pub fn is_raw(self) -> bool {
         !matches!(self, Self::Udp | Self::Loopback)
@@ -137,11 +147,10 @@ impl<'a> Plan<'a> {
             format!("--backend dpdk --interface {device} --eal '{EAL} --vdev {device},{options}'")
         };
         match self.backend {
-            Backend::AfXdp => "--interface eth0".into(),
-            Backend::AfPacket => "--interface eth0 --backend af-packet".into(),
-            Backend::Udp | Backend::Loopback => "--interface eth0 --backend udp".into(),
             Backend::Memif => dpdk("net_memif0", &format!("role=server,{MEMIF}")),
             Backend::Dpdk => dpdk("net_af_packet0", "iface=eth0,framecnt=4096"),
+            Backend::AfXdp => "--interface eth0".into(),
+            backend => format!("--interface eth0 {}", backend.flag()),
         }
     }
 }
@@ -278,11 +287,15 @@ impl Rig {
 
     /// Runs `work` with the daemon stopped, so that whatever it sends piles up in the rings.
     pub fn while_paused(&self, work: impl FnOnce()) {
-        self.daemon.signal(Signal::SIGSTOP);
-        wait_until("the daemon to stop", || self.daemon.status_field("State") == "T");
-        work();
-        self.daemon.signal(Signal::SIGCONT);
+        while_paused(&self.daemon, work);
     }
+}
+
+pub fn while_paused(daemon: &Daemon, work: impl FnOnce()) {
+    daemon.signal(Signal::SIGSTOP);
+    wait_until("the daemon to stop", || daemon.status_field("State") == "T");
+    work();
+    daemon.signal(Signal::SIGCONT);
 }
 
 /// The worker, and the QPN or the slot.

@@ -34,7 +34,11 @@ impl Listed for Port {
         let Self { data, rates, errors, .. } = self;
         cells![
             self.name,
-            word(self.link),
+            if self.fault.is_some() && self.link == Link::Up {
+                "faulty".into()
+            } else {
+                word(self.link)
+            },
             self.mode,
             self.mtu,
             data.rx_packets,

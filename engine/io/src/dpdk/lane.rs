@@ -9,7 +9,7 @@ use super::{
     Ethdev,
     shim::{self, Frame, MAX_BURST},
 };
-use crate::{Link, Receiver, Transmitter};
+use crate::{Link, Receiver, Transmitter, TxProgress};
 
 /// Vector drivers return nothing when asked for fewer than a few frames, so always ask for this many.
 const RX_BURST: u16 = 32;
@@ -24,11 +24,22 @@ pub struct DpdkReceiver {
     frames: [Frame; RX_BURST as usize],
     received: usize,
     delivered: usize,
+    /// A frame that spans mbufs is joined here. No frame may be longer.
+    joined: Box<[u8]>,
 }
 
 impl DpdkReceiver {
-    pub(super) fn new(ethdev: Arc<Ethdev>, queues: Vec<u16>) -> Self {
-        Self { ethdev, queues, turn: 0, frames: [Frame::NONE; _], received: 0, delivered: 0 }
+    pub(super) fn new(ethdev: Arc<Ethdev>, queues: Vec<u16>, max_frame: usize) -> Self {
+        let joined = vec![0; max_frame].into();
+        Self {
+            ethdev,
+            queues,
+            turn: 0,
+            frames: [Frame::NONE; _],
+            received: 0,
+            delivered: 0,
+            joined,
+        }
     }
 
     fn free_burst(&mut self) {
@@ -62,13 +73,19 @@ impl Receiver for DpdkReceiver {
             if self.delivered == self.received && !self.refill() {
                 break;
             }
-            let Frame { data, len, .. } = self.frames[self.delivered];
+            let frame = &self.frames[self.delivered];
             self.delivered += 1;
-            if len as usize > self.ethdev.max_frame {
+            let (mut data, len) = (frame.data.cast_const(), frame.len as usize);
+            let fits = len <= self.joined.len();
+            if fits && data.is_null() {
+                // SAFETY: the mbufs are ours, and `joined` has room for all of their bytes.
+                data = unsafe { shim::swml_gather(frame, self.joined.as_mut_ptr()) };
+            }
+            if !fits || data.is_null() {
                 self.ethdev.too_long.add(1);
             } else {
-                // SAFETY: the mbuf holds `len` bytes, and is ours until the next refill.
-                deliver(unsafe { slice::from_raw_parts(data, len as usize) });
+                // SAFETY: `data` points to `len` bytes that are ours until the next frame.
+                deliver(unsafe { slice::from_raw_parts(data, len) });
                 count += 1;
             }
         }
@@ -93,13 +110,24 @@ pub struct DpdkTransmitter {
     frames: [Frame; MAX_BURST],
     allocated: usize,
     queued: usize,
+    sent: u64,
+    max_frame: usize,
     link_checked: Instant,
 }
 
 impl DpdkTransmitter {
-    pub(super) fn new(ethdev: Arc<Ethdev>, queue: u16) -> Self {
+    pub(super) fn new(ethdev: Arc<Ethdev>, queue: u16, max_frame: usize) -> Self {
         let link_checked = Instant::now();
-        Self { ethdev, queue, frames: [Frame::NONE; _], allocated: 0, queued: 0, link_checked }
+        Self {
+            ethdev,
+            queue,
+            frames: [Frame::NONE; _],
+            allocated: 0,
+            queued: 0,
+            sent: 0,
+            max_frame,
+            link_checked,
+        }
     }
 
     fn allocate(&mut self) -> Option<()> {
@@ -129,7 +157,7 @@ impl DpdkTransmitter {
 
 impl Transmitter for DpdkTransmitter {
     fn reserve(&mut self, len: usize) -> Option<&mut [u8]> {
-        assert!(len <= self.ethdev.max_frame);
+        assert!(len <= self.max_frame);
         if self.queued == self.allocated {
             self.allocate()?;
         }
@@ -152,10 +180,15 @@ impl Transmitter for DpdkTransmitter {
         self.frames.copy_within(sent..self.allocated, 0);
         self.allocated -= sent;
         self.queued -= sent;
+        self.sent += sent as u64;
         if sent == 0 {
             self.discard_if_link_is_down();
         }
         self.queued > 0
+    }
+
+    fn progress(&self) -> Option<TxProgress> {
+        Some(TxProgress { sent: self.sent, held: self.queued })
     }
 }
 

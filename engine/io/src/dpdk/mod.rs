@@ -58,7 +58,6 @@ pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
     let ethdev = Arc::new(Ethdev {
         port: found.number,
         pool,
-        max_frame: info.max_frame(),
         can_close: found.driver != "net_memif",
         too_long,
         refused,
@@ -70,18 +69,10 @@ pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
     let kernel = found.interface.as_ref().filter(|_| info.shares_frames);
     let kernel =
         kernel.map(|link| Ok((SharedLink::new(link)?, Monitor::open(link)?))).transpose()?;
-    let mut device =
-        DpdkDevice { ethdev: ethdev.clone(), mac: info.mac, kernel, counters: Counters::default() };
+    let counters = Counters::default();
+    let mut device = DpdkDevice { ethdev, found, setup, info: info.clone(), kernel, counters };
     device.apply(&options.filter)?;
-
-    let lane = |lane| {
-        let queues = (lane..setup.rx_queues).step_by(setup.tx_queues.into()).collect();
-        Lane::new(
-            DpdkReceiver::new(ethdev.clone(), queues),
-            DpdkTransmitter::new(ethdev.clone(), lane),
-        )
-    };
-    Ok(Port { info, lanes: (0..setup.tx_queues).map(lane).collect(), device: Box::new(device) })
+    Ok(Port { info, lanes: device.lanes(), device: Box::new(device) })
 }
 
 pub fn open_echo(options: &PortOptions) -> Result<crate::echo::Echo, OpenError> {
@@ -167,6 +158,14 @@ impl Candidate {
         {
             return Err(OpenError::InterfaceDown(interface.name.clone()));
         }
+        // These drivers take all of a NIC's frames, though the kernel keeps its interface.
+        if let Some(interface) = &self.interface
+            && let Some(subnet) = interface.ipv4.first()
+            && (self.driver.contains("mlx") || self.driver == "net_af_xdp")
+        {
+            let (interface, ip) = (interface.name.clone(), subnet.addr());
+            return Err(OpenError::HostUsesDpdkPort { interface, ip });
+        }
         let (mtu, buffer_len) = self.mtu_and_buffer_len();
         Ok(Setup {
             // This driver spreads frames over all of its queues, whether they are set up or not.
@@ -178,6 +177,9 @@ impl Candidate {
             buffer_len: buffer_len as u16,
             threads: cores as u32 + 1,
             rings_hold_mbufs: self.own_ring_size().is_none(),
+            // gVNIC uses at most 4096 B of an mbuf. Other drivers turn this on if they need it.
+            scatters: self.driver == "net_gve",
+            owns_mtu: self.interface.is_none(),
         })
     }
 
@@ -223,7 +225,6 @@ impl Candidate {
 struct Ethdev {
     port: u16,
     pool: Pool,
-    max_frame: usize,
     /// Closing a memif port frees what DPDK's interrupt thread still uses, and can crash it. Such
     /// a port stays open until the process ends, which its peer takes as a disconnection.
     can_close: bool,
@@ -253,7 +254,9 @@ impl Drop for Ethdev {
 
 struct DpdkDevice {
     ethdev: Arc<Ethdev>,
-    mac: MacAddr,
+    found: Candidate,
+    setup: Setup,
+    info: PortInfo,
     /// For `net_af_packet`, which always calls its link up, and whose own promiscuous mode would
     /// outlast a killed daemon.
     kernel: Option<(SharedLink, Monitor)>,
@@ -261,13 +264,44 @@ struct DpdkDevice {
 }
 
 impl DpdkDevice {
+    fn lanes(&self) -> Vec<Lane> {
+        let (Setup { rx_queues, tx_queues, .. }, max_frame) = (self.setup, self.info.max_frame());
+        let lane = |lane| {
+            let queues = (lane..rx_queues).step_by(tx_queues.into()).collect();
+            Lane::new(
+                DpdkReceiver::new(self.ethdev.clone(), queues, max_frame),
+                DpdkTransmitter::new(self.ethdev.clone(), lane, max_frame),
+            )
+        };
+        (0..tx_queues).map(lane).collect()
+    }
+
+    /// Resets a NIC, which empties its rings. A virtual device would not survive that.
+    fn reset(&mut self) -> Result<(), OpenError> {
+        let failed =
+            |cause| OpenError::Dpdk { action: "restart", port: self.found.name.clone(), cause };
+        if let Some((_, monitor)) = &mut self.kernel {
+            if monitor.status().link == Link::Gone {
+                return Err(OpenError::DpdkPortGone(self.found.name.clone()));
+            }
+            self.found.interface = Some(monitor.interface().clone());
+            self.info.mtu = self.found.mtu_and_buffer_len().0;
+            monitor.accept_mtu();
+        } else if self.setup.rings_hold_mbufs && self.ethdev.can_close {
+            assert_eq!(Arc::strong_count(&self.ethdev), 1, "a lane is still in use");
+            // SAFETY: no lane is left to use the queues.
+            shim::check(unsafe { shim::swml_restart(self.ethdev.port) }).map_err(failed)?;
+        }
+        Ok(())
+    }
+
     fn apply(&mut self, filter: &Filter) -> Result<(), OpenError> {
         match &mut self.kernel {
             Some((link, _)) => link.suit(filter),
             None => {
                 let status = shim::swml_set_promiscuous(
                     self.ethdev.port,
-                    filter.needs_promiscuity(self.mac),
+                    filter.needs_promiscuity(self.info.mac),
                 );
                 shim::check(status).during("change promiscuous mode")
             }
@@ -293,5 +327,14 @@ impl Device for DpdkDevice {
 
     fn set_filter(&mut self, filter: &Filter) -> io::Result<()> {
         self.apply(filter).map_err(io::Error::other)
+    }
+
+    fn outdated_by(&mut self) -> Option<String> {
+        self.kernel.as_ref()?.1.mtu_change()
+    }
+
+    /// DPDK forgets a port that is closed.
+    fn restart(&mut self) -> Option<Result<(PortInfo, Vec<Lane>), OpenError>> {
+        Some(self.reset().map(|()| (self.info.clone(), self.lanes())))
     }
 }

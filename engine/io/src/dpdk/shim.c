@@ -32,7 +32,7 @@ struct swml_description {
 struct swml_setup {
     uint16_t rx_queues, tx_queues, rx_ring, tx_ring, mtu, buffer_len;
     uint32_t threads;
-    bool rings_hold_mbufs;
+    bool rings_hold_mbufs, scatters, owns_mtu;
 };
 
 struct swml_counters {
@@ -84,12 +84,17 @@ int swml_configure(uint16_t port, struct swml_setup *setup)
 
     struct rte_eth_conf conf = {.rxmode.mtu = setup->mtu};
     conf.txmode.offloads = info.tx_offload_capa & RTE_ETH_TX_OFFLOAD_MBUF_FAST_FREE;
+    if (setup->scatters)
+        conf.rxmode.offloads = info.rx_offload_capa & RTE_ETH_RX_OFFLOAD_SCATTER;
     uint64_t hash = info.flow_type_rss_offloads & (RTE_ETH_RSS_IPV4 | RTE_ETH_RSS_NONFRAG_IPV4_UDP);
     if (setup->rx_queues > 1 && hash) {
         conf.rxmode.mq_mode = RTE_ETH_MQ_RX_RSS;
         conf.rx_adv_conf.rss_conf.rss_hf = hash;
     }
     error = rte_eth_dev_configure(port, setup->rx_queues, setup->tx_queues, &conf);
+    /* ENA tells its device the MTU only here. Other drivers have taken it from `conf`. */
+    if (!error && setup->owns_mtu)
+        rte_eth_dev_set_mtu(port, setup->mtu);
     return error ? error : rte_eth_dev_adjust_nb_rx_tx_desc(port, &setup->rx_ring, &setup->tx_ring);
 }
 
@@ -118,6 +123,12 @@ int swml_start(uint16_t port, const struct swml_setup *setup, struct rte_mempool
     if (!error)
         rte_eth_stats_reset(port);
     return error;
+}
+
+int swml_restart(uint16_t port)
+{
+    rte_eth_dev_stop(port);
+    return rte_eth_dev_start(port);
 }
 
 void swml_close(uint16_t port, struct rte_mempool *pool)
@@ -160,7 +171,7 @@ static inline void register_thread(void)
     has_tried = true;
 }
 
-/* A frame that needed more than one mbuf gets the length UINT32_MAX. */
+/* A frame that needed more than one mbuf has no `data`, and is read with swml_gather. */
 uint16_t swml_receive(uint16_t port, uint16_t queue, struct swml_frame *frames, uint16_t limit)
 {
     struct rte_mbuf *mbufs[MAX_BURST];
@@ -168,11 +179,18 @@ uint16_t swml_receive(uint16_t port, uint16_t queue, struct swml_frame *frames, 
     uint16_t count = rte_eth_rx_burst(port, queue, mbufs, RTE_MIN(limit, MAX_BURST));
     for (uint16_t i = 0; i < count; i++) {
         struct rte_mbuf *mbuf = mbufs[i];
-        frames[i] = (struct swml_frame){mbuf, rte_pktmbuf_mtod(mbuf, uint8_t *),
-                                        mbuf->nb_segs == 1 ? mbuf->data_len : UINT32_MAX};
-        rte_prefetch0(frames[i].data);
+        uint8_t *data = rte_pktmbuf_mtod(mbuf, uint8_t *);
+        frames[i] = (struct swml_frame){mbuf, mbuf->nb_segs == 1 ? data : NULL, mbuf->pkt_len};
+        rte_prefetch0(data);
     }
     return count;
+}
+
+/* Returns the frame in one piece, for which `room` must hold its length, or NULL if its parts are
+ * shorter than that. */
+const uint8_t *swml_gather(const struct swml_frame *frame, uint8_t *room)
+{
+    return rte_pktmbuf_read(frame->mbuf, 0, frame->len, room);
 }
 
 bool swml_allocate(struct rte_mempool *pool, struct swml_frame *frames, uint16_t count)

@@ -14,6 +14,7 @@ pub const MAX_BURST: usize = 64;
 #[derive(Clone, Copy)]
 pub struct Frame {
     mbuf: *mut c_void,
+    /// Null for a received frame that is spread over several mbufs.
     pub data: *mut u8,
     pub len: u32,
 }
@@ -53,6 +54,7 @@ pub struct Description {
 unsafe impl Plain for Description {}
 
 #[repr(C)]
+#[derive(Clone, Copy)]
 pub struct Setup {
     pub rx_queues: u16,
     pub tx_queues: u16,
@@ -63,6 +65,10 @@ pub struct Setup {
     pub buffer_len: u16,
     pub threads: u32,
     pub rings_hold_mbufs: bool,
+    /// Whether the driver must be told that it may spread a frame over several mbufs.
+    pub scatters: bool,
+    /// Whether the MTU is ours to set, rather than that of a kernel interface.
+    pub owns_mtu: bool,
 }
 
 #[repr(C)]
@@ -81,11 +87,13 @@ unsafe extern "C" {
     pub safe fn swml_configure(port: u16, setup: &mut Setup) -> c_int;
     pub safe fn swml_create_pool(port: u16, setup: &Setup) -> Pool;
     pub fn swml_start(port: u16, setup: &Setup, pool: Pool) -> c_int;
+    pub fn swml_restart(port: u16) -> c_int;
     pub fn swml_close(port: u16, pool: Pool);
     pub safe fn swml_set_promiscuous(port: u16, on: bool) -> c_int;
     pub safe fn swml_link(port: u16, speed: &mut u32) -> c_int;
     pub safe fn swml_read_counters(port: u16, out: &mut Counters);
     pub fn swml_receive(port: u16, queue: u16, frames: *mut Frame, limit: u16) -> u16;
+    pub fn swml_gather(frame: &Frame, room: *mut u8) -> *const u8;
     pub fn swml_allocate(pool: Pool, frames: *mut Frame, count: u16) -> bool;
     pub fn swml_transmit(port: u16, queue: u16, frames: *const Frame, count: u16) -> u16;
     pub fn swml_echo(port: u16);

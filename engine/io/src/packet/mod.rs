@@ -20,7 +20,7 @@ use crate::{
     error::During,
     interface::Interface,
     monitor::Monitor,
-    sys::{self, Counter, Plain},
+    sys::{self, Counter, Plain, TxCounters},
 };
 
 const TX_SLOTS: usize = 1024;
@@ -35,14 +35,13 @@ pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
         monitor: Monitor::open(&interface)?,
         overruns: 0,
         too_long: Counter::default(),
-        refused: Counter::default(),
+        tx: TxCounters::default(),
     };
     let mut lanes = Vec::new();
     for _ in &options.cores {
         let receiver = receiver(new_socket()?, interface.index, &info, device.too_long.clone());
         let receiver = receiver.during("map a packet socket's receive ring")?;
-        let transmitter =
-            transmitter(new_socket()?, interface.index, &info, device.refused.clone());
+        let transmitter = transmitter(new_socket()?, interface.index, &info, device.tx.clone());
         device.sockets.push(receiver.socket.clone());
         lanes.push(Lane::new(receiver, transmitter.during("map a packet socket's transmit ring")?));
     }
@@ -86,15 +85,15 @@ fn transmitter(
     socket: Socket,
     interface: u32,
     info: &PortInfo,
-    refused: Counter,
+    counters: TxCounters,
 ) -> io::Result<PacketTransmitter> {
     // Skip a frame of a bad length, rather than stopping at it.
     sys::set_option(&socket, SOL_PACKET, libc::PACKET_LOSS, &1)?;
     sys::set_option(&socket, SOL_PACKET, libc::PACKET_QDISC_BYPASS, &1)?;
-    socket.set_send_buffer_size(TX_SLOTS * info.max_frame())?;
+    sys::set_send_buffer(&socket, TX_SLOTS * info.max_frame())?;
     let ring = Ring::new(&socket, libc::PACKET_TX_RING, TX_SLOTS, info.max_frame())?;
     bind(&socket, interface, 0)?;
-    Ok(PacketTransmitter::new(socket, ring, info.max_frame(), refused))
+    Ok(PacketTransmitter::new(socket, ring, info.max_frame(), counters))
 }
 
 /// Spreads frames by a hash of their flow, which keeps each flow on one lane and so in order.
@@ -117,7 +116,7 @@ struct PacketDevice {
     monitor: Monitor,
     overruns: u64,
     too_long: Counter,
-    refused: Counter,
+    tx: TxCounters,
 }
 
 impl PacketDevice {
@@ -144,11 +143,16 @@ impl Device for PacketDevice {
         let mut status = self.monitor.status();
         status.rx_overruns += self.overruns;
         status.rx_errors += self.too_long.get();
-        status.tx_errors += self.refused.get();
+        status.tx_errors +=
+            self.tx.lost.get() + self.monitor.unreported_drops(0, self.tx.reported.get());
         status
     }
 
     fn set_filter(&mut self, filter: &Filter) -> io::Result<()> {
         self.apply(filter).map_err(io::Error::other)
+    }
+
+    fn outdated_by(&mut self) -> Option<String> {
+        self.monitor.mtu_change()
     }
 }

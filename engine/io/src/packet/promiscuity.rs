@@ -1,26 +1,26 @@
 use std::io;
 
 use socket2::Socket;
-use swml_wire::MacAddr;
 
-use crate::{Filter, OpenError, interface::Interface, sys};
+use crate::{Filter, OpenError, error::During, interface::Interface, netlink::Netlink, sys};
 
 /// Promiscuous mode as a socket's membership, which the kernel ends when the process does.
 pub struct Promiscuity {
     socket: Socket,
+    netlink: Netlink,
     index: u32,
-    mac: MacAddr,
     is_on: bool,
 }
 
 impl Promiscuity {
     pub fn new(interface: &Interface) -> Result<Self, OpenError> {
         let socket = super::new_socket()?;
-        Ok(Self { socket, index: interface.index, mac: interface.mac, is_on: false })
+        let netlink = Netlink::open().during("open a netlink socket")?;
+        Ok(Self { socket, netlink, index: interface.index, is_on: false })
     }
 
     pub fn suit(&mut self, filter: &Filter) -> io::Result<()> {
-        let wanted = filter.needs_promiscuity(self.mac);
+        let wanted = filter.needs_promiscuity(Interface::by_index(&self.netlink, self.index)?.mac);
         if wanted != self.is_on {
             let membership = libc::packet_mreq {
                 mr_ifindex: self.index as i32,

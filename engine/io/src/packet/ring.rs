@@ -83,12 +83,6 @@ impl Ring {
         self.status_word(slot).store(status, Release);
     }
 
-    /// The length of the frame in a transmit slot.
-    pub fn frame_len(&self, slot: usize) -> u32 {
-        // SAFETY: the slot starts with a header, whose length field only we write in this direction.
-        unsafe { (*self.start(slot).cast::<tpacket2_hdr>()).tp_len }
-    }
-
     /// A slot's header, and its bytes from [`BODY`] on.
     ///
     /// # Safety

@@ -6,8 +6,8 @@ use socket2::Socket;
 
 use super::ring::Ring;
 use crate::{
-    Transmitter,
-    sys::{self, Counter},
+    Transmitter, TxProgress,
+    sys::{self, TxCounters},
 };
 
 /// The kernel gives one error for a full queue and for a frame that can never leave, and tries the
@@ -26,12 +26,15 @@ pub struct PacketTransmitter {
     queued: usize,
     /// How many of those the kernel has been asked to send.
     requested: usize,
+    /// How many of those have been given up.
+    skipped: usize,
+    sent: u64,
     refused_since: Option<Instant>,
-    refused: Counter,
+    counters: TxCounters,
 }
 
 impl PacketTransmitter {
-    pub fn new(socket: Socket, ring: Ring, max_frame: usize, refused: Counter) -> Self {
+    pub fn new(socket: Socket, ring: Ring, max_frame: usize, counters: TxCounters) -> Self {
         Self {
             socket,
             ring,
@@ -39,15 +42,20 @@ impl PacketTransmitter {
             oldest: 0,
             queued: 0,
             requested: 0,
+            skipped: 0,
+            sent: 0,
             refused_since: None,
-            refused,
+            counters,
         }
     }
 
     /// Steps past the slots that the kernel has taken.
     fn advance(&mut self) {
         while self.queued > 0 && self.ring.status(self.oldest) != TP_STATUS_SEND_REQUEST {
-            if self.refused_since.is_some() && self.ring.frame_len(self.oldest) != SKIP {
+            if self.skipped > 0 {
+                self.skipped -= 1;
+            } else {
+                self.sent += 1;
                 self.refused_since = None;
             }
             self.oldest = self.ring.after(self.oldest, 1);
@@ -56,13 +64,23 @@ impl PacketTransmitter {
         self.requested = self.queued;
     }
 
+    /// The slot that the next frame goes in, unless the kernel still has it.
+    #[inline]
+    fn free_slot(&self) -> Option<usize> {
+        let slot = self.ring.after(self.oldest, self.queued);
+        (self.queued < self.ring.slots() && self.ring.status(slot) == TP_STATUS_AVAILABLE)
+            .then_some(slot)
+    }
+
+    /// Has the kernel skip the oldest `frames`.
     #[cold]
     fn give_up(&mut self, frames: usize) {
-        for age in 0..frames.min(self.queued) {
+        for age in self.skipped..frames.min(self.queued) {
             // SAFETY: the kernel reads requested slots only while we are in a system call.
             let (header, _) = unsafe { self.ring.contents(self.ring.after(self.oldest, age)) };
-            self.refused.add(usize::from(header.tp_len != SKIP));
             header.tp_len = SKIP;
+            self.skipped += 1;
+            self.counters.lost.add(1);
         }
     }
 }
@@ -70,10 +88,7 @@ impl PacketTransmitter {
 impl Transmitter for PacketTransmitter {
     fn reserve(&mut self, len: usize) -> Option<&mut [u8]> {
         assert!(len <= self.max_frame);
-        let slot = self.ring.after(self.oldest, self.queued);
-        if self.queued == self.ring.slots() || self.ring.status(slot) != TP_STATUS_AVAILABLE {
-            return None;
-        }
+        let slot = self.free_slot()?;
         self.queued += 1;
         // SAFETY: the status says that the kernel is done with the slot.
         let (header, body) = unsafe { self.ring.contents(slot) };
@@ -92,16 +107,22 @@ impl Transmitter for PacketTransmitter {
                 Err(Errno::ENETDOWN | Errno::ENXIO | Errno::ENODEV) => {
                     // They must not leave later, when another run could take them for its results.
                     self.give_up(self.queued);
-                    return false;
+                    return self.free_slot().is_none();
                 }
-                Err(Errno::ENOBUFS)
-                    if self.refused_since.get_or_insert_with(Instant::now).elapsed() > PATIENCE =>
-                {
+                Err(Errno::ENOBUFS) => {
+                    self.counters.reported.add(1);
+                    if self.refused_since.get_or_insert_with(Instant::now).elapsed() <= PATIENCE {
+                        break;
+                    }
                     self.give_up(1);
                 }
                 _ => break,
             }
         }
-        self.queued > 0
+        self.queued > 0 || self.free_slot().is_none()
+    }
+
+    fn progress(&self) -> Option<TxProgress> {
+        Some(TxProgress { sent: self.sent, held: self.queued - self.skipped })
     }
 }

@@ -1,5 +1,6 @@
 //! The `udp` back end: ordinary sockets, which GRO and GSO make fast. It needs no privileges.
 
+mod losses;
 mod receive;
 mod transmit;
 
@@ -9,7 +10,7 @@ use std::{
     os::fd::AsRawFd,
     sync::{
         Arc,
-        atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
     },
 };
 
@@ -17,19 +18,23 @@ use nix::{
     errno::Errno,
     sys::{
         epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags},
-        socket::{setsockopt, sockopt},
+        socket::{MsgFlags, recv, setsockopt, sockopt},
     },
 };
 use socket2::{Domain, Socket, Type};
 use swml_wire::{Datagram, Ethernet, Ipv4, MacAddr, switchml::PORTS};
 
-use self::{receive::UdpReceiver, transmit::UdpTransmitter};
+use self::{
+    losses::{QueueDrops, ReceiveDrops},
+    receive::UdpReceiver,
+    transmit::UdpTransmitter,
+};
 use crate::{
-    Device, DeviceStatus, Filter, Lane, OpenError, Port, PortOptions,
+    Device, DeviceStatus, Filter, Lane, OpenError, Port, PortInfo, PortOptions,
     error::{During, patiently},
     interface::Interface,
     monitor::Monitor,
-    sys::{self, Counter},
+    sys::{self, Counter, Plain, TxCounters},
 };
 
 /// What a frame has in front of its datagram's payload.
@@ -37,6 +42,7 @@ const HEADERS_LEN: usize = Ethernet::HEADER_LEN + Datagram::HEADERS_LEN;
 const PORT_COUNT: usize = (*PORTS.end() - *PORTS.start() + 1) as usize;
 /// What the kernel charges a socket for a lone datagram with 1024 B of values.
 const CHARGE_PER_DATAGRAM: usize = 2304;
+const MAX_ERRORS_AT_ONCE: usize = 64;
 
 /// A lane's socket for each SwitchML port.
 struct LaneSockets {
@@ -51,6 +57,19 @@ impl LaneSockets {
             self.epoll.add(socket, EpollEvent::new(EpollFlags::EPOLLIN, position))
         })
     }
+
+    /// Empties a socket's queue of errors, which would keep it ready for ever, and returns how many
+    /// were ICMP messages about a reply that did not arrive.
+    #[cold]
+    fn take_errors(&self, position: usize) -> usize {
+        let socket = &self.by_port[position];
+        let take = || recv(socket.as_raw_fd(), &mut [0], MsgFlags::MSG_ERRQUEUE).ok();
+        // ICMP quotes a reply. An error without one is local, and its system call has reported it.
+        let count =
+            std::iter::from_fn(take).take(MAX_ERRORS_AT_ONCE).filter(|&len| len > 0).count();
+        socket.take_error().ok();
+        count
+    }
 }
 
 /// What the lanes and the device all use.
@@ -59,7 +78,9 @@ struct Shared {
     ip: AtomicU32,
     mac: AtomicU64,
     too_long: Counter,
-    refused: Counter,
+    tx: TxCounters,
+    /// Whether any lane has sent since the device last looked.
+    has_sent: AtomicBool,
 }
 
 /// The receive buffer that each socket asks for. The kernel doubles it, which makes room for a full
@@ -71,9 +92,7 @@ pub fn udp_buffer_len(ring_size: usize) -> usize {
 pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
     let interface = Interface::find_enabled(&options.interface)?;
     let (ip, mac) = options.filter.address().ok_or(OpenError::UdpCannotBridge)?;
-    let mut info = interface.port_info("sockets", options.cores.len(), options.ring_size);
     let buffer_len = udp_buffer_len(options.ring_size);
-
     let mut lanes = Vec::new();
     for by_port in bind_all(ip, options.cores.len(), buffer_len)? {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).during("create an epoll set")?;
@@ -81,33 +100,20 @@ pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
         sockets.watch_all().during("watch the UDP sockets")?;
         lanes.push(Arc::new(sockets));
     }
-    let granted = lanes[0].by_port[0].recv_buffer_size().during("read a socket's buffer size")?;
-    if granted / CHARGE_PER_DATAGRAM < info.ring_size {
-        info.ring_size = granted / CHARGE_PER_DATAGRAM;
-        info.warnings.push(format!(
-            "each UDP socket holds only {} packets, not {}: raise the limit with \
-             `sysctl -w net.core.rmem_max={buffer_len} net.core.wmem_max={buffer_len}`",
-            info.ring_size, options.ring_size
-        ));
-    }
-
-    let shared =
-        Arc::new(Shared { ip: ip.to_bits().into(), mac: mac.to_u64().into(), ..Shared::default() });
-    let lane = |sockets: &Arc<LaneSockets>| {
-        let receiver = UdpReceiver::new(sockets.clone(), shared.clone(), info.max_frame());
-        Lane::new(receiver, UdpTransmitter::new(sockets.clone(), shared.refused.clone()))
+    let shared = Shared { ip: ip.to_bits().into(), mac: mac.to_u64().into(), ..Shared::default() };
+    let device = UdpDevice {
+        interface: options.interface.clone(),
+        monitor: Monitor::open(&interface)?,
+        lanes,
+        shared: shared.into(),
+        ring_size: options.ring_size,
+        has_moved: false,
+        earlier_drops: 0,
+        receive_drops: ReceiveDrops::open()?,
+        queue_drops: QueueDrops::open(&interface)?,
     };
-    Ok(Port {
-        lanes: lanes.iter().map(lane).collect(),
-        device: Box::new(UdpDevice {
-            monitor: Monitor::open(&interface)?,
-            lanes,
-            shared,
-            buffer_len,
-            earlier_overruns: 0,
-        }),
-        info,
-    })
+    let (info, lanes) = device.open_lanes()?;
+    Ok(Port { info, lanes, device: Box::new(device) })
 }
 
 /// For each lane, a socket on each port.
@@ -149,10 +155,10 @@ fn new_socket(buffer_len: usize) -> io::Result<Socket> {
         socket.set_recv_buffer_size(buffer_len)?;
     }
     // Packets that wait for a dead worker's ARP reply count against this, so it is never small.
-    let send_len = buffer_len.max(16 << 20);
-    if setsockopt(&socket, sockopt::SndBufForce, &send_len).is_err() {
-        socket.set_send_buffer_size(send_len)?;
-    }
+    sys::set_send_buffer(&socket, buffer_len.max(16 << 20))?;
+    // Without this, sending into a full queue looks like success.
+    setsockopt(&socket, sockopt::Ipv4RecvErr, &true)?;
+    setsockopt(&socket, sockopt::IpRecvTos, &true)?;
     // Without GRO, datagrams simply arrive one by one.
     let _ = setsockopt(&socket, sockopt::UdpGroSegment, &true);
     Ok(socket)
@@ -168,28 +174,57 @@ pub fn bind(socket: &Socket, address: SocketAddrV4) -> Result<(), OpenError> {
 }
 
 struct UdpDevice {
+    interface: String,
     monitor: Monitor,
     lanes: Vec<Arc<LaneSockets>>,
     shared: Arc<Shared>,
-    buffer_len: usize,
-    /// Those of sockets that have been replaced.
-    earlier_overruns: u64,
+    ring_size: usize,
+    /// It has new sockets, which may have been granted smaller buffers.
+    has_moved: bool,
+    /// The drops of sockets that have been replaced.
+    earlier_drops: u64,
+    receive_drops: ReceiveDrops,
+    queue_drops: QueueDrops,
 }
 
 impl UdpDevice {
-    fn overruns(&self) -> u64 {
+    fn open_lanes(&self) -> Result<(PortInfo, Vec<Lane>), OpenError> {
+        let mut info =
+            self.monitor.interface().port_info("sockets", self.lanes.len(), self.ring_size);
+        let granted =
+            self.lanes[0].by_port[0].recv_buffer_size().during("read a socket's buffer size")?;
+        if granted / CHARGE_PER_DATAGRAM < self.ring_size {
+            let buffer_len = udp_buffer_len(self.ring_size);
+            info.ring_size = granted / CHARGE_PER_DATAGRAM;
+            info.warnings.push(format!(
+                "each UDP socket holds only {} packets, not {}: raise the limit with \
+                 `sysctl -w net.core.rmem_max={buffer_len} net.core.wmem_max={buffer_len}`",
+                info.ring_size, self.ring_size
+            ));
+        }
+        let lane = |sockets: &Arc<LaneSockets>| {
+            let receiver = UdpReceiver::new(sockets.clone(), self.shared.clone(), info.max_frame());
+            Lane::new(receiver, UdpTransmitter::new(sockets.clone(), self.shared.clone()))
+        };
+        let lanes = self.lanes.iter().map(lane).collect();
+        Ok((info, lanes))
+    }
+
+    fn socket_drops(&self) -> u64 {
         let drops = |socket| {
             let memory = sys::option::<[u32; 9]>(socket, libc::SOL_SOCKET, libc::SO_MEMINFO);
             memory.map_or(0, |memory| u64::from(memory[libc::SK_MEMINFO_DROPS as usize]))
         };
         let sockets = self.lanes.iter().flat_map(|lane| &lane.by_port);
-        self.earlier_overruns + sockets.map(drops).sum::<u64>()
+        self.earlier_drops + sockets.map(drops).sum::<u64>()
     }
 
     /// Puts new sockets behind the descriptors that the lanes are using.
     fn move_to(&mut self, ip: Ipv4Addr) -> io::Result<()> {
-        let fresh = bind_all(ip, self.lanes.len(), self.buffer_len).map_err(io::Error::other)?;
-        self.earlier_overruns = self.overruns();
+        let fresh = bind_all(ip, self.lanes.len(), udp_buffer_len(self.ring_size))
+            .map_err(io::Error::other)?;
+        self.has_moved = true;
+        self.earlier_drops = self.socket_drops();
         self.shared.ip.store(ip.to_bits(), Relaxed);
         for (lane, fresh) in self.lanes.iter().zip(fresh) {
             for (old, new) in lane.by_port.iter().zip(fresh) {
@@ -208,10 +243,29 @@ impl UdpDevice {
 impl Device for UdpDevice {
     fn status(&mut self) -> DeviceStatus {
         let mut status = self.monitor.status();
-        status.rx_overruns += self.overruns();
-        status.rx_errors += self.shared.too_long.get();
-        status.tx_errors += self.shared.refused.get();
+        self.receive_drops.update(self.socket_drops());
+        let Shared { too_long, tx, has_sent, .. } = &*self.shared;
+        let in_queues = self.queue_drops.total(has_sent.swap(false, Relaxed));
+        status.rx_overruns += self.receive_drops.overruns;
+        status.rx_errors += self.receive_drops.bad_checksums + too_long.get();
+        status.tx_errors +=
+            tx.lost.get() + self.monitor.unreported_drops(in_queues, tx.reported.get());
         status
+    }
+
+    fn outdated_by(&mut self) -> Option<String> {
+        self.monitor.mtu_change().or(self.has_moved.then(|| "its address has changed".into()))
+    }
+
+    /// The sockets stay, since new ones would not get the buffers that start-up's privileges gave.
+    fn restart(&mut self) -> Option<Result<(PortInfo, Vec<Lane>), OpenError>> {
+        Some(Interface::find_enabled(&self.interface).and_then(|interface| {
+            self.monitor = Monitor::open(&interface)?;
+            self.queue_drops = QueueDrops::open(&interface)?;
+            self.shared.tx.reported.clear();
+            self.has_moved = false;
+            self.open_lanes()
+        }))
     }
 
     fn set_filter(&mut self, filter: &Filter) -> io::Result<()> {
@@ -225,14 +279,21 @@ impl Device for UdpDevice {
     }
 }
 
-/// A control message that carries a segment size, in either direction.
+/// A control message that carries one number, in either direction.
 #[repr(C)]
-struct SegmentSize<T> {
+struct ControlMessage<T> {
     header: libc::cmsghdr,
-    size: T,
+    value: T,
 }
 
 // SAFETY: the structure holds only integers.
-unsafe impl sys::Plain for SegmentSize<u16> {}
-// SAFETY: as above.
-unsafe impl sys::Plain for SegmentSize<i32> {}
+unsafe impl<T: Plain> Plain for ControlMessage<T> {}
+
+impl<T: Plain> ControlMessage<T> {
+    fn new(level: i32, kind: i32, value: T) -> Self {
+        let mut header = libc::cmsghdr::zeroed();
+        (header.cmsg_level, header.cmsg_type) = (level, kind);
+        header.cmsg_len = (std::mem::offset_of!(Self, value) + size_of::<T>()) as _;
+        Self { header, value }
+    }
+}

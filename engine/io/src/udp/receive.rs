@@ -7,10 +7,10 @@ use std::{
 };
 
 use libc::{iovec, mmsghdr, sockaddr_in};
-use nix::sys::epoll::{EpollEvent, EpollTimeout};
+use nix::sys::epoll::{EpollEvent, EpollFlags, EpollTimeout};
 use swml_wire::{Envelope, Flavor, MacAddr, Route, UdpPorts, switchml::PORTS};
 
-use super::{HEADERS_LEN, LaneSockets, PORT_COUNT, SegmentSize, Shared};
+use super::{ControlMessage, HEADERS_LEN, LaneSockets, PORT_COUNT, Shared};
 use crate::{Receiver, sys::Plain};
 
 /// Lone datagrams for each system call.
@@ -21,6 +21,9 @@ const HEADROOM: usize = 64;
 const STRIDE: usize = HEADROOM + MESSAGE_LEN + 64;
 /// An [`Envelope`] needs a payload of this length, so shorter ones are padded to it.
 const MIN_PAYLOAD: usize = 4;
+
+/// Room for a message's segment size and its TOS byte.
+type Controls = [ControlMessage<i32>; 2];
 
 /// Datagrams of one flow, back to back in the buffer. All but the last have the same length.
 #[derive(Clone, Copy)]
@@ -57,14 +60,21 @@ impl UdpReceiver {
         if self.ready.is_empty() {
             let mut events = [EpollEvent::empty(); PORT_COUNT];
             let count = self.sockets.epoll.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
-            self.ready.extend(events[..count].iter().map(|event| event.data() as usize));
+            for event in &events[..count] {
+                let position = event.data() as usize;
+                if event.events().contains(EpollFlags::EPOLLERR) {
+                    self.shared.tx.lost.add(self.sockets.take_errors(position));
+                }
+                self.ready.push(position);
+            }
         }
         self.ready.pop().map(|position| self.read(position)).is_some()
     }
 
     fn read(&mut self, position: usize) {
         let mut sources: [sockaddr_in; BATCH] = array::from_fn(|_| Plain::zeroed());
-        let mut controls: [SegmentSize<i32>; BATCH] = array::from_fn(|_| Plain::zeroed());
+        let mut controls: [Controls; BATCH] =
+            array::from_fn(|_| [Plain::zeroed(), Plain::zeroed()]);
         let buffer = self.buffer.as_mut_ptr();
         let mut parts: [iovec; BATCH] = array::from_fn(|at| iovec {
             iov_base: buffer.wrapping_add(at * STRIDE + HEADROOM).cast(),
@@ -80,7 +90,7 @@ impl UdpReceiver {
             header.msg_iov = part.wrapping_add(at);
             header.msg_iovlen = 1;
             header.msg_control = control.wrapping_add(at).cast();
-            header.msg_controllen = size_of::<SegmentSize<i32>>() as _;
+            header.msg_controllen = size_of::<Controls>() as _;
             message
         });
         let socket = self.sockets.by_port[position].as_raw_fd();
@@ -92,29 +102,33 @@ impl UdpReceiver {
         for at in (0..count.max(0) as usize).rev() {
             let (start, len) = (at * STRIDE + HEADROOM, headers[at].msg_len as usize);
             self.batch = if len > MESSAGE_LEN / 4 { 1 } else { BATCH };
-            let is_merged = controls[at].header.cmsg_type == libc::UDP_GRO;
+            let control = |kind| {
+                controls[at].iter().find(|it| it.header.cmsg_type == kind).map(|it| it.value)
+            };
+            let dscp = control(libc::IP_TOS).map_or(0, |tos| tos.to_ne_bytes()[0] >> 2);
             self.messages.push(Message {
-                envelope: self.envelope_from(u32::from_be(sources[at].sin_addr.s_addr).into()),
+                envelope: self
+                    .envelope_from(u32::from_be(sources[at].sin_addr.s_addr).into(), dscp),
                 ports: UdpPorts {
                     source: u16::from_be(sources[at].sin_port),
                     destination: PORTS.start() + position as u16,
                 },
                 start,
                 end: start + len,
-                segment_len: if is_merged { controls[at].size as usize } else { len },
+                segment_len: control(libc::UDP_GRO).map_or(len, |size| size as usize),
             });
         }
     }
 
     /// A socket does not tell a sender's MAC, so it gets a locally administered one from its IP.
-    fn envelope_from(&self, source_ip: Ipv4Addr) -> Envelope {
+    fn envelope_from(&self, source_ip: Ipv4Addr, dscp: u8) -> Envelope {
         let route = Route {
             source_mac: MacAddr::from_u64(0x02 << 40 | u64::from(source_ip.to_bits())),
             destination_mac: MacAddr::from_u64(self.shared.mac.load(Relaxed)),
             vlan: None,
             source_ip,
             destination_ip: self.shared.ip.load(Relaxed).into(),
-            dscp: 0,
+            dscp,
         };
         Envelope::new(&route, Flavor::Udp)
     }

@@ -1,4 +1,10 @@
-use std::{mem, net::Ipv4Addr, ops::Range, os::fd::AsRawFd, sync::Arc};
+use std::{
+    mem,
+    net::Ipv4Addr,
+    ops::Range,
+    os::fd::AsRawFd,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use libc::{iovec, mmsghdr, sockaddr_in};
 use nix::{
@@ -8,11 +14,8 @@ use nix::{
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use swml_wire::{Datagram, MAX_WORKERS, UdpPorts, switchml::PORTS};
 
-use super::{HEADERS_LEN, LaneSockets, SegmentSize};
-use crate::{
-    Transmitter,
-    sys::{Counter, Plain},
-};
+use super::{ControlMessage, HEADERS_LEN, LaneSockets, Shared};
+use crate::{Transmitter, TxProgress, sys::Plain};
 
 const MAX_TRAINS: usize = 2 * MAX_WORKERS;
 /// What every kernel with GSO accepts in one message.
@@ -21,13 +24,21 @@ const MAX_TRAIN_LEN: usize = u16::MAX as usize - Datagram::HEADERS_LEN;
 /// Not a power of two, so that trains do not all start in the same cache set.
 const TRAIN_STRIDE: usize = (64 << 10) + 17 * 64;
 
-type Flow = (Ipv4Addr, UdpPorts);
+/// The destination, the ports and the DSCP.
+type Flow = (Ipv4Addr, UdpPorts, u8);
+
+/// A message takes the part of these that it needs.
+#[repr(C)]
+struct Controls {
+    tos: ControlMessage<i32>,
+    segment: ControlMessage<u16>,
+}
 
 /// Payloads of one flow and one length, back to back, which leave as one GSO message.
 struct Train {
     flow: Flow,
     destination: sockaddr_in,
-    segment: SegmentSize<u16>,
+    controls: Controls,
     /// The position of the socket that has the source port.
     socket: usize,
     /// Its unsent bytes in the arena.
@@ -64,14 +75,17 @@ pub struct UdpTransmitter {
     parts: Vec<iovec>,
     headers: Vec<mmsghdr>,
     has_gso: bool,
-    refused: Counter,
+    /// The next message has failed once, perhaps for an earlier one's error.
+    is_retrying: bool,
+    sent: u64,
+    shared: Arc<Shared>,
 }
 
 // SAFETY: `parts` and `headers` hold raw pointers, but are written afresh before each use.
 unsafe impl Send for UdpTransmitter {}
 
 impl UdpTransmitter {
-    pub(super) fn new(sockets: Arc<LaneSockets>, refused: Counter) -> Self {
+    pub(super) fn new(sockets: Arc<LaneSockets>, shared: Arc<Shared>) -> Self {
         Self {
             // A kernel without GSO would ignore the segment size, and send a train as one datagram.
             has_gso: getsockopt(&sockets.by_port[0], sockopt::UdpGsoSegment).is_ok(),
@@ -87,7 +101,9 @@ impl UdpTransmitter {
             is_blocked: false,
             parts: Vec::with_capacity(MAX_TRAINS),
             headers: Vec::with_capacity(MAX_TRAINS),
-            refused,
+            is_retrying: false,
+            sent: 0,
+            shared,
         }
     }
 
@@ -97,16 +113,16 @@ impl UdpTransmitter {
         let Some(frame) = self.reserved.take() else { return };
         let datagram = Datagram::in_frame(&self.arena[frame.clone()]).ok();
         let is_sendable = |d: &Datagram| PORTS.contains(&d.ports.source) && !d.payload.is_empty();
-        let passenger =
-            datagram.filter(is_sendable).map(|Datagram { destination, ports, payload, .. }| {
-                (
-                    (destination, ports),
-                    payload.as_ptr().addr() - self.arena.as_ptr().addr(),
-                    payload.len(),
-                )
-            });
+        let passenger = datagram.filter(is_sendable).map(|datagram| {
+            let Datagram { destination, ports, payload, .. } = datagram;
+            (
+                (destination, ports, datagram.dscp()),
+                payload.as_ptr().addr() - self.arena.as_ptr().addr(),
+                payload.len(),
+            )
+        });
         self.arena[frame.start..][..HEADERS_LEN].copy_from_slice(&self.covered);
-        let Some((flow, start, len)) = passenger else { return self.refused.add(1) };
+        let Some((flow, start, len)) = passenger else { return self.shared.tx.lost.add(1) };
 
         if let Some(train) = self.trains.get_mut(self.guess)
             && (train.flow, train.bytes.end, train.segment_len()) == (flow, start, len)
@@ -152,24 +168,31 @@ impl UdpTransmitter {
         Errno::result(sent).map(|sent| sent as usize)
     }
 
-    /// Steps past the next message.
-    fn advance(&mut self) {
+    /// Steps past the next message, and returns how many frames it had.
+    fn advance(&mut self) -> usize {
         let train = &mut self.trains[self.next_train];
-        train.bytes.start += train.message_len();
+        let len = train.message_len();
+        train.bytes.start += len;
         self.next_train += usize::from(train.bytes.is_empty());
+        self.is_retrying = false;
+        len / train.segment_len()
     }
 
     #[cold]
     fn recover_from(&mut self, error: Errno) {
         let train = &mut self.trains[self.next_train];
-        let frames = train.message_len() / train.segment_len();
+        let is_merged = train.message_len() > train.segment_len();
         // EIO says that the device cannot segment, and the others that the path has a smaller MTU.
-        if frames > 1 && matches!(error, Errno::EIO | Errno::EINVAL | Errno::EMSGSIZE) {
+        if is_merged && matches!(error, Errno::EIO | Errno::EINVAL | Errno::EMSGSIZE) {
             train.is_split = true;
             self.has_gso &= error != Errno::EIO;
-        } else {
-            self.refused.add(frames);
-            self.advance();
+        } else if error == Errno::ENOBUFS {
+            let frames = self.advance();
+            self.shared.tx.reported.add(frames);
+            self.shared.tx.lost.add(frames);
+        } else if mem::replace(&mut self.is_retrying, true) {
+            let frames = self.advance();
+            self.shared.tx.lost.add(frames);
         }
     }
 }
@@ -191,9 +214,13 @@ impl Transmitter for UdpTransmitter {
 
     fn flush(&mut self) -> bool {
         self.board();
+        // The load keeps the cores from writing to one cache line in each burst.
+        if !self.shared.has_sent.load(Relaxed) {
+            self.shared.has_sent.store(true, Relaxed);
+        }
         while self.next_train < self.trains.len() {
             match self.send() {
-                Ok(sent) => (0..sent).for_each(|_| self.advance()),
+                Ok(sent) => self.sent += (0..sent).map(|_| self.advance() as u64).sum::<u64>(),
                 Err(Errno::EAGAIN) => {
                     self.is_blocked = true;
                     return true;
@@ -206,23 +233,28 @@ impl Transmitter for UdpTransmitter {
         (self.latest, self.next_train, self.is_blocked) = (0, 0, false);
         false
     }
+
+    fn progress(&self) -> Option<TxProgress> {
+        let unsent = self.trains[self.next_train..].iter();
+        let held = unsent.map(|train| train.bytes.len() / train.segment_len()).sum();
+        Some(TxProgress { sent: self.sent, held })
+    }
 }
 
 impl Train {
-    fn new((ip, ports): Flow, segment_len: usize, start: usize) -> Self {
-        let mut segment = SegmentSize { size: segment_len as u16, ..Plain::zeroed() };
-        segment.header.cmsg_level = libc::SOL_UDP;
-        segment.header.cmsg_type = libc::UDP_SEGMENT;
-        segment.header.cmsg_len = (mem::offset_of!(SegmentSize<u16>, size) + size_of::<u16>()) as _;
+    fn new((ip, ports, dscp): Flow, segment_len: usize, start: usize) -> Self {
         Self {
-            flow: (ip, ports),
+            flow: (ip, ports, dscp),
             destination: sockaddr_in {
                 sin_family: libc::AF_INET as _,
                 sin_port: ports.destination.to_be(),
                 sin_addr: libc::in_addr { s_addr: ip.to_bits().to_be() },
                 sin_zero: [0; 8],
             },
-            segment,
+            controls: Controls {
+                tos: ControlMessage::new(libc::SOL_IP, libc::IP_TOS, i32::from(dscp) << 2),
+                segment: ControlMessage::new(libc::SOL_UDP, libc::UDP_SEGMENT, segment_len as u16),
+            },
             socket: usize::from(ports.source - PORTS.start()),
             bytes: start..start,
             capacity: MAX_TRAIN_LEN.min(MAX_SEGMENTS * segment_len),
@@ -232,7 +264,7 @@ impl Train {
     }
 
     fn segment_len(&self) -> usize {
-        self.segment.size.into()
+        self.controls.segment.value.into()
     }
 
     fn accepts(&self, len: usize) -> bool {
@@ -255,10 +287,11 @@ impl Train {
         header.msg_name = (&raw const self.destination).cast_mut().cast();
         header.msg_namelen = size_of::<sockaddr_in>() as _;
         header.msg_iovlen = 1;
-        if len > self.segment_len() {
-            header.msg_control = (&raw const self.segment).cast_mut().cast();
-            header.msg_controllen = size_of_val(&self.segment) as _;
-        }
+        let between = mem::offset_of!(Controls, segment);
+        let start = if self.controls.tos.value == 0 { between } else { 0 };
+        let end = if len > self.segment_len() { size_of::<Controls>() } else { between };
+        header.msg_control = (&raw const self.controls).wrapping_byte_add(start).cast_mut().cast();
+        header.msg_controllen = (end - start) as _;
         message
     }
 }

@@ -3,7 +3,7 @@
 
 use std::{
     io,
-    os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
     ptr,
 };
 
@@ -111,6 +111,12 @@ impl Program {
     pub fn attach(&self, interface: u32, hook: Hook) -> Result<Attachment, Errno> {
         let target = Attributes::new().descriptor(0, &self.0).word(4, interface);
         target.word(8, ATTACH_TYPE_XDP).word(12, hook as u32).create(LINK_CREATE).map(Attachment)
+    }
+}
+
+impl AsFd for Program {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

@@ -2,17 +2,20 @@ use super::{
     Binder, attach, load,
     socket::{RxRings, TX_BUFFERS, TxRings},
 };
-use crate::{OpenError, PortOptions, echo::Echo, error::During, interface::Interface, sys};
+use crate::{
+    OpenError, PortOptions, echo::Echo, error::During, host::Host, interface::Interface, sys,
+};
 
 const BURST: usize = 64;
 
 pub fn open(options: &PortOptions) -> Result<Echo, OpenError> {
     let interface = Interface::find_ethernet(&options.interface)?;
     let (sockets, program) = load(&options.filter)?;
-    let (attachment, hook) = attach(&program, &interface)?;
-    let binder = Binder { interface: &interface, cores: 1, hardware_ring: None };
+    let host = Host::read().during("list the interfaces")?;
+    let (attachment, why_generic) = attach(&program, &host, &interface)?;
+    let binder = Binder { interface: &interface, cores: 1, hardware_ring: 0 };
     let (_, mut bound) =
-        binder.bind_in_best_mode(hook, &interface.port_info("", 1, options.ring_size))?;
+        binder.bind(why_generic, &mut interface.port_info("", 1, options.ring_size))?;
     let (RxRings { endpoint, mut fill, mut rx }, Some(TxRings { mut tx, mut completion, .. })) =
         bound.remove(0)
     else {

@@ -2,57 +2,57 @@
 
 mod bpf;
 pub mod echo;
+mod mode;
 mod program;
 mod receive;
+mod refusal;
 mod ring;
 mod socket;
 mod transmit;
 
 use std::{io, sync::Arc};
 
-use nix::errno::Errno;
 use swml_wire::Ethernet;
 
 use self::{
-    bpf::{Attachment, Hook, Program, SocketMap},
+    bpf::{Attachment, Program, SocketMap},
+    mode::{Binder, Bound, Mode, attach},
     receive::{Queue, XdpReceiver},
-    socket::{Endpoint, Geometry, RxRings, SINGLE_BUFFER_FRAME, TxRings},
+    socket::{Endpoint, Geometry},
     transmit::XdpTransmitter,
 };
 use crate::{
-    Device, DeviceStatus, Filter, Lane, OpenError, Port, PortInfo, PortOptions,
-    error::{During, patiently},
-    ethtool::Ethtool,
+    Device, DeviceStatus, Filter, Lane, OpenError, Port, PortOptions,
+    error::During,
+    ethtool::{Channels, Ethtool},
+    host::Host,
     interface::Interface,
     monitor::Monitor,
     packet::Promiscuity,
-    sys::Counter,
+    sys::{Counter, TxCounters},
 };
 
 const CAPABILITIES: &str = "cap_net_admin,cap_net_raw,cap_bpf,cap_ipc_lock";
 
 pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
     let interface = Interface::find_ethernet(&options.interface)?;
+    let host = Host::read().during("list the interfaces")?;
     let (sockets, program) = load(&options.filter)?;
-    let (attachment, hook) = attach(&program, &interface)?;
+    let (attachment, why_generic) = attach(&program, &host, &interface)?;
 
     // Only now, because attaching changes some drivers' queues.
-    let ethtool = Ethtool::open(&interface.name).during("open a socket")?;
-    let (channels, cores) = (ethtool.channels(), options.cores.len());
-    let queues = channels.rx.min(channels.tx);
+    let (owner, channels) = channels_of(&interface).during("count the queues")?;
+    let (queues, cores) = (channels.rx.min(channels.tx), options.cores.len());
     if queues < cores {
-        let (interface, channels) = (interface.name, channels.arguments(cores));
-        return Err(OpenError::TooFewQueues { interface, queues, cores, channels });
+        let channels = channels.arguments(cores);
+        return Err(OpenError::TooFewQueues { interface: owner, queues, cores, channels });
     }
 
     let mut info = interface.port_info("", channels.rx, options.ring_size.next_power_of_two());
-    let binder = Binder {
-        interface: &interface,
-        cores,
-        hardware_ring: ethtool.rx_ring().map(|ring| ring.size),
-    };
-    let (mode, bound) = binder.bind_in_best_mode(hook, &info)?;
-    mode.describe(&interface, &mut info);
+    let ethtool = Ethtool::open(&interface.name).during("open a socket")?;
+    let hardware_ring = ethtool.rx_ring().map_or(0, |ring| ring.size);
+    let binder = Binder { interface: &interface, cores, hardware_ring };
+    let (mode, bound) = binder.bind(why_generic, &mut info)?;
 
     let mut device = XdpDevice {
         attachment,
@@ -61,7 +61,7 @@ pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
         promiscuity: Promiscuity::new(&interface)?,
         monitor: Monitor::open(&interface)?,
         too_long: Counter::default(),
-        refused: Counter::default(),
+        tx: TxCounters::default(),
         rx_errors: 0,
     };
     device.promiscuity.suit(&options.filter).during("enter promiscuous mode")?;
@@ -71,10 +71,28 @@ pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
     Ok(Port { info, lanes: deal(bound, mode, cores, &device), device: Box::new(device) })
 }
 
-/// The MiB that a port in copy mode locks in memory. Zero-copy adds the hardware's rings.
+/// The queues that frames arrive on, and the interface that sets them. A frame reaches a bond on
+/// the queue that its member gave it, so there the member with the most queues decides.
+fn channels_of(interface: &Interface) -> io::Result<(String, Channels)> {
+    let own =
+        |it: &Interface| io::Result::Ok((it.name.clone(), Ethtool::open(&it.name)?.channels()));
+    if !(interface.is("bond") || interface.is("team")) {
+        return own(interface);
+    }
+    let host = Host::read()?;
+    let members = host.receiving_devices(interface).into_iter().map(own);
+    let members: Vec<_> = members.collect::<io::Result<_>>()?;
+    let widest = members.into_iter().max_by_key(|(_, channels)| channels.rx);
+    let (name, channels) = widest.expect("an interface without members is its own device");
+    let queues = channels.rx.min(interface.max_rx_queues);
+    Ok((name, Channels { rx: queues, tx: queues, ..channels }))
+}
+
+/// The MiB that a port in copy mode locks in memory. Zero-copy takes up to twice that, and adds the
+/// hardware's rings.
 pub fn xdp_locked_mebibytes(mtu: usize, ring_size: usize, queues: usize, cores: usize) -> usize {
     let max_frame = mtu.min(crate::MAX_MTU) + Ethernet::HEADER_LEN + Ethernet::TAG_LEN;
-    Geometry::new(max_frame, ring_size, 0).mebibytes(queues, cores)
+    Geometry::new(max_frame, ring_size, None).mebibytes(queues, cores)
 }
 
 fn load(filter: &Filter) -> Result<(SocketMap, Program), OpenError> {
@@ -92,115 +110,6 @@ fn load(filter: &Filter) -> Result<(SocketMap, Program), OpenError> {
     loaded.map_err(io::Error::from).map_err(failed("load an XDP filter"))
 }
 
-fn attach(program: &Program, interface: &Interface) -> Result<(Attachment, Hook), OpenError> {
-    let is_taken = |error: &Errno| matches!(error, Errno::EBUSY | Errno::EEXIST);
-    let on = |hook| program.attach(interface.index, hook).map(|attachment| (attachment, hook));
-    let best =
-        || on(Hook::Driver).or_else(|e| if is_taken(&e) { Err(e) } else { on(Hook::Generic) });
-    match patiently(best, is_taken) {
-        Err(error) if is_taken(&error) => Err(OpenError::OtherXdpProgram(interface.name.clone())),
-        attached => attached.needing(CAPABILITIES, "attach an XDP filter"),
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Mode {
-    hook: Hook,
-    zero_copy: bool,
-    geometry: Geometry,
-}
-
-impl Mode {
-    fn bind_flags(&self) -> u16 {
-        let copying = if self.zero_copy { libc::XDP_ZEROCOPY } else { libc::XDP_COPY };
-        copying | if self.geometry.is_multi_buffer() { libc::XDP_USE_SG } else { 0 }
-    }
-
-    fn describe(&self, interface: &Interface, info: &mut PortInfo) {
-        let name = &interface.name;
-        info.mode = match (self.hook, self.zero_copy) {
-            (Hook::Driver, true) => "zero-copy".into(),
-            (Hook::Driver, false) => "copy".into(),
-            (Hook::Generic, _) => "generic".into(),
-        };
-        if interface.is_loopback {
-            info.warnings.push(format!("workers cannot reach XDP on {name}: use --backend udp"));
-        } else if self.hook == Hook::Generic {
-            info.warnings.push(format!(
-                "the driver of {name} refused XDP, so it runs in the slower generic mode: \
-                 `swml doctor --interface {name}` lists the usual causes"
-            ));
-        }
-        if self.geometry.max_frame < info.max_frame() {
-            info.mtu -= info.max_frame() - self.geometry.max_frame;
-            info.warnings.push(format!(
-                "{name} carries packets of only {} B, less than its MTU: longer ones need \
-                 multi-buffer AF_XDP, from Linux 6.6",
-                info.mtu
-            ));
-        }
-    }
-}
-
-/// The rings of each queue. The first queue of each lane is the one that it transmits on.
-type Bound = Vec<(RxRings, Option<TxRings>)>;
-
-struct Binder<'a> {
-    interface: &'a Interface,
-    cores: usize,
-    hardware_ring: Option<usize>,
-}
-
-impl Binder<'_> {
-    /// Prefers carrying the whole MTU to zero-copy, so that the payload limit is the link's.
-    fn bind_in_best_mode(&self, hook: Hook, info: &PortInfo) -> Result<(Mode, Bound), OpenError> {
-        let bind = |max_frame, zero_copy| {
-            let hardware_ring = self.hardware_ring.filter(|_| zero_copy).unwrap_or(0);
-            let geometry = Geometry::new(max_frame, info.ring_size, hardware_ring);
-            let mode = Mode { hook, zero_copy, geometry };
-            let queues = (0..info.queues).map(|queue| self.bind_queue(&mode, queue, info.queues));
-            queues.collect::<Result<Bound, _>>().map(|bound| (mode, bound))
-        };
-        let is_refusal = |result: &Result<_, _>| matches!(result, Err(OpenError::System { .. }));
-        let bind_frames_of = |max_frame| match hook {
-            Hook::Driver => match bind(max_frame, true) {
-                refused if is_refusal(&refused) => bind(max_frame, false),
-                result => result,
-            },
-            Hook::Generic => bind(max_frame, false),
-        };
-        match bind_frames_of(info.max_frame()) {
-            refused if is_refusal(&refused) && info.max_frame() > SINGLE_BUFFER_FRAME => {
-                bind_frames_of(SINGLE_BUFFER_FRAME)
-            }
-            result => result,
-        }
-    }
-
-    fn bind_queue(
-        &self,
-        mode: &Mode,
-        queue: usize,
-        queues: usize,
-    ) -> Result<(RxRings, Option<TxRings>), OpenError> {
-        let attempt = || {
-            let (rx, tx) = socket::create(&mode.geometry, queue < self.cores)?;
-            socket::bind(&rx.endpoint, self.interface.index, queue, mode.bind_flags())?;
-            Ok((rx, tx))
-        };
-        let is_held = |e: &io::Error| matches!(e.raw_os_error(), Some(libc::EBUSY | libc::ENOBUFS));
-        patiently(attempt, is_held).map_err(|cause| match cause.raw_os_error() {
-            Some(libc::EBUSY) => {
-                OpenError::QueueBusy { interface: self.interface.name.clone(), queue }
-            }
-            Some(libc::ENOBUFS) => {
-                OpenError::Memlock { mebibytes: mode.geometry.mebibytes(queues, self.cores) }
-            }
-            _ => OpenError::System { action: "bind an AF_XDP socket", cause },
-        })
-    }
-}
-
 /// Deals the queues out to the lanes in turn.
 fn deal(bound: Bound, mode: Mode, cores: usize, device: &XdpDevice) -> Vec<Lane> {
     let mut receivers: Vec<_> =
@@ -212,9 +121,9 @@ fn deal(bound: Bound, mode: Mode, cores: usize, device: &XdpDevice) -> Vec<Lane>
             mode.geometry,
             device.too_long.clone(),
         ));
-        transmitters.extend(tx.map(|tx| {
-            XdpTransmitter::new(tx, mode.geometry, mode.zero_copy, device.refused.clone())
-        }));
+        transmitters.extend(
+            tx.map(|tx| XdpTransmitter::new(tx, mode.geometry, mode.zero_copy, device.tx.clone())),
+        );
     }
     receivers.into_iter().zip(transmitters).map(|(rx, tx)| Lane::new(rx, tx)).collect()
 }
@@ -226,7 +135,7 @@ struct XdpDevice {
     promiscuity: Promiscuity,
     monitor: Monitor,
     too_long: Counter,
-    refused: Counter,
+    tx: TxCounters,
     rx_errors: u64,
 }
 
@@ -243,12 +152,25 @@ impl Device for XdpDevice {
         self.rx_errors = self.rx_errors.max(unexplained + no_fit + self.too_long.get());
         status.rx_errors = self.rx_errors;
         status.rx_overruns += ring_full;
-        status.tx_errors += self.refused.get();
+        status.tx_errors +=
+            self.tx.lost.get() + self.monitor.unreported_drops(0, self.tx.reported.get());
         status
     }
 
     fn set_filter(&mut self, filter: &Filter) -> io::Result<()> {
         self.attachment.replace(&Program::load(filter, &self.sockets)?)?;
         self.promiscuity.suit(filter)
+    }
+
+    fn outdated_by(&mut self) -> Option<String> {
+        // An interface that leaves the namespace unbinds its sockets, even if it comes back.
+        if self.endpoints.iter().any(|endpoint| endpoint.was_unbound()) {
+            return Some("its sockets have lost their queues".into());
+        }
+        self.monitor.mtu_change().or_else(|| {
+            let (before, now) =
+                (self.endpoints.len(), channels_of(self.monitor.interface()).ok()?.1.rx);
+            (now > before).then(|| format!("it has {now} receive queues, and had {before}"))
+        })
     }
 }

@@ -33,9 +33,12 @@ pub struct Geometry {
 }
 
 impl Geometry {
-    /// `hardware_ring` is how many chunks the driver may hold on to.
-    pub fn new(max_frame: usize, ring_size: usize, hardware_ring: usize) -> Self {
-        let chunk = if max_frame + HEADROOM <= 2048 { 2048 } else { 4096 };
+    /// For zero-copy, `hardware_ring` is how many chunks the driver may hold on to.
+    pub fn new(max_frame: usize, ring_size: usize, hardware_ring: Option<usize>) -> Self {
+        // Intel's drivers give the NIC whole KiB of a chunk, which in a small one is only 1024 B.
+        let is_small = hardware_ring.is_none() && max_frame + HEADROOM <= 2048;
+        let (chunk, hardware_ring) =
+            (if is_small { 2048 } else { 4096 }, hardware_ring.unwrap_or(0));
         // The switch's longest packet takes two chunks.
         let rx_entries = if max_frame > SINGLE_BUFFER_FRAME { 2 * ring_size } else { ring_size };
         Self { max_frame, chunk, rx_entries, rx_chunks: rx_entries + hardware_ring + SPARE_CHUNKS }
@@ -75,6 +78,10 @@ impl Endpoint {
     pub fn buffer(&self, address: usize, len: usize) -> *mut [u8] {
         assert!(address + len <= self.memory.len());
         std::ptr::slice_from_raw_parts_mut(self.memory.as_mut_ptr().wrapping_add(address), len)
+    }
+
+    pub fn was_unbound(&self) -> bool {
+        self.socket.take_error().is_ok_and(|error| error.is_some())
     }
 
     pub fn statistics(&self) -> io::Result<libc::xdp_statistics> {
@@ -129,6 +136,8 @@ pub fn create(geometry: &Geometry, transmits: bool) -> io::Result<(RxRings, Opti
     set(libc::XDP_RX_RING, geometry.rx_entries)?;
     if transmits {
         set(libc::XDP_TX_RING, tx_entries)?;
+        // In copy mode each frame counts against this until it has left.
+        sys::set_send_buffer(&socket, TX_BUFFERS * geometry.tx_stride())?;
         // Kernels that lack this option send 32 frames for each system call in copy mode.
         let _ = set(XDP_MAX_TX_SKB_BUDGET, 128);
     }

@@ -3,8 +3,8 @@ use nix::errno::Errno;
 
 use super::socket::{Geometry, TX_BUFFERS, TxRings};
 use crate::{
-    Transmitter,
-    sys::{self, Counter},
+    Transmitter, TxProgress,
+    sys::{self, TxCounters},
 };
 
 pub struct XdpTransmitter {
@@ -17,13 +17,32 @@ pub struct XdpTransmitter {
     lent_chunks: Box<[u8]>,
     /// Entries pushed since the last flush that found the interface down.
     live_entries: usize,
-    refused: Counter,
+    /// Frames whose buffers have come back, and frames that were given up. The latter come back too.
+    completed: u64,
+    lost: u64,
+    counters: TxCounters,
 }
 
 impl XdpTransmitter {
-    pub fn new(rings: TxRings, geometry: Geometry, zero_copy: bool, refused: Counter) -> Self {
+    pub fn new(rings: TxRings, geometry: Geometry, zero_copy: bool, counters: TxCounters) -> Self {
         let (free, lent_chunks) = ((0..TX_BUFFERS as u32).collect(), vec![0; TX_BUFFERS].into());
-        Self { rings, geometry, zero_copy, free, lent_chunks, live_entries: 0, refused }
+        Self {
+            rings,
+            geometry,
+            zero_copy,
+            free,
+            lent_chunks,
+            live_entries: 0,
+            completed: 0,
+            lost: 0,
+            counters,
+        }
+    }
+
+    #[cold]
+    fn count_loss(&mut self) {
+        self.lost += 1;
+        self.counters.lost.add(1);
     }
 
     fn reclaim(&mut self) {
@@ -35,6 +54,7 @@ impl XdpTransmitter {
             *lent -= 1;
             if *lent == 0 {
                 self.free.push(buffer);
+                self.completed += 1;
             }
         }
         completion.release();
@@ -50,7 +70,9 @@ impl XdpTransmitter {
             // plain bytes if it comes up meanwhile.
             unsafe { &mut *self.rings.endpoint.buffer(part.addr as usize, part.len as usize) }
                 .fill(0);
-            self.refused.add(usize::from(part.options & libc::XDP_PKT_CONTD == 0));
+            if part.options & libc::XDP_PKT_CONTD == 0 {
+                self.count_loss();
+            }
         }
         self.live_entries = 0;
     }
@@ -80,10 +102,14 @@ impl Transmitter for XdpTransmitter {
         // In copy mode each call sends a few frames, so call for as long as that helps.
         while unsent > 0 && (!self.zero_copy || self.rings.tx.needs_wakeup()) {
             match sys::kick(&*self.rings.endpoint) {
-                Err(Errno::EBUSY) if !self.zero_copy => self.refused.add(1),
+                Err(Errno::EBUSY) if !self.zero_copy => {
+                    self.counters.reported.add(1);
+                    self.count_loss();
+                }
                 Err(Errno::ENETDOWN | Errno::ENXIO) => {
                     self.wipe_unsent();
-                    return false;
+                    unsent = 0;
+                    break;
                 }
                 _ => {}
             }
@@ -93,6 +119,12 @@ impl Transmitter for XdpTransmitter {
             }
         }
         self.reclaim();
-        unsent > 0
+        unsent > 0 || self.free.is_empty()
+    }
+
+    fn progress(&self) -> Option<TxProgress> {
+        let wiped = self.rings.tx.unconsumed().saturating_sub(self.live_entries);
+        let held = (TX_BUFFERS - self.free.len()).saturating_sub(wiped);
+        Some(TxProgress { sent: self.completed.saturating_sub(self.lost), held })
     }
 }

@@ -59,21 +59,28 @@ fn flows_spread_over_the_queues_of_net_af_packet() {
     in_own_process(|| conformance::flows_spread_over_lanes_and_keep_their_order(Backend::Dpdk));
 }
 
-#[test]
-fn net_af_packet_carries_what_its_slots_hold() {
+/// Two of these devices on one interface would share its frames by a hash, so each has a test.
+fn carries(slots: &str, mtu: usize) {
     in_own_process(|| {
         let cable = Cable::new(4200, 1);
-        let devices = "--no-huge --vdev=net_af_packet0,iface=switch0 \
-                       --vdev=net_af_packet1,iface=switch0,framesz=8192,blocksz=8192";
-        for (name, mtu) in [("net_af_packet1", 4200), ("net_af_packet0", 1920)] {
-            let mut port = open(name, 1, devices).unwrap();
-            assert_eq!(port.info.mtu, mtu);
-            cable.send(&request(0, mtu - 28));
-            assert!(receive(&mut port, 1) == [request(0, mtu - 28)]);
-            transmit(&mut port.lanes[0], &[reply(0, mtu - 28)]);
-            assert!(cable.receive() == reply(0, mtu - 28));
-        }
+        let device = format!("--no-huge --vdev=net_af_packet0,iface=switch0{slots}");
+        let mut port = open("net_af_packet0", 1, &device).unwrap();
+        assert_eq!(port.info.mtu, mtu);
+        cable.send(&request(0, mtu - 28));
+        assert!(receive(&mut port, 1) == [request(0, mtu - 28)]);
+        transmit(&mut port.lanes[0], &[reply(0, mtu - 28)]);
+        assert!(cable.receive() == reply(0, mtu - 28));
     });
+}
+
+#[test]
+fn net_af_packet_carries_what_its_slots_hold() {
+    carries("", 1920);
+}
+
+#[test]
+fn net_af_packet_with_larger_slots_carries_the_whole_mtu() {
+    carries(",framesz=8192,blocksz=8192", 4200);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Frames on each side of every test that a filter makes. The XDP program's unit test uses them too.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 
 use swml_wire::{Envelope, Flavor, MacAddr, Route, UdpPorts, roce};
 
@@ -44,12 +44,21 @@ fn arp(target: Ipv4Addr) -> Vec<u8> {
     with(with(with(vec![0; 42], 0, &[0xff; 6]), 12, &[8, 6]), 38, &target.octets())
 }
 
+/// Each case without a VLAN tag, and with one.
+fn with_tags(cases: impl IntoIterator<Item = Case>) -> Vec<Case> {
+    let both = cases.into_iter().flat_map(|(name, frame, is_taken)| {
+        let tagged = [&frame[..12], &[0x81, 0, 0x60, 5], &frame[12..]].concat();
+        [frame, tagged].map(|frame| (name, frame, is_taken))
+    });
+    both.collect()
+}
+
 /// A frame that every filter takes.
 pub fn marker() -> Vec<u8> {
     udp(IP, 0xbee7, b"marker")
 }
 
-pub fn by_filter() -> [(Filter, Vec<Case>); 3] {
+pub fn by_filter() -> [(Filter, Vec<Case>); 4] {
     let data = || udp(IP, 0xbee0, &[0; 138]);
     let prefix = roce::CM_ID_PREFIX;
     // Whether it is taken with a shared address, and with one of the switch's own.
@@ -86,17 +95,34 @@ pub fn by_filter() -> [(Filter, Vec<Case>); 3] {
         ("a cut REQ", cm(0x10, 0, CM_PORT)[..101].to_vec(), false, true),
     ];
     let cases = |is_taken: fn(bool, bool) -> bool| {
-        let both = table.iter().flat_map(|(name, frame, shared, own)| {
-            let tagged = [&frame[..12], &[0x81, 0, 0x60, 5], &frame[12..]].concat();
-            [frame.clone(), tagged].map(|frame| (*name, frame, is_taken(*shared, *own)))
-        });
-        both.collect()
+        with_tags(
+            table
+                .iter()
+                .map(|(name, frame, shared, own)| (*name, frame.clone(), is_taken(*shared, *own))),
+        )
     };
+    let ipv6 = |to: &str| {
+        with(with(data(), 12, &[0x86, 0xdd]), 38, &to.parse::<Ipv6Addr>().unwrap().octets())
+    };
+    let beside_the_host = [
+        ("IPv4 for the host", udp(OTHER_IP, 22, &[0; 138]), false),
+        ("IPv4 for another", data(), true),
+        ("ARP for the host", arp(OTHER_IP), false),
+        ("ARP for another", arp(IP), true),
+        ("IPv6 for the host", ipv6("2001:db8::a:b:c"), false),
+        ("a solicitation for the host", ipv6("ff02::1:ff0b:c"), false),
+        ("IPv6 for another", ipv6("2001:db8::a:b:d"), true),
+        ("another protocol", with(data(), 12, &[0x88, 0xb5]), true),
+    ];
+    // More addresses than a filter has room for.
+    let others = (0..300).map(|n| Ipv4Addr::from_bits(0xc613_0000 + n).into());
+    let host = [OTHER_IP.into(), "2001:db8::a:b:c".parse().unwrap()].into_iter().chain(others);
     // Enough jobs that a jump cannot be a short one.
     let cm_ports = (CM_PORT - 200..=CM_PORT).collect();
     [
         (Filter::SharedAddress { ip: IP, mac: MAC, cm_ports }, cases(|shared, _| shared)),
         (Filter::OwnAddress { ip: IP, mac: MAC }, cases(|_, own| own)),
         (Filter::Everything, cases(|_, _| true)),
+        (Filter::AllExcept(host.collect()), with_tags(beside_the_host)),
     ]
 }

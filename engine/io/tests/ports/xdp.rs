@@ -34,10 +34,45 @@ fn a_driver_that_refuses_xdp_gets_generic_mode_and_a_warning() {
         let mut port = open(1);
         assert_eq!(port.info.mode, "generic");
         assert!(port.info.warnings[0].contains("swml doctor --interface switch0"));
+        assert!(port.info.warnings[0].contains("not less than peer tx queues"), "{:?}", port.info);
         cable.send(&request(0, 1034));
         assert_eq!(receive(&mut port, 1), [request(0, 1034)]);
         transmit(&mut port.lanes[0], &[reply(0, 1034)]);
         assert_eq!(cable.receive(), reply(0, 1034));
+    });
+}
+
+#[test]
+fn copy_mode_keeps_every_buffer_in_flight_and_gets_them_back() {
+    isolated(|| {
+        let _cable = Cable::new(1500, 1);
+        // A queue that barely drains keeps the frames, and with them their completions.
+        sh("sysctl -qew net.bridge.bridge-nf-call-iptables=0
+            ip link add br0 up type bridge; ip link add slow up type veth; ip link set veth0 up
+            ip link set worker0 master br0; ip link set slow master br0
+            tc qdisc add dev slow root tbf rate 8bit burst 1600 limit 100000000");
+        wait_until("the bridge forwards", || sh("bridge link").matches("forwarding").count() == 2);
+        let mut port = open(1);
+        let transmitter = &mut port.lanes[0].transmitter;
+        let to_slow =
+            swml_wire::Route { destination_mac: swml_wire::MacAddr::from_u64(2), ..TO_WORKER };
+        let frame = frame(&to_slow, PORTS, &payload(0, 1034));
+        for _ in 0..3000 {
+            transmitter
+                .reserve(frame.len())
+                .into_iter()
+                .for_each(|room| room.copy_from_slice(&frame));
+            transmitter.flush();
+        }
+        let backlog = sh("tc -s qdisc show dev slow");
+        assert!(transmitter.flush(), "{backlog}");
+        let queued =
+            backlog.split("backlog ").nth(1).and_then(|rest| rest.split([' ', 'p']).nth(1));
+        assert!(queued.unwrap().parse::<usize>().unwrap() > 2000, "{backlog}");
+
+        sh("tc qdisc delete dev slow root");
+        wait_until("the buffers are back", || !transmitter.flush());
+        assert!(transmitter.reserve(frame.len()).is_some());
     });
 }
 

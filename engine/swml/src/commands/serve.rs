@@ -51,17 +51,6 @@ pub fn run(args: &ServeArgs) -> Result<()> {
 fn describe(switch: &Switch) {
     let address = switch.address();
     info!(mac = %address.mac, ip = %address.ip, cpus = ?switch.cpus(), sum = Adder::fastest().name(), "switch started");
-    for port in switch.ports() {
-        info!(
-            mode = port.mode,
-            mtu = port.mtu,
-            queues = port.queues,
-            ring = port.ring_size,
-            "port {} is open",
-            port.name
-        );
-        port.warnings.iter().for_each(|warning| warn!("{warning}"));
-    }
 }
 
 /// Does nothing unless systemd has started the daemon.

@@ -8,7 +8,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use swml_io::{Backend, Filter, Lane, OpenError, Port, PortOptions, Transmitter};
+use swml_io::{
+    Backend, Filter, Lane, OpenError, Port, PortOptions, Transmitter, route::KernelRoute,
+};
 use swml_proto::{DescribeResponse, RdmaSessionRequest};
 use swml_wire::{
     MacAddr, Route,
@@ -26,7 +28,6 @@ use crate::{
         Plan, Reducer, Values,
         roce::{Connection, Queues, Registration},
     },
-    route::KernelRoute,
 };
 
 /// The ring also gets the replies to other ranks on the same interface.

@@ -56,7 +56,7 @@ impl EventFile {
 }
 
 /// The status line and the body.
-fn get(netns: &Netns, address: SocketAddr, request: &str) -> (String, String) {
+pub fn get(netns: &Netns, address: SocketAddr, request: &str) -> (String, String) {
     let mut stream = netns.run(|| TcpStream::connect(address).unwrap());
     write!(stream, "{request} HTTP/1.1\r\nHost: swml\r\n\r\n").unwrap();
     let mut response = String::new();

@@ -14,7 +14,7 @@ use swml_tests::{Netns, PATIENCE};
 use swml_worker::{Options, Worker, float_error_bound};
 
 /// Joins a rank on each of `hosts`. `adjust` changes the default options.
-fn join(
+pub fn join(
     hosts: &[Netns],
     controller: SocketAddr,
     adjust: impl Fn(&mut Options) + Sync,
@@ -42,7 +42,7 @@ fn in_parallel<T: Send, R: Send>(
 }
 
 /// Sums random integers, then random floats, of each length. Returns the packets resent.
-fn check_sums(workers: &mut [Worker], lengths: &[usize]) -> u64 {
+pub fn check_sums(workers: &mut [Worker], lengths: &[usize]) -> u64 {
     let count = workers.len();
     let mut rng = Rng::with_seed(count as u64);
     for &len in lengths {

@@ -2,8 +2,7 @@
 
 use std::{io, net::Ipv4Addr};
 
-use nix::libc;
-use swml_io::netlink::{Netlink, attribute, push_attribute, u32_at};
+use crate::netlink::{Netlink, attribute, push_attribute, u32_at};
 
 /// Of a `struct rtmsg`, and the place of its `rtm_type`.
 const HEADER_LEN: usize = 12;

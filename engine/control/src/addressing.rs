@@ -1,0 +1,130 @@
+//! Works out the switch's addresses and its ports' filters from the settings and the host. It runs
+//! at the start, and again whenever either changes.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use ipnet::Ipv4Net;
+use swml_config::Settings;
+use swml_io::{Backend, Filter, Hazard, host::Host, interface::Interface};
+use swml_switch::Address;
+use swml_wire::MacAddr;
+
+use crate::StartError;
+
+/// What the operator has asked for.
+#[derive(Clone)]
+pub(crate) struct Addressing {
+    /// `None` follows the interface.
+    pub ip: Option<Ipv4Net>,
+    pub mac: Option<MacAddr>,
+    backend: Backend,
+    /// Whether the switch forwards between ports, one of which is the host port.
+    pub is_bridge: bool,
+    job_ports: Vec<u16>,
+}
+
+/// What is behind a port other than the host port.
+#[derive(Clone, Copy)]
+pub(crate) struct Nic<'a> {
+    /// `None` if DPDK has the device to itself, or if it is gone.
+    pub interface: Option<&'a Interface>,
+    pub mac: MacAddr,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct AddressPlan {
+    pub address: Address,
+    pub subnet: Ipv4Net,
+    /// By port, the host port last: its filter, and the MAC that the kernel answers with there.
+    pub ports: Vec<(Filter, MacAddr)>,
+    pub hazards: Vec<Hazard>,
+}
+
+impl<'a> From<&'a Interface> for Nic<'a> {
+    fn from(interface: &'a Interface) -> Self {
+        Self { interface: Some(interface), mac: interface.mac }
+    }
+}
+
+impl Addressing {
+    pub fn new(settings: &Settings, job_ports: Vec<u16>) -> Self {
+        let is_bridge = settings.interfaces.len() > 1 || settings.host_port.is_some();
+        Self { ip: settings.ip, mac: settings.mac, backend: settings.backend, is_bridge, job_ports }
+    }
+
+    /// The address to start with. `interfaces` are those of the ports, as far as they are known.
+    pub fn first_subnet(
+        &self,
+        host: &Host,
+        interfaces: &[&Interface],
+    ) -> Result<Ipv4Net, StartError> {
+        let subnet = match (self.ip, interfaces.first()) {
+            (Some(subnet), _) => subnet,
+            (None, None) => return Err(StartError::NeedsOwnAddress("the dpdk back end")),
+            (None, _) if self.is_bridge => {
+                return Err(StartError::NeedsOwnAddress("several ports"));
+            }
+            (None, Some(first)) => *first.ipv4.first().ok_or_else(|| no_address(host, first))?,
+        };
+        let ip = subnet.addr();
+        let mut above_ports = interfaces.iter().flat_map(|interface| host.stack(interface));
+        match above_ports.find(|upper| self.is_bridge && upper.holds(ip)) {
+            Some(holder) => Err(StartError::AddressInUse { ip, interface: holder.name.clone() }),
+            None => Ok(subnet),
+        }
+    }
+
+    /// `current` stays the switch's address unless the settings or its interface have another.
+    pub fn plan(&self, host: &Host, nics: &[Nic<'_>], current: Ipv4Net) -> AddressPlan {
+        let first = nics[0].interface;
+        let successor = first.filter(|it| !it.holds(current.addr())).and_then(|it| it.ipv4.first());
+        let subnet = self.ip.or(successor.copied()).unwrap_or(current);
+        let ip = subnet.addr();
+        // An address that the switch has borrowed never becomes its own, even if the host drops it.
+        let is_shared = self.backend == Backend::Udp
+            || self.ip.is_none()
+            || !self.is_bridge && first.is_some() && host.holder(ip).is_some();
+
+        let kernel_mac = |nic: &Nic<'_>| match nic.interface {
+            Some(interface) if is_shared => host.answering_mac(interface, ip),
+            _ => nic.mac,
+        };
+        let mac = self.mac.unwrap_or(kernel_mac(&nics[0]));
+        let own_filter = if is_shared {
+            Filter::SharedAddress { ip, mac, cm_ports: self.job_ports.clone() }
+        } else {
+            Filter::OwnAddress { ip, mac }
+        };
+        let ports = if self.is_bridge {
+            let bridged = nics.iter().map(|nic| (bridge_filter(host, nic, ip), nic.mac));
+            bridged.chain([(own_filter, mac)]).collect()
+        } else {
+            vec![(own_filter, kernel_mac(&nics[0]))]
+        };
+
+        // A bridge's address is on the host port, where it belongs.
+        let contested = if self.is_bridge { Ipv4Addr::UNSPECIFIED } else { ip };
+        let interfaces = nics.iter().filter_map(|nic| nic.interface);
+        let hazards = interfaces.flat_map(|port| host.hazards(port, self.backend, Some(contested)));
+        AddressPlan {
+            address: Address { mac, ip, is_shared },
+            subnet,
+            ports,
+            hazards: hazards.collect(),
+        }
+    }
+}
+
+fn bridge_filter(host: &Host, nic: &Nic<'_>, switch: Ipv4Addr) -> Filter {
+    let mut kept = nic.interface.map(|it| host.addresses_behind(it)).unwrap_or_default();
+    kept.retain(|&ip| ip != IpAddr::V4(switch));
+    if kept.is_empty() { Filter::Everything } else { Filter::AllExcept(kept) }
+}
+
+fn no_address(host: &Host, interface: &Interface) -> StartError {
+    let name = interface.name.clone();
+    match host.stack(interface).into_iter().find(|upper| !upper.ipv4.is_empty()) {
+        Some(upper) => StartError::AddressIsAbove { name, upper: upper.name.clone() },
+        None => StartError::NoAddress(name),
+    }
+}
