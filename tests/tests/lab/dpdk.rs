@@ -1,6 +1,6 @@
 //! DPDK's drivers for PCI devices, with hugepages.
 
-use swml_tests::{Hardware, Nic, require_guest};
+use swml_tests::{Hardware, Nic, has_program, require_guest, skip};
 
 use crate::rig::Rig;
 
@@ -40,6 +40,9 @@ fn e1000e_through_uio() {
 
 fn runs(nic: Nic, driver: &str, mode: &str) {
     require_guest!();
+    if !has_dpdk() {
+        return;
+    }
     let rig = Rig::without_drivers(Hardware {
         nics: &[nic],
         iommu: driver == VFIO,
@@ -57,6 +60,15 @@ fn runs(nic: Nic, driver: &str, mode: &str) {
     rig.sums_verify(4096);
     rig.sums_verify_across("udp", |up| rig.set_link(0, up));
     daemon.stop().success();
+}
+
+/// If not, skips.
+pub fn has_dpdk() -> bool {
+    if !cfg!(feature = "dpdk") {
+        skip("the dpdk feature");
+        return false;
+    }
+    has_program("dpdk-devbind.py")
 }
 
 /// Reserves hugepages and binds the first NIC to `driver`. Returns its PCI address.

@@ -2,20 +2,24 @@
 
 use std::fs;
 
-use swml_tests::{Guest, Hardware, Netns, Nic, require_guest, wait_for_within};
+use swml_tests::{Guest, Hardware, Netns, Nic, has_program, wait_for_within};
 
 use crate::{
-    dpdk::{UIO, VFIO, give_nic_to},
+    dpdk::{UIO, VFIO, give_nic_to, has_dpdk},
     rig::Rig,
 };
 
 const DEPLOYMENT: &str = include_str!("../../../docs/deployment.md");
+/// Runs beside each test, so that a failure prints the daemon's log.
+const JOURNAL: &str = "journalctl --follow --lines all --unit swml";
 
 #[test]
 fn the_unit_waits_for_an_igb_that_comes_late() {
-    require_guest!();
+    if !has_systemd() {
+        return;
+    }
     let rig = boot(&[Nic::Igb], false);
-    let _journal = rig.start("journalctl --follow --lines all --unit swml");
+    let _journal = rig.start(JOURNAL);
     // An emulated host fails too slowly to reach the usual limit of 5 starts in 10 seconds.
     rig.sh("printf '[Manager]\nDefaultStartLimitIntervalSec=1h\nDefaultStartLimitBurst=2\n' \
             >/etc/systemd/system.conf");
@@ -39,9 +43,11 @@ fn the_unit_waits_for_an_igb_that_comes_late() {
 
 #[test]
 fn udev_leaves_the_host_port_of_two_virtio_ports_its_mac() {
-    require_guest!();
+    if !has_systemd() {
+        return;
+    }
     let rig = boot(&[Nic::VIRTIO; 2], false);
-    let _journal = rig.start("journalctl --follow --lines all --unit swml");
+    let _journal = rig.start(JOURNAL);
     // The daemon bridges its ports, so two of them on one Ethernet switch would make a loop.
     rig.lan.fabric.sh("ip link set tap1 nomaster");
     rig.sh("modprobe virtio_net; udevadm settle");
@@ -78,9 +84,11 @@ fn the_unit_runs_dpdk_on_igb_through_uio() {
 }
 
 fn runs_dpdk(driver: &str, drop_in: &str) {
-    require_guest!();
+    if !(has_systemd() && has_dpdk()) {
+        return;
+    }
     let rig = boot(&[Nic::Igb], driver == VFIO);
-    let _journal = rig.start("journalctl --follow --lines all --unit swml");
+    let _journal = rig.start(JOURNAL);
     let (device, ip) = (give_nic_to(&rig, driver), Rig::SWITCH.ip);
     install(
         &rig,
@@ -94,6 +102,11 @@ fn runs_dpdk(driver: &str, drop_in: &str) {
     assert_eq!(rig.port()["mode"], "net_e1000_igb");
     rig.sums_verify(1024);
     stop(&rig);
+}
+
+/// If not, skips.
+fn has_systemd() -> bool {
+    Guest::can_boot() && has_program("systemctl") && has_program("udevadm")
 }
 
 fn boot(nics: &[Nic], iommu: bool) -> Rig {
