@@ -88,11 +88,16 @@ fn channels_of(interface: &Interface) -> io::Result<(String, Channels)> {
     Ok((name, Channels { rx: queues, tx: queues, ..channels }))
 }
 
-/// The MiB that a port in copy mode locks in memory. Zero-copy takes up to twice that, and adds the
-/// hardware's rings.
-pub fn xdp_locked_mebibytes(mtu: usize, ring_size: usize, queues: usize, cores: usize) -> usize {
+/// The MiB that a port locks in memory. For zero-copy, give the size of the NIC's receive ring.
+pub fn xdp_locked_mebibytes(
+    mtu: usize,
+    ring_size: usize,
+    hardware_ring: Option<usize>,
+    queues: usize,
+    cores: usize,
+) -> usize {
     let max_frame = mtu.min(crate::MAX_MTU) + Ethernet::HEADER_LEN + Ethernet::TAG_LEN;
-    Geometry::new(max_frame, ring_size, None).mebibytes(queues, cores)
+    Geometry::new(max_frame, ring_size, hardware_ring).mebibytes(queues, cores)
 }
 
 fn load(filter: &Filter) -> Result<(SocketMap, Program), OpenError> {

@@ -18,9 +18,6 @@ use crate::{
     interface::Interface,
 };
 
-/// Intel's drivers round a zero-copy buffer down to whole KiB.
-const ZERO_COPY_FRAME: usize = SINGLE_BUFFER_FRAME / 1024 * 1024;
-
 /// Attaches in the driver if that works. If not, also returns why.
 pub fn attach(
     program: &Program,
@@ -89,37 +86,43 @@ impl Binder<'_> {
                          {name}` lists any fix"
                     )
                 });
-                ("generic", Some(why), self.bind_frames(info, false)?)
+                ("generic", Some(why), self.bind_copying(info)?)
             }
             None => match self.bind_zero_copy(info) {
                 Ok(bound) => ("zero-copy", None, bound),
-                Err(why) => ("copy", Some(why), self.bind_frames(info, false)?),
+                Err(why) => ("copy", Some(why), self.bind_copying(info)?),
             },
         };
         (info.mode, info.slower_because) = (mode.into(), slower_because);
 
-        let Mode { zero_copy, geometry } = bound.0;
+        let geometry = bound.0.geometry;
         if geometry.max_frame < info.max_frame() {
             info.mtu -= info.max_frame() - geometry.max_frame;
-            let need = if zero_copy {
-                "multi-buffer zero-copy, which its driver lacks, or --backend af-packet"
-            } else {
-                "multi-buffer AF_XDP, from Linux 6.6"
-            };
             info.warnings.push(format!(
-                "{name} carries packets of only {} B, less than its MTU: longer ones need {need}",
+                "{name} carries packets of only {} B, less than its MTU: longer ones need \
+                 multi-buffer AF_XDP, from Linux 6.6",
                 info.mtu
             ));
         }
         Ok(bound)
     }
 
+    /// In this mode the host's own frames pass through our buffers too, so they must fit the MTU.
     fn bind_zero_copy(&self, info: &PortInfo) -> Result<(Mode, Bound), String> {
-        if XdpFeatures::of(self.interface.index).is_some_and(|features| !features.zero_copy) {
-            return Err("the driver has no zero-copy".into());
+        let geometry = Geometry::new(info.max_frame(), info.ring_size, Some(self.hardware_ring));
+        match XdpFeatures::of(self.interface.index) {
+            Some(has) if !has.zero_copy => return Err("the driver has no zero-copy".into()),
+            Some(has) if geometry.is_multi_buffer() && !has.zero_copy_multi_buffer => {
+                return Err(format!(
+                    "the driver has no zero-copy for an MTU of {}: `swml doctor --interface {}` \
+                     gives one that has",
+                    info.mtu, self.interface.name
+                ));
+            }
+            _ => {}
         }
         let mut log = KernelLog::open();
-        self.bind_frames(info, true).map_err(|error| match error {
+        self.bind_queues(Mode { zero_copy: true, geometry }, info).map_err(|error| match error {
             OpenError::System { cause, .. } => {
                 format!("the driver refused zero-copy ({})", log.explain(self.interface, &cause))
             }
@@ -128,21 +131,22 @@ impl Binder<'_> {
     }
 
     /// Binds for frames of the whole MTU if it can, and else for those that fit one buffer.
-    fn bind_frames(&self, info: &PortInfo, zero_copy: bool) -> Result<(Mode, Bound), OpenError> {
+    fn bind_copying(&self, info: &PortInfo) -> Result<(Mode, Bound), OpenError> {
         let bind = |max_frame| {
-            let hardware_ring = zero_copy.then_some(self.hardware_ring);
-            let geometry = Geometry::new(max_frame, info.ring_size, hardware_ring);
-            let mode = Mode { zero_copy, geometry };
-            let queues = (0..info.queues).map(|queue| self.bind_queue(&mode, queue, info.queues));
-            queues.collect::<Result<Bound, _>>().map(|bound| (mode, bound))
+            let geometry = Geometry::new(max_frame, info.ring_size, None);
+            self.bind_queues(Mode { zero_copy: false, geometry }, info)
         };
-        let one_buffer = if zero_copy { ZERO_COPY_FRAME } else { SINGLE_BUFFER_FRAME };
         match bind(info.max_frame()) {
             Err(OpenError::System { .. }) if info.max_frame() > SINGLE_BUFFER_FRAME => {
-                bind(one_buffer)
+                bind(SINGLE_BUFFER_FRAME)
             }
             result => result,
         }
+    }
+
+    fn bind_queues(&self, mode: Mode, info: &PortInfo) -> Result<(Mode, Bound), OpenError> {
+        let queues = (0..info.queues).map(|queue| self.bind_queue(&mode, queue, info.queues));
+        Ok((mode, queues.collect::<Result<_, _>>()?))
     }
 
     fn bind_queue(

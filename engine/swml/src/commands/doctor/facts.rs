@@ -138,13 +138,9 @@ impl Facts {
     pub fn locked_mebibytes(&self, nic: &Nic, zero_copy: bool) -> usize {
         let members = self.lower_nics.iter().filter(|_| self.has_members_queues());
         let queues = members.map(|member| member.channels.rx).max().unwrap_or(nic.channels.rx);
-        let (mut mtu, mut ring_size) = (nic.interface.mtu, DEFAULT_RING_SIZE);
-        if zero_copy {
-            // Its buffers are always of the larger size, and fill the NIC's ring too.
-            mtu = mtu.max(2048);
-            ring_size += nic.rx_ring.map_or(0, |ring| ring.size);
-        }
-        swml_io::xdp_locked_mebibytes(mtu, ring_size, queues, self.core_count())
+        let hardware_ring = zero_copy.then(|| nic.rx_ring.map_or(0, |ring| ring.size));
+        let (mtu, cores) = (nic.interface.mtu, self.core_count());
+        swml_io::xdp_locked_mebibytes(mtu, DEFAULT_RING_SIZE, hardware_ring, queues, cores)
     }
 
     pub fn can_lock(&self, mebibytes: usize) -> bool {
