@@ -62,5 +62,9 @@ fn runs(nic: Nic, kernel: Kernel, mode: &str, jumbo_mode: &str) {
     let daemon = rig.serve_in_mode("eth0", jumbo_mode);
     // Frames can span several buffers only from Linux 6.6.
     rig.sums_verify(if kernel == Oldest { 2048 } else { 4096 });
+
+    rig.sh("ip link set eth0 mtu 1500");
+    rig.wait_for_port("the first mode again", |port| port["mtu"] == 1500 && port["mode"] == mode);
+    rig.sums_verify(1024);
     daemon.stop().success();
 }

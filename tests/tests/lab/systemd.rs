@@ -37,12 +37,16 @@ fn the_unit_waits_for_an_igb_that_comes_late() {
     });
     assert!(rig.sh(&documented("swml show ports")).contains("zero-copy"));
     rig.sums_verify(1024);
-    rig.sums_verify_across("udp", |up| rig.set_link(0, up));
+
+    // Opening the port again takes capabilities that the sandbox must have left.
+    rig.sh("ip link set eth0 mtu 1400");
+    rig.wait_for_port("the new MTU", |port| port["mtu"] == 1400);
+    rig.sums_verify(1024);
     stop(&rig);
 }
 
 #[test]
-fn udev_leaves_the_host_port_of_two_virtio_ports_its_mac() {
+fn the_unit_with_two_virtio_ports_takes_its_host_port_back_from_udev() {
     if !has_systemd() {
         return;
     }
@@ -57,12 +61,21 @@ fn udev_leaves_the_host_port_of_two_virtio_ports_its_mac() {
         format!("interface = ['eth0', 'eth1']\nhost-port = 'swml0'\nip = '{ip}'\nmac = '{mac}'");
     install(&rig, &ports);
 
-    // Whether udev or the daemon is first at the new interface differs from start to start.
-    for _ in 0..8 {
-        let now =
-            rig.sh("systemctl restart swml; udevadm settle; cat /sys/class/net/swml0/address");
-        assert_eq!(now.trim(), mac);
-    }
+    rig.sh(&documented("systemctl enable"));
+
+    // By default udev replaces the MAC only if it wins a race. Here it always does, and last.
+    let replaced = rig.sh("mkdir -p /etc/systemd/network
+        printf '[Match]\nOriginalName=swml0\n[Link]\nMACAddress=02:00:00:00:02:00\n' \
+            >/etc/systemd/network/10-swml0.link
+        udevadm settle; udevadm control --reload
+        systemctl kill --signal STOP swml
+        udevadm trigger --settle --action add /sys/class/net/swml0
+        cat /sys/class/net/swml0/address
+        systemctl kill --signal CONT swml");
+    assert_eq!(replaced, "02:00:00:00:02:00\n");
+    wait_for_within(Guest::PATIENCE, "the host port to have its MAC again", || {
+        (rig.sh("cat /sys/class/net/swml0/address").trim() == mac).then_some(())
+    });
     assert_eq!(rig.port()["mode"], "copy");
     rig.sums_verify(1024);
 
