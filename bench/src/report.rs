@@ -89,7 +89,7 @@ impl Report {
                 out,
                 "| {:6} | {:4} | {:4} | {:3} | {:4} | {:3}% | {:5.2} | {:5.1} | {:6.1} | {:5.0} | {:5.0} | {:5.0} | {:5.0} | {:2.0}% |",
                 load.backend,
-                load.transport,
+                format!("{:?}", load.transport).to_lowercase(),
                 load.payload,
                 load.workers,
                 load.in_flight,

@@ -6,7 +6,7 @@
 use std::{collections::VecDeque, env, error::Error, thread, time::Duration};
 
 use nix::sched::sched_getcpu;
-use swml_io::{Backend, Filter, Lane, Link, PortOptions};
+use swml_io::{Backend, Filter, Lane, LinkState, PortOptions};
 
 /// Passes frames on without losing any, and returns whether there were some.
 fn copy(from: &mut Lane, backlog: &mut VecDeque<Vec<u8>>, to: &mut Lane) -> bool {
@@ -39,7 +39,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
     let (mut kernel, mut memif) =
         (open(Backend::AfPacket, interface)?, open(Backend::Dpdk, device)?);
-    while memif.device.status().link != Link::Up {
+    while memif.device.status().link != LinkState::Up {
         thread::sleep(Duration::from_millis(10));
     }
     eprintln!("relaying");

@@ -11,7 +11,7 @@ use tonic::{
     transport::{Channel, Endpoint},
 };
 
-use crate::{Netns, PATIENCE};
+use crate::{Netns, TIMEOUT};
 
 /// One gRPC connection. Dropping it closes the socket unannounced, as a killed worker does.
 pub struct Controller {
@@ -95,7 +95,7 @@ pub struct Pending<T> {
 impl<T> Pending<T> {
     #[track_caller]
     pub fn wait(self) -> Result<T, Status> {
-        self.outcome.recv_timeout(PATIENCE).expect("the controller did not answer")
+        self.outcome.recv_timeout(TIMEOUT).expect("the controller did not answer")
     }
 
     pub fn is_answered(&self) -> bool {

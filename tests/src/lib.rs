@@ -31,15 +31,15 @@ pub use skip::{has_program, has_root, skip};
 pub use topology::{Lan, Loopback, Veth};
 
 /// How long anything that should happen may take. It is generous, for loaded machines.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Polls until `attempt` gives a value.
 #[track_caller]
 pub fn wait_for<T>(what: &str, attempt: impl FnMut() -> Option<T>) -> T {
-    wait_for_within(PATIENCE, what, attempt)
+    wait_for_within(TIMEOUT, what, attempt)
 }
 
-/// As [`wait_for`], for things that may take longer than [`PATIENCE`].
+/// As [`wait_for`], for things that may take longer than [`TIMEOUT`].
 #[track_caller]
 pub fn wait_for_within<T>(
     limit: Duration,

@@ -15,7 +15,7 @@ use nix::{
     },
 };
 
-use crate::{Netns, PATIENCE};
+use crate::{Netns, TIMEOUT};
 
 const PACKET_IGNORE_OUTGOING: i32 = 23;
 
@@ -62,7 +62,7 @@ impl Peer {
     /// The next frame, with its VLAN tag.
     #[track_caller]
     pub fn receive(&self) -> Vec<u8> {
-        self.receive_within(PATIENCE).expect("no frame came")
+        self.receive_within(TIMEOUT).expect("no frame came")
     }
 
     pub fn receive_within(&self, timeout: Duration) -> Option<Vec<u8>> {

@@ -13,7 +13,7 @@ use nix::{
 use serde_json::Value;
 use tempfile::NamedTempFile;
 
-use crate::{PATIENCE, wait_for_within, wait_until};
+use crate::{TIMEOUT, wait_for_within, wait_until};
 
 /// A child whose output is kept, and printed if the test fails. Dropping it kills it.
 pub struct Process {
@@ -66,7 +66,7 @@ impl Process {
 
     #[track_caller]
     pub fn wait(&mut self) -> Finished {
-        self.wait_within(PATIENCE)
+        self.wait_within(TIMEOUT)
     }
 
     #[track_caller]

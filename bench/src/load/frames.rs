@@ -3,12 +3,12 @@
 use anyhow::Result;
 use swml_io::Lane;
 use swml_wire::{
-    Datagram, Envelope, Flavor, PayloadSize, Route, UdpPorts, icrc,
+    Datagram, HeaderTemplate, PayloadSize, Route, Transport, UdpPorts, icrc,
     roce::{self, Bth, Immediate, Reth, SwitchQpn, Write},
     switchml,
 };
 
-use super::{Job, Link, Packet, Transport, job::FIRST_QPN};
+use super::{Job, Link, Packet, job::FIRST_QPN};
 
 /// A rank sends from this port plus the rank. The switch's RoCE replies come from the same.
 const FIRST_PORT: u16 = 0x8000;
@@ -17,15 +17,14 @@ const BURST: usize = 256;
 /// Makes requests. A RoCE message is one packet, so each slot has its own queue pair.
 #[derive(Clone, Copy)]
 pub struct Framing {
-    envelope: Envelope,
+    template: HeaderTemplate,
     transport: Transport,
     size: PayloadSize,
 }
 
 impl Framing {
     pub fn new(route: &Route, transport: Transport, size: PayloadSize) -> Self {
-        let flavor = if transport == Transport::Udp { Flavor::Udp } else { Flavor::Roce };
-        Self { envelope: Envelope::new(route, flavor), transport, size }
+        Self { template: HeaderTemplate::new(route, transport), transport, size }
     }
 
     /// By rank.
@@ -34,16 +33,15 @@ impl Framing {
     }
 
     pub fn frame_len(&self) -> usize {
-        let overhead =
-            if self.transport == Transport::Udp { switchml::OVERHEAD } else { roce::OVERHEAD };
-        self.envelope.link_len() + overhead + self.size.bytes()
+        let overhead = self.transport.overhead();
+        self.template.link_len() + overhead + self.size.bytes()
     }
 
     pub fn write(&mut self, packet: Packet, frame: &mut [u8], fill: impl FnOnce(&mut [u8])) {
         let Packet { rank, slot, round } = packet;
         let ports = |destination| UdpPorts { source: FIRST_PORT + u16::from(rank), destination };
         if self.transport == Transport::Udp {
-            let payload = self.envelope.write(ports(*switchml::PORTS.start()), frame);
+            let payload = self.template.write(ports(*switchml::PORTS.start()), frame);
             let (header, values) = payload.split_at_mut(switchml::HEADER_LEN);
             header.copy_from_slice(&packet.header(self.size).to_bytes());
             return fill(values);
@@ -56,8 +54,8 @@ impl Framing {
         let immediate = Immediate { message_id: round, exponents: [0; 2] };
         let write = Write { reth: Some(reth), is_last: true, immediate: Some(immediate) };
         let qpn = SwitchQpn { rank, queue: slot }.number();
-        fill(write.write(qpn, round.into(), self.envelope.write(ports(roce::PORT), frame)));
-        icrc::seal(&mut frame[self.envelope.link_len()..]);
+        fill(write.write(qpn, round.into(), self.template.write(ports(roce::PORT), frame)));
+        icrc::seal(&mut frame[self.template.link_len()..]);
     }
 
     /// A reply, or an echoed UDP request.

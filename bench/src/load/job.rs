@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result};
 use swml_proto::{RdmaSessionRequest, UdpSessionRequest, session_client::SessionClient};
-use swml_wire::{MacAddr, PayloadSize, switchml::Header};
+use swml_wire::{MacAddr, PayloadSize, Transport, switchml::Header};
 
 use super::Packet;
 
@@ -12,21 +12,6 @@ use super::Packet;
 const IN_FLIGHT: u16 = 960;
 /// The worker's end of each slot's queue pair is this plus the slot.
 pub const FIRST_QPN: u32 = 0x100;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Transport {
-    Udp,
-    Roce,
-}
-
-impl Transport {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Udp => "udp",
-            Self::Roce => "roce",
-        }
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Peer {

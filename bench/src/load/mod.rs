@@ -13,7 +13,7 @@ use serde::Serialize;
 
 pub use self::{
     frames::{Frames, Framing},
-    job::{Job, Peer, Transport},
+    job::{Job, Peer},
     sockets::Sockets,
 };
 
@@ -56,7 +56,7 @@ pub struct Latency {
 #[derive(Clone, Debug, Serialize)]
 pub struct Measurement {
     pub backend: &'static str,
-    pub transport: &'static str,
+    pub transport: swml_wire::Transport,
     pub payload: usize,
     pub workers: u8,
     pub in_flight: usize,
@@ -237,7 +237,7 @@ impl<L: Link> Generator<L> {
         let micros = |quantile| self.latencies.value_at_quantile(quantile) as f64 / 1e3;
         Measurement {
             backend: job.backend,
-            transport: job.transport.name(),
+            transport: job.transport,
             payload: job.size.bytes(),
             workers: job.workers,
             in_flight: usize::from(job.slots) * usize::from(job.workers),

@@ -7,9 +7,9 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use swml_io::{Backend, Filter, PortOptions};
-use swml_wire::{MAX_SLOTS, MacAddr, PayloadSize, Route, switchml};
+use swml_wire::{MAX_SLOTS, MacAddr, PayloadSize, Route, Transport, switchml};
 
-use super::{Frames, Framing, Generator, Job, Measurement, Sockets, Transport};
+use super::{Frames, Framing, Generator, Job, Measurement, Sockets};
 
 const MAC: MacAddr = MacAddr::from_u64(0x0200_0000_0001);
 

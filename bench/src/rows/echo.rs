@@ -146,7 +146,7 @@ pub fn memif(lab: &Lab) -> Result<Comparison> {
     let echo = swml_io::echo::open(&port("net_memif2"))?;
     let mut ports = [swml_io::open(&port("net_memif0"))?, swml_io::open(&port("net_memif1"))?];
     for port in &mut ports {
-        wait_until("memif to connect", || port.device.status().link == swml_io::Link::Up);
+        wait_until("memif to connect", || port.device.status().link == swml_io::LinkState::Up);
     }
     on_raw_ports(lab, "dpdk", &mut ports, echo)
 }

@@ -4,11 +4,11 @@ use std::net::Ipv4Addr;
 
 use anyhow::Result;
 use swml_tests::{Loopback, has_root};
-use swml_wire::PayloadSize;
+use swml_wire::{PayloadSize, Transport};
 
 use super::{Lab, ROUTE, echo::CONTROLLER, millis, on_cpu};
 use crate::{
-    load::{Generator, Job, Link, Measurement, Transport, remote},
+    load::{Generator, Job, Link, Measurement, remote},
     report::Report,
 };
 

@@ -13,16 +13,13 @@ use swml_io::{Lane, Transmitter};
 use swml_switch::{
     Change, Output, Pipeline, PortId, Settings, Steering, Verdict, observe::Observer, sum::Adder,
 };
-use swml_wire::PayloadSize;
+use swml_wire::{PayloadSize, Transport};
 
 use super::{
     Lab, ROUTE, millis, on_cpu,
     traffic::{Control, Ring, SLOTS, Shape, Sink, Source},
 };
-use crate::{
-    load::Transport,
-    turns::{Comparison, compare},
-};
+use crate::turns::{Comparison, compare};
 
 const TURN: Duration = millis(20);
 const TURNS: usize = 21;

@@ -11,10 +11,10 @@ use std::{net::Ipv4Addr, time::Duration};
 use anyhow::{Context, Result, ensure};
 use core_affinity::CoreId;
 use swml_tests::{Netns, has_program, has_root};
+use swml_wire::Transport::{Roce, Udp};
 use swml_wire::{MacAddr, Route};
 
 use crate::{
-    load::Transport::{Roce, Udp},
     report::{Report, Row},
     turns::Comparison,
 };

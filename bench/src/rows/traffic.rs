@@ -12,10 +12,10 @@ use std::{
 use nix::sys::eventfd::EventFd;
 use swml_io::{Receiver, Transmitter};
 use swml_switch::{JobSpec, MemberSpec, QueuePairSpec};
-use swml_wire::{PayloadSize, icrc, switchml};
+use swml_wire::{PayloadSize, Transport, icrc, switchml};
 
 use super::ROUTE;
-use crate::load::{Framing, Packet, Transport};
+use crate::load::{Framing, Packet};
 
 pub const SLOTS: u16 = 512;
 /// Each worker sends this many slots before the next does.

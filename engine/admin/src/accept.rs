@@ -12,7 +12,7 @@ use socket2::Socket;
 
 pub const MAX_CONNECTIONS: usize = 32;
 /// How long a client may take over its whole request, and over reading a piece of the reply.
-const PATIENCE: Duration = Duration::from_secs(10);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A thread that accepts connections until this is dropped.
 pub struct Acceptor {
@@ -38,7 +38,7 @@ impl Acceptor {
                         connection.send(&busy).ok();
                     }
                     Ok((connection, _)) => {
-                        connection.set_write_timeout(Some(PATIENCE)).ok();
+                        connection.set_write_timeout(Some(REQUEST_TIMEOUT)).ok();
                         let serve = serve.clone();
                         named().spawn(move || serve(&connection)).ok();
                     }
@@ -67,7 +67,7 @@ pub fn read_request(
     limit: usize,
     is_whole: impl Fn(&[u8]) -> bool,
 ) -> io::Result<Vec<u8>> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + REQUEST_TIMEOUT;
     let (mut request, mut piece) = (Vec::new(), [0; 1024]);
     while request.len() <= limit && !is_whole(&request) {
         let left =

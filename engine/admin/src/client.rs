@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use crate::{Request, protocol::Reply};
 
 /// A healthy daemon is never silent for this long, even while it has nothing to report.
-const PATIENCE: Duration = Duration::from_secs(30);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
@@ -18,7 +18,7 @@ pub enum ClientError {
     NoDaemon(PathBuf),
     #[error("{0:?} is open only to the daemon's user: run this as that user, or with sudo")]
     NotOwner(PathBuf),
-    #[error("the daemon did not answer within {} s", PATIENCE.as_secs())]
+    #[error("the daemon did not answer within {} s", REPLY_TIMEOUT.as_secs())]
     Silent,
     #[error("the daemon closed the connection: it may have stopped")]
     Closed,
@@ -42,7 +42,7 @@ impl Replies {
             ErrorKind::PermissionDenied => ClientError::NotOwner(socket.into()),
             _ => ClientError::Io(error),
         })?;
-        stream.set_read_timeout(Some(PATIENCE)).map_err(ClientError::Io)?;
+        stream.set_read_timeout(Some(REPLY_TIMEOUT)).map_err(ClientError::Io)?;
         // A busy daemon says so and hangs up, so `read` has the better account of a failure here.
         stream.write_all(&crate::protocol::line(request)).ok();
         Ok(Self(BufReader::new(stream)))

@@ -9,7 +9,7 @@ use std::{
 use crate::{
     accept::{Acceptor, read_request},
     metrics,
-    report::Link,
+    report::LinkState,
     watch::Watch,
 };
 
@@ -59,11 +59,11 @@ fn head(status: &str, body_len: usize) -> String {
 fn health(watch: &Watch) -> (&'static str, String) {
     let status = watch.status();
     let cables = &status.ports[..watch.switch.settings().interfaces.len()];
-    if let Some(port) = status.ports.iter().find(|port| port.link == Link::Gone) {
+    if let Some(port) = status.ports.iter().find(|port| port.link == LinkState::Gone) {
         (UNAVAILABLE, format!("interface {:?} is gone\n", port.name))
     } else if let Some(fault) = status.ports.iter().find_map(|port| port.fault.as_ref()) {
         (UNAVAILABLE, format!("{fault}\n"))
-    } else if cables.iter().all(|port| port.link == Link::Down) {
+    } else if cables.iter().all(|port| port.link == LinkState::Down) {
         (UNAVAILABLE, "every link is down\n".into())
     } else {
         (OK, "ok\n".into())

@@ -4,6 +4,7 @@
 //! only copies counters and frames for it.
 
 mod accept;
+mod capture;
 mod client;
 mod daemon;
 mod drops;
@@ -17,7 +18,6 @@ mod server;
 mod socket;
 mod status;
 mod tables;
-mod tap;
 pub mod text;
 mod waiting;
 mod watch;

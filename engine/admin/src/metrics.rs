@@ -9,7 +9,7 @@ use prometheus::{
 use swml_switch::Latencies;
 
 use crate::{
-    report::{Core, Job, JobState, Link, Port, Status, Worker},
+    report::{Core, Job, JobState, LinkState, Port, Status, Worker},
     seconds,
 };
 
@@ -43,7 +43,7 @@ struct Families(BTreeMap<String, MetricFamily>);
 impl Families {
     fn port(&mut self, port: &Port) {
         let labels = &[("port", port.name.as_str())];
-        self.gauge("port_up", "1 if the link is up.", labels, (port.link == Link::Up).into());
+        self.gauge("port_up", "1 if the link is up.", labels, (port.link == LinkState::Up).into());
         for (name, count) in port.data.named().into_iter().chain(port.errors.named()) {
             let help = format!("The sum of {name} over the port's events.");
             self.counter(&format!("port_{name}"), &help, labels, count as f64);

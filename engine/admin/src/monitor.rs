@@ -14,7 +14,7 @@ use swml_events::{Event, PortData, PortErrors, PortWait, Publisher, Reading, Tra
 use tracing::{info, warn};
 
 use crate::{
-    report::{Link, Status},
+    report::{LinkState, Status},
     watch::Watch,
 };
 
@@ -96,11 +96,11 @@ impl Observer {
                 Trap::JobReplaced { job }
             }
             Notice::JobEnded { job, .. } => return self.forget_stalls(job),
-            Notice::Link { name, link: swml_io::Link::Up, .. } => Trap::LinkUp { port: name },
+            Notice::Link { name, link: LinkState::Up, .. } => Trap::LinkUp { port: name },
             Notice::Link { port, name, link } => {
                 self.watch.tally(|tallies| tallies.link_downs[usize::from(port)] += 1);
                 self.is_fabric_up = false;
-                Trap::LinkDown { port: name, vanished: link == swml_io::Link::Gone }
+                Trap::LinkDown { port: name, vanished: link == LinkState::Gone }
             }
         };
         self.publisher.publish(Event::Trap(trap));
@@ -140,7 +140,7 @@ impl Observer {
     fn check(&mut self) {
         self.watch.tally(|tallies| tallies.lost_events = self.publisher.lost());
         let status = self.watch.status();
-        if !self.is_fabric_up && status.ports.iter().all(|port| port.link == Link::Up) {
+        if !self.is_fabric_up && status.ports.iter().all(|port| port.link == LinkState::Up) {
             self.is_fabric_up = true;
             self.publisher.publish(Event::FabricUp { ports: status.ports.len() });
         }

@@ -2,16 +2,16 @@
 
 use std::{io, mem, sync::Mutex, thread, time::Duration};
 
-use swml_control::{JobSnapshot, PortSnapshot, RunSnapshot, Snapshot, Switch};
+use swml_control::{JobSnapshot, LaunchSnapshot, PortSnapshot, Snapshot, Switch};
 use swml_profile::{
     JobInfo,
     live::{self, Run, Tick},
-    summary::{Counts, Load, Transport},
+    summary::{Counts, Load},
 };
 use swml_switch::{JobId, RankReading, Verdict, observe::Observer};
-use swml_wire::{PayloadSize, roce, switchml};
+use swml_wire::PayloadSize;
 
-use crate::{seconds, server::Client, tap::take_turn};
+use crate::{capture::take_turn, seconds, server::Client};
 
 const TICK: Duration = Duration::from_millis(50);
 /// Observations a second, beyond which fewer slots are followed.
@@ -139,11 +139,8 @@ fn port_load(before: &PortSnapshot, now: &PortSnapshot, interval: f64) -> Option
     Some(Load { name: now.info.name.clone(), busy_share: megabits / interval / f64::from(speed) })
 }
 
-fn run(job: &JobSnapshot, run: &RunSnapshot, mtu: usize) -> Run {
-    let (transport, overhead) = match run.spec.transport {
-        swml_switch::Transport::Udp => (Transport::Udp, switchml::OVERHEAD),
-        swml_switch::Transport::Roce { .. } => (Transport::Roce, roce::OVERHEAD),
-    };
+fn run(job: &JobSnapshot, run: &LaunchSnapshot, mtu: usize) -> Run {
+    let (transport, overhead) = (run.spec.transport, run.spec.transport.overhead());
     let bytes = |size: Option<PayloadSize>| size.map_or(0, |size| size.bytes() as u32);
     let addresses =
         run.seats.iter().map(|seat| seat.as_ref().map(|seat| seat.member.ip.to_string()));

@@ -28,8 +28,9 @@ pub enum Request {
         ip: Ipv4Addr,
     },
     SetLoss(Loss),
-    /// Answered with `null` once the tap is on, and then with this many frames.
-    Tap {
+    /// Answered with `null` once the capture is on, and then with this many frames.
+    #[serde(rename = "tap")]
+    Capture {
         frames: u64,
     },
     /// Answered with ticks, each followed by its observations in binary, until the client hangs up.

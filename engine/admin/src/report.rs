@@ -7,8 +7,9 @@ use std::{collections::BTreeMap, net::Ipv4Addr};
 
 use serde::{Deserialize, Serialize};
 use swml_events::{PortData, PortErrors, PortWait};
+pub use swml_io::LinkState;
 use swml_switch::Latencies;
-use swml_wire::MacAddr;
+use swml_wire::{MacAddr, Transport};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -50,18 +51,10 @@ impl Loss {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Link {
-    Up,
-    Down,
-    Gone,
-}
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Port {
     pub name: String,
-    pub link: Link,
+    pub link: LinkState,
     /// Why it cannot send, if it cannot.
     pub fault: Option<String>,
     pub mode: String,
@@ -96,13 +89,6 @@ pub struct Rates {
     pub tx_packets_per_second: u64,
     pub rx_bits_per_second: u64,
     pub tx_bits_per_second: u64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Transport {
-    Udp,
-    Roce,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -272,7 +258,7 @@ pub struct Forwarding {
     pub heard_on: Option<String>,
 }
 
-/// A frame from the tap.
+/// A frame from the capture.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Frame {
     /// Since the Unix epoch.
@@ -280,7 +266,7 @@ pub struct Frame {
     pub port: String,
     /// None for a frame that the switch sent.
     pub verdict: Option<String>,
-    /// Frames that the tap had no room for since the one before.
+    /// Frames that the capture had no room for since the one before.
     pub missed: u64,
     #[serde(with = "hex")]
     pub bytes: Vec<u8>,

@@ -14,22 +14,22 @@ use swml_control::Switch;
 use crate::{
     Request,
     accept::{Acceptor, MAX_CONNECTIONS, read_request},
+    capture::Capturer,
     profile::Profiler,
     protocol::{MAX_REQUEST_LEN, Reply, line},
     report::{Address, Loss},
     tables,
-    tap::Tapper,
     watch::Watch,
 };
 
 pub fn start(listener: UnixListener, watch: Arc<Watch>) -> io::Result<Acceptor> {
     let busy = format!("the daemon has {MAX_CONNECTIONS} admin connections, its limit: try again");
-    let (tapper, profiler) = (Tapper::default(), Profiler::default());
+    let (capturer, profiler) = (Capturer::default(), Profiler::default());
     Acceptor::start("swml-admin", listener, line(&Reply::<()>::Error(busy)), move |socket| {
         let request = read_request(socket, MAX_REQUEST_LEN, |bytes| bytes.ends_with(b"\n"))?;
         let client = Client(socket);
         match Request::parse(&request) {
-            Ok(request) => answer(request, &client, &watch, &tapper, &profiler),
+            Ok(request) => answer(request, &client, &watch, &capturer, &profiler),
             Err(complaint) => client.refuse(complaint),
         }
     })
@@ -39,7 +39,7 @@ fn answer(
     request: Request,
     client: &Client<'_>,
     watch: &Watch,
-    tapper: &Tapper,
+    capturer: &Capturer,
     profiler: &Profiler,
 ) -> io::Result<()> {
     let switch = &watch.switch;
@@ -57,7 +57,7 @@ fn answer(
             tracing::info!(ingress, egress, seed, "simulated loss is set");
             client.send(loss)
         }
-        Request::Tap { frames } => tapper.stream(switch, frames, client),
+        Request::Capture { frames } => capturer.stream(switch, frames, client),
         Request::Profile { job } => profiler.stream(switch, job, client),
     }
 }

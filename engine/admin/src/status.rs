@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use swml_control::{CoreSnapshot, PortSnapshot, RunSnapshot, Snapshot};
+use swml_control::{CoreSnapshot, LaunchSnapshot, PortSnapshot, Snapshot};
 use swml_events::{PortData, PortErrors, PortWait};
 use swml_switch::{MemberCounters, Nanos, Verdict, Verdicts};
 
@@ -30,7 +30,7 @@ pub fn of(snapshot: &Snapshot, tallies: &Tallies) -> Status {
 }
 
 /// The jobs that have workers, each with its name.
-pub fn runs(snapshot: &Snapshot) -> impl Iterator<Item = (u16, &RunSnapshot)> {
+pub fn runs(snapshot: &Snapshot) -> impl Iterator<Item = (u16, &LaunchSnapshot)> {
     snapshot.jobs.iter().filter_map(|job| Some((job.port, job.run.as_ref()?)))
 }
 
@@ -45,11 +45,7 @@ fn port(
 ) -> Port {
     Port {
         name: info.name.clone(),
-        link: match status.link {
-            swml_io::Link::Up => Link::Up,
-            swml_io::Link::Down => Link::Down,
-            swml_io::Link::Gone => Link::Gone,
-        },
+        link: status.link,
         fault: fault.clone(),
         mode: info.mode.clone(),
         slower_because: info.slower_because.clone(),
@@ -100,14 +96,7 @@ fn core((core, CoreSnapshot { cpu, counters, verdicts }): (usize, &CoreSnapshot)
     }
 }
 
-fn transport(run: &RunSnapshot) -> Transport {
-    match run.spec.transport {
-        swml_switch::Transport::Udp => Transport::Udp,
-        swml_switch::Transport::Roce { .. } => Transport::Roce,
-    }
-}
-
-fn traffic(run: &RunSnapshot, counters: &MemberCounters) -> Traffic {
+fn traffic(run: &LaunchSnapshot, counters: &MemberCounters) -> Traffic {
     let payload = run.spec.size().map_or(0, |size| size.bytes() as u64);
     Traffic {
         rx_packets: counters.verdicts.total(|_| true),
@@ -117,7 +106,7 @@ fn traffic(run: &RunSnapshot, counters: &MemberCounters) -> Traffic {
     }
 }
 
-fn job(job: u16, run: &RunSnapshot, now: Nanos) -> Job {
+fn job(job: u16, run: &LaunchSnapshot, now: Nanos) -> Job {
     let mut total = MemberCounters::default();
     run.reading.ranks.iter().for_each(|rank| total += &rank.counters);
     let (workers, registered) = (run.seats.len(), run.seats.iter().flatten().count());
@@ -130,7 +119,7 @@ fn job(job: u16, run: &RunSnapshot, now: Nanos) -> Job {
         job,
         started_seconds: seconds(run.started),
         state,
-        transport: transport(run),
+        transport: run.spec.transport,
         workers,
         registered,
         payload_bytes: run.spec.size().map(|size| size.bytes()),
@@ -146,14 +135,14 @@ fn job(job: u16, run: &RunSnapshot, now: Nanos) -> Job {
     }
 }
 
-fn workers(job: u16, run: &RunSnapshot, snapshot: &Snapshot) -> impl Iterator<Item = Worker> {
+fn workers(job: u16, run: &LaunchSnapshot, snapshot: &Snapshot) -> impl Iterator<Item = Worker> {
     run.seats.iter().zip(&run.reading.ranks).enumerate().filter_map(
         move |(rank, (seat, reading))| {
             let (seat, counters, path) = (seat.as_ref()?, &reading.counters, reading.path);
             Some(Worker {
                 job,
                 rank,
-                transport: transport(run),
+                transport: run.spec.transport,
                 ip: seat.member.ip,
                 port: path.map(|(port, ..)| snapshot.ports[usize::from(port)].info.name.clone()),
                 mac: path.map_or(seat.mac, |(_, mac, _)| mac),

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use swml_control::{JobSnapshot, RunSnapshot, Seat, SetupWait, Snapshot};
+use swml_control::{JobSnapshot, LaunchSnapshot, Seat, SetupWait, Snapshot};
 use swml_switch::{Nanos, RankReading, Verdict};
 
 use crate::{
     drops::PORT_LOSSES,
-    report::{Cause, JobState, Link, MissingRank, Status, Waiting},
+    report::{Cause, JobState, LinkState, MissingRank, Status, Waiting},
     seconds,
 };
 
@@ -54,7 +54,7 @@ impl Evidence<'_> {
         }
     }
 
-    fn in_setup(&self, job: u16, setup: &SetupWait, run: Option<&RunSnapshot>) -> Waiting {
+    fn in_setup(&self, job: u16, setup: &SetupWait, run: Option<&LaunchSnapshot>) -> Waiting {
         let mut absent: Vec<usize> = setup.absent_ranks.iter().map(|&rank| rank.into()).collect();
         if let Some(run) = run.filter(|_| absent.is_empty()) {
             absent.extend((0..run.seats.len()).filter(|&rank| run.seats[rank].is_none()));
@@ -69,7 +69,7 @@ impl Evidence<'_> {
         waiting
     }
 
-    fn in_slots(&self, job: u16, run: &RunSnapshot) -> Option<Waiting> {
+    fn in_slots(&self, job: u16, run: &LaunchSnapshot) -> Option<Waiting> {
         let ranks = run.seats.iter().zip(&run.reading.ranks).enumerate();
         let ranks: Vec<_> = ranks
             .filter_map(|(rank, (seat, reading))| self.missing_rank(rank, seat.as_ref(), reading))
@@ -137,12 +137,12 @@ impl Evidence<'_> {
     fn port_troubles(&self) -> impl Iterator<Item = String> {
         let hazards = self.snapshot.hazards.iter().map(|hazard| format!("Warning: {hazard}."));
         let faults = self.status.ports.iter().filter_map(|port| match port.link {
-            Link::Gone => Some(format!("Interface {} no longer exists.", port.name)),
+            LinkState::Gone => Some(format!("Interface {} no longer exists.", port.name)),
             _ if port.fault.is_some() => {
                 port.fault.as_ref().map(|fault| format!("Fault: {fault}."))
             }
-            Link::Down => Some(format!("The link of port {} is down.", port.name)),
-            Link::Up => None,
+            LinkState::Down => Some(format!("The link of port {} is down.", port.name)),
+            LinkState::Up => None,
         });
         faults.chain(hazards)
     }

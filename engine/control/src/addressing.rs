@@ -58,14 +58,10 @@ impl Addressing {
         host: &Host,
         interfaces: &[&Interface],
     ) -> Result<Ipv4Net, StartError> {
-        let subnet = match (self.ip, interfaces.first()) {
-            (Some(subnet), _) => subnet,
-            (None, None) => return Err(StartError::NeedsOwnAddress("the dpdk back end")),
-            (None, _) if self.is_bridge => {
-                return Err(StartError::NeedsOwnAddress("several ports"));
-            }
-            (None, Some(first)) => *first.ipv4.first().ok_or_else(|| no_address(host, first))?,
-        };
+        // The settings have an address unless there is one port, and the kernel has its interface.
+        let own =
+            || interfaces[0].ipv4.first().copied().ok_or_else(|| no_address(host, interfaces[0]));
+        let subnet = self.ip.map_or_else(own, Ok)?;
         let ip = subnet.addr();
         let mut above_ports = interfaces.iter().flat_map(|interface| host.stack(interface));
         match above_ports.find(|upper| self.is_bridge && upper.holds(ip)) {

@@ -6,7 +6,7 @@ use swml_cm::{Departure, JobLimits, QueuePair, Refusal, RefusalKind};
 use swml_switch::JobId;
 use swml_wire::{MAX_SLOTS, MAX_WORKERS, roce::SwitchQpn};
 
-use crate::{applicant::Applicant, jobs::Jobs};
+use crate::{jobs::Jobs, join_request::JoinRequest};
 
 fn switch_qpn(queue_pair: &QueuePair) -> SwitchQpn {
     SwitchQpn { rank: queue_pair.join.rank as u8, queue: queue_pair.join.queue }
@@ -34,7 +34,7 @@ impl swml_cm::Jobs for Jobs {
     fn join(&mut self, queue_pair: &QueuePair) -> Result<u32, Refusal> {
         let id = self.registry.find(queue_pair.job_port);
         let id = id.ok_or_else(|| Refusal::new(RefusalKind::NoSuchJob, "no job has this port"))?;
-        Jobs::join(self, id, Applicant::queue_pair(queue_pair, &self.limits))?;
+        Jobs::join(self, id, JoinRequest::queue_pair(queue_pair, &self.limits))?;
         Ok(switch_qpn(queue_pair).number())
     }
 

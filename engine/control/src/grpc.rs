@@ -14,8 +14,8 @@ use tonic::{Request, Response, Status};
 
 use crate::{
     Switch,
-    applicant::{Applicant, Limits, check_rank, check_workers},
     connection::Peer,
+    join_request::{JoinRequest, Limits, check_rank, check_workers},
     refusal::{Refusal, require},
     rendezvous::{Group, Rendezvous},
 };
@@ -61,10 +61,10 @@ impl Controller {
     /// Returns the switch's address and the run's partition key.
     ///
     /// This blocks for a few bursts of each core. Registrations are rare and take turns anyway.
-    fn register(&self, applicant: Applicant, peer: &Peer) -> Result<(Address, u16), Refusal> {
+    fn register(&self, request: JoinRequest, peer: &Peer) -> Result<(Address, u16), Refusal> {
         self.rendezvous().note_registration(&peer.caller);
         self.switch.change(|state| {
-            state.jobs.join(self.job, applicant)?;
+            state.jobs.join(self.job, request)?;
             let run = state.jobs.registry.run(self.job).expect("it has just been joined");
             Ok((state.plan.address, run.spec.partition))
         })
@@ -76,7 +76,7 @@ impl session_server::Session for Controller {
     async fn udp_session(&self, request: Request<UdpSessionRequest>) -> Reply<UdpSessionResponse> {
         let method = |request: UdpSessionRequest, peer| async move {
             let (Address { mac, ip, .. }, _) =
-                self.register(Applicant::udp(&request, &self.limits())?, &peer)?;
+                self.register(JoinRequest::udp(&request, &self.limits())?, &peer)?;
             Ok(UdpSessionResponse {
                 session_id: request.session_id,
                 mac: mac.to_u64(),
@@ -91,9 +91,9 @@ impl session_server::Session for Controller {
         request: Request<RdmaSessionRequest>,
     ) -> Reply<RdmaSessionResponse> {
         let method = |request: RdmaSessionRequest, peer| async move {
-            let applicant = Applicant::roce(&request, &self.limits())?;
-            let (rank, queues) = (applicant.rank, 0..applicant.job.queues() as u16);
-            let (Address { mac, ip, .. }, partition) = self.register(applicant, &peer)?;
+            let join = JoinRequest::roce(&request, &self.limits())?;
+            let (rank, queues) = (join.rank, 0..join.job.queues as u16);
+            let (Address { mac, ip, .. }, partition) = self.register(join, &peer)?;
             Ok(RdmaSessionResponse {
                 session_id: request.session_id.into(),
                 mac: mac.to_u64(),

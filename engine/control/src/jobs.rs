@@ -9,7 +9,7 @@ use swml_wire::roce::SwitchQpn;
 use crate::{
     Notice,
     access::Access,
-    applicant::{Applicant, Limits},
+    join_request::{JoinRequest, Limits},
     notice::Notices,
     port::SwitchPort,
     refusal::{Refusal, RefusalLog, refusal, require},
@@ -43,14 +43,14 @@ impl Jobs {
         self.access.ports = infos().filter_map(|info| info.kernel_index).collect();
     }
 
-    /// Returns once every core knows the applicant. A refusal changes nothing.
-    pub fn join(&mut self, id: JobId, applicant: Applicant) -> Result<(), Refusal> {
-        let ip = applicant.seat.member.ip;
+    /// Returns once every core knows the request. A refusal changes nothing.
+    pub fn join(&mut self, id: JobId, request: JoinRequest) -> Result<(), Refusal> {
+        let ip = request.seat.member.ip;
         if self.limits.has_raw_frames {
             self.access.check_reachable(ip)?;
         }
-        let place = self.registry.place(id, &applicant)?;
-        let rivals = self.registry.rivals(id, &applicant.seat);
+        let place = self.registry.place(id, &request)?;
+        let rivals = self.registry.rivals(id, &request.seat);
         for &rival in &rivals {
             require!(
                 self.idle_time(rival) >= ACTIVE_FOR,
@@ -65,9 +65,9 @@ impl Jobs {
         }
 
         if place == Place::NewRun {
-            self.start_run(id, &applicant)?;
+            self.start_run(id, &request)?;
         }
-        let Applicant { rank, job, seat, .. } = applicant;
+        let JoinRequest { rank, job, seat, .. } = request;
         let now = self.dataplane.clock().now();
         let run = self.run_mut(id);
         run.last_joined = now;
@@ -91,24 +91,24 @@ impl Jobs {
         Ok(())
     }
 
-    fn start_run(&mut self, id: JobId, applicant: &Applicant) -> Result<(), Refusal> {
+    fn start_run(&mut self, id: JobId, request: &JoinRequest) -> Result<(), Refusal> {
         // The new job has no members, so the old directory leads nobody into it.
-        self.dataplane.apply(&[Change::Job(id, Some(applicant.job.clone()))]).map_err(|cause| {
+        self.dataplane.apply(&[Change::Job(id, Some(request.job.clone()))]).map_err(|cause| {
             refusal!(Exhausted, "the switch cannot map memory for the job's slots: {cause}")
         })?;
         let (port, why) = (self.port(id), "a new run replaced the job");
         if self.dismiss(id, why) {
             self.notices.post(Notice::JobReplaced { job: port });
             // The Connection Manager ends the old connections itself when it starts a run.
-            if applicant.seat.via == Via::Grpc {
+            if request.seat.via == Via::Grpc {
                 self.to_disconnect.push((port, why.into()));
             }
         }
-        let run = Run::new(applicant, self.dataplane.clock().now());
+        let run = Run::new(request, self.dataplane.clock().now());
         self.registry.0[usize::from(id)].run = Some(run);
 
-        let window = applicant.seat.window.unwrap_or(STOCK_WINDOW);
-        let (workers, ring_size) = (usize::from(applicant.job.workers), self.ring_size);
+        let window = request.seat.window.unwrap_or(STOCK_WINDOW);
+        let (workers, ring_size) = (usize::from(request.job.workers), self.ring_size);
         if workers * window > ring_size {
             tracing::warn!(
                 job = port,

@@ -6,12 +6,13 @@
 
 mod access;
 mod addressing;
-mod applicant;
 mod background;
 mod cm;
 mod connection;
 mod grpc;
+mod housekeeper;
 mod jobs;
+mod join_request;
 mod listeners;
 mod notice;
 mod port;
@@ -23,7 +24,6 @@ mod refusal;
 mod registry;
 mod rendezvous;
 mod snapshot;
-mod steward;
 mod switch;
 mod tx_watchdog;
 
@@ -33,5 +33,5 @@ pub use ports::{Ports, StartError};
 pub use privileges::drop_capabilities;
 pub use registry::{Seat, Via};
 pub use rendezvous::SetupWait;
-pub use snapshot::{CoreSnapshot, JobSnapshot, PortSnapshot, RunSnapshot, Snapshot};
+pub use snapshot::{CoreSnapshot, JobSnapshot, LaunchSnapshot, PortSnapshot, Snapshot};
 pub use switch::{CommandError, Running, Switch};

@@ -1,7 +1,7 @@
 use std::net::Ipv4Addr;
 
 use crossbeam_channel::{Receiver, Sender};
-use swml_io::Link;
+use swml_io::LinkState;
 use swml_switch::PortId;
 
 /// Something that happened to the switch. A job is named by its controller's port.
@@ -11,7 +11,7 @@ pub enum Notice {
     WorkerLeft { job: u16, rank: u8, ip: Ipv4Addr, why: String },
     JobReplaced { job: u16 },
     JobEnded { job: u16, why: String },
-    Link { port: PortId, name: String, link: Link },
+    Link { port: PortId, name: String, link: LinkState },
 }
 
 /// Logs notices and queues them for [`Switch::notices`](crate::Switch::notices).
@@ -37,11 +37,11 @@ impl Notices {
             }
             Notice::JobReplaced { job } => tracing::info!(job, "job replaced by a new run"),
             Notice::JobEnded { job, why } => tracing::info!(job, "job ended: {why}"),
-            Notice::Link { name, link: Link::Up, .. } => tracing::info!("link up on {name}"),
-            Notice::Link { name, link: Link::Down, .. } => {
+            Notice::Link { name, link: LinkState::Up, .. } => tracing::info!("link up on {name}"),
+            Notice::Link { name, link: LinkState::Down, .. } => {
                 tracing::warn!("link down on {name}: its frames are dropped until it is back");
             }
-            Notice::Link { name, link: Link::Gone, .. } => {
+            Notice::Link { name, link: LinkState::Gone, .. } => {
                 tracing::error!("interface {name} is gone: its port opens again if it comes back");
             }
         }

@@ -3,7 +3,8 @@
 use std::io;
 
 use swml_io::{
-    Device, DeviceStatus, Filter, Lane, Link, OpenError, Port, PortInfo, PortOptions, host::Host,
+    Device, DeviceStatus, Filter, Lane, LinkState, OpenError, Port, PortInfo, PortOptions,
+    host::Host,
 };
 use tracing::{info, warn};
 
@@ -16,7 +17,7 @@ pub(crate) struct SwitchPort {
     /// `None` while it is closed.
     pub device: Option<Box<dyn Device>>,
     /// The link as it was last acted on.
-    pub link: Link,
+    pub link: LinkState,
     /// Why it cannot send, if it cannot.
     pub fault: Option<String>,
     /// What its earlier devices counted, and the link to report while it is closed.
@@ -26,7 +27,7 @@ pub(crate) struct SwitchPort {
 impl SwitchPort {
     pub fn new(info: PortInfo, options: PortOptions, device: Box<dyn Device>) -> Self {
         let earlier = DeviceStatus::default();
-        Self { info, options, device: Some(device), link: Link::Up, fault: None, earlier }
+        Self { info, options, device: Some(device), link: LinkState::Up, fault: None, earlier }
     }
 
     /// Its counts run on when it is opened again.
@@ -62,7 +63,7 @@ impl SwitchPort {
     }
 
     /// For after an attempt to open it has failed.
-    pub fn stay_closed(&mut self, link: Link) {
+    pub fn stay_closed(&mut self, link: LinkState) {
         self.earlier.link = link;
     }
 

@@ -11,7 +11,7 @@ use std::{
 
 use swml_cores::PortLane;
 use swml_io::{
-    Link, OpenError,
+    LinkState, OpenError,
     host::{Host, HostChanges},
 };
 use swml_switch::PortId;
@@ -103,9 +103,9 @@ impl PortWatch {
             (std::mem::replace(&mut port.link, link), link)
         });
         // Frames left in its ring can make a core take a dead port for up again.
-        if link != before || link != Link::Up {
+        if link != before || link != LinkState::Up {
             self.switch.dataplane().run_on_each(
-                (self.id, link == Link::Up),
+                (self.id, link == LinkState::Up),
                 |(port, is_up), core| {
                     core.set_link(*port, *is_up);
                 },
@@ -121,12 +121,12 @@ impl PortWatch {
         let now = Instant::now();
         match (self.retry_at, self.with_port(|port| port.link)) {
             (Some(retry_at), _) if now < retry_at => {}
-            (Some(_), _) | (None, Link::Gone) => self.reopen(),
-            (None, Link::Down) => {
+            (Some(_), _) | (None, LinkState::Gone) => self.reopen(),
+            (None, LinkState::Down) => {
                 self.watchdogs.fill(TxWatchdog::default());
                 self.clear_stall();
             }
-            (None, Link::Up) => {
+            (None, LinkState::Up) => {
                 let change = self.with_port(|port| port.device.as_mut()?.outdated_by());
                 if let Some(change) = change {
                     info!("opening port {} again, since {change}", self.name());
@@ -204,9 +204,9 @@ impl PortWatch {
             Err(cause) => {
                 self.retry_at = Some(Instant::now() + REOPEN_RETRY_EVERY);
                 if matches!(cause, OpenError::NoInterface { .. }) {
-                    self.with_port(|port| port.stay_closed(Link::Gone));
+                    self.with_port(|port| port.stay_closed(LinkState::Gone));
                 } else {
-                    self.with_port(|port| port.stay_closed(Link::Down));
+                    self.with_port(|port| port.stay_closed(LinkState::Down));
                     self.set_fault(format!("port {} is closed: {cause}", self.name()));
                 }
             }

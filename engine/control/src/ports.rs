@@ -36,9 +36,6 @@ pub enum StartError {
     #[error("{0} and {1} are names of one interface: name each port once")]
     SameInterface(String, String),
 
-    #[error("a switch with {0} needs an address of its own: give it one with --ip ADDRESS")]
-    NeedsOwnAddress(&'static str),
-
     #[error(
         "{ip} is the address of {interface}, and a switch that bridges needs its own: give --ip an unused one"
     )]
@@ -68,9 +65,6 @@ impl Ports {
     pub fn open(settings: &Settings, job_ports: Vec<u16>) -> Result<Self, StartError> {
         let cpus = choose_cpus(settings.cores.as_deref())?;
         let addressing = Addressing::new(settings, job_ports.clone());
-        if addressing.is_bridge && settings.backend == Backend::Udp {
-            return Err(OpenError::UdpCannotBridge.into());
-        }
         let failed = |action| move |cause| OpenError::System { action, cause };
         let host = Host::read().map_err(failed("list the interfaces"))?;
         let interfaces = find_interfaces(settings, &host)?;

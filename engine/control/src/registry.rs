@@ -2,11 +2,11 @@
 
 use std::collections::HashSet;
 
-use swml_switch::{Directory, JobId, JobSpec, MemberSpec, Nanos, Transport};
-use swml_wire::MacAddr;
+use swml_switch::{Directory, JobId, JobSpec, MemberSpec, Nanos};
+use swml_wire::{MacAddr, Transport};
 
 use crate::{
-    applicant::Applicant,
+    join_request::JoinRequest,
     refusal::{Refusal, refusal, require},
 };
 
@@ -55,11 +55,11 @@ pub(crate) struct Run {
 }
 
 impl Run {
-    pub fn new(applicant: &Applicant, now: Nanos) -> Self {
+    pub fn new(request: &JoinRequest, now: Nanos) -> Self {
         Self {
-            id: applicant.run,
-            spec: applicant.job.clone(),
-            seats: vec![None; applicant.job.workers.into()],
+            id: request.run,
+            spec: request.job.clone(),
+            seats: vec![None; request.job.workers.into()],
             started: now,
             last_joined: now,
             spent: HashSet::new(),
@@ -92,25 +92,28 @@ impl Run {
                 "the packet size is {theirs}, and the job's is {ours}: give every rank the same size"
             );
         }
-        let describe = |transport| match transport {
-            Transport::Udp => "UDP".into(),
-            Transport::Roce { packets_per_message, queues } => {
-                format!("RoCE, {queues} queue pairs, message size {packets_per_message} packets")
-            }
-        };
+        let describe =
+            |&JobSpec { transport, queues, packets_per_message, .. }: &JobSpec| match transport {
+                Transport::Udp => "UDP".into(),
+                Transport::Roce => {
+                    format!(
+                        "RoCE, {queues} queue pairs, message size {packets_per_message} packets"
+                    )
+                }
+            };
         require!(
-            theirs.transport == ours.transport,
+            describe(theirs) == describe(ours),
             Invalid,
             "this rank uses {}, and the job {}: make all alike",
-            describe(theirs.transport),
-            describe(ours.transport)
+            describe(theirs),
+            describe(ours)
         );
         Ok(())
     }
 
-    fn place(&self, applicant: &Applicant) -> Result<Place, Refusal> {
-        let Applicant { rank, seat, .. } = applicant;
-        self.check_agreement(&applicant.job)?;
+    fn place(&self, request: &JoinRequest) -> Result<Place, Refusal> {
+        let JoinRequest { rank, seat, .. } = request;
+        self.check_agreement(&request.job)?;
         let Some(seated) = &self.seats[usize::from(*rank)] else {
             if let (Transport::Udp, Some(other)) =
                 (self.spec.transport, self.rank_at_address_of(seat))
@@ -155,7 +158,7 @@ impl Run {
     }
 }
 
-/// What an applicant gets.
+/// What a request gets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Place {
     /// The first seat of a run that replaces the job's.
@@ -189,16 +192,16 @@ impl Registry {
         (0..).zip(&self.0).filter_map(|(id, job)| Some((id, job.run.as_ref()?)))
     }
 
-    pub fn place(&self, id: JobId, applicant: &Applicant) -> Result<Place, Refusal> {
-        match (applicant.seat.via, self.run(id)) {
-            (Via::Grpc, _) if applicant.rank == 0 => Ok(Place::NewRun),
-            (Via::Grpc, Some(run)) => run.place(applicant),
+    pub fn place(&self, id: JobId, request: &JoinRequest) -> Result<Place, Refusal> {
+        match (request.seat.via, self.run(id)) {
+            (Via::Grpc, _) if request.rank == 0 => Ok(Place::NewRun),
+            (Via::Grpc, Some(run)) => run.place(request),
             (Via::Grpc, None) => Err(refusal!(
                 Unsuitable,
                 "there is no job for rank {} to join: rank 0 must register first",
-                applicant.rank
+                request.rank
             )),
-            (Via::ConnectionManager, Some(run)) if run.id == applicant.run => run.place(applicant),
+            (Via::ConnectionManager, Some(run)) if run.id == request.run => run.place(request),
             (Via::ConnectionManager, _) => Ok(Place::NewRun),
         }
     }

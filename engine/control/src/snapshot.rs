@@ -51,11 +51,11 @@ pub struct JobSnapshot {
     /// Its controller's port, which names it.
     pub port: u16,
     pub setup: Option<SetupWait>,
-    pub run: Option<RunSnapshot>,
+    pub run: Option<LaunchSnapshot>,
 }
 
 #[derive(Clone, Debug)]
-pub struct RunSnapshot {
+pub struct LaunchSnapshot {
     /// The session id, or the CM's job id.
     pub id: u64,
     /// Tells this run from the job's others.
@@ -108,7 +108,7 @@ impl Switch {
         let jobs = (0..).zip(&state.jobs.registry.0).zip(&shared.rendezvous);
         let jobs = jobs.map(|((id, job), rendezvous)| {
             let run = job.run.as_ref().zip(state.jobs.read(id, with_queue_pairs));
-            let run = run.map(|(run, reading)| RunSnapshot {
+            let run = run.map(|(run, reading)| LaunchSnapshot {
                 id: run.id,
                 started: run.started,
                 spec: run.spec.clone(),

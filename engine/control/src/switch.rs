@@ -15,15 +15,15 @@ use crate::{
     Notice, Ports, StartError,
     access::Access,
     addressing::{AddressPlan, Addressing},
-    applicant::Limits,
     background::Background,
+    housekeeper,
     jobs::Jobs,
+    join_request::Limits,
     notice::Notices,
     port::SwitchPort,
     port_monitor,
     registry::{Job, Registry},
     rendezvous::Rendezvous,
-    steward,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -135,7 +135,7 @@ impl Switch {
             dataplane,
             state: Mutex::new(State { addressing, plan, loss: Loss::default(), jobs, cm, ports }),
         }));
-        let threads = [port_monitor::start(switch.clone())?, steward::start(switch.clone())?];
+        let threads = [port_monitor::start(switch.clone())?, housekeeper::start(switch.clone())?];
         Ok((switch, Running { _threads: threads }))
     }
 
@@ -153,7 +153,7 @@ impl Switch {
         &self.0.cpus
     }
 
-    /// For the clock, and for putting taps and observers on the cores.
+    /// For the clock, and for putting captures and observers on the cores.
     pub fn dataplane(&self) -> &Dataplane {
         &self.0.dataplane
     }

@@ -9,7 +9,7 @@ use std::{
 use core_affinity::CoreId;
 use swml_switch::{Change, Nanos, PortId, Settings, Steering};
 
-use crate::{Core, PortLane, Punted, handoff::Station, task::Mailbox};
+use crate::{Core, PortLane, Punted, handoff::CoreInbox, task::Mailbox};
 
 /// The clock of every [`Nanos`] that the cores record.
 #[derive(Clone, Copy, Debug)]
@@ -47,7 +47,7 @@ struct Running {
 /// The running cores. Dropping it stops them.
 pub struct Dataplane {
     cores: Vec<Running>,
-    stations: Arc<[Station]>,
+    inboxes: Arc<[CoreInbox]>,
     punted: Arc<Punted>,
     clock: Clock,
 }
@@ -57,7 +57,7 @@ impl Dataplane {
     pub fn start(plans: Vec<CorePlan>, idle: Duration) -> io::Result<Self> {
         let mut dataplane = Self {
             cores: Vec::new(),
-            stations: Station::all(plans.len())?,
+            inboxes: CoreInbox::all(plans.len())?,
             punted: Arc::new(Punted::new()?),
             clock: Clock { start: Instant::now(), wall_start: SystemTime::now() },
         };
@@ -78,12 +78,12 @@ impl Dataplane {
     fn spawn(&mut self, plan: CorePlan, idle: Nanos) -> io::Result<()> {
         let steering = plan.settings.steering;
         let mailbox = Arc::new(Mailbox::new()?);
-        let (stations, punted, clock) = (self.stations.clone(), self.punted.clone(), self.clock);
+        let (inboxes, punted, clock) = (self.inboxes.clone(), self.punted.clone(), self.clock);
         let tasks = mailbox.clone();
         let run = move || {
-            Core::new(plan, stations.clone(), punted).run(
+            Core::new(plan, inboxes.clone(), punted).run(
                 &tasks,
-                &stations[steering.core],
+                &inboxes[steering.core],
                 clock,
                 idle,
             );
@@ -120,7 +120,7 @@ impl Dataplane {
     ) -> S {
         let running = &self.cores[core];
         let _turn = running.turn.lock().expect("no caller panics");
-        running.mailbox.call(&self.stations[core].doorbell, state, function)
+        running.mailbox.call(&self.inboxes[core].doorbell, state, function)
     }
 
     /// As [`run_on`](Self::run_on), with one core after the other.

@@ -8,11 +8,11 @@ use std::{
 use swml_io::{Transmitter, TxProgress};
 use swml_switch::{Nanos, Output, PortId};
 
-use crate::{PortCounters, Punted, Tap, handoff::Handoff, loss::Dice};
+use crate::{Capture, PortCounters, Punted, handoff::Handoff, loss::LossInjector};
 
 /// Stock workers do not survive loss, so a full port holds the core up rather than drop, but only
 /// for this long: one dead port must not stop the others.
-const PATIENCE: Duration = Duration::from_millis(100);
+const TX_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// How one lane's sending stands. Two of these, some time apart, tell whether it has stalled.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -30,7 +30,7 @@ pub(crate) struct TxPort {
     pub is_up: bool,
     /// The longest frame that can go straight out: none, while the port is down or watched.
     direct_limit: usize,
-    /// `tx_packets` when patience last ran out, and when nothing was last left to flush.
+    /// `tx_packets` when the wait for room last timed out, and when nothing was last left to flush.
     blocked_at: Option<u64>,
     flushed_at: u64,
     pub counters: PortCounters,
@@ -80,7 +80,8 @@ impl TxPort {
             Some((since, attempt)) => {
                 std::thread::yield_now();
                 self.counters.tx_wait += attempt.elapsed().as_nanos() as Nanos;
-                self.blocked_at = (since.elapsed() > PATIENCE).then_some(self.counters.tx_packets);
+                self.blocked_at =
+                    (since.elapsed() > TX_TIMEOUT).then_some(self.counters.tx_packets);
             }
         }
         true
@@ -91,8 +92,8 @@ pub(crate) struct Egress {
     pub ports: Vec<TxPort>,
     pub handoff: Handoff,
     pub punted: Arc<Punted>,
-    pub loss: Dice,
-    pub tap: Option<Tap>,
+    pub loss: LossInjector,
+    pub capture: Option<Capture>,
     pub now: Nanos,
     /// Received so far in this burst, and not yet added to its port's counters.
     pub burst_bytes: u64,
@@ -114,13 +115,13 @@ impl Egress {
     }
 
     /// Whether frames on `port` must be checked one by one.
-    pub fn needs_care(&self, port: PortId) -> bool {
+    pub fn needs_slow_path(&self, port: PortId) -> bool {
         self.ports[usize::from(port)].direct_limit == 0
     }
 
-    /// Call it after a change to `loss`, `tap` or a link.
+    /// Call it after a change to `loss`, `capture` or a link.
     pub fn settle(&mut self) {
-        let is_watched = self.tap.is_some() || self.loss.can_lose();
+        let is_watched = self.capture.is_some() || self.loss.can_lose();
         for port in &mut self.ports {
             port.direct_limit = if port.is_up && !is_watched { port.max_frame } else { 0 };
         }
@@ -128,7 +129,7 @@ impl Egress {
 
     #[cold]
     #[inline(never)]
-    fn transmit_with_care(&mut self, id: PortId, len: usize, write: impl FnOnce(&mut [u8])) {
+    fn transmit_slow_path(&mut self, id: PortId, len: usize, write: impl FnOnce(&mut [u8])) {
         let port = &mut self.ports[usize::from(id)];
         if !port.is_up || port.max_frame == 0 {
             return port.counters.tx_link_down += 1;
@@ -151,8 +152,8 @@ impl Egress {
         write(frame);
         port.counters.count_sent(len);
         port.counters.tx_multicast += u64::from(frame[0] & 1);
-        if let Some(tap) = &mut self.tap {
-            tap.record(self.now, id, frame);
+        if let Some(capture) = &mut self.capture {
+            capture.record(self.now, id, frame);
         }
     }
 }
@@ -168,12 +169,12 @@ impl Output for Egress {
             // Saying the length again lets the compiler drop the checks in `write`.
             write(&mut frame[..len]);
         } else {
-            self.transmit_with_care(id, len, write);
+            self.transmit_slow_path(id, len, write);
         }
     }
 
     fn forward(&mut self, port: PortId, frame: &[u8]) {
-        self.transmit_with_care(port, frame.len(), |copy| copy.copy_from_slice(frame));
+        self.transmit_slow_path(port, frame.len(), |copy| copy.copy_from_slice(frame));
     }
 
     #[inline]

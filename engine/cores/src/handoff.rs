@@ -40,17 +40,17 @@ impl Batch {
 }
 
 /// What other threads can reach of a core.
-pub(crate) struct Station {
+pub(crate) struct CoreInbox {
     pub doorbell: Doorbell,
     inbox: ArrayQueue<Batch>,
     spares: ArrayQueue<Batch>,
 }
 
-impl Station {
+impl CoreInbox {
     pub fn all(cores: usize) -> io::Result<Arc<[Self]>> {
         // Large enough for every batch there is, so that a push cannot fail.
         let per_core = (DEPTH + 1) * cores;
-        let station = |core| {
+        let inbox = |core| {
             let spares = ArrayQueue::new(per_core);
             (0..DEPTH * (cores - 1)).for_each(|_| push(&spares, Batch::new(core)));
             Ok(Self {
@@ -59,7 +59,7 @@ impl Station {
                 spares,
             })
         };
-        (0..cores).map(station).collect()
+        (0..cores).map(inbox).collect()
     }
 
     pub fn has_batch(&self) -> bool {
@@ -74,14 +74,14 @@ fn push(queue: &ArrayQueue<Batch>, batch: Batch) {
 /// One core's end.
 pub(crate) struct Handoff {
     core: usize,
-    stations: Arc<[Station]>,
+    inboxes: Arc<[CoreInbox]>,
     /// The batch being filled for each core.
     open: Vec<Batch>,
 }
 
 impl Handoff {
-    pub fn new(core: usize, stations: Arc<[Station]>) -> Self {
-        Self { core, open: stations.iter().map(|_| Batch::new(core)).collect(), stations }
+    pub fn new(core: usize, inboxes: Arc<[CoreInbox]>) -> Self {
+        Self { core, open: inboxes.iter().map(|_| Batch::new(core)).collect(), inboxes }
     }
 
     /// How many frames can be read now, wherever they turn out to belong.
@@ -99,9 +99,9 @@ impl Handoff {
 
     /// Sends each open batch that a spare can replace.
     pub fn flush(&mut self) {
-        for (open, owner) in self.open.iter_mut().zip(&*self.stations) {
+        for (open, owner) in self.open.iter_mut().zip(&*self.inboxes) {
             if !open.frames.is_empty()
-                && let Some(spare) = self.stations[self.core].spares.pop()
+                && let Some(spare) = self.inboxes[self.core].spares.pop()
             {
                 push(&owner.inbox, mem::replace(open, spare));
                 owner.doorbell.ring();
@@ -110,13 +110,13 @@ impl Handoff {
     }
 
     pub fn take(&self) -> Option<Batch> {
-        let station = &self.stations[self.core];
-        station.has_batch().then(|| station.inbox.pop())?
+        let inbox = &self.inboxes[self.core];
+        inbox.has_batch().then(|| inbox.inbox.pop())?
     }
 
     pub fn give_back(&self, mut batch: Batch) {
         batch.frames.clear();
         batch.bytes.clear();
-        push(&self.stations[batch.sender].spares, batch);
+        push(&self.inboxes[batch.sender].spares, batch);
     }
 }

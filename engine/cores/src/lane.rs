@@ -4,24 +4,24 @@ use std::{io, os::fd::BorrowedFd};
 
 use swml_io::{Lane, Receiver, Transmitter};
 
-use crate::bed::Alarms;
+use crate::sleep::WakeSources;
 
 /// One core's lane of a port.
 pub struct PortLane {
     pub(crate) lane: Lane,
     /// 0 while the port is closed.
     pub(crate) max_frame: usize,
-    pub(crate) alarms: Alarms,
+    pub(crate) wake_sources: WakeSources,
 }
 
 impl PortLane {
     pub fn new(lane: Lane, max_frame: usize) -> io::Result<Self> {
-        Ok(Self { alarms: Alarms::of(&*lane.receiver)?, lane, max_frame })
+        Ok(Self { wake_sources: WakeSources::of(&*lane.receiver)?, lane, max_frame })
     }
 
     /// Stands in while a port is opened again. Its link counts as down.
     pub fn closed() -> Self {
-        Self { lane: Lane::new(Closed, Closed), max_frame: 0, alarms: Alarms::default() }
+        Self { lane: Lane::new(Closed, Closed), max_frame: 0, wake_sources: WakeSources::default() }
     }
 }
 

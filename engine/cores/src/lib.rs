@@ -3,7 +3,7 @@
 //! A core does not allocate, free, log or take a lock. The controller reaches one through
 //! [`Dataplane::run_on`], which has it run a function between two bursts.
 
-mod bed;
+mod capture;
 mod counters;
 mod dataplane;
 mod doorbell;
@@ -13,10 +13,11 @@ mod lane;
 mod loss;
 mod poll;
 mod punt;
+mod sleep;
 mod sleep_flag;
-mod tap;
 mod task;
 
+pub use capture::{Capture, CapturedFrame, Direction};
 pub use counters::{CoreCounters, PortCounters};
 pub use dataplane::{Clock, CorePlan, Dataplane};
 pub use egress::TxState;
@@ -24,7 +25,6 @@ pub use lane::PortLane;
 pub use loss::Loss;
 pub use poll::Core;
 pub use punt::{Punted, PuntedFrame};
-pub use tap::{Direction, Tap, TappedFrame};
 
 /// The most frames that a core takes from one port before it sends and looks at the next.
 pub const BURST: usize = 64;

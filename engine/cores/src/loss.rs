@@ -8,21 +8,21 @@ pub struct Loss {
 }
 
 /// One direction of a [`Loss`], on one core.
-pub(crate) struct Dice {
+pub(crate) struct LossInjector {
     probability: f64,
     random: fastrand::Rng,
 }
 
 impl Loss {
     /// For ingress and egress.
-    pub(crate) fn dice(&self, core: usize) -> (Dice, Dice) {
+    pub(crate) fn injectors(&self, core: usize) -> (LossInjector, LossInjector) {
         let mut seeds = fastrand::Rng::with_seed(self.seed ^ (core as u64) << 48);
-        let mut dice = |probability| Dice { probability, random: seeds.fork() };
-        (dice(self.ingress), dice(self.egress))
+        let mut injectors = |probability| LossInjector { probability, random: seeds.fork() };
+        (injectors(self.ingress), injectors(self.egress))
     }
 }
 
-impl Dice {
+impl LossInjector {
     #[inline(always)]
     pub fn loses(&mut self) -> bool {
         self.can_lose() && self.random.f64() < self.probability

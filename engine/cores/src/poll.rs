@@ -6,11 +6,11 @@ use swml_io::Receiver;
 use swml_switch::{Nanos, Output, Pipeline, PortId, Verdict};
 
 use crate::{
-    BURST, Clock, CoreCounters, CorePlan, Loss, PortCounters, PortLane, Punted, Tap, TxState,
-    bed::{self, Alarms},
+    BURST, Capture, Clock, CoreCounters, CorePlan, Loss, PortCounters, PortLane, Punted, TxState,
     egress::{Egress, TxPort},
-    handoff::{Handoff, Station},
-    loss::Dice,
+    handoff::{CoreInbox, Handoff},
+    loss::LossInjector,
+    sleep::{WakeSources, sleep},
     task::Mailbox,
 };
 
@@ -23,34 +23,38 @@ pub struct Core {
     pub counters: CoreCounters,
     index: usize,
     receivers: Vec<Box<dyn Receiver>>,
-    alarms: Vec<Alarms>,
-    ingress_loss: Dice,
+    wake_sources: Vec<WakeSources>,
+    ingress_loss: LossInjector,
     egress: Egress,
     pub(crate) is_stopping: bool,
 }
 
 impl Core {
-    pub(crate) fn new(plan: CorePlan, stations: Arc<[Station]>, punted: Arc<Punted>) -> Self {
+    pub(crate) fn new(plan: CorePlan, inboxes: Arc<[CoreInbox]>, punted: Arc<Punted>) -> Self {
         let index = plan.settings.steering.core;
         let split = |port: PortLane| {
-            (port.lane.receiver, port.alarms, TxPort::new(port.lane.transmitter, port.max_frame))
+            (
+                port.lane.receiver,
+                port.wake_sources,
+                TxPort::new(port.lane.transmitter, port.max_frame),
+            )
         };
-        let (receivers, alarms, ports) = plan.ports.into_iter().map(split).collect();
-        let (ingress_loss, loss) = Loss::default().dice(index);
-        let handoff = Handoff::new(index, stations);
+        let (receivers, wake_sources, ports) = plan.ports.into_iter().map(split).collect();
+        let (ingress_loss, loss) = Loss::default().injectors(index);
+        let handoff = Handoff::new(index, inboxes);
         Self {
             pipeline: Pipeline::new(plan.settings),
             counters: CoreCounters::default(),
             index,
             receivers,
-            alarms,
+            wake_sources,
             ingress_loss,
-            egress: Egress { ports, handoff, punted, loss, tap: None, now: 0, burst_bytes: 0 },
+            egress: Egress { ports, handoff, punted, loss, capture: None, now: 0, burst_bytes: 0 },
             is_stopping: false,
         }
     }
 
-    pub(crate) fn run(&mut self, mailbox: &Mailbox, station: &Station, clock: Clock, idle: Nanos) {
+    pub(crate) fn run(&mut self, mailbox: &Mailbox, inbox: &CoreInbox, clock: Clock, idle: Nanos) {
         let mut now = clock.now();
         let mut last_frame = now;
         while !self.is_stopping {
@@ -66,7 +70,7 @@ impl Core {
             } else if now - last_frame >= idle && !self.is_stopping {
                 // A skipped port may hold frames that it has read, and those wake nobody.
                 let has_backlog = is_sending || has_skipped || self.egress.handoff.room() < BURST;
-                bed::sleep(station, mailbox, &self.alarms, has_backlog);
+                sleep(inbox, mailbox, &self.wake_sources, has_backlog);
                 let fell_asleep = mem::replace(&mut now, clock.now());
                 self.counters.asleep += now - fell_asleep;
             } else if now - last_frame >= YIELD_AFTER {
@@ -90,10 +94,10 @@ impl Core {
                 has_skipped = true;
             } else {
                 let (pipeline, out, loss) = (&mut *pipeline, &mut *egress, &mut *ingress_loss);
-                let count = if out.needs_care(port) || loss.can_lose() {
+                let count = if out.needs_slow_path(port) || loss.can_lose() {
                     receiver.receive(room, &mut move |frame| {
                         out.burst_bytes += frame.len() as u64;
-                        process_with_care(pipeline, out, port, frame, loss.loses());
+                        process_slow_path(pipeline, out, port, frame, loss.loses());
                     })
                 } else {
                     receiver.receive(room, &mut move |frame| {
@@ -115,7 +119,7 @@ impl Core {
         {
             handed_in += batch.frames().len();
             for (port, frame) in batch.frames() {
-                process_with_care(pipeline, egress, port, frame, false);
+                process_slow_path(pipeline, egress, port, frame, false);
             }
             egress.handoff.give_back(batch);
         }
@@ -138,7 +142,7 @@ impl Core {
     pub(crate) fn swap_lane(&mut self, port: PortId, other: &mut PortLane) {
         let port = usize::from(port);
         mem::swap(&mut self.receivers[port], &mut other.lane.receiver);
-        mem::swap(&mut self.alarms[port], &mut other.alarms);
+        mem::swap(&mut self.wake_sources[port], &mut other.wake_sources);
         self.egress.ports[port].swap(&mut other.lane.transmitter, other.max_frame);
         self.egress.settle();
     }
@@ -150,12 +154,12 @@ impl Core {
     }
 
     pub fn set_loss(&mut self, loss: Loss) {
-        (self.ingress_loss, self.egress.loss) = loss.dice(self.index);
+        (self.ingress_loss, self.egress.loss) = loss.injectors(self.index);
         self.egress.settle();
     }
 
-    pub fn swap_tap(&mut self, tap: &mut Option<Tap>) {
-        mem::swap(&mut self.egress.tap, tap);
+    pub fn swap_capture(&mut self, capture: &mut Option<Capture>) {
+        mem::swap(&mut self.egress.capture, capture);
         self.egress.settle();
     }
 
@@ -174,9 +178,9 @@ fn process(pipeline: &mut Pipeline, egress: &mut Egress, port: PortId, frame: &[
     verdict
 }
 
-/// As [`process`], for a port that may be tapped, lossy or taken for down.
+/// As [`process`], for a port that may be captured, lossy or taken for down.
 #[inline(never)]
-fn process_with_care(
+fn process_slow_path(
     pipeline: &mut Pipeline,
     egress: &mut Egress,
     port: PortId,
@@ -187,7 +191,8 @@ fn process_with_care(
     if !mem::replace(&mut egress.ports[usize::from(port)].is_up, true) {
         egress.settle();
     }
-    let tapped = egress.tap.as_mut().and_then(|tap| tap.record(egress.now, port, frame));
+    let captured =
+        egress.capture.as_mut().and_then(|capture| capture.record(egress.now, port, frame));
     let verdict = if is_lost {
         pipeline.verdicts.count(Verdict::SimulatedLoss);
         egress.ports[usize::from(port)].counters.count_unsummed(frame, Verdict::SimulatedLoss);
@@ -195,7 +200,7 @@ fn process_with_care(
     } else {
         process(pipeline, egress, port, frame)
     };
-    if let (Some(number), Some(tap)) = (tapped, &mut egress.tap) {
-        tap.judge(number, verdict);
+    if let (Some(number), Some(capture)) = (captured, &mut egress.capture) {
+        capture.judge(number, verdict);
     }
 }

@@ -10,11 +10,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use swml_cores::{CorePlan, Dataplane, PortCounters, PortLane, Tap};
+use swml_cores::{Capture, CorePlan, Dataplane, PortCounters, PortLane};
 use swml_io::memory::{self, FarEnd};
 use swml_switch::{Change, JobSpec, MemberSpec, Settings, Steering};
 use swml_wire::{
-    Datagram, Envelope, Flavor, MacAddr, PayloadSize, Route, UdpPorts, switchml::Header,
+    Datagram, HeaderTemplate, MacAddr, PayloadSize, Route, Transport, UdpPorts, switchml::Header,
 };
 
 const MAC: MacAddr = MacAddr::from_u64(0x0200_0000_00fe);
@@ -83,7 +83,7 @@ fn request(rank: u8, slot: u16, set: u8, value: u32) -> Vec<u8> {
     };
     let header = Header { slot, set, ..Header::default() }.to_bytes();
     let payload = [&header[..], &value.to_be_bytes().repeat(32)].concat();
-    Envelope::new(&route, Flavor::Udp)
+    HeaderTemplate::new(&route, Transport::Udp)
         .wrap(UdpPorts { source: 4000, destination: 0xbee0 }, &payload)
 }
 
@@ -128,7 +128,7 @@ fn sums_are_exact_across_cores_and_no_core_touches_the_heap() {
     let (dataplane, far) = start(3, 4096);
     let heap_calls = || dataplane.run_on_each(0, |calls, _| *calls += HEAP_CALLS.get());
     let before = heap_calls();
-    dataplane.run_on(0, Some(Tap::new(8, 4096)), |tap, core| core.swap_tap(tap));
+    dataplane.run_on(0, Some(Capture::new(8, 4096)), |capture, core| core.swap_capture(capture));
     for _ in 0..3 {
         start_job(&dataplane, 3);
         (0..5).for_each(|round| run_round(&far, 3, 3000, round));

@@ -5,10 +5,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::RING_SIZES;
-
 /// How long the kernel may take to free a killed process's ports, queues and locked memory.
-const RELEASE_PATIENCE: Duration = Duration::from_secs(2);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Why a port did not open. Each message gives the cause and the fix.
 #[derive(Debug, thiserror::Error)]
@@ -123,9 +121,7 @@ pub enum OpenError {
     #[error("an interface named {0} exists already: give --host-port another name")]
     HostPortExists(String),
 
-    #[error(
-        "{0:?} cannot name an interface: give --host-port 1 to 15 letters, digits, '-', '_' or '.'"
-    )]
+    #[error("{0}")]
     HostPortName(String),
 
     #[error(
@@ -133,15 +129,6 @@ pub enum OpenError {
          `--device /dev/net/tun`"
     )]
     NoTun(io::Error),
-
-    #[error("a port needs a poll core: give --cores at least one")]
-    NoCores,
-
-    #[error(
-        "a ring cannot hold {0} frames: give --ring-size a number from {min} to {max}",
-        min = RING_SIZES.start(), max = RING_SIZES.end()
-    )]
-    RingSize(usize),
 
     #[error("cannot {action}: {cause}; `swml doctor --interface IF` checks this host's set-up")]
     System { action: &'static str, cause: io::Error },
@@ -170,11 +157,11 @@ impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
 
 /// Repeats `attempt` for a while if it fails for want of something that a daemon that has just
 /// been killed may still hold.
-pub(crate) fn patiently<T, E>(
+pub(crate) fn retry_while_held<T, E>(
     attempt: impl Fn() -> Result<T, E>,
     is_held: impl Fn(&E) -> bool,
 ) -> Result<T, E> {
-    let deadline = Instant::now() + RELEASE_PATIENCE;
+    let deadline = Instant::now() + RELEASE_TIMEOUT;
     loop {
         match attempt() {
             Err(error) if is_held(&error) && Instant::now() < deadline => {

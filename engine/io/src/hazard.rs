@@ -2,7 +2,7 @@
 
 use std::{fmt, fs, net::Ipv4Addr};
 
-use crate::{Backend, Link, ethtool::Ethtool, host::Host, interface::Interface};
+use crate::{Backend, LinkState, ethtool::Ethtool, host::Host, interface::Interface};
 
 /// `swml serve` logs these, and `swml doctor` lists them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -100,7 +100,7 @@ impl Host {
                 && other.ipv4.is_empty()
                 && self.stack(other).len() == 1
                 && setting("rp_filter") == 0;
-            other.link == Link::Up
+            other.link == LinkState::Up
                 && (is_spare || other.ipv4.iter().any(|subnet| subnet.contains(&ip)))
                 && other.is_ethernet
                 && self.is_apart(port, other)

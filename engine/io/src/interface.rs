@@ -9,7 +9,7 @@ use ipnet::{IpNet, Ipv4Net};
 use swml_wire::MacAddr;
 
 use crate::{
-    Link, MAX_MTU, OpenError, PortInfo,
+    LinkState, MAX_MTU, OpenError, PortInfo,
     error::During,
     host::Host,
     netlink::{self, Netlink, attribute, u32_at},
@@ -34,7 +34,7 @@ pub struct Interface {
     pub ipv6: Vec<Ipv6Addr>,
     /// Whether it has been brought up. It may still have no carrier.
     pub enabled: bool,
-    pub link: Link,
+    pub link: LinkState,
     pub is_loopback: bool,
     /// Whether its frames have Ethernet headers, as those of loopback do too.
     pub is_ethernet: bool,
@@ -141,7 +141,7 @@ impl Interface {
             ring_size,
             shares_frames: false,
             slower_because: None,
-            warnings: (self.link == Link::Down).then_some(no_carrier).into_iter().collect(),
+            warnings: (self.link == LinkState::Down).then_some(no_carrier).into_iter().collect(),
         }
     }
 
@@ -170,7 +170,7 @@ impl Interface {
             ipv4: Vec::new(),
             ipv6: Vec::new(),
             enabled: has(libc::IFF_UP),
-            link: if has(libc::IFF_LOWER_UP) { Link::Up } else { Link::Down },
+            link: if has(libc::IFF_LOWER_UP) { LinkState::Up } else { LinkState::Down },
             is_loopback: has(libc::IFF_LOOPBACK),
             is_ethernet: matches!(hardware, libc::ARPHRD_ETHER | libc::ARPHRD_LOOPBACK),
             kind,

@@ -32,22 +32,15 @@ mod xdp;
 pub use error::OpenError;
 pub use hazard::Hazard;
 pub use port::*;
+pub use swml_limits::Backend;
 pub use udp::udp_buffer_len;
 pub use xdp::xdp_locked_mebibytes;
 
 /// No port carries a longer IP packet, whatever its link allows.
 pub const MAX_MTU: usize = 9216;
-/// The ring sizes that a port accepts.
-pub const RING_SIZES: std::ops::RangeInclusive<usize> = 1..=1 << 18;
 
 /// Opens a port with one lane for each of `options.cores`.
 pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
-    if options.cores.is_empty() {
-        return Err(OpenError::NoCores);
-    }
-    if !RING_SIZES.contains(&options.ring_size) {
-        return Err(OpenError::RingSize(options.ring_size));
-    }
     match options.backend {
         Backend::AfXdp => xdp::open(options),
         Backend::AfPacket => packet::open(options),

@@ -1,7 +1,7 @@
 //! The part of a [`DeviceStatus`] that every kernel interface has.
 
 use crate::{
-    DeviceStatus, Link, OpenError,
+    DeviceStatus, LinkState, OpenError,
     error::During,
     ethtool::Ethtool,
     interface::{Interface, Losses},
@@ -32,7 +32,7 @@ impl Monitor {
         match Interface::by_index(&self.netlink, self.at_open.index) {
             Ok(now) => self.latest = now,
             Err(error) if error.raw_os_error() == Some(libc::ENODEV) => {
-                self.latest.link = Link::Gone
+                self.latest.link = LinkState::Gone
             }
             Err(_) => {}
         }

@@ -6,9 +6,10 @@ use std::{
     os::fd::BorrowedFd,
 };
 
+use serde::{Deserialize, Serialize};
 use swml_wire::MacAddr;
 
-use crate::OpenError;
+use crate::{Backend, OpenError};
 
 /// An open port: one [`Lane`] for each poll core, and a [`Device`] for the controller.
 pub struct Port {
@@ -110,8 +111,9 @@ impl PortInfo {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Link {
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LinkState {
     #[default]
     Up,
     Down,
@@ -122,7 +124,7 @@ pub enum Link {
 /// What only the kernel or the hardware knows. Counts start when the port opens.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct DeviceStatus {
-    pub link: Link,
+    pub link: LinkState,
     pub megabits_per_second: Option<u32>,
     /// Frames lost because a receive ring was full.
     pub rx_overruns: u64,
@@ -161,35 +163,13 @@ impl Filter {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Backend {
-    AfXdp,
-    AfPacket,
-    Dpdk,
-    /// UDP sockets. Datagrams get made-up headers on the way in, addressed to the filter's MAC,
-    /// and lose them on the way out, so that everything above a port sees frames.
-    Udp,
-}
-
-impl Backend {
-    /// As `--backend` spells it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::AfXdp => "af-xdp",
-            Self::AfPacket => "af-packet",
-            Self::Dpdk => "dpdk",
-            Self::Udp => "udp",
-        }
-    }
-}
-
 #[derive(Clone, Debug)]
 pub struct PortOptions {
     pub backend: Backend,
     /// A kernel interface, or for DPDK a device name or port number.
     pub interface: String,
     pub filter: Filter,
-    /// The CPU of each lane.
+    /// The CPU of each lane. There is at least one.
     pub cores: Vec<usize>,
     pub ring_size: usize,
     /// For DPDK, which takes them from the first port that opens.

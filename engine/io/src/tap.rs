@@ -17,8 +17,9 @@ use nix::errno::Errno;
 use swml_wire::{Ethernet, Ipv4, MacAddr};
 
 use crate::{
-    Device, DeviceStatus, Filter, Lane, Link, OpenError, Port, PortInfo, Receiver, Transmitter,
-    error::{During, patiently},
+    Device, DeviceStatus, Filter, Lane, LinkState, OpenError, Port, PortInfo, Receiver,
+    Transmitter,
+    error::{During, retry_while_held},
     ethtool::interface_request,
     interface::Interface,
     monitor::Monitor,
@@ -60,10 +61,7 @@ pub fn open(
 }
 
 fn create(name: &str) -> Result<File, OpenError> {
-    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
-    if !is_plain || !(1..libc::IFNAMSIZ).contains(&name.len()) {
-        return Err(OpenError::HostPortName(name.into()));
-    }
+    swml_limits::check_host_port_name(name).map_err(OpenError::HostPortName)?;
     let file =
         File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun");
     let file = file.map_err(OpenError::NoTun)?;
@@ -73,7 +71,7 @@ fn create(name: &str) -> Result<File, OpenError> {
         // SAFETY: this command reads and writes one `ifreq`.
         Errno::result(unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, &mut request) })
     };
-    match patiently(attach, |&error| error == Errno::EBUSY) {
+    match retry_while_held(attach, |&error| error == Errno::EBUSY) {
         Err(Errno::EBUSY) => Err(OpenError::HostPortExists(name.into())),
         result => result.map(|_| file).needing("cap_net_admin", "create the host port"),
     }
@@ -93,7 +91,7 @@ struct TapDevice {
 impl TapDevice {
     /// New lanes, for the MTU that the interface has now.
     fn open_lanes(&mut self) -> Result<(PortInfo, Vec<Lane>), OpenError> {
-        if self.monitor.status().link == Link::Gone {
+        if self.monitor.status().link == LinkState::Gone {
             return Err(OpenError::HostPortGone);
         }
         self.monitor.accept_mtu();

@@ -1,9 +1,11 @@
 //! From figures to findings: what is wrong, how we know, and what to do.
 
+use swml_wire::Transport;
+
 use crate::analysis::JobSums;
 use crate::analysis::lateness::{Habit, stands_out};
 use crate::sample::seconds;
-use crate::summary::{Cause, Finding, Job, Load, SlowRank, Transport};
+use crate::summary::{Cause, Finding, Job, Load, SlowRank};
 use crate::units::{count, percent, rate, ratio, size, time};
 
 /// A rank that costs less than this share of the time in calls is not worth a look.

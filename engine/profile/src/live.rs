@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use swml_switch::observe::Observation;
 use swml_switch::{JobId, Verdict};
+use swml_wire::Transport;
 
 use crate::Profile;
 use crate::analysis::{Analysis, Distribution};
 use crate::sample::{Counts, JobInfo, Nanos, Outcome, Sample};
-use crate::summary::{Load, Transport};
+use crate::summary::Load;
 
 /// The state of the switch at the end of a short interval, whose observations go with it.
 #[derive(Clone, Debug, Serialize, Deserialize)]

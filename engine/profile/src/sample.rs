@@ -1,6 +1,6 @@
 //! What a source tells the analysis.
 
-use crate::summary::Transport;
+use swml_wire::Transport;
 
 /// Nanoseconds: since the recording began, or between two such times.
 pub type Nanos = u64;

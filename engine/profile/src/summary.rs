@@ -2,6 +2,7 @@
 //! values without headers, and a share runs from 0 to 1.
 
 use serde::{Deserialize, Serialize};
+use swml_wire::Transport;
 
 pub use crate::sample::Counts;
 
@@ -39,13 +40,6 @@ pub struct Load {
     pub name: String,
     /// The median over the intervals in which a job was sending.
     pub busy_share: f64,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Transport {
-    Udp,
-    Roce,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -2,8 +2,10 @@
 
 use std::fmt::{self, Write};
 
+use swml_wire::Transport;
+
 use crate::baseline::JOB_FIGURES;
-use crate::summary::{Job, Summary, Transport};
+use crate::summary::{Job, Summary};
 use crate::units::{count, rate, time};
 
 pub const NO_JOBS: &str = "No job sent anything during the recording.";

@@ -2,11 +2,11 @@
 
 use std::{io, mem::swap, sync::Arc};
 
-use swml_wire::{Flavor, MacAddr, roce::SwitchQpn};
+use swml_wire::{MacAddr, roce::SwitchQpn};
 
 use crate::{
     Address, Directory, JobId, JobSpec, MemberSpec, Pipeline, PortId, QueuePairSpec, Settings,
-    Steering, Transport,
+    Steering,
     job::Job,
     member::{Member, QueuePair},
 };
@@ -107,11 +107,9 @@ impl Pipeline {
     fn readdress(&mut self, address: Address) {
         self.settings.address = address;
         for job in self.jobs.iter_mut().flatten() {
-            let is_udp = job.spec.transport == Transport::Udp;
-            let flavor = if is_udp { Flavor::Udp } else { Flavor::Roce };
             for member in job.members.iter_mut().flatten() {
                 if let Some(path) = member.path {
-                    member.reroute(path.hop, &self.settings, flavor);
+                    member.reroute(path.hop, &self.settings, job.spec.transport);
                 }
             }
         }

@@ -6,7 +6,7 @@
 use std::{net::Ipv4Addr, ops::AddAssign};
 
 use swml_wire::{
-    Envelope, Ethernet, Flavor, icrc,
+    Ethernet, HeaderTemplate, Transport, icrc,
     roce::{Bth, SwitchQpn, cnp},
 };
 
@@ -70,10 +70,10 @@ impl Pipeline {
         let hop = NextHop::of(arrival)?;
         let vlan = hop.vlan.map(|tag| Ethernet::with_priority(tag, cnp::PRIORITY));
         let route = NextHop { vlan, dscp: cnp::DSCP, ..hop }.route(&address, member.ip);
-        let mut envelope = Envelope::new(&route, Flavor::Roce);
-        out.transmit(hop.port, envelope.frame_len(cnp::LEN), |frame| {
-            envelope.write(reply_ports(qpn.rank.into()), frame).copy_from_slice(&cnp::to(peer.qpn));
-            icrc::seal(&mut frame[envelope.link_len()..]);
+        let mut template = HeaderTemplate::new(&route, Transport::Roce);
+        out.transmit(hop.port, template.frame_len(cnp::LEN), |frame| {
+            template.write(reply_ports(qpn.rank.into()), frame).copy_from_slice(&cnp::to(peer.qpn));
+            icrc::seal(&mut frame[template.link_len()..]);
         });
         Some(())
     }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use bytemuck::{Pod, Zeroable};
-use swml_wire::{MAX_SLOTS, PayloadSize, icrc::Sealer, roce::DEFAULT_PARTITION};
+use swml_wire::{MAX_SLOTS, PayloadSize, Transport, icrc::IcrcWriter, roce::DEFAULT_PARTITION};
 
 use crate::{
     Nanos, Verdict,
@@ -16,21 +16,14 @@ use crate::{
     zeroed::Zeroed,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Transport {
-    Udp,
-    /// Every rank has `queues` queue pairs, each with the slots of one message.
-    Roce {
-        packets_per_message: usize,
-        queues: usize,
-    },
-}
-
 /// What all ranks of a job share. Clones describe the same job, on different cores.
 #[derive(Clone, Debug)]
 pub struct JobSpec {
     pub workers: u8,
     pub transport: Transport,
+    /// For RoCE, each rank's queue pairs, and the slots that each has for one message. For UDP, 0.
+    pub queues: usize,
+    pub packets_per_message: usize,
     pub reorder_safe: bool,
     /// The key that its RoCE requests carry.
     pub partition: u16,
@@ -53,6 +46,8 @@ impl JobSpec {
         Self {
             workers,
             transport: Transport::Udp,
+            queues: 0,
+            packets_per_message: 0,
             reorder_safe,
             partition: DEFAULT_PARTITION,
             learned,
@@ -66,8 +61,12 @@ impl JobSpec {
         queues: usize,
         reorder_safe: bool,
     ) -> Self {
-        let transport = Transport::Roce { packets_per_message, queues };
-        Self { transport, ..Self::udp(workers, Some(size), reorder_safe) }
+        Self {
+            transport: Transport::Roce,
+            queues,
+            packets_per_message,
+            ..Self::udp(workers, Some(size), reorder_safe)
+        }
     }
 
     #[inline(always)]
@@ -79,14 +78,6 @@ impl JobSpec {
     #[inline(always)]
     pub fn size_or(&self, size: PayloadSize) -> PayloadSize {
         *self.learned.size.get_or_init(|| size)
-    }
-
-    /// Queue pairs for each rank.
-    pub fn queues(&self) -> usize {
-        match self.transport {
-            Transport::Udp => 0,
-            Transport::Roce { queues, .. } => queues,
-        }
     }
 
     /// Extends an 8-bit job number to the count of calls nearest to the newest seen.
@@ -151,7 +142,7 @@ pub(crate) struct RoceReplies {
     pub targets: PerRank<RdmaTarget>,
     /// The CRC of each set's result.
     pub crcs: Zeroed<[u32; 2]>,
-    pub sealer: Box<Sealer>,
+    pub icrc_writer: Box<IcrcWriter>,
 }
 
 /// One core's part of a job.
@@ -167,11 +158,11 @@ impl Job {
         let largest = spec.size().unwrap_or(PayloadSize::MAX);
         let replies = match spec.transport {
             Transport::Udp => Replies::Udp(PerRank::new(MAX_SLOTS, spec.workers)?),
-            Transport::Roce { packets_per_message, .. } => Replies::Roce(RoceReplies {
-                packets_per_message: packets_per_message as u32,
+            Transport::Roce => Replies::Roce(RoceReplies {
+                packets_per_message: spec.packets_per_message as u32,
                 targets: PerRank::new(MAX_SLOTS, spec.workers)?,
                 crcs: Zeroed::new(MAX_SLOTS)?,
-                sealer: Box::new(Sealer::new(largest)),
+                icrc_writer: Box::new(IcrcWriter::new(largest)),
             }),
         };
         let pool = Pool {

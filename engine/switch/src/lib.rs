@@ -26,13 +26,14 @@ mod zeroed;
 pub use change::{Change, Prepared};
 pub use congestion::CongestionCounters;
 pub use directory::Directory;
-pub use job::{JobSpec, Transport};
+pub use job::JobSpec;
 pub use mac_table::{MacEntry, MacTable};
 pub use member::{MemberCounters, MemberSpec, QueuePairCounters, QueuePairSpec};
 pub use pipeline::{Output, Pipeline};
 pub use reading::{JobReading, Latencies, RankReading, SetReading};
 pub use settings::{Address, Settings, Steering};
 pub use slots::Ranks;
+pub use swml_limits::MAX_JOBS;
 pub use verdict::{Verdict, Verdicts};
 
 /// Indexes the switch's ports.
@@ -41,5 +42,3 @@ pub type PortId = u8;
 pub type JobId = u8;
 /// Time since any fixed moment that is the same for all cores.
 pub type Nanos = u64;
-
-pub const MAX_JOBS: usize = 16;

@@ -4,7 +4,7 @@ use std::{
 };
 
 use swml_wire::{
-    Envelope, Ethernet, Flavor, MacAddr, Route,
+    Ethernet, HeaderTemplate, MacAddr, Route, Transport,
     roce::{self, Reth, Write},
 };
 
@@ -112,7 +112,7 @@ impl NextHop {
 #[derive(Clone, Copy)]
 pub(crate) struct ReturnPath {
     pub hop: NextHop,
-    pub envelope: Envelope,
+    pub template: HeaderTemplate,
 }
 
 /// One core's part of a rank.
@@ -149,21 +149,21 @@ impl Member {
         sender: Sender,
         flows: &mut Flows,
         settings: &Settings,
-        flavor: Flavor,
+        transport: Transport,
     ) {
         let Some(hop) = NextHop::of(arrival) else { return };
         if self.path.as_ref().is_none_or(|path| path.hop != hop) {
             // A flow on the old path must be able to turn the replies back.
             flows.forget_all();
-            self.reroute(hop, settings, flavor);
+            self.reroute(hop, settings, transport);
         }
         flows.insert(arrival, sender);
     }
 
     #[cold]
-    pub fn reroute(&mut self, hop: NextHop, settings: &Settings, flavor: Flavor) {
+    pub fn reroute(&mut self, hop: NextHop, settings: &Settings, transport: Transport) {
         let route = hop.route(&settings.address, self.ip);
-        self.path = Some(ReturnPath { hop, envelope: Envelope::new(&route, flavor) });
+        self.path = Some(ReturnPath { hop, template: HeaderTemplate::new(&route, transport) });
         settings.mac_table.learn(hop.mac, hop.port);
     }
 }

@@ -127,7 +127,7 @@ impl Pipeline {
             let datagram = ip.datagram();
             let source_port = datagram.ok().map(|datagram| datagram.ports.source);
             if !self.is_our_mac(port, link.destination) {
-                return self.blame(ip.source, source_port, Verdict::WrongMac);
+                return self.count_drop(ip.source, source_port, Verdict::WrongMac);
             }
             if let Some(verdict) = responder::answer_ping(&address, port, &link, out) {
                 return verdict;
@@ -135,7 +135,7 @@ impl Pipeline {
             match datagram.map_err(Verdict::from) {
                 Ok(_) | Err(Verdict::UnknownService) if self.settings.host_port.is_some() => {}
                 Ok(_) | Err(Verdict::UnknownService) => return Verdict::UnknownService,
-                Err(verdict) => return self.blame(ip.source, None, verdict),
+                Err(verdict) => return self.count_drop(ip.source, None, verdict),
             }
         }
         bridge::forward(&self.settings, port, link.destination, frame, out)
@@ -143,7 +143,12 @@ impl Pipeline {
 
     /// Counts a drop against the rank at its source address, so that a stuck job can name the cause.
     #[cold]
-    pub(crate) fn blame(&mut self, ip: Ipv4Addr, port: Option<u16>, verdict: Verdict) -> Verdict {
+    pub(crate) fn count_drop(
+        &mut self,
+        ip: Ipv4Addr,
+        port: Option<u16>,
+        verdict: Verdict,
+    ) -> Verdict {
         if let Some(sender) = self.directory.suspect(ip, port)
             && let Some(job) = &mut self.jobs[usize::from(sender.job)]
             && let Some(member) = job.member(sender.rank)

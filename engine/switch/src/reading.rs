@@ -61,7 +61,7 @@ pub struct JobReading {
 
 impl JobReading {
     pub fn new(spec: &JobSpec, with_queue_pairs: bool) -> Self {
-        let queues = if with_queue_pairs { spec.queues() } else { 0 };
+        let queues = if with_queue_pairs { spec.queues } else { 0 };
         let queue_pairs = vec![QueuePairCounters::default(); queues];
         let rank = RankReading { queue_pairs, ..RankReading::default() };
         Self { ranks: vec![rank; spec.workers.into()], ..Self::default() }

@@ -1,8 +1,8 @@
 //! SwitchML over RoCEv2: RDMA WRITEs on unreliable connections.
 
 use swml_wire::{
-    Datagram, Flavor, Malformed, UdpPorts,
-    icrc::{self, Sealer},
+    Datagram, Malformed, Transport, UdpPorts,
+    icrc::{self, IcrcWriter},
     roce::{self, Bth, Immediate, Reth, SwitchQpn, Write, opcode},
 };
 
@@ -46,7 +46,7 @@ impl Pipeline {
         let arrival = &Arrival { port, frame, datagram };
         let source = arrival.datagram.source;
         let Ok((bth, body)) = Bth::parse(arrival.datagram.payload) else {
-            return self.blame(source, None, Verdict::Truncated);
+            return self.count_drop(source, None, Verdict::Truncated);
         };
         let qpn = SwitchQpn::from_number(bth.qpn);
         if let Some(owner) = qpn.map(|qpn| self.settings.steering.owner_of_queue(qpn.queue))
@@ -56,11 +56,11 @@ impl Pipeline {
             return Verdict::HandedOff;
         }
         if self.settings.check_icrc && !icrc::is_valid(packet) {
-            return self.blame(source, None, Verdict::BadIcrc);
+            return self.count_drop(source, None, Verdict::BadIcrc);
         }
         if (bth.opcode, bth.qpn) == (opcode::UD_SEND_ONLY, roce::CM_QPN) {
             if bth.partition != roce::DEFAULT_PARTITION {
-                return self.blame(source, None, Verdict::WrongPartition);
+                return self.count_drop(source, None, Verdict::WrongPartition);
             }
             let has_room = out.to_connection_manager(port, frame);
             return if has_room {
@@ -78,7 +78,7 @@ impl Pipeline {
             (Err(Malformed::OtherProtocol), _) => Err(Verdict::UnsupportedOpcode),
             (Err(malformed), _) => Err(malformed.into()),
         };
-        outcome.unwrap_or_else(|verdict| self.blame(source, None, verdict))
+        outcome.unwrap_or_else(|verdict| self.count_drop(source, None, verdict))
     }
 
     /// An error is a drop that has not been counted against any rank.
@@ -161,7 +161,7 @@ impl Pipeline {
         }
         let sender = Sender { job: id, rank: qpn.rank };
         if known != Some(sender) {
-            member.learn_flow(arrival, sender, &mut self.flows, &self.settings, Flavor::Roce);
+            member.learn_flow(arrival, sender, &mut self.flows, &self.settings, Transport::Roce);
         }
         if let Some(Reth { address, length, .. }) = write.reth {
             *replies.targets.of_sender(&packet) = RdmaTarget { address, length };
@@ -174,8 +174,14 @@ impl Pipeline {
             *sums_crc = icrc::of_values(sums);
         }
         let immediate = Immediate { exponents: set.exponents, ..immediate };
-        let result =
-            Completion { immediate, key, queue, sums, crc: *sums_crc, sealer: &replies.sealer };
+        let result = Completion {
+            immediate,
+            key,
+            queue,
+            sums,
+            crc: *sums_crc,
+            icrc_writer: &replies.icrc_writer,
+        };
         let send = match (write.reth.is_some(), write.is_last) {
             (true, false) => Completion::send::<true, false>,
             (false, false) => Completion::send::<false, false>,
@@ -196,7 +202,7 @@ struct Completion<'a> {
     queue: usize,
     sums: &'a [u8],
     crc: u32,
-    sealer: &'a Sealer,
+    icrc_writer: &'a IcrcWriter,
 }
 
 impl Completion<'_> {
@@ -224,16 +230,16 @@ impl Completion<'_> {
             };
             counters.replies += 1;
             let ports = reply_ports(rank);
-            let len = path.envelope.frame_len(reply.payload_len(self.sums.len()));
+            let len = path.template.frame_len(reply.payload_len(self.sums.len()));
             out.transmit(
                 path.hop.port,
                 len,
                 #[inline(always)]
                 move |frame| {
-                    let link_len = path.envelope.link_len();
-                    let payload = path.envelope.write(ports, frame);
+                    let link_len = path.template.link_len();
+                    let payload = path.template.write(ports, frame);
                     reply.write(peer.qpn, peer.psn, payload).copy_from_slice(self.sums);
-                    self.sealer.seal(&mut frame[link_len..], self.crc);
+                    self.icrc_writer.seal(&mut frame[link_len..], self.crc);
                 },
             );
         }

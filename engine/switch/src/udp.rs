@@ -1,7 +1,7 @@
 //! SwitchML over UDP.
 
 use swml_wire::{
-    Datagram, Flavor, PayloadSize, UdpPorts,
+    Datagram, PayloadSize, Transport, UdpPorts,
     switchml::{HEADER_LEN, Header},
 };
 
@@ -26,7 +26,7 @@ impl Pipeline {
     ) -> Verdict {
         let Datagram { source, ports, payload, .. } = arrival.datagram;
         let Ok((header, values)) = Header::parse(payload) else {
-            return self.blame(source, Some(ports.source), Verdict::Truncated);
+            return self.count_drop(source, Some(ports.source), Verdict::Truncated);
         };
         let steering = self.settings.steering;
         if steering.cores > 1 && steering.owner_of_slot(header.slot) != steering.core {
@@ -37,12 +37,12 @@ impl Pipeline {
         let sender =
             if known.is_some() { known } else { self.directory.udp_sender(source, ports.source) };
         let Some(sender) = sender else {
-            return self.blame(source, None, Verdict::UnknownWorker);
+            return self.count_drop(source, None, Verdict::UnknownWorker);
         };
         let Some(Job { spec, members, pool, replies: Replies::Udp(reply_ports) }) =
             self.jobs[usize::from(sender.job)].as_mut()
         else {
-            return self.blame(source, None, Verdict::UnknownWorker);
+            return self.count_drop(source, None, Verdict::UnknownWorker);
         };
         if known.is_none() {
             if members.get(usize::from(sender.rank)).is_none_or(Option::is_none) {
@@ -51,7 +51,7 @@ impl Pipeline {
             let has_job_size = PayloadSize::from_code(header.size_code.into())
                 .is_some_and(|size| values.len() == size.bytes() && spec.size_or(size) == size);
             if !has_job_size {
-                return self.blame(source, Some(ports.source), Verdict::WrongSize);
+                return self.count_drop(source, Some(ports.source), Verdict::WrongSize);
             }
         }
 
@@ -89,7 +89,7 @@ impl Pipeline {
             return verdict;
         }
         if known.is_none() {
-            member.learn_flow(arrival, sender, &mut self.flows, &self.settings, Flavor::Udp);
+            member.learn_flow(arrival, sender, &mut self.flows, &self.settings, Transport::Udp);
         }
         *reply_ports.of_sender(&packet) = [ports.destination, ports.source];
 
@@ -114,13 +114,13 @@ fn send_results(
     for (member, &[source, destination]) in members.iter_mut().zip(ports) {
         let Some(Member { path: Some(path), counters, .. }) = member else { continue };
         counters.replies += 1;
-        let len = path.envelope.frame_len(HEADER_LEN + sums.len());
+        let len = path.template.frame_len(HEADER_LEN + sums.len());
         out.transmit(
             path.hop.port,
             len,
             #[inline(always)]
             move |frame| {
-                let payload = path.envelope.write(UdpPorts { source, destination }, frame);
+                let payload = path.template.write(UdpPorts { source, destination }, frame);
                 let (header, values) = payload.split_at_mut(HEADER_LEN);
                 header.copy_from_slice(&reply.to_bytes());
                 values.copy_from_slice(sums);

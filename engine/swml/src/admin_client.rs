@@ -39,9 +39,9 @@ impl Daemon {
         self.ask(&Request::Status)
     }
 
-    /// The next `frames` frames. The tap is on by the time that this returns.
-    pub fn tap(&self, frames: u64) -> Result<impl Iterator<Item = Result<Frame>>> {
-        let mut replies = self.send(&Request::Tap { frames })?;
+    /// The next `frames` frames. The capture is on by the time that this returns.
+    pub fn capture(&self, frames: u64) -> Result<impl Iterator<Item = Result<Frame>>> {
+        let mut replies = self.send(&Request::Capture { frames })?;
         replies.read::<()>()?;
         Ok((0..frames).map(move |_| Ok(replies.read()?)))
     }

@@ -18,22 +18,6 @@ pub enum ElementType {
     F32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Transport {
-    Udp,
-    Roce,
-}
-
-impl From<Transport> for swml_worker::Transport {
-    fn from(transport: Transport) -> Self {
-        match transport {
-            Transport::Udp => Self::Udp,
-            Transport::Roce => Self::Roce,
-        }
-    }
-}
-
 /// A rank that makes up its own values.
 pub struct Workload {
     pub worker: Worker,

@@ -12,7 +12,7 @@ pub use private::{Grant, Join, Limits, NotSwml, VERSION, read_text, text};
 
 use self::layout::layouts;
 use crate::roce::{self, Bth, opcode};
-use crate::{Envelope, Flavor, Malformed, Route, UdpPorts, icrc};
+use crate::{HeaderTemplate, Malformed, Route, Transport, UdpPorts, icrc};
 
 /// The only version of the CM class that is in use.
 pub const CLASS_VERSION: u8 = 2;
@@ -98,10 +98,10 @@ impl Mad {
         header.write(body);
         self.message.write(&mut body[HEADER_LEN..]);
 
-        let envelope = Envelope::new(route, Flavor::Roce);
+        let template = HeaderTemplate::new(route, Transport::Roce);
         let ports = UdpPorts { source: source_port, destination: roce::PORT };
-        let mut frame = envelope.wrap(ports, &payload);
-        icrc::seal(&mut frame[envelope.link_len()..]);
+        let mut frame = template.wrap(ports, &payload);
+        icrc::seal(&mut frame[template.link_len()..]);
         frame
     }
 }

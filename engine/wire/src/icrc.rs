@@ -86,12 +86,12 @@ pub fn of_values(values: &[u8]) -> u32 {
 /// `crc(headers + values)` is `crc(values)` XOR a linear function of `crc(headers)`. The function
 /// depends only on the length of the values, and is tabulated here byte by byte.
 #[derive(Clone)]
-pub struct Sealer {
+pub struct IcrcWriter {
     values_len: usize,
     shift: [[u32; 256]; 4],
 }
 
-impl Sealer {
+impl IcrcWriter {
     pub fn new(size: PayloadSize) -> Self {
         let shifted = |crc| {
             let mut hasher = Hasher::new_with_initial(crc);
@@ -129,12 +129,12 @@ mod tests {
     #[test]
     fn the_shortcut_equals_the_plain_crc() {
         for size in PayloadSize::all() {
-            let sealer = Sealer::new(size);
+            let icrc_writer = IcrcWriter::new(size);
             for headers in [40, 44, 56, 60] {
                 let mut plain = packet(headers + size.bytes() + LEN);
                 let mut quick = plain.clone();
                 seal(&mut plain);
-                sealer.seal(&mut quick, of_values(&plain[headers..][..size.bytes()]));
+                icrc_writer.seal(&mut quick, of_values(&plain[headers..][..size.bytes()]));
                 assert_eq!(quick, plain);
             }
         }

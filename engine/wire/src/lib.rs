@@ -3,7 +3,6 @@
 //! `docs/protocol.md` describes every layout.
 
 pub mod cm;
-mod envelope;
 mod ethernet;
 pub mod icrc;
 mod ipv4;
@@ -11,12 +10,15 @@ mod mac;
 pub mod roce;
 mod size;
 pub mod switchml;
+mod template;
+mod transport;
 
-pub use envelope::{Envelope, Flavor, Route, UdpPorts};
 pub use ethernet::Ethernet;
 pub use ipv4::{Datagram, Ipv4};
 pub use mac::{InvalidMac, MacAddr};
 pub use size::PayloadSize;
+pub use template::{HeaderTemplate, Route, UdpPorts};
+pub use transport::Transport;
 
 /// Ranks that a job can have: the QPN has seven bits for one.
 pub const MAX_WORKERS: usize = 128;

@@ -51,7 +51,7 @@ pub struct Guest {
 
 impl Guest {
     /// How long anything in a guest may take. Emulation is slow.
-    pub const PATIENCE: Duration = Duration::from_secs(300);
+    pub const TIMEOUT: Duration = Duration::from_secs(300);
 
     /// If not, [`skip`]s.
     pub fn can_boot() -> bool {
@@ -107,7 +107,7 @@ impl Guest {
             ));
         }
         let mut qemu = Process::spawn(qemu);
-        wait_for_within(Self::PATIENCE, "the guest to boot", || {
+        wait_for_within(Self::TIMEOUT, "the guest to boot", || {
             assert!(qemu.is_running(), "the guest has stopped");
             qemu.stdout().contains("guest is ready").then_some(())
         });

@@ -50,7 +50,7 @@ impl<'a> Running<'a> {
 
     #[track_caller]
     fn wait_for_text(&self, text: &str, read: fn(&Self) -> String) -> String {
-        wait_for_within(Guest::PATIENCE, &format!("{text:?} from {}", self.script), || {
+        wait_for_within(Guest::TIMEOUT, &format!("{text:?} from {}", self.script), || {
             let has_ended = self.status().is_some();
             let output = Some(read(self)).filter(|all| all.ends_with('\n') && all.contains(text));
             assert!(output.is_some() || !has_ended, "no {text:?} from {}", self.script);
@@ -60,7 +60,7 @@ impl<'a> Running<'a> {
 
     #[track_caller]
     pub fn wait(&self) -> Finished {
-        let status = wait_for_within(Guest::PATIENCE, &self.script, || self.status());
+        let status = wait_for_within(Guest::TIMEOUT, &self.script, || self.status());
         let description = self.script.clone();
         Finished { description, status, stdout: self.stdout(), stderr: self.log() }
     }

@@ -7,7 +7,7 @@ use std::{cell::RefCell, net::UdpSocket};
 use nix::sys::signal::Signal;
 use swml_proto::DEFAULT_PORT;
 use swml_tests::{
-    Daemon, Lan, PATIENCE, Peer, Station,
+    Daemon, Lan, Peer, Station, TIMEOUT,
     frames::{self, Datagram, ROCE_PORT, Write},
     has_program, require_root, tshark,
 };
@@ -266,7 +266,7 @@ fn on_the_hosts_own_address_other_services_still_reach_the_host() {
     require_root!();
     let lan = Lan::new(1);
     let host = lan.switch.run(|| UdpSocket::bind((Station::SWITCH.ip, ROCE_PORT)).unwrap());
-    host.set_read_timeout(Some(PATIENCE)).unwrap();
+    host.set_read_timeout(Some(TIMEOUT)).unwrap();
     let _daemon = lan.serve("");
     let worker = Worker { switch: Station::SWITCH, ..Worker::new(&lan, 0) };
 

@@ -32,7 +32,7 @@ fn by_default_a_late_duplicate_is_new_data_as_on_the_tofino() {
     let job = UdpJob::start(&rig, 2, 256);
     (0..2).for_each(|number| job.complete(&rig, call(number)));
     rig.send_all(&[job.request(0, call(0)), job.request(1, call(2))]);
-    let reply = rig.receive_within(swml_tests::PATIENCE).unwrap();
+    let reply = rig.receive_within(swml_tests::TIMEOUT).unwrap();
     assert_ne!(reply.payload, Datagram::parse(&job.reply(0, call(2))).unwrap().payload);
 }
 

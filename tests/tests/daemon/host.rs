@@ -4,7 +4,7 @@ use std::{fs, net::UdpSocket, thread, time::Duration};
 
 use nix::sys::signal::Signal;
 use swml_tests::{
-    Controller, Daemon, PATIENCE, Station,
+    Controller, Daemon, Station, TIMEOUT,
     frames::{self, ROCE_PORT, SWITCHML_PORT, Write},
     require_root, wait_until,
 };
@@ -55,7 +55,7 @@ fn a_shared_address_serves_the_host_too(backend: Backend) {
     ] {
         let port = socket.local_addr().unwrap().port();
         rig.send(&frames::udp(client, rig.switch, (4000, port), &payload));
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         let mut buffer = [0; 2048];
         let len = socket.recv(&mut buffer).expect("the host should get this packet");
         assert_eq!(buffer[..len], payload);

@@ -10,7 +10,7 @@ use std::{
 use pcap_file::pcap::{PcapPacket, PcapWriter};
 use serde_json::{Value, json};
 use swml_tests::{Finished, Netns, Process, capture_path, has_program, require_root, swml_binary};
-use swml_wire::{Envelope, Flavor, MacAddr, Route, UdpPorts, switchml::Header};
+use swml_wire::{HeaderTemplate, MacAddr, Route, Transport, UdpPorts, switchml::Header};
 use tempfile::TempDir;
 
 const FILES: [&str; 3] = ["report.html", "summary.json", "trace.json"];
@@ -64,7 +64,7 @@ impl Desk {
                     Header { size_code: 3, job_number: call, set: call % 2, ..Header::default() };
                 let payload = [&header.to_bytes()[..], &[0; 1024]].concat();
                 let ports = UdpPorts { source: 4000, destination: 0xbee0 };
-                let frame = Envelope::new(&route, Flavor::Udp).wrap(ports, &payload);
+                let frame = HeaderTemplate::new(&route, Transport::Udp).wrap(ports, &payload);
                 let time = Duration::from_millis(u64::from(call) * 100 + delay_ms);
                 writer.write_packet(&PcapPacket::new(time, frame.len() as u32, &frame)).unwrap();
             }

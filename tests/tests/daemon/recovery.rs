@@ -1,12 +1,12 @@
 //! A port that has stopped sending starts again by itself, and says so while it cannot.
 
-use std::time::Duration;
+use std::{thread, time::Duration};
 
 use swml_tests::{Daemon, Lan, Netns, Peer, Station, Veth, frames, wait_for, wait_until};
 
 use crate::{
     admin::{assert_says, await_drops, show, telemetry::get},
-    rig::{Backend, while_paused},
+    rig::Backend,
     traffic::{Round, UdpJob},
 };
 
@@ -51,11 +51,13 @@ fn passing(byte: u8) -> Vec<u8> {
 fn a_port_sends_again_after_flaps_under_load(backend: Backend) {
     let (daemon, host, ends) = two_ports(backend);
     let [near, far] = ends.each_ref().map(|end| Peer::open(end, "eth0"));
-    for flap in 1..=3 {
-        // The daemon finds more frames than the port has buffers before it learns that the link is down.
-        while_paused(&daemon, || {
-            (0..4000).for_each(|_| near.send(&passing(0)));
-            host.sh("ip link set out down");
+    for flap in 1..=4 {
+        // The port runs out of buffers before the daemon learns that its link is down.
+        thread::scope(|scope| {
+            let down = scope.spawn(|| host.sh("ip link set out down"));
+            let frame = passing(0);
+            (0..1_000_000).take_while(|_| !down.is_finished()).for_each(|_| near.send(&frame));
+            (0..5000).for_each(|_| near.send(&frame));
         });
         wait_until("the log to name the flap", || {
             daemon.log().matches("link down").count() == flap

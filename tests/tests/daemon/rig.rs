@@ -13,7 +13,7 @@ use nix::{
     sys::signal::Signal,
 };
 use swml_tests::{
-    Daemon, Loopback, Netns, PATIENCE, Peer, Process, Station, Veth,
+    Daemon, Loopback, Netns, Peer, Process, Station, TIMEOUT, Veth,
     frames::{self, Datagram, ROCE_PORT},
     has_root, skip, swml_binary, wait_until,
 };
@@ -265,7 +265,7 @@ impl Rig {
     pub fn expect(&self, frames: &[Vec<u8>]) {
         let mut expected: Vec<_> = frames.iter().map(|f| Datagram::parse(f).unwrap()).collect();
         let mut received: Vec<_> =
-            frames.iter().map_while(|_| self.receive_within(PATIENCE)).collect();
+            frames.iter().map_while(|_| self.receive_within(TIMEOUT)).collect();
         assert_eq!(received.len(), expected.len(), "replies are missing");
         expected.sort_by_key(flow);
         received.sort_by_key(flow);
@@ -287,15 +287,11 @@ impl Rig {
 
     /// Runs `work` with the daemon stopped, so that whatever it sends piles up in the rings.
     pub fn while_paused(&self, work: impl FnOnce()) {
-        while_paused(&self.daemon, work);
+        self.daemon.signal(Signal::SIGSTOP);
+        wait_until("the daemon to stop", || self.daemon.status_field("State") == "T");
+        work();
+        self.daemon.signal(Signal::SIGCONT);
     }
-}
-
-pub fn while_paused(daemon: &Daemon, work: impl FnOnce()) {
-    daemon.signal(Signal::SIGSTOP);
-    wait_until("the daemon to stop", || daemon.status_field("State") == "T");
-    work();
-    daemon.signal(Signal::SIGCONT);
 }
 
 /// The worker, and the QPN or the slot.

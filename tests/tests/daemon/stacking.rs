@@ -4,7 +4,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 
-use swml_tests::{Controller, Daemon, Lan, Netns, PATIENCE, Process, Station, Veth, require_root};
+use swml_tests::{Controller, Daemon, Lan, Netns, Process, Station, TIMEOUT, Veth, require_root};
 
 use crate::{
     admin::assert_says,
@@ -26,7 +26,7 @@ const SWITCH: Ipv4Addr = Station::SWITCH.ip;
 fn assert_host_is_reachable(lan: &Lan, ip: Ipv4Addr) {
     let address = SocketAddr::from((ip, 2222));
     let _server = lan.switch.run(|| TcpListener::bind(address)).unwrap();
-    lan.workers[0].run(|| TcpStream::connect_timeout(&address, PATIENCE)).unwrap();
+    lan.workers[0].run(|| TcpStream::connect_timeout(&address, TIMEOUT)).unwrap();
 }
 
 /// Moves the address of the switch's host to a new bridge above `eth0`, which has another MAC.

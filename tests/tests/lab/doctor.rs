@@ -102,7 +102,7 @@ fn repair_dpdk(rig: &Rig, driver: &str) {
 /// A link takes a while to come up, which is all that may be wrong.
 #[track_caller]
 fn wait_until_clean(guest: &Guest, arguments: &str) -> Value {
-    wait_for_within(Guest::PATIENCE, "the link to come up", || {
+    wait_for_within(Guest::TIMEOUT, "the link to come up", || {
         let report = examine(guest, arguments);
         let complaints = complaints(&report);
         assert!(complaints.iter().all(|&check| check == "link"), "{report:#}");

@@ -57,7 +57,7 @@ impl Rig {
 
     #[track_caller]
     pub fn wait_for_port(&self, what: &str, condition: impl Fn(&Value) -> bool) -> Value {
-        wait_for_within(Guest::PATIENCE, what, || Some(self.port()).filter(&condition))
+        wait_for_within(Guest::TIMEOUT, what, || Some(self.port()).filter(&condition))
     }
 
     /// A command that waits for the switch's host to answer. A driver is slow to bring its link back
@@ -89,7 +89,7 @@ impl Rig {
     #[track_caller]
     pub fn verify(&self, ranks: [Process; 2]) {
         for mut rank in ranks {
-            let finished = rank.wait_within(Guest::PATIENCE);
+            let finished = rank.wait_within(Guest::TIMEOUT);
             if !finished.status.success() {
                 let show =
                     "for view in ports drops waiting; do swml show $view; done; dmesg | tail";

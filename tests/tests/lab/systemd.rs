@@ -25,14 +25,14 @@ fn the_unit_waits_for_an_igb_that_comes_late() {
             >/etc/systemd/system.conf");
     install(&rig, "interface = 'eth0'");
     assert!(!rig.try_sh(&documented("systemctl enable")).status.success());
-    wait_for_within(Guest::PATIENCE, "systemd to keep trying", || {
+    wait_for_within(Guest::TIMEOUT, "systemd to keep trying", || {
         assert_ne!(property(&rig, "ActiveState"), "failed");
         (property(&rig, "NRestarts").parse::<u32>().unwrap() > 2).then_some(())
     });
 
     rig.sh("modprobe igb; udevadm settle");
     rig.address("eth0");
-    wait_for_within(Guest::PATIENCE, "the unit to start", || {
+    wait_for_within(Guest::TIMEOUT, "the unit to start", || {
         (property(&rig, "ActiveState") == "active").then_some(())
     });
     assert!(rig.sh(&documented("swml show ports")).contains("zero-copy"));

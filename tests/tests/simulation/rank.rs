@@ -5,7 +5,7 @@ use std::{net::Ipv4Addr, time::Duration};
 use fastrand::Rng;
 use swml_switch::{MemberSpec, QueuePairSpec};
 use swml_wire::{
-    Datagram, Envelope, Flavor, MacAddr, Route, UdpPorts,
+    Datagram, HeaderTemplate, MacAddr, Route, Transport, UdpPorts,
     roce::{MASK_24, SwitchQpn},
     switchml,
 };
@@ -24,12 +24,12 @@ pub const SWITCH_IP: Ipv4Addr = Ipv4Addr::new(198, 18, 1, 254);
 pub const SWITCH_MAC: MacAddr = MacAddr::from_u64(0x0200_0000_01fe);
 const FIRST_UDP_PORT: u16 = 4000;
 /// Far beyond what loss alone can cause.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 /// For runs that must fail, so that they spend less time repeating themselves.
-const SHORT_PATIENCE: Duration = Duration::from_millis(700);
+const SHORT_TIMEOUT: Duration = Duration::from_millis(700);
 
 enum Framing {
-    Udp { envelope: Envelope, ports: Vec<u16> },
+    Udp { template: HeaderTemplate, ports: Vec<u16> },
     Roce(Queues),
 }
 
@@ -68,10 +68,10 @@ impl Rank {
         } else {
             let first = FIRST_UDP_PORT + (rank * scenario.udp_ports) as u16;
             member.source_ports = (first..).take(scenario.udp_ports).collect();
-            let envelope = Envelope::new(&route, Flavor::Udp);
-            Framing::Udp { envelope, ports: member.source_ports.clone() }
+            let template = HeaderTemplate::new(&route, Transport::Udp);
+            Framing::Udp { template, ports: member.source_ports.clone() }
         };
-        let patience = if scenario.trouble.is_some() { SHORT_PATIENCE } else { PATIENCE };
+        let patience = if scenario.trouble.is_some() { SHORT_TIMEOUT } else { TIMEOUT };
         let reducer = Reducer::new(plan, patience);
         (Self { reducer, framing, slice: Slice::Integers(Vec::new()) }, member)
     }
@@ -86,12 +86,12 @@ impl Rank {
         let values = self.slice.values();
         while let Some(request) = self.reducer.next_request(&values, now) {
             match &mut self.framing {
-                Framing::Udp { envelope, ports } => {
+                Framing::Udp { template, ports } => {
                     let flow = request.lane % ports.len();
                     let mut datagram = vec![0; udp::datagram_len(self.reducer.plan().payload)];
                     udp::write(&self.reducer, &request, &values, &mut datagram);
                     let (source, destination) = (ports[flow], *switchml::PORTS.start());
-                    send(flow, &envelope.wrap(UdpPorts { source, destination }, &datagram));
+                    send(flow, &template.wrap(UdpPorts { source, destination }, &datagram));
                 }
                 Framing::Roce(queues) => {
                     let send = &mut |frame: &[u8]| send(request.lane, frame);

@@ -34,7 +34,7 @@ impl Listed for Port {
         let Self { data, rates, errors, .. } = self;
         cells![
             self.name,
-            if self.fault.is_some() && self.link == Link::Up {
+            if self.fault.is_some() && self.link == LinkState::Up {
                 "faulty".into()
             } else {
                 word(self.link)

@@ -9,7 +9,7 @@ use super::{
     Ethdev,
     shim::{self, Frame, MAX_BURST},
 };
-use crate::{Link, Receiver, Transmitter, TxProgress};
+use crate::{LinkState, Receiver, Transmitter, TxProgress};
 
 /// Vector drivers return nothing when asked for fewer than a few frames, so always ask for this many.
 const RX_BURST: u16 = 32;
@@ -148,7 +148,7 @@ impl DpdkTransmitter {
     fn discard_if_link_is_down(&mut self) {
         if self.link_checked.elapsed() >= LINK_CHECK_INTERVAL {
             self.link_checked = Instant::now();
-            if self.ethdev.link().0 != Link::Up {
+            if self.ethdev.link().0 != LinkState::Up {
                 self.ethdev.refused.add(std::mem::take(&mut self.queued));
             }
         }

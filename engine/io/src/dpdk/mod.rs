@@ -13,7 +13,7 @@ use self::{
     shim::{Counters, Description, Pool, Setup},
 };
 use crate::{
-    Device, DeviceStatus, Filter, Lane, Link, MAX_MTU, OpenError, Port, PortInfo, PortOptions,
+    Device, DeviceStatus, Filter, Lane, LinkState, MAX_MTU, OpenError, Port, PortInfo, PortOptions,
     error::During,
     interface::Interface,
     monitor::Monitor,
@@ -233,12 +233,12 @@ struct Ethdev {
 }
 
 impl Ethdev {
-    fn link(&self) -> (Link, Option<u32>) {
+    fn link(&self) -> (LinkState, Option<u32>) {
         let mut speed = 0;
         match shim::swml_link(self.port, &mut speed) {
-            0 => (Link::Down, None),
-            1 => (Link::Up, Some(speed).filter(|&speed| speed > 0)),
-            _ => (Link::Gone, None),
+            0 => (LinkState::Down, None),
+            1 => (LinkState::Up, Some(speed).filter(|&speed| speed > 0)),
+            _ => (LinkState::Gone, None),
         }
     }
 }
@@ -281,7 +281,7 @@ impl DpdkDevice {
         let failed =
             |cause| OpenError::Dpdk { action: "restart", port: self.found.name.clone(), cause };
         if let Some((_, monitor)) = &mut self.kernel {
-            if monitor.status().link == Link::Gone {
+            if monitor.status().link == LinkState::Gone {
                 return Err(OpenError::DpdkPortGone(self.found.name.clone()));
             }
             self.found.interface = Some(monitor.interface().clone());
@@ -297,7 +297,7 @@ impl DpdkDevice {
 
     fn apply(&mut self, filter: &Filter) -> Result<(), OpenError> {
         match &mut self.kernel {
-            Some((link, _)) => link.suit(filter),
+            Some((link, _)) => link.apply(filter),
             None => {
                 let status = shim::swml_set_promiscuous(
                     self.ethdev.port,

@@ -121,7 +121,7 @@ struct PacketDevice {
 
 impl PacketDevice {
     fn apply(&mut self, filter: &Filter) -> Result<(), OpenError> {
-        self.link.suit(filter)?;
+        self.link.apply(filter)?;
         let program = program::assemble(filter);
         for socket in &self.sockets {
             socket.attach_filter(&program).during("filter a packet socket")?;

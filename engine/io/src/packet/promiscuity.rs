@@ -19,7 +19,7 @@ impl Promiscuity {
         Ok(Self { socket, netlink, index: interface.index, is_on: false })
     }
 
-    pub fn suit(&mut self, filter: &Filter) -> io::Result<()> {
+    pub fn apply(&mut self, filter: &Filter) -> io::Result<()> {
         let wanted = filter.needs_promiscuity(Interface::by_index(&self.netlink, self.index)?.mac);
         if wanted != self.is_on {
             let membership = libc::packet_mreq {

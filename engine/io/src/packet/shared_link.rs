@@ -19,13 +19,13 @@ impl SharedLink {
         Ok(Self { promiscuity: Promiscuity::new(interface)?, sinks: None })
     }
 
-    pub fn suit(&mut self, filter: &Filter) -> Result<(), OpenError> {
+    pub fn apply(&mut self, filter: &Filter) -> Result<(), OpenError> {
         match (filter, &self.sinks) {
             (Filter::SharedAddress { ip, .. }, Some((bound, _))) if ip == bound => {}
             (&Filter::SharedAddress { ip, .. }, _) => self.sinks = Some((ip, bind_sinks(ip)?)),
             _ => self.sinks = None,
         }
-        self.promiscuity.suit(filter).during("change promiscuous mode")
+        self.promiscuity.apply(filter).during("change promiscuous mode")
     }
 }
 

@@ -12,7 +12,7 @@ use crate::{
 
 /// The kernel gives one error for a full queue and for a frame that can never leave, and tries the
 /// frame again for ever. Once nothing has left for this long, refused frames are given up.
-const PATIENCE: Duration = Duration::from_millis(20);
+const REFUSAL_TIMEOUT: Duration = Duration::from_millis(20);
 /// A length that makes the kernel skip a slot.
 const SKIP: u32 = i32::MAX as u32;
 
@@ -111,7 +111,9 @@ impl Transmitter for PacketTransmitter {
                 }
                 Err(Errno::ENOBUFS) => {
                     self.counters.reported.add(1);
-                    if self.refused_since.get_or_insert_with(Instant::now).elapsed() <= PATIENCE {
+                    if self.refused_since.get_or_insert_with(Instant::now).elapsed()
+                        <= REFUSAL_TIMEOUT
+                    {
                         break;
                     }
                     self.give_up(1);

@@ -31,7 +31,7 @@ use self::{
 };
 use crate::{
     Device, DeviceStatus, Filter, Lane, OpenError, Port, PortInfo, PortOptions,
-    error::{During, patiently},
+    error::{During, retry_while_held},
     interface::Interface,
     monitor::Monitor,
     sys::{self, Counter, Plain, TxCounters},
@@ -166,7 +166,7 @@ fn new_socket(buffer_len: usize) -> io::Result<Socket> {
 
 pub fn bind(socket: &Socket, address: SocketAddrV4) -> Result<(), OpenError> {
     let is_held = |error: &io::Error| error.kind() == io::ErrorKind::AddrInUse;
-    patiently(|| socket.bind(&address.into()), is_held).map_err(|cause| match cause.kind() {
+    retry_while_held(|| socket.bind(&address.into()), is_held).map_err(|cause| match cause.kind() {
         io::ErrorKind::AddrInUse => OpenError::PortInUse(address),
         io::ErrorKind::AddrNotAvailable => OpenError::AddressNotLocal(*address.ip()),
         _ => OpenError::System { action: "bind a UDP socket", cause },

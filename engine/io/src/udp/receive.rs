@@ -8,7 +8,7 @@ use std::{
 
 use libc::{iovec, mmsghdr, sockaddr_in};
 use nix::sys::epoll::{EpollEvent, EpollFlags, EpollTimeout};
-use swml_wire::{Envelope, Flavor, MacAddr, Route, UdpPorts, switchml::PORTS};
+use swml_wire::{HeaderTemplate, MacAddr, Route, Transport, UdpPorts, switchml::PORTS};
 
 use super::{ControlMessage, HEADERS_LEN, LaneSockets, PORT_COUNT, Shared};
 use crate::{Receiver, sys::Plain};
@@ -19,7 +19,7 @@ const MESSAGE_LEN: usize = 1 << 16;
 /// Room for the first segment's headers.
 const HEADROOM: usize = 64;
 const STRIDE: usize = HEADROOM + MESSAGE_LEN + 64;
-/// An [`Envelope`] needs a payload of this length, so shorter ones are padded to it.
+/// A [`HeaderTemplate`] needs a payload of this length, so shorter ones are padded to it.
 const MIN_PAYLOAD: usize = 4;
 
 /// Room for a message's segment size and its TOS byte.
@@ -28,7 +28,7 @@ type Controls = [ControlMessage<i32>; 2];
 /// Datagrams of one flow, back to back in the buffer. All but the last have the same length.
 #[derive(Clone, Copy)]
 struct Message {
-    envelope: Envelope,
+    template: HeaderTemplate,
     ports: UdpPorts,
     start: usize,
     end: usize,
@@ -107,8 +107,8 @@ impl UdpReceiver {
             };
             let dscp = control(libc::IP_TOS).map_or(0, |tos| tos.to_ne_bytes()[0] >> 2);
             self.messages.push(Message {
-                envelope: self
-                    .envelope_from(u32::from_be(sources[at].sin_addr.s_addr).into(), dscp),
+                template: self
+                    .template_from(u32::from_be(sources[at].sin_addr.s_addr).into(), dscp),
                 ports: UdpPorts {
                     source: u16::from_be(sources[at].sin_port),
                     destination: PORTS.start() + position as u16,
@@ -121,7 +121,7 @@ impl UdpReceiver {
     }
 
     /// A socket does not tell a sender's MAC, so it gets a locally administered one from its IP.
-    fn envelope_from(&self, source_ip: Ipv4Addr, dscp: u8) -> Envelope {
+    fn template_from(&self, source_ip: Ipv4Addr, dscp: u8) -> HeaderTemplate {
         let route = Route {
             source_mac: MacAddr::from_u64(0x02 << 40 | u64::from(source_ip.to_bits())),
             destination_mac: MacAddr::from_u64(self.shared.mac.load(Relaxed)),
@@ -130,7 +130,7 @@ impl UdpReceiver {
             destination_ip: self.shared.ip.load(Relaxed).into(),
             dscp,
         };
-        Envelope::new(&route, Flavor::Udp)
+        HeaderTemplate::new(&route, Transport::Udp)
     }
 }
 
@@ -160,7 +160,7 @@ impl Receiver for UdpReceiver {
                     [message.start - HEADERS_LEN..message.start + len.max(MIN_PAYLOAD)];
                 let mut first_bytes = [0; MIN_PAYLOAD];
                 first_bytes.copy_from_slice(&frame[HEADERS_LEN..][..MIN_PAYLOAD]);
-                message.envelope.write(message.ports, frame)[..MIN_PAYLOAD]
+                message.template.write(message.ports, frame)[..MIN_PAYLOAD]
                     .copy_from_slice(&first_bytes);
                 deliver(frame);
                 count += 1;

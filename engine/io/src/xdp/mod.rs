@@ -64,7 +64,7 @@ pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
         tx: TxCounters::default(),
         rx_errors: 0,
     };
-    device.promiscuity.suit(&options.filter).during("enter promiscuous mode")?;
+    device.promiscuity.apply(&options.filter).during("enter promiscuous mode")?;
     for (queue, endpoint) in device.endpoints.iter().enumerate() {
         device.sockets.insert(queue, &**endpoint).during("give the XDP filter its sockets")?;
     }
@@ -164,7 +164,7 @@ impl Device for XdpDevice {
 
     fn set_filter(&mut self, filter: &Filter) -> io::Result<()> {
         self.attachment.replace(&Program::load(filter, &self.sockets)?)?;
-        self.promiscuity.suit(filter)
+        self.promiscuity.apply(filter)
     }
 
     fn outdated_by(&mut self) -> Option<String> {

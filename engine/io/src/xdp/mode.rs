@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     OpenError, PortInfo,
-    error::{During, patiently},
+    error::{During, retry_while_held},
     ethtool::XdpFeatures,
     host::Host,
     interface::Interface,
@@ -25,7 +25,7 @@ pub fn attach(
     interface: &Interface,
 ) -> Result<(Attachment, Option<String>), OpenError> {
     let is_taken = |error: &Errno| matches!(error, Errno::EBUSY | Errno::EEXIST);
-    let on = |hook| match patiently(|| program.attach(interface.index, hook), is_taken) {
+    let on = |hook| match retry_while_held(|| program.attach(interface.index, hook), is_taken) {
         Err(error) if is_taken(&error) => Err(OpenError::OtherXdpProgram(interface.name.clone())),
         attached => Ok(attached),
     };
@@ -161,7 +161,7 @@ impl Binder<'_> {
             Ok((rx, tx))
         };
         let is_held = |e: &io::Error| matches!(e.raw_os_error(), Some(libc::EBUSY | libc::ENOBUFS));
-        patiently(attempt, is_held).map_err(|cause| match cause.raw_os_error() {
+        retry_while_held(attempt, is_held).map_err(|cause| match cause.raw_os_error() {
             Some(libc::EBUSY) => {
                 OpenError::QueueBusy { interface: self.interface.name.clone(), queue }
             }

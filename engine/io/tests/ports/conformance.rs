@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use swml_io::{Backend, Filter, Link, Port, PortOptions};
+use swml_io::{Backend, Filter, LinkState, Port, PortOptions};
 use swml_wire::{Datagram, MacAddr, Route, UdpPorts, switchml};
 
 use crate::lab::*;
@@ -174,10 +174,10 @@ fn the_link_is_followed_down_up_and_away(backend: Backend) {
     let cable = Cable::new(1500, 1);
     let mut port = open(backend, 1);
     let status = port.device.status();
-    assert_eq!((status.link, status.megabits_per_second), (Link::Up, Some(10_000)));
+    assert_eq!((status.link, status.megabits_per_second), (LinkState::Up, Some(10_000)));
 
     sh("ip link set switch0 down");
-    assert_eq!(port.device.status().link, Link::Down);
+    assert_eq!(port.device.status().link, LinkState::Down);
     transmit(&mut port.lanes[0], &[reply(0, 266)]);
     assert_eq!(port.device.status().tx_errors, 1);
 
@@ -185,7 +185,7 @@ fn the_link_is_followed_down_up_and_away(backend: Backend) {
         "ip link set switch0 up; ip neighbour replace {WORKER_IP} lladdr {WORKER_MAC} dev switch0"
     ));
     wait_until("the link is up", || sh("ip link show switch0").contains("state UP"));
-    assert_eq!(port.device.status().link, Link::Up);
+    assert_eq!(port.device.status().link, LinkState::Up);
     cable.send(&request(1, 266));
     assert_eq!(receive(&mut port, 1), [request(1, 266)]);
     transmit(&mut port.lanes[0], &[reply(2, 266)]);
@@ -194,7 +194,7 @@ fn the_link_is_followed_down_up_and_away(backend: Backend) {
     assert_eq!(essence(&first.unwrap()).2, payload(2, 266), "a stale reply left");
 
     sh("ip link delete switch0");
-    assert_eq!(port.device.status().link, Link::Gone);
+    assert_eq!(port.device.status().link, LinkState::Gone);
     transmit(&mut port.lanes[0], &[reply(3, 266)]);
     assert_eq!(port.lanes[0].receiver.receive(1, &mut |_| {}), 0);
 }

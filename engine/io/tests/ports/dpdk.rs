@@ -3,7 +3,7 @@
 use std::{env, process::Command, thread};
 
 use nix::{sched::sched_getaffinity, unistd::Pid};
-use swml_io::{Backend, Link, Port, PortOptions};
+use swml_io::{Backend, LinkState, Port, PortOptions};
 
 use crate::{conformance, lab::*};
 
@@ -91,14 +91,14 @@ fn memif_carries_each_lane_both_ways_and_pushes_back_when_full() {
         let mut server = open("net_memif0", 2, MEMIF_PAIR).unwrap();
         assert_eq!(affinity(), before, "the EAL left this thread pinned");
         assert_eq!((server.info.mode.as_str(), server.info.mac), ("net_memif", SWITCH_MAC));
-        assert_eq!(server.device.status().link, Link::Down);
+        assert_eq!(server.device.status().link, LinkState::Down);
         transmit(&mut server.lanes[0], &[reply(0, 266)]);
         assert_eq!(server.device.status().tx_errors, 1, "a frame is waiting for the next peer");
 
         let mut client = open("1", 2, "").unwrap();
         assert_eq!((client.info.name.as_str(), client.info.ring_size), ("net_memif1", 256));
         for port in [&mut server, &mut client] {
-            wait_until("the link is up", || port.device.status().link == Link::Up);
+            wait_until("the link is up", || port.device.status().link == LinkState::Up);
             // A client offers its buffers when it first polls.
             assert!(port.lanes.iter_mut().all(|lane| lane.receiver.receive(1, &mut |_| {}) == 0));
         }

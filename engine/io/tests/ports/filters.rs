@@ -44,7 +44,7 @@ fn the_kernel_gets_other_traffic_and_does_not_answer_ours() {
         let cable = Cable::new(1500, 1);
         let mut port = open(backend, shared_address());
         let echo = UdpSocket::bind((SWITCH_IP, 7)).unwrap();
-        echo.set_read_timeout(Some(PATIENCE)).unwrap();
+        echo.set_read_timeout(Some(TIMEOUT)).unwrap();
         cable.send(&request(0, 266));
         cable.send(&frame(&TO_SWITCH, UdpPorts { destination: 7, ..PORTS }, b"ping"));
         let (_, worker) = echo.recv_from(&mut [0; 4]).unwrap();

@@ -4,7 +4,7 @@ use std::net::TcpListener;
 
 use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
 use swml_io::{
-    Filter, Link, Port,
+    Filter, LinkState, Port,
     interface::{Interface, host_addresses},
     tap,
 };
@@ -24,7 +24,7 @@ fn an_interface_is_described_as_ip_set_it_up() {
         let found = Interface::find("switch0").unwrap();
         assert_eq!(
             (found.mac, found.mtu, found.enabled, found.link),
-            (SWITCH_MAC, 4200, true, Link::Down)
+            (SWITCH_MAC, 4200, true, LinkState::Down)
         );
         assert_eq!(format!("{:?}", found.ipv4), "[198.18.0.254/24, 198.19.0.7/30]");
         assert!(sh("ip link show switch0").starts_with(&format!("{}:", found.index)));

@@ -16,7 +16,7 @@ use nix::{
 };
 use socket2::{Domain, Socket, Type};
 use swml_io::{Backend, Filter, Lane, OpenError, Port, PortOptions, interface::Interface};
-use swml_wire::{Envelope, Flavor, MacAddr, Route, UdpPorts};
+use swml_wire::{HeaderTemplate, MacAddr, Route, Transport, UdpPorts};
 
 pub const SWITCH_IP: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 254);
 pub const SWITCH_MAC: MacAddr = MacAddr::from_u64(0x0200_0000_00fe);
@@ -24,7 +24,7 @@ pub const WORKER_IP: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 /// The address that the `udp` back end makes up for [`WORKER_IP`].
 pub const WORKER_MAC: MacAddr = MacAddr::from_u64(0x0200_c612_0001);
 pub const CM_PORT: u16 = 50099;
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub const TO_SWITCH: Route = Route {
     source_mac: WORKER_MAC,
@@ -63,7 +63,7 @@ pub fn sh(script: &str) -> String {
 }
 
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !condition() {
         assert!(Instant::now() < deadline, "timed out waiting until {what}");
         thread::sleep(Duration::from_millis(2));
@@ -76,7 +76,7 @@ pub fn payload(number: usize, len: usize) -> Vec<u8> {
 }
 
 pub fn frame(route: &Route, ports: UdpPorts, payload: &[u8]) -> Vec<u8> {
-    Envelope::new(route, Flavor::Udp).wrap(ports, payload)
+    HeaderTemplate::new(route, Transport::Udp).wrap(ports, payload)
 }
 
 pub fn request(number: usize, len: usize) -> Vec<u8> {
@@ -160,7 +160,7 @@ impl Cable {
     }
 
     pub fn receive(&self) -> Vec<u8> {
-        self.socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        self.socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         let mut frame = vec![0; 1 << 16];
         let len = (&self.socket).read(&mut frame).expect("a frame should reach the worker");
         frame.truncate(len);
@@ -171,7 +171,7 @@ impl Cable {
 /// Receives `count` frames as a poll core does, sleeping on the lanes' descriptors, and says which
 /// lane each came from.
 pub fn receive_by_lane(lanes: &mut [Lane], count: usize) -> Vec<(usize, Vec<u8>)> {
-    let (mut frames, deadline) = (Vec::new(), Instant::now() + PATIENCE);
+    let (mut frames, deadline) = (Vec::new(), Instant::now() + TIMEOUT);
     while frames.len() < count {
         assert!(Instant::now() < deadline, "only {} of {count} frames arrived", frames.len());
         let before = frames.len();
@@ -184,7 +184,7 @@ pub fn receive_by_lane(lanes: &mut [Lane], count: usize) -> Vec<(usize, Vec<u8>)
             let descriptors = lanes.iter().flat_map(|lane| lane.receiver.descriptors());
             let mut watched: Vec<_> =
                 descriptors.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-            let timeout = if watched.is_empty() { 1 } else { PATIENCE.as_millis() as u16 };
+            let timeout = if watched.is_empty() { 1 } else { TIMEOUT.as_millis() as u16 };
             poll(&mut watched, timeout).unwrap();
         }
     }

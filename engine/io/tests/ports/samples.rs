@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
-use swml_wire::{Envelope, Flavor, MacAddr, Route, UdpPorts, roce};
+use swml_wire::{HeaderTemplate, MacAddr, Route, Transport, UdpPorts, roce};
 
 use super::Filter;
 
@@ -23,7 +23,8 @@ fn udp(destination_ip: Ipv4Addr, destination: u16, payload: &[u8]) -> Vec<u8> {
         destination_ip,
         dscp: 0,
     };
-    Envelope::new(&route, Flavor::Udp).wrap(UdpPorts { source: 4000, destination }, payload)
+    HeaderTemplate::new(&route, Transport::Udp)
+        .wrap(UdpPorts { source: 4000, destination }, payload)
 }
 
 fn with(mut bytes: Vec<u8>, at: usize, value: &[u8]) -> Vec<u8> {

@@ -17,7 +17,7 @@ fn on_loopback(ip: Ipv4Addr) -> PortOptions {
 
 fn worker(port: u16) -> UdpSocket {
     let socket = UdpSocket::bind((LOCAL, port)).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     setsockopt(&socket, sockopt::RcvBufForce, &(8 << 20)).unwrap();
     setsockopt(&socket, sockopt::UdpGroSegment, &true).unwrap();
     socket

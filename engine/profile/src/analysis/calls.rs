@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
+use swml_wire::Transport;
+
 use super::rounds::Round;
 use crate::sample::Nanos;
-use crate::summary::Transport;
 
 /// A call whose rounds are still coming in.
 #[derive(Debug)]

@@ -14,12 +14,11 @@ use std::path::{Path, PathBuf};
 use replay::Replay;
 use request::{Decoder, Request};
 use roster::Survey;
-use swml_wire::MAX_WORKERS;
+use swml_wire::{MAX_WORKERS, Transport};
 
 use crate::Profile;
 use crate::analysis::Analysis;
 use crate::sample::Nanos;
-use crate::summary::Transport;
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot profile {path:?}: {problem}")]

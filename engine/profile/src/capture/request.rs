@@ -3,9 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddrV4};
 
 use swml_wire::roce::{self, Bth, SwitchQpn, Write};
-use swml_wire::{Datagram, Ipv4, PayloadSize, switchml};
-
-use crate::summary::Transport;
+use swml_wire::{Datagram, Ipv4, PayloadSize, Transport, switchml};
 
 /// The bytes of an IP packet that must have been captured: through a RETH and an immediate.
 const ROCE_HEADERS_LEN: usize = roce::OVERHEAD - swml_wire::icrc::LEN;

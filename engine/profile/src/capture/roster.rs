@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddrV4};
 
-use swml_wire::MAX_WORKERS;
+use swml_wire::{MAX_WORKERS, Transport};
 
 use super::Problem;
 use super::request::{Headers, Request};
 use crate::sample::{JobInfo, Nanos};
-use crate::summary::Transport;
 
 /// Source ports, or RoCE ranks, of all jobs together.
 const MAX_SENDERS: usize = 1 << 16;

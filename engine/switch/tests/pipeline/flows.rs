@@ -1,17 +1,17 @@
 //! The cache of flows must never show.
 
 use swml_switch::{Change, JobSpec, MemberSpec, Steering, Verdict};
-use swml_wire::{Flavor, PayloadSize, UdpPorts, switchml::Header};
+use swml_wire::{PayloadSize, Transport, UdpPorts, switchml::Header};
 
 use crate::{
-    rig::{Rig, SIZE, bytes, envelope, ip},
+    rig::{Rig, SIZE, bytes, ip, template},
     roce,
 };
 
 fn udp_frame(slot: u16) -> Vec<u8> {
     let header = Header { slot, ..Header::default() }.to_bytes();
     let payload = [&header[..], &bytes(&[3; SIZE.elements()])].concat();
-    envelope(0, Flavor::Udp).wrap(UdpPorts { source: 4000, destination: 0xbee0 }, &payload)
+    template(0, Transport::Udp).wrap(UdpPorts { source: 4000, destination: 0xbee0 }, &payload)
 }
 
 fn udp_rig() -> Rig {

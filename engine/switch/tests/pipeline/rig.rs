@@ -2,7 +2,7 @@ use std::net::Ipv4Addr;
 
 use swml_switch::{JobSpec, MemberSpec, Output, Pipeline, PortId, Settings, Steering, Verdict};
 use swml_wire::{
-    Datagram, Envelope, Flavor, MacAddr, PayloadSize, Route, UdpPorts, switchml::Header,
+    Datagram, HeaderTemplate, MacAddr, PayloadSize, Route, Transport, UdpPorts, switchml::Header,
 };
 
 pub const SIZE: PayloadSize = PayloadSize::MIN;
@@ -13,7 +13,7 @@ pub fn ip(rank: u8) -> Ipv4Addr {
     Ipv4Addr::new(198, 18, 1, rank)
 }
 
-pub fn envelope(rank: u8, flavor: Flavor) -> Envelope {
+pub fn template(rank: u8, transport: Transport) -> HeaderTemplate {
     let route = Route {
         source_mac: MacAddr::from_u64(0x0200_0000_0100 + u64::from(rank)),
         destination_mac: SWITCH_MAC,
@@ -22,7 +22,7 @@ pub fn envelope(rank: u8, flavor: Flavor) -> Envelope {
         destination_ip: SWITCH_IP,
         dscp: 0,
     };
-    Envelope::new(&route, flavor)
+    HeaderTemplate::new(&route, transport)
 }
 
 pub fn bytes(values: &[i32]) -> Vec<u8> {
@@ -91,7 +91,8 @@ impl Rig {
     pub fn send_udp(&mut self, packet: &UdpPacket) -> (Verdict, Vec<UdpPacket>) {
         let ports = UdpPorts { source: packet.port, destination: 0xbee0 };
         let payload = [&packet.header.to_bytes()[..], &packet.values].concat();
-        let (verdict, sent) = self.send(&envelope(packet.rank, Flavor::Udp).wrap(ports, &payload));
+        let (verdict, sent) =
+            self.send(&template(packet.rank, Transport::Udp).wrap(ports, &payload));
         let parse = |frame: &Vec<u8>| {
             let Datagram { destination, ports, payload, .. } = Datagram::in_frame(frame).unwrap();
             let (header, values) = Header::parse(payload).unwrap();

@@ -1,10 +1,10 @@
 use swml_switch::{JobSpec, MemberSpec, QueuePairSpec, Verdict};
 use swml_wire::{
-    Datagram, Flavor, UdpPorts, icrc,
+    Datagram, Transport, UdpPorts, icrc,
     roce::{self, Bth, Immediate, Reth, SwitchQpn, Write},
 };
 
-use crate::rig::{Rig, SIZE, bytes, envelope, ip};
+use crate::rig::{Rig, SIZE, bytes, ip, template};
 
 pub const PACKETS: u16 = 4;
 
@@ -30,7 +30,7 @@ pub fn packet(rank: u8, first_slot: u16, place: u16, is_last: bool) -> Vec<u8> {
     write
         .write(qpn, place.into(), &mut payload)
         .copy_from_slice(&bytes(&[place.into(); SIZE.elements()]));
-    let mut frame = envelope(rank, Flavor::Roce)
+    let mut frame = template(rank, Transport::Roce)
         .wrap(UdpPorts { source: 1, destination: roce::PORT }, &payload);
     icrc::seal(&mut frame[14..]);
     frame

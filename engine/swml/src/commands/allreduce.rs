@@ -10,9 +10,10 @@ use std::{
 use anyhow::Result;
 use clap::value_parser;
 use serde::Serialize;
+use swml_wire::Transport;
 use swml_worker::Options;
 
-use crate::workload::{ElementType, Speed, Timings, Transport, Workload};
+use crate::workload::{ElementType, Speed, Timings, Workload};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -139,7 +140,7 @@ pub fn run(args: Args) -> Result<()> {
 impl Args {
     fn options(&self) -> Options {
         let mut options = Options::new(&self.controller, self.rank, self.workers);
-        options.transport = self.transport.into();
+        options.transport = self.transport;
         options.interface = self.interface.clone();
         options.ip = self.ip;
         options.payload = self.payload;

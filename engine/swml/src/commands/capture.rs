@@ -25,7 +25,7 @@ pub struct Args {
 }
 
 pub fn run(Args { count, out, daemon }: Args) -> Result<()> {
-    let frames = daemon.tap(count)?;
+    let frames = daemon.capture(count)?;
     let unwritable = || format!("cannot write {out:?}");
     let mut file = File::create(&out).with_context(unwritable)?;
     let header = PcapHeader {

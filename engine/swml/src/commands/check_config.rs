@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use swml_admin::text::Table;
 use swml_config::{PortsFile, ServeArgs, Source};
+use swml_io::{Backend, OpenError};
 
 use crate::admin_client::print_line;
 
@@ -30,6 +31,9 @@ pub fn run(Args { file }: Args) -> Result<()> {
         ServeArgs::from_toml(&source)?.into_settings().map_err(|e| e.within(&file))?;
     if settings.interfaces.is_empty() {
         settings.notes.push("no interface is set, so `swml serve` needs --interface".into());
+    }
+    if settings.backend == Backend::Dpdk && !cfg!(feature = "dpdk") {
+        settings.notes.push(OpenError::NoDpdk.to_string());
     }
     let mut table = Table::new(&["KEY", "VALUE"], "");
     for (key, value) in settings.summary() {

@@ -16,7 +16,7 @@ pub struct Args {
 }
 
 pub fn run(Args { count, daemon }: Args) -> Result<()> {
-    let frames = daemon.tap(count)?;
+    let frames = daemon.capture(count)?;
     eprintln!("Tracing the next {count} frames.");
     let mut start = None;
     for frame in frames {

@@ -4,7 +4,7 @@ use std::{fs, os::unix::net::UnixDatagram};
 
 use nix::sys::signal::Signal;
 use swml_tests::{
-    Daemon, Finished, Loopback, Netns, PATIENCE, Process, capture_path,
+    Daemon, Finished, Loopback, Netns, Process, TIMEOUT, capture_path,
     frames::{self, Datagram},
     has_program, swml_binary,
 };
@@ -60,7 +60,7 @@ fn systemd_hears_of_readiness_once_the_controller_listens() {
         (Loopback::claim(), Netns::machine(), tempfile::tempdir().unwrap());
     let path = directory.path().join("notify");
     let systemd = UnixDatagram::bind(&path).unwrap();
-    systemd.set_read_timeout(Some(PATIENCE)).unwrap();
+    systemd.set_read_timeout(Some(TIMEOUT)).unwrap();
     let next_message = || {
         let mut buffer = [0; 64];
         let len = systemd.recv(&mut buffer).unwrap();

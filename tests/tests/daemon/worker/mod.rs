@@ -10,7 +10,7 @@ mod tofino;
 use std::{net::SocketAddr, thread};
 
 use fastrand::Rng;
-use swml_tests::{Netns, PATIENCE};
+use swml_tests::{Netns, TIMEOUT};
 use swml_worker::{Options, Worker, float_error_bound};
 
 /// Joins a rank on each of `hosts`. `adjust` changes the default options.
@@ -21,7 +21,7 @@ pub fn join(
 ) -> Vec<Worker> {
     in_parallel(hosts, |rank, host| {
         let mut options = Options::new(controller.to_string(), rank, hosts.len());
-        options.timeout = PATIENCE;
+        options.timeout = TIMEOUT;
         adjust(&mut options);
         host.enter();
         Worker::join(&options).unwrap()

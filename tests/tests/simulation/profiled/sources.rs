@@ -9,9 +9,10 @@ use pcap_file::{
 use swml_profile::{
     JobInfo, Summary, capture,
     live::{self, Recording, Run, Tick},
-    summary::{Load, Transport},
+    summary::Load,
 };
 use swml_switch::observe::Observation;
+use swml_wire::Transport;
 
 use super::cluster::{Cluster, Setup};
 

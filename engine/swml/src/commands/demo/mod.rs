@@ -18,10 +18,10 @@ use clap::builder::RangedU64ValueParser;
 use ranks::{Outcome, Script};
 use serde::Serialize;
 use stage::{Backend, Stage};
-use swml_wire::MAX_WORKERS;
+use swml_wire::{MAX_WORKERS, Transport};
 use swml_worker::Options;
 
-use crate::workload::{Speed, Transport};
+use crate::workload::Speed;
 
 const CALLS: usize = 20;
 /// In a call, over all ranks, so that the demo takes about as long with any number of them.
@@ -135,7 +135,7 @@ fn perform(args: &Args, stage: &Stage) -> Result<Figures> {
     let (outcomes, findings) = thread::scope(|scope| {
         let start = |rank| {
             let mut options = Options::new(stage.controller.to_string(), rank, args.workers);
-            (options.transport, options.timeout) = (args.transport.into(), TIMEOUT);
+            (options.transport, options.timeout) = (args.transport, TIMEOUT);
             scope.spawn(move || script.play(&options))
         };
         let ranks: Vec<_> = (0..args.workers).map(start).collect();

@@ -7,11 +7,12 @@ use clap::ValueEnum;
 use nix::unistd::geteuid;
 use serde::Serialize;
 
+use swml_wire::Transport;
+
 use super::{
     daemon::Daemon,
     network::{INTERFACE, Network, SWITCH_IP},
 };
-use crate::workload::Transport;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]

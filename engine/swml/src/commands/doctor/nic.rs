@@ -1,6 +1,6 @@
 //! Checks of the interface and its driver.
 
-use swml_io::{Backend, Hazard, Link};
+use swml_io::{Backend, Hazard, LinkState};
 use swml_wire::{PayloadSize, roce, switchml};
 
 use super::{
@@ -71,7 +71,7 @@ impl<'a> Subject<'a> {
             Problem.of("link", format!("{name} is down")).fix(format!("ip link set {name} up"))
         } else if is_raw && (interface.is_loopback || !interface.is_ethernet) {
             Problem.of("link", format!("{name} is not an Ethernet interface: use --backend udp"))
-        } else if interface.link != Link::Up {
+        } else if interface.link != LinkState::Up {
             Warning
                 .of("link", format!("{name} has no carrier: check its cable, or bring its peer up"))
         } else {

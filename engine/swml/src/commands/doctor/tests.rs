@@ -29,7 +29,7 @@ fn healthy() -> Facts {
     let here = Facts::gather("lo", Backend::AfXdp, vec![2]).unwrap();
     let mut interface = here.nic.unwrap().interface;
     (interface.name, interface.mtu, interface.is_loopback) = ("eth0".into(), 9000, false);
-    (interface.enabled, interface.link) = (true, swml_io::Link::Up);
+    (interface.enabled, interface.link) = (true, swml_io::LinkState::Up);
     interface.ipv4 = vec!["198.18.0.254/24".parse().unwrap()];
     let pci = Pci {
         address: "0000:3b:00.0".into(),

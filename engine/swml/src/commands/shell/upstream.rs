@@ -6,11 +6,11 @@ use anyhow::Result;
 use serde_json::json;
 use swml_admin::{
     Request,
-    report::{Forwarding, QueuePair, SlotSet, Transport},
+    report::{Forwarding, QueuePair, SlotSet},
     text::Table,
 };
 use swml_config::UnicastMac;
-use swml_wire::MacAddr;
+use swml_wire::{MacAddr, Transport};
 
 use crate::{
     admin_client::Daemon,

@@ -1,0 +1,18 @@
+//! The daemon's settings. [`ServeArgs`] is both the command line and the TOML file, and
+//! [`ServeArgs::resolve`] merges the two into checked [`Settings`].
+
+mod args;
+mod error;
+mod lenient;
+mod ports_file;
+mod settings;
+mod source;
+mod summary;
+mod values;
+
+pub use args::ServeArgs;
+pub use error::ConfigError;
+pub use ports_file::PortsFile;
+pub use settings::{DEFAULT_RING_SIZE, DEFAULT_STRIPE, Settings, default_admin_socket};
+pub use source::Source;
+pub use values::{BackendName, CoreList, LogFormat, SwitchIp, UnicastMac};

@@ -1,0 +1,28 @@
+//! Allreduce through a SwitchML switch: every rank passes a slice and gets the sum of all of them.
+//!
+//! ```no_run
+//! use swml_worker::{Options, Worker};
+//!
+//! let (rank, workers) = (0, 4);
+//! let mut worker = Worker::join(&Options::new("198.18.0.254", rank, workers))?;
+//! let mut gradients = vec![0.25_f32; 1 << 20];
+//! worker.allreduce(&mut gradients)?;
+//! # Ok::<(), swml_worker::Error>(())
+//! ```
+
+mod controller;
+mod error;
+mod host;
+mod join;
+mod link;
+mod offer;
+mod options;
+#[doc(hidden)]
+pub mod protocol;
+mod worker;
+
+pub use error::Error;
+pub use options::Options;
+pub use protocol::{Element, Statistics, float_error_bound};
+pub use swml_wire::Transport;
+pub use worker::Worker;

@@ -1,0 +1,133 @@
+//! Which replies the core believes. With one rank a sum is its input, so requests serve as replies.
+
+use std::{net::Ipv4Addr, time::Duration};
+
+use swml_wire::{
+    Datagram, HeaderTemplate, MacAddr, PayloadSize, Route, Transport, UdpPorts,
+    roce::{self, Bth, Reth, Write},
+};
+use swml_worker::protocol::{
+    Plan, Reducer, Values,
+    roce::{Connection, Queues, Registration},
+    udp,
+};
+
+const START: Duration = Duration::ZERO;
+const SECOND: Duration = Duration::from_secs(1);
+
+fn begin(lanes: usize, packets_per_message: usize, values: &Values) -> Reducer {
+    let plan = Plan { workers: 1, payload: PayloadSize::MIN, lanes, packets_per_message };
+    let mut reducer = Reducer::new(plan, SECOND * 60);
+    reducer.begin(values, START).unwrap();
+    reducer
+}
+
+fn datagrams(reducer: &mut Reducer, values: &Values) -> Vec<Vec<u8>> {
+    let mut all = Vec::new();
+    while let Some(request) = reducer.next_request(values, START) {
+        let mut datagram = vec![0; udp::datagram_len(PayloadSize::MIN)];
+        udp::write(reducer, &request, values, &mut datagram);
+        all.push(datagram);
+    }
+    all
+}
+
+#[test]
+fn a_udp_reply_counts_once_and_only_if_every_field_matches() {
+    let values = &mut Values::Integers(&mut [5; 64]);
+    let mut reducer = begin(2, 1, values);
+    let sent = datagrams(&mut reducer, values);
+
+    // The size code, job number, tsi, set, and two other slots.
+    for (at, bit) in [(0, 1), (1, 1), (5, 1), (6, 0x80), (7, 1), (7, 2)] {
+        let mut other = sent[0].clone();
+        other[at] ^= bit;
+        udp::read(&mut reducer, &other, values, START).unwrap();
+    }
+    for reply in [&sent[0][..137], &sent[0][..3], &sent[1], &sent[1]] {
+        udp::read(&mut reducer, reply, values, START).unwrap();
+    }
+    assert_eq!((reducer.is_done(), reducer.statistics().ignored_replies), (false, 9));
+    udp::read(&mut reducer, &sent[0], values, START).unwrap();
+    assert!(reducer.is_done());
+}
+
+#[test]
+fn only_an_overtaken_request_is_sent_again_early() {
+    let values = &mut Values::Integers(&mut [5; 96]);
+    let mut reducer = begin(3, 1, values);
+    let sent = datagrams(&mut reducer, values);
+    udp::read(&mut reducer, &sent[1], values, START).unwrap();
+    reducer.tick(Duration::from_millis(2)).unwrap();
+    assert_eq!(datagrams(&mut reducer, values), sent[..1]);
+}
+
+fn route(source: u8, destination: u8) -> Route {
+    Route {
+        source_mac: MacAddr::from_u64(source.into()),
+        destination_mac: MacAddr::from_u64(destination.into()),
+        vlan: None,
+        source_ip: Ipv4Addr::new(198, 18, 0, source),
+        destination_ip: Ipv4Addr::new(198, 18, 0, destination),
+        dscp: 0,
+    }
+}
+
+fn roce_reply(request: &[u8], own: Registration, psn: u32) -> Vec<u8> {
+    let request = Datagram::in_frame(request).unwrap();
+    let (bth, body) = Bth::parse(request.payload).unwrap();
+    let (mut write, sums) = Write::parse(bth.opcode, body).unwrap();
+    write.reth = write.reth.map(|reth| Reth { rkey: own.rkey, ..reth });
+    let mut payload = request.payload.to_vec();
+    write.write(own.first_qpn, psn, &mut payload).copy_from_slice(sums);
+    let mut frame =
+        HeaderTemplate::new(&route(254, 1), Transport::Roce).wrap(request.ports, &payload);
+    swml_wire::icrc::seal(&mut frame[14..]);
+    frame
+}
+
+#[test]
+fn a_resend_that_crosses_a_broadcast_does_not_shuffle_a_roce_message() {
+    let input: Vec<i32> = (0..128).collect();
+    let mut sums = input.clone();
+    let values = &mut Values::Integers(&mut sums);
+    let mut reducer = begin(1, 4, values);
+    let own = Registration::new(0, 77, 0);
+    let peer = Connection { qpn: 0x80_0000, psn: 0, partition: 0xffff };
+    let mut queues = Queues::new(reducer.plan(), route(1, 254), own, [peer].into_iter());
+
+    // Nothing comes back at first. Then the order that a Tofino can produce, then the right one.
+    let mut psns = 0..;
+    for order in [&[][..], &[0, 2, 1, 3], &[0, 1, 2, 3]] {
+        let mut sent = Vec::new();
+        let request = reducer.next_request(values, START).expect("the message is sent again");
+        queues.write(&reducer, &request, values, &mut |frame| sent.push(frame.to_vec()));
+        for (&packet, psn) in order.iter().zip(&mut psns) {
+            queues.read(&mut reducer, &roce_reply(&sent[packet], own, psn), values, START).unwrap();
+        }
+        reducer.tick(SECOND).unwrap();
+    }
+    assert!(reducer.is_done());
+    assert_eq!(sums, input);
+}
+
+#[test]
+fn a_cnp_in_the_middle_of_a_message_changes_nothing() {
+    let values = &mut Values::Integers(&mut [5; 64]);
+    let mut reducer = begin(1, 2, values);
+    let own = Registration::new(0, 77, 0);
+    let peer = Connection { qpn: 0x80_0000, psn: 0, partition: 0xffff };
+    let mut queues = Queues::new(reducer.plan(), route(1, 254), own, [peer].into_iter());
+    let mut sent = Vec::new();
+    let request = reducer.next_request(values, START).unwrap();
+    queues.write(&reducer, &request, values, &mut |frame| sent.push(frame.to_vec()));
+
+    let ports = UdpPorts { source: 0x8000, destination: roce::PORT };
+    let mut cnp = HeaderTemplate::new(&route(254, 1), Transport::Roce)
+        .wrap(ports, &roce::cnp::to(own.first_qpn));
+    swml_wire::icrc::seal(&mut cnp[14..]);
+    for frame in [roce_reply(&sent[0], own, 0), cnp, roce_reply(&sent[1], own, 1)] {
+        queues.read(&mut reducer, &frame, values, START).unwrap();
+    }
+    assert_eq!((reducer.is_done(), reducer.statistics().ignored_replies), (true, 0));
+}
