@@ -121,7 +121,7 @@ fn tick(before: &Snapshot, now: &Snapshot, job: Option<JobId>, stride: u16) -> T
         stride,
         observations: 0,
         missed: 0,
-        jobs: jobs.filter_map(|job| Some(run(job, job.run.as_ref()?, mtu))).collect(),
+        jobs: jobs.filter_map(|job| Some(run(job, job.launch.as_ref()?, mtu))).collect(),
         ports: ports.filter_map(|(before, now)| port_load(before, now, interval)).collect(),
         cores: cores.collect(),
     }
@@ -143,7 +143,7 @@ fn run(job: &JobSnapshot, run: &LaunchSnapshot, mtu: usize) -> Run {
     let (transport, overhead) = (run.spec.transport, run.spec.transport.overhead());
     let bytes = |size: Option<PayloadSize>| size.map_or(0, |size| size.bytes() as u32);
     let addresses =
-        run.seats.iter().map(|seat| seat.as_ref().map(|seat| seat.member.ip.to_string()));
+        run.members.iter().map(|seat| seat.as_ref().map(|seat| seat.spec.ip.to_string()));
     let counts = |rank: &RankReading| {
         let verdicts = &rank.counters.verdicts;
         let packets = verdicts.total(|verdict| {

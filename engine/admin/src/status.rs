@@ -31,7 +31,7 @@ pub fn of(snapshot: &Snapshot, tallies: &Tallies) -> Status {
 
 /// The jobs that have workers, each with its name.
 pub fn runs(snapshot: &Snapshot) -> impl Iterator<Item = (u16, &LaunchSnapshot)> {
-    snapshot.jobs.iter().filter_map(|job| Some((job.port, job.run.as_ref()?)))
+    snapshot.jobs.iter().filter_map(|job| Some((job.port, job.launch.as_ref()?)))
 }
 
 fn by_name(verdicts: &Verdicts, wanted: fn(Verdict, u64) -> bool) -> BTreeMap<String, u64> {
@@ -109,7 +109,7 @@ fn traffic(run: &LaunchSnapshot, counters: &MemberCounters) -> Traffic {
 fn job(job: u16, run: &LaunchSnapshot, now: Nanos) -> Job {
     let mut total = MemberCounters::default();
     run.reading.ranks.iter().for_each(|rank| total += &rank.counters);
-    let (workers, registered) = (run.seats.len(), run.seats.iter().flatten().count());
+    let (workers, registered) = (run.members.len(), run.members.iter().flatten().count());
     let state = match total.last_heard {
         _ if registered < workers => JobState::Forming,
         Some(heard) if now - heard < IDLE_AFTER => JobState::Active,
@@ -136,14 +136,14 @@ fn job(job: u16, run: &LaunchSnapshot, now: Nanos) -> Job {
 }
 
 fn workers(job: u16, run: &LaunchSnapshot, snapshot: &Snapshot) -> impl Iterator<Item = Worker> {
-    run.seats.iter().zip(&run.reading.ranks).enumerate().filter_map(
+    run.members.iter().zip(&run.reading.ranks).enumerate().filter_map(
         move |(rank, (seat, reading))| {
             let (seat, counters, path) = (seat.as_ref()?, &reading.counters, reading.path);
             Some(Worker {
                 job,
                 rank,
                 transport: run.spec.transport,
-                ip: seat.member.ip,
+                ip: seat.spec.ip,
                 port: path.map(|(port, ..)| snapshot.ports[usize::from(port)].info.name.clone()),
                 mac: path.map_or(seat.mac, |(_, mac, _)| mac),
                 vlan: path.and_then(|(.., tag)| Some(tag? & 0xfff)),

@@ -14,8 +14,8 @@ pub fn queue_pairs(switch: &Switch) -> Vec<QueuePair> {
     let snapshot = switch.snapshot(true);
     let mut pairs = Vec::new();
     for (job, run) in runs(&snapshot) {
-        for (rank, (seat, reading)) in run.seats.iter().zip(&run.reading.ranks).enumerate() {
-            let peers = seat.iter().flat_map(|seat| &seat.member.queue_pairs);
+        for (rank, (seat, reading)) in run.members.iter().zip(&run.reading.ranks).enumerate() {
+            let peers = seat.iter().flat_map(|seat| &seat.spec.queue_pairs);
             for (queue, (peer, counters)) in peers.zip(&reading.queue_pairs).enumerate() {
                 pairs.extend(peer.map(|peer| QueuePair {
                     job,

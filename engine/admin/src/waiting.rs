@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use swml_control::{JobSnapshot, LaunchSnapshot, Seat, SetupWait, Snapshot};
+use swml_control::{JobSnapshot, LaunchSnapshot, Member, SetupWait, Snapshot};
 use swml_switch::{Nanos, RankReading, Verdict};
 
 use crate::{
@@ -22,7 +22,7 @@ struct Evidence<'a> {
 
 /// Fills in which jobs wait, and marks those that have stalled.
 pub fn diagnose(status: &mut Status, snapshot: &Snapshot, stall_after: Duration) {
-    for JobSnapshot { port, setup, run, .. } in &snapshot.jobs {
+    for JobSnapshot { port, setup, launch: run, .. } in &snapshot.jobs {
         let evidence = Evidence { status, snapshot, stall_after: stall_after.as_secs_f64() };
         // Workers of a new run may wait in set-up while the last run's slots are still unfinished.
         let in_setup = setup.as_ref().map(|setup| evidence.in_setup(*port, setup, run.as_ref()));
@@ -57,7 +57,7 @@ impl Evidence<'_> {
     fn in_setup(&self, job: u16, setup: &SetupWait, run: Option<&LaunchSnapshot>) -> Waiting {
         let mut absent: Vec<usize> = setup.absent_ranks.iter().map(|&rank| rank.into()).collect();
         if let Some(run) = run.filter(|_| absent.is_empty()) {
-            absent.extend((0..run.seats.len()).filter(|&rank| run.seats[rank].is_none()));
+            absent.extend((0..run.members.len()).filter(|&rank| run.members[rank].is_none()));
         }
         let waited = setup.waited.as_secs_f64();
         let ranks = absent.into_iter().map(|rank| never_registered(rank, waited)).collect();
@@ -70,7 +70,7 @@ impl Evidence<'_> {
     }
 
     fn in_slots(&self, job: u16, run: &LaunchSnapshot) -> Option<Waiting> {
-        let ranks = run.seats.iter().zip(&run.reading.ranks).enumerate();
+        let ranks = run.members.iter().zip(&run.reading.ranks).enumerate();
         let ranks: Vec<_> = ranks
             .filter_map(|(rank, (seat, reading))| self.missing_rank(rank, seat.as_ref(), reading))
             .collect();
@@ -84,7 +84,7 @@ impl Evidence<'_> {
     fn missing_rank(
         &self,
         rank: usize,
-        seat: Option<&Seat>,
+        seat: Option<&Member>,
         reading: &RankReading,
     ) -> Option<MissingRank> {
         let since = reading.owed_since?;
@@ -126,7 +126,7 @@ impl Evidence<'_> {
         };
         Some(MissingRank {
             rank,
-            ip: Some(seat.member.ip),
+            ip: Some(seat.spec.ip),
             waiting_seconds: self.ago(since),
             cause,
             reason: reason.map(|verdict| verdict.name().into()),

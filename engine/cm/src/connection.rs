@@ -56,7 +56,7 @@ pub(crate) struct Connection {
     pub local_guid: u64,
     pub local_qpn: u32,
     /// Why the switch ended it.
-    pub farewell: String,
+    pub disconnect_reason: String,
 }
 
 impl Connection {
@@ -97,7 +97,7 @@ impl Connection {
             local_id: self.local_id,
             remote_id: self.req.local_id,
             remote_qpn: self.req.local_qpn,
-            private_data: cm::text(&self.farewell),
+            private_data: cm::text(&self.disconnect_reason),
         };
         // A DREQ opens a transaction of its own, and the GUID is a number that no other has.
         Mad::new(self.local_guid, dreq)

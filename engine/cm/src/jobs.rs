@@ -2,22 +2,22 @@
 
 use std::{fmt, net::Ipv4Addr};
 
-use swml_wire::cm::{Join, reason};
-use swml_wire::{MacAddr, PayloadSize};
+use swml_limits::Refusal;
+use swml_wire::{MacAddr, PayloadSize, cm::Join};
 
 /// The jobs that queue pairs join, each known by its controller's port.
 pub trait Jobs {
     /// Whether `peer` may join or ask anything. The error is the text that it is sent.
     fn admit(&self, peer: Ipv4Addr) -> Result<(), String>;
 
-    /// `None` if no job is served on `job_port`.
-    fn limits(&self, job_port: u16) -> Option<JobLimits>;
+    /// The largest payload that a job may ask for, or `None` if no job is served on `job_port`.
+    fn largest_payload(&self, job_port: u16) -> Option<PayloadSize>;
 
     /// Adds a queue pair and returns the QPN of the switch's end.
     ///
-    /// The queue pair is sound in itself and within [`Jobs::limits`]; whether it agrees with the
+    /// The queue pair is sound in itself and within the limits; whether it agrees with the
     /// rest of its job is decided here. If its job id is new, success must replace the job. The
-    /// earlier run's connections are then ended with no call to [`Jobs::leave`].
+    /// earlier launch's connections are then ended with no call to [`Jobs::leave`].
     fn join(&mut self, queue_pair: &QueuePair) -> Result<u32, Refusal>;
 
     /// Removes a queue pair that [`Jobs::join`] added.
@@ -28,14 +28,6 @@ pub trait Jobs {
 
     /// Reports each refusal that is sent, whoever decided on it.
     fn refused(&mut self, peer: Ipv4Addr, refusal: &Refusal);
-}
-
-/// The most that a job may ask for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct JobLimits {
-    pub packet_size: PayloadSize,
-    pub workers: u32,
-    pub slots: u32,
 }
 
 /// A worker's queue pair, as its REQ describes it.
@@ -76,49 +68,5 @@ impl fmt::Display for Departure {
             Self::TimedOut => "the worker never confirmed the connection",
             Self::Superseded => "the worker's host gave its queue pair number to a new connection",
         })
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Refusal {
-    pub kind: RefusalKind,
-    /// For the worker's user. A REJ has room for the first 147 bytes.
-    pub text: String,
-}
-
-impl Refusal {
-    pub fn new(kind: RefusalKind, text: impl Into<String>) -> Self {
-        Self { kind, text: text.into() }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RefusalKind {
-    /// The peer is not allowed in.
-    Forbidden,
-    /// The request makes no sense, or disagrees with the job.
-    Invalid,
-    /// The switch has no room for it.
-    Full,
-    NoSuchJob,
-    Transport,
-    /// Packets may be this large at most.
-    PacketSize(PayloadSize),
-    /// The request belongs to a connection or a run that has ended.
-    Stale,
-    ClassVersion,
-}
-
-impl RefusalKind {
-    pub(crate) fn reason(self) -> u16 {
-        match self {
-            Self::Forbidden | Self::Invalid => reason::CONSUMER,
-            Self::Full => reason::NO_RESOURCES,
-            Self::NoSuchJob => reason::INVALID_SERVICE_ID,
-            Self::Transport => reason::INVALID_TRANSPORT,
-            Self::PacketSize(_) => reason::INVALID_MTU,
-            Self::Stale => reason::STALE_CONNECTION,
-            Self::ClassVersion => reason::INVALID_CLASS_VERSION,
-        }
     }
 }

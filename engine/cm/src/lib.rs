@@ -9,5 +9,6 @@ mod jobs;
 mod manager;
 
 pub use connection::HALF_OPEN_LIFETIME;
-pub use jobs::{Departure, JobLimits, Jobs, QueuePair, Refusal, RefusalKind};
+pub use jobs::{Departure, Jobs, QueuePair};
 pub use manager::{ConnectionManager, MAX_HALF_OPEN, Outgoing};
+pub use swml_limits::{Refusal, RefusalKind};

@@ -5,11 +5,12 @@ use std::mem;
 use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
+use swml_limits::{Refusal, require};
 use swml_wire::cm::{self, Apr, Drep, Dreq, Lap, Mad, Message, Mra, Rej, Req, subject};
 use swml_wire::{Datagram, Ethernet, MacAddr, Malformed, Route, roce};
 
 use crate::connection::{Connection, HALF_OPEN_LIFETIME, Key, ReturnPath, State, Table};
-use crate::{Departure, Jobs, Refusal, RefusalKind, admission};
+use crate::{Departure, Jobs, admission};
 
 /// Connections that may await their RTU at one time.
 pub const MAX_HALF_OPEN: usize = 4096;
@@ -24,8 +25,8 @@ pub struct ConnectionManager {
     mac: MacAddr,
     ip: Ipv4Addr,
     table: Table,
-    /// The id of the run that last joined each job port.
-    runs: HashMap<u16, u64>,
+    /// The id of the launch that last joined each job port.
+    launches: HashMap<u16, u64>,
     serial: u32,
     psn: u32,
     outbox: Vec<Outgoing>,
@@ -35,8 +36,8 @@ impl ConnectionManager {
     /// `seed` should differ from one start to the next, so that a worker which outlives the switch
     /// does not take new connections for its old ones.
     pub fn new(mac: MacAddr, ip: Ipv4Addr, seed: u32) -> Self {
-        let (table, runs, outbox) = Default::default();
-        Self { mac, ip, table, runs, serial: seed, psn: 0, outbox }
+        let (table, launches, outbox) = Default::default();
+        Self { mac, ip, table, launches, serial: seed, psn: 0, outbox }
     }
 
     /// Handles a frame for queue pair 1 that arrived on `port` with a good ICRC.
@@ -76,7 +77,7 @@ impl ConnectionManager {
             Message::Drep(drep) => self.on_drep(now, peer, drep),
             Message::Lap(lap) => answer = Some(self.on_lap(peer, lap).into()),
             Message::SidrReq(sidr) => answer = Some(admission::describe(sidr, peer, jobs).into()),
-            // Answers to questions that the switch never asks.
+            // These answer questions that the switch never asks.
             Message::Rep(_) | Message::SidrRep(_) | Message::Apr(_) => {}
         }
         if let Some(answer) = answer {
@@ -142,29 +143,23 @@ impl ConnectionManager {
         req: &Req,
         jobs: &mut impl Jobs,
     ) -> Result<(), Refusal> {
-        if mad.class_version != cm::CLASS_VERSION {
-            let text = format!("CM class version {} is not 2", mad.class_version);
-            return Err(Refusal::new(RefusalKind::ClassVersion, text));
-        }
+        let version = mad.class_version;
+        require!(version == cm::CLASS_VERSION, ClassVersion, "CM class version {version} is not 2");
         let queue_pair = admission::examine(req, &path.route, jobs)?;
         if let Some(known) = self.table.get((queue_pair.ip, req.local_id))
             && (known.req, known.transaction) == (*req, mad.transaction)
         {
-            if !known.is_in_job() {
-                return Err(Refusal::new(RefusalKind::Stale, "this connection has already ended"));
-            }
+            require!(known.is_in_job(), Stale, "this connection has already ended");
             self.send(path, &known.rep());
             return Ok(());
         }
-        if self.table.half_open() >= MAX_HALF_OPEN {
-            let text = format!("{MAX_HALF_OPEN} connections are already half open: try again");
-            return Err(Refusal::new(RefusalKind::Full, text));
-        }
+        let has_room = self.table.half_open() < MAX_HALF_OPEN;
+        require!(has_room, Full, "{MAX_HALF_OPEN} connections are already half open: try again");
         self.supersede(now, queue_pair.ip, req, jobs);
 
         let local_qpn = jobs.join(&queue_pair)?;
         let (job_port, job_id) = (queue_pair.job_port, queue_pair.join.job_id);
-        if self.runs.insert(job_port, job_id) != Some(job_id) {
+        if self.launches.insert(job_port, job_id) != Some(job_id) {
             let why = format!("job id {job_id} has replaced this job");
             self.disconnect_where(now, &why, |port| port == job_port);
         }
@@ -184,7 +179,7 @@ impl ConnectionManager {
             // repeat from job to job. So each connection has a GUID of its own.
             local_guid: u64::from(self.ip.to_bits()) << 32 | u64::from(self.serial),
             local_qpn,
-            farewell: String::new(),
+            disconnect_reason: String::new(),
         };
         self.send(path, &connection.rep());
         let deadline = now + connection.resend_interval();
@@ -276,7 +271,7 @@ impl ConnectionManager {
             |each: &&Connection| each.is_in_job() && is_gone(each.queue_pair.job_port);
         let affected: Vec<_> = self.table.all().filter(is_affected).cloned().collect();
         for mut connection in affected {
-            connection.farewell = why.into();
+            connection.disconnect_reason = why.into();
             self.send(connection.path, &connection.dreq());
             let state = State::Closing { resends_left: connection.req.max_cm_retries };
             let deadline = now + connection.resend_interval();

@@ -7,8 +7,7 @@ use swml_io::{
     host::Host,
     interface::{Interface, host_addresses},
 };
-
-use crate::refusal::{Refusal, require};
+use swml_limits::{Refusal, require};
 
 #[derive(Clone)]
 pub(crate) struct Access {

@@ -1,7 +1,10 @@
 //! Works out the switch's addresses and its ports' filters from the settings and the host. It runs
 //! at the start, and again whenever either changes.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::{
+    iter::successors,
+    net::{IpAddr, Ipv4Addr},
+};
 
 use ipnet::Ipv4Net;
 use swml_config::Settings;
@@ -73,7 +76,9 @@ impl Addressing {
     /// `current` stays the switch's address unless the settings or its interface have another.
     pub fn plan(&self, host: &Host, nics: &[Nic<'_>], current: Ipv4Net) -> AddressPlan {
         let first = nics[0].interface;
-        let successor = first.filter(|it| !it.holds(current.addr())).and_then(|it| it.ipv4.first());
+        // An interface that joins a bridge or a bond leaves its addresses to that.
+        let held = || successors(first, |it| host.master(it)).flat_map(|it| &it.ipv4);
+        let successor = held().find(|net| net.addr() == current.addr()).or(held().next());
         let subnet = self.ip.or(successor.copied()).unwrap_or(current);
         let ip = subnet.addr();
         // An address that the switch has borrowed never becomes its own, even if the host drops it.
@@ -100,13 +105,20 @@ impl Addressing {
 
         // A bridge's address is on the host port, where it belongs.
         let contested = if self.is_bridge { Ipv4Addr::UNSPECIFIED } else { ip };
+        let lost = (self.ip.is_none() && host.holder(ip).is_none()).then(|| Hazard {
+            check: "address",
+            detail: format!(
+                "the host no longer has the switch's address, {ip}: give its interface one"
+            ),
+            fix: Vec::new(),
+        });
         let interfaces = nics.iter().filter_map(|nic| nic.interface);
         let hazards = interfaces.flat_map(|port| host.hazards(port, self.backend, Some(contested)));
         AddressPlan {
             address: Address { mac, ip, is_shared },
             subnet,
             ports,
-            hazards: hazards.collect(),
+            hazards: hazards.chain(lost).collect(),
         }
     }
 }

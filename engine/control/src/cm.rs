@@ -2,9 +2,10 @@
 
 use std::net::Ipv4Addr;
 
-use swml_cm::{Departure, JobLimits, QueuePair, Refusal, RefusalKind};
+use swml_cm::{Departure, QueuePair};
+use swml_limits::{Refusal, refusal};
 use swml_switch::JobId;
-use swml_wire::{MAX_SLOTS, MAX_WORKERS, roce::SwitchQpn};
+use swml_wire::{PayloadSize, Transport, roce::SwitchQpn};
 
 use crate::{jobs::Jobs, join_request::JoinRequest};
 
@@ -13,10 +14,10 @@ fn switch_qpn(queue_pair: &QueuePair) -> SwitchQpn {
 }
 
 impl Jobs {
-    /// The job of a queue pair whose run is still on.
+    /// The job of a queue pair whose launch is still on.
     fn holding(&self, queue_pair: &QueuePair) -> Option<JobId> {
         let id = self.registry.find(queue_pair.job_port)?;
-        (self.registry.run(id)?.id == queue_pair.join.job_id).then_some(id)
+        (self.registry.launch(id)?.id == queue_pair.join.job_id).then_some(id)
     }
 }
 
@@ -25,15 +26,13 @@ impl swml_cm::Jobs for Jobs {
         self.access.admit(peer.into()).map_err(|refusal| refusal.text)
     }
 
-    fn limits(&self, job_port: u16) -> Option<JobLimits> {
-        self.registry.find(job_port)?;
-        let packet_size = self.limits.roce_payload()?;
-        Some(JobLimits { packet_size, workers: MAX_WORKERS as u32, slots: MAX_SLOTS as u32 })
+    fn largest_payload(&self, job_port: u16) -> Option<PayloadSize> {
+        self.registry.find(job_port).and(self.limits.largest_payload(Transport::Roce))
     }
 
     fn join(&mut self, queue_pair: &QueuePair) -> Result<u32, Refusal> {
         let id = self.registry.find(queue_pair.job_port);
-        let id = id.ok_or_else(|| Refusal::new(RefusalKind::NoSuchJob, "no job has this port"))?;
+        let id = id.ok_or_else(|| refusal!(NoSuchJob, "no job has this port"))?;
         Jobs::join(self, id, JoinRequest::queue_pair(queue_pair, &self.limits))?;
         Ok(switch_qpn(queue_pair).number())
     }

@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use swml_limits::Refusal;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
@@ -16,10 +17,10 @@ use tokio::{
 };
 use tonic::transport::server::Connected;
 
-use crate::{refusal::Refusal, rendezvous::Caller};
+use crate::rendezvous::Caller;
 
 /// How long a peer may stay without having sent the HTTP/2 preface, or at all if it is not admitted.
-const PROBATION: Duration = Duration::from_secs(10);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const PREFACE_LEN: usize = 24;
 
 #[derive(Clone)]
@@ -34,13 +35,19 @@ pub(crate) struct Connection {
     stream: TcpStream,
     peer: Peer,
     bytes_read: usize,
-    probation: Pin<Box<Sleep>>,
+    handshake_timer: Pin<Box<Sleep>>,
     _place: OwnedSemaphorePermit,
 }
 
 impl Connection {
     pub fn new(stream: TcpStream, peer: Peer, place: OwnedSemaphorePermit) -> Self {
-        Self { stream, peer, bytes_read: 0, probation: Box::pin(sleep(PROBATION)), _place: place }
+        Self {
+            stream,
+            peer,
+            bytes_read: 0,
+            handshake_timer: Box::pin(sleep(HANDSHAKE_TIMEOUT)),
+            _place: place,
+        }
     }
 }
 
@@ -64,8 +71,8 @@ impl AsyncRead for Connection {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let is_on_probation = self.bytes_read < PREFACE_LEN || self.peer.admission.is_err();
-        if is_on_probation && self.probation.as_mut().poll(context).is_ready() {
+        let is_timed = self.bytes_read < PREFACE_LEN || self.peer.admission.is_err();
+        if is_timed && self.handshake_timer.as_mut().poll(context).is_ready() {
             return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
         }
         let before = buffer.filled().len();

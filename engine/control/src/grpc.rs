@@ -1,5 +1,6 @@
 //! The gRPC methods of one controller port.
 
+use swml_limits::{Refusal, check_rank, check_workers, require};
 use swml_proto::{
     BarrierRequest, BarrierResponse, BroadcastRequest, BroadcastResponse, DescribeRequest,
     DescribeResponse, RdmaSessionRequest, RdmaSessionResponse, UdpSessionRequest,
@@ -7,7 +8,7 @@ use swml_proto::{
 };
 use swml_switch::{Address, JobId};
 use swml_wire::{
-    MAX_SLOTS, MAX_WORKERS, PayloadSize,
+    MAX_SLOTS, MAX_WORKERS, PayloadSize, Transport,
     roce::{DEFAULT_PARTITION, SwitchQpn},
 };
 use tonic::{Request, Response, Status};
@@ -15,8 +16,8 @@ use tonic::{Request, Response, Status};
 use crate::{
     Switch,
     connection::Peer,
-    join_request::{JoinRequest, Limits, check_rank, check_workers},
-    refusal::{Refusal, require},
+    join_request::{JoinRequest, Limits},
+    refusal::status_of,
     rendezvous::{Group, Rendezvous},
 };
 
@@ -46,7 +47,7 @@ impl Controller {
         };
         outcome.map(Response::new).map_err(|refusal| {
             self.switch.state().jobs.refusals.log(ip, &refusal.text);
-            refusal.into()
+            status_of(refusal)
         })
     }
 
@@ -58,15 +59,15 @@ impl Controller {
         &self.switch.0.rendezvous[usize::from(self.job)]
     }
 
-    /// Returns the switch's address and the run's partition key.
+    /// Returns the switch's address and the launch's partition key.
     ///
     /// This blocks for a few bursts of each core. Registrations are rare and take turns anyway.
     fn register(&self, request: JoinRequest, peer: &Peer) -> Result<(Address, u16), Refusal> {
         self.rendezvous().note_registration(&peer.caller);
         self.switch.change(|state| {
             state.jobs.join(self.job, request)?;
-            let run = state.jobs.registry.run(self.job).expect("it has just been joined");
-            Ok((state.plan.address, run.spec.partition))
+            let launch = state.jobs.registry.launch(self.job).expect("it has just been joined");
+            Ok((state.plan.address, launch.spec.partition))
         })
     }
 }
@@ -148,8 +149,8 @@ impl switch_server::Switch for Controller {
             Ok(DescribeResponse {
                 mac: state.plan.address.mac.to_u64(),
                 ipv4: state.plan.address.ip.into(),
-                max_udp_payload: bytes(state.jobs.limits.udp_payload()),
-                max_roce_payload: bytes(state.jobs.limits.roce_payload()),
+                max_udp_payload: bytes(state.jobs.limits.largest_payload(Transport::Udp)),
+                max_roce_payload: bytes(state.jobs.limits.largest_payload(Transport::Roce)),
                 max_workers: MAX_WORKERS as u32,
                 max_slots: MAX_SLOTS as u32,
                 ring_size: state.jobs.ring_size as u32,

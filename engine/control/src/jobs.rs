@@ -3,17 +3,18 @@
 use std::{sync::Arc, time::Duration};
 
 use swml_cores::Dataplane;
+use swml_limits::{Refusal, refusal, require};
 use swml_switch::{Change, JobId, JobReading};
 use swml_wire::roce::SwitchQpn;
 
 use crate::{
-    Notice,
     access::Access,
     join_request::{JoinRequest, Limits},
-    notice::Notices,
+    member::Via,
+    notice::{Notice, Notices},
     port::SwitchPort,
-    refusal::{Refusal, RefusalLog, refusal, require},
-    registry::{Place, Registry, Run, Via},
+    refusal::RefusalLog,
+    registry::{Launch, Place, Registry},
 };
 
 /// How long after its last frame or registration a job keeps its workers' addresses to itself.
@@ -30,7 +31,7 @@ pub(crate) struct Jobs {
     pub ring_size: usize,
     pub notices: Notices,
     pub refusals: RefusalLog,
-    /// Jobs whose CM connections have yet to be told that their run is over, and why it is.
+    /// Jobs whose CM connections have yet to be told that their launch is over, and why it is.
     pub to_disconnect: Vec<(u16, String)>,
 }
 
@@ -45,69 +46,69 @@ impl Jobs {
 
     /// Returns once every core knows the request. A refusal changes nothing.
     pub fn join(&mut self, id: JobId, request: JoinRequest) -> Result<(), Refusal> {
-        let ip = request.seat.member.ip;
+        let ip = request.member.spec.ip;
         if self.limits.has_raw_frames {
             self.access.check_reachable(ip)?;
         }
         let place = self.registry.place(id, &request)?;
-        let rivals = self.registry.rivals(id, &request.seat);
-        for &rival in &rivals {
+        let conflicts = self.registry.conflicts(id, &request.member);
+        for &other in &conflicts {
             require!(
-                self.idle_time(rival) >= ACTIVE_FOR,
+                self.idle_time(other) >= ACTIVE_FOR,
                 Taken,
                 "{ip} is active in the job on port {0}: use another address, wait until that has \
                  been idle for {ACTIVE_FOR:?}, or `swml reset {0}`",
-                self.port(rival)
+                self.port(other)
             );
         }
-        for rival in rivals {
-            self.end(rival, &format!("it was idle, and job {} took address {ip}", self.port(id)));
+        for other in conflicts {
+            self.end(other, &format!("it was idle, and job {} took address {ip}", self.port(id)));
         }
 
-        if place == Place::NewRun {
-            self.start_run(id, &request)?;
+        if place == Place::NewLaunch {
+            self.start_launch(id, &request)?;
         }
-        let JoinRequest { rank, job, seat, .. } = request;
+        let JoinRequest { rank, job, member, .. } = request;
         let now = self.dataplane.clock().now();
-        let run = self.run_mut(id);
-        run.last_joined = now;
+        let launch = self.launch_mut(id);
+        launch.last_joined = now;
         if let Some(size) = job.size() {
-            run.spec.size_or(size);
+            launch.spec.size_or(size);
         }
-        let seated = &mut run.seats[usize::from(rank)];
-        match (place, seated) {
-            (Place::Held, _) => {}
-            (Place::Queue(queue), Some(seated)) => {
-                let peer = seat.member.queue_pairs[usize::from(queue)];
-                seated.member.queue_pairs[usize::from(queue)] = peer;
+        let known = &mut launch.members[usize::from(rank)];
+        match (place, known) {
+            (Place::Repeated, _) => {}
+            (Place::Queue(queue), Some(known)) => {
+                let peer = member.spec.queue_pairs[usize::from(queue)];
+                known.spec.queue_pairs[usize::from(queue)] = peer;
                 self.apply(&[Change::QueuePair(id, SwitchQpn { rank, queue }, peer)]);
             }
-            (_, seated) => {
-                let member = seated.insert(seat).member.clone();
-                self.apply(&[Change::Member(id, rank, Some(member)), self.directory()]);
+            (_, known) => {
+                let spec = known.insert(member).spec.clone();
+                self.apply(&[Change::Member(id, rank, Some(spec)), self.directory()]);
                 self.notices.post(Notice::WorkerJoined { job: self.port(id), rank, ip });
             }
         }
         Ok(())
     }
 
-    fn start_run(&mut self, id: JobId, request: &JoinRequest) -> Result<(), Refusal> {
+    fn start_launch(&mut self, id: JobId, request: &JoinRequest) -> Result<(), Refusal> {
         // The new job has no members, so the old directory leads nobody into it.
         self.dataplane.apply(&[Change::Job(id, Some(request.job.clone()))]).map_err(|cause| {
-            refusal!(Exhausted, "the switch cannot map memory for the job's slots: {cause}")
+            refusal!(Full, "the switch cannot map memory for the job's slots: {cause}")
         })?;
-        let (port, why) = (self.port(id), "a new run replaced the job");
-        if self.dismiss(id, why) {
+        let (port, why) = (self.port(id), "a new launch replaced the job");
+        if self.unregister(id, why) {
             self.notices.post(Notice::JobReplaced { job: port });
-            // The Connection Manager ends the old connections itself when it starts a run.
-            if request.seat.via == Via::Grpc {
+            // The Connection Manager ends the old connections itself when it starts a launch.
+            if request.member.via == Via::Grpc {
                 self.to_disconnect.push((port, why.into()));
             }
         }
-        let run = Run::new(request, self.dataplane.clock().now());
-        self.registry.0[usize::from(id)].run = Some(run);
+        let launch = Launch::new(request, self.dataplane.clock().now());
+        self.registry.0[usize::from(id)].launch = Some(launch);
 
-        let window = request.seat.window.unwrap_or(STOCK_WINDOW);
+        let window = request.member.window.unwrap_or(STOCK_WINDOW);
         let (workers, ring_size) = (usize::from(request.job.workers), self.ring_size);
         if workers * window > ring_size {
             tracing::warn!(
@@ -122,21 +123,21 @@ impl Jobs {
 
     /// Removes a queue pair that came through the Connection Manager.
     pub fn leave(&mut self, id: JobId, qpn: SwitchQpn, why: &str) {
-        let is_spent = self.has_carried_data(id, qpn);
+        let is_used = self.has_carried_data(id, qpn);
         let job = self.port(id);
-        let run = self.run_mut(id);
-        let seated = &mut run.seats[usize::from(qpn.rank)];
-        let Some(seat) = seated else { return };
-        seat.member.queue_pairs[usize::from(qpn.queue)] = None;
-        if is_spent {
-            run.spent.insert((qpn.rank, qpn.queue));
+        let launch = self.launch_mut(id);
+        let known = &mut launch.members[usize::from(qpn.rank)];
+        let Some(member) = known else { return };
+        member.spec.queue_pairs[usize::from(qpn.queue)] = None;
+        if is_used {
+            launch.used_queues.insert((qpn.rank, qpn.queue));
         }
-        let (ip, has_left) = (seat.member.ip, !seat.is_connected());
-        let is_vacant = has_left && !run.spent.iter().any(|&(rank, _)| rank == qpn.rank);
+        let (ip, has_left) = (member.spec.ip, !member.is_connected());
+        let is_vacant = has_left && !launch.used_queues.iter().any(|&(rank, _)| rank == qpn.rank);
         if is_vacant {
-            *seated = None;
+            *known = None;
         }
-        let is_deserted = !run.seated().any(|(_, seat)| seat.is_connected());
+        let is_empty = !launch.joined().any(|(_, member)| member.is_connected());
 
         if is_vacant {
             self.apply(&[Change::Member(id, qpn.rank, None), self.directory()]);
@@ -146,12 +147,12 @@ impl Jobs {
         if has_left {
             self.notices.post(Notice::WorkerLeft { job, rank: qpn.rank, ip, why: why.into() });
         }
-        if is_deserted {
+        if is_empty {
             self.remove(id, "its last connection closed");
         }
     }
 
-    /// Ends a job's run, if it has one, and frees its slots.
+    /// Ends a job's launch, if it has one, and frees its slots.
     pub fn end(&mut self, id: JobId, why: &str) {
         if self.remove(id, why) {
             self.to_disconnect.push((self.port(id), why.into()));
@@ -159,7 +160,7 @@ impl Jobs {
     }
 
     pub fn expire(&mut self, expiry: Duration) {
-        let ids = self.registry.runs().map(|(id, _)| id);
+        let ids = self.registry.launches().map(|(id, _)| id);
         for id in ids.filter(|&id| self.idle_time(id) >= expiry).collect::<Vec<_>>() {
             self.end(id, &format!("it was idle for {expiry:?} (see --job-expiry)"));
         }
@@ -167,31 +168,33 @@ impl Jobs {
 
     /// For when the Connection Manager has closed all of its connections.
     pub fn end_those_with_connections(&mut self, why: &str) {
-        let uses_cm = |run: &Run| run.seated().any(|(_, seat)| seat.via == Via::ConnectionManager);
-        let runs = self.registry.runs().filter(|(_, run)| uses_cm(run));
-        for id in runs.map(|(id, _)| id).collect::<Vec<_>>() {
+        let uses_cm = |launch: &Launch| {
+            launch.joined().any(|(_, member)| member.via == Via::ConnectionManager)
+        };
+        let launches = self.registry.launches().filter(|(_, launch)| uses_cm(launch));
+        for id in launches.map(|(id, _)| id).collect::<Vec<_>>() {
             self.remove(id, why);
         }
     }
 
     fn remove(&mut self, id: JobId, why: &str) -> bool {
-        let had_run = self.dismiss(id, why);
-        if had_run {
+        let had_launch = self.unregister(id, why);
+        if had_launch {
             self.apply(&[Change::Job(id, None), self.directory()]);
             self.notices.post(Notice::JobEnded { job: self.port(id), why: why.into() });
         }
-        had_run
+        had_launch
     }
 
-    /// Takes the run out of the registry, and returns whether there was one.
-    fn dismiss(&mut self, id: JobId, why: &str) -> bool {
+    /// Takes the launch out of the registry, and returns whether there was one.
+    fn unregister(&mut self, id: JobId, why: &str) -> bool {
         let job = self.port(id);
-        let Some(run) = self.registry.0[usize::from(id)].run.take() else { return false };
-        for (rank, seat) in run.seated().filter(|(_, seat)| seat.is_connected()) {
+        let Some(launch) = self.registry.0[usize::from(id)].launch.take() else { return false };
+        for (rank, member) in launch.joined().filter(|(_, member)| member.is_connected()) {
             self.notices.post(Notice::WorkerLeft {
                 job,
                 rank,
-                ip: seat.member.ip,
+                ip: member.spec.ip,
                 why: why.into(),
             });
         }
@@ -199,7 +202,7 @@ impl Jobs {
     }
 
     pub fn read(&self, id: JobId, with_queue_pairs: bool) -> Option<JobReading> {
-        let reading = JobReading::new(&self.registry.run(id)?.spec, with_queue_pairs);
+        let reading = JobReading::new(&self.registry.launch(id)?.spec, with_queue_pairs);
         let (_, reading) = self.dataplane.run_on_each((id, reading), |(id, reading), core| {
             core.pipeline.read_job(*id, reading);
         });
@@ -215,7 +218,7 @@ impl Jobs {
 
     fn idle_time(&self, id: JobId) -> Duration {
         let last_heard = self.read(id, false).and_then(|reading| reading.last_heard());
-        let last_active = last_heard.max(self.registry.run(id).map(|run| run.last_joined));
+        let last_active = last_heard.max(self.registry.launch(id).map(|launch| launch.last_joined));
         Duration::from_nanos(self.dataplane.clock().now() - last_active.unwrap_or(0))
     }
 
@@ -223,8 +226,8 @@ impl Jobs {
         self.registry.0[usize::from(id)].port
     }
 
-    fn run_mut(&mut self, id: JobId) -> &mut Run {
-        self.registry.0[usize::from(id)].run.as_mut().expect("a job with members has a run")
+    fn launch_mut(&mut self, id: JobId) -> &mut Launch {
+        self.registry.0[usize::from(id)].launch.as_mut().expect("a job with members has a launch")
     }
 
     fn directory(&self) -> Change {

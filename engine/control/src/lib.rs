@@ -3,6 +3,11 @@
 //! Start-up has three steps, so that privileges can go before any thread starts:
 //! [`Ports::open`] and [`Listeners::bind`], then [`drop_capabilities`], then [`Switch::start`] and
 //! [`Listeners::serve`].
+//!
+//! A registration comes through `grpc` or `cm`, and becomes a `JoinRequest`. The `registry` decides
+//! how that fits into its job, and `jobs` carries the decision out on the cores. All of this happens
+//! under the one lock of a [`Switch`], which two threads of its own take as well: the `housekeeper`
+//! and the `port_monitor`.
 
 mod access;
 mod addressing;
@@ -10,10 +15,12 @@ mod background;
 mod cm;
 mod connection;
 mod grpc;
+mod host_port;
 mod housekeeper;
 mod jobs;
 mod join_request;
 mod listeners;
+mod member;
 mod notice;
 mod port;
 mod port_monitor;
@@ -24,14 +31,18 @@ mod refusal;
 mod registry;
 mod rendezvous;
 mod snapshot;
+mod start;
+mod start_error;
 mod switch;
 mod tx_watchdog;
 
 pub use listeners::{ListenError, Listeners};
+pub use member::{Member, Via};
 pub use notice::Notice;
-pub use ports::{Ports, StartError};
+pub use ports::Ports;
 pub use privileges::drop_capabilities;
-pub use registry::{Seat, Via};
 pub use rendezvous::SetupWait;
 pub use snapshot::{CoreSnapshot, JobSnapshot, LaunchSnapshot, PortSnapshot, Snapshot};
-pub use switch::{CommandError, Running, Switch};
+pub use start::Running;
+pub use start_error::StartError;
+pub use switch::{CommandError, Switch};

@@ -28,7 +28,7 @@ use crate::{
 
 /// For each port. Peers that are not admitted have a limit of their own, so they crowd nobody out.
 const MAX_CONNECTIONS: usize = 512;
-const MAX_STRANGERS: usize = 16;
+const MAX_UNADMITTED: usize = 16;
 const MAX_CALLS_PER_CONNECTION: u32 = 256;
 /// A registration of one queue pair for each slot takes at most 160 KiB.
 const MAX_MESSAGE: usize = 256 << 10;
@@ -110,8 +110,8 @@ async fn accept(
     switch: Switch,
     accepted: mpsc::Sender<Result<Connection, Infallible>>,
 ) {
-    let [admitted, strangers] =
-        [MAX_CONNECTIONS, MAX_STRANGERS].map(|n| Arc::new(Semaphore::new(n)));
+    let [admitted, unadmitted] =
+        [MAX_CONNECTIONS, MAX_UNADMITTED].map(|n| Arc::new(Semaphore::new(n)));
     loop {
         let (stream, address) = match listener.accept().await {
             Ok(connection) => connection,
@@ -123,7 +123,7 @@ async fn accept(
         };
         let ip = address.ip();
         let admission = switch.state().jobs.access.admit(ip);
-        let places = if admission.is_ok() { &admitted } else { &strangers };
+        let places = if admission.is_ok() { &admitted } else { &unadmitted };
         let Ok(place) = places.clone().try_acquire_owned() else {
             let limit = format!("the port has {MAX_CONNECTIONS} connections, which is its limit");
             switch.state().jobs.refusals.log(ip, &admission.err().map_or(limit, |why| why.text));

@@ -35,14 +35,14 @@ impl Notices {
             Notice::WorkerLeft { job, rank, ip, why } => {
                 tracing::debug!(job, rank, %ip, "worker left: {why}");
             }
-            Notice::JobReplaced { job } => tracing::info!(job, "job replaced by a new run"),
+            Notice::JobReplaced { job } => tracing::info!(job, "job replaced by a new launch"),
             Notice::JobEnded { job, why } => tracing::info!(job, "job ended: {why}"),
             Notice::Link { name, link: LinkState::Up, .. } => tracing::info!("link up on {name}"),
             Notice::Link { name, link: LinkState::Down, .. } => {
                 tracing::warn!("link down on {name}: its frames are dropped until it is back");
             }
             Notice::Link { name, link: LinkState::Gone, .. } => {
-                tracing::error!("interface {name} is gone: its port opens again if it comes back");
+                tracing::error!("interface {name} is gone, so its port is closed");
             }
         }
         // With nobody reading, the log is the record.

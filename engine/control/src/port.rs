@@ -43,9 +43,10 @@ impl SwitchPort {
         Ok(())
     }
 
-    /// An interface that has been created again has the old name, and a new index.
+    /// An interface that has been created again has a new index, and its last or its first name.
     pub fn nic<'a>(&self, host: &'a Host) -> Nic<'a> {
-        let find = |index| host.by_index(index).or_else(|| host.find(&self.options.interface).ok());
+        let by_name = || host.find(&self.info.name).or(host.find(&self.options.interface)).ok();
+        let find = |index| host.by_index(index).or_else(by_name);
         let interface = self.info.kernel_index.and_then(find);
         interface.map_or(Nic { interface: None, mac: self.info.mac }, Nic::from)
     }

@@ -67,7 +67,7 @@ fn follow_host(switch: &Switch) {
 struct PortWatch {
     switch: Switch,
     id: PortId,
-    /// By core.
+    /// One for each core.
     watchdogs: Vec<TxWatchdog>,
     /// When to reset it, if it is still stalled then.
     reset_at: Option<Instant>,
@@ -89,8 +89,8 @@ impl PortWatch {
         }
     }
 
-    fn name(&self) -> &str {
-        &self.switch.port_names()[usize::from(self.id)]
+    fn name(&self) -> String {
+        self.with_port(|port| port.info.name.clone())
     }
 
     fn with_port<T>(&self, action: impl FnOnce(&mut port::SwitchPort) -> T) -> T {
@@ -112,7 +112,7 @@ impl PortWatch {
             );
         }
         if link != before {
-            let notice = Notice::Link { port: self.id, name: self.name().into(), link };
+            let notice = Notice::Link { port: self.id, name: self.name(), link };
             self.switch.state().jobs.notices.post(notice);
         }
     }
@@ -150,7 +150,7 @@ impl PortWatch {
             TxHealth::Suspect => {}
             TxHealth::Stalled(held) => {
                 if self.reset_at.is_none() {
-                    self.set_fault(stall_text(self.name(), held));
+                    self.set_fault(stall_text(&self.name(), held));
                 }
                 if now >= *self.reset_at.get_or_insert(now + self.reset_delay) {
                     warn!("resetting port {}, which has stopped sending", self.name());

@@ -1,7 +1,5 @@
 //! Opens the switch's ports.
 
-use std::{fs, io, net::Ipv4Addr};
-
 use swml_config::Settings;
 use swml_io::{
     Backend, Filter, Lane, OpenError, Port, PortInfo, PortOptions, host::Host, interface::Interface,
@@ -9,46 +7,15 @@ use swml_io::{
 use swml_wire::{PayloadSize, switchml};
 
 use crate::{
+    StartError,
     addressing::{AddressPlan, Addressing, Nic},
+    host_port,
     port::SwitchPort,
 };
 
 const DEFAULT_HOST_PORT: &str = "swml0";
 /// What the stock workers send unless they are built for less.
 const USUAL_PAYLOAD: usize = 1024;
-
-#[derive(Debug, thiserror::Error)]
-pub enum StartError {
-    #[error(transparent)]
-    Port(#[from] OpenError),
-
-    #[error(
-        "core {core} does not exist, or this process may not use it: give --cores some of {usable:?}"
-    )]
-    NoSuchCore { core: usize, usable: Vec<usize> },
-
-    #[error("{0} has no IPv4 address: give the switch one with --ip ADDRESS")]
-    NoAddress(String),
-
-    #[error("{name} has no IPv4 address, but {upper} above it has: use --interface {upper}")]
-    AddressIsAbove { name: String, upper: String },
-
-    #[error("{0} and {1} are names of one interface: name each port once")]
-    SameInterface(String, String),
-
-    #[error(
-        "{ip} is the address of {interface}, and a switch that bridges needs its own: give --ip an unused one"
-    )]
-    AddressInUse { ip: Ipv4Addr, interface: String },
-
-    #[error(
-        "the MTU of {name} is {mtu}, too small for any payload: raise it with `ip link set {name} mtu 1500`"
-    )]
-    MtuTooSmall { name: String, mtu: usize },
-
-    #[error("cannot start the poll cores: {0}")]
-    Cores(#[from] io::Error),
-}
 
 /// The open ports of a switch that has not started.
 pub struct Ports {
@@ -99,7 +66,7 @@ impl Ports {
             }
             if let Some(interface) = nic.interface.filter(|_| addressing.is_bridge) {
                 if port.info.shares_frames {
-                    keep_kernel_from_answering(&interface.name);
+                    host_port::keep_kernel_from_answering(&interface.name);
                 }
                 if matches!(filter, Filter::AllExcept(_)) {
                     tracing::warn!(
@@ -146,22 +113,6 @@ fn find_interfaces<'a>(
         found.push(interface);
     }
     Ok(found)
-}
-
-/// A kernel that sees a port's frames would answer for the host port's address there too, so that
-/// everything arrives twice. With reverse-path filtering it ignores what belongs to the host port.
-fn keep_kernel_from_answering(interface: &str) {
-    let path = format!("/proc/sys/net/ipv4/conf/{interface}/rp_filter");
-    if !fs::read_to_string(&path).is_ok_and(|mode| mode.trim() == "0") {
-        return;
-    }
-    if fs::write(&path, "1").is_ok() {
-        tracing::info!("set {path} to 1, so that the kernel does not answer there too");
-    } else {
-        tracing::warn!(
-            "the kernel answers on {interface} too, which doubles pings: run `echo 1 >{path}`"
-        );
-    }
 }
 
 /// By default the last CPU, since the first gets most of the kernel's housekeeping.

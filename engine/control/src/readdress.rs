@@ -4,13 +4,14 @@ use std::{net::Ipv4Addr, time::Instant};
 
 use ipnet::Ipv4Net;
 use swml_cm::ConnectionManager;
-use swml_io::{Filter, PortInfo, host::Host};
+use swml_io::{Filter, PortInfo, host::Host, interface};
 use swml_switch::{Address, Change, PortId};
 use swml_wire::{Ethernet, MacAddr};
 use tracing::{info, warn};
 
 use crate::{
-    CommandError, Switch, addressing::Addressing, privileges::with_capabilities, switch::State,
+    CommandError, Switch, addressing::Addressing, host_port, privileges::with_capabilities,
+    switch::State,
 };
 
 impl Switch {
@@ -33,12 +34,19 @@ impl Switch {
         let (before, addressing) = (state.plan.address, state.addressing.clone());
         self.readdress(&mut state, host, addressing)?;
         let Address { mac, ip, .. } = state.plan.address;
+        if let Some(index) = self.host_port_index(&state) {
+            with_capabilities(|| host_port::keep_route(host, index, state.plan.subnet));
+        }
         // Workers would send to the old MAC until their ARP entries ran out.
         if mac != before.mac && state.jobs.limits.has_raw_frames {
             let ports = 0..self.settings().interfaces.len() as PortId;
             self.send(ports.map(|port| (port, gratuitous_arp(mac, ip))).collect());
         }
         Ok(())
+    }
+
+    fn host_port_index(&self, state: &State) -> Option<u32> {
+        state.ports[usize::from(self.0.host_port?)].info.kernel_index
     }
 
     fn readdress(
@@ -98,6 +106,18 @@ impl Switch {
         }
         let State { ports, jobs, .. } = &mut *state;
         jobs.fit_to(&ports[..self.settings().interfaces.len()]);
+
+        if let Some(index) = self.host_port_index(&state).filter(|_| self.0.host_port != Some(id)) {
+            let info = &state.ports[usize::from(id)].info;
+            with_capabilities(|| {
+                if info.shares_frames {
+                    host_port::keep_kernel_from_answering(&info.name);
+                }
+                if let Err(cause) = interface::set_mtu(index, state.jobs.limits.mtu) {
+                    warn!("the host port cannot follow the MTU of {}: {cause}", info.name);
+                }
+            });
+        }
     }
 }
 

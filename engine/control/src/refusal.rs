@@ -1,66 +1,22 @@
+//! What becomes of a refusal: its gRPC status, and its line in the log.
+
 use std::{
     net::IpAddr,
     time::{Duration, Instant},
 };
 
-/// Why a call is turned down. A stock worker prints the text and exits, so it says what to change.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{text}")]
-pub(crate) struct Refusal {
-    pub kind: Kind,
-    pub text: String,
-}
+use swml_limits::{Refusal, RefusalKind::*};
+use tonic::Status;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
-    Forbidden,
-    /// The request is wrong in itself, or disagrees with the job.
-    Invalid,
-    /// The request could be right for a switch that is set up otherwise, or at another time.
-    Unsuitable,
-    /// Somebody else has the rank or the address.
-    Taken,
-    Exhausted,
-}
-
-/// Returns a [`Refusal`] of this kind and text unless the condition holds.
-macro_rules! require {
-    ($condition:expr, $kind:ident, $($text:tt)+) => {
-        if !$condition {
-            return Err($crate::refusal::refusal!($kind, $($text)+));
+pub(crate) fn status_of(Refusal { kind, text }: Refusal) -> Status {
+    match kind {
+        Forbidden => Status::permission_denied(text),
+        Invalid | OverLimit => Status::invalid_argument(text),
+        Taken => Status::already_exists(text),
+        Full => Status::resource_exhausted(text),
+        Unsuitable | PacketSize(_) | NoSuchJob | Transport | Stale | ClassVersion => {
+            Status::failed_precondition(text)
         }
-    };
-}
-
-macro_rules! refusal {
-    ($kind:ident, $($text:tt)+) => {
-        $crate::refusal::Refusal { kind: $crate::refusal::Kind::$kind, text: format!($($text)+) }
-    };
-}
-
-pub(crate) use {refusal, require};
-
-impl From<Refusal> for tonic::Status {
-    fn from(Refusal { kind, text }: Refusal) -> Self {
-        match kind {
-            Kind::Forbidden => Self::permission_denied(text),
-            Kind::Invalid => Self::invalid_argument(text),
-            Kind::Unsuitable => Self::failed_precondition(text),
-            Kind::Taken => Self::already_exists(text),
-            Kind::Exhausted => Self::resource_exhausted(text),
-        }
-    }
-}
-
-impl From<Refusal> for swml_cm::Refusal {
-    fn from(Refusal { kind, text }: Refusal) -> Self {
-        use swml_cm::RefusalKind;
-        let kind = match kind {
-            Kind::Forbidden => RefusalKind::Forbidden,
-            Kind::Invalid | Kind::Unsuitable | Kind::Taken => RefusalKind::Invalid,
-            Kind::Exhausted => RefusalKind::Full,
-        };
-        Self::new(kind, text)
     }
 }
 

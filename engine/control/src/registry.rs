@@ -2,78 +2,47 @@
 
 use std::collections::HashSet;
 
-use swml_switch::{Directory, JobId, JobSpec, MemberSpec, Nanos};
-use swml_wire::{MacAddr, Transport};
+use swml_limits::{Refusal, refusal, require};
+use swml_switch::{Directory, JobId, JobSpec, Nanos};
+use swml_wire::Transport;
 
 use crate::{
     join_request::JoinRequest,
-    refusal::{Refusal, refusal, require},
+    member::{Member, Via},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Via {
-    Grpc,
-    ConnectionManager,
-}
-
-/// A rank's place in a job.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Seat {
-    pub via: Via,
-    pub member: MemberSpec,
-    /// As registered. Replies go where its packets come from.
-    pub mac: MacAddr,
-    /// Packets in flight. A stock UDP worker does not say.
-    pub window: Option<usize>,
-}
-
-impl Seat {
-    pub fn is_connected(&self) -> bool {
-        self.via == Via::Grpc || self.member.queue_pairs.iter().any(Option::is_some)
-    }
-
-    /// Whether a packet from one could be taken for the other's.
-    fn shares_address(&self, other: &Self) -> bool {
-        let (ours, theirs) = (&self.member.source_ports, &other.member.source_ports);
-        self.member.ip == other.member.ip
-            && (ours.is_empty()
-                || theirs.is_empty()
-                || ours.iter().any(|port| theirs.contains(port)))
-    }
-}
-
-/// The workers that use a job now.
-pub(crate) struct Run {
+/// One start of a job's ranks. A job has one launch at a time.
+pub(crate) struct Launch {
     pub id: u64,
     pub spec: JobSpec,
-    pub seats: Vec<Option<Seat>>,
+    pub members: Vec<Option<Member>>,
     pub started: Nanos,
     pub last_joined: Nanos,
     /// Ranks and queues that carried data and then left. Their slots hold sums that a newcomer
     /// would take for its own.
-    pub spent: HashSet<(u8, u16)>,
+    pub used_queues: HashSet<(u8, u16)>,
 }
 
-impl Run {
+impl Launch {
     pub fn new(request: &JoinRequest, now: Nanos) -> Self {
         Self {
-            id: request.run,
+            id: request.launch_id,
             spec: request.job.clone(),
-            seats: vec![None; request.job.workers.into()],
+            members: vec![None; request.job.workers.into()],
             started: now,
             last_joined: now,
-            spent: HashSet::new(),
+            used_queues: HashSet::new(),
         }
     }
 
-    pub fn seated(&self) -> impl Iterator<Item = (u8, &Seat)> {
+    pub fn joined(&self) -> impl Iterator<Item = (u8, &Member)> {
         (0..self.spec.workers)
-            .zip(&self.seats)
-            .filter_map(|(rank, seat)| Some((rank, seat.as_ref()?)))
+            .zip(&self.members)
+            .filter_map(|(rank, member)| Some((rank, member.as_ref()?)))
     }
 
-    fn rank_at_address_of(&self, newcomer: &Seat) -> Option<u8> {
-        self.seated().find(|(_, seat)| seat.shares_address(newcomer)).map(|(rank, _)| rank)
+    fn rank_at_address_of(&self, newcomer: &Member) -> Option<u8> {
+        self.joined().find(|(_, member)| member.shares_address(newcomer)).map(|(rank, _)| rank)
     }
 
     fn check_agreement(&self, theirs: &JobSpec) -> Result<(), Refusal> {
@@ -112,71 +81,72 @@ impl Run {
     }
 
     fn place(&self, request: &JoinRequest) -> Result<Place, Refusal> {
-        let JoinRequest { rank, seat, .. } = request;
+        let JoinRequest { rank, member, .. } = request;
         self.check_agreement(&request.job)?;
-        let Some(seated) = &self.seats[usize::from(*rank)] else {
+        let Some(known) = &self.members[usize::from(*rank)] else {
             if let (Transport::Udp, Some(other)) =
-                (self.spec.transport, self.rank_at_address_of(seat))
+                (self.spec.transport, self.rank_at_address_of(member))
             {
                 return Err(refusal!(
                     Taken,
                     "rank {other} already sends from {}: give each rank an IP address of its own, \
                      or have all that share one register distinct source ports",
-                    seat.member.ip
+                    member.spec.ip
                 ));
             }
-            return Ok(Place::Seat);
+            return Ok(Place::Member);
         };
-        if seat.via == Via::Grpc && seated == seat {
-            return Ok(Place::Held);
+        if member.via == Via::Grpc && known == member {
+            return Ok(Place::Repeated);
         }
         require!(
-            seat.via == Via::ConnectionManager
-                && (seated.via, seated.member.ip) == (seat.via, seat.member.ip),
+            member.via == Via::ConnectionManager
+                && (known.via, known.spec.ip) == (member.via, member.spec.ip),
             Taken,
             "rank {rank} is already registered from {}: give each worker its own rank, and \
              restart all ranks together",
-            seated.member.ip
+            known.spec.ip
         );
         require!(
-            seated.member.rkey == seat.member.rkey,
+            known.spec.rkey == member.spec.rkey,
             Invalid,
             "give all queue pairs of rank {rank} the same rkey"
         );
-        let queue = seat.member.queue_pairs.iter().position(Option::is_some).unwrap_or_default();
+        let queue = member.spec.queue_pairs.iter().position(Option::is_some).unwrap_or_default();
         require!(
-            seated.member.queue_pairs[queue].is_none(),
+            known.spec.queue_pairs[queue].is_none(),
             Taken,
-            "queue {queue} of rank {rank} is already connected: use a new job id for a new run"
+            "queue {queue} of rank {rank} is already connected: use a new job id for a new launch"
         );
         require!(
-            !self.spent.contains(&(*rank, queue as u16)),
+            !self.used_queues.contains(&(*rank, queue as u16)),
             Taken,
-            "queue {queue} of rank {rank} has carried data in this job: use a new job id for a new run"
+            "queue {queue} of rank {rank} has carried data in this job: use a new job id for a new launch"
         );
         Ok(Place::Queue(queue as u16))
     }
 }
 
-/// What a request gets.
+/// How a request fits into its job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Place {
-    /// The first seat of a run that replaces the job's.
-    NewRun,
-    Seat,
-    /// One more queue pair for its seat.
+    /// It is the first member of a launch that replaces the job's.
+    NewLaunch,
+    /// It is one more member of the launch.
+    Member,
+    /// It adds a queue pair to a member.
     Queue(u16),
-    /// The seat that it has: the call was repeated.
-    Held,
+    /// It is a member already, and has repeated its call.
+    Repeated,
 }
 
 pub(crate) struct Job {
     /// Its controller's port, which names it.
     pub port: u16,
-    pub run: Option<Run>,
+    pub launch: Option<Launch>,
 }
 
-/// By [`JobId`].
+/// The jobs, by [`JobId`].
 pub(crate) struct Registry(pub Vec<Job>);
 
 impl Registry {
@@ -184,38 +154,42 @@ impl Registry {
         self.0.iter().position(|job| job.port == port).map(|id| id as JobId)
     }
 
-    pub fn run(&self, id: JobId) -> Option<&Run> {
-        self.0[usize::from(id)].run.as_ref()
+    pub fn launch(&self, id: JobId) -> Option<&Launch> {
+        self.0[usize::from(id)].launch.as_ref()
     }
 
-    pub fn runs(&self) -> impl Iterator<Item = (JobId, &Run)> {
-        (0..).zip(&self.0).filter_map(|(id, job)| Some((id, job.run.as_ref()?)))
+    pub fn launches(&self) -> impl Iterator<Item = (JobId, &Launch)> {
+        (0..).zip(&self.0).filter_map(|(id, job)| Some((id, job.launch.as_ref()?)))
     }
 
     pub fn place(&self, id: JobId, request: &JoinRequest) -> Result<Place, Refusal> {
-        match (request.seat.via, self.run(id)) {
-            (Via::Grpc, _) if request.rank == 0 => Ok(Place::NewRun),
-            (Via::Grpc, Some(run)) => run.place(request),
+        match (request.member.via, self.launch(id)) {
+            (Via::Grpc, _) if request.rank == 0 => Ok(Place::NewLaunch),
+            (Via::Grpc, Some(launch)) => launch.place(request),
             (Via::Grpc, None) => Err(refusal!(
                 Unsuitable,
                 "there is no job for rank {} to join: rank 0 must register first",
                 request.rank
             )),
-            (Via::ConnectionManager, Some(run)) if run.id == request.run => run.place(request),
-            (Via::ConnectionManager, _) => Ok(Place::NewRun),
+            (Via::ConnectionManager, Some(launch)) if launch.id == request.launch_id => {
+                launch.place(request)
+            }
+            (Via::ConnectionManager, _) => Ok(Place::NewLaunch),
         }
     }
 
-    /// The other jobs that have a rank at the address of `seat`.
-    pub fn rivals(&self, id: JobId, seat: &Seat) -> Vec<JobId> {
-        let is_rival =
-            |&(other, run): &(JobId, &Run)| other != id && run.rank_at_address_of(seat).is_some();
-        self.runs().filter(is_rival).map(|(other, _)| other).collect()
+    /// The other jobs that have a rank at the address of `member`.
+    pub fn conflicts(&self, id: JobId, member: &Member) -> Vec<JobId> {
+        let conflicts = |&(other, launch): &(JobId, &Launch)| {
+            other != id && launch.rank_at_address_of(member).is_some()
+        };
+        self.launches().filter(conflicts).map(|(other, _)| other).collect()
     }
 
     pub fn directory(&self) -> Directory {
-        let members =
-            |(id, run)| Run::seated(run).map(move |(rank, seat)| (id, rank, &seat.member));
-        Directory::new(self.runs().flat_map(members))
+        let members = |(id, launch)| {
+            Launch::joined(launch).map(move |(rank, member)| (id, rank, &member.spec))
+        };
+        Directory::new(self.launches().flat_map(members))
     }
 }

@@ -1,8 +1,19 @@
-//! Barrier and Broadcast for one job.
+//! The Barrier and Broadcast calls of one job, which keep its workers in step during set-up.
 //!
-//! A waiting call is withdrawn when its future is dropped. A root's value is harder, since its call
-//! has returned: it is withdrawn if the root went on with set-up and then died, and otherwise
-//! outlives the root's connection for a short while, as a second choice.
+//! The stock worker's set-up goes like this:
+//!
+//! 1. Rank 0 broadcasts a session id. The root's call returns at once, and leaves an [`Offer`].
+//!    Each other rank's call waits, as a [`Taker`], until it can take that value.
+//! 2. Rank 0 registers, and all ranks meet at a barrier.
+//! 3. The other ranks register, and all meet at a second barrier.
+//!
+//! The calls carry no launch id, so the hard part is to keep a launch that died half-way from
+//! confusing the next. A call that waits is simply withdrawn when its future is dropped. An offer
+//! has no such call, so it goes by what its root does next:
+//!
+//! - If the root goes on with set-up and then dies or starts over, the offer is withdrawn.
+//! - If the root just closes its connection, it may have finished in good order. The offer is then
+//!   an *orphan*: it stays for a while, and a rank takes it only if no living root turns up.
 
 use std::{
     collections::VecDeque,
@@ -10,12 +21,11 @@ use std::{
     time::Duration,
 };
 
+use swml_limits::{Refusal, require};
 use tokio::{
     sync::{Notify, oneshot},
     time::{Instant, timeout},
 };
-
-use crate::refusal::{Refusal, require};
 
 /// The limit on waiting Broadcast calls, and on values that not every rank has taken.
 const MAX_PENDING: usize = 1024;
@@ -23,7 +33,7 @@ const MAX_PENDING: usize = 1024;
 const ORPHAN_DELAY: Duration = Duration::from_secs(1);
 const ORPHAN_LIFETIME: Duration = Duration::from_secs(10);
 
-/// A client's connection.
+/// Stands for a client's connection, and holds the time at which that closed.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Caller(Arc<OnceLock<Instant>>);
 
@@ -41,6 +51,7 @@ impl Caller {
     }
 }
 
+/// Broadcast calls belong together if they agree in these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Group {
     pub workers: u8,
@@ -65,6 +76,7 @@ pub struct SetupWait {
     pub absent_ranks: Vec<u8>,
 }
 
+/// A Barrier call that waits for the others.
 struct AtBarrier {
     workers: u8,
     caller: Caller,
@@ -72,7 +84,7 @@ struct AtBarrier {
     release: oneshot::Sender<()>,
 }
 
-/// A root's value.
+/// A value that a root has broadcast.
 struct Offer {
     group: Group,
     value: u64,
@@ -83,10 +95,12 @@ struct Offer {
     is_in_setup: bool,
 }
 
+/// A Broadcast call that waits for its root's value.
 struct Taker {
     group: Group,
     rank: u8,
     since: Instant,
+    /// This dies with the call's future.
     call: Weak<()>,
 }
 
@@ -98,7 +112,7 @@ struct State {
 }
 
 impl State {
-    fn withdraw_the_dead(&mut self) {
+    fn withdraw_stale(&mut self) {
         for cancelled in self.barrier.extract_if(.., |call| call.release.is_closed()) {
             self.offers.retain(|offer| !(offer.is_in_setup && offer.caller.is(&cancelled.caller)));
         }
@@ -136,7 +150,7 @@ pub(crate) struct Rendezvous {
 impl Rendezvous {
     fn state(&self) -> MutexGuard<'_, State> {
         let mut state = self.state.lock().expect("no holder panics");
-        state.withdraw_the_dead();
+        state.withdraw_stale();
         state
     }
 
@@ -167,7 +181,7 @@ impl Rendezvous {
         state.offers.retain(|offer| !(offer.is_in_setup && offer.group.root == group.root));
         require!(
             state.offers.len() < MAX_PENDING,
-            Exhausted,
+            Full,
             "{MAX_PENDING} broadcasts, the limit, are waiting for ranks that have not called"
         );
         let owed = group.ranks().filter(|&rank| rank != group.root).collect();
@@ -183,7 +197,7 @@ impl Rendezvous {
             let mut state = self.state();
             require!(
                 state.takers.len() < MAX_PENDING,
-                Exhausted,
+                Full,
                 "{MAX_PENDING} Broadcast calls, the limit, are already waiting"
             );
             state.takers.push(Taker { group, rank, since, call: Arc::downgrade(&call) });
@@ -228,7 +242,7 @@ fn check_count(workers: u8, waiting: Option<u8>) -> Result<(), Refusal> {
         workers == waiting,
         Invalid,
         "num_workers is {workers}, and others are waiting for {waiting} workers: give every rank \
-         the same count, and stop any left from an earlier run"
+         the same count, and stop any left from an earlier launch"
     );
     Ok(())
 }

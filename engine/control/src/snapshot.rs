@@ -9,7 +9,7 @@ use swml_switch::{
 };
 use swml_wire::MAX_SLOTS;
 
-use crate::{CommandError, Seat, SetupWait, Switch};
+use crate::{CommandError, Member, SetupWait, Switch};
 
 #[derive(Clone, Debug)]
 pub struct Snapshot {
@@ -51,18 +51,18 @@ pub struct JobSnapshot {
     /// Its controller's port, which names it.
     pub port: u16,
     pub setup: Option<SetupWait>,
-    pub run: Option<LaunchSnapshot>,
+    pub launch: Option<LaunchSnapshot>,
 }
 
 #[derive(Clone, Debug)]
 pub struct LaunchSnapshot {
     /// The session id, or the CM's job id.
     pub id: u64,
-    /// Tells this run from the job's others.
+    /// Tells this launch from the job's others.
     pub started: Nanos,
     pub spec: JobSpec,
     /// By rank, as is the reading.
-    pub seats: Vec<Option<Seat>>,
+    pub members: Vec<Option<Member>>,
     pub reading: JobReading,
 }
 
@@ -107,15 +107,15 @@ impl Switch {
 
         let jobs = (0..).zip(&state.jobs.registry.0).zip(&shared.rendezvous);
         let jobs = jobs.map(|((id, job), rendezvous)| {
-            let run = job.run.as_ref().zip(state.jobs.read(id, with_queue_pairs));
-            let run = run.map(|(run, reading)| LaunchSnapshot {
-                id: run.id,
-                started: run.started,
-                spec: run.spec.clone(),
-                seats: run.seats.clone(),
+            let launch = job.launch.as_ref().zip(state.jobs.read(id, with_queue_pairs));
+            let launch = launch.map(|(launch, reading)| LaunchSnapshot {
+                id: launch.id,
+                started: launch.started,
+                spec: launch.spec.clone(),
+                members: launch.members.clone(),
                 reading,
             });
-            JobSnapshot { id, port: job.port, setup: rendezvous.waiting(), run }
+            JobSnapshot { id, port: job.port, setup: rendezvous.waiting(), launch }
         });
         Snapshot {
             jobs: jobs.collect(),

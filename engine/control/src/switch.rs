@@ -1,3 +1,5 @@
+//! The running switch: the state that the controller's threads share, and its commands.
+
 use std::{
     io,
     sync::{Arc, Mutex, MutexGuard},
@@ -7,22 +9,14 @@ use std::{
 use crossbeam_channel::Receiver;
 use swml_cm::{ConnectionManager, Outgoing};
 use swml_config::Settings;
-use swml_cores::{CorePlan, Dataplane, Loss, PortLane};
-use swml_io::Backend;
-use swml_switch::{Address, JobId, MacTable, Nanos, PortId, Steering};
+use swml_cores::{Dataplane, Loss};
+use swml_switch::{Address, JobId, MacTable, PortId};
 
 use crate::{
-    Notice, Ports, StartError,
-    access::Access,
+    Notice,
     addressing::{AddressPlan, Addressing},
-    background::Background,
-    housekeeper,
     jobs::Jobs,
-    join_request::Limits,
-    notice::Notices,
     port::SwitchPort,
-    port_monitor,
-    registry::{Job, Registry},
     rendezvous::Rendezvous,
 };
 
@@ -49,12 +43,12 @@ pub(crate) struct Shared {
     pub host_port: Option<PortId>,
     pub job_ports: Vec<u16>,
     pub mac_table: Arc<MacTable>,
-    /// By job.
+    /// One for each job.
     pub rendezvous: Vec<Rendezvous>,
-    notices: Receiver<Notice>,
-    // Before `state`, so that the cores stop before their devices close.
+    pub notices: Receiver<Notice>,
+    // This comes before `state`, so that the cores stop before their devices close.
     pub dataplane: Arc<Dataplane>,
-    state: Mutex<State>,
+    pub state: Mutex<State>,
 }
 
 pub(crate) struct State {
@@ -63,87 +57,16 @@ pub(crate) struct State {
     pub loss: Loss,
     pub jobs: Jobs,
     pub cm: ConnectionManager,
-    /// By [`PortId`].
+    /// The ports, by [`PortId`].
     pub ports: Vec<SwitchPort>,
 }
 
-/// Dropping it tells connected workers that the switch is stopping.
-pub struct Running {
-    _threads: [Background; 2],
-}
-
 impl Switch {
-    pub fn start(settings: &Settings, ports: Ports) -> Result<(Self, Running), StartError> {
-        let Ports { open, cpus, addressing, plan, job_ports } = ports;
-        let (address, cables) = (plan.address, settings.interfaces.len());
-        let host_port = addressing.is_bridge.then_some(cables as PortId);
-        let configured = settings.static_macs.iter().map(|&(mac, port)| (mac, port as PortId));
-        let mac_table = Arc::new(MacTable::new(configured));
-
-        let core_plan = |(core, &cpu)| CorePlan {
-            cpu,
-            ports: Vec::new(),
-            settings: swml_switch::Settings {
-                address,
-                steering: Steering { core, cores: cpus.len(), stripe: settings.stripe },
-                port_macs: plan.ports.iter().map(|&(_, mac)| mac).collect(),
-                host_port,
-                mac_table: mac_table.clone(),
-                check_icrc: settings.check_icrc,
-                resend_holdoff: settings.resend_holdoff.as_nanos() as Nanos,
-            },
-        };
-        let mut plans: Vec<_> = cpus.iter().enumerate().map(core_plan).collect();
-        let mut ports = Vec::new();
-        for (port, lanes) in open {
-            for (plan, lane) in plans.iter_mut().zip(lanes) {
-                plan.ports.push(PortLane::new(lane, port.info.max_frame())?);
-            }
-            port.log_opening();
-            ports.push(port);
-        }
-        plan.hazards.iter().for_each(|hazard| tracing::warn!("{hazard}"));
-        let dataplane = Arc::new(Dataplane::start(plans, settings.idle_sleep)?);
-
-        let has_raw_frames = settings.backend != Backend::Udp;
-        let (notices, notice_receiver) = Notices::new();
-        let mut jobs = Jobs {
-            registry: Registry(job_ports.iter().map(|&port| Job { port, run: None }).collect()),
-            dataplane: dataplane.clone(),
-            access: Access {
-                allow: settings.allow.clone(),
-                switch: plan.subnet,
-                ports: Vec::new(),
-            },
-            limits: Limits { mtu: 0, has_raw_frames, reorder_safe: settings.reorder_safe },
-            ring_size: 0,
-            notices,
-            refusals: Default::default(),
-            to_disconnect: Vec::new(),
-        };
-        jobs.fit_to(&ports[..cables]);
-        let cm = ConnectionManager::new(address.mac, address.ip, fastrand::u32(..));
-        let switch = Self(Arc::new(Shared {
-            settings: settings.clone(),
-            cpus,
-            port_names: ports.iter().map(|port| port.info.name.clone()).collect(),
-            host_port,
-            rendezvous: job_ports.iter().map(|_| Rendezvous::default()).collect(),
-            job_ports,
-            mac_table,
-            notices: notice_receiver,
-            dataplane,
-            state: Mutex::new(State { addressing, plan, loss: Loss::default(), jobs, cm, ports }),
-        }));
-        let threads = [port_monitor::start(switch.clone())?, housekeeper::start(switch.clone())?];
-        Ok((switch, Running { _threads: threads }))
-    }
-
     pub fn settings(&self) -> &Settings {
         &self.0.settings
     }
 
-    /// By [`PortId`]. The host port, if there is one, is the last.
+    /// The names that the ports had at the start, by [`PortId`]. The host port, if there is one, is the last.
     pub fn port_names(&self) -> &[String] {
         &self.0.port_names
     }
@@ -153,7 +76,7 @@ impl Switch {
         &self.0.cpus
     }
 
-    /// For the clock, and for putting captures and observers on the cores.
+    /// The cores, which have the clock and can be given captures and observers.
     pub fn dataplane(&self) -> &Dataplane {
         &self.0.dataplane
     }
@@ -192,7 +115,7 @@ impl Switch {
         self.0.state.lock().expect("a panic ends the process")
     }
 
-    /// Runs `action`, and then disconnects the workers of every run that it ended.
+    /// Runs `action`, and then disconnects the workers of every launch that it ended.
     pub(crate) fn change<T>(&self, action: impl FnOnce(&mut State) -> T) -> T {
         let mut state = self.state();
         let outcome = action(&mut state);

@@ -21,19 +21,23 @@ pub(crate) enum TxHealth {
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct TxWatchdog {
-    previous: TxState,
+    /// The last reading of this transmitter.
+    previous: Option<TxState>,
     /// The first and the latest reading in which the lane tried to send in vain.
     failing: Option<(Instant, Instant)>,
 }
 
 impl TxWatchdog {
     pub fn check(&mut self, state: TxState, now: Instant) -> TxHealth {
-        let previous = std::mem::replace(&mut self.previous, state);
+        let previous = self.previous.replace(state);
         // Some drivers keep a few frames' buffers until more follow, so holding alone is no failure.
-        let was_refused = state.queued > previous.queued && state.progress.held == 0;
+        let was_refused = previous.is_some_and(|previous| state.queued > previous.queued)
+            && state.progress.held == 0;
         let is_failing = state.is_waiting || was_refused;
         self.failing = match self.failing {
-            _ if state.progress.sent > previous.progress.sent => None,
+            _ if state.progress.sent > previous.map_or(0, |previous| previous.progress.sent) => {
+                None
+            }
             failing if is_failing => Some((failing.map_or(now, |(first, _)| first), now)),
             failing => failing.filter(|&(_, latest)| now - latest < FORGET_AFTER),
         };
@@ -48,7 +52,7 @@ impl TxWatchdog {
 
     /// For when the lane has a new transmitter, which counts from zero and has yet to prove itself.
     pub fn restart(&mut self) {
-        self.previous.progress = Default::default();
+        self.previous = None;
     }
 }
 
@@ -76,6 +80,16 @@ mod tests {
     }
 
     #[test]
+    fn what_an_earlier_transmitter_sent_is_not_taken_for_refused() {
+        let (mut watchdog, start) = (TxWatchdog::default(), Instant::now());
+        for second in 1..9 {
+            watchdog.restart();
+            let state = TxState { queued: 100 * second, ..TxState::default() };
+            assert_eq!(watchdog.check(state, start + Duration::from_secs(second)), Sending);
+        }
+    }
+
+    #[test]
     fn withheld_completions_are_a_stall_until_a_frame_leaves() {
         let (full, moving) = ((2048, 0, 2048, true), (2048, 1, 2047, true));
         assert_eq!(
@@ -86,8 +100,9 @@ mod tests {
 
     #[test]
     fn refusing_everything_is_a_stall_that_is_forgotten_in_time() {
-        let readings: Vec<_> = (1..14).map(|n| (n.min(3), 0, 0, false)).collect();
-        let expected = [&[Sending, Sending, Stalled(0)][..], &[Suspect; 9], &[Sending]].concat();
+        let readings: Vec<_> = (0..14).map(|n| (n.min(3), 0, 0, false)).collect();
+        let expected =
+            [&[Sending, Sending, Sending, Stalled(0)][..], &[Suspect; 9], &[Sending]].concat();
         assert_eq!(verdicts(&readings), expected);
     }
 }

@@ -34,6 +34,7 @@ impl Host {
         let ip = ip.or(port.ipv4.first().map(|subnet| subnet.addr()));
         let hazards = [
             self.membership(port),
+            ip.and_then(|ip| self.siblings(port, ip)),
             (backend == Backend::AfXdp).then(|| self.hidden_tags(port)).flatten(),
             ip.and_then(|ip| self.address_elsewhere(port, ip).or_else(|| self.arp_flux(port, ip))),
         ];
@@ -46,6 +47,18 @@ impl Host {
             "{0} is a member of {1}, and frames that arrive on its other members do not reach the \
              switch: use --interface {1}",
             port.name, master.name
+        );
+        Some(Hazard { check: "stacking", detail, fix: Vec::new() })
+    }
+
+    /// A macvlan or an ipvlan passes frames to the others on its parent directly.
+    fn siblings(&self, port: &Interface, ip: Ipv4Addr) -> Option<Hazard> {
+        let mut above = self.stack(port).into_iter().skip(1);
+        let holder = &above.find(|it| it.holds(ip) && (it.is("macvlan") || it.is("ipvlan")))?.name;
+        let detail = format!(
+            "{ip} is on {holder}, so frames from containers that share {} with it do not reach the \
+             switch: for workers there, use --interface {holder}",
+            port.name
         );
         Some(Hazard { check: "stacking", detail, fix: Vec::new() })
     }

@@ -190,6 +190,12 @@ impl Interface {
     }
 }
 
+pub fn set_mtu(index: u32, mtu: usize) -> io::Result<()> {
+    let mut body = netlink::link_header(index, 0);
+    netlink::push_attribute(&mut body, libc::IFLA_MTU, &(mtu as u32).to_ne_bytes());
+    Netlink::open()?.request(libc::RTM_SETLINK, 0, &body).map(drop)
+}
+
 /// Every IPv4 and IPv6 address of this host, with the prefix of its subnet.
 pub fn host_addresses() -> io::Result<Vec<IpNet>> {
     Ok(addresses(&Netlink::open()?)?.into_iter().map(|(_, address)| address).collect())

@@ -30,6 +30,8 @@ impl Monitor {
     /// The link, and the frames that were lost before any socket saw them or after they left one.
     pub fn status(&mut self) -> DeviceStatus {
         match Interface::by_index(&self.netlink, self.at_open.index) {
+            // An interface that comes back from another namespace has lost its sockets.
+            Ok(_) if self.latest.link == LinkState::Gone => {}
             Ok(now) => self.latest = now,
             Err(error) if error.raw_os_error() == Some(libc::ENODEV) => {
                 self.latest.link = LinkState::Gone

@@ -1,6 +1,8 @@
-//! What the kernel's routing tables say, as `ip route get` shows it.
+//! Reads the kernel's routing tables as `ip route get` does, and adds to them.
 
 use std::{io, net::Ipv4Addr};
+
+use ipnet::Ipv4Net;
 
 use crate::netlink::{Netlink, attribute, push_attribute, u32_at};
 
@@ -47,5 +49,35 @@ impl KernelRoute {
             router: router.copied().map(Ipv4Addr::from),
             is_local: header[TYPE] == libc::RTN_LOCAL,
         })
+    }
+}
+
+/// Has what is sent from the address of `source` to its subnet leave by `interface`, and returns
+/// whether the rule for that is new. The route goes with the interface, and then the rule is idle.
+pub fn add_source_route(source: Ipv4Net, interface: u32) -> io::Result<bool> {
+    const TABLE: u32 = 50099;
+    const FRA_PRIORITY: u16 = 6;
+    const BEFORE_THE_MAIN_TABLE: u32 = 32700;
+    let netlink = Netlink::open()?;
+    // A rule's header and attributes are laid out as a route's, and its action is numbered alike.
+    let add = |kind, flag, prefixes: [u8; 2], attributes: [(u16, [u8; 4]); 2]| {
+        let scope = if kind == libc::RTM_NEWROUTE { libc::RT_SCOPE_LINK } else { 0 };
+        let mut body =
+            vec![libc::AF_INET as u8, prefixes[0], prefixes[1], 0, 0, 0, scope, libc::RTN_UNICAST];
+        body.resize(HEADER_LEN, 0);
+        push_attribute(&mut body, libc::RTA_TABLE, &TABLE.to_ne_bytes());
+        attributes.iter().for_each(|(key, value)| push_attribute(&mut body, *key, value));
+        netlink.request(kind, libc::NLM_F_CREATE | flag, &body)
+    };
+    let route =
+        [(libc::RTA_DST, source.network().octets()), (libc::RTA_OIF, interface.to_ne_bytes())];
+    add(libc::RTM_NEWROUTE, libc::NLM_F_REPLACE, [source.prefix_len(), 0], route)?;
+    let rule = [
+        (libc::RTA_SRC, source.addr().octets()),
+        (FRA_PRIORITY, BEFORE_THE_MAIN_TABLE.to_ne_bytes()),
+    ];
+    match add(libc::RTM_NEWRULE, libc::NLM_F_EXCL, [0, 32], rule) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+        added => added.map(|_| true),
     }
 }

@@ -1,8 +1,13 @@
-//! What the daemon can be set to.
+//! What the daemon can be set to, and what a worker may ask of it.
 //!
-//! The settings are checked against these, and the engine is built to them. They are a crate of
-//! their own so that neither depends on the other, and `swml check-config` and `swml serve` cannot
-//! disagree.
+//! Each limit here is checked from two sides that must not depend on each other: the settings and
+//! the engine, or gRPC and the Connection Manager. With one definition they cannot disagree.
+
+mod refusal;
+mod registration;
+
+pub use refusal::{Refusal, RefusalKind};
+pub use registration::{check_payload, check_queues, check_rank, check_workers};
 
 pub const MAX_JOBS: usize = 16;
 pub const MAX_INTERFACES: usize = 64;

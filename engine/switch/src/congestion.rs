@@ -3,7 +3,7 @@
 //!
 //! The flow cache holds no marked packet, so all of this is off the fast path.
 
-use std::{net::Ipv4Addr, ops::AddAssign};
+use std::net::Ipv4Addr;
 
 use swml_wire::{
     Ethernet, HeaderTemplate, Transport, icrc,
@@ -19,23 +19,6 @@ use crate::{
 
 /// The least time between two CNPs for one queue pair, as DCQCN has it.
 const CNP_INTERVAL: Nanos = 50_000;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct CongestionCounters {
-    /// RoCE packets that came marked CE.
-    pub marked: u64,
-    pub cnps_sent: u64,
-    /// Each says that replies were marked on their way to the rank.
-    pub cnps_received: u64,
-}
-
-impl AddAssign for CongestionCounters {
-    fn add_assign(&mut self, other: Self) {
-        self.marked += other.marked;
-        self.cnps_sent += other.cnps_sent;
-        self.cnps_received += other.cnps_received;
-    }
-}
 
 impl Pipeline {
     /// For a marked RoCE packet that got `verdict`. Congestion loses packets too, so the rest of a

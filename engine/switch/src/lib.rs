@@ -6,6 +6,7 @@
 mod bridge;
 mod change;
 mod congestion;
+mod counters;
 mod directory;
 mod flows;
 mod job;
@@ -24,11 +25,11 @@ mod verdict;
 mod zeroed;
 
 pub use change::{Change, Prepared};
-pub use congestion::CongestionCounters;
+pub use counters::{CongestionCounters, MemberCounters, QueuePairCounters};
 pub use directory::Directory;
 pub use job::JobSpec;
 pub use mac_table::{MacEntry, MacTable};
-pub use member::{MemberCounters, MemberSpec, QueuePairCounters, QueuePairSpec};
+pub use member::{MemberSpec, QueuePairSpec};
 pub use pipeline::{Output, Pipeline};
 pub use reading::{JobReading, Latencies, RankReading, SetReading};
 pub use settings::{Address, Settings, Steering};

@@ -1,7 +1,4 @@
-use std::{
-    net::Ipv4Addr,
-    ops::{AddAssign, Range},
-};
+use std::{net::Ipv4Addr, ops::Range};
 
 use swml_wire::{
     Ethernet, HeaderTemplate, MacAddr, Route, Transport,
@@ -9,7 +6,7 @@ use swml_wire::{
 };
 
 use crate::{
-    Address, CongestionCounters, Nanos, PortId, Settings, Steering, Verdict, Verdicts,
+    Address, MemberCounters, Nanos, PortId, QueuePairCounters, Settings, Steering, Verdict,
     directory::Sender, flows::Flows, pipeline::Arrival,
 };
 
@@ -36,48 +33,6 @@ pub struct QueuePairSpec {
     pub qpn: u32,
     /// That of the next reply.
     pub psn: u32,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct MemberCounters {
-    /// Of the frames that came from this rank.
-    pub verdicts: Verdicts,
-    pub replies: u64,
-    /// RoCE replies that were kept back because they would have landed at the wrong offset.
-    pub replies_withheld: u64,
-    pub congestion: CongestionCounters,
-    /// When its latest frame came, whatever the verdict.
-    pub last_heard: Option<Nanos>,
-    pub last_drop: Option<(Nanos, Verdict)>,
-}
-
-impl MemberCounters {
-    #[inline(always)]
-    pub(crate) fn heard(&mut self, verdict: Verdict, now: Nanos) {
-        self.verdicts.count(verdict);
-        self.last_heard = Some(now);
-        if verdict.is_drop() {
-            self.last_drop = Some((now, verdict));
-        }
-    }
-}
-
-impl AddAssign<&Self> for MemberCounters {
-    fn add_assign(&mut self, other: &Self) {
-        self.verdicts += &other.verdicts;
-        self.replies += other.replies;
-        self.replies_withheld += other.replies_withheld;
-        self.congestion += other.congestion;
-        self.last_heard = self.last_heard.max(other.last_heard);
-        self.last_drop = self.last_drop.max(other.last_drop);
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct QueuePairCounters {
-    pub packets: u64,
-    pub messages: u64,
-    pub sequence_violations: u64,
 }
 
 /// The way back to a worker, learned from its own packets.

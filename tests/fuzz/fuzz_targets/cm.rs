@@ -11,7 +11,7 @@ use std::{
 
 use arbitrary::Arbitrary;
 use libfuzzer_sys::fuzz_target;
-use swml_cm::{ConnectionManager, Departure, JobLimits, Jobs, QueuePair, Refusal, RefusalKind};
+use swml_cm::{ConnectionManager, Departure, Jobs, QueuePair, Refusal, RefusalKind};
 use swml_wire::{
     Datagram, MacAddr, PayloadSize, Route,
     cm::{Join, Mad, PortSpace, Req},
@@ -92,9 +92,9 @@ impl Jobs for Registry {
         if peer.octets()[0] == 198 { Ok(()) } else { Err("é".repeat(200)) }
     }
 
-    fn limits(&self, job_port: u16) -> Option<JobLimits> {
+    fn largest_payload(&self, job_port: u16) -> Option<PayloadSize> {
         let packet_size = PayloadSize::from_bytes(1024)?;
-        (job_port == PORT).then_some(JobLimits { packet_size, workers: 128, slots: 16384 })
+        (job_port == PORT).then_some(packet_size)
     }
 
     fn join(&mut self, queue_pair: &QueuePair) -> Result<u32, Refusal> {

@@ -13,6 +13,7 @@ use crate::{
 test_on!(a_new_mtu_is_followed_both_ways: af_xdp AfXdp, af_packet AfPacket, udp Udp, dpdk Dpdk);
 test_on!(a_new_address_is_followed: af_xdp AfXdp, af_packet AfPacket, udp Udp);
 test_on!(an_interface_that_is_created_again_is_used: af_xdp AfXdp, af_packet AfPacket, udp Udp);
+test_on!(a_dpdk_port_whose_interface_has_been_away_stays_closed: dpdk Dpdk);
 test_on!(kernel: a_new_mac_is_followed_and_announced, an_address_that_the_host_takes_becomes_shared);
 
 fn await_port(daemon: &Daemon, key: &str, value: impl Into<Value>) {
@@ -122,4 +123,40 @@ fn the_host_port_gets_its_mac_back() {
     // This is what udev does to an interface that was created with a random MAC.
     rig.host.sh("ip link set swml0 address 02:00:00:00:00:55");
     wait_until("the MAC", || rig.host.sh("ip link show swml0").contains(&rig.switch.mac_text()));
+}
+
+#[test]
+fn a_port_of_a_bridge_is_set_up_again_and_the_host_port_follows_its_mtu() {
+    require_root!();
+    let rig = Rig::new(Backend::AfPacket, "--host-port swml0");
+    rig.host.sh("ip link delete eth0");
+    await_port(&rig.daemon, "link", "gone");
+    Veth { mtu: 1300, ..Veth::default() }.connect((&rig.host, "eth0"), (rig.far(), "eth0"));
+    wait_until("the MTU", || rig.host.sh("ip link show swml0").contains("mtu 1300"));
+    assert_eq!(rig.host.sh("sysctl -n net.ipv4.conf.eth0.rp_filter"), "1\n");
+}
+
+#[test]
+fn a_lost_address_is_named_and_one_on_the_interfaces_bridge_is_taken() {
+    require_root!();
+    let lan = Lan::new(2);
+    let daemon = lan.serve("--backend udp --idle-sleep 1");
+    lan.switch.sh("ip address flush eth0");
+    daemon.wait_for_log("the host no longer has the switch's address");
+    let moved = Station { ip: Station::numbered(250).ip, ..Station::SWITCH };
+    lan.switch.sh("ip link add br0 up type bridge; ip link set eth0 master br0
+        ip address add 198.18.0.250/24 dev br0");
+    await_switch(&daemon, moved);
+    let controller = (moved.ip, swml_proto::DEFAULT_PORT).into();
+    check_sums(&mut join(&lan.workers, controller, |_| {}), &[5000]);
+}
+
+fn a_dpdk_port_whose_interface_has_been_away_stays_closed(backend: Backend) {
+    let rig = Rig::new(backend, "");
+    let away = swml_tests::Netns::private();
+    rig.host.sh(&format!("ip link set eth0 netns {}", away.path()));
+    rig.daemon.wait_for_log("restart the daemon");
+    away.sh(&format!("ip link set eth0 netns {}", rig.host.path()));
+    rig.host.sh("ip link set eth0 up");
+    assert_eq!(show(&rig.daemon, "ports")[0]["link"], "gone");
 }

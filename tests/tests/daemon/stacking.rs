@@ -74,9 +74,25 @@ fn a_port_under_a_bridge_is_told_what_to_use_instead() {
 }
 
 fn a_switch_that_bridges_leaves_the_host_its_address(backend: Backend) {
-    let lan = Lan::new(1);
-    let _daemon = lan.serve(&format!("{} --host-port swml0 --ip 198.18.0.250", backend.flag()));
+    let (lan, far) = (Lan::new(2), Netns::private());
+    Veth::default().connect((&lan.switch, "eth1"), (&far, "eth0"));
+    far.assign("eth0", Station::worker(2));
+    let _daemon = lan.serve(&format!("{} --interface eth1 --ip 198.18.0.250", backend.flag()));
     assert_host_is_reachable(&lan, SWITCH);
+    let controller = (Station::numbered(250).ip, swml_proto::DEFAULT_PORT).into();
+    check_sums(&mut join(&[lan.workers[1].clone(), far], controller, |_| {}), &[5000]);
+    assert_host_is_reachable(&lan, SWITCH);
+}
+
+#[test]
+fn an_address_on_a_macvlan_is_named() {
+    require_root!();
+    let lan = Lan::new(0);
+    lan.switch.sh(&format!(
+        "ip address flush eth0; ip link add mv0 link eth0 up type macvlan mode bridge
+        ip address add {SWITCH}/24 dev mv0"
+    ));
+    assert_says(&lan.serve(&format!("--ip {SWITCH}")).log(), &["use --interface mv0"]);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
-use swml_cm::{ConnectionManager, Departure, JobLimits, Jobs, Outgoing, QueuePair, Refusal};
+use swml_cm::{ConnectionManager, Departure, Jobs, Outgoing, QueuePair, Refusal};
 use swml_wire::cm::{Dreq, Join, Mad, Message, PortSpace, Rej, Rep, Req, Rtu};
 use swml_wire::roce::SwitchQpn;
 use swml_wire::{Datagram, MacAddr, PayloadSize, Route, icrc};
@@ -69,10 +69,9 @@ impl Jobs for Recorder {
         if peer == STRANGER { Err("not in --allow".into()) } else { Ok(()) }
     }
 
-    fn limits(&self, job_port: u16) -> Option<JobLimits> {
+    fn largest_payload(&self, job_port: u16) -> Option<PayloadSize> {
         let packet_size = PayloadSize::from_bytes(1024).unwrap();
-        let limits = JobLimits { packet_size, workers: 128, slots: 16384 };
-        [JOB, OTHER_JOB].contains(&job_port).then_some(limits)
+        [JOB, OTHER_JOB].contains(&job_port).then_some(packet_size)
     }
 
     fn join(&mut self, queue_pair: &QueuePair) -> Result<u32, Refusal> {

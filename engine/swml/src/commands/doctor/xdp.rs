@@ -114,7 +114,8 @@ impl Subject<'_> {
             } else {
                 found(Warning, &format!("{why}: use fewer cores"))
             }
-        } else if queues > cores {
+        } else if queues > cores && !self.nic.interface.is("veth") {
+            // A veth with fewer queues than its peer would refuse XDP.
             self.give_each_core_a_queue(found(Note, "; each extra one costs memory and polling"))
         } else {
             found(Fine, "")

@@ -1,0 +1,37 @@
+//! A rank that has joined a job, as the controller knows it.
+
+use swml_switch::MemberSpec;
+use swml_wire::MacAddr;
+
+/// How a member registered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Via {
+    Grpc,
+    ConnectionManager,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Member {
+    pub via: Via,
+    /// What the cores know of it.
+    pub spec: MemberSpec,
+    /// The MAC that it registered. Replies go to the one that its packets come from.
+    pub mac: MacAddr,
+    /// How many packets it keeps in flight. A stock UDP worker does not say.
+    pub window: Option<usize>,
+}
+
+impl Member {
+    pub fn is_connected(&self) -> bool {
+        self.via == Via::Grpc || self.spec.queue_pairs.iter().any(Option::is_some)
+    }
+
+    /// Whether a packet from one could be taken for the other's.
+    pub(crate) fn shares_address(&self, other: &Self) -> bool {
+        let (ours, theirs) = (&self.spec.source_ports, &other.spec.source_ports);
+        self.spec.ip == other.spec.ip
+            && (ours.is_empty()
+                || theirs.is_empty()
+                || ours.iter().any(|port| theirs.contains(port)))
+    }
+}

@@ -1,0 +1,96 @@
+//! Starts the cores and the controller's threads on ports that are open.
+
+use std::sync::{Arc, Mutex};
+
+use swml_cm::ConnectionManager;
+use swml_config::Settings;
+use swml_cores::{CorePlan, Dataplane, Loss, PortLane};
+use swml_io::Backend;
+use swml_switch::{MacTable, Nanos, PortId, Steering};
+
+use crate::{
+    Ports, StartError,
+    access::Access,
+    background::Background,
+    housekeeper,
+    jobs::Jobs,
+    join_request::Limits,
+    notice::Notices,
+    port_monitor,
+    registry::{Job, Registry},
+    rendezvous::Rendezvous,
+    switch::{Shared, State, Switch},
+};
+
+/// The controller's threads. Dropping this tells connected workers that the switch is stopping.
+pub struct Running {
+    _threads: [Background; 2],
+}
+
+impl Switch {
+    pub fn start(settings: &Settings, ports: Ports) -> Result<(Self, Running), StartError> {
+        let Ports { open, cpus, addressing, plan, job_ports } = ports;
+        let (address, nic_count) = (plan.address, settings.interfaces.len());
+        let host_port = addressing.is_bridge.then_some(nic_count as PortId);
+        let configured = settings.static_macs.iter().map(|&(mac, port)| (mac, port as PortId));
+        let mac_table = Arc::new(MacTable::new(configured));
+
+        let core_plan = |(core, &cpu)| CorePlan {
+            cpu,
+            ports: Vec::new(),
+            settings: swml_switch::Settings {
+                address,
+                steering: Steering { core, cores: cpus.len(), stripe: settings.stripe },
+                port_macs: plan.ports.iter().map(|&(_, mac)| mac).collect(),
+                host_port,
+                mac_table: mac_table.clone(),
+                check_icrc: settings.check_icrc,
+                resend_holdoff: settings.resend_holdoff.as_nanos() as Nanos,
+            },
+        };
+        let mut plans: Vec<_> = cpus.iter().enumerate().map(core_plan).collect();
+        let mut ports = Vec::new();
+        for (port, lanes) in open {
+            for (plan, lane) in plans.iter_mut().zip(lanes) {
+                plan.ports.push(PortLane::new(lane, port.info.max_frame())?);
+            }
+            port.log_opening();
+            ports.push(port);
+        }
+        plan.hazards.iter().for_each(|hazard| tracing::warn!("{hazard}"));
+        let dataplane = Arc::new(Dataplane::start(plans, settings.idle_sleep)?);
+
+        let has_raw_frames = settings.backend != Backend::Udp;
+        let (notices, notice_receiver) = Notices::new();
+        let mut jobs = Jobs {
+            registry: Registry(job_ports.iter().map(|&port| Job { port, launch: None }).collect()),
+            dataplane: dataplane.clone(),
+            access: Access {
+                allow: settings.allow.clone(),
+                switch: plan.subnet,
+                ports: Vec::new(),
+            },
+            limits: Limits { mtu: 0, has_raw_frames, reorder_safe: settings.reorder_safe },
+            ring_size: 0,
+            notices,
+            refusals: Default::default(),
+            to_disconnect: Vec::new(),
+        };
+        jobs.fit_to(&ports[..nic_count]);
+        let cm = ConnectionManager::new(address.mac, address.ip, fastrand::u32(..));
+        let switch = Self(Arc::new(Shared {
+            settings: settings.clone(),
+            cpus,
+            port_names: ports.iter().map(|port| port.info.name.clone()).collect(),
+            host_port,
+            rendezvous: job_ports.iter().map(|_| Rendezvous::default()).collect(),
+            job_ports,
+            mac_table,
+            notices: notice_receiver,
+            dataplane,
+            state: Mutex::new(State { addressing, plan, loss: Loss::default(), jobs, cm, ports }),
+        }));
+        let threads = [port_monitor::start(switch.clone())?, housekeeper::start(switch.clone())?];
+        Ok((switch, Running { _threads: threads }))
+    }
+}
