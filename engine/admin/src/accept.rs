@@ -1,18 +1,18 @@
-//! Accepting connections within bounds, for the admin socket and for HTTP.
+//! Accepts a bounded number of connections, for the admin socket and for HTTP.
 
 use std::{
-    io::{self, Read},
+    io,
     net::Shutdown,
     sync::Arc,
     thread::{self, JoinHandle},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use socket2::Socket;
 
 pub const MAX_CONNECTIONS: usize = 32;
 /// How long a client may take over its whole request, and over reading a piece of the reply.
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A thread that accepts connections until this is dropped.
 pub struct Acceptor {
@@ -26,7 +26,7 @@ impl Acceptor {
         name: &'static str,
         listener: impl Into<Socket>,
         busy: Vec<u8>,
-        serve: impl Fn(&Socket) -> io::Result<()> + Send + Sync + 'static,
+        serve: impl Fn(Socket) -> io::Result<()> + Send + Sync + 'static,
     ) -> io::Result<Self> {
         let named = move || thread::Builder::new().name(name.into());
         let (listener, serve) = (Arc::new(listener.into()), Arc::new(serve));
@@ -40,7 +40,7 @@ impl Acceptor {
                     Ok((connection, _)) => {
                         connection.set_write_timeout(Some(REQUEST_TIMEOUT)).ok();
                         let serve = serve.clone();
-                        named().spawn(move || serve(&connection)).ok();
+                        named().spawn(move || serve(connection)).ok();
                     }
                     // The listener has been shut down.
                     Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
@@ -59,24 +59,4 @@ impl Drop for Acceptor {
             self.thread.take().map(JoinHandle::join);
         }
     }
-}
-
-/// Reads until `is_whole` is content, the client has no more to say, or `limit` is passed.
-pub fn read_request(
-    mut connection: &Socket,
-    limit: usize,
-    is_whole: impl Fn(&[u8]) -> bool,
-) -> io::Result<Vec<u8>> {
-    let deadline = Instant::now() + REQUEST_TIMEOUT;
-    let (mut request, mut piece) = (Vec::new(), [0; 1024]);
-    while request.len() <= limit && !is_whole(&request) {
-        let left =
-            deadline.checked_duration_since(Instant::now()).ok_or(io::ErrorKind::TimedOut)?;
-        connection.set_read_timeout(Some(left.max(Duration::from_millis(1))))?;
-        match connection.read(&mut piece)? {
-            0 => break,
-            len => request.extend(&piece[..len]),
-        }
-    }
-    Ok(request)
 }

@@ -1,44 +1,29 @@
 //! Copies of the frames that the cores receive and send, for `swml capture` and `swml trace`.
 
 use std::{
-    io, mem,
-    sync::{Mutex, MutexGuard},
-    thread,
+    io, mem, thread,
     time::{Duration, UNIX_EPOCH},
 };
 
 use swml_control::Switch;
 use swml_cores::{Capture, CapturedFrame, Direction};
 
-use crate::{report::Frame, server::Client};
+use crate::{connection::Connection, report::Frame};
 
 const COLLECT_EVERY: Duration = Duration::from_millis(20);
-/// Shared by the cores. Frames that come faster than the client reads them fill it, and the rest
-/// are missed.
+/// The size of all cores' buffers together. Frames that come faster than the client reads them fill
+/// the buffers, and the rest are missed.
 const BUFFER_BYTES: usize = 32 << 20;
 const SHORTEST_FRAME: usize = 64;
 
-/// A core has one capture, so clients take turns.
-#[derive(Default)]
-pub struct Capturer(Mutex<()>);
-
-impl Capturer {
-    pub fn stream(&self, switch: &Switch, frames: u64, client: &Client<'_>) -> io::Result<()> {
-        let Some(_turn) = take_turn(&self.0) else {
-            return client.refuse("another capture or trace is running: wait for it, or stop it");
-        };
-        let outcome = send_frames(switch, frames, client);
-        swap_captures(switch, || None);
-        outcome
-    }
+/// Sends the next `frames` frames. Only one client may do so at a time.
+pub fn stream(switch: &Switch, frames: u64, client: &Connection) -> io::Result<()> {
+    let outcome = send_frames(switch, frames, client);
+    swap_captures(switch, || None);
+    outcome
 }
 
-/// Waits a second, since the client before may have been interrupted a moment ago.
-pub fn take_turn(turn: &Mutex<()>) -> Option<MutexGuard<'_, ()>> {
-    (0..50).find_map(|_| turn.try_lock().map_err(|_| thread::sleep(COLLECT_EVERY)).ok())
-}
-
-fn send_frames(switch: &Switch, mut wanted: u64, client: &Client<'_>) -> io::Result<()> {
+fn send_frames(switch: &Switch, mut wanted: u64, client: &Connection) -> io::Result<()> {
     let bytes = BUFFER_BYTES / switch.cpus().len();
     let frames = wanted.min((bytes / SHORTEST_FRAME) as u64) as usize;
     let empty_capture = || Some(Capture::new(frames, bytes));

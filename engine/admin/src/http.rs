@@ -1,71 +1,83 @@
-//! `/metrics` and `/healthz`.
+//! Serves `/metrics` and `/healthz`.
+//!
+//! Reading the status waits for every poll core. So each connection has a thread and a runtime of
+//! its own, where that wait holds nothing else up.
 
-use std::{
-    io::{self, Write},
-    net::TcpListener,
-    sync::Arc,
+use std::{io, net::TcpListener, sync::Arc};
+
+use axum::{
+    Router,
+    extract::State,
+    http::{StatusCode, header::CONTENT_TYPE},
+    response::IntoResponse,
+    routing::get,
 };
+use hyper::server::conn::http1;
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use socket2::Socket;
+use tokio::{net::TcpStream, runtime, time::timeout};
 
 use crate::{
-    accept::{Acceptor, read_request},
+    accept::{Acceptor, REQUEST_TIMEOUT},
     metrics,
     report::LinkState,
     watch::Watch,
 };
 
 const MAX_REQUEST_LEN: usize = 8192;
-const OK: &str = "200 OK";
-const UNAVAILABLE: &str = "503 Service Unavailable";
+const BUSY: &[u8] = b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\n\r\n";
 
 pub fn start(listener: TcpListener, watch: Arc<Watch>) -> io::Result<Acceptor> {
     tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
-    let busy = head(UNAVAILABLE, 0).into_bytes();
-    Acceptor::start("swml-metrics", listener, busy, move |mut socket| {
-        let is_whole = |bytes: &[u8]| !matches!(request_line(bytes), Ok(None));
-        let request = read_request(socket, MAX_REQUEST_LEN, is_whole)?;
-        let request = request_line(&request).ok().flatten();
-        let (status, body) = match request {
-            Some(("GET" | "HEAD", "/metrics")) => match metrics::render(&watch.status()) {
-                Ok(text) => (OK, text),
-                Err(error) => ("500 Internal Server Error", format!("{error}\n")),
-            },
-            Some(("GET" | "HEAD", "/healthz")) => health(&watch),
-            Some(("GET" | "HEAD", _)) => ("404 Not Found", "Try /metrics or /healthz.\n".into()),
-            Some(_) => ("405 Method Not Allowed", "Use GET.\n".into()),
-            None => ("400 Bad Request", "That is not an HTTP request of up to 8 KiB.\n".into()),
-        };
-        let sent = if matches!(request, Some(("HEAD", _))) { "" } else { &body };
-        socket.write_all((head(status, body.len()) + sent).as_bytes())
+    let routes = Router::new()
+        .route("/metrics", get(metrics))
+        .route("/healthz", get(health))
+        .fallback((StatusCode::NOT_FOUND, "Try /metrics or /healthz.\n"))
+        .with_state(watch);
+    Acceptor::start("swml-metrics", listener, BUSY.into(), move |socket| {
+        runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?
+            .block_on(serve(socket, &routes))
     })
 }
 
-/// The method, and the path without its query. `None` until the headers are whole.
-fn request_line(bytes: &[u8]) -> Result<Option<(&str, &str)>, httparse::Error> {
-    let mut headers = [httparse::EMPTY_HEADER; 64];
-    let mut request = httparse::Request::new(&mut headers);
-    let is_whole = request.parse(bytes)?.is_complete();
-    let path = request.path.and_then(|target| target.split('?').next());
-    Ok(request.method.zip(path).filter(|_| is_whole))
+/// This calls hyper directly, because `axum::serve` has no settings for a request's time or size.
+async fn serve(socket: Socket, routes: &Router) -> io::Result<()> {
+    socket.set_nonblocking(true)?;
+    let stream = TokioIo::new(TcpStream::from_std(socket.into())?);
+    let connection = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(REQUEST_TIMEOUT)
+        .max_buf_size(MAX_REQUEST_LEN)
+        .keep_alive(false)
+        .half_close(true)
+        .serve_connection(stream, TowerToHyperService::new(routes.clone()));
+    // A client that does not read its reply must not keep its place for ever.
+    timeout(2 * REQUEST_TIMEOUT, connection).await?.map_err(io::Error::other)
 }
 
-fn head(status: &str, body_len: usize) -> String {
-    format!(
-        "HTTP/1.1 {status}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\n\
-         Content-Length: {body_len}\r\nAllow: GET, HEAD\r\nConnection: close\r\n\r\n"
-    )
+async fn metrics(State(watch): State<Arc<Watch>>) -> impl IntoResponse {
+    metrics::render(&watch.status())
+        .map(|text| ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
+        .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")))
 }
 
 /// Any answer shows that every core is running. One worker's pulled cable is not ill health.
-fn health(watch: &Watch) -> (&'static str, String) {
+async fn health(State(watch): State<Arc<Watch>>) -> (StatusCode, String) {
     let status = watch.status();
     let cables = &status.ports[..watch.switch.settings().interfaces.len()];
-    if let Some(port) = status.ports.iter().find(|port| port.link == LinkState::Gone) {
-        (UNAVAILABLE, format!("interface {:?} is gone\n", port.name))
+    let trouble = if let Some(port) = status.ports.iter().find(|p| p.link == LinkState::Gone) {
+        format!("interface {:?} is gone\n", port.name)
     } else if let Some(fault) = status.ports.iter().find_map(|port| port.fault.as_ref()) {
-        (UNAVAILABLE, format!("{fault}\n"))
+        format!("{fault}\n")
     } else if cables.iter().all(|port| port.link == LinkState::Down) {
-        (UNAVAILABLE, "every link is down\n".into())
+        "every link is down\n".into()
     } else {
-        (OK, "ok\n".into())
-    }
+        return (StatusCode::OK, "ok\n".into());
+    };
+    (StatusCode::SERVICE_UNAVAILABLE, trouble)
 }

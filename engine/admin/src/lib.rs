@@ -6,6 +6,7 @@
 mod accept;
 mod capture;
 mod client;
+mod connection;
 mod daemon;
 mod drops;
 mod http;

@@ -1,17 +1,17 @@
 //! Streams the cores' observations to `swml profile`, which does the analysis in its own process.
 
-use std::{io, mem, sync::Mutex, thread, time::Duration};
+use std::{io, mem, thread, time::Duration};
 
 use swml_control::{JobSnapshot, LaunchSnapshot, PortSnapshot, Snapshot, Switch};
 use swml_profile::{
     JobInfo,
-    live::{self, Run, Tick},
+    live::{self, Launch, Tick},
     summary::{Counts, Load},
 };
 use swml_switch::{JobId, RankReading, Verdict, observe::Observer};
 use swml_wire::PayloadSize;
 
-use crate::{capture::take_turn, seconds, server::Client};
+use crate::{connection::Connection, seconds};
 
 const TICK: Duration = Duration::from_millis(50);
 /// Observations a second, beyond which fewer slots are followed.
@@ -23,27 +23,14 @@ const CAPACITY: usize = 1 << 17;
 /// Preamble, FCS and the gap between frames.
 const WIRE_OVERHEAD: u64 = 24;
 
-/// A core has one observer, so clients take turns.
-#[derive(Default)]
-pub struct Profiler(Mutex<()>);
-
-impl Profiler {
-    /// Runs until the client hangs up.
-    pub fn stream(&self, switch: &Switch, job: Option<u16>, client: &Client<'_>) -> io::Result<()> {
-        let job = match job.map(|port| switch.job_id(port)).transpose() {
-            Ok(job) => job,
-            Err(unknown) => return client.refuse(unknown),
-        };
-        let Some(_turn) = take_turn(&self.0) else {
-            return client.refuse("another profile is being recorded: wait for it, or stop it");
-        };
-        let outcome = send_ticks(switch, job, client);
-        swap_observers(switch, &mut []);
-        outcome
-    }
+/// Sends ticks until the client hangs up. Only one client may do so at a time.
+pub fn stream(switch: &Switch, job: Option<JobId>, client: &Connection) -> io::Result<()> {
+    let outcome = send_ticks(switch, job, client);
+    swap_observers(switch, &mut []);
+    outcome
 }
 
-fn send_ticks(switch: &Switch, job: Option<JobId>, client: &Client<'_>) -> io::Result<()> {
+fn send_ticks(switch: &Switch, job: Option<JobId>, client: &Connection) -> io::Result<()> {
     // A first look at the rate, so that a busy switch does not begin by overflowing.
     let glance = switch.snapshot(false);
     thread::sleep(TICK / 5);
@@ -139,7 +126,7 @@ fn port_load(before: &PortSnapshot, now: &PortSnapshot, interval: f64) -> Option
     Some(Load { name: now.info.name.clone(), busy_share: megabits / interval / f64::from(speed) })
 }
 
-fn run(job: &JobSnapshot, run: &LaunchSnapshot, mtu: usize) -> Run {
+fn run(job: &JobSnapshot, run: &LaunchSnapshot, mtu: usize) -> Launch {
     let (transport, overhead) = (run.spec.transport, run.spec.transport.overhead());
     let bytes = |size: Option<PayloadSize>| size.map_or(0, |size| size.bytes() as u32);
     let addresses =
@@ -162,7 +149,7 @@ fn run(job: &JobSnapshot, run: &LaunchSnapshot, mtu: usize) -> Run {
         addresses: addresses.map(Option::unwrap_or_default).collect(),
         largest_payload: bytes(PayloadSize::largest_within(mtu, overhead)),
     };
-    Run {
+    Launch {
         id: job.id,
         since: run.started,
         info,

@@ -1,47 +1,47 @@
-//! The daemon's side of the admin socket.
+//! The daemon's side of the admin socket, which carries out each [`Request`].
 
 use std::{
-    fmt::Display,
-    io::{self, Write},
+    io,
     os::unix::net::UnixListener,
-    sync::Arc,
+    sync::{Arc, Mutex, MutexGuard},
+    thread,
+    time::Duration,
 };
 
-use serde::Serialize;
-use socket2::Socket;
 use swml_control::Switch;
 
 use crate::{
     Request,
-    accept::{Acceptor, MAX_CONNECTIONS, read_request},
-    capture::Capturer,
-    profile::Profiler,
-    protocol::{MAX_REQUEST_LEN, Reply, line},
+    accept::{Acceptor, MAX_CONNECTIONS},
+    capture,
+    connection::Connection,
+    profile,
+    protocol::{Reply, line},
     report::{Address, Loss},
     tables,
     watch::Watch,
 };
 
+/// A core has room for one capture and one observer, so the clients of each take turns.
+#[derive(Default)]
+struct Turns {
+    capture: Mutex<()>,
+    profile: Mutex<()>,
+}
+
 pub fn start(listener: UnixListener, watch: Arc<Watch>) -> io::Result<Acceptor> {
     let busy = format!("the daemon has {MAX_CONNECTIONS} admin connections, its limit: try again");
-    let (capturer, profiler) = (Capturer::default(), Profiler::default());
+    let turns = Turns::default();
     Acceptor::start("swml-admin", listener, line(&Reply::<()>::Error(busy)), move |socket| {
-        let request = read_request(socket, MAX_REQUEST_LEN, |bytes| bytes.ends_with(b"\n"))?;
-        let client = Client(socket);
-        match Request::parse(&request) {
-            Ok(request) => answer(request, &client, &watch, &capturer, &profiler),
+        let mut client = Connection(socket);
+        match Request::parse(&client.read_request()?) {
+            Ok(request) => answer(request, &client, &watch, &turns),
             Err(complaint) => client.refuse(complaint),
         }
     })
 }
 
-fn answer(
-    request: Request,
-    client: &Client<'_>,
-    watch: &Watch,
-    capturer: &Capturer,
-    profiler: &Profiler,
-) -> io::Result<()> {
+fn answer(request: Request, client: &Connection, watch: &Watch, turns: &Turns) -> io::Result<()> {
     let switch = &watch.switch;
     match request {
         Request::Status => client.send(watch.status()),
@@ -57,38 +57,26 @@ fn answer(
             tracing::info!(ingress, egress, seed, "simulated loss is set");
             client.send(loss)
         }
-        Request::Capture { frames } => capturer.stream(switch, frames, client),
-        Request::Profile { job } => profiler.stream(switch, job, client),
+        Request::Capture { frames } => match take_turn(&turns.capture) {
+            Some(_turn) => capture::stream(switch, frames, client),
+            None => client.refuse("another capture or trace is running: wait for it, or stop it"),
+        },
+        Request::Profile { job } => match job.map(|port| switch.job_id(port)).transpose() {
+            Ok(job) => match take_turn(&turns.profile) {
+                Some(_turn) => profile::stream(switch, job, client),
+                None => client.refuse("another profile is being recorded: wait for it, or stop it"),
+            },
+            Err(unknown) => client.refuse(unknown),
+        },
     }
+}
+
+/// Tries for a second, since the client before may have been interrupted a moment ago.
+fn take_turn(turn: &Mutex<()>) -> Option<MutexGuard<'_, ()>> {
+    (0..50).find_map(|_| turn.try_lock().map_err(|_| thread::sleep(Duration::from_millis(20))).ok())
 }
 
 fn named_jobs(switch: &Switch, job: Option<u16>) -> Vec<u16> {
     let all = switch.settings().listen.iter().map(|address| address.port());
     all.filter(|&port| job.is_none_or(|job| job == port)).collect()
-}
-
-/// Where the replies to one request go.
-pub struct Client<'a>(&'a Socket);
-
-impl Client<'_> {
-    pub fn send(&self, value: impl Serialize) -> io::Result<()> {
-        self.write(&line(&Reply::Ok(value)))
-    }
-
-    pub fn refuse(&self, why: impl Display) -> io::Result<()> {
-        self.write(&line(&Reply::<()>::Error(why.to_string())))
-    }
-
-    pub fn reply(&self, outcome: Result<impl Serialize, impl Display>) -> io::Result<()> {
-        outcome.map_or_else(|why| self.refuse(why), |value| self.send(value))
-    }
-
-    /// Keeps the client waiting, and fails if it has gone.
-    pub fn keep_alive(&self) -> io::Result<()> {
-        self.write(b"\n")
-    }
-
-    pub fn write(&self, bytes: &[u8]) -> io::Result<()> {
-        { self.0 }.write_all(bytes)
-    }
 }

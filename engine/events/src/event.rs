@@ -1,3 +1,5 @@
+//! The events. Their names and fields are released as JSON keys and to plugins.
+
 use std::{net::Ipv4Addr, time::SystemTime};
 
 use serde::{Deserialize, Serialize, Serializer};
@@ -101,7 +103,7 @@ pub enum Trap {
 pub(crate) struct Record {
     #[serde(serialize_with = "rfc3339")]
     pub time: SystemTime,
-    /// Counts up from 0, so that a gap shows a reader what it lost.
+    /// The sequence counts up from 0, so that a gap shows a reader what it lost.
     pub sequence: u64,
     #[serde(flatten)]
     pub event: Event,

@@ -1,3 +1,5 @@
+//! The sink of `--events`, which appends a line of JSON for each event.
+
 use std::{
     fs::File,
     io::{self, Write},
@@ -5,7 +7,10 @@ use std::{
     path::Path,
 };
 
-use crate::{Sink, SinkError, event::Record};
+use crate::{
+    event::Record,
+    sink::{Sink, SinkError},
+};
 
 pub struct JsonLines(File);
 

@@ -10,9 +10,10 @@ use std::{
 
 use libloading::Library;
 
-use crate::{Sink, SinkError, event::Record};
-
-pub const VERSION: u32 = 1;
+use crate::{
+    event::Record,
+    sink::{PLUGIN_VERSION, Sink, SinkError},
+};
 
 #[repr(C)]
 struct CField {
@@ -57,7 +58,7 @@ impl Plugin {
         // SAFETY: every version of the header declares this symbol as a `uint32_t`.
         let found =
             unsafe { **library.get::<*const u32>(b"swml_plugin_version").map_err(unloadable)? };
-        if found != VERSION {
+        if found != PLUGIN_VERSION {
             return Err(SinkError::Version { path: path.into(), found });
         }
         // SAFETY: these are the types in this version of the header, and `Self` keeps the library
@@ -72,7 +73,7 @@ impl Plugin {
         Ok(Self { create, report, delete, _library: library })
     }
 
-    /// The error is the plugin's own number.
+    /// Fails with the status that the plugin returned.
     pub fn create(self) -> Result<Instance, i32> {
         let mut state = ptr::null_mut();
         // SAFETY: `state` is writable.

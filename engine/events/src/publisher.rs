@@ -1,3 +1,5 @@
+//! Hands events to the sinks, each of which runs on a thread of its own.
+
 use std::{
     io,
     path::{Path, PathBuf},
@@ -11,12 +13,18 @@ use std::{
 
 use crossbeam_channel::{Receiver, Sender, bounded};
 
-use crate::{Event, Sink, SinkError, event::Record, json_lines::JsonLines, plugin::Plugin};
+use crate::{
+    Event,
+    event::Record,
+    json_lines::JsonLines,
+    plugin::Plugin,
+    sink::{Sink, SinkError},
+};
 
-/// Events that a sink may fall behind by.
+/// How many events a sink may fall behind by.
 const BACKLOG: usize = 4096;
 /// How long the sinks get to finish when the daemon stops.
-const DRAIN_TIME: Duration = Duration::from_secs(2);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Sinks that are open but have no threads yet, so that privileges can be dropped in between.
 pub struct Sinks {
@@ -26,14 +34,14 @@ pub struct Sinks {
 
 /// Hands each event to every sink. Dropping it lets them finish, for a short time.
 pub struct Publisher {
-    outlets: Vec<Outlet>,
+    sinks: Vec<SinkThread>,
     sequence: u64,
 }
 
-struct Outlet {
+struct SinkThread {
     queue: Sender<Arc<Record>>,
     losses: Arc<Losses>,
-    /// Says how the start went, and disconnects when the thread ends.
+    /// This channel says how the start went, and disconnects when the thread ends.
     status: Receiver<Result<(), SinkError>>,
 }
 
@@ -50,48 +58,48 @@ impl Sinks {
     }
 
     pub fn start(self) -> Result<Publisher, SinkError> {
-        let mut publisher = Publisher { outlets: Vec::new(), sequence: 0 };
+        let mut publisher = Publisher { sinks: Vec::new(), sequence: 0 };
         for (path, plugin) in self.plugins {
-            publisher.outlets.push(Outlet::start(path.clone(), || {
+            publisher.sinks.push(SinkThread::start(path.clone(), || {
                 plugin.create().map_err(|status| SinkError::Refused { path, status })
             })?);
         }
         if let Some((path, file)) = self.file {
-            publisher.outlets.push(Outlet::start(path, || Ok(file))?);
+            publisher.sinks.push(SinkThread::start(path, || Ok(file))?);
         }
         Ok(publisher)
     }
 }
 
 impl Publisher {
-    /// Never waits: a sink that is too far behind loses the event.
+    /// This never waits, so a sink that is too far behind loses the event.
     pub fn publish(&mut self, event: Event) {
         let record = Arc::new(Record { time: SystemTime::now(), sequence: self.sequence, event });
         self.sequence += 1;
-        for outlet in &self.outlets {
-            if outlet.queue.try_send(record.clone()).is_err() {
-                outlet.losses.count_one(&io::Error::other("it is not keeping up"));
+        for sink in &self.sinks {
+            if sink.queue.try_send(record.clone()).is_err() {
+                sink.losses.count_one(&io::Error::other("it is not keeping up"));
             }
         }
     }
 
     /// Events that a sink did not get, summed over the sinks.
     pub fn lost(&self) -> u64 {
-        self.outlets.iter().map(|outlet| outlet.losses.count.load(Relaxed)).sum()
+        self.sinks.iter().map(|sink| sink.losses.count.load(Relaxed)).sum()
     }
 }
 
 impl Drop for Publisher {
     fn drop(&mut self) {
-        let deadline = Instant::now() + DRAIN_TIME;
-        let threads: Vec<_> = self.outlets.drain(..).map(|outlet| outlet.status).collect();
+        let deadline = Instant::now() + DRAIN_TIMEOUT;
+        let threads: Vec<_> = self.sinks.drain(..).map(|sink| sink.status).collect();
         for status in threads {
             status.recv_deadline(deadline).ok();
         }
     }
 }
 
-impl Outlet {
+impl SinkThread {
     fn start<S: Sink>(
         path: PathBuf,
         create: impl FnOnce() -> Result<S, SinkError> + Send + 'static,

@@ -3,8 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use crate::output::SUMMARY;
-use crate::summary::{Change, FORMAT_VERSION, Job, Rank, Summary};
+use crate::summary::{Change, FILE_NAME, FORMAT_VERSION, Job, Rank, Summary};
 use crate::units::{Unit, ratio};
 
 #[derive(Debug, thiserror::Error)]
@@ -29,7 +28,7 @@ pub fn load(directory: &Path) -> Result<Summary, BaselineError> {
         format_version: serde_json::Value,
     }
 
-    let path = if directory.is_file() { directory.into() } else { directory.join(SUMMARY) };
+    let path = if directory.is_file() { directory.into() } else { directory.join(FILE_NAME) };
     let bytes = match fs::read(&path) {
         Ok(bytes) => bytes,
         Err(cause) => return Err(BaselineError::Unreadable { path, cause }),

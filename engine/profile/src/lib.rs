@@ -4,7 +4,6 @@
 //! [`Profile`]. An [`Output`] writes that as a summary, a trace and a report.
 //! `docs/profiling.md` gives the rules and the formats.
 
-mod advice;
 mod analysis;
 mod baseline;
 pub mod capture;
@@ -17,15 +16,8 @@ mod text;
 mod trace;
 mod units;
 
+pub use analysis::Profile;
 pub use baseline::BaselineError;
 pub use output::{Output, OutputError};
 pub use sample::JobInfo;
 pub use summary::Summary;
-
-/// All that is known of one recording.
-#[derive(Debug)]
-pub struct Profile {
-    pub summary: Summary,
-    /// One for each of the summary's jobs.
-    timelines: Vec<analysis::Timeline>,
-}

@@ -1,4 +1,7 @@
-//! Profiles a running switch, from the [`Tick`]s that it sends.
+//! Profiles a running switch.
+//!
+//! The daemon sends a [`Tick`] many times a second, each followed by the packets that its cores
+//! observed in that interval. A [`Recording`] sorts those by time, and feeds them to the analysis.
 
 use std::collections::BTreeMap;
 
@@ -15,27 +18,28 @@ use crate::summary::Load;
 /// The state of the switch at the end of a short interval, whose observations go with it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Tick {
-    /// On the clock of the observations.
+    /// The end of the interval, on the clock of the observations.
     pub time: Nanos,
     /// One slot in this many was observed.
     pub stride: u16,
+    /// How many observations follow this tick.
     pub observations: usize,
     /// Observations that came after those, and found no room.
     pub missed: u64,
-    pub jobs: Vec<Run>,
-    /// Over the interval. A port of unknown speed is left out.
+    pub jobs: Vec<Launch>,
+    /// The load over the interval. A port of unknown speed is left out.
     pub ports: Vec<Load>,
     pub cores: Vec<Load>,
 }
 
-/// A job, from one registration of its rank 0 to the next.
+/// One launch of a job, from one registration of its rank 0 to the next.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Run {
+pub struct Launch {
     pub id: JobId,
-    /// When it began. That tells it from the job's other runs.
+    /// When the launch began, which tells it from the job's other launches.
     pub since: Nanos,
     pub info: JobInfo,
-    /// By rank, since it began.
+    /// What each rank has sent since the launch began.
     pub counts: Vec<Counts>,
 }
 
@@ -51,7 +55,7 @@ pub fn encode(observation: &Observation, out: &mut Vec<u8>) {
     out.extend_from_slice(&[job, rank, flags, observation.verdict as u8]);
 }
 
-/// Nothing, if its verdict is unknown.
+/// Returns `None` if the observation's verdict is unknown.
 fn decode(encoded: &[u8; OBSERVATION_LEN]) -> Option<Observation> {
     let [time @ .., i0, i1, i2, i3, c0, c1, s0, s1, b0, b1, job, rank, flags, verdict] = *encoded;
     Some(Observation {
@@ -75,8 +79,8 @@ pub struct Recording {
     analysis: Analysis,
     first: Tick,
     now: Nanos,
-    /// The latest run of each job, and the one before, which a tick may still have packets of.
-    runs: BTreeMap<JobId, [Option<(Nanos, Transport)>; 2]>,
+    /// The latest launch of each job, and the one before, which a tick may still have packets of.
+    launches: BTreeMap<JobId, [Option<(Nanos, Transport)>; 2]>,
     ports: Loads,
     cores: Loads,
 }
@@ -85,8 +89,8 @@ impl Recording {
     /// `first` is the state of the switch when observing began.
     pub fn new(first: Tick) -> Self {
         let (ports, cores) = Default::default();
-        let (analysis, now, runs) = (Analysis::default(), first.time, BTreeMap::new());
-        let mut recording = Self { analysis, first: first.clone(), now, runs, ports, cores };
+        let (analysis, now, launches) = (Analysis::default(), first.time, BTreeMap::new());
+        let mut recording = Self { analysis, first: first.clone(), now, launches, ports, cores };
         recording.add(&first, &[]);
         recording
     }
@@ -95,17 +99,17 @@ impl Recording {
     pub fn add(&mut self, tick: &Tick, encoded: &[u8]) {
         let mut observations: Vec<_> = encoded.as_chunks().0.iter().filter_map(decode).collect();
         self.now = tick.time;
-        tick.jobs.iter().for_each(|run| self.update(run));
+        tick.jobs.iter().for_each(|launch| self.update(launch));
         observations.sort_by_key(|observation| observation.time);
 
         let before = self.analysis.analysed();
         for observation in &observations {
-            let runs = self.runs.get(&observation.job).into_iter().flatten().flatten();
-            let run = runs.copied().find(|&(since, _)| since <= observation.time);
-            if let Some((since, transport)) = run
+            let launches = self.launches.get(&observation.job).into_iter().flatten().flatten();
+            let launch = launches.copied().find(|&(since, _)| since <= observation.time);
+            if let Some((since, transport)) = launch
                 && let Some(sample) = sample(observation, transport, self.first.time)
             {
-                self.analysis.add(run_id(observation.job, since), sample, tick.stride.into());
+                self.analysis.add(launch_id(observation.job, since), sample, tick.stride.into());
             }
         }
         if self.analysis.analysed() > before {
@@ -117,15 +121,15 @@ impl Recording {
         }
     }
 
-    fn update(&mut self, run: &Run) {
-        let runs = self.runs.entry(run.id).or_default();
-        if runs[0].is_none_or(|(since, _)| since != run.since) {
-            *runs = [Some((run.since, run.info.transport)), runs[0]];
+    fn update(&mut self, launch: &Launch) {
+        let launches = self.launches.entry(launch.id).or_default();
+        if launches[0].is_none_or(|(since, _)| since != launch.since) {
+            *launches = [Some((launch.since, launch.info.transport)), launches[0]];
         }
-        let id = run_id(run.id, run.since);
-        self.analysis.introduce(id, run.info.clone());
-        let at_first = self.first.jobs.iter().find(|first| run_id(first.id, first.since) == id);
-        for (rank, counts) in run.counts.iter().enumerate() {
+        let id = launch_id(launch.id, launch.since);
+        self.analysis.add_job(id, launch.info.clone());
+        let at_first = self.first.jobs.iter().find(|first| launch_id(first.id, first.since) == id);
+        for (rank, counts) in launch.counts.iter().enumerate() {
             let earlier = at_first.and_then(|first| first.counts.get(rank)).copied();
             let counts = counts.combine(earlier.unwrap_or_default(), u64::saturating_sub);
             self.analysis.set_counts(id, rank, counts);
@@ -151,8 +155,8 @@ impl Recording {
     }
 }
 
-/// Sorts the runs by when they began.
-fn run_id(job: JobId, since: Nanos) -> u64 {
+/// Returns an id by which launches sort in the order in which they began.
+fn launch_id(job: JobId, since: Nanos) -> u64 {
     since / 1000 * swml_switch::MAX_JOBS as u64 + u64::from(job)
 }
 

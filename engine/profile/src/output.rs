@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
 
+use crate::summary::FILE_NAME as SUMMARY;
 use crate::{BaselineError, Profile, Summary, baseline, report, trace};
 
-pub const SUMMARY: &str = "summary.json";
 const TRACE: &str = "trace.json";
 const REPORT: &str = "report.html";
 

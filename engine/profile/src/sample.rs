@@ -1,9 +1,7 @@
 //! What a source tells the analysis.
 
+pub use swml_switch::Nanos;
 use swml_wire::Transport;
-
-/// Nanoseconds: since the recording began, or between two such times.
-pub type Nanos = u64;
 
 pub const MICROSECOND: Nanos = 1_000;
 pub const MILLISECOND: Nanos = 1_000_000;
@@ -15,13 +13,14 @@ pub fn seconds(nanos: Nanos) -> f64 {
 /// One packet from a worker.
 #[derive(Clone, Copy, Debug)]
 pub struct Sample {
+    /// The time since the recording began.
     pub time: Nanos,
     pub rank: usize,
     pub slot: u16,
     pub set: u8,
     /// UDP's job number. RoCE has none.
     pub call_number: u8,
-    /// Rises within a call: UDP's tsi, or the id in the last packet of a RoCE message.
+    /// A number that rises within a call: UDP's tsi, or the id in the last packet of a RoCE message.
     pub index: u32,
     pub bytes: u32,
     /// The length of the message that this packet opens. A UDP packet is a message by itself.
@@ -33,9 +32,9 @@ pub struct Sample {
 /// What the switch made of a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    /// Added to a slot that still lacks other ranks.
+    /// It was added to a slot that still lacks other ranks.
     Added,
-    /// Added, and it was the last one missing.
+    /// It was added, and was the last one missing.
     Completed,
     /// A retransmission that got no answer.
     Repeated,
@@ -45,12 +44,12 @@ pub enum Outcome {
     OutOfSequence,
 }
 
-/// One run of a job.
+/// What is known of one launch of a job before any of its packets.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct JobInfo {
     pub name: String,
     pub transport: Transport,
-    /// One for each rank. Empty where it is unknown.
+    /// Each rank's address, or an empty string where it is unknown.
     pub addresses: Vec<String>,
     /// The most bytes of values that the switch would take in a packet.
     pub largest_payload: u32,

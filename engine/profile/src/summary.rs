@@ -6,8 +6,9 @@ use swml_wire::Transport;
 
 pub use crate::sample::Counts;
 
-/// Rises when a key goes away or changes its meaning.
+/// The version rises when a key goes away or changes its meaning.
 pub const FORMAT_VERSION: u32 = 1;
+pub(crate) const FILE_NAME: &str = "summary.json";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Summary {
@@ -48,7 +49,7 @@ pub struct Job {
     pub transport: Transport,
     pub workers: usize,
     pub findings: Vec<Finding>,
-    /// Slowest first, and empty when no rank stands out.
+    /// The slowest rank comes first. The list is empty when no rank stands out.
     pub slow_ranks: Vec<SlowRank>,
     /// When the first packet came, and how long until the last.
     pub start_s: f64,
@@ -58,7 +59,7 @@ pub struct Job {
     /// The size of the calls over the time spent in them.
     pub bits_per_s: f64,
     pub call_count: u64,
-    /// From a slot's first contribution to its last.
+    /// The time from a slot's first contribution to its last.
     pub slot_latency: Percentiles,
     pub call_duration: Percentiles,
     pub slots_in_use: u64,
@@ -66,12 +67,12 @@ pub struct Job {
     pub window: u64,
     /// The length of one step of each series. The first begins at `start_s`.
     pub interval_s: f64,
-    /// Series: slots that held some contributions and lacked others, on average.
+    /// A series of the mean number of slots that held some contributions and lacked others.
     pub slots_waiting: Vec<f64>,
     pub ranks: Vec<Rank>,
     /// `wait_matrix_s[a][b]` is how long rank `a` waited for rank `b`.
     pub wait_matrix_s: Vec<Vec<f64>>,
-    /// Every call, or evenly spaced runs of them if there were too many.
+    /// Every call, or evenly spaced blocks of them if there were too many.
     pub calls: Vec<Call>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub comparison: Vec<Change>,
@@ -93,7 +94,7 @@ pub enum Cause {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Finding {
     pub cause: Cause,
-    /// Absent when the cause lies with the whole job.
+    /// There is no rank when the cause lies with the whole job.
     pub rank: Option<usize>,
     pub headline: String,
     pub evidence: String,
@@ -126,7 +127,7 @@ pub struct Rank {
     pub transfer_s: f64,
     pub waiting_s: f64,
     pub idle_s: f64,
-    /// Series: what this rank sent.
+    /// A series of the rate at which this rank sent.
     pub bits_per_s: Vec<f64>,
     pub packet_sizes: Vec<SizeCount>,
     pub message_sizes: Vec<SizeCount>,
@@ -134,7 +135,7 @@ pub struct Rank {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SizeCount {
-    /// Rounded up to a power of two.
+    /// The size, rounded up to a power of two.
     pub bytes: u64,
     pub count: u64,
 }
@@ -145,7 +146,7 @@ pub struct Call {
     pub number: u64,
     pub start_s: f64,
     pub duration_s: f64,
-    /// Of one rank.
+    /// The bytes that one rank sent.
     pub bytes: u64,
     pub bits_per_s: f64,
 }

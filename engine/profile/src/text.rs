@@ -12,7 +12,7 @@ pub const NO_JOBS: &str = "No job sent anything during the recording.";
 
 impl Job {
     /// What to say when no rank is slow.
-    pub(crate) fn acquittal(&self) -> &'static str {
+    pub(crate) fn no_slow_rank_text(&self) -> &'static str {
         match self.call_count {
             0 => "No slot completed, so the ranks cannot be compared.",
             _ => "No rank stands out.",
@@ -45,7 +45,7 @@ impl fmt::Display for Summary {
         for job in &self.jobs {
             writeln!(out, "Job {}: {}", Plain(&job.name), job.outline())?;
             if job.slow_ranks.is_empty() {
-                writeln!(out, "\n  {}", job.acquittal())?;
+                writeln!(out, "\n  {}", job.no_slow_rank_text())?;
             }
             for finding in &job.findings {
                 writeln!(out, "\n  {}", Plain(&finding.headline))?;

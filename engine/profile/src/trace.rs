@@ -96,13 +96,13 @@ impl Trace<'_> {
 
     /// An arrow through a slot's contributions, in their order, to its result.
     fn flow(&mut self, round: &RoundSpan) -> io::Result<()> {
-        let mut stops: Vec<_> = round.arrivals.iter().copied().zip(0..).collect();
-        stops.sort_unstable();
-        let results_track = stops.len();
-        stops.push((stops[results_track - 1].0, results_track));
+        let mut points: Vec<_> = round.arrivals.iter().copied().zip(0..).collect();
+        points.sort_unstable();
+        let results_track = points.len();
+        points.push((points[results_track - 1].0, results_track));
 
         let id = self.events;
-        for (position, (time, track)) in stops.into_iter().enumerate() {
+        for (position, (time, track)) in points.into_iter().enumerate() {
             let (phase, name) = match position {
                 0 => ("s", "contribution"),
                 _ if track == results_track => ("f", "result"),

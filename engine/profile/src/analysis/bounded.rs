@@ -5,7 +5,7 @@ use hdrhistogram::Histogram;
 use crate::sample::{MICROSECOND, Nanos, seconds};
 use crate::summary::{Bucket, Percentiles, SizeCount};
 
-/// Sums over time. When its bins run out, it merges them in pairs.
+/// Sums over time. When its bins block out, it merges them in pairs.
 #[derive(Clone, Debug)]
 pub struct Series {
     interval: Nanos,
@@ -60,12 +60,12 @@ impl Series {
     }
 }
 
-/// Evenly spaced runs of consecutive items. When it is full, it drops every other run.
+/// Evenly spaced blocks of consecutive items. When it is full, it drops every other block.
 #[derive(Debug)]
 pub struct Thinned<T> {
     kept: Vec<T>,
     offered: u64,
-    /// One run in this many is kept.
+    /// One block in this many is kept.
     stride: u64,
 }
 
@@ -76,14 +76,14 @@ impl<T> Default for Thinned<T> {
 }
 
 /// How many consecutive items a [`Thinned`] keeps together.
-pub const RUN: usize = 16;
+pub const BLOCK_LEN: usize = 16;
 
 impl<T> Thinned<T> {
-    /// `capacity` is an even number of runs, and the same each time.
+    /// `capacity` is an even number of blocks, and the same each time.
     pub fn offer(&mut self, capacity: usize, item: impl FnOnce() -> T) {
-        let is_kept = |stride| (self.offered / RUN as u64).is_multiple_of(stride);
+        let is_kept = |stride| (self.offered / BLOCK_LEN as u64).is_multiple_of(stride);
         if self.kept.len() == capacity && is_kept(self.stride) {
-            let mut keep = (0..).map(|position| (position / RUN).is_multiple_of(2));
+            let mut keep = (0..).map(|position| (position / BLOCK_LEN).is_multiple_of(2));
             self.kept.retain(|_| keep.next() == Some(true));
             self.stride *= 2;
         }
@@ -117,7 +117,7 @@ impl Distribution {
         (!self.0.is_empty()).then(|| self.0.value_at_quantile(quantile))
     }
 
-    /// For values that are nanoseconds.
+    /// Takes the recorded values for nanoseconds.
     pub fn percentiles(&self) -> Percentiles {
         let at = |quantile| seconds(self.quantile(quantile).unwrap_or(0));
         let histogram = (self.0.iter_log(MICROSECOND + 1, 2.0).zip(0..))
@@ -171,10 +171,11 @@ mod tests {
     }
 
     #[test]
-    fn thinning_keeps_whole_runs_at_even_distances() {
+    fn thinning_keeps_whole_blocks_at_even_distances() {
         let mut thinned = Thinned::default();
-        (0..1000).for_each(|item| thinned.offer(4 * RUN, || item));
-        let expected: Vec<_> = (0..4).flat_map(|run| run * 256..run * 256 + RUN).collect();
+        (0..1000).for_each(|item| thinned.offer(4 * BLOCK_LEN, || item));
+        let expected: Vec<_> =
+            (0..4).flat_map(|block| block * 256..block * 256 + BLOCK_LEN).collect();
         assert_eq!(thinned.into_vec(), expected);
     }
 }

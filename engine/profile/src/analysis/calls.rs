@@ -1,4 +1,9 @@
-//! Sorts rounds into allreduce calls, which the wire marks only by numbers that start again.
+//! Sorts rounds into allreduce calls.
+//!
+//! The wire does not mark where a call begins. But the index in a slot's packets rises within a
+//! call and starts again in the next, and over UDP the job number changes too. So a round continues
+//! the call of its slot's last round if the index has risen. Otherwise it is the slot's first round
+//! in an open call that the slot has had no part in yet, or else it begins a new call.
 
 use std::collections::VecDeque;
 
@@ -13,18 +18,19 @@ use crate::sample::Nanos;
 #[derive(Debug)]
 pub struct OpenCall {
     id: u64,
-    number: u8,
-    /// The job's count of results when it began.
+    /// The wire's job number, which is always 0 for RoCE.
+    job_number: u8,
+    /// The job's count of results when the call began.
     opened: u64,
-    /// False if the recording began in its middle.
+    /// This is false if the recording began in the middle of the call.
     pub is_whole: bool,
-    /// When the call before it let the ranks go.
+    /// When the previous call ended, so that the ranks were free to begin this one.
     pub ready: Option<Nanos>,
     pub start: Nanos,
     pub end: Nanos,
     pub bytes: u64,
     /// How many followed slots, or RoCE queues, take part.
-    pub lanes: u64,
+    pub slots: u64,
     /// The bytes of the first window.
     pub window_bytes: u64,
     /// Slot time: the sum over its rounds, from when each could begin to its result.
@@ -37,14 +43,15 @@ pub struct RankInCall {
     pub start: Nanos,
     /// When the last packet of its first window came.
     pub window_sent: Nanos,
-    /// Slot time that it waited for others, and that the median rank waited for it.
+    /// The slot time that the rank waited for others.
     pub waiting: Nanos,
-    pub holding: Nanos,
+    /// The slot time that the median rank waited for this one.
+    pub delaying: Nanos,
 }
 
 /// The last round of a slot. For RoCE, only the slot of a message's last packet has one.
 #[derive(Clone, Copy, Debug)]
-struct Lane {
+struct LastRound {
     call: u64,
     index: u32,
     /// By how much the index last rose.
@@ -55,50 +62,50 @@ struct Lane {
 
 /// Where a round belongs.
 #[derive(Debug)]
-pub struct Place<'a> {
+pub struct Placement<'a> {
     pub call: &'a mut OpenCall,
     /// When the result came that freed the slot. The first window of a call has none.
     pub released: Option<Nanos>,
     /// Sorts the rounds in the order in which a worker sends them.
-    pub turn: (u64, u32),
-    /// A call that this round has pushed out.
+    pub send_order: (u64, u32),
+    /// The oldest open call, if this round has begun a new one and so closed it.
     pub closed: Option<OpenCall>,
 }
 
 #[derive(Debug, Default)]
 pub struct Calls {
-    lanes: FxHashMap<u16, Lane>,
-    /// The newest, and the one before it, whose last results may yet come from another core.
+    last_rounds: FxHashMap<u16, LastRound>,
+    /// The newest call, and the one before it, whose last results may yet come from another core.
     open: VecDeque<OpenCall>,
     results: u64,
     last_result: Nanos,
 }
 
 impl Calls {
-    pub fn place(&mut self, round: &Round<'_>, transport: Transport) -> Place<'_> {
+    pub fn place(&mut self, round: &Round<'_>, transport: Transport) -> Placement<'_> {
         let sample = round.last;
-        let lane = self.lanes.get(&sample.slot).copied();
-        let step = lane.map_or(0, |lane| match transport {
-            Transport::Udp => sample.index.saturating_sub(lane.index),
-            Transport::Roce => message_id_step(lane, sample.index),
+        let last = self.last_rounds.get(&sample.slot).copied();
+        let step = last.map_or(0, |last| match transport {
+            Transport::Udp => sample.index.saturating_sub(last.index),
+            Transport::Roce => message_id_step(last, sample.index),
         });
-        let is_same = |call: &OpenCall| call.number == sample.call_number;
-        let continued = lane.filter(|_| step > 0).and_then(|lane| {
-            let position = self.open.iter().position(|call| call.id == lane.call && is_same(call));
-            Some((position?, lane))
+        let is_same = |call: &OpenCall| call.job_number == sample.call_number;
+        let continued = last.filter(|_| step > 0).and_then(|last| {
+            let position = self.open.iter().position(|call| call.id == last.call && is_same(call));
+            Some((position?, last))
         });
 
         let mut closed = None;
-        let (position, mut released, turn) = if let Some((position, lane)) = continued {
-            (position, Some(lane.completed), (lane.order, 0))
+        let (position, mut released, send_order) = if let Some((position, last)) = continued {
+            (position, Some(last.completed), (last.order, 0))
         } else {
-            let is_new_to_lane = |call: &OpenCall| lane.is_none_or(|lane| lane.call < call.id);
-            let joined = self.open.iter().rposition(|call| is_same(call) && is_new_to_lane(call));
+            let is_new_to_slot = |call: &OpenCall| last.is_none_or(|last| last.call < call.id);
+            let joined = self.open.iter().rposition(|call| is_same(call) && is_new_to_slot(call));
             let position = joined.unwrap_or_else(|| {
-                closed = self.begin(round, lane, transport);
+                closed = self.begin(round, last, transport);
                 self.open.len() - 1
             });
-            self.open[position].lanes += 1;
+            self.open[position].slots += 1;
             (position, None, (self.open[position].opened, sample.index))
         };
 
@@ -111,37 +118,38 @@ impl Calls {
         self.results += 1;
         self.last_result = sample.time;
         let (index, completed, order) = (sample.index, sample.time, self.results);
-        self.lanes.insert(sample.slot, Lane { call: call.id, index, step, completed, order });
-        Place { call, released, turn, closed }
+        self.last_rounds
+            .insert(sample.slot, LastRound { call: call.id, index, step, completed, order });
+        Placement { call, released, send_order, closed }
     }
 
     fn begin(
         &mut self,
         round: &Round<'_>,
-        lane: Option<Lane>,
+        last: Option<LastRound>,
         transport: Transport,
     ) -> Option<OpenCall> {
         let previous = self.open.back();
         // A rank may have had its last result some time before the switch sent the very last.
-        let ready = previous.map(|call| match lane {
-            Some(lane) if lane.call == call.id => lane.completed,
+        let ready = previous.map(|call| match last {
+            Some(last) if last.call == call.id => last.completed,
             _ => call.end,
         });
         let first_index = match transport {
             Transport::Udp => 0,
             Transport::Roce => u32::from(round.last.slot),
         };
-        let rank = RankInCall { start: Nanos::MAX, window_sent: 0, waiting: 0, holding: 0 };
+        let rank = RankInCall { start: Nanos::MAX, window_sent: 0, waiting: 0, delaying: 0 };
         let call = OpenCall {
             id: previous.map_or(0, |call| call.id + 1),
-            number: round.last.call_number,
+            job_number: round.last.call_number,
             opened: self.results,
             is_whole: previous.is_some() || round.last.index <= first_index,
             ready,
             start: round.first_arrival,
             end: round.last.time,
             bytes: 0,
-            lanes: 0,
+            slots: 0,
             window_bytes: 0,
             cycles: 0,
             ranks: vec![rank; round.arrivals.len()],
@@ -155,8 +163,9 @@ impl Calls {
     }
 }
 
-/// 0 if the ids started again. They have 16 bits, so a long call wraps, by its usual step.
-fn message_id_step(lane: Lane, id: u32) -> u32 {
-    let step = id.wrapping_sub(lane.index) & 0xffff;
-    if id > lane.index || step == lane.step { step } else { 0 }
+/// Returns how far a RoCE message id has risen, or 0 if the ids started again. They have 16 bits
+/// and wrap in a long call, which shows in the step being the usual one.
+fn message_id_step(last: LastRound, id: u32) -> u32 {
+    let step = id.wrapping_sub(last.index) & 0xffff;
+    if id > last.index || step == last.step { step } else { 0 }
 }

@@ -1,14 +1,14 @@
 //! Turns a job's running sums into its summary.
 
+use super::advice::{self, SwitchLoad};
 use super::job::{JobSums, RankSums};
 use super::timeline::{CallSpan, Timeline};
-use crate::advice::{self, Switch};
 use crate::sample::seconds;
 use crate::summary::{Call, Job, Rank};
 use crate::units::ratio;
 
-/// Nothing, if the job sent no packet.
-pub fn summarise(mut sums: JobSums, switch: Switch<'_>) -> Option<(Job, Timeline)> {
+/// Returns `None` if the job sent no packet.
+pub fn summarise(mut sums: JobSums, switch: SwitchLoad<'_>) -> Option<(Job, Timeline)> {
     let (start, end) = sums.span?;
     let duration_s = seconds(end - start);
     let timeline = Timeline {
@@ -28,7 +28,7 @@ pub fn summarise(mut sums: JobSums, switch: Switch<'_>) -> Option<(Job, Timeline
                 losses: sums.losses.counts()[rank],
                 arrived_last: own.arrived_last,
                 arrived_last_share: ratio(own.arrived_last as f64, sums.results as f64),
-                others_waited_s: own.holding_s,
+                others_waited_s: own.delaying_s,
                 transfer_s: own.transfer_s,
                 waiting_s: own.waiting_s,
                 idle_s: (duration_s - own.transfer_s - own.waiting_s).max(0.0),

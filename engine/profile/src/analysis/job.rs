@@ -2,23 +2,23 @@
 
 use rustc_hash::FxHashSet;
 
-use super::bounded::{Distribution, RUN, Series, Sizes, Thinned};
+use super::bounded::{BLOCK_LEN, Distribution, Series, Sizes, Thinned};
 use super::calls::{Calls, OpenCall};
-use super::lateness::{Pack, Tally, lower_median};
+use super::lateness::{ArrivalSpread, LatenessCounts, lower_median};
 use super::losses::Losses;
 use super::rounds::{Round, Rounds};
 use super::timeline::{CallSpan, RoundSpan};
 use crate::sample::{Counts, JobInfo, Nanos, Outcome, Sample, seconds};
 use crate::units::ratio;
 
-const CALLS_KEPT: usize = 64 * RUN;
-const ROUNDS_KEPT: usize = 16 * RUN;
+const CALLS_KEPT: usize = 64 * BLOCK_LEN;
+const ROUNDS_KEPT: usize = 16 * BLOCK_LEN;
 
 #[derive(Clone, Debug, Default)]
 pub struct RankSums {
-    /// In the followed slots.
+    /// What the rank sent to the slots that are followed.
     pub seen: Counts,
-    /// In all slots, if the source has counters.
+    /// What it sent to all slots. Only a running switch has counters for this.
     pub counted: Counts,
     pub bits: Series,
     pub packet_sizes: Sizes,
@@ -26,7 +26,7 @@ pub struct RankSums {
     pub arrived_last: u64,
     pub transfer_s: f64,
     pub waiting_s: f64,
-    pub holding_s: f64,
+    pub delaying_s: f64,
     /// Slot time that it waited for each other rank.
     pub waited_for: Vec<f64>,
 }
@@ -38,7 +38,7 @@ pub struct JobSums {
     /// The times of the first packet and of the latest.
     pub span: Option<(Nanos, Nanos)>,
     pub ranks: Vec<RankSums>,
-    /// Rounds, scaled up to all slots.
+    /// The number of rounds, scaled up from the followed slots to all of them.
     pub results: u64,
     pub slots_in_use: u64,
     pub slots_waiting: Series,
@@ -53,13 +53,14 @@ pub struct JobSums {
     pub window_bytes: u64,
     /// How long the median rank took to send a call's first window.
     pub window_burst: Distribution,
-    /// From one result of a slot to its next.
+    /// The time from one result of a slot to its next.
     pub round_trip: Distribution,
 
-    /// Who was late with the first packet of a call, with the end of its first window, and after.
-    pub starts: Tally,
-    pub first_windows: Tally,
-    pub later_rounds: Tally,
+    /// These count who was late with the first packet of a call, with the end of its first window,
+    /// and in the rounds after that.
+    pub starts: LatenessCounts,
+    pub first_windows: LatenessCounts,
+    pub later_rounds: LatenessCounts,
     pub losses: Losses,
 }
 
@@ -95,9 +96,9 @@ impl JobAnalysis {
             window_bytes: 0,
             window_burst: Distribution::default(),
             round_trip: Distribution::default(),
-            starts: Tally::new(workers),
-            first_windows: Tally::new(workers),
-            later_rounds: Tally::new(workers),
+            starts: LatenessCounts::new(workers),
+            first_windows: LatenessCounts::new(workers),
+            later_rounds: LatenessCounts::new(workers),
             losses: Losses::new(workers),
         };
         Self {
@@ -149,12 +150,12 @@ impl JobAnalysis {
         }
 
         let ready = place.released.unwrap_or(call.start);
-        let pack = Pack::of(round.arrivals, Some(ready), 0);
-        let is_lost = sums.losses.add(&round, pack, place.turn, call.lanes);
+        let spread = ArrivalSpread::of(round.arrivals, Some(ready), 0);
+        let is_lost = sums.losses.add(&round, spread, place.send_order, call.slots);
         call.cycles += sample.time - ready;
         for (rank, &arrival) in call.ranks.iter_mut().zip(round.arrivals) {
             rank.waiting += sample.time - arrival;
-            rank.holding += pack.lag(arrival);
+            rank.delaying += spread.lag(arrival);
             if place.released.is_none() && !is_lost {
                 rank.window_sent = rank.window_sent.max(arrival);
             }
@@ -163,8 +164,8 @@ impl JobAnalysis {
             call.window_bytes += bytes;
         } else if !is_lost {
             sums.round_trip.record(sample.time - ready);
-            let in_step = if round.is_alone { weight.min(call.lanes) } else { call.lanes };
-            sums.later_rounds.add(round.arrivals, pack, 1.0 / in_step as f64);
+            let in_step = if round.is_alone { weight.min(call.slots) } else { call.slots };
+            sums.later_rounds.add(round.arrivals, spread, 1.0 / in_step as f64);
         }
         if let Some(closed) = place.closed {
             sums.add_call(&closed);
@@ -224,22 +225,22 @@ impl JobSums {
 
     fn add_call(&mut self, call: &OpenCall) {
         let duration = call.end - call.start;
-        // Slots wait side by side, so their time is scaled down to that of the clock on the wall.
+        // Slots wait side by side, so their time is scaled down to wall-clock time.
         let to_wall = |time: Nanos| seconds(duration) * ratio(time as f64, call.cycles as f64);
         for (sums, rank) in self.ranks.iter_mut().zip(&call.ranks) {
             let present = seconds(call.end - rank.start);
             let waiting = to_wall(rank.waiting).min(present);
             sums.waiting_s += waiting;
             sums.transfer_s += present - waiting;
-            sums.holding_s += to_wall(rank.holding);
+            sums.delaying_s += to_wall(rank.delaying);
         }
 
         let starts: Vec<_> = call.ranks.iter().map(|rank| rank.start).collect();
         if call.is_whole {
             let sent: Vec<_> = call.ranks.iter().map(|r| r.window_sent.max(r.start)).collect();
             let burst = lower_median(sent.iter().zip(&starts).map(|(sent, start)| sent - start));
-            self.starts.add(&starts, Pack::of(&starts, call.ready, burst), 1.0);
-            self.first_windows.add(&sent, Pack::of(&sent, call.ready, burst), 1.0);
+            self.starts.add(&starts, ArrivalSpread::of(&starts, call.ready, burst), 1.0);
+            self.first_windows.add(&sent, ArrivalSpread::of(&sent, call.ready, burst), 1.0);
             self.window_burst.record(burst);
         }
 

@@ -1,10 +1,10 @@
 //! Finds out on whose path packets are lost.
 //!
 //! Retransmissions do not tell: when one rank's packet is lost, all the others time out and send
-//! theirs again, while the culprit's second try looks like its first. What does tell is order.
-//! A slow or paused rank still sends in turn, but a lost packet is overtaken by later ones.
+//! theirs again, while that rank's second try looks like a first. Order does tell, because a slow
+//! or paused rank still sends in order, but a lost packet is overtaken by later ones.
 
-use super::lateness::Pack;
+use super::lateness::ArrivalSpread;
 use super::rounds::Round;
 use crate::sample::Nanos;
 use swml_wire::MAX_SLOTS;
@@ -14,10 +14,10 @@ const NEIGHBOURS: usize = 128;
 
 #[derive(Debug)]
 pub struct Losses {
-    /// The latest turn that has completed, for each run of neighbouring slots.
+    /// The latest send order that has completed, for each group of neighbouring slots.
     furthest: [(u64, u32); MAX_SLOTS / NEIGHBOURS],
     counts: Vec<u64>,
-    /// Until when each rank's further losses belong to its last one.
+    /// By rank, the time until which further losses count as part of its last one.
     same_until: Vec<Nanos>,
 }
 
@@ -27,19 +27,25 @@ impl Losses {
     }
 
     /// Returns whether the round was held up by a loss.
-    pub fn add(&mut self, round: &Round<'_>, pack: Pack, turn: (u64, u32), lanes: u64) -> bool {
+    pub fn add(
+        &mut self,
+        round: &Round<'_>,
+        spread: ArrivalSpread,
+        send_order: (u64, u32),
+        slots: u64,
+    ) -> bool {
         let furthest = &mut self.furthest[usize::from(round.last.slot) / NEIGHBOURS];
-        let is_overtaken = *furthest > turn;
-        *furthest = turn.max(*furthest);
+        let is_overtaken = *furthest > send_order;
+        *furthest = send_order.max(*furthest);
 
         let mut is_lost = false;
         for (rank, &arrival) in round.arrivals.iter().enumerate() {
-            // With one lane nothing overtakes, but a lost result is asked for again.
-            let missed_result = lanes == 1 && round.asked_again >> rank & 1 == 1;
-            if pack.is_late(arrival) && (is_overtaken || missed_result) {
+            // With only one slot in use nothing overtakes, but a lost result is asked for again.
+            let missed_result = slots == 1 && round.asked_again >> rank & 1 == 1;
+            if spread.is_late(arrival) && (is_overtaken || missed_result) {
                 is_lost |= is_overtaken;
                 self.counts[rank] += u64::from(arrival >= self.same_until[rank]);
-                self.same_until[rank] = arrival + pack.tolerance;
+                self.same_until[rank] = arrival + spread.tolerance;
             }
         }
         is_lost

@@ -1,32 +1,41 @@
 //! Reads samples once, in order of time, and keeps a bounded amount about them.
 //!
-//! Packets are gathered into [`rounds`] and rounds into [`calls`]. [`lateness`] and [`losses`] judge
-//! each as it ends, and [`job`] holds the sums.
+//! A *round* is every rank's contribution to one result of one slot. Packets are gathered into
+//! [`rounds`], and rounds into [`calls`]. As each of them ends, [`lateness`] and [`losses`] judge
+//! it, and [`job`] adds it to the running sums. When the recording is over, [`figures`] turns the
+//! sums into the summary, and [`advice`] adds the findings.
 
+mod advice;
 mod bounded;
 mod calls;
 mod figures;
 mod job;
-pub mod lateness;
+mod lateness;
 mod losses;
 mod rounds;
 mod timeline;
 
 use std::collections::BTreeMap;
 
-pub use bounded::{Distribution, RUN};
+use advice::SwitchLoad;
+pub use bounded::{BLOCK_LEN, Distribution};
 use job::JobAnalysis;
-pub use job::JobSums;
 pub use timeline::{CallSpan, RoundSpan, Timeline};
 
-use crate::Profile;
-use crate::advice::Switch;
 use crate::sample::{Counts, JobInfo, Nanos, Sample, seconds};
 use crate::summary::{FORMAT_VERSION, Load, Sampling, Summary};
 use crate::units::count;
 
-/// Runs of jobs that one profile holds.
+/// The most launches that one profile holds. The summary lists each as a job.
 const MAX_JOBS: usize = 32;
+
+/// All that is known of one recording.
+#[derive(Debug)]
+pub struct Profile {
+    pub summary: Summary,
+    /// There is one timeline for each of the summary's jobs.
+    pub(crate) timelines: Vec<Timeline>,
+}
 
 #[derive(Debug, Default)]
 pub struct Analysis {
@@ -40,7 +49,7 @@ pub struct Analysis {
 
 impl Analysis {
     /// Makes a job known. Samples of other jobs are passed over.
-    pub fn introduce(&mut self, id: u64, info: JobInfo) {
+    pub fn add_job(&mut self, id: u64, info: JobInfo) {
         if let Some(known) = self.jobs.get_mut(&id) {
             // Ranks register one by one.
             known.sums.info.addresses = info.addresses;
@@ -88,7 +97,7 @@ impl Analysis {
         ports: Vec<Load>,
         cores: Vec<Load>,
     ) -> Profile {
-        let switch = Switch { ports: &ports, cores: &cores };
+        let switch = SwitchLoad { ports: &ports, cores: &cores };
         let (jobs, timelines): (Vec<_>, Vec<_>) = std::mem::take(&mut self.jobs)
             .into_values()
             .filter_map(|mut job| {
@@ -136,7 +145,7 @@ impl Analysis {
         }
         if !has_all_calls {
             self.note(format!(
-                "Sampled: lists and timelines hold evenly spaced runs of {RUN} calls. Totals and \
+                "Sampled: lists and timelines hold evenly spaced runs of {BLOCK_LEN} calls. Totals and \
                  findings cover the calls between them too."
             ));
         }

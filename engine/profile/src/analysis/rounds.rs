@@ -11,12 +11,12 @@ pub type RankMask = u128;
 pub struct Round<'a> {
     /// The packet that completed it.
     pub last: &'a Sample,
-    /// By rank.
+    /// When each rank's packet came.
     pub arrivals: &'a [Nanos],
     pub first_arrival: Nanos,
     /// Ranks that asked again for the slot's previous result.
     pub asked_again: RankMask,
-    /// No other slot had a packet while this one filled.
+    /// Whether no other slot had a packet while this one filled.
     pub is_alone: bool,
 }
 

@@ -11,7 +11,7 @@ pub struct Timeline {
 #[derive(Debug)]
 pub struct CallSpan {
     pub number: u64,
-    /// Each rank's first packet.
+    /// When each rank's first packet came.
     pub starts: Vec<Nanos>,
     pub end: Nanos,
     pub bytes: u64,
@@ -22,7 +22,7 @@ impl CallSpan {
         self.starts.iter().copied().min().unwrap_or(self.end)
     }
 
-    /// When every rank had joined.
+    /// When every rank had begun the call.
     pub fn all_started(&self) -> Nanos {
         self.starts.iter().copied().max().unwrap_or(self.end)
     }
@@ -31,6 +31,6 @@ impl CallSpan {
 #[derive(Debug)]
 pub struct RoundSpan {
     pub slot: u16,
-    /// By rank.
+    /// When each rank's packet came.
     pub arrivals: Vec<Nanos>,
 }

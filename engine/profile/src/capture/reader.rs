@@ -34,16 +34,16 @@ pub fn read(path: &Path, mut visit: impl FnMut(Captured<'_>)) -> Result<(), Prob
     file.rewind()?;
 
     let mut frames = 0;
-    let mut unknown_link = None;
-    let mut has_known_link = false;
-    let mut take = |link: DataLink, time: Nanos, frame: &[u8]| {
+    let mut unknown_type = None;
+    let mut has_known_type = false;
+    let mut take = |link_type: DataLink, time: Nanos, frame: &[u8]| {
         frames += 1;
-        match ip_packet(link, frame) {
+        match ip_packet(link_type, frame) {
             Ok(packet) => {
-                has_known_link = true;
+                has_known_type = true;
                 packet.into_iter().for_each(|packet| visit(Captured { time, packet }));
             }
-            Err(link) => unknown_link = Some(link),
+            Err(link_type) => unknown_type = Some(link_type),
         }
     };
     let ending = if magic == PCAPNG_MAGIC {
@@ -51,8 +51,8 @@ pub fn read(path: &Path, mut visit: impl FnMut(Captured<'_>)) -> Result<(), Prob
     } else {
         read_pcap(PcapReader::new(file).map_err(|_| Problem::NotACapture)?, &mut take)
     };
-    match (ending, unknown_link) {
-        (Ok(()), Some(link)) if !has_known_link => Err(Problem::LinkType(link)),
+    match (ending, unknown_type) {
+        (Ok(()), Some(link_type)) if !has_known_type => Err(Problem::LinkType(link_type)),
         (Ok(()), _) => Ok(()),
         (Err(PcapError::IoError(cause)), _) if cause.kind() != io::ErrorKind::UnexpectedEof => {
             Err(cause.into())
@@ -93,12 +93,12 @@ fn read_pcapng(
                 interfaces.push((interface.linktype, ticks_per_second(&interface)));
             }
             Block::EnhancedPacket(packet) => {
-                let &(link, rate) = (interfaces.get(packet.interface_id as usize))
+                let &(link_type, rate) = (interfaces.get(packet.interface_id as usize))
                     .ok_or(PcapError::InvalidInterfaceId(packet.interface_id))?;
                 // The crate takes every interface's ticks for nanoseconds.
                 let time = packet.timestamp.as_nanos() * 1_000_000_000 / rate;
                 let time = i64::try_from(time).map_err(|_| PcapError::InvalidField("a time"))?;
-                take(link, time.cast_unsigned(), &packet.data);
+                take(link_type, time.cast_unsigned(), &packet.data);
             }
             _ => {}
         }
@@ -118,15 +118,15 @@ fn ticks_per_second(interface: &InterfaceDescriptionBlock<'_>) -> u128 {
 }
 
 /// Fails with a link type that it does not know.
-fn ip_packet(link: DataLink, frame: &[u8]) -> Result<Option<&[u8]>, DataLink> {
+fn ip_packet(link_type: DataLink, frame: &[u8]) -> Result<Option<&[u8]>, DataLink> {
     let cooked = |protocol_at: usize, header_len: usize| {
         let is_ipv4 = frame.get(protocol_at..)?.starts_with(&Ethernet::IPV4.to_be_bytes());
         frame.get(header_len..).filter(|_| is_ipv4)
     };
-    Ok(match link {
+    Ok(match link_type {
         DataLink::ETHERNET => (Ethernet::parse(frame).ok())
-            .filter(|link| link.ether_type == Ethernet::IPV4)
-            .map(|link| link.payload),
+            .filter(|ethernet| ethernet.ether_type == Ethernet::IPV4)
+            .map(|ethernet| ethernet.payload),
         DataLink::LINUX_SLL => cooked(14, 16),
         DataLink::LINUX_SLL2 => cooked(0, 20),
         DataLink::RAW | DataLink::IPV4 => Some(frame),

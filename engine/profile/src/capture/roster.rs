@@ -9,9 +9,9 @@ use super::Problem;
 use super::request::{Headers, Request};
 use crate::sample::{JobInfo, Nanos};
 
-/// Source ports, or RoCE ranks, of all jobs together.
+/// The most source ports, or RoCE ranks, of all jobs together.
 const MAX_SENDERS: usize = 1 << 16;
-/// With a folded pipe.
+/// The largest payload of a Tofino, which needs its folded pipe for it.
 const TOFINO_PAYLOAD: u32 = 1024;
 
 /// A switch has one job for each transport, as far as a capture can tell.
@@ -27,7 +27,7 @@ struct Sender {
 
 /// The first pass over a capture. For RoCE, the port of a sender's address holds its rank.
 #[derive(Debug, Default)]
-pub struct Survey {
+pub struct RosterBuilder {
     jobs: BTreeMap<JobKey, BTreeMap<SocketAddrV4, Sender>>,
     senders: usize,
 }
@@ -40,7 +40,7 @@ fn identify(request: &Request) -> (JobKey, SocketAddrV4) {
     ((request.switch, request.transport()), sender)
 }
 
-impl Survey {
+impl RosterBuilder {
     pub fn add(&mut self, time: Nanos, request: &Request) {
         // A reply looks like a request if the worker's port or QPN happens to look like a switch's.
         let (job, address) = identify(request);
@@ -100,13 +100,13 @@ fn rank_by_qpn(senders: &BTreeMap<SocketAddrV4, Sender>) -> Vec<String> {
 fn rank_by_address(senders: &mut BTreeMap<SocketAddrV4, Sender>) -> Vec<String> {
     let mut ranks: Vec<(SocketAddrV4, Vec<Sender>)> = Vec::new();
     for (&address, sender) in senders.iter_mut() {
-        let is_rival = |other: &Sender| {
+        let shares_slot = |other: &Sender| {
             other.lowest_slot == sender.lowest_slot
                 && other.first_heard <= sender.last_heard
                 && sender.first_heard <= other.last_heard
         };
         let known = (ranks.iter())
-            .position(|(at, threads)| at.ip() == address.ip() && !threads.iter().any(is_rival));
+            .position(|(at, threads)| at.ip() == address.ip() && !threads.iter().any(shares_slot));
         sender.rank = known.unwrap_or(ranks.len());
         match known {
             Some(rank) => ranks[rank].1.push(*sender),

@@ -3,15 +3,15 @@
 use maud::{Markup, html};
 
 use super::plot::{HALF, Plot, WIDE, largest, legend, tidy};
-use crate::analysis::{CallSpan, RUN};
+use crate::analysis::{BLOCK_LEN, CallSpan};
 use crate::sample::seconds;
 use crate::summary::{Bucket, Job, Percentiles, Rank, SizeCount};
 use crate::units::{Unit, count, percent, rate, ratio, size, time};
 
-/// A run of consecutive calls from the middle of the recording, with a row for each rank.
+/// A block of consecutive calls from the middle of the recording, with a row for each rank.
 pub fn timeline(job: &Job, calls: &[CallSpan]) -> Markup {
-    let run = calls.chunks(RUN).nth(calls.len() / RUN / 2).unwrap_or_default();
-    let (Some(first), Some(last)) = (run.first(), run.last()) else { return html! {} };
+    let block = calls.chunks(BLOCK_LEN).nth(calls.len() / BLOCK_LEN / 2).unwrap_or_default();
+    let (Some(first), Some(last)) = (block.first(), block.last()) else { return html! {} };
     let rows = job.workers as f64;
     let row_height = (400.0 / rows).clamp(4.0, 24.0);
     let plot =
@@ -25,7 +25,7 @@ pub fn timeline(job: &Job, calls: &[CallSpan]) -> Markup {
             @if rank % label_every == 0 {
                 (plot.label_beside(y.0 + 0.35, &format!("rank {rank}"), job.is_slow(rank)))
             }
-            @for call in run {
+            @for call in block {
                 @let [start, joined, end] = [call.starts[rank], call.all_started(), call.end].map(seconds);
                 @let hint = format!(
                     "rank {rank}, call {}: {}, began {} after the first rank",
@@ -186,7 +186,7 @@ pub fn sizes(
     }
 }
 
-/// Shares of the whole, in buckets that are named by their power of two.
+/// Draws shares of the whole, in buckets that are named by their power of two.
 fn histogram(
     caption: &str,
     now: &[(i32, u64)],

@@ -110,7 +110,7 @@ fn job_report(job: &Job, timeline: &Timeline, before: Option<&Job>) -> Markup {
 fn findings(job: &Job) -> Markup {
     html! {
         @if job.slow_ranks.is_empty() {
-            div.finding.fine[job.call_count > 0] { strong { (job.acquittal()) } }
+            div.finding.fine[job.call_count > 0] { strong { (job.no_slow_rank_text()) } }
         }
         @for finding in &job.findings {
             div.finding."of-rank"[finding.rank.is_some()] {

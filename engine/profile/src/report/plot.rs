@@ -43,7 +43,7 @@ impl Plot {
         }
     }
 
-    /// Time since the left edge.
+    /// Draws an axis of the time since the left edge.
     pub fn time_axis(&self) -> Markup {
         html! {
             @for tick in ticks(self.right - self.left, self.width / 110.0) {
@@ -72,7 +72,7 @@ impl Plot {
         html! { text.slow[is_slow] x=(LEFT - 8.0) y=(self.y(y) + 4.0) text-anchor="end" { (text) } }
     }
 
-    /// Never too thin to see.
+    /// Draws a bar, which is never too thin to see.
     pub fn bar(&self, class: &str, x: (f64, f64), y: (f64, f64), hint: &str) -> Markup {
         let width = tidy(self.x(x.1) - self.x(x.0)).max(0.6);
         let height = tidy(self.y(y.0) - self.y(y.1));

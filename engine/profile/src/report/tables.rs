@@ -7,7 +7,7 @@ use crate::baseline::{Figure, JOB_FIGURES, RANK_FIGURES};
 use crate::summary::{Cause, Job, Load, Rank};
 use crate::units::{Unit, percent, ratio, time};
 
-/// Of [`RANK_FIGURES`], these say who is slow. The others are about traffic.
+/// This many of [`RANK_FIGURES`], from the first on, say who is slow. The others are about traffic.
 const TIMING_FIGURES: usize = 5;
 
 fn label(cause: Cause) -> &'static str {
@@ -22,7 +22,7 @@ fn label(cause: Cause) -> &'static str {
     }
 }
 
-/// Slow ranks first, and then the others.
+/// The table of where each rank's time went. Slow ranks come first.
 pub fn timing(job: &Job, before: Option<&Job>) -> Markup {
     let slow = job.slow_ranks.iter().map(|slow| &job.ranks[slow.rank]);
     let ranks = slow.chain(job.ranks.iter().filter(|rank| !job.is_slow(rank.rank)));

@@ -8,7 +8,7 @@ use pcap_file::{
 };
 use swml_profile::{
     JobInfo, Summary, capture,
-    live::{self, Recording, Run, Tick},
+    live::{self, Launch, Recording, Tick},
     summary::Load,
 };
 use swml_switch::observe::Observation;
@@ -28,7 +28,7 @@ pub fn first_tick(setup: &Setup) -> Tick {
         stride: setup.stride,
         observations: 0,
         missed: 0,
-        jobs: vec![Run { id: 0, since: 0, info, counts: Vec::new() }],
+        jobs: vec![Launch { id: 0, since: 0, info, counts: Vec::new() }],
         ports: Vec::new(),
         cores: Vec::new(),
     }

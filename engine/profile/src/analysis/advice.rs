@@ -1,39 +1,40 @@
-//! From figures to findings: what is wrong, how we know, and what to do.
+//! Turns figures into findings: what is wrong, how we know, and what to do.
 
 use swml_wire::Transport;
 
-use crate::analysis::JobSums;
-use crate::analysis::lateness::{Habit, stands_out};
+use super::job::JobSums;
+use super::lateness::{Lateness, stands_out};
 use crate::sample::seconds;
 use crate::summary::{Cause, Finding, Job, Load, SlowRank};
 use crate::units::{count, percent, rate, ratio, size, time};
 
 /// A rank that costs less than this share of the time in calls is not worth a look.
-const MATTERS: f64 = 0.03;
-/// How many times the usual count of losses singles a path out.
+const MIN_WAIT_SHARE: f64 = 0.03;
+/// A path stands out if it has this many times the usual count of losses.
 const LOSSY: f64 = 5.0;
+/// A port or core is saturated from this busy share on.
 const SATURATED: f64 = 0.9;
-/// A quarter of the stock worker's default.
+/// A window below this is unusually small. It is a quarter of the stock worker's default.
 const MODEST_WINDOW: u64 = 64;
 /// The largest payload of the stock worker.
 const FULL_PAYLOAD: u64 = 1024;
 
-/// What the jobs share. A capture tells nothing of it.
+/// The load on the ports and cores, which all jobs share. A capture tells nothing of it.
 #[derive(Clone, Copy, Debug)]
-pub struct Switch<'a> {
+pub struct SwitchLoad<'a> {
     pub ports: &'a [Load],
     pub cores: &'a [Load],
 }
 
 /// Fills in the job's findings and slow ranks, the costliest first.
-pub fn advise(job: &mut Job, sums: &JobSums, switch: Switch<'_>) {
+pub fn advise(job: &mut Job, sums: &JobSums, switch: SwitchLoad<'_>) {
     let mut ranks: Vec<_> = job.ranks.iter().collect();
     ranks.sort_by(|a, b| b.others_waited_s.total_cmp(&a.others_waited_s));
 
     let (mut findings, mut slow_ranks) = (Vec::new(), Vec::new());
     for rank in ranks {
-        let matters = rank.others_waited_s > MATTERS * job.busy_s;
-        let mut causes = if matters { lateness(job, sums, rank.rank) } else { Vec::new() };
+        let matters = rank.others_waited_s > MIN_WAIT_SHARE * job.busy_s;
+        let mut causes = if matters { late_rank(job, sums, rank.rank) } else { Vec::new() };
         causes.extend(lossy_path(job, sums, rank.rank, !causes.is_empty()));
         if let Some(finding) = causes.first().filter(|_| matters) {
             slow_ranks.push(SlowRank {
@@ -61,18 +62,18 @@ pub fn advise(job: &mut Job, sums: &JobSums, switch: Switch<'_>) {
     (job.findings, job.slow_ranks) = (findings, slow_ranks);
 }
 
-fn lateness(job: &Job, sums: &JobSums, rank: usize) -> Vec<Finding> {
-    let start = sums.starts.habit(rank);
+fn late_rank(job: &Job, sums: &JobSums, rank: usize) -> Vec<Finding> {
+    let start = sums.starts.of_rank(rank);
     // Calls of one window have no later rounds. There a slow link starts on time and falls behind.
-    let throughout = (sums.later_rounds.habit(rank))
-        .or_else(|| sums.first_windows.habit(rank).filter(|_| start.is_none()));
+    let throughout = (sums.later_rounds.of_rank(rank))
+        .or_else(|| sums.first_windows.of_rank(rank).filter(|_| start.is_none()));
     // A slow link delays the first packet as it does the others.
     let start =
         start.filter(|start| throughout.is_none_or(|later| start.lag_s > 3.0 * later.lag_s));
 
     let has_later_rounds = sums.later_rounds.trials() >= 1.0;
-    let start = start.map(|habit| late_start(job, rank, habit, has_later_rounds));
-    start.into_iter().chain(throughout.map(|habit| slow_link(job, rank, habit))).collect()
+    let start = start.map(|lateness| late_start(job, rank, lateness, has_later_rounds));
+    start.into_iter().chain(throughout.map(|lateness| slow_link(job, rank, lateness))).collect()
 }
 
 fn cost(job: &Job, rank: usize) -> String {
@@ -81,7 +82,7 @@ fn cost(job: &Job, rank: usize) -> String {
     format!("The others waited {} for it, {share} of the time in calls.", time(waited_s))
 }
 
-fn late_start(job: &Job, rank: usize, habit: Habit, has_later_rounds: bool) -> Finding {
+fn late_start(job: &Job, rank: usize, lateness: Lateness, has_later_rounds: bool) -> Finding {
     let caveat = match has_later_rounds {
         true => "",
         false => " These calls fit in one window, so a long path would look the same.",
@@ -92,9 +93,9 @@ fn late_start(job: &Job, rank: usize, habit: Habit, has_later_rounds: bool) -> F
         headline: format!("Rank {rank} starts late, which points to slow compute."),
         evidence: format!(
             "In {} of {} calls its first packet came late, by {} on average. {}",
-            count(habit.late as u64),
-            count(habit.trials as u64),
-            time(habit.lag_s),
+            count(lateness.late as u64),
+            count(lateness.trials as u64),
+            time(lateness.lag_s),
             cost(job, rank)
         ),
         advice: format!(
@@ -104,15 +105,15 @@ fn late_start(job: &Job, rank: usize, habit: Habit, has_later_rounds: bool) -> F
     }
 }
 
-fn slow_link(job: &Job, rank: usize, habit: Habit) -> Finding {
+fn slow_link(job: &Job, rank: usize, lateness: Lateness) -> Finding {
     Finding {
         cause: Cause::SlowLink,
         rank: Some(rank),
         headline: format!("Rank {rank} is slow throughout its calls, which points to a slow link."),
         evidence: format!(
             "After a call had begun, it was late in {} of the round trips, by {} on average. {}",
-            percent(habit.late / habit.trials),
-            time(habit.lag_s),
+            percent(lateness.late / lateness.trials),
+            time(lateness.lag_s),
             cost(job, rank)
         ),
         advice: "Check its link's speed, other traffic on its path, and whether its sending \
@@ -210,7 +211,7 @@ fn saturated_core(core: &Load) -> Option<Finding> {
     })
 }
 
-fn small_window(job: &Job, sums: &JobSums, switch: Switch<'_>) -> Option<Finding> {
+fn small_window(job: &Job, sums: &JobSums, switch: SwitchLoad<'_>) -> Option<Finding> {
     // A window holds back only calls that are several times as long.
     if sums.later_rounds.trials() < 3.0 * job.call_count as f64 {
         return None;
@@ -223,7 +224,7 @@ fn small_window(job: &Job, sums: &JobSums, switch: Switch<'_>) -> Option<Finding
     let used = on_the_wire.or(busiest(switch.cores))?;
 
     // Hosts that are short of CPU also leave the wire idle. Unlike a long path, they do so
-    // unevenly, so a window of a usual size is blamed only for a steady round trip.
+    // unevenly, so a window of a usual size is reported only if the round trip is steady.
     let switch_busy = busiest(switch.cores).unwrap_or(used * job.workers as f64);
     let is_long_path = used < 0.1 && switch_busy < 0.25 && long < 1.25 * short;
     let is_small = if job.window < MODEST_WINDOW { used < 0.5 } else { is_long_path };
