@@ -39,7 +39,7 @@ impl Daemon {
         self.ask(&Request::Status)
     }
 
-    /// The next `frames` frames. The capture is on by the time that this returns.
+    /// Returns the next `frames` frames. The capture is on by the time that this returns.
     pub fn capture(&self, frames: u64) -> Result<impl Iterator<Item = Result<Frame>>> {
         let mut replies = self.send(&Request::Capture { frames })?;
         replies.read::<()>()?;

@@ -1,3 +1,5 @@
+//! Sets up the daemon's log.
+
 use std::{
     env,
     io::{IsTerminal, stderr},

@@ -1,4 +1,7 @@
 //! The `swml` command.
+//!
+//! Each subcommand is a module of [`commands`]. `serve` is the daemon, and most of the others talk
+//! to it through [`admin_client`].
 
 mod admin_client;
 mod commands;

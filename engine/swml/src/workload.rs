@@ -96,8 +96,9 @@ fn check<T: Copy + fmt::Debug, Exact: fmt::Debug>(
     }
 }
 
-/// Rank `r` has `base + r * step`, both random for each element of each call. Ranks therefore
-/// differ, and each knows the sum without making up the values of the others.
+/// The values `bases * base + steps * step`, where `base` and `step` are random for each element of
+/// each call. Rank `r` has one base and `r` steps. Ranks therefore differ, and each knows the sum
+/// without making up the values of the others.
 #[derive(Clone, Copy)]
 struct Pattern {
     call: u32,

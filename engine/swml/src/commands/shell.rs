@@ -81,7 +81,7 @@ pub fn run(Args { daemon }: Args) -> Result<()> {
     Ok(())
 }
 
-/// `None` where there is no home to write to. The shell then forgets its history.
+/// Returns `None` if there is no home to write to. The shell then forgets its history.
 fn history_file() -> Option<PathBuf> {
     let state = env::var_os("XDG_STATE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
     let directory = state.or_else(|| Some(env::home_dir()?.join(".local/state")))?.join("swml");

@@ -24,10 +24,10 @@ use crate::commands::serve;
 const START_UP_TIMEOUT: Duration = Duration::from_secs(60);
 const SOCKET_NAME: &str = "admin.sock";
 
-/// The daemon's side.
+/// The arguments of the child process.
 #[derive(clap::Args)]
 pub struct Args {
-    /// Holds the admin socket.
+    /// The directory that holds the admin socket
     directory: PathBuf,
     #[command(flatten)]
     serve: ServeArgs,
@@ -45,7 +45,7 @@ pub fn run(args: &Args) -> Result<()> {
     serve::run(&args.serve)
 }
 
-/// The demo's side.
+/// The demo's handle to the child process. Dropping it ends the child.
 pub struct Daemon {
     child: Child,
     log: Option<JoinHandle<String>>,
@@ -83,11 +83,11 @@ impl Daemon {
         Ok(daemon)
     }
 
-    /// Fails with the daemon's last words if it has ended.
+    /// Fails with the daemon's error message if it has ended.
     pub fn check(&mut self) -> Result<()> {
         let Some(status) = self.child.try_wait()? else { return Ok(()) };
         match self.log.take().and_then(|log| log.join().ok()).filter(|log| !log.is_empty()) {
-            Some(log) => bail!("{}", last_words(&log)),
+            Some(log) => bail!("{}", error_message(&log)),
             None => bail!("the daemon ended ({status})"),
         }
     }
@@ -102,7 +102,7 @@ impl Daemon {
         ensure!(
             output.status.success(),
             "{}",
-            last_words(&String::from_utf8_lossy(&output.stderr))
+            error_message(&String::from_utf8_lossy(&output.stderr))
         );
         Ok(String::from_utf8_lossy(&output.stdout).into())
     }
@@ -122,7 +122,7 @@ fn swml(subcommand: &str) -> Result<Command> {
 }
 
 /// The error that `main` printed at the end of `log`.
-fn last_words(log: &str) -> &str {
+fn error_message(log: &str) -> &str {
     log.rsplit_once("swml: ").map_or(log, |(_, message)| message).trim()
 }
 

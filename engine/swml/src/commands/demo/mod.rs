@@ -1,9 +1,12 @@
 //! `swml demo`: a daemon and its workers on one machine.
+//!
+//! A [`testbed`] starts the [`daemon`] as a child process, on loopback or on a private [`network`].
+//! The [`ranks`] are threads of this process.
 
 pub mod daemon;
 mod network;
 mod ranks;
-mod stage;
+mod testbed;
 
 use std::{
     io::{self, Write},
@@ -15,18 +18,19 @@ use std::{
 
 use anyhow::{Result, ensure};
 use clap::builder::RangedU64ValueParser;
-use ranks::{Outcome, Script};
+use ranks::{Outcome, Plan};
 use serde::Serialize;
-use stage::{Backend, Stage};
 use swml_wire::{MAX_WORKERS, Transport};
 use swml_worker::Options;
+use testbed::{Backend, Testbed};
 
 use crate::workload::Speed;
 
 const CALLS: usize = 20;
-/// In a call, over all ranks, so that the demo takes about as long with any number of them.
+/// The ranks of a call share this many elements, so that the demo takes about as long with any
+/// number of ranks.
 const TOTAL_ELEMENTS: usize = 1 << 20;
-/// Beyond this a run takes minutes.
+/// With more loss than this, the demo would take minutes.
 const MAX_LOSS: f64 = 0.5;
 const PROFILE_SECONDS: &str = "3";
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -90,10 +94,10 @@ pub fn run(args: &Args) -> Result<()> {
         ensure!(rank < workers, "there is no rank {rank}: give --slow-rank 0 to {}", workers - 1);
     }
     let mut backend = args.backend.unwrap_or(Backend::unprivileged(transport));
-    let figures = Stage::set(args.backend, transport).and_then(|mut stage| {
-        backend = stage.backend;
-        prepare(args, &mut stage)?;
-        perform(args, &stage).or_else(|error| stage.daemon.check().and(Err(error)))
+    let figures = Testbed::start(args.backend, transport).and_then(|mut testbed| {
+        backend = testbed.backend;
+        prepare(args, &mut testbed)?;
+        run_job(args, &testbed).or_else(|error| testbed.daemon.check().and(Err(error)))
     });
 
     let mut out = io::stdout();
@@ -114,37 +118,37 @@ pub fn run(args: &Args) -> Result<()> {
     }
 }
 
-fn prepare(args: &Args, stage: &mut Stage) -> Result<()> {
+fn prepare(args: &Args, testbed: &mut Testbed) -> Result<()> {
     if args.loss > 0.0 {
         let loss = args.loss.to_string();
         let arguments = ["loss", "--ingress", &loss, "--egress", &loss, "--seed", "1"];
-        stage.daemon.admin("set", |command| _ = command.args(arguments))?;
+        testbed.daemon.admin("set", |command| _ = command.args(arguments))?;
     }
     if !args.json {
         let mut out = io::stdout();
         let speaking = if args.transport == Transport::Roce { "RoCEv2" } else { "UDP" };
-        writeln!(out, "back end    {} {}", stage.backend.name(), stage.place)?;
+        writeln!(out, "back end    {} {}", testbed.backend.name(), testbed.place)?;
         writeln!(out, "workers     {}, speaking {speaking}", args.workers)?;
     }
     Ok(())
 }
 
-fn perform(args: &Args, stage: &Stage) -> Result<Figures> {
+fn run_job(args: &Args, testbed: &Testbed) -> Result<Figures> {
     let elements = TOTAL_ELEMENTS / args.workers.next_power_of_two();
-    let script = &Script::new(elements, args.profile.is_none().then_some(CALLS), args.slow_rank);
+    let plan = &Plan::new(elements, args.profile.is_none().then_some(CALLS), args.slow_rank);
     let (outcomes, findings) = thread::scope(|scope| {
         let start = |rank| {
-            let mut options = Options::new(stage.controller.to_string(), rank, args.workers);
+            let mut options = Options::new(testbed.controller.to_string(), rank, args.workers);
             (options.transport, options.timeout) = (args.transport, TIMEOUT);
-            scope.spawn(move || script.play(&options))
+            scope.spawn(move || plan.run_rank(&options))
         };
         let ranks: Vec<_> = (0..args.workers).map(start).collect();
         let findings = args.profile.as_deref().map(|directory| {
-            while script.state().calls == 0 && !ranks.iter().any(|rank| rank.is_finished()) {
+            while plan.state().calls == 0 && !ranks.iter().any(|rank| rank.is_finished()) {
                 thread::sleep(Duration::from_millis(10));
             }
-            let findings = profile(stage, directory);
-            script.stop();
+            let findings = profile(testbed, directory);
+            plan.stop();
             findings
         });
         let ended = ranks.into_iter().map(|rank| rank.join());
@@ -152,7 +156,7 @@ fn perform(args: &Args, stage: &Stage) -> Result<Figures> {
         (outcomes.collect::<Result<Vec<Outcome>>>(), findings)
     });
 
-    let (outcomes, state) = (outcomes?, script.state());
+    let (outcomes, state) = (outcomes?, plan.state());
     Ok(Figures {
         calls: state.calls,
         elements,
@@ -164,8 +168,8 @@ fn perform(args: &Args, stage: &Stage) -> Result<Figures> {
     })
 }
 
-fn profile(stage: &Stage, directory: &Path) -> Result<String> {
-    stage.daemon.admin("profile", |command| {
+fn profile(testbed: &Testbed, directory: &Path) -> Result<String> {
+    testbed.daemon.admin("profile", |command| {
         command.args(["--seconds", PROFILE_SECONDS, "--out"]).arg(directory);
     })
 }

@@ -58,7 +58,7 @@ impl Network {
         Self::connect_hosts().inspect_err(|_| drop(original.enter()))
     }
 
-    /// As [`Network::create`], without privileges. The process must have only one thread.
+    /// Does what [`Network::create`] does, without privileges. The process must have only one thread.
     pub fn create_as_user() -> Result<Self> {
         become_root_of_a_user_namespace()
             .and_then(|()| Self::connect_hosts())

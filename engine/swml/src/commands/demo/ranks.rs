@@ -16,18 +16,18 @@ use crate::workload::{ElementType, Timings, Workload};
 const SLOWNESS: Duration = Duration::from_millis(30);
 
 /// What all ranks are to do, and how far they are.
-pub struct Script {
+pub struct Plan {
     pub elements: usize,
     pub slow_rank: Option<usize>,
     state: Mutex<State>,
 }
 
 pub struct State {
-    /// Without a limit, the ranks go on until [`Script::stop`].
+    /// Without a limit, the ranks go on until [`Plan::stop`].
     limit: Option<usize>,
-    /// Calls that the foremost rank has begun.
+    /// How many calls the rank that is furthest ahead has begun.
     pub calls: usize,
-    /// Of the calls of all ranks.
+    /// The durations of all ranks' calls.
     pub timings: Timings,
 }
 
@@ -37,7 +37,7 @@ pub struct Outcome {
     pub statistics: Statistics,
 }
 
-impl Script {
+impl Plan {
     pub fn new(elements: usize, calls: Option<usize>, slow_rank: Option<usize>) -> Self {
         let state = Mutex::new(State { limit: calls, calls: 0, timings: Timings::new() });
         Self { elements, slow_rank, state }
@@ -53,8 +53,8 @@ impl Script {
         state.limit = Some(state.calls);
     }
 
-    pub fn play(&self, options: &Options) -> Result<Outcome> {
-        let play = || {
+    pub fn run_rank(&self, options: &Options) -> Result<Outcome> {
+        let run = || {
             let mut workload = Workload::join(options)?;
             for call in (0..).take_while(|&call| self.begin(call)) {
                 if self.slow_rank == Some(options.rank) {
@@ -67,7 +67,7 @@ impl Script {
             let worker = workload.worker;
             anyhow::Ok(Outcome { payload: worker.payload(), statistics: worker.statistics() })
         };
-        play().inspect_err(|_| self.stop()).with_context(|| format!("rank {}", options.rank))
+        run().inspect_err(|_| self.stop()).with_context(|| format!("rank {}", options.rank))
     }
 
     fn begin(&self, call: usize) -> bool {
@@ -82,7 +82,7 @@ impl Script {
 }
 
 impl State {
-    /// On a terminal, one line that the next overwrites. Elsewhere, a line now and then.
+    /// On a terminal each line overwrites the last. Anywhere else, only a few lines are printed.
     fn show_progress(&self) {
         let of_limit = self.limit.map_or_else(String::new, |limit| format!(" of {limit}"));
         if io::stderr().is_terminal() {

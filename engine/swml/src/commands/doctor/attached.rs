@@ -13,7 +13,8 @@ const HOOKS: [(u16, &str); 3] = [(5, "xdpdrv"), (6, "xdpgeneric"), (7, "xdpofflo
 
 #[derive(Clone)]
 pub struct Attached {
-    /// Plain `xdp` would name only one hook, whichever suits the driver best.
+    /// iproute2's word for the program's hook. Its plain `xdp` would name only the hook that suits
+    /// the driver best.
     pub hook: &'static str,
     /// The process that holds it by a BPF link, which `ip link` cannot remove.
     pub holder: Option<String>,

@@ -25,7 +25,7 @@ const VIRTIO_ACCESS_PLATFORM: usize = 33;
 
 pub struct Facts {
     pub backend: Backend,
-    /// Empty if the daemon is to choose one.
+    /// The poll cores. The list is empty if the daemon is to choose one.
     pub cores: Vec<usize>,
     pub online_cores: Vec<usize>,
     pub program: String,
@@ -38,11 +38,11 @@ pub struct Facts {
     pub hugepages: Hugepages,
     /// Whether a Linux bridge here passes what it forwards through iptables.
     pub bridge_filters: bool,
-    /// `None` for a device that only DPDK can see.
+    /// There is no NIC for a device that only DPDK can see.
     pub nic: Option<Nic>,
-    /// The NICs under it, if it is a bond, a bridge or a VLAN.
+    /// The NICs under the interface, if it is a bond, a bridge or a VLAN.
     pub lower_nics: Vec<Nic>,
-    /// Whether it is over or under another interface.
+    /// Whether the interface is over or under another.
     pub is_stacked: bool,
     pub has_address: bool,
     pub needs_generic_xdp: Option<String>,
@@ -57,7 +57,7 @@ pub struct Nic {
     pub pci: Option<Pci>,
     pub xdp: Option<XdpFeatures>,
     pub programs: Vec<Attached>,
-    /// True for virtio without `iommu_platform`, which claims zero-copy and then refuses it.
+    /// This is true for virtio without `iommu_platform`, which claims zero-copy and then refuses it.
     pub bypasses_dma_api: bool,
     pub channels: Channels,
     pub steering_rules: usize,
@@ -71,14 +71,14 @@ pub struct Nic {
 #[derive(Default)]
 pub struct Hugepages {
     pub free_anywhere: u64,
-    /// On the device's NUMA node, if it has one.
+    /// What is free on the device's NUMA node, or anywhere if it has no node.
     pub free_mebibytes: u64,
     /// That node's pages of the default size.
     pub pool: Option<Pool>,
 }
 
 pub struct Pool {
-    /// Where `reserved` is set.
+    /// The file in which `reserved` is set.
     pub file: String,
     pub reserved: u64,
     pub page_mebibytes: u64,

@@ -1,3 +1,5 @@
+//! What a check has found, and how that is printed.
+
 use std::fmt;
 
 use serde::Serialize;
@@ -7,7 +9,7 @@ use serde::Serialize;
 pub enum Level {
     #[serde(rename = "ok")]
     Fine,
-    /// Worth knowing, or worth doing for speed.
+    /// Something is worth knowing, or worth doing for speed.
     Note,
     /// Some traffic will be lost or slow.
     Warning,
@@ -20,7 +22,7 @@ pub struct Finding {
     pub check: &'static str,
     pub level: Level,
     pub detail: String,
-    /// Shell commands, in order.
+    /// The shell commands that fix it, in order.
     pub fix: Vec<String>,
 }
 
@@ -57,7 +59,7 @@ impl fmt::Display for Finding {
     }
 }
 
-/// `word` as one word of a shell command.
+/// Quotes `word` as one word of a shell command.
 pub fn quoted(word: &str) -> String {
     shlex::try_quote(word).map_or_else(|_| word.into(), Into::into)
 }

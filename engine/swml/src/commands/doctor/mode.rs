@@ -9,10 +9,10 @@ use super::{
 
 /// The largest MTU that the kernel lets zero-copy have with one 4096 B buffer for each frame.
 const SINGLE_BUFFER_ZERO_COPY_MTU: usize = 3814;
-/// Enough for payloads of 2048 B, in whole KiB of buffer.
+/// This MTU is enough for payloads of 2048 B, in whole KiB of buffer.
 const MODEST_MTU: usize = 3046;
 
-/// From slowest to fastest.
+/// The modes are ordered from the slowest to the fastest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mode {
     Generic,
@@ -100,8 +100,8 @@ fn must_merge(nic: &Nic) -> bool {
 pub fn features(facts: &Facts, nic: &Nic) -> XdpFeatures {
     let (present, known) = (Settings::present(facts, nic), nic.traits().xdp);
     // Some drivers report no features at all while a setting rules XDP out.
-    let is_telling =
+    let is_reliable =
         |xdp: &XdpFeatures| xdp.redirect || !(present.merges || present.lacks_spare_queues);
     let multi_buffer = known.multi_buffer && facts.kernel_version() >= (5, 19);
-    nic.xdp.filter(is_telling).unwrap_or(XdpFeatures { multi_buffer, ..known })
+    nic.xdp.filter(is_reliable).unwrap_or(XdpFeatures { multi_buffer, ..known })
 }

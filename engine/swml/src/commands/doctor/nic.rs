@@ -8,12 +8,11 @@ use super::{
     facts::{Facts, Nic},
     finding::{Finding, Level::*},
     mode::{Mode, Settings},
+    subject::{Check, Subject},
 };
 
-/// Enough for the largest payload.
+/// This MTU is enough for the largest payload.
 const JUMBO_MTU: usize = 4200;
-
-type Check<'a> = fn(&Subject<'a>) -> Option<Finding>;
 
 pub fn examine<'a>(facts: &'a Facts, nic: &'a Nic) -> Vec<Finding> {
     let port = [Subject::new(facts, nic)];
@@ -25,7 +24,7 @@ pub fn examine<'a>(facts: &'a Facts, nic: &'a Nic) -> Vec<Finding> {
             findings.extend(checks.iter().filter_map(|check| subject.run(*check)));
         }
     };
-    // Its fix recreates the interface, which would undo any fix before it.
+    // This check's fix recreates the interface, which would undo any fix before it.
     run(hardware, &[Subject::connectx]);
     run(&port, &[Subject::link, Subject::mtu]);
     if facts.backend == Backend::AfXdp {
@@ -39,31 +38,7 @@ pub fn examine<'a>(facts: &'a Facts, nic: &'a Nic) -> Vec<Finding> {
     findings
 }
 
-/// The port's interface, or a NIC under it.
-pub struct Subject<'a> {
-    pub facts: &'a Facts,
-    pub nic: &'a Nic,
-    /// The interface, ready for a shell.
-    pub name: String,
-}
-
-impl<'a> Subject<'a> {
-    fn new(facts: &'a Facts, nic: &'a Nic) -> Self {
-        Self { facts, nic, name: nic.interface.quoted_name() }
-    }
-
-    fn run(&self, check: Check<'a>) -> Option<Finding> {
-        let mut finding = check(self)?;
-        if self.port().interface != self.nic.interface {
-            finding.detail = format!("{}: {}", self.name, finding.detail);
-        }
-        Some(finding)
-    }
-
-    fn port(&self) -> &Nic {
-        self.facts.nic.as_ref().unwrap_or(self.nic)
-    }
-
+impl Subject<'_> {
     fn link(&self) -> Option<Finding> {
         let (interface, name) = (&self.nic.interface, &self.name);
         let is_raw = self.facts.backend != Backend::Udp;

@@ -10,7 +10,7 @@ const MELLANOX: &str = "0x15b3";
 #[derive(Clone)]
 pub struct Pci {
     pub address: String,
-    /// Empty if it has none.
+    /// The name of its driver, which is empty if it has none.
     pub driver: String,
     pub is_connectx: bool,
     pub is_virtual_function: bool,

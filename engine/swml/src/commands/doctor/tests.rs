@@ -244,7 +244,7 @@ fn no_fix_takes_a_core_its_queue() {
 }
 
 #[test]
-fn steering_rules_deal_the_stock_threads_out_to_the_cores() {
+fn steering_rules_spread_the_stock_threads_over_the_cores() {
     let with = |change: fn(&mut Nic)| {
         fixes(|facts| {
             facts.cores = vec![1, 2, 3];

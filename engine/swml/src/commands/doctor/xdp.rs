@@ -6,9 +6,12 @@ use swml_wire::switchml;
 use super::{
     drivers::Quirk,
     facts::Nic,
-    finding::{Finding, Level::*},
+    finding::{
+        Finding,
+        Level::{self, *},
+    },
     mode::{self, Mode, Settings},
-    nic::Subject,
+    subject::Subject,
 };
 
 /// Stock worker thread `t` sends from this port plus `t`.
@@ -93,7 +96,7 @@ impl Subject<'_> {
     pub fn queues(&self) -> Option<Finding> {
         let (channels, cores) = (&self.nic.channels, self.facts.core_count());
         let queues = channels.rx.min(channels.tx);
-        let found = |level: super::Level, why: &str| {
+        let found = |level: Level, why: &str| {
             level.of("queues", format!("{queues} for {cores} poll core(s){why}"))
         };
         let half = channels.max / 2;
@@ -139,7 +142,8 @@ impl Subject<'_> {
         finding.fix(set)
     }
 
-    /// Rules that put each stock worker thread's packets on the queue of the core that owns its slots.
+    /// Suggests rules that put each stock worker thread's packets on the queue of the core that
+    /// owns its slots.
     pub fn steering(&self) -> Option<Finding> {
         let (name, nic, cores) = (&self.name, self.nic, self.facts.core_count());
         if cores == 1 || cores > nic.channels.max {

@@ -135,7 +135,7 @@ fn dropped(daemon: &Daemon, queue_pair: Option<u32>) -> Result<()> {
     daemon.list(drops.into_iter().filter(|drops| drops.reason.ends_with("simulated_loss")))
 }
 
-/// A row for each slot, with two cells made from its two sets.
+/// Prints a row for each slot, with two cells made from its two sets.
 fn slots(
     daemon: &Daemon,
     span: &Span,

@@ -23,7 +23,7 @@ pub enum Backend {
 }
 
 impl Backend {
-    /// The last that the demo tries by itself.
+    /// The back end that the demo falls back on, since it needs no privileges.
     pub fn unprivileged(transport: Transport) -> Self {
         if transport == Transport::Roce { Self::AfPacket } else { Self::Udp }
     }
@@ -38,15 +38,16 @@ impl Backend {
 }
 
 /// A ready daemon, which threads started from this one can reach.
-pub struct Stage {
+pub struct Testbed {
     pub backend: Backend,
+    /// Where the daemon runs, in words.
     pub place: &'static str,
     pub controller: SocketAddr,
     pub daemon: Daemon,
 }
 
-impl Stage {
-    pub fn set(backend: Option<Backend>, transport: Transport) -> Result<Self> {
+impl Testbed {
+    pub fn start(backend: Option<Backend>, transport: Transport) -> Result<Self> {
         let unprivileged = Backend::unprivileged(transport);
         match backend {
             Some(Backend::Udp) if transport == Transport::Roce => {
@@ -81,7 +82,7 @@ impl Stage {
         }
     }
 
-    /// The switch's UDP ports are fixed, so an address of its own keeps it from any other.
+    /// The switch's UDP ports are fixed, so an address of its own keeps it apart from other daemons.
     fn on_loopback() -> Result<Self> {
         let ip = Ipv4Addr::new(127, fastrand::u8(1..255), fastrand::u8(..), fastrand::u8(1..255));
         let controller = TcpListener::bind((ip, 0)).and_then(|free| free.local_addr());
