@@ -36,8 +36,12 @@ impl Session for Relay {
         &self,
         request: Request<RdmaSessionRequest>,
     ) -> Reply<RdmaSessionResponse> {
-        let stock = RdmaSessionRequest { reorder_safe: false, ..request.into_inner() };
-        SessionClient::new(self.0.clone()).rdma_session(stock).await
+        let (reorder_safe, own_partition) = Default::default();
+        let stock = RdmaSessionRequest { reorder_safe, own_partition, ..request.into_inner() };
+        let reply = SessionClient::new(self.0.clone()).rdma_session(stock).await?;
+        // A Tofino's reply has no partition key, so the worker must fall back to the default one.
+        assert_eq!(reply.get_ref().partition, 0);
+        Ok(reply)
     }
 }
 
