@@ -1,4 +1,4 @@
-//! Blocking calls to the controller, all under one deadline.
+//! Blocking gRPC requests to the controller, all under one deadline.
 
 use std::{
     io,
@@ -65,7 +65,7 @@ impl Controller {
         })
     }
 
-    /// `None` for a Tofino's controller, which lacks the method.
+    /// Returns `None` for a Tofino's controller, which lacks the method.
     pub fn describe(&self) -> Result<Option<DescribeResponse>, Error> {
         let mut client = SwitchClient::new(self.channel.clone());
         self.answer(async {
@@ -93,14 +93,14 @@ impl Controller {
         self.rendezvous(SyncClient::new(self.channel.clone()).barrier(request)).map(drop)
     }
 
-    /// The `value` that rank `root` passed.
+    /// Returns the `value` that rank `root` passed.
     pub fn broadcast(&self, root: usize, value: u64) -> Result<u64, Error> {
         let Self { rank, num_workers, .. } = *self;
         let request = BroadcastRequest { value, rank, num_workers, root: root as u32 };
         Ok(self.rendezvous(SyncClient::new(self.channel.clone()).broadcast(request))?.value)
     }
 
-    /// A call that the controller answers by itself.
+    /// Makes a request that the controller answers by itself.
     fn answer<T>(&self, call: impl Future<Output = Reply<T>>) -> Result<T, Error> {
         self.wait_for(call)?.ok_or_else(|| Error::Unreachable {
             address: self.address,
@@ -108,13 +108,13 @@ impl Controller {
         })
     }
 
-    /// A call that returns when other ranks have made theirs.
+    /// Makes a request that is answered when other ranks have made theirs.
     fn rendezvous<T>(&self, call: impl Future<Output = Reply<T>>) -> Result<T, Error> {
         let workers = self.num_workers as usize;
         self.wait_for(call)?.ok_or(Error::RanksMissing { workers, waited: self.timeout })
     }
 
-    /// `None` at the deadline.
+    /// Waits for the reply, and returns `None` if the deadline comes first.
     fn wait_for<T>(&self, call: impl Future<Output = Reply<T>>) -> Result<Option<T>, Error> {
         let bounded = async { tokio::time::timeout_at(self.deadline.into(), call).await };
         let Ok(reply) = self.runtime.block_on(bounded) else { return Ok(None) };
@@ -135,7 +135,7 @@ pub fn has_stopped(address: SocketAddr) -> bool {
         .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
 }
 
-/// Prefers IPv4, which the data path has to use anyway.
+/// Looks up `HOST` or `HOST:PORT`. It prefers IPv4, which the data path has to use anyway.
 fn resolve(text: &str) -> Result<SocketAddr, Error> {
     let found = if text.contains(':') && text.parse::<IpAddr>().is_err() {
         text.to_socket_addrs()

@@ -17,6 +17,7 @@ const PARAVIRTUAL_DRIVERS: [&str; 4] = ["virtio_net", "vif", "hv_netvsc", "vmxne
 /// also deliver to this host.
 const PASS_THROUGH_KINDS: [&str; 3] = ["bond", "team", "vlan"];
 
+/// The interface and the address with which this rank reaches the switch.
 pub struct Attachment {
     host: Host,
     pub interface: Interface,
@@ -114,7 +115,7 @@ pub fn route_to(peer: Ipv4Addr, source: Option<Ipv4Addr>) -> Result<UdpSocket, E
         .map_err(no_route(peer))
 }
 
-/// For `map_err`.
+/// Returns a function for `map_err` that reports a failed route lookup.
 pub fn no_route(switch: Ipv4Addr) -> impl FnOnce(std::io::Error) -> Error {
     move |cause| failed_to(&format!("find a route to the switch at {switch}"))(cause)
 }

@@ -1,4 +1,9 @@
-//! Set-up: the stock worker's calls in the stock worker's order, with an agreement in the middle.
+//! How the ranks of a launch meet, agree on a [`Plan`] and register with the switch.
+//!
+//! The requests are the stock worker's, in its order, so that a Tofino's controller serves them.
+//! Rank 0 registers first, since that replaces the job's previous launch, and the others follow it.
+//! In between, each rank broadcasts its [`Offer`]. If another rank can do less than rank 0 assumed,
+//! rank 0 registers again.
 
 use std::net::Ipv4Addr;
 
@@ -8,8 +13,8 @@ use swml_wire::Transport;
 use crate::{
     Error, Options,
     controller::Controller,
+    datapath::{DataPath, RocePath, UdpPath},
     host::Attachment,
-    link::{Link, RoceLink, UdpLink},
     offer::Offer,
     protocol::Plan,
 };
@@ -18,24 +23,24 @@ pub fn join(
     options: &Options,
     controller: &Controller,
     switch: Option<&DescribeResponse>,
-) -> Result<(Box<dyn Link>, Plan), Error> {
+) -> Result<(Box<dyn DataPath>, Plan), Error> {
     let peer = switch.map_or(controller.address.ip(), |switch| Ipv4Addr::from(switch.ipv4).into());
     let attachment = Attachment::find(options, peer)?;
-    let (mut link, offer): (Box<dyn Link>, _) = match options.transport {
+    let (mut path, offer): (Box<dyn DataPath>, _) = match options.transport {
         Transport::Udp => {
-            let (link, offer) = UdpLink::open(options, switch, attachment, peer)?;
-            (Box::new(link), offer)
+            let (path, offer) = UdpPath::open(options, switch, attachment, peer)?;
+            (Box::new(path), offer)
         }
         Transport::Roce => {
-            let (link, offer) = RoceLink::open(options, switch, attachment)?;
-            (Box::new(link), offer)
+            let (path, offer) = RocePath::open(options, switch, attachment)?;
+            (Box::new(path), offer)
         }
     };
 
     // Rank 0 registers before it waits for anyone, so that the switch can name who is missing.
     let session = controller.broadcast(0, fastrand::u32(..).into())?;
     if options.rank == 0 {
-        link.register(controller, session, offer.plan(options.workers))?;
+        path.register(controller, session, offer.plan(options.workers))?;
     }
     controller.barrier()?;
 
@@ -45,21 +50,23 @@ pub fn join(
     let plan = offers.iter().copied().fold(offer, Offer::shared_with).plan(options.workers);
     if plan != offers[0].plan(options.workers) {
         if options.rank == 0 {
-            link.register(controller, session, plan)?;
+            path.register(controller, session, plan)?;
         }
         controller.barrier()?;
     }
 
     if options.rank != 0 {
-        link.register(controller, session, plan)?;
+        path.register(controller, session, plan)?;
     }
     controller.barrier()?;
-    Ok((link, plan))
+    Ok((path, plan))
 }
 
+/// Takes part in the broadcast of the offer of `rank`, and returns that offer.
 fn offer_of(rank: usize, controller: &Controller, own: Offer) -> Result<Offer, Error> {
     let mut number = controller.broadcast(rank, own.to_number())?;
-    // This rank began with a rank 0 that has since died, and is still owed its successor's session id.
+    // If this rank got its session id from a rank 0 that has since died, the new rank 0's id
+    // arrives here in place of an offer, and is skipped.
     while rank == 0 && u32::try_from(number).is_ok() {
         number = controller.broadcast(rank, own.to_number())?;
     }

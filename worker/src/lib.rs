@@ -9,12 +9,18 @@
 //! worker.allreduce(&mut gradients)?;
 //! # Ok::<(), swml_worker::Error>(())
 //! ```
+//!
+//! [`Worker::join`] meets the other ranks at the switch's controller, over gRPC. After that,
+//! [`Worker::allreduce`] exchanges packets with the switch on the calling thread. `docs/worker.md`
+//! has the defaults, the errors and the architecture.
+
+#![warn(missing_docs)]
 
 mod controller;
+mod datapath;
 mod error;
 mod host;
 mod join;
-mod link;
 mod offer;
 mod options;
 #[doc(hidden)]

@@ -10,10 +10,11 @@ const WINDOW_BYTES: usize = 512 << 10;
 /// The stock worker's window, which the switch's default ring is sized for.
 const WINDOW_PACKETS: usize = 256;
 
+/// The largest payload, window and message that a rank can use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Offer {
     pub payload: PayloadSize,
-    /// In packets.
+    /// Packets in flight.
     pub window: usize,
     pub packets_per_message: usize,
 }
@@ -47,10 +48,10 @@ impl Offer {
 
     pub fn plan(self, workers: usize) -> Plan {
         let Self { payload, window, packets_per_message } = self;
-        Plan { workers, payload, lanes: window / packets_per_message, packets_per_message }
+        Plan { workers, payload, channels: window / packets_per_message, packets_per_message }
     }
 
-    /// As the value of a Broadcast, which is above any session id.
+    /// Encodes the offer for a Broadcast, as a number that is greater than any session id.
     pub fn to_number(self) -> u64 {
         1 << 40
             | u64::from(self.payload.code()) << 32

@@ -1,8 +1,6 @@
 use std::{net::Ipv4Addr, time::Duration};
 
-use swml_wire::Transport;
-
-use swml_wire::{MAX_SLOTS, MAX_WORKERS, PayloadSize};
+use swml_wire::{MAX_SLOTS, MAX_WORKERS, PayloadSize, Transport};
 
 use crate::Error;
 
@@ -14,10 +12,13 @@ const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
-    /// `HOST` or `HOST:PORT`. The port defaults to 50099.
+    /// The switch's controller, as `HOST` or `HOST:PORT`. The port defaults to 50099.
     pub controller: String,
+    /// This worker's number, from 0 to `workers - 1`.
     pub rank: usize,
+    /// The number of ranks in the job.
     pub workers: usize,
+    /// How values travel, by default over UDP. All ranks must use the same transport.
     pub transport: Transport,
     /// The interface that leads to the switch. By default the routing table says. For UDP the two
     /// must agree.
@@ -37,6 +38,7 @@ pub struct Options {
 }
 
 impl Options {
+    /// Returns the default options for rank `rank` of a job with `workers` ranks.
     pub fn new(controller: impl Into<String>, rank: usize, workers: usize) -> Self {
         Self {
             controller: controller.into(),
@@ -53,7 +55,7 @@ impl Options {
         }
     }
 
-    /// Finds what is wrong whatever the switch may say.
+    /// Refuses options that could not work with any switch.
     pub(crate) fn check(&self) -> Result<(), Error> {
         let Self { rank, workers, packets_per_message: packets, .. } = *self;
         let problem = if !(1..=MAX_WORKERS).contains(&workers) {

@@ -1,3 +1,5 @@
+//! [`Worker`], and the loop that runs a call by joining the protocol to a data path and a clock.
+
 use std::{
     fmt, mem,
     net::SocketAddr,
@@ -13,29 +15,31 @@ use nix::{
 use crate::{
     Element, Error, Options, Statistics,
     controller::{self, Controller},
+    datapath::DataPath,
     error::failed_to,
     join::join,
-    link::Link,
     protocol::{Reducer, Values},
 };
 
 /// How long a call goes without a result before each look at whether the daemon still runs.
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
-/// After a reply the next is likely soon, and going to sleep and waking would take longer.
+/// How long a call polls after a reply. The next is likely to come sooner than a thread can sleep
+/// and wake.
 const SPIN_FOR: Duration = Duration::from_micros(300);
-/// Yielding to a busy thread loses a whole time slice, while a sleeper that wakes goes first.
+/// A yield that takes this long shows that a busy thread shares the CPU. Each yield then loses a
+/// time slice, whereas a thread that wakes runs first, so calls stop polling for [`CONTENDED_FOR`].
 const LONG_YIELD: Duration = Duration::from_millis(2);
-const CROWDED_FOR: Duration = Duration::from_secs(1);
+const CONTENDED_FOR: Duration = Duration::from_secs(1);
 
 /// One rank of a job.
 pub struct Worker {
-    link: Box<dyn Link>,
+    path: Box<dyn DataPath>,
     reducer: Reducer,
-    /// Set if the switch lives and dies with this controller, which a Tofino does not.
+    /// The controller's address, if the switch stops when its controller does. A Tofino runs on.
     daemon: Option<SocketAddr>,
     joined: Instant,
     /// Until then, the CPU is taken to be shared with a busy thread.
-    crowded_until: Duration,
+    contended_until: Duration,
     is_poisoned: bool,
 }
 
@@ -51,13 +55,13 @@ impl Worker {
     fn join_on_this_thread(options: &Options) -> Result<Self, Error> {
         let controller = Controller::connect(options)?;
         let switch = controller.describe()?;
-        let (link, plan) = join(options, &controller, switch.as_ref())?;
+        let (path, plan) = join(options, &controller, switch.as_ref())?;
         Ok(Self {
-            link,
+            path,
             reducer: Reducer::new(plan, options.timeout),
             daemon: switch.map(|_| controller.address),
             joined: Instant::now(),
-            crowded_until: Duration::ZERO,
+            contended_until: Duration::ZERO,
             is_poisoned: false,
         })
     }
@@ -72,7 +76,7 @@ impl Worker {
         if mem::replace(&mut self.is_poisoned, true) {
             return Err(Error::Poisoned);
         }
-        self.run(&mut T::values(values))?;
+        self.call(&mut T::values(values))?;
         self.is_poisoned = false;
         Ok(())
     }
@@ -87,28 +91,29 @@ impl Worker {
         self.reducer.plan().window()
     }
 
+    /// Returns the counts of packets since this worker joined.
     pub fn statistics(&self) -> Statistics {
         self.reducer.statistics()
     }
 
-    fn run(&mut self, values: &mut Values) -> Result<(), Error> {
+    fn call(&mut self, values: &mut Values) -> Result<(), Error> {
         let mut last_probe = self.joined.elapsed();
         let mut last_reply = last_probe;
         self.reducer.begin(values, last_probe)?;
         while !self.reducer.is_done() {
-            self.link.send(&mut self.reducer, values, self.joined.elapsed())?;
+            self.path.send(&mut self.reducer, values, self.joined.elapsed())?;
             let now = self.joined.elapsed();
-            if self.link.receive(&mut self.reducer, values, now)? {
+            if self.path.receive(&mut self.reducer, values, now)? {
                 (last_probe, last_reply) = (now, now);
-            } else if now - last_reply < SPIN_FOR && now >= self.crowded_until {
+            } else if now - last_reply < SPIN_FOR && now >= self.contended_until {
                 thread::yield_now();
                 if self.joined.elapsed() - now > LONG_YIELD {
-                    self.crowded_until = now + CROWDED_FOR;
+                    self.contended_until = now + CONTENDED_FOR;
                 }
             } else {
                 self.sleep(self.reducer.next_tick().saturating_sub(now))?;
             }
-            // With the time from before the sockets were read, so that a process which was
+            // The time is from before the sockets were read, so that a process which was
             // not scheduled for a while does not take unread replies for lost ones.
             self.reducer.tick(now)?;
 
@@ -122,10 +127,10 @@ impl Worker {
         Ok(())
     }
 
-    /// Until a packet arrives, at most.
+    /// Sleeps for `duration`, or until a packet arrives.
     fn sleep(&self, duration: Duration) -> Result<(), Error> {
         let readable = |descriptor| PollFd::new(descriptor, PollFlags::POLLIN);
-        let mut descriptors: Vec<_> = self.link.descriptors().into_iter().map(readable).collect();
+        let mut descriptors: Vec<_> = self.path.descriptors().into_iter().map(readable).collect();
         match ppoll(&mut descriptors, Some(duration.into()), None) {
             Ok(_) | Err(Errno::EINTR) => Ok(()),
             Err(errno) => Err(failed_to("wait for the switch")(errno)),

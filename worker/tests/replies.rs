@@ -1,4 +1,5 @@
-//! Which replies the core believes. With one rank a sum is its input, so requests serve as replies.
+//! Which replies the protocol accepts. With one rank a sum is its input, so requests serve as
+//! replies.
 
 use std::{net::Ipv4Addr, time::Duration};
 
@@ -15,8 +16,8 @@ use swml_worker::protocol::{
 const START: Duration = Duration::ZERO;
 const SECOND: Duration = Duration::from_secs(1);
 
-fn begin(lanes: usize, packets_per_message: usize, values: &Values) -> Reducer {
-    let plan = Plan { workers: 1, payload: PayloadSize::MIN, lanes, packets_per_message };
+fn begin(channels: usize, packets_per_message: usize, values: &Values) -> Reducer {
+    let plan = Plan { workers: 1, payload: PayloadSize::MIN, channels, packets_per_message };
     let mut reducer = Reducer::new(plan, SECOND * 60);
     reducer.begin(values, START).unwrap();
     reducer
@@ -38,7 +39,7 @@ fn a_udp_reply_counts_once_and_only_if_every_field_matches() {
     let mut reducer = begin(2, 1, values);
     let sent = datagrams(&mut reducer, values);
 
-    // The size code, job number, tsi, set, and two other slots.
+    // These change the size code, the job number, the tsi, the set, and the slot in two ways.
     for (at, bit) in [(0, 1), (1, 1), (5, 1), (6, 0x80), (7, 1), (7, 2)] {
         let mut other = sent[0].clone();
         other[at] ^= bit;
@@ -96,7 +97,8 @@ fn a_resend_that_crosses_a_broadcast_does_not_shuffle_a_roce_message() {
     let peer = Connection { qpn: 0x80_0000, psn: 0, partition: 0xffff };
     let mut queues = Queues::new(reducer.plan(), route(1, 254), own, [peer].into_iter());
 
-    // Nothing comes back at first. Then the order that a Tofino can produce, then the right one.
+    // Nothing comes back at first. Next comes an order that a Tofino can produce, then the right
+    // one.
     let mut psns = 0..;
     for order in [&[][..], &[0, 2, 1, 3], &[0, 1, 2, 3]] {
         let mut sent = Vec::new();

@@ -58,8 +58,8 @@ impl Rank {
             let own = Registration::new(rank, rng.u32(..), MASK_24 - rng.u32(..12));
             let pair = |qpn| Some(QueuePairSpec { qpn, psn: own.first_psn });
             member.rkey = own.rkey;
-            member.queue_pairs = (own.first_qpn..).take(plan.lanes).map(pair).collect();
-            let peers = (0..plan.lanes as u16).map(|queue| Connection {
+            member.queue_pairs = (own.first_qpn..).take(plan.channels).map(pair).collect();
+            let peers = (0..plan.channels as u16).map(|queue| Connection {
                 qpn: SwitchQpn { rank: rank as u8, queue }.number(),
                 psn: MASK_24 - rng.u32(..12),
                 partition: 0xffff,
@@ -87,14 +87,14 @@ impl Rank {
         while let Some(request) = self.reducer.next_request(&values, now) {
             match &mut self.framing {
                 Framing::Udp { template, ports } => {
-                    let flow = request.lane % ports.len();
+                    let flow = request.channel % ports.len();
                     let mut datagram = vec![0; udp::datagram_len(self.reducer.plan().payload)];
                     udp::write(&self.reducer, &request, &values, &mut datagram);
                     let (source, destination) = (ports[flow], *switchml::PORTS.start());
                     send(flow, &template.wrap(UdpPorts { source, destination }, &datagram));
                 }
                 Framing::Roce(queues) => {
-                    let send = &mut |frame: &[u8]| send(request.lane, frame);
+                    let send = &mut |frame: &[u8]| send(request.channel, frame);
                     queues.write(&self.reducer, &request, &values, send);
                 }
             }

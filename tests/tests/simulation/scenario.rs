@@ -46,7 +46,7 @@ impl Scenario {
                 pick(&mut rng, [1, 2, 2, 3, 3, 5])
             },
             payload: PayloadSize::from_code(pick(&mut rng, [0, 0, 0, 1])).unwrap(),
-            lanes: rng.usize(1..=if is_crowd { 2 } else { 6 }),
+            channels: rng.usize(1..=if is_crowd { 2 } else { 6 }),
             packets_per_message: if is_roce && !is_crowd { pick(&mut rng, [1, 2, 4]) } else { 1 },
         };
         let faults = Faults {
@@ -66,7 +66,7 @@ impl Scenario {
             stripe: pick(&mut rng, [1, 2, 128]),
             udp_ports: rng.usize(1..=3),
             calls: rng.usize(2..=4),
-            max_blocks: plan.lanes * 3,
+            max_blocks: plan.channels * 3,
             max_pause: Duration::from_micros(pick(&mut rng, [0, 200, 40_000])),
             faults,
             trouble: None,

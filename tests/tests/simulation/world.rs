@@ -54,7 +54,13 @@ impl<'a> World<'a> {
             (0..plan.workers).map(|rank| Rank::new(scenario, rank, &mut rng)).unzip();
         let workers = plan.workers as u8;
         let job = if scenario.is_roce {
-            JobSpec::roce(workers, plan.payload, plan.packets_per_message, plan.lanes, reorder_safe)
+            JobSpec::roce(
+                workers,
+                plan.payload,
+                plan.packets_per_message,
+                plan.channels,
+                reorder_safe,
+            )
         } else {
             JobSpec::udp(workers, Some(plan.payload), reorder_safe)
         };

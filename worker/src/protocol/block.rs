@@ -1,4 +1,33 @@
-//! What a block carries in each round, and what its reply means.
+//! What a channel sends in each round of a call, and what the result means.
+//!
+//! The switch adds a block's 32-bit words over all ranks. It also takes the maximum of each of two
+//! signed bytes in the header, *e0* and *e1*.
+//!
+//! # Rounds
+//!
+//! A block of integers takes one round, [`Step::Sum`]. A block of floats is scaled to integers, and
+//! all ranks must use the same scale, so they need its largest exponent before they send it. Each
+//! round therefore carries in e0 the exponent of the block that the channel sends *next*, and a
+//! channel opens with a round that carries nothing else:
+//!
+//! ```text
+//! step     Announce    Sum           Sum           Sum
+//! words    zeros       block A       block B       block C
+//! e0       exponent A  exponent B    exponent C    (free)
+//! ```
+//!
+//! If any rank has NaN, infinity or a huge value in a block, e0 comes back as [`UNUSUAL`], and all
+//! ranks put a [`Step::Classify`] round before that block's sum. It settles the elements that are
+//! not finite, and agrees on the exponent of the rest.
+//!
+//! # Ranks in different calls
+//!
+//! The switch adds whatever it is given. So the spare bits carry a fingerprint of the call's type,
+//! length and number, which comes back unchanged only if the ranks agree:
+//!
+//! - e1 has a check byte. If two ranks differ, the one with the lower byte gets back the other's.
+//! - e0, when it is free, has the complement, which shows the difference to the other rank too.
+//! - The last word of padding, if there is any, has 32 bits of the fingerprint, whose sum is known.
 
 use std::ops::Range;
 
@@ -8,9 +37,10 @@ use super::{
 };
 use crate::Error;
 
-/// In e0: the block has a magnitude of 2^126 or more, or a value that is not finite.
+/// The value of e0 which says that the block has a magnitude of 2^126 or more, or a value that is
+/// not finite.
 const UNUSUAL: i8 = i8::MAX;
-/// Exponents run from -126 to 128. Less this, all of them fit in e0.
+/// Exponents run from -126 to 128. [`Step::Classify`] subtracts this, so that all of them fit in e0.
 const WIDE_BIAS: i32 = 2;
 
 /// A type that can be summed: `i32` or `f32`.
@@ -37,18 +67,19 @@ pub enum Values<'a> {
     Floats(&'a mut [f32]),
 }
 
-/// What a lane sends for its block.
+/// What a channel sends for its block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
-    /// Zeros, to agree on the exponent of the lane's first block of floats.
+    /// It sends zeros, to agree on the exponent of the channel's first block of floats.
     Announce,
-    /// Marks for what is not finite, and the exponent of the rest. Only for [`UNUSUAL`] blocks.
+    /// It sends marks for the values that are not finite, and the exponent of the rest.
     Classify,
-    /// The values, and for floats the exponent of the lane's next block.
+    /// It sends the values, floats scaled by `exponent`, and the exponent of the next block of
+    /// floats.
     Sum { exponent: i32 },
 }
 
-/// Where a lane is in a call.
+/// Where a channel is in a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Position {
     block: usize,
@@ -56,21 +87,14 @@ pub struct Position {
 }
 
 /// How one call is cut into blocks.
-///
-/// The switch adds whatever it is given, so the spare bits of a call carry a fingerprint of its
-/// type, length and number, which comes back unchanged only if the ranks agree:
-///
-/// - e1 has a check byte. Of two that differ, the maximum shows it to the rank with the lower.
-/// - e0, when it has no exponent to carry, has the complement, which shows it to the other.
-/// - The last word of padding, if there is any, has 32 bits, whose sum is known.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Layout {
     workers: usize,
     len: usize,
     block_len: usize,
     pub blocks: usize,
-    /// The lanes in use.
-    pub lanes: usize,
+    /// The channels in use.
+    pub channels: usize,
     is_float: bool,
     fingerprint: u64,
 }
@@ -84,16 +108,18 @@ impl Layout {
         let block_len = plan.block_bytes() / size_of::<Word>();
         let blocks = len.div_ceil(block_len);
         let fingerprint =
-            [len, block_len, plan.lanes].iter().fold(call, |hash, &n| mix(hash) ^ n as u64);
-        let (workers, lanes) = (plan.workers, plan.lanes.min(blocks));
-        Self { workers, len, block_len, blocks, lanes, is_float, fingerprint: mix(fingerprint) }
+            [len, block_len, plan.channels].iter().fold(call, |hash, &n| mix(hash) ^ n as u64);
+        let (workers, channels) = (plan.workers, plan.channels.min(blocks));
+        Self { workers, len, block_len, blocks, channels, is_float, fingerprint: mix(fingerprint) }
     }
 
-    pub fn start(&self, lane: usize) -> Position {
+    /// Returns the first round of `channel`.
+    pub fn start(&self, channel: usize) -> Position {
         let step = if self.is_float { Step::Announce } else { Step::Sum { exponent: 0 } };
-        Position { block: lane, step }
+        Position { block: channel, step }
     }
 
+    /// Returns e0 and e1 for the request at `at`.
     pub fn exponents(&self, at: Position, values: &Values) -> [i8; 2] {
         let check = self.check_byte(at);
         let e0 = match (values, self.announced(at)) {
@@ -132,7 +158,7 @@ impl Layout {
         }
     }
 
-    /// Takes in the switch's result for a whole block, and returns what the lane does next.
+    /// Takes in the switch's result for a whole block, and returns what the channel does next.
     pub fn read(
         &self,
         at: Position,
@@ -175,11 +201,11 @@ impl Layout {
         block * self.block_len..self.len.min((block + 1) * self.block_len)
     }
 
-    /// The block of the lane's next round.
+    /// The block of the channel's next round.
     fn following(&self, at: Position) -> Option<usize> {
         match at.step {
             Step::Announce | Step::Classify => Some(at.block),
-            Step::Sum { .. } => Some(at.block + self.lanes).filter(|&block| block < self.blocks),
+            Step::Sum { .. } => Some(at.block + self.channels).filter(|&block| block < self.blocks),
         }
     }
 
@@ -188,8 +214,9 @@ impl Layout {
         self.following(at).filter(|_| self.is_float)
     }
 
-    /// It varies with the block, so that a longer call has more chances to differ. It always
-    /// differs between the types, and between a call with padding and one without.
+    /// Returns e1. It varies with the block, so that a longer call has more chances to show a
+    /// mismatch. It always differs between the types, and between a call with padding and one
+    /// without.
     fn check_byte(&self, at: Position) -> i8 {
         let hash = mix(self.fingerprint ^ at.block as u64);
         let even = if self.is_float { 64 + hash % 32 * 2 } else { 128 + hash % 96 * 2 };

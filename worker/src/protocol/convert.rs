@@ -7,7 +7,7 @@ use multiversion::multiversion;
 
 pub type Word = [u8; 4];
 
-/// The least exponent: that of a block of zeros and denormals.
+/// The least exponent, which a block of zeros and denormals has.
 const MIN_EXPONENT: i32 = -126;
 /// Adding this to an `f64` below 2^51 leaves the nearest integer in its low bits. Unlike a cast,
 /// it vectorises.
@@ -16,14 +16,14 @@ const ROUNDER: f64 = (3u64 << 51) as f64;
 /// Values that are converted between two prefetches.
 const STRIDE: usize = 64;
 
-/// How a value that is not finite travels. The halves count ranks, so the marks can be summed.
+/// The marks for +∞ and -∞. NaN gets both. In a sum of marks, each half of the word counts ranks.
 const UPWARD: u32 = 1;
 const DOWNWARD: u32 = 1 << 16;
 
 /// How far an `f32` result can be from `sum`, the exact sum over `workers` ranks.
 ///
 /// `largest` is the greatest finite magnitude on any rank in the same packet, or RoCE message.
-/// That of the whole call is a safe stand-in.
+/// The greatest magnitude in the whole call may be given instead, for a looser bound.
 pub fn float_error_bound(workers: usize, largest: f32, sum: f64) -> f64 {
     let fixed_point = workers as f64 * f64::from(largest.max(f32::MIN_POSITIVE)) / limit(workers);
     let rounding = (sum.abs() + fixed_point).max(f32::MIN_POSITIVE.into()) / f64::from(1 << 24);
@@ -48,7 +48,7 @@ pub fn exponent(values: &[f32]) -> i32 {
     (largest >> 23) as i32 + MIN_EXPONENT
 }
 
-/// As [`exponent`], of the finite values alone.
+/// Returns the [`exponent`] of the finite values alone.
 pub fn finite_exponent(values: &[f32]) -> i32 {
     let finite = values.iter().filter(|value| value.is_finite());
     exponent(&[finite.fold(0.0, |largest, value| value.abs().max(largest))])

@@ -1,8 +1,19 @@
 //! The worker's side of the protocol, with no sockets and no clock. It is not a stable interface.
 //!
-//! A call's values are cut into *blocks*: a UDP packet, or a RoCE message. A *lane* is a UDP slot,
-//! or a queue pair with its slots. It has one block in flight, and takes every `lanes`-th block.
-//! [`Reducer`] decides what to send and when; [`udp`] and [`roce`] put that into packets.
+//! A call's values are cut into *blocks*. A block is one UDP packet, or one RoCE message. Blocks
+//! travel on *channels*: a channel is a UDP slot, or a queue pair with its slots. Of `n` channels,
+//! channel `c` carries blocks `c`, `c + n`, `c + 2n` and so on, one at a time. A *round* is one
+//! request on a channel and the result that answers it.
+//!
+//! [`Reducer`] decides what to send and when, and [`udp`] and [`roce`] put that into packets. The
+//! caller drives them:
+//!
+//! 1. It starts a call with [`Reducer::begin`].
+//! 2. It takes each [`Reducer::next_request`], has the transport's `write` fill packets, and sends
+//!    them.
+//! 3. It gives each packet that arrives to the transport's `read`.
+//! 4. It calls [`Reducer::tick`], by [`Reducer::next_tick`] at the latest, and goes back to step 2
+//!    until [`Reducer::is_done`].
 
 mod block;
 mod convert;
@@ -21,8 +32,8 @@ use swml_wire::PayloadSize;
 pub struct Plan {
     pub workers: usize,
     pub payload: PayloadSize,
-    pub lanes: usize,
-    /// 1 for UDP.
+    pub channels: usize,
+    /// The packets in a block, which is always 1 for UDP.
     pub packets_per_message: usize,
 }
 
@@ -33,6 +44,6 @@ impl Plan {
 
     /// Packets in flight, which is also the number of slots.
     pub fn window(&self) -> usize {
-        self.lanes * self.packets_per_message
+        self.channels * self.packets_per_message
     }
 }

@@ -1,4 +1,4 @@
-//! Blocks as RDMA WRITE messages in Ethernet frames. A lane is a queue pair.
+//! Blocks as RDMA WRITE messages in Ethernet frames. A channel is a queue pair.
 
 use std::time::Duration;
 
@@ -16,9 +16,9 @@ const FIRST_SOURCE_PORT: u16 = 0xc000;
 /// What a rank tells the switch about its queue pairs.
 #[derive(Clone, Copy, Debug)]
 pub struct Registration {
-    /// The others follow it.
+    /// The number of the first queue pair. The others are numbered consecutively.
     pub first_qpn: u32,
-    /// The PSN that each of them expects first.
+    /// The PSN that each queue pair expects first.
     pub first_psn: u32,
     pub rkey: u32,
 }
@@ -35,7 +35,7 @@ impl Registration {
 pub struct Connection {
     pub qpn: u32,
     pub psn: u32,
-    /// The key that requests carry.
+    /// The partition key that requests carry.
     pub partition: u16,
 }
 
@@ -52,7 +52,7 @@ pub struct Queues {
 struct Queue {
     peer: Connection,
     expected_psn: u32,
-    /// The sums of the message that is arriving. Empty between messages, and after a gap.
+    /// The sums of the message that is arriving. It is empty between messages, and after a gap.
     message: Vec<u8>,
     /// The round of the newest message that began to arrive.
     round: Option<Tag>,
@@ -78,7 +78,7 @@ impl Queues {
         Self { plan, route, template, own, queues: peers.map(queue).collect(), frame: Vec::new() }
     }
 
-    /// Shows `send` each frame of a request.
+    /// Calls `send` with each frame of a request.
     pub fn write(
         &mut self,
         reducer: &Reducer,
@@ -86,12 +86,13 @@ impl Queues {
         values: &Values,
         send: &mut dyn FnMut(&[u8]),
     ) {
-        let Request { lane, tag, exponents, .. } = *request;
+        let Request { channel, tag, exponents, .. } = *request;
         let packets = self.plan.packets_per_message;
-        let reth = self.reth(tag, Reth::pool_key((lane * packets) as u16, tag.set));
+        let reth = self.reth(tag, Reth::pool_key((channel * packets) as u16, tag.set));
         let immediate = Immediate { message_id: tag.tsi as u16, exponents };
-        let ports = UdpPorts { source: FIRST_SOURCE_PORT + lane as u16, destination: roce::PORT };
-        let peer = &mut self.queues[lane].peer;
+        let ports =
+            UdpPorts { source: FIRST_SOURCE_PORT + channel as u16, destination: roce::PORT };
+        let peer = &mut self.queues[channel].peer;
         for packet in 0..packets {
             let is_last = packet + 1 == packets;
             let write = Write {
@@ -118,8 +119,8 @@ impl Queues {
         values: &mut Values,
         now: Duration,
     ) -> Result<(), Error> {
-        let Some((lane, datagram)) = self.addressee(frame) else { return Ok(()) };
-        let Some(write) = self.append(reducer, lane, &datagram) else {
+        let Some((channel, datagram)) = self.addressee(frame) else { return Ok(()) };
+        let Some(write) = self.append(reducer, channel, &datagram) else {
             reducer.ignore_reply();
             return Ok(());
         };
@@ -128,46 +129,47 @@ impl Queues {
         // Only PSNs say where a MIDDLE belongs. When this rank sends a message again, the copies
         // that answer it can interleave with results that another rank's packets complete: FIRST,
         // third, second, LAST, without a gap. That cannot happen once every slot is complete.
-        let queue = &mut self.queues[lane];
+        let queue = &mut self.queues[channel];
         let may_be_shuffled =
-            self.plan.packets_per_message > 2 && reducer.was_resent(lane) && !queue.is_complete;
+            self.plan.packets_per_message > 2 && reducer.was_resent(channel) && !queue.is_complete;
         let outcome = if may_be_shuffled {
-            reducer.send_soon(lane);
+            reducer.send_soon(channel);
             Ok(())
         } else {
-            reducer.accept(lane, immediate.exponents, &queue.message, values, now)
+            reducer.accept(channel, immediate.exponents, &queue.message, values, now)
         };
         queue.is_complete = true;
         queue.message.clear();
         outcome
     }
 
-    /// The switch echoes the address, so it can name the round.
+    /// The switch copies the address into its reply, so the address is used to name the round.
     fn reth(&self, tag: Tag, rkey: u32) -> Reth {
         let address = u64::from(tag.call) << 32 | u64::from(tag.tsi);
         Reth { address, rkey, length: self.plan.block_bytes() as u32 }
     }
 
-    /// The lane of a reply to this rank. A CNP is none: the window already bounds what is sent.
+    /// Returns the channel of a reply to this rank. CNPs are ignored, since the window already
+    /// bounds what is sent.
     fn addressee<'a>(&self, frame: &'a [u8]) -> Option<(usize, Datagram<'a>)> {
         let datagram = Datagram::in_frame(frame).ok()?;
         let (bth, _) = Bth::parse(datagram.payload).ok()?;
-        let lane = bth.qpn.wrapping_sub(self.own.first_qpn) as usize;
+        let channel = bth.qpn.wrapping_sub(self.own.first_qpn) as usize;
         let is_ours = datagram.source == self.route.destination_ip
             && datagram.destination == self.route.source_ip
             && datagram.ports.destination == roce::PORT
             && bth.opcode != opcode::CNP
-            && lane < self.queues.len();
-        is_ours.then_some((lane, datagram))
+            && channel < self.queues.len();
+        is_ours.then_some((channel, datagram))
     }
 
-    /// Adds a packet to its lane's message, if it continues or begins the awaited one. If the
+    /// Adds a packet to its channel's message, if it continues or begins the awaited one. If the
     /// headers that are returned have an immediate, the message is whole.
-    fn append(&mut self, reducer: &Reducer, lane: usize, datagram: &Datagram) -> Option<Write> {
+    fn append(&mut self, reducer: &Reducer, channel: usize, datagram: &Datagram) -> Option<Write> {
         let (bth, body) = Bth::parse(datagram.payload).ok()?;
         let (write, sums) = Write::parse(bth.opcode, body).ok()?;
-        let awaited = reducer.awaited(lane).map(|tag| (tag, self.reth(tag, self.own.rkey)));
-        let queue = &mut self.queues[lane];
+        let awaited = reducer.awaited(channel).map(|tag| (tag, self.reth(tag, self.own.rkey)));
+        let queue = &mut self.queues[channel];
         let gap = roce::psn_distance(bth.psn, queue.expected_psn);
         if gap < 0 || sums.len() != self.plan.payload.bytes() || !icrc::is_valid(datagram.packet) {
             return None;

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 const MIN_OVERTAKEN: Duration = Duration::from_millis(1);
-/// Above a scheduler's time slice, since silence most often means that a peer is not running.
+/// This is longer than a scheduler's time slice, since silence most often means that a peer is not
+/// running.
 const MIN_SILENCE: Duration = Duration::from_millis(10);
 const MAX_TIMEOUT: Duration = Duration::from_millis(250);
 const REPLIES_PER_ESTIMATE: u32 = 64;
 
-/// Estimates the round trip from the quickest reply in each run of replies.
+/// Estimates the round trip from the quickest reply in each group of replies.
 ///
 /// TCP's mean and variance would not do: a reply also waits for the other ranks, and for their
 /// retransmissions, so each rank's timeout would feed the others' and all would grow.
@@ -22,7 +23,7 @@ pub struct Timer {
 }
 
 impl Timer {
-    /// `round_trip` is unknown for a request that was sent more than once.
+    /// Notes a reply. Its `round_trip` is unknown for a request that was sent more than once.
     pub fn on_reply(&mut self, round_trip: Option<Duration>) {
         self.silences = 0;
         self.quickest = self.quickest.into_iter().chain(round_trip).min();
@@ -41,12 +42,12 @@ impl Timer {
         self.silences += 1;
     }
 
-    /// For a request that is unanswered although a later one has its reply.
+    /// The timeout of a request that is unanswered although a later one has its reply.
     pub fn overtaken(&self) -> Duration {
         (self.round_trip * 4).clamp(MIN_OVERTAKEN, MAX_TIMEOUT)
     }
 
-    /// For when no reply comes at all.
+    /// The timeout for when no reply comes at all. It doubles each time that it passes.
     pub fn silence(&self) -> Duration {
         ((self.overtaken() * 2).max(MIN_SILENCE) * (1 << self.silences.min(8))).min(MAX_TIMEOUT)
     }

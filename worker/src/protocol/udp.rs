@@ -1,4 +1,4 @@
-//! Blocks as UDP payloads. A lane's number is its slot.
+//! Blocks as UDP payloads. A channel's number is its slot.
 
 use std::time::Duration;
 
@@ -17,7 +17,9 @@ pub fn datagram_len(payload: PayloadSize) -> usize {
 /// Fills `datagram`, which has [`datagram_len`] bytes.
 pub fn write(reducer: &Reducer, request: &Request, values: &Values, datagram: &mut [u8]) {
     let (head, body) = datagram.split_at_mut(HEADER_LEN);
-    head.copy_from_slice(&header(reducer, request.lane, request.tag, request.exponents).to_bytes());
+    head.copy_from_slice(
+        &header(reducer, request.channel, request.tag, request.exponents).to_bytes(),
+    );
     reducer.write(request, 0, values, body);
 }
 
@@ -29,23 +31,23 @@ pub fn read(
     now: Duration,
 ) -> Result<(), Error> {
     if let Ok((reply, sums)) = Header::parse(datagram)
-        && let lane = usize::from(reply.slot)
-        && let Some(tag) = reducer.awaited(lane)
-        && reply == header(reducer, lane, tag, reply.exponents)
+        && let channel = usize::from(reply.slot)
+        && let Some(tag) = reducer.awaited(channel)
+        && reply == header(reducer, channel, tag, reply.exponents)
         && sums.len() == reducer.plan().payload.bytes()
     {
-        return reducer.accept(lane, reply.exponents, sums, values, now);
+        return reducer.accept(channel, reply.exponents, sums, values, now);
     }
     reducer.ignore_reply();
     Ok(())
 }
 
-fn header(reducer: &Reducer, lane: usize, tag: Tag, exponents: [i8; 2]) -> Header {
+fn header(reducer: &Reducer, channel: usize, tag: Tag, exponents: [i8; 2]) -> Header {
     Header {
         size_code: reducer.plan().payload.code(),
         job_number: tag.call as u8,
         tsi: tag.tsi,
-        slot: lane as u16,
+        slot: channel as u16,
         set: tag.set,
         exponents,
     }

@@ -156,15 +156,15 @@ impl<'a> Cluster<'a> {
     fn new(setup: &'a Setup) -> Self {
         let (workers, packets_per_message) = (setup.hosts.len(), setup.packets_per_message());
         let payload = PayloadSize::from_bytes(setup.payload).unwrap();
-        let lanes = setup.window / packets_per_message;
-        let plan = Plan { workers, payload, lanes, packets_per_message };
+        let channels = setup.window / packets_per_message;
+        let plan = Plan { workers, payload, channels, packets_per_message };
         let is_roce = setup.is_roce;
         let scenario = Scenario { plan, is_roce, udp_ports: 1, ..Scenario::in_order(0) };
         let mut rng = Rng::with_seed(setup.seed);
         let (ranks, members): (Vec<_>, Vec<_>) =
             (0..workers).map(|rank| Rank::new(&scenario, rank, &mut rng)).unzip();
         let job = match is_roce {
-            true => JobSpec::roce(workers as u8, payload, packets_per_message, lanes, false),
+            true => JobSpec::roce(workers as u8, payload, packets_per_message, channels, false),
             false => JobSpec::udp(workers as u8, Some(payload), false),
         };
         let settings = Settings::new(SWITCH_MAC, SWITCH_IP);

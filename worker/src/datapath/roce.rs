@@ -17,7 +17,7 @@ use swml_wire::{
     roce::{DEFAULT_PARTITION, MASK_24},
 };
 
-use super::{Link, arp};
+use super::{DataPath, arp};
 use crate::{
     Error, Options,
     controller::Controller,
@@ -30,34 +30,35 @@ use crate::{
     },
 };
 
-/// The ring also gets the replies to other ranks on the same interface.
+/// The least size of the receive ring, which also gets the replies to other ranks on the same
+/// interface.
 const RING_SIZE: usize = 4096;
 const BURST: usize = 64;
 /// A transmit ring that stays full for this long loses the frame, as a link that is down would.
 const SEND_TIMEOUT: Duration = Duration::from_millis(10);
 const ARP_INTERVAL: Duration = Duration::from_millis(50);
-/// Requests for a station that must be there, which last as long as the kernel's, and for one that
-/// only may be.
+/// ARP requests for a neighbour that must exist. Together they last as long as the kernel's do.
 const ARP_TRIES: usize = 60;
+/// ARP requests for the switch, when the routing table says that it is behind a router.
 const BRIEF_ARP_TRIES: usize = 4;
 
-pub struct RoceLink {
+pub struct RocePath {
     attachment: Attachment,
     rank: usize,
     lane: Lane,
-    /// Keeps the port open.
+    /// The lane works only while its port stays open.
     _port: Port,
-    /// Set by registration.
+    /// The queue pairs, which exist once the rank has registered.
     queues: Option<Queues>,
 }
 
-impl RoceLink {
+impl RocePath {
     pub fn open(
         options: &Options,
         switch: Option<&DescribeResponse>,
         attachment: Attachment,
     ) -> Result<(Self, Offer), Error> {
-        // A switch without RoCE is worth more to hear of than a missing capability.
+        // If the switch does not serve RoCE, that is reported before a missing capability is.
         Offer::new(options, switch, usize::MAX)?;
         let mut port = swml_io::open(&PortOptions {
             backend: Backend::AfPacket,
@@ -124,7 +125,7 @@ impl RoceLink {
     }
 }
 
-impl Link for RoceLink {
+impl DataPath for RocePath {
     fn register(&mut self, controller: &Controller, session: u64, plan: Plan) -> Result<(), Error> {
         let own = Registration::new(self.rank, fastrand::u32(..), fastrand::u32(..=MASK_24));
         let switch = controller.rdma_session(RdmaSessionRequest {
@@ -134,14 +135,14 @@ impl Link for RoceLink {
             rkey: own.rkey,
             packet_size: plan.payload.code().into(),
             message_size: plan.block_bytes() as u32,
-            qpns: (own.first_qpn..).take(plan.lanes).collect(),
-            psns: vec![own.first_psn; plan.lanes],
+            qpns: (own.first_qpn..).take(plan.channels).collect(),
+            psns: vec![own.first_psn; plan.channels],
             reorder_safe: true,
             own_partition: true,
             ..Default::default()
         })?;
-        if switch.qpns.len() != plan.lanes || switch.psns.len() != plan.lanes {
-            let (given, asked) = (switch.qpns.len(), plan.lanes);
+        if switch.qpns.len() != plan.channels || switch.psns.len() != plan.channels {
+            let (given, asked) = (switch.qpns.len(), plan.channels);
             return Err(Error::Refused(format!("it gave {given} queue pairs for {asked}")));
         }
         let route = Route {
@@ -172,7 +173,7 @@ impl Link for RoceLink {
                 is_open = is_open && transmit(transmitter, frame);
             });
         }
-        persist(|| !transmitter.flush());
+        retry_briefly(|| !transmitter.flush());
         Ok(())
     }
 
@@ -202,7 +203,7 @@ impl Link for RoceLink {
 
 /// Queues a frame, and returns whether there was room.
 fn transmit(transmitter: &mut dyn Transmitter, frame: &[u8]) -> bool {
-    persist(|| {
+    retry_briefly(|| {
         let queued = transmitter.reserve(frame.len()).map(|room| room.copy_from_slice(frame));
         if queued.is_none() {
             transmitter.flush();
@@ -212,7 +213,7 @@ fn transmit(transmitter: &mut dyn Transmitter, frame: &[u8]) -> bool {
 }
 
 /// Tries until `attempt` succeeds or [`SEND_TIMEOUT`] has passed.
-fn persist(mut attempt: impl FnMut() -> bool) -> bool {
+fn retry_briefly(mut attempt: impl FnMut() -> bool) -> bool {
     let mut started = None;
     while !attempt() {
         if started.get_or_insert_with(Instant::now).elapsed() > SEND_TIMEOUT {

@@ -25,11 +25,12 @@ pub fn answer(own: &Attachment, frame: &[u8]) -> Option<Vec<u8>> {
     })
 }
 
-/// Also returns the frame's source.
+/// Returns the source MAC and the ARP packet of `frame`, if it has that operation.
 fn parse(frame: &[u8], operation: ArpOperation) -> Option<(MacAddr, ArpEthIpv4Packet)> {
-    let link = Ethernet::parse(frame).ok().filter(|link| link.ether_type == Ethernet::ARP)?;
-    let arp = ArpPacket::from_slice(link.payload).ok()?.try_eth_ipv4().ok()?;
-    (arp.operation == operation).then_some((link.source, arp))
+    let ethernet =
+        Ethernet::parse(frame).ok().filter(|ethernet| ethernet.ether_type == Ethernet::ARP)?;
+    let arp = ArpPacket::from_slice(ethernet.payload).ok()?.try_eth_ipv4().ok()?;
+    (arp.operation == operation).then_some((ethernet.source, arp))
 }
 
 fn build(

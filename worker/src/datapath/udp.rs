@@ -17,7 +17,7 @@ use nix::{
 use swml_proto::{DescribeResponse, UdpSessionRequest};
 use swml_wire::{Datagram, PayloadSize, switchml};
 
-use super::Link;
+use super::DataPath;
 use crate::{
     Error, Options,
     controller::Controller,
@@ -35,7 +35,7 @@ const INBOX_LEN: usize = 2 * MAX_MERGED_LEN;
 /// A send that blocks for this long counts as lost, so that the deadline still gets its turn.
 const SEND_TIMEOUT: Duration = Duration::from_millis(100);
 
-pub struct UdpLink {
+pub struct UdpPath {
     attachment: Attachment,
     ports: Vec<Port>,
     /// Slots in a row that one core of the switch owns.
@@ -57,7 +57,7 @@ struct Port {
     queued: usize,
 }
 
-impl UdpLink {
+impl UdpPath {
     pub fn open(
         options: &Options,
         switch: Option<&DescribeResponse>,
@@ -125,7 +125,7 @@ impl UdpLink {
     }
 }
 
-impl Link for UdpLink {
+impl DataPath for UdpPath {
     fn register(&mut self, controller: &Controller, session: u64, plan: Plan) -> Result<(), Error> {
         let switch = controller.udp_session(UdpSessionRequest {
             session_id: session,
@@ -137,7 +137,7 @@ impl Link for UdpLink {
             window: plan.window() as u32,
             ..Default::default()
         })?;
-        self.run = self.stripe.min(plan.lanes.div_ceil(self.ports.len()));
+        self.run = self.stripe.min(plan.channels.div_ceil(self.ports.len()));
         self.datagram_len = udp::datagram_len(plan.payload);
         let batch = (MAX_MERGED_LEN / self.datagram_len).min(MAX_SEGMENTS);
         let ip = Ipv4Addr::from(switch.ipv4);
@@ -156,7 +156,7 @@ impl Link for UdpLink {
 
     fn send(&mut self, reducer: &mut Reducer, values: &Values, now: Duration) -> Result<(), Error> {
         while let Some(request) = reducer.next_request(values, now) {
-            let index = request.lane / self.run % self.ports.len();
+            let index = request.channel / self.run % self.ports.len();
             let port = &mut self.ports[index];
             let datagram = &mut port.outbox[port.queued..][..self.datagram_len];
             udp::write(reducer, &request, values, datagram);

@@ -1,4 +1,4 @@
-//! Carries a [`Reducer`]'s packets to the switch and back.
+//! Carries a [`Reducer`]'s packets to the switch and back. All of a call's I/O is here.
 
 mod arp;
 mod roce;
@@ -6,8 +6,8 @@ mod udp;
 
 use std::{os::fd::BorrowedFd, time::Duration};
 
-pub use roce::RoceLink;
-pub use udp::UdpLink;
+pub use roce::RocePath;
+pub use udp::UdpPath;
 
 use crate::{
     Error,
@@ -15,8 +15,9 @@ use crate::{
     protocol::{Plan, Reducer, Values},
 };
 
-pub trait Link: Send {
-    /// Tells the switch of this rank, and gets ready for `plan`. A later call replaces an earlier.
+/// A rank's sockets for one transport.
+pub trait DataPath: Send {
+    /// Tells the switch of this rank, and gets ready for `plan`. It may be repeated with a new plan.
     fn register(&mut self, controller: &Controller, session: u64, plan: Plan) -> Result<(), Error>;
 
     /// Sends every request that is due.
@@ -30,6 +31,6 @@ pub trait Link: Send {
         now: Duration,
     ) -> Result<bool, Error>;
 
-    /// What to sleep on when `receive` had nothing.
+    /// Returns the descriptors to sleep on when `receive` had nothing.
     fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
 }
