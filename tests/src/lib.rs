@@ -53,7 +53,7 @@ pub fn wait_for_within<T>(
         }
         assert!(start.elapsed() < limit, "gave up waiting for {what}");
         let pause = start.elapsed() / 4;
-        thread::sleep(pause.clamp(Duration::from_millis(5), Duration::from_millis(250)));
+        thread::sleep(pause.clamp(Duration::from_millis(1), Duration::from_millis(250)));
     }
 }
 

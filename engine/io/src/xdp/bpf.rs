@@ -132,7 +132,6 @@ impl Attachment {
 }
 
 #[cfg(test)]
-#[path = "../../tests/ports/samples.rs"]
 mod samples;
 
 #[cfg(test)]

@@ -1,17 +1,18 @@
+//! The memory port, on which other tests and the benchmark run.
+
 use std::thread;
 
 use swml_io::memory;
+use swml_tests::wait_until;
 
-use crate::lab::*;
+use crate::cable::*;
 
 #[test]
 fn a_sleeping_lane_is_woken_for_every_frame() {
     let (mut port, far_end) = memory::open("memory0", 1500, 2, 4).unwrap();
     let sent: Vec<_> = (0..500).map(|at| request(at, 64)).collect();
     thread::scope(|scope| {
-        scope.spawn(|| {
-            sent.iter().for_each(|frame| wait_until("there is room", || far_end.send(1, frame)))
-        });
+        scope.spawn(|| sent.iter().for_each(|frame| wait_until("room", || far_end.send(1, frame))));
         let got = receive_by_lane(&mut port.lanes, sent.len());
         assert!(
             got.iter().map(|(lane, frame)| (*lane, frame)).eq(sent.iter().map(|frame| (1, frame)))

@@ -1,98 +1,62 @@
 //! Real poll threads on memory ports.
 
-use std::{
-    alloc::{GlobalAlloc, Layout, System},
-    cell::Cell,
-    env,
-    net::Ipv4Addr,
-    process::Command,
-    thread,
-    time::{Duration, Instant},
-};
+use std::{env, process::Command, thread, time::Duration};
 
 use swml_cores::{Capture, CorePlan, Dataplane, PortCounters, PortLane};
-use swml_io::memory::{self, FarEnd};
+use swml_io::{
+    Lane,
+    memory::{self, FarEnd},
+};
 use swml_switch::{Change, JobSpec, MemberSpec, Settings, Steering};
-use swml_wire::{
-    Datagram, HeaderTemplate, MacAddr, PayloadSize, Route, Transport, UdpPorts, switchml::Header,
+use swml_tests::{
+    Station,
+    frames::{self, Block, SWITCHML_PORT},
+    wait_until,
+};
+use swml_wire::{Datagram, PayloadSize, switchml::Header};
+
+use crate::{
+    cable::{SWITCH_IP, SWITCH_MAC},
+    heap::heap_calls,
 };
 
-const MAC: MacAddr = MacAddr::from_u64(0x0200_0000_00fe);
-const IP: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 254);
-
-thread_local! {
-    static HEAP_CALLS: Cell<u64> = const { Cell::new(0) };
+pub fn port_lane(lane: Lane) -> PortLane {
+    // The longest tagged frame at an MTU of 1500.
+    PortLane::new(lane, 1518).unwrap()
 }
 
-struct CountingHeap;
-
-#[allow(unsafe_code)]
-// SAFETY: it passes every call on to the system's allocator.
-unsafe impl GlobalAlloc for CountingHeap {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        HEAP_CALLS.set(HEAP_CALLS.get() + 1);
-        // SAFETY: the caller keeps the same contract with us.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        HEAP_CALLS.set(HEAP_CALLS.get() + 1);
-        // SAFETY: as above.
-        unsafe { System.dealloc(block, layout) }
-    }
+/// Starts a core for each lane of the ports. The cores sleep whenever they can, so that every
+/// wake-up is put to the test.
+pub fn start_on(mut ports: Vec<Vec<Lane>>) -> Dataplane {
+    let (cores, cpus) = (ports[0].len(), core_affinity::get_core_ids().unwrap());
+    let shared = Settings {
+        port_macs: vec![SWITCH_MAC; ports.len()],
+        ..Settings::new(SWITCH_MAC, SWITCH_IP)
+    };
+    let plan = |core: usize| CorePlan {
+        cpu: cpus[core % cpus.len()].id,
+        settings: Settings { steering: Steering { core, cores, stripe: 4 }, ..shared.clone() },
+        ports: ports.iter_mut().map(|lanes| port_lane(lanes.remove(0))).collect(),
+    };
+    Dataplane::start((0..cores).map(plan).collect(), Duration::ZERO).unwrap()
 }
 
-#[global_allocator]
-static HEAP: CountingHeap = CountingHeap;
-
-fn ip(rank: u8) -> Ipv4Addr {
-    Ipv4Addr::new(198, 18, 0, rank + 1)
-}
-
-/// Cores that sleep whenever they can, so that every wake-up is put to the test.
 fn start(cores: usize, ring: usize) -> (Dataplane, FarEnd) {
     let (port, far) = memory::open("test", 1500, cores, ring).unwrap();
-    let cpus = core_affinity::get_core_ids().unwrap();
-    let max_frame = port.info.max_frame();
-    let plan = |(core, lane): (usize, _)| CorePlan {
-        cpu: cpus[core % cpus.len()].id,
-        settings: Settings {
-            steering: Steering { core, cores, stripe: 4 },
-            ..Settings::new(MAC, IP)
-        },
-        ports: vec![PortLane::new(lane, max_frame).unwrap()],
-    };
-    let plans = port.lanes.into_iter().enumerate().map(plan).collect();
-    (Dataplane::start(plans, Duration::ZERO).unwrap(), far)
+    (start_on(vec![port.lanes]), far)
 }
 
-fn start_job(dataplane: &Dataplane, workers: u8) {
-    let members: Vec<_> = (0..workers).map(|rank| MemberSpec::udp(ip(rank))).collect();
+pub fn start_job(dataplane: &Dataplane, workers: u8) {
+    let member = |rank| MemberSpec::udp(Station::worker(rank).ip);
+    let members: Vec<_> = (0..workers.into()).map(member).collect();
     let spec = JobSpec::udp(workers, Some(PayloadSize::MIN), false);
     dataplane.apply(&Change::whole_job(&spec, &members)).unwrap();
 }
 
-fn request(rank: u8, slot: u16, set: u8, value: u32) -> Vec<u8> {
-    let route = Route {
-        source_mac: MacAddr::from_u64(2 + u64::from(rank)),
-        destination_mac: MAC,
-        vlan: None,
-        source_ip: ip(rank),
-        destination_ip: IP,
-        dscp: 0,
-    };
-    let header = Header { slot, set, ..Header::default() }.to_bytes();
-    let payload = [&header[..], &value.to_be_bytes().repeat(32)].concat();
-    HeaderTemplate::new(&route, Transport::Udp)
-        .wrap(UdpPorts { source: 4000, destination: 0xbee0 }, &payload)
-}
-
-fn wait_until(mut condition: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !condition() {
-        assert!(start.elapsed() < Duration::from_secs(60), "no progress");
-        thread::sleep(Duration::from_micros(200));
-    }
+pub fn request(rank: u8, slot: u16, set: u8, value: u32) -> Vec<u8> {
+    let block = Block { slot, set, values: vec![value.cast_signed(); 32], ..Block::default() };
+    let worker = Station::worker(rank.into());
+    frames::udp(worker, Station::SWITCH, (4000, SWITCHML_PORT), &block.to_bytes())
 }
 
 fn port_counters(dataplane: &Dataplane) -> PortCounters {
@@ -105,10 +69,10 @@ fn port_counters(dataplane: &Dataplane) -> PortCounters {
 fn run_round(far: &FarEnd, cores: u8, slots: u16, round: u32) {
     for (rank, slot) in (0..cores).flat_map(|rank| (0..slots).map(move |slot| (rank, slot))) {
         let frame = request(rank, slot, round as u8 % 2, (round + u32::from(slot)) << rank);
-        wait_until(|| far.send(rank.into(), &frame));
+        wait_until("room", || far.send(rank.into(), &frame));
     }
     let mut owed = vec![cores; slots.into()];
-    wait_until(|| {
+    wait_until("the replies", || {
         for lane in 0..cores.into() {
             far.receive_each(lane, usize::MAX, |frame| {
                 let (header, values) =
@@ -126,14 +90,13 @@ fn run_round(far: &FarEnd, cores: u8, slots: u16, round: u32) {
 #[test]
 fn sums_are_exact_across_cores_and_no_core_touches_the_heap() {
     let (dataplane, far) = start(3, 4096);
-    let heap_calls = || dataplane.run_on_each(0, |calls, _| *calls += HEAP_CALLS.get());
-    let before = heap_calls();
+    let before = heap_calls(&dataplane);
     dataplane.run_on(0, Some(Capture::new(8, 4096)), |capture, core| core.swap_capture(capture));
     for _ in 0..3 {
         start_job(&dataplane, 3);
         (0..5).for_each(|round| run_round(&far, 3, 3000, round));
     }
-    assert_eq!(heap_calls(), before);
+    assert_eq!(heap_calls(&dataplane), before);
     let handed_in = dataplane.run_on_each(0, |sum, core| *sum += core.counters.handed_in);
     assert_eq!(handed_in, 3 * 5 * 2 * 3000);
 }
@@ -153,7 +116,7 @@ fn a_core_that_is_behind_holds_the_others_back_and_nothing_is_lost() {
         });
         held.recv().unwrap();
         scope.spawn(|| run_round(&far, 2, 4000, 0));
-        wait_until(|| {
+        wait_until("a stall", || {
             dataplane.run_on(0, 0, |stalls, core| *stalls = core.counters.handoff_stalls) > 0
         });
         drop(release);
@@ -165,8 +128,10 @@ fn a_full_port_is_waited_for_once_and_a_dead_one_never() {
     let (dataplane, far) = start(1, 16);
     start_job(&dataplane, 1);
     let send = |slots: std::ops::Range<u16>| {
-        slots.clone().for_each(|slot| wait_until(|| far.send(0, &request(0, slot, 0, 1))));
-        wait_until(|| port_counters(&dataplane).rx_packets == slots.end.into());
+        slots.clone().for_each(|slot| wait_until("room", || far.send(0, &request(0, slot, 0, 1))));
+        wait_until("the frames to be read", || {
+            port_counters(&dataplane).rx_packets == u64::from(slots.end)
+        });
         port_counters(&dataplane)
     };
     let blocked = send(0..20);

@@ -1,4 +1,6 @@
-//! Frames on each side of every test that a filter makes. The XDP program's unit test uses them too.
+//! Frames on each side of every comparison that a filter makes.
+//!
+//! The XDP program's unit test uses them, and so does `tests/tests/dataplane/filters.rs`.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 

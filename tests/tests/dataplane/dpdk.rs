@@ -1,29 +1,24 @@
 //! DPDK starts once in a process, so each of these tests runs in a process of its own.
 
-use std::{env, process::Command, thread};
+use std::{env, thread};
 
 use nix::{sched::sched_getaffinity, unistd::Pid};
 use swml_io::{Backend, LinkState, Port, PortOptions};
+use swml_tests::{Netns, Process, TIMEOUT, require_root, wait_until};
 
-use crate::{conformance, lab::*};
+use crate::{cable::*, conformance};
 
-fn in_own_process(test: impl FnOnce()) {
+pub fn in_own_process(test: impl FnOnce()) {
     const IS_CHILD: &str = "SWML_TEST_IN_OWN_PROCESS";
+    require_root!();
     if env::var_os(IS_CHILD).is_some() {
+        enter_private_netns();
         return test();
     }
-    isolated(|| {
-        let mut this_test = Command::new(env::current_exe().unwrap());
-        this_test.args(["--exact", thread::current().name().unwrap()]).env(IS_CHILD, "1");
-        let output = this_test.output().unwrap();
-        let [report, log] =
-            [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
-        assert!(
-            output.status.success() && report.contains("1 passed"),
-            "{}\n{report}{log}",
-            output.status
-        );
-    });
+    let mut this_test = Netns::machine().command(env::current_exe().unwrap());
+    this_test.args(["--exact", thread::current().name().unwrap()]).env(IS_CHILD, "1");
+    let report = Process::spawn(this_test).wait_within(3 * TIMEOUT).success();
+    assert!(report.contains("1 passed"), "{report}");
 }
 
 fn open(interface: &str, lanes: usize, eal_args: &str) -> Result<Port, swml_io::OpenError> {
@@ -43,14 +38,14 @@ const MEMIF_PAIR: &str = "--no-huge --vdev=net_memif0,role=server,socket=swml,ma
 #[test]
 fn frames_arrive_on_net_af_packet() {
     in_own_process(|| {
-        conformance::frames_arrive_whole_and_in_order_for_many_laps_of_the_ring(Backend::Dpdk)
+        conformance::frames_arrive_whole_and_in_order_as_the_ring_wraps(Backend::Dpdk)
     });
 }
 
 #[test]
 fn frames_leave_on_net_af_packet() {
     in_own_process(|| {
-        conformance::frames_leave_whole_and_in_order_for_many_laps_of_the_ring(Backend::Dpdk)
+        conformance::frames_leave_whole_and_in_order_as_the_ring_wraps(Backend::Dpdk)
     });
 }
 
@@ -98,7 +93,7 @@ fn memif_carries_each_lane_both_ways_and_pushes_back_when_full() {
         let mut client = open("1", 2, "").unwrap();
         assert_eq!((client.info.name.as_str(), client.info.ring_size), ("net_memif1", 256));
         for port in [&mut server, &mut client] {
-            wait_until("the link is up", || port.device.status().link == LinkState::Up);
+            wait_until("the link to come up", || port.device.status().link == LinkState::Up);
             // A client offers its buffers when it first polls.
             assert!(port.lanes.iter_mut().all(|lane| lane.receiver.receive(1, &mut |_| {}) == 0));
         }

@@ -1,30 +1,21 @@
 //! A veth pair in a private network namespace, with a worker's raw socket at one end.
 
-use std::{
-    env,
-    io::Read,
-    net::Ipv4Addr,
-    process::Command,
-    thread,
-    time::{Duration, Instant},
-};
+use std::{net::Ipv4Addr, time::Instant};
 
 use nix::{
     poll::{PollFd, PollFlags, poll},
-    sched::{CloneFlags, sched_getcpu, unshare},
-    sys::socket::{setsockopt, sockopt},
+    sched::sched_getcpu,
 };
-use socket2::{Domain, Socket, Type};
-use swml_io::{Backend, Filter, Lane, OpenError, Port, PortOptions, interface::Interface};
+use swml_io::{Backend, Filter, Lane, OpenError, Port, PortOptions};
+use swml_tests::{Netns, Peer, Station, TIMEOUT, Veth, wait_until};
 use swml_wire::{HeaderTemplate, MacAddr, Route, Transport, UdpPorts};
 
-pub const SWITCH_IP: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 254);
-pub const SWITCH_MAC: MacAddr = MacAddr::from_u64(0x0200_0000_00fe);
-pub const WORKER_IP: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
+pub const SWITCH_IP: Ipv4Addr = Station::SWITCH.ip;
+pub const SWITCH_MAC: MacAddr = MacAddr(Station::SWITCH.mac);
+pub const WORKER_IP: Ipv4Addr = Station::worker(0).ip;
 /// The address that the `udp` back end makes up for [`WORKER_IP`].
 pub const WORKER_MAC: MacAddr = MacAddr::from_u64(0x0200_c612_0001);
 pub const CM_PORT: u16 = 50099;
-pub const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub const TO_SWITCH: Route = Route {
     source_mac: WORKER_MAC,
@@ -44,30 +35,11 @@ pub const TO_WORKER: Route = Route {
 };
 pub const PORTS: UdpPorts = UdpPorts { source: 4000, destination: 0xbee0 };
 
-/// Runs `test` with this thread in a new network namespace.
-pub fn isolated(test: impl FnOnce()) {
-    if let Err(error) = unshare(CloneFlags::CLONE_NEWNET) {
-        assert!(env::var_os("CI").is_none(), "CI must run this test as root: {error}");
-        // Through the handle, so that the test runner does not swallow it.
-        let note = format!("SKIPPED {}: needs root\n", thread::current().name().unwrap_or("test"));
-        return std::io::Write::write_all(&mut std::io::stderr(), note.as_bytes()).unwrap();
-    }
-    sh("ip link set lo up; sysctl -qew net.ipv6.conf.default.disable_ipv6=1");
-    test();
-}
-
-pub fn sh(script: &str) -> String {
-    let output = Command::new("sh").args(["-ec", script]).output().unwrap();
-    assert!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
-}
-
-pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + TIMEOUT;
-    while !condition() {
-        assert!(Instant::now() < deadline, "timed out waiting until {what}");
-        thread::sleep(Duration::from_millis(2));
-    }
+/// Moves this thread into a new network namespace, where the ports that it opens will be.
+pub fn enter_private_netns() -> Netns {
+    let netns = Netns::private();
+    netns.enter();
+    netns
 }
 
 /// A payload that no other `number` or position shares.
@@ -106,65 +78,39 @@ pub fn options(backend: Backend, lanes: usize) -> PortOptions {
     }
 }
 
+pub fn open(backend: Backend, lanes: usize) -> Port {
+    swml_io::open(&options(backend, lanes)).unwrap()
+}
+
 pub fn refusal(result: Result<Port, OpenError>) -> String {
     result.err().expect("the port should not open").to_string()
 }
 
-/// `worker0`, whose peer `switch0` has the switch's addresses.
+/// A veth pair: `switch0` has the switch's addresses, and the test plays a worker on `worker0`.
 pub struct Cable {
-    socket: Socket,
-    index: u32,
+    pub host: Netns,
+    pub worker: Peer,
 }
 
 impl Cable {
+    /// Lays the cable in a new namespace, and moves this thread there.
     pub fn new(mtu: usize, queues: usize) -> Self {
-        let shape = format!("mtu {mtu} numrxqueues {queues} numtxqueues {queues}");
-        sh(&format!(
-            "ip link add switch0 address {SWITCH_MAC} {shape} type veth \
-                peer name worker0 address {WORKER_MAC} {shape}
-            ethtool -K switch0 tx off
-            ip address add {SWITCH_IP}/24 dev switch0
-            ip link set switch0 up
-            ip link set worker0 up
+        let host = enter_private_netns();
+        Veth { queues, mtu }.connect((&host, "switch0"), (&host, "worker0"));
+        host.assign("switch0", Station::SWITCH);
+        host.sh(&format!(
+            "ip link set worker0 address {WORKER_MAC}
             ip neighbour add {WORKER_IP} lladdr {WORKER_MAC} dev switch0"
         ));
-        wait_until("the link is up", || sh("ip link show switch0").contains("state UP"));
-        let all = i32::from((libc::ETH_P_ALL as u16).to_be());
-        let socket =
-            Socket::new(Domain::PACKET, Type::from(libc::SOCK_RAW), Some(all.into())).unwrap();
-        setsockopt(&socket, sockopt::RcvBufForce, &(64 << 20)).unwrap();
-        let cable = Self { socket, index: Interface::find("worker0").unwrap().index };
-        cable.bind();
-        cable
-    }
-
-    #[allow(unsafe_code)]
-    fn bind(&self) {
-        let mut storage = socket2::SockAddrStorage::zeroed();
-        // SAFETY: the storage has room for any address, and this one is of the stated family and size.
-        let address = unsafe {
-            let link = storage.view_as::<libc::sockaddr_ll>();
-            (link.sll_family, link.sll_ifindex) = (libc::AF_PACKET as u16, self.index as i32);
-            socket2::SockAddr::new(storage, size_of::<libc::sockaddr_ll>() as _)
-        };
-        self.socket.bind(&address).unwrap();
-    }
-
-    /// Sends a frame, and returns whether the link took it.
-    pub fn try_send(&self, frame: &[u8]) -> bool {
-        self.socket.send(frame).is_ok()
+        Self { worker: Peer::open(&host, "worker0"), host }
     }
 
     pub fn send(&self, frame: &[u8]) {
-        wait_until("the link takes a frame", || self.try_send(frame));
+        wait_until("the link to take a frame", || self.worker.try_send(frame).is_ok());
     }
 
     pub fn receive(&self) -> Vec<u8> {
-        self.socket.set_read_timeout(Some(TIMEOUT)).unwrap();
-        let mut frame = vec![0; 1 << 16];
-        let len = (&self.socket).read(&mut frame).expect("a frame should reach the worker");
-        frame.truncate(len);
-        frame
+        self.worker.receive()
     }
 }
 
@@ -199,7 +145,7 @@ pub fn receive(port: &mut Port, count: usize) -> Vec<Vec<u8>> {
 pub fn transmit(lane: &mut Lane, frames: &[Vec<u8>]) {
     let transmitter = &mut lane.transmitter;
     for frame in frames {
-        wait_until("there is room to transmit", || {
+        wait_until("room to transmit", || {
             let queued = transmitter.reserve(frame.len()).map(|room| room.copy_from_slice(frame));
             if queued.is_none() {
                 transmitter.flush();
@@ -207,5 +153,5 @@ pub fn transmit(lane: &mut Lane, frames: &[Vec<u8>]) {
             queued.is_some()
         });
     }
-    wait_until("the frames have left", || !transmitter.flush());
+    wait_until("the frames to leave", || !transmitter.flush());
 }

@@ -3,13 +3,15 @@
 use std::net::UdpSocket;
 
 use swml_io::{Backend, Filter, Port, PortOptions};
+use swml_tests::{TIMEOUT, require_root, wait_until};
 use swml_wire::{MacAddr, Route, UdpPorts};
 
-use crate::{lab::*, samples};
+use crate::{cable::*, samples};
 
 fn on_raw_back_ends(test: impl Fn(Backend)) {
+    require_root!();
     for backend in [Backend::AfXdp, Backend::AfPacket] {
-        isolated(|| test(backend));
+        test(backend);
     }
 }
 
@@ -65,16 +67,16 @@ fn a_tagged_frame_of_the_full_mtu_goes_both_ways() {
         cable.send(&tagged(TO_SWITCH));
         assert_eq!(receive(&mut port, 1), [tagged(TO_SWITCH)]);
         transmit(&mut port.lanes[0], &[tagged(TO_WORKER)]);
-        // The worker's socket gets the frame without its tag.
-        assert_eq!(cable.receive()[12..], tagged(TO_WORKER)[16..]);
+        assert_eq!(cable.receive(), tagged(TO_WORKER));
     });
 }
 
 #[test]
 fn promiscuous_mode_is_on_only_while_a_foreign_mac_needs_it() {
     on_raw_back_ends(|backend| {
-        let _cable = Cable::new(1500, 1);
-        let is_promiscuous = || !sh("ip -details link show switch0").contains("promiscuity 0");
+        let cable = Cable::new(1500, 1);
+        let is_promiscuous =
+            || !cable.host.sh("ip -details link show switch0").contains("promiscuity 0");
         let foreign =
             Filter::OwnAddress { ip: SWITCH_IP, mac: MacAddr::from_u64(0x0200_0000_0007) };
         let mut port = open(backend, foreign);
@@ -84,8 +86,8 @@ fn promiscuous_mode_is_on_only_while_a_foreign_mac_needs_it() {
         port.device.set_filter(&Filter::Everything).unwrap();
         assert!(is_promiscuous());
         drop(port);
-        wait_until("nothing is left", || {
-            !is_promiscuous() && !sh("ip link show switch0").contains("xdp")
+        wait_until("the port to leave nothing behind", || {
+            !is_promiscuous() && !cable.host.sh("ip link show switch0").contains("xdp")
         });
     });
 }
