@@ -1,3 +1,5 @@
+//! The client's side of the admin socket.
+
 use std::{
     io::{self, BufRead, BufReader, ErrorKind, Read, Write},
     os::unix::net::UnixStream,

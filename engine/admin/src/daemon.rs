@@ -1,4 +1,4 @@
-//! Starting and stopping all of it.
+//! Starts and stops the admin socket, the metrics and the monitor.
 
 use std::{
     io,
@@ -16,9 +16,9 @@ use crate::{
     accept::Acceptor,
     http,
     monitor::Monitor,
+    reporter::Reporter,
     server,
     socket::{self, SocketFile},
-    watch::Watch,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -33,7 +33,7 @@ pub enum StartError {
     Thread(#[from] io::Error),
 }
 
-/// Sockets and files that are open, but have no threads yet. Privileges can go in between.
+/// Sockets and files that are open, but have no threads yet. Privileges are dropped in between.
 pub struct Endpoints {
     socket: Option<(UnixListener, SocketFile)>,
     metrics: Option<TcpListener>,
@@ -64,11 +64,11 @@ impl Endpoints {
     }
 
     pub fn serve(self, switch: &Switch) -> Result<Admin, StartError> {
-        let watch = Arc::new(Watch::new(switch.clone()));
-        let monitor = Monitor::start(watch.clone(), self.sinks.start()?)?;
-        let metrics = self.metrics.map(|listener| http::start(listener, watch.clone()));
+        let reporter = Arc::new(Reporter::new(switch.clone()));
+        let monitor = Monitor::start(reporter.clone(), self.sinks.start()?)?;
+        let metrics = self.metrics.map(|listener| http::start(listener, reporter.clone()));
         let socket = match self.socket {
-            Some((listener, file)) => Some((file, server::start(listener, watch)?)),
+            Some((listener, file)) => Some((file, server::start(listener, reporter)?)),
             None => None,
         };
         Ok(Admin { _socket: socket, _metrics: metrics.transpose()?, _monitor: monitor })

@@ -24,19 +24,19 @@ use crate::{
     accept::{Acceptor, REQUEST_TIMEOUT},
     metrics,
     report::LinkState,
-    watch::Watch,
+    reporter::Reporter,
 };
 
 const MAX_REQUEST_LEN: usize = 8192;
 const BUSY: &[u8] = b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\n\r\n";
 
-pub fn start(listener: TcpListener, watch: Arc<Watch>) -> io::Result<Acceptor> {
+pub fn start(listener: TcpListener, reporter: Arc<Reporter>) -> io::Result<Acceptor> {
     tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
     let routes = Router::new()
         .route("/metrics", get(metrics))
         .route("/healthz", get(health))
         .fallback((StatusCode::NOT_FOUND, "Try /metrics or /healthz.\n"))
-        .with_state(watch);
+        .with_state(reporter);
     Acceptor::start("swml-metrics", listener, BUSY.into(), move |socket| {
         runtime::Builder::new_current_thread()
             .enable_all()
@@ -60,16 +60,16 @@ async fn serve(socket: Socket, routes: &Router) -> io::Result<()> {
     timeout(2 * REQUEST_TIMEOUT, connection).await?.map_err(io::Error::other)
 }
 
-async fn metrics(State(watch): State<Arc<Watch>>) -> impl IntoResponse {
-    metrics::render(&watch.status())
+async fn metrics(State(reporter): State<Arc<Reporter>>) -> impl IntoResponse {
+    metrics::render(&reporter.status())
         .map(|text| ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
         .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")))
 }
 
 /// Any answer shows that every core is running. One worker's pulled cable is not ill health.
-async fn health(State(watch): State<Arc<Watch>>) -> (StatusCode, String) {
-    let status = watch.status();
-    let cables = &status.ports[..watch.switch.settings().interfaces.len()];
+async fn health(State(reporter): State<Arc<Reporter>>) -> (StatusCode, String) {
+    let status = reporter.status();
+    let cables = &status.ports[..reporter.switch.settings().interfaces.len()];
     let trouble = if let Some(port) = status.ports.iter().find(|p| p.link == LinkState::Gone) {
         format!("interface {:?} is gone\n", port.name)
     } else if let Some(fault) = status.ports.iter().find_map(|port| port.fault.as_ref()) {

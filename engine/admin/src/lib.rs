@@ -1,7 +1,13 @@
 //! What an operator sees of the daemon: the admin socket, diagnosis, events and metrics.
 //!
-//! Everything comes from one [`report::Status`], made from a snapshot of the switch. A poll core
-//! only copies counters and frames for it.
+//! The `reporter` turns a snapshot of the switch into a [`report::Status`]: `status` and `drops`
+//! fill in the counts, and `waiting` the reasons why jobs wait. A poll core only copies its
+//! counters for that. The status then goes out in three ways:
+//!
+//! - `server` answers each [`Request`] on the admin socket, and [`text`] lays the answers out.
+//!   `capture` and `profile` stream frames and observations over the same socket.
+//! - `http` serves `metrics` and the health check.
+//! - `monitor` publishes events, and logs stalls.
 
 mod accept;
 mod capture;
@@ -15,18 +21,14 @@ mod monitor;
 mod profile;
 mod protocol;
 pub mod report;
+mod reporter;
 mod server;
 mod socket;
 mod status;
 mod tables;
 pub mod text;
 mod waiting;
-mod watch;
 
 pub use client::{ClientError, Replies};
 pub use daemon::{Admin, Endpoints, StartError};
 pub use protocol::Request;
-
-fn seconds(time: swml_switch::Nanos) -> f64 {
-    time as f64 / 1e9
-}

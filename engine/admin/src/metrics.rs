@@ -1,4 +1,4 @@
-//! A [`Status`] as Prometheus text.
+//! Writes a [`Status`] as Prometheus text.
 
 use std::collections::BTreeMap;
 
@@ -6,12 +6,9 @@ use prometheus::{
     TextEncoder,
     proto::{Bucket, Counter, Gauge, Histogram, LabelPair, Metric, MetricFamily, MetricType},
 };
-use swml_switch::Latencies;
+use swml_switch::{Latencies, Published};
 
-use crate::{
-    report::{Core, Job, JobState, LinkState, Port, Status, Worker},
-    seconds,
-};
+use crate::report::{Core, Job, JobState, LinkState, Port, Status, Worker, seconds};
 
 type Labels<'a> = [(&'a str, &'a str)];
 
@@ -44,12 +41,7 @@ impl Families {
     fn port(&mut self, port: &Port) {
         let labels = &[("port", port.name.as_str())];
         self.gauge("port_up", "1 if the link is up.", labels, (port.link == LinkState::Up).into());
-        for (name, count) in port.data.named().into_iter().chain(port.errors.named()) {
-            let help = format!("The sum of {name} over the port's events.");
-            self.counter(&format!("port_{name}"), &help, labels, count as f64);
-        }
-        let help = "Time that cores waited for room to transmit.";
-        self.counter("port_tx_wait_seconds", help, labels, seconds(port.wait.tx_wait_ns));
+        port.counters.list().for_each(|counter| self.declared("port", counter, labels));
     }
 
     fn job(&mut self, job: &Job) {
@@ -76,22 +68,37 @@ impl Families {
             ("worker_tx_packets", "Results for the rank.", worker.traffic.tx_packets),
             ("worker_retransmissions", "Packets that it sent again.", worker.retransmissions),
             ("worker_drops", "Its packets that were dropped.", worker.drops.values().sum()),
-            ("worker_ce_marked", "Its RoCE packets that came marked CE.", worker.ce_marked),
-            ("worker_cnps_sent", "Congestion notifications for it.", worker.cnps_sent),
-            ("worker_cnps_received", "Congestion notifications from it.", worker.cnps_received),
         ] {
             self.counter(name, help, labels, count as f64);
         }
+        worker.totals.list().for_each(|counter| self.declared("worker", counter, labels));
     }
 
     fn core(&mut self, core: &Core) {
         let labels = &[("core", &*core.core.to_string())];
         for (name, help, value) in [
-            ("core_packets", "Frames taken from ports.", core.packets as f64),
             ("core_handed_off", "Frames passed to other cores.", core.handed_off as f64),
             ("core_busy_seconds", "Time spent on frames.", core.busy_seconds),
         ] {
             self.counter(name, help, labels, value);
+        }
+        core.counters.list().for_each(|counter| self.declared("core", counter, labels));
+    }
+
+    /// Adds a counter of a port, a worker or a core, if its entry makes it a metric.
+    fn declared(&mut self, owner: &str, counter: swml_switch::Counter, labels: &Labels<'_>) {
+        let swml_switch::Counter { name, help, published, value } = counter;
+        let metric = format!("{owner}_{name}");
+        match published {
+            Published::Indirectly | Published::Json | Published::Drop => {}
+            Published::Metric => self.counter(&metric, help, labels, value as f64),
+            Published::PortData | Published::PortErrors => {
+                let help = format!("The sum of {name} over the port's events.");
+                self.counter(&metric, &help, labels, value as f64);
+            }
+            Published::PortWait => {
+                self.counter(&metric.replace("_ns", "_seconds"), help, labels, seconds(value));
+            }
         }
     }
 

@@ -1,7 +1,7 @@
 //! The thread that turns readings and notices into events and warnings.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     io,
     sync::Arc,
     thread::{self, JoinHandle},
@@ -10,12 +10,13 @@ use std::{
 
 use crossbeam_channel::{Receiver, Sender, select, tick};
 use swml_control::Notice;
-use swml_events::{Event, PortData, PortErrors, PortWait, Publisher, Reading, Trap};
+use swml_events::{Event, Publisher, Reading, Trap};
+use swml_switch::Published;
 use tracing::{info, warn};
 
 use crate::{
     report::{LinkState, Status},
-    watch::Watch,
+    reporter::Reporter,
 };
 
 /// The longest time between two looks for stalls. Rates depend on these readings too.
@@ -25,19 +26,19 @@ const CHECK_EVERY: Duration = Duration::from_millis(500);
 pub struct Monitor(Option<(Sender<()>, JoinHandle<()>)>);
 
 impl Monitor {
-    pub fn start(watch: Arc<Watch>, publisher: Publisher) -> io::Result<Self> {
+    pub fn start(reporter: Arc<Reporter>, publisher: Publisher) -> io::Result<Self> {
         let (stop, stopped) = crossbeam_channel::bounded(0);
-        let observer = Observer {
-            published: vec![Default::default(); watch.switch.port_names().len()],
+        let state = MonitorThread {
+            published: vec![BTreeMap::new(); reporter.switch.port_names().len()],
             published_at: 0.0,
             is_fabric_up: false,
             stalled: BTreeSet::new(),
-            warned_runs: BTreeSet::new(),
-            watch,
+            warned_launches: BTreeSet::new(),
+            reporter,
             publisher,
         };
         let thread = thread::Builder::new().name("swml-monitor".into());
-        Ok(Self(Some((stop, thread.spawn(move || observer.run(&stopped))?))))
+        Ok(Self(Some((stop, thread.spawn(move || state.run(&stopped))?))))
     }
 }
 
@@ -50,22 +51,22 @@ impl Drop for Monitor {
     }
 }
 
-struct Observer {
-    watch: Arc<Watch>,
+struct MonitorThread {
+    reporter: Arc<Reporter>,
     publisher: Publisher,
-    /// By port, what the events so far add up to.
-    published: Vec<(PortData, PortErrors, PortWait)>,
+    /// For each port and each counter's name, what the events so far add up to.
+    published: Vec<BTreeMap<&'static str, u64>>,
     published_at: f64,
     is_fabric_up: bool,
     /// The stalls that have been reported: the job, and whether it is in set-up.
     stalled: BTreeSet<(u16, bool)>,
-    /// The runs whose stock workers have been seen to retransmit.
-    warned_runs: BTreeSet<(u16, u64)>,
+    /// The launches whose stock workers have been seen to retransmit.
+    warned_launches: BTreeSet<(u16, u64)>,
 }
 
-impl Observer {
+impl MonitorThread {
     fn run(mut self, stopped: &Receiver<()>) {
-        let switch = self.watch.switch.clone();
+        let switch = self.reporter.switch.clone();
         let settings = switch.settings();
         let checks = tick(CHECK_EVERY.min(settings.stall_after / 2));
         let readings = tick(settings.event_interval);
@@ -98,7 +99,7 @@ impl Observer {
             Notice::JobEnded { job, .. } => return self.forget_stalls(job),
             Notice::Link { name, link: LinkState::Up, .. } => Trap::LinkUp { port: name },
             Notice::Link { port, name, link } => {
-                self.watch.tally(|tallies| tallies.link_downs[usize::from(port)] += 1);
+                self.reporter.count(|counts| counts.link_downs[usize::from(port)] += 1);
                 self.is_fabric_up = false;
                 Trap::LinkDown { port: name, vanished: link == LinkState::Gone }
             }
@@ -111,35 +112,29 @@ impl Observer {
     }
 
     fn publish_ports(&mut self) {
-        let status = self.watch.status();
+        let status = self.reporter.status();
         let interval_ns = ((status.uptime_seconds - self.published_at) * 1e9) as u64;
         self.published_at = status.uptime_seconds;
-        for (port, (data, errors, wait)) in status.ports.iter().zip(&mut self.published) {
-            let name = || port.name.clone();
-            let events = [
-                Event::PortData(Reading {
-                    port: name(),
-                    interval_ns,
-                    change: data.catch_up(&port.data),
-                }),
-                Event::PortErrors(Reading {
-                    port: name(),
-                    interval_ns,
-                    change: errors.catch_up(&port.errors),
-                }),
-                Event::PortWait(Reading {
-                    port: name(),
-                    interval_ns,
-                    change: wait.catch_up(&port.wait),
-                }),
-            ];
-            events.into_iter().for_each(|event| self.publisher.publish(event));
+        for (port, published) in status.ports.iter().zip(&mut self.published) {
+            let mut reading = |event: Published| {
+                let counters = port.counters.list().filter(|counter| counter.published == event);
+                let changes = counters.map(|counter| {
+                    let so_far = published.entry(counter.name).or_default();
+                    let change = counter.value.saturating_sub(*so_far);
+                    *so_far += change;
+                    (counter.name, change)
+                });
+                Reading { port: port.name.clone(), interval_ns, changes: changes.collect() }
+            };
+            self.publisher.publish(Event::PortData(reading(Published::PortData)));
+            self.publisher.publish(Event::PortErrors(reading(Published::PortErrors)));
+            self.publisher.publish(Event::PortWait(reading(Published::PortWait)));
         }
     }
 
     fn check(&mut self) {
-        self.watch.tally(|tallies| tallies.lost_events = self.publisher.lost());
-        let status = self.watch.status();
+        self.reporter.count(|counts| counts.lost_events = self.publisher.lost());
+        let status = self.reporter.status();
         if !self.is_fabric_up && status.ports.iter().all(|port| port.link == LinkState::Up) {
             self.is_fabric_up = true;
             self.publisher.publish(Event::FabricUp { ports: status.ports.len() });
@@ -167,11 +162,11 @@ impl Observer {
     }
 
     fn warn_of_retransmissions(&mut self, status: &Status) {
-        self.warned_runs.retain(|&run| status.jobs.iter().any(|job| job.run() == run));
+        self.warned_launches.retain(|&launch| status.jobs.iter().any(|job| job.launch() == launch));
         for job in &status.jobs {
             let mut workers = status.workers.iter().filter(|worker| worker.job == job.job);
             if let Some(worker) = workers.find(|worker| worker.stock && worker.retransmissions > 0)
-                && self.warned_runs.insert(job.run())
+                && self.warned_launches.insert(job.launch())
             {
                 warn!(
                     job = job.job,

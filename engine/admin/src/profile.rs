@@ -1,4 +1,7 @@
 //! Streams the cores' observations to `swml profile`, which does the analysis in its own process.
+//!
+//! Each core records packets in an [`Observer`], which is swapped for an empty one at every tick.
+//! A busy switch follows only one slot in every `stride`, so that the records stay within a budget.
 
 use std::{io, mem, thread, time::Duration};
 
@@ -11,16 +14,16 @@ use swml_profile::{
 use swml_switch::{JobId, RankReading, Verdict, observe::Observer};
 use swml_wire::PayloadSize;
 
-use crate::{connection::Connection, seconds};
+use crate::{connection::Connection, report::seconds};
 
 const TICK: Duration = Duration::from_millis(50);
-/// Observations a second, beyond which fewer slots are followed.
+/// Beyond this many observations a second, fewer slots are followed.
 const BUDGET: f64 = 400_000.0;
-/// A default window still has a few slots that are followed.
+/// At this stride a default window still has a few slots that are followed.
 const MAX_STRIDE: u16 = 64;
-/// For each core. It holds several ticks' worth, in case the client is kept waiting for a CPU.
+/// Each core's observer holds several ticks' worth, in case the client has to wait for a CPU.
 const CAPACITY: usize = 1 << 17;
-/// Preamble, FCS and the gap between frames.
+/// The bytes of the preamble, the FCS and the gap between frames.
 const WIRE_OVERHEAD: u64 = 24;
 
 /// Sends ticks until the client hangs up. Only one client may do so at a time.
@@ -31,25 +34,25 @@ pub fn stream(switch: &Switch, job: Option<JobId>, client: &Connection) -> io::R
 }
 
 fn send_ticks(switch: &Switch, job: Option<JobId>, client: &Connection) -> io::Result<()> {
-    // A first look at the rate, so that a busy switch does not begin by overflowing.
-    let glance = switch.snapshot(false);
+    // The rate is measured first, so that a busy switch does not begin by overflowing.
+    let earlier = switch.snapshot(false);
     thread::sleep(TICK / 5);
     let mut before = switch.snapshot(false);
-    let mut stride = stride_for(&glance, &before);
+    let mut stride = stride_for(&earlier, &before);
     let mut next_stride = stride;
 
     let observers =
         || switch.cpus().iter().map(|_| Some(Observer::new(CAPACITY, stride))).collect();
     let [mut first, mut spare]: [Vec<_>; 2] = [observers(), observers()];
     swap_observers(switch, &mut first);
-    client.send(tick(&glance, &before, job, stride))?;
+    client.send(tick(&earlier, &before, job, stride))?;
 
     let mut encoded = Vec::new();
     loop {
         thread::sleep(TICK);
         spare.iter_mut().flatten().for_each(|observer| observer.reset(next_stride));
         swap_observers(switch, &mut spare);
-        // Taken afterwards, so that it knows every run that was observed.
+        // The snapshot comes after the swap, so that it has every launch that was observed.
         let now = switch.snapshot(false);
 
         encoded.clear();
@@ -64,7 +67,7 @@ fn send_ticks(switch: &Switch, job: Option<JobId>, client: &Connection) -> io::R
         })?;
         client.write(&encoded)?;
 
-        // It never narrows again, so a slot that is followed has no holes in its history.
+        // The stride never shrinks, so a slot that is followed has no holes in its history.
         (stride, next_stride) = (next_stride, next_stride.max(stride_for(&before, &now)));
         before = now;
     }
@@ -108,7 +111,7 @@ fn tick(before: &Snapshot, now: &Snapshot, job: Option<JobId>, stride: u16) -> T
         stride,
         observations: 0,
         missed: 0,
-        jobs: jobs.filter_map(|job| Some(run(job, job.launch.as_ref()?, mtu))).collect(),
+        jobs: jobs.filter_map(|job| Some(launch(job, job.launch.as_ref()?, mtu))).collect(),
         ports: ports.filter_map(|(before, now)| port_load(before, now, interval)).collect(),
         cores: cores.collect(),
     }
@@ -126,11 +129,13 @@ fn port_load(before: &PortSnapshot, now: &PortSnapshot, interval: f64) -> Option
     Some(Load { name: now.info.name.clone(), busy_share: megabits / interval / f64::from(speed) })
 }
 
-fn run(job: &JobSnapshot, run: &LaunchSnapshot, mtu: usize) -> Launch {
-    let (transport, overhead) = (run.spec.transport, run.spec.transport.overhead());
+fn launch(job: &JobSnapshot, launch: &LaunchSnapshot, mtu: usize) -> Launch {
+    let (transport, overhead) = (launch.spec.transport, launch.spec.transport.overhead());
     let bytes = |size: Option<PayloadSize>| size.map_or(0, |size| size.bytes() as u32);
-    let addresses =
-        run.members.iter().map(|seat| seat.as_ref().map(|seat| seat.spec.ip.to_string()));
+    let addresses = launch
+        .members
+        .iter()
+        .map(|member| member.as_ref().map(|member| member.spec.ip.to_string()));
     let counts = |rank: &RankReading| {
         let verdicts = &rank.counters.verdicts;
         let packets = verdicts.total(|verdict| {
@@ -138,7 +143,7 @@ fn run(job: &JobSnapshot, run: &LaunchSnapshot, mtu: usize) -> Launch {
         });
         Counts {
             packets,
-            bytes: packets * u64::from(bytes(run.spec.size())),
+            bytes: packets * u64::from(bytes(launch.spec.size())),
             retransmissions: verdicts.total(Verdict::is_retransmission),
             sequence_violations: verdicts[Verdict::SequenceViolation],
         }
@@ -151,8 +156,8 @@ fn run(job: &JobSnapshot, run: &LaunchSnapshot, mtu: usize) -> Launch {
     };
     Launch {
         id: job.id,
-        since: run.started,
+        since: launch.started,
         info,
-        counts: run.reading.ranks.iter().map(counts).collect(),
+        counts: launch.reading.ranks.iter().map(counts).collect(),
     }
 }

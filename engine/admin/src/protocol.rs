@@ -19,7 +19,7 @@ pub enum Request {
     QueuePairs,
     Slots,
     Forwarding,
-    /// Without a job, all of them.
+    /// Without a job, this resets all of them.
     Reset {
         job: Option<u16>,
     },
@@ -28,12 +28,13 @@ pub enum Request {
         ip: Ipv4Addr,
     },
     SetLoss(Loss),
-    /// Answered with `null` once the capture is on, and then with this many frames.
+    /// This is answered with `null` once the capture is on, and then with this many frames.
     #[serde(rename = "tap")]
     Capture {
         frames: u64,
     },
-    /// Answered with ticks, each followed by its observations in binary, until the client hangs up.
+    /// This is answered with ticks until the client hangs up. Each is followed by its observations,
+    /// in binary.
     Profile {
         job: Option<u16>,
     },

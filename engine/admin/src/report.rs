@@ -6,9 +6,9 @@
 use std::{collections::BTreeMap, net::Ipv4Addr};
 
 use serde::{Deserialize, Serialize};
-use swml_events::{PortData, PortErrors, PortWait};
+use swml_cores::{CoreCounters, PortCounters};
 pub use swml_io::LinkState;
-use swml_switch::Latencies;
+use swml_switch::{Latencies, MemberTotals, Nanos};
 use swml_wire::{MacAddr, Transport};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -55,26 +55,22 @@ impl Loss {
 pub struct Port {
     pub name: String,
     pub link: LinkState,
-    /// Why it cannot send, if it cannot.
+    /// Why the port cannot send, if it cannot.
     pub fault: Option<String>,
     pub mode: String,
-    /// Why it did not get the fastest mode.
+    /// Why the port did not get the fastest mode.
     pub slower_because: Option<String>,
     pub mac: MacAddr,
     pub mtu: usize,
     pub queues: usize,
     pub megabits_per_second: Option<u32>,
     #[serde(flatten)]
-    pub data: PortData,
-    #[serde(flatten)]
-    pub errors: PortErrors,
-    #[serde(flatten)]
-    pub wait: PortWait,
+    pub counters: PortCounters,
     #[serde(flatten)]
     pub rates: Rates,
 }
 
-/// As the switch sees it. The bytes of a job or a worker are values only, without headers.
+/// Traffic as the switch sees it. The bytes of a job or a worker count only values, not headers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Traffic {
     pub rx_packets: u64,
@@ -104,13 +100,13 @@ pub enum JobState {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
     pub job: u16,
-    /// The daemon's uptime when this run of the job began.
+    /// The daemon's uptime when this launch of the job began.
     pub started_seconds: f64,
     pub state: JobState,
     pub transport: Transport,
     pub workers: usize,
     pub registered: usize,
-    /// Unknown until its first packet, if the job registered without a size.
+    /// If the job registered without a size, this is unknown until its first packet.
     pub payload_bytes: Option<usize>,
     pub reorder_safe: bool,
     pub slots_used: usize,
@@ -136,20 +132,15 @@ pub struct Worker {
     pub port: Option<String>,
     pub mac: MacAddr,
     pub vlan: Option<u16>,
-    /// That of its requests, and so of its replies.
+    /// The DSCP of the worker's requests, which its replies carry too.
     pub dscp: Option<u8>,
-    /// Registered for UDP without our optional fields, as the stock worker does.
+    /// Whether it registered for UDP without our optional fields, as the stock worker does.
     pub stock: bool,
     pub last_heard_seconds: Option<f64>,
     pub retransmissions: u64,
-    /// Its RoCE packets that came marked CE, and the congestion notifications to and from it.
-    #[serde(default)]
-    pub ce_marked: u64,
-    #[serde(default)]
-    pub cnps_sent: u64,
-    #[serde(default)]
-    pub cnps_received: u64,
-    /// By reason.
+    #[serde(flatten)]
+    pub totals: MemberTotals,
+    /// The worker's dropped frames, by reason.
     pub drops: BTreeMap<String, u64>,
     #[serde(flatten)]
     pub traffic: Traffic,
@@ -161,15 +152,13 @@ pub struct Worker {
 pub struct Core {
     pub core: usize,
     pub cpu: usize,
-    pub packets: u64,
+    #[serde(flatten)]
+    pub counters: CoreCounters,
     pub packets_per_second: u64,
-    pub bursts: u64,
     pub handed_off: u64,
-    pub handed_in: u64,
-    pub handoff_stalls: u64,
     pub busy_seconds: f64,
     pub asleep_seconds: f64,
-    /// The share of its time that it spends on frames, from 0 to 1.
+    /// The share of its time that the core spends on frames, from 0 to 1.
     pub load: f64,
 }
 
@@ -178,7 +167,7 @@ pub struct Drops {
     pub reason: String,
     pub count: u64,
     pub per_second: u64,
-    /// Since the count last rose.
+    /// The time since the count last rose.
     pub last_seconds: Option<f64>,
     pub explanation: String,
 }
@@ -186,7 +175,7 @@ pub struct Drops {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Waiting {
     pub job: u16,
-    /// It has waited for longer than `--stall-after`.
+    /// Whether the job has waited for longer than `--stall-after`.
     pub stalled: bool,
     pub waiting_seconds: f64,
     pub unfinished_slots: usize,
@@ -215,7 +204,7 @@ pub enum Cause {
     NeverHeard,
     FramesDropped,
     GoneSilent,
-    /// Still sending, but not yet to the slots that wait.
+    /// The rank is still sending, but not yet to the slots that wait.
     Behind,
 }
 
@@ -237,11 +226,12 @@ pub struct SlotSet {
     pub job: u16,
     pub slot: u16,
     pub set: u8,
-    /// In hex. Bit `r` is rank `r`.
+    /// The bitmap of the ranks that the set has seen, in hex. Bit `r` is rank `r`.
     pub seen: String,
-    /// Empty unless the set is unfinished.
+    /// The ranks that the set still waits for, if it is unfinished.
     pub missing_ranks: Vec<usize>,
-    /// Since it began or, if it is finished, since it completed. None if it was never used.
+    /// The time since the set began or, if it is finished, since it completed. A set that was
+    /// never used has no age.
     pub age_seconds: Option<f64>,
     pub completed: u32,
     pub resent: u32,
@@ -251,7 +241,7 @@ pub struct SlotSet {
 pub struct Forwarding {
     pub mac: MacAddr,
     pub port: String,
-    /// Configured, rather than learned.
+    /// Whether the entry was configured, rather than learned.
     pub permanent: bool,
     /// Where its frames arrive, if it is configured on another port.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -261,10 +251,10 @@ pub struct Forwarding {
 /// A frame from the capture.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Frame {
-    /// Since the Unix epoch.
+    /// The time since the Unix epoch.
     pub time_ns: u64,
     pub port: String,
-    /// None for a frame that the switch sent.
+    /// A frame that the switch sent has no verdict.
     pub verdict: Option<String>,
     /// Frames that the capture had no room for since the one before.
     pub missed: u64,
@@ -279,14 +269,18 @@ impl Status {
 }
 
 impl Job {
-    /// Tells this run from every other.
-    pub(crate) fn run(&self) -> (u16, u64) {
+    /// Returns a key that tells this launch from every other.
+    pub(crate) fn launch(&self) -> (u16, u64) {
         (self.job, self.started_seconds.to_bits())
     }
 }
 
-impl From<PortData> for Traffic {
-    fn from(PortData { rx_packets, tx_packets, rx_bytes, tx_bytes, .. }: PortData) -> Self {
+impl From<PortCounters> for Traffic {
+    fn from(PortCounters { rx_packets, tx_packets, rx_bytes, tx_bytes, .. }: PortCounters) -> Self {
         Self { rx_packets, tx_packets, rx_bytes, tx_bytes }
     }
+}
+
+pub(crate) fn seconds(time: Nanos) -> f64 {
+    time as f64 / 1e9
 }

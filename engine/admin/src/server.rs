@@ -18,8 +18,8 @@ use crate::{
     profile,
     protocol::{Reply, line},
     report::{Address, Loss},
+    reporter::Reporter,
     tables,
-    watch::Watch,
 };
 
 /// A core has room for one capture and one observer, so the clients of each take turns.
@@ -29,22 +29,27 @@ struct Turns {
     profile: Mutex<()>,
 }
 
-pub fn start(listener: UnixListener, watch: Arc<Watch>) -> io::Result<Acceptor> {
+pub fn start(listener: UnixListener, reporter: Arc<Reporter>) -> io::Result<Acceptor> {
     let busy = format!("the daemon has {MAX_CONNECTIONS} admin connections, its limit: try again");
     let turns = Turns::default();
     Acceptor::start("swml-admin", listener, line(&Reply::<()>::Error(busy)), move |socket| {
         let mut client = Connection(socket);
         match Request::parse(&client.read_request()?) {
-            Ok(request) => answer(request, &client, &watch, &turns),
+            Ok(request) => answer(request, &client, &reporter, &turns),
             Err(complaint) => client.refuse(complaint),
         }
     })
 }
 
-fn answer(request: Request, client: &Connection, watch: &Watch, turns: &Turns) -> io::Result<()> {
-    let switch = &watch.switch;
+fn answer(
+    request: Request,
+    client: &Connection,
+    reporter: &Reporter,
+    turns: &Turns,
+) -> io::Result<()> {
+    let switch = &reporter.switch;
     match request {
-        Request::Status => client.send(watch.status()),
+        Request::Status => client.send(reporter.status()),
         Request::QueuePairs => client.send(tables::queue_pairs(switch)),
         Request::Slots => client.reply(tables::slots(switch)),
         Request::Forwarding => client.send(tables::forwarding(switch)),

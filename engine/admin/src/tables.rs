@@ -4,18 +4,16 @@ use swml_control::{CommandError, Switch};
 use swml_switch::PortId;
 use swml_wire::roce::SwitchQpn;
 
-use crate::{
-    report::{Forwarding, QueuePair, SlotSet},
-    seconds,
-    status::runs,
-};
+use crate::report::{Forwarding, QueuePair, SlotSet, seconds};
 
 pub fn queue_pairs(switch: &Switch) -> Vec<QueuePair> {
     let snapshot = switch.snapshot(true);
     let mut pairs = Vec::new();
-    for (job, run) in runs(&snapshot) {
-        for (rank, (seat, reading)) in run.members.iter().zip(&run.reading.ranks).enumerate() {
-            let peers = seat.iter().flat_map(|seat| &seat.spec.queue_pairs);
+    for (job, launch) in snapshot.launches() {
+        for (rank, (member, reading)) in
+            launch.members.iter().zip(&launch.reading.ranks).enumerate()
+        {
+            let peers = member.iter().flat_map(|member| &member.spec.queue_pairs);
             for (queue, (peer, counters)) in peers.zip(&reading.queue_pairs).enumerate() {
                 pairs.extend(peer.map(|peer| QueuePair {
                     job,
@@ -35,8 +33,8 @@ pub fn queue_pairs(switch: &Switch) -> Vec<QueuePair> {
 
 pub fn slots(switch: &Switch) -> Result<Vec<SlotSet>, CommandError> {
     let mut all = Vec::new();
-    for (job, run) in runs(&switch.snapshot(false)) {
-        let (sets, workers) = (switch.slots(job)?, run.spec.workers);
+    for (job, launch) in switch.snapshot(false).launches() {
+        let (sets, workers) = (switch.slots(job)?, launch.spec.workers);
         let now = switch.dataplane().clock().now();
         all.extend(sets.into_iter().map(|set| {
             let missing = (0..workers).filter(|&rank| set.missing > 0 && !set.seen.contains(rank));

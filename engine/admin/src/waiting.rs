@@ -1,4 +1,8 @@
-//! Why is my job stuck?
+//! Works out which ranks a job waits for, and why.
+//!
+//! A job waits either in set-up, at the controller, or in slots that lack some rank's packet. Each
+//! missing rank gets a [`Cause`] from its own counters. Trouble that belongs to no rank, such as a
+//! link that is down or a full ring, is added as hints.
 
 use std::time::Duration;
 
@@ -6,15 +10,14 @@ use swml_control::{JobSnapshot, LaunchSnapshot, Member, SetupWait, Snapshot};
 use swml_switch::{Nanos, RankReading, Verdict};
 
 use crate::{
-    drops::PORT_LOSSES,
-    report::{Cause, JobState, LinkState, MissingRank, Status, Waiting},
-    seconds,
+    drops,
+    report::{Cause, JobState, LinkState, MissingRank, Status, Waiting, seconds},
 };
 
 /// A missing rank may have sent its lost frames this many seconds before the others sent theirs.
 const HEAD_START: f64 = 10.0;
 
-struct Evidence<'a> {
+struct Diagnosis<'a> {
     status: &'a Status,
     snapshot: &'a Snapshot,
     stall_after: f64,
@@ -22,11 +25,12 @@ struct Evidence<'a> {
 
 /// Fills in which jobs wait, and marks those that have stalled.
 pub fn diagnose(status: &mut Status, snapshot: &Snapshot, stall_after: Duration) {
-    for JobSnapshot { port, setup, launch: run, .. } in &snapshot.jobs {
-        let evidence = Evidence { status, snapshot, stall_after: stall_after.as_secs_f64() };
-        // Workers of a new run may wait in set-up while the last run's slots are still unfinished.
-        let in_setup = setup.as_ref().map(|setup| evidence.in_setup(*port, setup, run.as_ref()));
-        let in_slots = run.as_ref().and_then(|run| evidence.in_slots(*port, run));
+    for JobSnapshot { port, setup, launch, .. } in &snapshot.jobs {
+        let diagnosis = Diagnosis { status, snapshot, stall_after: stall_after.as_secs_f64() };
+        // Workers of a new launch may wait in set-up while the last launch's slots are still unfinished.
+        let in_setup =
+            setup.as_ref().map(|setup| diagnosis.in_setup(*port, setup, launch.as_ref()));
+        let in_slots = launch.as_ref().and_then(|launch| diagnosis.in_slots(*port, launch));
         if in_setup.iter().chain(&in_slots).any(|waiting| waiting.stalled)
             && let Some(job) = status.jobs.iter_mut().find(|job| job.job == *port)
         {
@@ -37,7 +41,7 @@ pub fn diagnose(status: &mut Status, snapshot: &Snapshot, stall_after: Duration)
     }
 }
 
-impl Evidence<'_> {
+impl Diagnosis<'_> {
     fn ago(&self, time: Nanos) -> f64 {
         seconds(self.snapshot.time - time)
     }
@@ -54,10 +58,10 @@ impl Evidence<'_> {
         }
     }
 
-    fn in_setup(&self, job: u16, setup: &SetupWait, run: Option<&LaunchSnapshot>) -> Waiting {
+    fn in_setup(&self, job: u16, setup: &SetupWait, launch: Option<&LaunchSnapshot>) -> Waiting {
         let mut absent: Vec<usize> = setup.absent_ranks.iter().map(|&rank| rank.into()).collect();
-        if let Some(run) = run.filter(|_| absent.is_empty()) {
-            absent.extend((0..run.members.len()).filter(|&rank| run.members[rank].is_none()));
+        if let Some(launch) = launch.filter(|_| absent.is_empty()) {
+            absent.extend((0..launch.members.len()).filter(|&rank| launch.members[rank].is_none()));
         }
         let waited = setup.waited.as_secs_f64();
         let ranks = absent.into_iter().map(|rank| never_registered(rank, waited)).collect();
@@ -69,26 +73,28 @@ impl Evidence<'_> {
         waiting
     }
 
-    fn in_slots(&self, job: u16, run: &LaunchSnapshot) -> Option<Waiting> {
-        let ranks = run.members.iter().zip(&run.reading.ranks).enumerate();
+    fn in_slots(&self, job: u16, launch: &LaunchSnapshot) -> Option<Waiting> {
+        let ranks = launch.members.iter().zip(&launch.reading.ranks).enumerate();
         let ranks: Vec<_> = ranks
-            .filter_map(|(rank, (seat, reading))| self.missing_rank(rank, seat.as_ref(), reading))
+            .filter_map(|(rank, (member, reading))| {
+                self.missing_rank(rank, member.as_ref(), reading)
+            })
             .collect();
         let waited = ranks.iter().map(|rank| rank.waiting_seconds).max_by(f64::total_cmp)?;
         let mut waiting = self.report(job, waited, ranks);
-        waiting.unfinished_slots = run.reading.unfinished_sets;
-        waiting.hints.extend(self.losses_within(self.ago(run.started).min(waited + HEAD_START)));
+        waiting.unfinished_slots = launch.reading.unfinished_sets;
+        waiting.hints.extend(self.losses_within(self.ago(launch.started).min(waited + HEAD_START)));
         Some(waiting)
     }
 
     fn missing_rank(
         &self,
         rank: usize,
-        seat: Option<&Member>,
+        member: Option<&Member>,
         reading: &RankReading,
     ) -> Option<MissingRank> {
         let since = reading.owed_since?;
-        let Some(seat) = seat else { return Some(never_registered(rank, self.ago(since))) };
+        let Some(member) = member else { return Some(never_registered(rank, self.ago(since))) };
         let counters = &reading.counters;
         let dropped = counters.last_drop.filter(|&(time, verdict)| match verdict {
             Verdict::HeldOff => false,
@@ -126,7 +132,7 @@ impl Evidence<'_> {
         };
         Some(MissingRank {
             rank,
-            ip: Some(seat.spec.ip),
+            ip: Some(member.spec.ip),
             waiting_seconds: self.ago(since),
             cause,
             reason: reason.map(|verdict| verdict.name().into()),
@@ -147,11 +153,11 @@ impl Evidence<'_> {
         faults.chain(hazards)
     }
 
-    /// Losses in the last `span` seconds whose sender the switch cannot know.
+    /// Describes the losses in the last `span` seconds whose sender the switch cannot know.
     fn losses_within(&self, span: f64) -> impl Iterator<Item = String> {
         let is_anonymous = |reason: &str| {
             reason == Verdict::SimulatedLoss.name()
-                || PORT_LOSSES.iter().any(|l| l.reason == reason)
+                || drops::at_ports(self.snapshot).any(|loss| loss.reason == reason)
         };
         let recent = self.status.drops.iter().filter(move |drops| {
             is_anonymous(&drops.reason) && drops.last_seconds.is_some_and(|last| last <= span)

@@ -1,4 +1,6 @@
 //! Everything that can be read from a running switch.
+//!
+//! The controller allocates the room, and each core in turn adds its part between two bursts.
 
 use std::net::Ipv4Addr;
 
@@ -20,7 +22,7 @@ pub struct Snapshot {
     pub ports: Vec<PortSnapshot>,
     pub hazards: Vec<Hazard>,
     pub cores: Vec<CoreSnapshot>,
-    /// Summed over the cores.
+    /// The verdicts of all cores together.
     pub verdicts: Verdicts,
     /// The latest drop of a frame for the switch that was not from any rank, and its source.
     pub last_stranger: Option<(Nanos, Ipv4Addr, Verdict)>,
@@ -32,9 +34,9 @@ pub struct PortSnapshot {
     pub info: PortInfo,
     pub is_host_port: bool,
     pub status: DeviceStatus,
-    /// Why it cannot send, if it cannot.
+    /// Why the port cannot send, if it cannot.
     pub fault: Option<String>,
-    /// Summed over the cores.
+    /// The counters of all cores and the device together.
     pub counters: PortCounters,
 }
 
@@ -48,7 +50,7 @@ pub struct CoreSnapshot {
 #[derive(Clone, Debug)]
 pub struct JobSnapshot {
     pub id: JobId,
-    /// Its controller's port, which names it.
+    /// The controller port, which names the job.
     pub port: u16,
     pub setup: Option<SetupWait>,
     pub launch: Option<LaunchSnapshot>,
@@ -58,16 +60,23 @@ pub struct JobSnapshot {
 pub struct LaunchSnapshot {
     /// The session id, or the CM's job id.
     pub id: u64,
-    /// Tells this launch from the job's others.
+    /// When the launch began, which tells it from the job's others.
     pub started: Nanos,
     pub spec: JobSpec,
-    /// By rank, as is the reading.
+    /// An entry for each rank, which is `None` until the rank has joined.
     pub members: Vec<Option<Member>>,
     pub reading: JobReading,
 }
 
+impl Snapshot {
+    /// Returns each job's current launch, if it has one, with the job's controller port.
+    pub fn launches(&self) -> impl Iterator<Item = (u16, &LaunchSnapshot)> {
+        self.jobs.iter().filter_map(|job| Some((job.port, job.launch.as_ref()?)))
+    }
+}
+
 /// What is collected from one core after the other.
-struct Tally {
+struct FromCores {
     ports: Vec<PortCounters>,
     cores: Vec<CoreSnapshot>,
     last_stranger: Option<(Nanos, Ipv4Addr, Verdict)>,
@@ -78,30 +87,33 @@ impl Switch {
     pub fn snapshot(&self, with_queue_pairs: bool) -> Snapshot {
         let shared = &self.0;
         let mut state = self.state();
-        let tally = Tally {
+        let read = FromCores {
             ports: vec![PortCounters::default(); shared.port_names.len()],
             cores: Vec::with_capacity(shared.cpus.len()),
             last_stranger: None,
         };
-        let mut tally = shared.dataplane.run_on_each(tally, |tally, core| {
-            tally.ports.iter_mut().zip(core.port_counters()).for_each(|(sum, part)| *sum += part);
+        let mut read = shared.dataplane.run_on_each(read, |read, core| {
+            read.ports.iter_mut().zip(core.port_counters()).for_each(|(sum, part)| *sum += part);
             let verdicts = core.pipeline.verdicts.clone();
-            tally.cores.push(CoreSnapshot { cpu: 0, counters: core.counters, verdicts });
-            tally.last_stranger = tally.last_stranger.max(core.pipeline.last_stranger);
+            read.cores.push(CoreSnapshot { cpu: 0, counters: core.counters, verdicts });
+            read.last_stranger = read.last_stranger.max(core.pipeline.last_stranger);
         });
         let mut verdicts = Verdicts::default();
-        for (core, &cpu) in tally.cores.iter_mut().zip(&shared.cpus) {
+        for (core, &cpu) in read.cores.iter_mut().zip(&shared.cpus) {
             core.cpu = cpu;
             verdicts += &core.verdicts;
         }
 
-        let ports = (0..).zip(&mut state.ports).zip(tally.ports);
-        let ports = ports.map(|((id, port), counters)| PortSnapshot {
-            info: port.info.clone(),
-            is_host_port: shared.host_port == Some(id),
-            status: port.status(),
-            fault: port.fault.clone(),
-            counters,
+        let ports = (0..).zip(&mut state.ports).zip(read.ports);
+        let ports = ports.map(|((id, port), counters)| {
+            let status = port.status();
+            PortSnapshot {
+                info: port.info.clone(),
+                is_host_port: shared.host_port == Some(id),
+                status,
+                fault: port.fault.clone(),
+                counters: counters.complete(&status),
+            }
         });
         let ports = ports.collect();
 
@@ -124,13 +136,13 @@ impl Switch {
             hazards: state.plan.hazards.clone(),
             loss: state.loss,
             ports,
-            cores: tally.cores,
+            cores: read.cores,
             verdicts,
-            last_stranger: tally.last_stranger,
+            last_stranger: read.last_stranger,
         }
     }
 
-    /// Both sets of each slot that a job has used, in order.
+    /// Returns both sets of each slot that a job has used, in order.
     pub fn slots(&self, job: u16) -> Result<Vec<SetReading>, CommandError> {
         let request = (self.job_id(job)?, Vec::with_capacity(2 * MAX_SLOTS));
         let (_, mut sets) = self.0.dataplane.run_on_each(request, |(id, sets), core| {

@@ -79,7 +79,7 @@ impl TxPort {
             None => *since = Some(Instant::now()),
             Some((since, attempt)) => {
                 std::thread::yield_now();
-                self.counters.tx_wait += attempt.elapsed().as_nanos() as Nanos;
+                self.counters.tx_wait_ns += attempt.elapsed().as_nanos() as Nanos;
                 self.blocked_at =
                     (since.elapsed() > TX_TIMEOUT).then_some(self.counters.tx_packets);
             }

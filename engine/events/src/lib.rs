@@ -10,6 +10,6 @@ mod plugin;
 mod publisher;
 mod sink;
 
-pub use event::{Event, PortData, PortErrors, PortWait, Reading, Trap};
+pub use event::{Event, Reading, Trap};
 pub use publisher::{Publisher, Sinks};
 pub use sink::SinkError;

@@ -7,7 +7,7 @@ use std::{
 };
 
 use serde_json::{Value, json};
-use swml_events::{Event, PortData, Publisher, Reading, SinkError, Sinks, Trap};
+use swml_events::{Event, Publisher, Reading, SinkError, Sinks, Trap};
 use tempfile::{TempDir, tempdir};
 
 const SAMPLE: &str = include_str!("../plugin/sample.c");
@@ -24,8 +24,8 @@ fn sample_with(directory: &TempDir, old: &str, new: &str) -> PathBuf {
 }
 
 fn received(rx_packets: u64) -> Event {
-    let change = PortData { rx_packets, ..PortData::default() };
-    Event::PortData(Reading { port: "eth\"0".into(), interval_ns: 5, change })
+    let changes = vec![("rx_packets", rx_packets)];
+    Event::PortData(Reading { port: "eth\"0".into(), interval_ns: 5, changes })
 }
 
 fn start(file: Option<&Path>, plugins: &[PathBuf]) -> Result<Publisher, SinkError> {

@@ -42,12 +42,12 @@ impl Pipeline {
         let (now, address) = (self.now, self.settings.address);
         let (_, queue) = self.settings.steering.deal(qpn.queue);
         let member = self.owner_of(qpn, arrival.datagram.source)?;
-        member.counters.congestion.marked += 1;
+        member.counters.totals.ce_marked += 1;
         if now < member.next_cnp[queue] {
             return None;
         }
         member.next_cnp[queue] = now + CNP_INTERVAL;
-        member.counters.congestion.cnps_sent += 1;
+        member.counters.totals.cnps_sent += 1;
 
         let peer = member.queue_pairs[queue].peer?;
         let hop = NextHop::of(arrival)?;
@@ -65,7 +65,7 @@ impl Pipeline {
     #[cold]
     pub(crate) fn receive_cnp(&mut self, source: Ipv4Addr, qpn: Option<SwitchQpn>) -> Verdict {
         if let Some(member) = qpn.and_then(|qpn| self.owner_of(qpn, source)) {
-            member.counters.congestion.cnps_received += 1;
+            member.counters.totals.cnps_received += 1;
         }
         Verdict::CongestionNotification
     }

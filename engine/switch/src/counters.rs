@@ -1,18 +1,113 @@
-//! What a core counts for each rank and queue pair.
+//! How counters are declared, and what a core counts for each rank and queue pair.
+//!
+//! A counter is one entry in a [`counters!`](crate::counters!) list: a rank's here, and a port's or
+//! a core's in `swml-cores`. A poll core raises it as a plain integer. The controller adds up the
+//! cores' copies, and the admin crate publishes each total where its entry says, under the field's
+//! name. So a new counter takes its entry and the line that raises it.
 
 use std::ops::AddAssign;
 
 use crate::{Nanos, Verdict, Verdicts};
 
+/// Where an operator sees a counter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Published {
+    /// It is seen only through figures that are worked out from it.
+    Indirectly,
+    /// It is a key in `swml show --json`.
+    Json,
+    /// It is a JSON key and a metric, whose help is the counter's doc comment.
+    Metric,
+    /// It is a JSON key, a metric, and a field of the `port_data` event.
+    PortData,
+    /// It is a JSON key, a metric, and a field of the `port_errors` event.
+    PortErrors,
+    /// It is a JSON key, a metric in seconds, and a field of the `port_wait` event. Its name ends
+    /// in `_ns`.
+    PortWait,
+    /// It is a reason in `swml show drops`, which its doc comment explains. This is for ports and
+    /// ranks.
+    Drop,
+}
+
+/// One counter's entry in its list, with its value.
+#[derive(Clone, Copy, Debug)]
+pub struct Counter {
+    pub name: &'static str,
+    pub help: &'static str,
+    pub published: Published,
+    pub value: u64,
+}
+
+/// Declares a struct of `u64` counters that can be added up, listed and sent as JSON.
+///
+/// Each entry is a doc comment and `name: PUBLISHED`, with a variant of [`Published`].
+#[macro_export]
+macro_rules! counters {
+    (
+        $(#[$doc:meta])*
+        $name:ident { $($(#[doc = $help:literal])+ $field:ident: $published:ident,)+ }
+    ) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
+        #[serde(default)]
+        pub struct $name {
+            $($(#[doc = $help])+ pub $field: u64,)+
+        }
+
+        impl $name {
+            /// Lists the counters in the order of their declaration.
+            pub fn list(&self) -> impl Iterator<Item = $crate::Counter> + use<> {
+                [$($crate::Counter {
+                    name: stringify!($field),
+                    help: concat!($($help),+).trim_start(),
+                    published: $crate::Published::$published,
+                    value: self.$field,
+                }),+]
+                .into_iter()
+            }
+        }
+
+        impl std::ops::AddAssign<&Self> for $name {
+            fn add_assign(&mut self, other: &Self) {
+                $(self.$field += other.$field;)+
+            }
+        }
+
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+                use $crate::Published::{Drop, Indirectly};
+                let keys = self.list().filter(|it| !matches!(it.published, Indirectly | Drop));
+                out.collect_map(keys.map(|counter| (counter.name, counter.value)))
+            }
+        }
+    };
+}
+
+counters! {
+    /// A rank's counters. In the help of a metric, "it" is the rank.
+    MemberTotals {
+        /// The results that were sent to the rank.
+        replies: Indirectly,
+        /// A RoCE result that would have landed at the wrong offset, in a current job. The worker
+        /// must ask again.
+        reply_withheld: Drop,
+        /// Its RoCE packets that came marked CE.
+        ce_marked: Metric,
+        /// Congestion notifications for it.
+        cnps_sent: Metric,
+        /// Congestion notifications from it.
+        cnps_received: Metric,
+    }
+}
+
+/// All that a core records about one rank's traffic.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct MemberCounters {
-    /// Of the frames that came from this rank.
+    /// The verdicts of the frames that came from this rank.
     pub verdicts: Verdicts,
-    pub replies: u64,
-    /// RoCE replies that were kept back because they would have landed at the wrong offset.
-    pub replies_withheld: u64,
-    pub congestion: CongestionCounters,
-    /// When its latest frame came, whatever the verdict.
+    pub totals: MemberTotals,
+    /// When the rank's latest frame came, whatever the verdict.
     pub last_heard: Option<Nanos>,
     pub last_drop: Option<(Nanos, Verdict)>,
 }
@@ -31,34 +126,16 @@ impl MemberCounters {
 impl AddAssign<&Self> for MemberCounters {
     fn add_assign(&mut self, other: &Self) {
         self.verdicts += &other.verdicts;
-        self.replies += other.replies;
-        self.replies_withheld += other.replies_withheld;
-        self.congestion += other.congestion;
+        self.totals += &other.totals;
         self.last_heard = self.last_heard.max(other.last_heard);
         self.last_drop = self.last_drop.max(other.last_drop);
     }
 }
 
+/// A queue pair has one owner core, so these are never added up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct QueuePairCounters {
     pub packets: u64,
     pub messages: u64,
     pub sequence_violations: u64,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct CongestionCounters {
-    /// RoCE packets that came marked CE.
-    pub marked: u64,
-    pub cnps_sent: u64,
-    /// Each says that replies were marked on their way to the rank.
-    pub cnps_received: u64,
-}
-
-impl AddAssign for CongestionCounters {
-    fn add_assign(&mut self, other: Self) {
-        self.marked += other.marked;
-        self.cnps_sent += other.cnps_sent;
-        self.cnps_received += other.cnps_received;
-    }
 }

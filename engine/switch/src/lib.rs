@@ -25,7 +25,7 @@ mod verdict;
 mod zeroed;
 
 pub use change::{Change, Prepared};
-pub use counters::{CongestionCounters, MemberCounters, QueuePairCounters};
+pub use counters::{Counter, MemberCounters, MemberTotals, Published, QueuePairCounters};
 pub use directory::Directory;
 pub use job::JobSpec;
 pub use mac_table::{MacEntry, MacTable};

@@ -225,10 +225,10 @@ impl Completion<'_> {
                 immediate: IS_LAST.then_some(self.immediate),
             };
             let Some(peer) = queue_pairs[self.queue].send(self.key, &reply) else {
-                counters.replies_withheld += 1;
+                counters.totals.reply_withheld += 1;
                 continue;
             };
-            counters.replies += 1;
+            counters.totals.replies += 1;
             let ports = reply_ports(rank);
             let len = path.template.frame_len(reply.payload_len(self.sums.len()));
             out.transmit(

@@ -113,7 +113,7 @@ fn send_results(
 ) {
     for (member, &[source, destination]) in members.iter_mut().zip(ports) {
         let Some(Member { path: Some(path), counters, .. }) = member else { continue };
-        counters.replies += 1;
+        counters.totals.replies += 1;
         let len = path.template.frame_len(HEADER_LEN + sums.len());
         out.transmit(
             path.hop.port,

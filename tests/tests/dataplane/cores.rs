@@ -136,8 +136,8 @@ fn a_full_port_is_waited_for_once_and_a_dead_one_never() {
     };
     let blocked = send(0..20);
     assert_eq!((blocked.tx_packets, blocked.tx_blocked), (16, 4));
-    assert!(blocked.tx_wait > 0);
-    assert_eq!(send(20..30).tx_wait, blocked.tx_wait);
+    assert!(blocked.tx_wait_ns > 0);
+    assert_eq!(send(20..30).tx_wait_ns, blocked.tx_wait_ns);
 
     assert_eq!(far.receive_each(0, usize::MAX, |_| ()), 16);
     dataplane.run_on(0, (), |(), core| core.set_link(0, false));

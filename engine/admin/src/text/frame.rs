@@ -1,3 +1,5 @@
+//! Decodes frames for `swml trace`.
+
 use etherparse::{NetSlice, SlicedPacket};
 use swml_wire::{
     Datagram, Ethernet, Ipv4, Malformed,
@@ -5,17 +7,17 @@ use swml_wire::{
     switchml::{self, Header},
 };
 
-/// One line about any frame, as far as it can be decoded.
+/// Describes any frame in one line, as far as it can be decoded.
 pub fn describe_frame(frame: &[u8]) -> String {
-    let Ok(link) = Ethernet::parse(frame) else { return "a runt".into() };
-    let vlan = link.vlan.map_or(String::new(), |tag| format!(" vlan {}", tag & 0xfff));
-    let inside = match link.ether_type {
-        Ethernet::IPV4 => ipv4(link.payload),
+    let Ok(ethernet) = Ethernet::parse(frame) else { return "a runt".into() };
+    let vlan = ethernet.vlan.map_or(String::new(), |tag| format!(" vlan {}", tag & 0xfff));
+    let inside = match ethernet.ether_type {
+        Ethernet::IPV4 => ipv4(ethernet.payload),
         Ethernet::ARP => arp(frame).ok_or(Malformed::Truncated),
         other => Ok(format!("ethertype {other:#06x}")),
     };
     let inside = inside.unwrap_or_else(|malformed| malformed.to_string());
-    format!("{} > {}{vlan} {inside}", link.source, link.destination)
+    format!("{} > {}{vlan} {inside}", ethernet.source, ethernet.destination)
 }
 
 fn arp(frame: &[u8]) -> Option<String> {

@@ -1,3 +1,5 @@
+//! Lays reports out as tables.
+
 use std::fmt::{self, Display};
 
 use comfy_table::{CellAlignment, presets};
@@ -59,7 +61,7 @@ pub fn printable(text: &str) -> String {
     text.chars().map(spell).collect()
 }
 
-/// At most four digits and an SI prefix.
+/// Writes a number with at most four digits and an SI prefix.
 pub(super) fn si(number: u64) -> String {
     if number < 10_000 {
         return number.to_string();

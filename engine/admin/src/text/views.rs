@@ -1,3 +1,5 @@
+//! The columns of each table in `swml show` and `swml top`.
+
 use std::fmt::{self, Debug, Display};
 
 use super::{
@@ -31,7 +33,7 @@ impl Listed for Port {
     const NONE: &str = "No such port.";
 
     fn cells(&self) -> Vec<String> {
-        let Self { data, rates, errors, .. } = self;
+        let Self { counters, rates, .. } = self;
         cells![
             self.name,
             if self.fault.is_some() && self.link == LinkState::Up {
@@ -41,15 +43,15 @@ impl Listed for Port {
             },
             self.mode,
             self.mtu,
-            data.rx_packets,
-            data.tx_packets,
-            si(data.rx_bytes),
-            si(data.tx_bytes),
+            counters.rx_packets,
+            counters.tx_packets,
+            si(counters.rx_bytes),
+            si(counters.tx_bytes),
             si(rates.rx_packets_per_second),
             si(rates.tx_packets_per_second),
             si(rates.rx_bits_per_second),
             si(rates.tx_bits_per_second),
-            errors.rx_errors + errors.rx_discards + errors.rx_overruns + errors.tx_discards,
+            counters.rx_errors + counters.rx_discards + counters.rx_overruns + counters.tx_discards,
         ]
     }
 }
@@ -105,8 +107,8 @@ impl Listed for Worker {
             si(self.traffic.tx_bytes),
             self.mac,
             or_dash(self.dscp),
-            self.cnps_received,
-            self.cnps_sent,
+            self.totals.cnps_received,
+            self.totals.cnps_sent,
         ]
     }
 }
@@ -124,12 +126,14 @@ impl Listed for Core {
             self.core,
             self.cpu,
             format!("{:.0}%", 100.0 * self.load),
-            self.packets,
+            self.counters.packets,
             si(self.packets_per_second),
-            or_dash((self.packets + self.handed_in).checked_div(self.bursts)),
+            or_dash(
+                (self.counters.packets + self.counters.handed_in).checked_div(self.counters.bursts)
+            ),
             self.handed_off,
-            self.handed_in,
-            self.handoff_stalls,
+            self.counters.handed_in,
+            self.counters.handoff_stalls,
         ]
     }
 }

@@ -1,3 +1,5 @@
+//! Says in sentences what jobs wait for.
+
 use swml_switch::Verdict;
 
 use super::printable;
@@ -34,7 +36,7 @@ fn nothing_waits(status: &Status) -> Vec<String> {
 }
 
 impl Waiting {
-    /// A headline, then a sentence for each cause and each hint.
+    /// Returns a headline, and then a sentence for each cause and each hint.
     pub fn sentences(&self) -> Vec<String> {
         let state = if self.stalled { "is stalled" } else { "is waiting" };
         let place = match self.unfinished_slots {
@@ -57,11 +59,11 @@ impl Waiting {
     }
 }
 
-/// Such as `0,2-5`.
+/// Writes sorted ranks as ranges, such as `0,2-5`.
 pub(super) fn rank_list(ranks: &[usize]) -> String {
-    let runs = ranks.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+    let ranges = ranks.chunk_by(|a, b| a + 1 == *b).map(|range| match range {
         [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
+        _ => range[0].to_string(),
     });
-    runs.collect::<Vec<_>>().join(",")
+    ranges.collect::<Vec<_>>().join(",")
 }

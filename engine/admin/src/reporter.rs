@@ -1,4 +1,4 @@
-//! Readings of the switch, with the memory that rates need.
+//! Makes the [`Status`], and remembers earlier ones in order to work out rates.
 
 use std::sync::{Mutex, MutexGuard};
 
@@ -6,60 +6,56 @@ use swml_control::Switch;
 
 use crate::{
     report::{Rates, Status, Traffic},
-    status, waiting,
+    status::{self, MonitorCounts},
+    waiting,
 };
 
 /// Rates cover at least this many seconds.
 const RATE_SPAN: f64 = 0.5;
 
-pub struct Watch {
+pub struct Reporter {
     pub switch: Switch,
-    memory: Mutex<Memory>,
+    history: Mutex<History>,
 }
 
-/// What the monitor counts, since the switch does not.
-pub struct Tallies {
-    /// By port.
-    pub link_downs: Vec<u64>,
-    pub lost_events: u64,
-}
-
-struct Memory {
-    tallies: Tallies,
-    /// Two earlier readings, at least [`RATE_SPAN`] apart.
+struct History {
+    counts: MonitorCounts,
+    /// Two earlier statuses, at least [`RATE_SPAN`] apart.
     older: Status,
     newer: Status,
 }
 
-impl Watch {
+impl Reporter {
     pub fn new(switch: Switch) -> Self {
-        let tallies = Tallies { link_downs: vec![0; switch.port_names().len()], lost_events: 0 };
-        let first = status::of(&switch.snapshot(false), &tallies);
-        Self { switch, memory: Mutex::new(Memory { tallies, older: first.clone(), newer: first }) }
+        let counts =
+            MonitorCounts { link_downs: vec![0; switch.port_names().len()], lost_events: 0 };
+        let first = status::of(&switch.snapshot(false), &counts);
+        Self { switch, history: Mutex::new(History { counts, older: first.clone(), newer: first }) }
     }
 
-    pub fn tally(&self, change: impl FnOnce(&mut Tallies)) {
-        change(&mut self.memory().tallies);
+    pub fn count(&self, change: impl FnOnce(&mut MonitorCounts)) {
+        change(&mut self.history().counts);
     }
 
     pub fn status(&self) -> Status {
-        let mut memory = self.memory();
+        let mut history = self.history();
         let snapshot = self.switch.snapshot(false);
-        let mut status = status::of(&snapshot, &memory.tallies);
-        date_drops(&mut status, &memory.newer);
-        if status.uptime_seconds - memory.newer.uptime_seconds >= RATE_SPAN {
-            memory.older = std::mem::replace(&mut memory.newer, status.clone());
+        let mut status = status::of(&snapshot, &history.counts);
+        date_drops(&mut status, &history.newer);
+        if status.uptime_seconds - history.newer.uptime_seconds >= RATE_SPAN {
+            history.older = std::mem::replace(&mut history.newer, status.clone());
         }
-        add_rates(&mut status, &memory.older);
+        add_rates(&mut status, &history.older);
         waiting::diagnose(&mut status, &snapshot, self.switch.settings().stall_after);
         status
     }
 
-    fn memory(&self) -> MutexGuard<'_, Memory> {
-        self.memory.lock().expect("a panic ends the process")
+    fn history(&self) -> MutexGuard<'_, History> {
+        self.history.lock().expect("a panic ends the process")
     }
 }
 
+/// Fills in how long ago each reason's count last rose.
 fn date_drops(now: &mut Status, before: &Status) {
     let elapsed = now.uptime_seconds - before.uptime_seconds;
     for (drops, before) in now.drops.iter_mut().zip(&before.drops) {
@@ -82,21 +78,21 @@ fn add_rates(now: &mut Status, before: &Status) {
     };
 
     for (port, before) in now.ports.iter_mut().zip(&before.ports) {
-        port.rates = rates(port.data.into(), Some(before.data.into()));
+        port.rates = rates(port.counters.into(), Some(before.counters.into()));
     }
     for (core, before) in now.cores.iter_mut().zip(&before.cores) {
-        core.packets_per_second = rate(core.packets, before.packets);
+        core.packets_per_second = rate(core.counters.packets, before.counters.packets);
         core.load = ((core.busy_seconds - before.busy_seconds) / elapsed).min(1.0);
     }
     for (drops, before) in now.drops.iter_mut().zip(&before.drops) {
         drops.per_second = rate(drops.count, before.count);
     }
     for job in &mut now.jobs {
-        // A new run counts from zero.
-        let same_run = before.jobs.iter().find(|earlier| earlier.run() == job.run());
-        job.rates = rates(job.traffic, same_run.map(|earlier| earlier.traffic));
+        // A new launch counts from zero.
+        let same_launch = before.jobs.iter().find(|earlier| earlier.launch() == job.launch());
+        job.rates = rates(job.traffic, same_launch.map(|earlier| earlier.traffic));
         for worker in now.workers.iter_mut().filter(|worker| worker.job == job.job) {
-            let mut earlier = before.workers.iter().filter(|_| same_run.is_some());
+            let mut earlier = before.workers.iter().filter(|_| same_launch.is_some());
             let earlier =
                 earlier.find(|other| (other.job, other.rank) == (worker.job, worker.rank));
             worker.rates = rates(worker.traffic, earlier.map(|earlier| earlier.traffic));
