@@ -5,16 +5,19 @@
 //! in for another, as on the Tofino. Most frames get a good ICRC after the damage.
 #![no_main]
 
+#[path = "../../../engine/switch/tests/pipeline/outbox.rs"]
+mod outbox;
+
 use std::{net::Ipv4Addr, sync::Arc};
 
 use arbitrary::Arbitrary;
 use libfuzzer_sys::fuzz_target;
+use outbox::Outbox;
 use swml_switch::{
-    Change, Directory, JobSpec, MemberSpec, Output, Pipeline, PortId, QueuePairSpec, Settings,
-    Steering, Verdict,
+    Change, Directory, JobSpec, MemberSpec, Pipeline, QueuePairSpec, Settings, Steering, Verdict,
 };
 use swml_wire::{
-    Datagram, HeaderTemplate, Transport, MacAddr, PayloadSize, Route, UdpPorts, icrc,
+    Datagram, HeaderTemplate, MacAddr, PayloadSize, Route, Transport, UdpPorts, icrc,
     roce::{self, Bth, Immediate, Reth, SwitchQpn, Write},
     switchml::{self, Header},
 };
@@ -73,7 +76,8 @@ impl Step {
                 destination_ip: IP,
                 dscp: 0,
             };
-            HeaderTemplate::new(&route, Transport::Roce).wrap(UdpPorts { source: 1, destination }, payload)
+            HeaderTemplate::new(&route, Transport::Roce)
+                .wrap(UdpPorts { source: 1, destination }, payload)
         };
         let mut frame = match self.frame {
             Frame::Udp { slot, set, job_number, tsi } => {
@@ -146,28 +150,6 @@ fn set_of(datagram: &Datagram<'_>) -> Option<u8> {
     Some(Header::parse(datagram.payload).ok()?.0.set)
 }
 
-#[derive(Default)]
-struct Sink {
-    sent: Vec<Vec<u8>>,
-    handed_to: Option<usize>,
-}
-
-impl Output for Sink {
-    fn transmit(&mut self, port: PortId, len: usize, write: impl FnOnce(&mut [u8])) {
-        assert!(port < 3);
-        self.sent.push(vec![0; len]);
-        write(self.sent.last_mut().unwrap());
-    }
-
-    fn hand_off(&mut self, core: usize, _: PortId, _: &[u8]) {
-        assert_eq!(self.handed_to.replace(core), None, "handed off twice");
-    }
-
-    fn to_connection_manager(&mut self, _: PortId, _: &[u8]) -> bool {
-        true
-    }
-}
-
 fn pipelines(input: &Input) -> [Pipeline; 2] {
     let specs = [
         JobSpec::udp(WORKERS, input.knows_size.then_some(SIZE), input.reorder_safe),
@@ -203,19 +185,21 @@ fn pipelines(input: &Input) -> [Pipeline; 2] {
 
 fuzz_target!(|input: Input| {
     let mut cores = pipelines(&input);
-    // By job and set.
+    // Whether each job has used each set.
     let mut used = [[false; 2]; 2];
     for (now, step) in (1..).zip(&input.steps) {
-        let (frame, mut sink) = (step.to_bytes(), Sink::default());
+        let (frame, mut outbox) = (step.to_bytes(), Outbox::default());
         cores.iter_mut().for_each(|core| core.set_time(now));
         let port = step.on_second_port.into();
-        let mut verdict = cores[usize::from(step.on_second_core)].process(port, &frame, &mut sink);
-        if let Some(owner) = sink.handed_to {
-            verdict = cores[owner].process(port, &frame, &mut sink);
+        let mut verdict =
+            cores[usize::from(step.on_second_core)].process(port, &frame, &mut outbox);
+        if let Some(owner) = outbox.handed_to {
+            verdict = cores[owner].process(port, &frame, &mut outbox);
         }
+        assert!(outbox.sent.iter().all(|&(port, _)| port < 3));
         // A marked packet gets its CNP even if it is dropped.
-        sink.sent.retain(|frame| !is_cnp(frame));
-        assert!(!verdict.is_drop() || sink.sent.is_empty(), "{verdict:?} was answered");
+        outbox.sent.retain(|(_, frame)| !is_cnp(frame));
+        assert!(!verdict.is_drop() || outbox.sent.is_empty(), "{verdict:?} was answered");
         if !matches!(verdict, Verdict::Added | Verdict::Completed | Verdict::Resent) {
             continue;
         }
@@ -223,7 +207,7 @@ fuzz_target!(|input: Input| {
         let job = usize::from(request.source.octets()[2]);
         set_of(&request).into_iter().for_each(|set| used[job][usize::from(set)] = true);
         let is_exact = used[job] != [true; 2] || (job == 0 && input.reorder_safe);
-        for reply in &sink.sent {
+        for (_, reply) in &outbox.sent {
             let reply = Datagram::in_frame(reply).unwrap();
             for value in values_of(&reply).unwrap().chunks(4) {
                 assert_eq!(value.iter().sum::<u8>(), WORKERS);

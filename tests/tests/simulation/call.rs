@@ -26,26 +26,33 @@ impl Slice {
         }
     }
 
-    fn bits(&self) -> Vec<u32> {
+    fn bits(&self) -> &[u32] {
         match self {
-            Self::Integers(values) => values.iter().map(|value| value.cast_unsigned()).collect(),
-            Self::Floats(values) => values.iter().map(|value| value.to_bits()).collect(),
+            Self::Integers(values) => bytemuck::cast_slice(values),
+            Self::Floats(values) => bytemuck::cast_slice(values),
         }
     }
 }
 
 pub struct Call {
-    /// By rank.
+    /// One for each rank.
     pub inputs: Vec<Slice>,
     block_len: usize,
-    /// Of the first rank to finish.
+    /// What the first rank to finish got.
     result: Option<Vec<u32>>,
 }
 
 impl Call {
-    pub fn new(scenario: &Scenario, may_be_empty: bool, rng: &mut Rng) -> Self {
-        let block_len = scenario.plan.block_bytes() / 4;
-        let whole = rng.usize(1..=scenario.max_blocks) * block_len;
+    /// A call of the scenario's full length in which every value is 1.
+    pub fn of_ones(scenario: &Scenario) -> Self {
+        let ones = Slice::Integers(vec![1; scenario.call_len * scenario.payload / 4]);
+        let block_len = scenario.plan().block_bytes() / 4;
+        Self { inputs: vec![ones; scenario.hosts.len()], block_len, result: None }
+    }
+
+    pub fn random(scenario: &Scenario, may_be_empty: bool, rng: &mut Rng) -> Self {
+        let block_len = scenario.plan().block_bytes() / 4;
+        let whole = rng.usize(1..=scenario.call_len / scenario.packets_per_message) * block_len;
         let len = match rng.u8(..10) {
             0 if may_be_empty => 0,
             0..4 => whole,
@@ -55,11 +62,11 @@ impl Call {
         // Ranks share this seed, so that a block is often of one kind on all of them.
         let kinds = rng.u64(..);
         let input = |_| random_slice(is_float, len, block_len, &mut Rng::with_seed(kinds), rng);
-        Self { inputs: (0..scenario.plan.workers).map(input).collect(), block_len, result: None }
+        Self { inputs: (0..scenario.hosts.len()).map(input).collect(), block_len, result: None }
     }
 
     /// Gives `rank` another type or length.
-    pub fn upset(&mut self, rank: usize, rng: &mut Rng) {
+    pub fn make_disagree(&mut self, rank: usize, rng: &mut Rng) {
         let (len, block) = (self.inputs[rank].len(), self.block_len);
         let is_float = matches!(self.inputs[rank], Slice::Floats(_));
         let change = pick(rng, [1, 7, block, 5 * block]);
@@ -74,13 +81,13 @@ impl Call {
     /// Panics unless each value of `result` is the sum of a value from every rank.
     pub fn check(&mut self, result: &Slice) {
         if let Some(first) = &self.result {
-            return assert_eq!(result.bits(), *first, "ranks got different results");
+            return assert_eq!(result.bits(), first, "ranks got different results");
         }
         match result {
             Slice::Integers(sums) => self.check_integers(sums),
             Slice::Floats(sums) => self.check_floats(sums),
         }
-        self.result = Some(result.bits());
+        self.result = Some(result.bits().to_vec());
     }
 
     fn check_integers(&self, sums: &[i32]) {
@@ -128,7 +135,8 @@ fn random_slice(is_float: bool, len: usize, block: usize, kinds: &mut Rng, rng: 
     }
     let mut values = vec![0.0; len];
     for block in values.chunks_mut(block) {
-        // IEEE exponent fields: denormal, ordinary, any, and around where e0 runs out.
+        // The IEEE exponent is denormal, ordinary, random, or near the largest that the wire carries.
+        // Without one, the block stays zero.
         let any = kinds.u32(..255);
         let Some(field) = pick(kinds, [Some(0), Some(127), Some(any), Some(252), Some(254), None])
         else {

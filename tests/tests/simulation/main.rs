@@ -1,12 +1,19 @@
 //! Real workers and real pipelines on a faulty network, in virtual time.
 //!
-//! A seed decides everything about a run. `SWML_SEEDS=17` or `SWML_SEEDS=0..100000` picks others.
+//! A `Scenario` describes the job, its hosts and the faults, and a `World` plays it: ranks and
+//! cores take turns at the events that the `Network` queues. The tests here draw scenarios from
+//! seeds and check the sums. Those in `profiled` plant causes of slowness for the profiler to find.
+//!
+//! A seed decides everything that happens. `SWML_SEEDS=17` or `SWML_SEEDS=0..100000` picks others.
 
 mod call;
 mod network;
+#[path = "../../../engine/switch/tests/pipeline/outbox.rs"]
+mod outbox;
 mod profiled;
 mod rank;
 mod scenario;
+mod switch;
 mod world;
 
 use std::{env, ops::Range, panic};
@@ -29,7 +36,7 @@ fn simulate(seeds: u64, scenario: fn(u64) -> Scenario, expected: &[Verdict]) {
     let test = std::thread::current().name().unwrap_or_default().to_owned();
     let mut verdicts = Verdicts::default();
     for seed in chosen_seeds().unwrap_or(0..seeds) {
-        match panic::catch_unwind(|| World::new(&scenario(seed)).run()) {
+        match panic::catch_unwind(|| World::play(&scenario(seed)).verdicts()) {
             Ok(counted) => verdicts += &counted,
             Err(_) => panic!(
                 "seed {seed} failed: {:#?}\nRun it again with:\n  \
@@ -62,11 +69,23 @@ fn job_numbers_wrap_over_many_short_calls() {
 
 #[test]
 fn a_crash_ends_in_errors_and_never_in_a_wrong_sum() {
-    simulate(250, |seed| Scenario::any(seed).with(Trouble::RankCrashes), &[Verdict::Repeated]);
-    simulate(250, |seed| Scenario::any(seed).with(Trouble::SwitchCrashes), &[Verdict::Completed]);
+    simulate(
+        250,
+        |seed| Scenario::any(seed).with_trouble(Trouble::RankCrashes),
+        &[Verdict::Repeated],
+    );
+    simulate(
+        250,
+        |seed| Scenario::any(seed).with_trouble(Trouble::SwitchCrashes),
+        &[Verdict::Completed],
+    );
 }
 
 #[test]
 fn ranks_that_disagree_on_a_call_get_errors() {
-    simulate(600, |seed| Scenario::any(seed).with(Trouble::RankDisagrees), &[Verdict::Completed]);
+    simulate(
+        600,
+        |seed| Scenario::any(seed).with_trouble(Trouble::RankDisagrees),
+        &[Verdict::Completed],
+    );
 }

@@ -1,27 +1,24 @@
 //! Links that lose, damage, repeat, delay and reorder frames, and the queue of what happens next.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    time::Duration,
-};
+use std::collections::{BTreeMap, HashMap};
 
 use fastrand::Rng;
+use swml_switch::Nanos;
 
-use crate::scenario::pick;
+use crate::scenario::{Host, MS, US, pick};
 
-const LATENCY: Duration = Duration::from_micros(10);
+const HAND_OFF_LATENCY: Nanos = 10 * US;
 /// A reorder-safe job survives a frame that is this many calls late.
 const MAX_LATENESS: usize = 100;
 
-/// The shares of frames that suffer each fault.
-#[derive(Clone, Copy, Debug)]
+/// The shares of frames that suffer each fault. Loss is set for each [`Host`].
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Faults {
-    pub loss: f64,
     pub duplication: f64,
     pub corruption: f64,
     pub reordering: f64,
-    /// The most that a frame waits behind others, which keeps their order.
-    pub jitter: Duration,
+    /// The longest random delay of a frame. It does not change the order of frames.
+    pub jitter: Nanos,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -31,26 +28,31 @@ pub enum Node {
 }
 
 pub enum Event {
-    Frame { to: Node, bytes: Vec<u8>, sent_in_call: usize },
-    Wake { rank: usize },
+    Frame {
+        to: Node,
+        bytes: Vec<u8>,
+        sent_in_call: usize,
+    },
+    /// A rank or a core gets to run.
+    Turn(Node),
 }
 
 pub struct Network {
-    pub now: Duration,
+    pub now: Nanos,
     /// The call that the foremost rank is in.
     pub call: usize,
     faults: Faults,
     rng: Rng,
-    /// By time, and then by the order in which they were made.
-    events: BTreeMap<(Duration, u64), Event>,
+    /// Events are sorted by time, and then by the order in which they were made.
+    events: BTreeMap<(Nanos, u64), Event>,
     made: u64,
-    last_arrivals: HashMap<(Node, Node), Duration>,
+    last_arrivals: HashMap<(Node, Node), Nanos>,
 }
 
 impl Network {
     pub fn new(faults: Faults, rng: Rng) -> Self {
         let (events, last_arrivals) = Default::default();
-        Self { now: Duration::ZERO, call: 0, faults, rng, events, made: 0, last_arrivals }
+        Self { now: 0, call: 0, faults, rng, events, made: 0, last_arrivals }
     }
 
     pub fn next_event(&mut self) -> Option<Event> {
@@ -64,36 +66,41 @@ impl Network {
         }
     }
 
-    pub fn schedule(&mut self, time: Duration, event: Event) {
+    pub fn schedule(&mut self, time: Nanos, event: Event) {
         self.made += 1;
         self.events.insert((time, self.made), event);
     }
 
-    /// Over a cable.
-    pub fn send(&mut self, from: Node, to: Node, frame: &[u8]) {
+    /// Carries a frame that leaves at `time` over the link of `host`, in either direction.
+    pub fn send(&mut self, time: Nanos, host: &Host, from: Node, to: Node, frame: &[u8]) {
+        let loss = if matches!(from, Node::Rank(_)) { host.loss_up } else { host.loss_down };
+        let arrival = time + host.latency;
         for _ in 0..1 + usize::from(self.happens(self.faults.duplication)) {
             let mut bytes = frame.to_vec();
             if self.happens(self.faults.corruption) {
                 // The ICRC does not cover the Ethernet header.
                 bytes[self.rng.usize(14..frame.len())] ^= 1 << self.rng.u8(..8);
             }
-            if self.happens(self.faults.loss) {
+            if self.happens(loss) {
                 continue;
             } else if self.happens(self.faults.reordering) {
-                let most = Duration::from_micros(pick(&mut self.rng, [100, 5000, 100_000]));
-                let time = self.now + LATENCY + most.mul_f64(self.rng.f64());
+                let most = pick(&mut self.rng, [100 * US, 5 * MS, 100 * MS]);
+                let time = arrival + self.rng.u64(..most);
                 self.schedule(time, Event::Frame { to, bytes, sent_in_call: self.call });
             } else {
-                self.deliver_in_order(from, to, bytes);
+                self.deliver_in_order(arrival, from, to, bytes);
             }
         }
     }
 
-    /// With delay and no other fault, as between cores.
-    pub fn deliver_in_order(&mut self, from: Node, to: Node, bytes: Vec<u8>) {
-        let unhindered = self.now + LATENCY + self.faults.jitter.mul_f64(self.rng.f64());
+    /// Carries a frame between cores, with delay and no other fault.
+    pub fn hand_off(&mut self, time: Nanos, from: usize, to: usize, frame: Vec<u8>) {
+        self.deliver_in_order(time + HAND_OFF_LATENCY, Node::Core(from), Node::Core(to), frame);
+    }
+
+    fn deliver_in_order(&mut self, earliest: Nanos, from: Node, to: Node, bytes: Vec<u8>) {
         let last = self.last_arrivals.entry((from, to)).or_default();
-        *last = unhindered.max(*last);
+        *last = (earliest + self.rng.u64(..=self.faults.jitter)).max(*last);
         let time = *last;
         self.schedule(time, Event::Frame { to, bytes, sent_in_call: self.call });
     }

@@ -1,4 +1,4 @@
-//! A worker's core, with frames in place of its sockets.
+//! A worker's protocol, with frames in place of its sockets.
 
 use std::{net::Ipv4Addr, time::Duration};
 
@@ -23,9 +23,9 @@ use crate::{call::Slice, scenario::Scenario};
 pub const SWITCH_IP: Ipv4Addr = Ipv4Addr::new(198, 18, 1, 254);
 pub const SWITCH_MAC: MacAddr = MacAddr::from_u64(0x0200_0000_01fe);
 const FIRST_UDP_PORT: u16 = 4000;
-/// Far beyond what loss alone can cause.
+/// This is far longer than any wait that loss alone can cause.
 const TIMEOUT: Duration = Duration::from_secs(60);
-/// For runs that must fail, so that they spend less time repeating themselves.
+/// Launches that must fail use this one, so that they spend less time retransmitting.
 const SHORT_TIMEOUT: Duration = Duration::from_millis(700);
 
 enum Framing {
@@ -36,14 +36,14 @@ enum Framing {
 pub struct Rank {
     pub reducer: Reducer,
     framing: Framing,
-    /// Of the current call, or else the last.
+    /// The values of the current call, or else of the last.
     pub slice: Slice,
 }
 
 impl Rank {
     /// The rank, and what it would have registered. Ranks share hosts in pairs.
     pub fn new(scenario: &Scenario, rank: usize, rng: &mut Rng) -> (Self, MemberSpec) {
-        let (plan, host) = (scenario.plan, rank as u8 / 2 + 1);
+        let (plan, host) = (scenario.plan(), rank as u8 / 2 + 1);
         let route = Route {
             source_mac: MacAddr::from_u64(0x0200_0000_0000 | u64::from(host)),
             destination_mac: SWITCH_MAC,
@@ -54,7 +54,7 @@ impl Rank {
         };
         let mut member = MemberSpec::udp(route.source_ip);
         let framing = if scenario.is_roce {
-            // The PSNs of both directions wrap early in the run.
+            // The PSNs of both directions wrap early in the launch.
             let own = Registration::new(rank, rng.u32(..), MASK_24 - rng.u32(..12));
             let pair = |qpn| Some(QueuePairSpec { qpn, psn: own.first_psn });
             member.rkey = own.rkey;
@@ -71,8 +71,8 @@ impl Rank {
             let template = HeaderTemplate::new(&route, Transport::Udp);
             Framing::Udp { template, ports: member.source_ports.clone() }
         };
-        let patience = if scenario.trouble.is_some() { SHORT_TIMEOUT } else { TIMEOUT };
-        let reducer = Reducer::new(plan, patience);
+        let timeout = if scenario.trouble.is_some() { SHORT_TIMEOUT } else { TIMEOUT };
+        let reducer = Reducer::new(plan, timeout);
         (Self { reducer, framing, slice: Slice::Integers(Vec::new()) }, member)
     }
 
@@ -81,9 +81,9 @@ impl Rank {
         self.reducer.begin(&self.slice.values(), now)
     }
 
-    /// Shows `send` each frame that is due, with the number of its flow.
-    pub fn send(&mut self, now: Duration, mut send: impl FnMut(usize, &[u8])) {
-        let values = self.slice.values();
+    /// The frames to send now, each with the number of its flow.
+    pub fn due_frames(&mut self, now: Duration) -> Vec<(usize, Vec<u8>)> {
+        let (values, mut frames) = (self.slice.values(), Vec::new());
         while let Some(request) = self.reducer.next_request(&values, now) {
             match &mut self.framing {
                 Framing::Udp { template, ports } => {
@@ -91,14 +91,15 @@ impl Rank {
                     let mut datagram = vec![0; udp::datagram_len(self.reducer.plan().payload)];
                     udp::write(&self.reducer, &request, &values, &mut datagram);
                     let (source, destination) = (ports[flow], *switchml::PORTS.start());
-                    send(flow, &template.wrap(UdpPorts { source, destination }, &datagram));
+                    frames.push((flow, template.wrap(UdpPorts { source, destination }, &datagram)));
                 }
                 Framing::Roce(queues) => {
-                    let send = &mut |frame: &[u8]| send(request.channel, frame);
+                    let send = &mut |frame: &[u8]| frames.push((request.channel, frame.to_vec()));
                     queues.write(&self.reducer, &request, &values, send);
                 }
             }
         }
+        frames
     }
 
     /// Takes any frame that reached this rank's host.

@@ -1,24 +1,25 @@
-//! Plays one scenario to its end.
+//! Plays one scenario to its end: the ranks' processes on their CPUs, and the switch.
 
 use std::time::Duration;
 
 use fastrand::Rng;
-use swml_switch::{JobSpec, Output, Pipeline, PortId, Settings, Steering, Verdicts};
+use swml_switch::{Nanos, Verdict};
 use swml_worker::Error;
 
 use crate::{
     call::Call,
     network::{Event, Network, Node},
-    rank::{Rank, SWITCH_IP, SWITCH_MAC, addressees},
-    scenario::{Scenario, Trouble},
+    rank::Rank,
+    scenario::{MS, Scenario, Trouble},
+    switch::Switch,
 };
 
-/// A run that takes more events than this is taken never to end.
-const MAX_EVENTS: usize = 2_000_000;
+/// A scenario that takes more events than this is taken never to end.
+const MAX_EVENTS: usize = 4_000_000;
 
 #[derive(Debug)]
 enum State {
-    Computing,
+    Computing { until: Nanos },
     Reducing,
     Finished,
     Failed(Error),
@@ -30,86 +31,41 @@ struct Process {
     state: State,
     /// The number of calls that it has finished.
     call: usize,
-    wake_at: Duration,
+    /// The frames that wait in its socket.
+    inbox: Vec<Vec<u8>>,
+    next_turn: Option<Nanos>,
+    wire_free_at: Nanos,
 }
 
 pub struct World<'a> {
     scenario: &'a Scenario,
     rng: Rng,
     network: Network,
-    cores: Vec<Pipeline>,
+    switch: Switch,
     processes: Vec<Process>,
+    cpus_free_at: Vec<Nanos>,
+    /// If there are fewer than the scenario makes, they are used again in turn.
     calls: Vec<Call>,
-    /// Whom the trouble strikes, and in which call. That call is never empty.
+    /// The rank that the trouble strikes, and in which call. That call is never empty.
     victim: usize,
     troubled_call: usize,
-    is_switch_down: bool,
 }
 
 impl<'a> World<'a> {
-    pub fn new(scenario: &'a Scenario) -> Self {
-        let Scenario { plan, cores, stripe, reorder_safe, .. } = *scenario;
-        let mut rng = Rng::with_seed(scenario.seed).fork();
-        let (ranks, members): (Vec<_>, Vec<_>) =
-            (0..plan.workers).map(|rank| Rank::new(scenario, rank, &mut rng)).unzip();
-        let workers = plan.workers as u8;
-        let job = if scenario.is_roce {
-            JobSpec::roce(
-                workers,
-                plan.payload,
-                plan.packets_per_message,
-                plan.channels,
-                reorder_safe,
-            )
-        } else {
-            JobSpec::udp(workers, Some(plan.payload), reorder_safe)
-        };
-        let pipeline = |core| {
-            let steering = Steering { core, cores, stripe };
-            let settings = Settings { steering, ..Settings::new(SWITCH_MAC, SWITCH_IP) };
-            Pipeline::with_job(settings, &job, &members).unwrap()
-        };
-
-        // A call follows the troubled one, so that no rank can finish by luck.
-        let (victim, troubled_call) = (rng.usize(..plan.workers), rng.usize(..scenario.calls - 1));
-        let may_be_empty = |call| !(troubled_call..=troubled_call + 1).contains(&call);
-        let mut calls: Vec<_> =
-            (0..scenario.calls).map(|n| Call::new(scenario, may_be_empty(n), &mut rng)).collect();
-        if scenario.trouble == Some(Trouble::RankDisagrees) {
-            calls[troubled_call].upset(victim, &mut rng);
-        }
-        let process =
-            |rank| Process { rank, state: State::Computing, call: 0, wake_at: Duration::ZERO };
-        Self {
-            scenario,
-            network: Network::new(scenario.faults, rng.fork()),
-            rng,
-            cores: (0..cores).map(pipeline).collect(),
-            processes: ranks.into_iter().map(process).collect(),
-            calls,
-            victim,
-            troubled_call,
-            is_switch_down: false,
-        }
-    }
-
-    /// Panics on a wrong sum or a wrong ending. Returns what the switch counted.
-    pub fn run(mut self) -> Verdicts {
-        (0..self.processes.len()).for_each(|rank| self.compute(rank));
+    /// Panics on a wrong sum or a wrong ending. Returns the switch, with what it has recorded.
+    pub fn play(scenario: &'a Scenario) -> Switch {
+        let mut world = Self::new(scenario);
+        (0..world.processes.len()).for_each(|rank| world.compute(rank));
         let mut events = 0;
-        while let Some(event) = self.network.next_event() {
+        while let Some(event) = world.network.next_event() {
             events += 1;
-            assert!(events < MAX_EVENTS, "the run does not end");
-            match event {
-                Event::Frame { to: Node::Core(core), bytes, .. } => self.switch(core, &bytes),
-                Event::Frame { to: Node::Rank(rank), bytes, .. } => self.receive(rank, &bytes),
-                Event::Wake { rank } => self.wake(rank),
-            }
+            assert!(events < MAX_EVENTS, "the scenario does not end");
+            world.handle(event);
         }
 
-        for (rank, Process { state, .. }) in self.processes.iter().enumerate() {
+        for (rank, Process { state, .. }) in world.processes.iter().enumerate() {
             let is_expected = matches!(
-                (self.scenario.trouble, state),
+                (scenario.trouble, state),
                 (None, State::Finished)
                     | (Some(_), State::Failed(Error::Stalled { .. }))
                     | (Some(Trouble::RankCrashes), State::Crashed)
@@ -117,110 +73,151 @@ impl<'a> World<'a> {
             );
             assert!(is_expected, "rank {rank} ended as {state:?}");
         }
-        let mut verdicts = Verdicts::default();
-        self.cores.iter().for_each(|core| verdicts += &core.verdicts);
-        verdicts
+        assert_eq!(world.switch.verdicts()[Verdict::ToConnectionManager], 0);
+        world.switch
     }
 
-    fn switch(&mut self, core: usize, frame: &[u8]) {
-        if !self.is_switch_down {
-            let (network, workers) = (&mut self.network, self.processes.len());
-            self.cores[core].set_time(network.now.as_nanos() as u64);
-            self.cores[core].process(0, frame, &mut Cables { network, core, workers });
-        }
-    }
+    fn new(scenario: &'a Scenario) -> Self {
+        let (workers, mut rng) = (scenario.hosts.len(), Rng::with_seed(scenario.seed).fork());
+        let (ranks, members): (Vec<_>, Vec<_>) =
+            (0..workers).map(|rank| Rank::new(scenario, rank, &mut rng)).unzip();
 
-    fn receive(&mut self, rank: usize, frame: &[u8]) {
-        let process = &mut self.processes[rank];
-        // Between calls a frame would wait in the socket. Here it is read at once, and ignored.
-        if matches!(process.state, State::Reducing | State::Computing) {
-            let outcome = process.rank.receive(frame, self.network.now);
-            self.advance(rank, outcome);
-        }
-    }
-
-    fn wake(&mut self, rank: usize) {
-        let (process, now) = (&mut self.processes[rank], self.network.now);
-        let outcome = match process.state {
-            _ if now != process.wake_at => return,
-            State::Computing => {
-                process.state = State::Reducing;
-                self.network.call = self.network.call.max(process.call);
-                process.rank.begin(&self.calls[process.call].inputs[rank], now)
-            }
-            State::Reducing => process.rank.reducer.tick(now),
-            _ => return,
+        // A call follows the troubled one, so that no rank can finish by luck.
+        let (victim, troubled_call) = (rng.usize(..workers), rng.usize(..scenario.calls - 1));
+        let may_be_empty = |call| !(troubled_call..=troubled_call + 1).contains(&call);
+        let mut calls = if scenario.stride.is_some() {
+            vec![Call::of_ones(scenario)]
+        } else {
+            (0..scenario.calls).map(|n| Call::random(scenario, may_be_empty(n), &mut rng)).collect()
         };
-        self.advance(rank, outcome);
+        if scenario.trouble == Some(Trouble::RankDisagrees) {
+            calls[troubled_call].make_disagree(victim, &mut rng);
+        }
+        let process = |rank| Process {
+            rank,
+            state: State::Computing { until: 0 },
+            call: 0,
+            inbox: Vec::new(),
+            next_turn: None,
+            wire_free_at: 0,
+        };
+        Self {
+            scenario,
+            network: Network::new(scenario.faults, rng.fork()),
+            rng,
+            switch: Switch::new(scenario, &members),
+            processes: ranks.into_iter().map(process).collect(),
+            cpus_free_at: vec![0; workers],
+            calls,
+            victim,
+            troubled_call,
+        }
     }
 
-    /// Does what the worker's loop does after it has read or slept.
-    fn advance(&mut self, rank: usize, outcome: Result<(), Error>) {
-        let process = &mut self.processes[rank];
-        if let Err(error) = outcome {
-            process.state = State::Failed(error);
+    fn handle(&mut self, event: Event) {
+        let network = &mut self.network;
+        match event {
+            Event::Frame { to: Node::Core(core), bytes, .. } => {
+                self.switch.receive(core, bytes, network);
+            }
+            Event::Frame { to: Node::Rank(rank), bytes, .. } => {
+                self.processes[rank].inbox.push(bytes);
+                self.wake(rank, self.network.now);
+            }
+            Event::Turn(Node::Core(core)) => self.switch.poll(core, self.scenario, network),
+            Event::Turn(Node::Rank(rank)) => self.take_turn(rank),
         }
-        if !matches!(process.state, State::Reducing) {
+    }
+
+    /// Gives `rank` a turn at `time`, unless it has an earlier one.
+    fn wake(&mut self, rank: usize, time: Nanos) {
+        let next_turn = &mut self.processes[rank].next_turn;
+        if next_turn.is_none_or(|planned| time < planned) {
+            *next_turn = Some(time);
+            self.network.schedule(time, Event::Turn(Node::Rank(rank)));
+        }
+    }
+
+    fn take_turn(&mut self, rank: usize) {
+        let (host, process) = (&self.scenario.hosts[rank], &mut self.processes[rank]);
+        let (now, cpu_free_at) = (self.network.now, &mut self.cpus_free_at[host.cpu]);
+        let is_running = matches!(process.state, State::Computing { .. } | State::Reducing);
+        // A turn that an earlier one has replaced is still in the queue.
+        if process.next_turn.take_if(|planned| *planned == now).is_none() || !is_running {
             return;
         }
-        let (network, cores) = (&mut self.network, self.cores.len());
-        process.rank.send(network.now, |flow, frame| {
-            // Like RSS, this picks a core with no regard to who owns the slot.
-            network.send(Node::Rank(rank), Node::Core((rank + flow) % cores), frame);
-        });
+        if *cpu_free_at <= now && self.rng.f64() < host.pauses {
+            *cpu_free_at = now + self.rng.u64(..12 * MS);
+        }
+        if *cpu_free_at > now {
+            self.wake(rank, self.cpus_free_at[host.cpu]);
+        } else if let Err(error) = self.work(rank) {
+            self.processes[rank].state = State::Failed(error);
+        }
+    }
 
+    /// Does one round of the worker's loop: read, look at the timers, and send.
+    fn work(&mut self, rank: usize) -> Result<(), Error> {
+        let (process, now) = (&mut self.processes[rank], Duration::from_nanos(self.network.now));
+        let call = process.call % self.calls.len();
+        // Between calls a frame would wait in the socket. Here it is read at once, and ignored.
+        process.inbox.drain(..).try_for_each(|frame| process.rank.receive(&frame, now))?;
+        if let State::Computing { until } = process.state {
+            if until > self.network.now {
+                self.wake(rank, until);
+                return Ok(());
+            }
+            process.state = State::Reducing;
+            self.network.call = self.network.call.max(process.call);
+            process.rank.begin(&self.calls[call].inputs[rank], now)?;
+        }
+        process.rank.reducer.tick(now)?;
+        self.send(rank);
+
+        let process = &mut self.processes[rank];
         let is_done = process.rank.reducer.is_done();
         let is_at_risk = rank == self.victim && process.call == self.troubled_call;
         if is_at_risk && (is_done || self.rng.u8(..8) == 0) {
-            match self.scenario.trouble {
-                Some(Trouble::RankCrashes) => return process.state = State::Crashed,
-                Some(Trouble::SwitchCrashes) => self.is_switch_down = true,
-                _ => {}
+            self.switch.is_down |= self.scenario.trouble == Some(Trouble::SwitchCrashes);
+            if self.scenario.trouble == Some(Trouble::RankCrashes) {
+                process.state = State::Crashed;
+                return Ok(());
             }
         }
         if is_done {
-            self.calls[process.call].check(&process.rank.slice);
+            self.calls[call].check(&process.rank.slice);
             process.call += 1;
             self.compute(rank);
-        } else if process.wake_at != process.rank.reducer.next_tick() {
-            process.wake_at = process.rank.reducer.next_tick();
-            network.schedule(process.wake_at, Event::Wake { rank });
+        } else {
+            let next_tick = process.rank.reducer.next_tick().as_nanos() as Nanos;
+            self.wake(rank, next_tick);
+        }
+        Ok(())
+    }
+
+    /// The CPU makes all frames that are due, and then they take turns on the wire.
+    fn send(&mut self, rank: usize) {
+        let (host, process) = (&self.scenario.hosts[rank], &mut self.processes[rank]);
+        let frames = process.rank.due_frames(Duration::from_nanos(self.network.now));
+        let made_at = self.network.now + frames.len() as u64 * host.cpu_per_packet;
+        self.cpus_free_at[host.cpu] = made_at;
+        for (flow, frame) in frames {
+            process.wire_free_at = made_at.max(process.wire_free_at) + host.wire_per_packet;
+            // Like RSS, this picks a core with no regard to who owns the slot.
+            let core = Node::Core((rank + flow) % self.scenario.cores);
+            self.network.send(process.wire_free_at, host, Node::Rank(rank), core, &frame);
         }
     }
 
     fn compute(&mut self, rank: usize) {
-        let process = &mut self.processes[rank];
-        if process.call == self.calls.len() {
-            process.state = State::Finished;
-        } else {
-            process.state = State::Computing;
-            process.wake_at = self.network.now + self.scenario.max_pause.mul_f64(self.rng.f64());
-            self.network.schedule(process.wake_at, Event::Wake { rank });
+        let (host, process) = (&self.scenario.hosts[rank], &mut self.processes[rank]);
+        if process.call == self.scenario.calls {
+            return process.state = State::Finished;
         }
-    }
-}
-
-/// Where one core's frames go.
-struct Cables<'a> {
-    network: &'a mut Network,
-    core: usize,
-    workers: usize,
-}
-
-impl Output for Cables<'_> {
-    fn transmit(&mut self, _: PortId, len: usize, write: impl FnOnce(&mut [u8])) {
-        let mut frame = vec![0; len];
-        write(&mut frame);
-        for rank in addressees(&frame, self.workers) {
-            self.network.send(Node::Core(self.core), Node::Rank(rank), &frame);
-        }
-    }
-
-    fn hand_off(&mut self, core: usize, _: PortId, frame: &[u8]) {
-        self.network.deliver_in_order(Node::Core(self.core), Node::Core(core), frame.to_vec());
-    }
-
-    fn to_connection_manager(&mut self, _: PortId, _: &[u8]) -> bool {
-        panic!("no frame here is for the Connection Manager");
+        let extra = if process.call.is_multiple_of(host.extra_every) { host.extra } else { 0 };
+        let jitter = self.rng.u64(..=host.compute / 10 + host.compute_jitter);
+        let until = self.network.now + host.compute + extra + jitter;
+        process.state = State::Computing { until };
+        self.wake(rank, until);
     }
 }

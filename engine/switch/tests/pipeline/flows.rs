@@ -1,4 +1,4 @@
-//! The cache of flows must never show.
+//! The flow cache must never change what becomes of a frame.
 
 use swml_switch::{Change, JobSpec, MemberSpec, Steering, Verdict};
 use swml_wire::{PayloadSize, Transport, UdpPorts, switchml::Header};
@@ -25,7 +25,7 @@ fn forget_flows(rig: &mut Rig) {
 }
 
 /// After `earlier`, `frame` with any one bit changed, or cut short, fares as if no flow were known.
-fn assert_unseen(new_rig: fn() -> Rig, earlier: &[Vec<u8>], frame: &[u8]) {
+fn assert_cache_changes_nothing(new_rig: fn() -> Rig, earlier: &[Vec<u8>], frame: &[u8]) {
     let flipped = (0..8 * 64).map(|bit| {
         let mut frame = frame.to_vec();
         frame[bit / 8] ^= 1 << (bit % 8);
@@ -35,7 +35,7 @@ fn assert_unseen(new_rig: fn() -> Rig, earlier: &[Vec<u8>], frame: &[u8]) {
         let [warm, cold] = [false, true].map(|forgets| {
             let mut rig = new_rig();
             earlier.iter().for_each(|frame| assert!(!rig.send(frame).0.is_drop()));
-            // The second shows whether the first has left a wrong path behind.
+            // The intact frame shows whether the changed one has left a wrong entry in the cache.
             [&changed[..], frame].map(|frame| {
                 if forgets {
                     forget_flows(&mut rig);
@@ -50,10 +50,10 @@ fn assert_unseen(new_rig: fn() -> Rig, earlier: &[Vec<u8>], frame: &[u8]) {
 #[test]
 fn a_known_flow_lets_no_changed_frame_through() {
     let tagged = |frame: Vec<u8>| [&frame[..12], &[0x81, 0, 0, 5], &frame[12..]].concat();
-    assert_unseen(udp_rig, &[udp_frame(0)], &udp_frame(1));
-    assert_unseen(udp_rig, &[tagged(udp_frame(0))], &tagged(udp_frame(1)));
+    assert_cache_changes_nothing(udp_rig, &[udp_frame(0)], &udp_frame(1));
+    assert_cache_changes_nothing(udp_rig, &[tagged(udp_frame(0))], &tagged(udp_frame(1)));
     let first_of = |rank| roce::packet(rank, roce::PACKETS, 0, false);
-    assert_unseen(roce::rig, &[first_of(0), first_of(1)], &first_of(1));
+    assert_cache_changes_nothing(roce::rig, &[first_of(0), first_of(1)], &first_of(1));
 }
 
 #[test]

@@ -1,9 +1,13 @@
+//! Pipelines that a test feeds one frame at a time.
+
 use std::net::Ipv4Addr;
 
-use swml_switch::{JobSpec, MemberSpec, Output, Pipeline, PortId, Settings, Steering, Verdict};
+use swml_switch::{JobSpec, MemberSpec, Pipeline, Settings, Steering, Verdict};
 use swml_wire::{
     Datagram, HeaderTemplate, MacAddr, PayloadSize, Route, Transport, UdpPorts, switchml::Header,
 };
+
+use crate::outbox::Outbox;
 
 pub const SIZE: PayloadSize = PayloadSize::MIN;
 const SWITCH_MAC: MacAddr = MacAddr::from_u64(0x0200_0000_00fe);
@@ -29,33 +33,10 @@ pub fn bytes(values: &[i32]) -> Vec<u8> {
     values.iter().flat_map(|value| value.to_be_bytes()).collect()
 }
 
-#[derive(Default)]
-struct Wires {
-    sent: Vec<Vec<u8>>,
-    handed_to: Option<usize>,
-}
-
-impl Output for Wires {
-    fn transmit(&mut self, _: PortId, len: usize, write: impl FnOnce(&mut [u8])) {
-        // Transmit buffers are not clean, so a byte that is left unwritten must show.
-        let mut frame = vec![0xa5; len];
-        write(&mut frame);
-        self.sent.push(frame);
-    }
-
-    fn hand_off(&mut self, core: usize, _: PortId, _: &[u8]) {
-        self.handed_to = Some(core);
-    }
-
-    fn to_connection_manager(&mut self, _: PortId, _: &[u8]) -> bool {
-        false
-    }
-}
-
 #[derive(Debug, PartialEq)]
 pub struct UdpPacket {
     pub rank: u8,
-    /// The worker's.
+    /// The worker's UDP port.
     pub port: u16,
     pub header: Header,
     pub values: Vec<u8>,
@@ -80,12 +61,12 @@ impl Rig {
     }
 
     pub fn send(&mut self, frame: &[u8]) -> (Verdict, Vec<Vec<u8>>) {
-        let mut wires = Wires::default();
-        let mut verdict = self.0[0].process(0, frame, &mut wires);
-        if let Some(owner) = wires.handed_to {
-            verdict = self.0[owner].process(0, frame, &mut wires);
+        let mut outbox = Outbox::default();
+        let mut verdict = self.0[0].process(0, frame, &mut outbox);
+        if let Some(owner) = outbox.handed_to {
+            verdict = self.0[owner].process(0, frame, &mut outbox);
         }
-        (verdict, wires.sent)
+        (verdict, outbox.sent.into_iter().map(|(_, frame)| frame).collect())
     }
 
     pub fn send_udp(&mut self, packet: &UdpPacket) -> (Verdict, Vec<UdpPacket>) {

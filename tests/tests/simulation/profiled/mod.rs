@@ -1,9 +1,7 @@
 //! The profiler names each planted cause with its rank, and accuses nobody else.
 
-mod cluster;
 mod sources;
 
-use cluster::{MS, Setup, US};
 use sources::{add, first_tick, live, live_and_captured, load, observations, record};
 use swml_profile::{
     Summary,
@@ -11,25 +9,28 @@ use swml_profile::{
     summary::{Cause, Cause::*, Job, SizeCount},
 };
 
-type Verdicts<'a> = &'a [(Cause, Option<usize>)];
+use crate::scenario::{MS, Scenario, US};
+
+/// Each finding's cause, and the rank that it names.
+type Findings<'a> = &'a [(Cause, Option<usize>)];
 
 #[track_caller]
-fn assert_finds(summary: &Summary, expected: Verdicts<'_>, setup: &Setup) {
+fn assert_finds(summary: &Summary, expected: Findings<'_>, scenario: &Scenario) {
     let [job] = &summary.jobs[..] else { panic!("not one job: {summary}") };
     let found: Vec<_> = job.findings.iter().map(|finding| (finding.cause, finding.rank)).collect();
-    assert_eq!(found, expected, "{summary}{setup:?}");
+    assert_eq!(found, expected, "{summary}{scenario:?}");
     let slow: Vec<_> = job.slow_ranks.iter().map(|slow| (slow.cause, Some(slow.rank))).collect();
     let accused: Vec<_> = found.into_iter().filter(|(_, rank)| rank.is_some()).collect();
-    assert_eq!(slow, accused, "{summary}{setup:?}");
+    assert_eq!(slow, accused, "{summary}{scenario:?}");
 }
 
-/// For both transports and both sources.
+/// The findings must be `expected` over UDP and RoCE, both live and from a capture.
 #[track_caller]
-fn expect(workers: usize, plant: impl Fn(Setup) -> Setup, expected: Verdicts<'_>) {
+fn expect(workers: usize, plant: impl Fn(Scenario) -> Scenario, expected: Findings<'_>) {
     for is_roce in [false, true] {
-        let setup = plant(Setup::healthy(workers, is_roce));
-        for summary in live_and_captured(&setup) {
-            assert_finds(&summary, expected, &setup);
+        let scenario = plant(Scenario::healthy(workers, is_roce));
+        for summary in live_and_captured(&scenario) {
+            assert_finds(&summary, expected, &scenario);
         }
     }
 }
@@ -46,16 +47,16 @@ fn assert_near(measured: f64, expected: f64, tolerance: f64) {
 #[test]
 fn a_healthy_job_has_no_findings() {
     for workers in [1, 2, 3, 8] {
-        expect(workers, |setup| setup, &[]);
+        expect(workers, |scenario| scenario, &[]);
     }
 }
 
 #[test]
 fn read_order_blames_nobody() {
     for workers in [2, 3, 6] {
-        let in_step = |setup: Setup| {
-            let setup = setup.with_all(|host| (host.compute, host.wire_per_packet) = (0, 0));
-            Setup { switch_per_packet: 5 * US, ..setup }
+        let in_step = |scenario: Scenario| {
+            let scenario = scenario.with_all(|host| (host.compute, host.wire_per_packet) = (0, 0));
+            Scenario { switch_per_packet: 5 * US, ..scenario }
         };
         expect(workers, in_step, &[]);
     }
@@ -66,108 +67,120 @@ fn shared_cores_and_scheduler_noise_blame_nobody() {
     for seed in 0..48 {
         let (workers, cpus) = ([2, 3, 4, 5][seed % 4], 1 + seed / 4 % 2);
         let pauses = [0.0, 0.02, 0.1][seed / 8 % 3];
-        let setup = Setup::healthy(workers, seed >= 24).with_all(|host| {
+        let scenario = Scenario::healthy(workers, seed >= 24).with_all(|host| {
             (host.cpu, host.cpu_per_packet, host.pauses) = (host.cpu % cpus, 10 * US, pauses);
         });
-        let setup = Setup { seed: seed as u64, call_len: 256, ..setup };
-        let summary = live(&setup);
+        let scenario = Scenario { seed: seed as u64, call_len: 256, ..scenario };
+        let summary = live(&scenario);
         let is_accusation = summary.jobs[0].findings.iter().any(|f| f.cause != SmallWindow);
-        assert!(!is_accusation && summary.jobs[0].slow_ranks.is_empty(), "{summary}{setup:?}");
+        assert!(!is_accusation && summary.jobs[0].slow_ranks.is_empty(), "{summary}{scenario:?}");
     }
 }
 
 #[test]
 fn a_late_starter_is_named() {
     for (workers, rank) in [(2, 0), (3, 2), (8, 5)] {
-        let late = |setup: Setup| setup.with(rank, |host| host.extra = 3 * MS);
+        let late = |scenario: Scenario| scenario.with(rank, |host| host.extra = 3 * MS);
         expect(workers, late, &[(LateStart, Some(rank))]);
     }
-    // A small part of a long step, and then only in every fourth step.
-    let step = |setup: Setup| setup.with_all(|host| host.compute = 20 * MS);
-    expect(4, |setup| step(setup).with(1, |host| host.extra = 10 * MS), &[(LateStart, Some(1))]);
-    let now_and_then = |setup: Setup| {
-        let setup = setup.with(1, |host| (host.extra, host.extra_every) = (50 * MS, 4));
-        Setup { calls: 40, call_len: 128, ..setup }
+    // Here the delay is a small part of a long step, and below it comes only in every fourth step.
+    let step = |scenario: Scenario| scenario.with_all(|host| host.compute = 20 * MS);
+    expect(
+        4,
+        |scenario| step(scenario).with(1, |host| host.extra = 10 * MS),
+        &[(LateStart, Some(1))],
+    );
+    let now_and_then = |scenario: Scenario| {
+        let scenario = scenario.with(1, |host| (host.extra, host.extra_every) = (50 * MS, 4));
+        Scenario { calls: 40, call_len: 128, ..scenario }
     };
     expect(4, now_and_then, &[(LateStart, Some(1))]);
 }
 
 #[test]
-fn one_late_start_is_no_habit() {
-    let once = |setup: Setup| setup.with(1, |host| (host.extra, host.extra_every) = (200 * MS, 99));
+fn one_late_start_is_not_reported() {
+    let once = |scenario: Scenario| {
+        scenario.with(1, |host| (host.extra, host.extra_every) = (200 * MS, 99))
+    };
     expect(4, once, &[]);
 }
 
 #[test]
 fn a_slow_sender_is_named() {
     for (workers, rank) in [(2, 1), (4, 0)] {
-        let narrow = |setup: Setup| setup.with(rank, |host| host.wire_per_packet *= 4);
+        let narrow = |scenario: Scenario| scenario.with(rank, |host| host.wire_per_packet *= 4);
         expect(workers, narrow, &[(SlowLink, Some(rank))]);
-        let far = |setup: Setup| setup.with(rank, |host| host.latency = 400 * US);
+        let far = |scenario: Scenario| scenario.with(rank, |host| host.latency = 400 * US);
         expect(workers, far, &[(SlowLink, Some(rank))]);
     }
-    let one_window =
-        |setup| Setup { call_len: 64, ..setup }.with(2, |host| host.wire_per_packet *= 100);
+    let one_window = |scenario| {
+        Scenario { call_len: 64, ..scenario }.with(2, |host| host.wire_per_packet *= 100)
+    };
     expect(4, one_window, &[(SlowLink, Some(2))]);
 }
 
 #[test]
 fn a_lossy_worker_is_named_although_the_others_retransmit() {
     for (up, down) in [(0.02, 0.0), (0.0, 0.02), (0.02, 0.02)] {
-        let lossy =
-            |setup: Setup| setup.with(2, |host| (host.loss_up, host.loss_down) = (up, down));
+        let lossy = |scenario: Scenario| {
+            scenario.with(2, |host| (host.loss_up, host.loss_down) = (up, down))
+        };
         expect(4, lossy, &[(Loss, Some(2))]);
     }
-    let job = only_job(live(&Setup::healthy(4, false).with(2, |host| host.loss_up = 0.02)));
+    let job = only_job(live(&Scenario::healthy(4, false).with(2, |host| host.loss_up = 0.02)));
     assert!(job.ranks[0].counts.retransmissions > job.ranks[2].counts.retransmissions);
 
-    let one_packet = Setup { window: 1, call_len: 50, ..Setup::healthy(2, false) };
-    let setup = one_packet.with(0, |host| host.loss_down = 0.03);
-    assert_finds(&live(&setup), &[(Loss, Some(0))], &setup);
+    let one_packet = Scenario { window: 1, call_len: 50, ..Scenario::healthy(2, false) };
+    let scenario = one_packet.with(0, |host| host.loss_down = 0.03);
+    assert_finds(&live(&scenario), &[(Loss, Some(0))], &scenario);
 }
 
 #[test]
 fn loss_on_all_paths_blames_no_rank() {
-    let lossy = |setup: Setup| setup.with_all(|host| (host.loss_up, host.loss_down) = (0.01, 0.01));
+    let lossy = |scenario: Scenario| {
+        scenario.with_all(|host| (host.loss_up, host.loss_down) = (0.01, 0.01))
+    };
     expect(4, lossy, &[(Loss, None)]);
 }
 
 #[test]
 fn a_small_window_is_named() {
-    expect(4, |setup| Setup { window: 4, call_len: 64, ..setup }, &[(SmallWindow, None)]);
-    expect(4, |setup| setup.with_all(|host| host.latency = MS), &[(SmallWindow, None)]);
+    expect(4, |scenario| Scenario { window: 4, call_len: 64, ..scenario }, &[(SmallWindow, None)]);
+    expect(4, |scenario| scenario.with_all(|host| host.latency = MS), &[(SmallWindow, None)]);
 }
 
 #[test]
 fn small_packets_are_named() {
-    expect(2, |setup| Setup { payload: 256, ..setup }, &[(SmallPackets, None)]);
+    expect(2, |scenario| Scenario { payload: 256, ..scenario }, &[(SmallPackets, None)]);
 }
 
 #[test]
 fn a_saturated_port_or_core_is_named() {
-    let setup = Setup::healthy(2, false);
-    let observations = observations(&setup);
+    let scenario = Scenario::healthy(2, false);
+    let observations = observations(&scenario);
     for (port, core, expected) in [
         (0.95, 0.5, &[(SaturatedPort, None)][..]),
         (0.5, 0.99, &[(SaturatedCore, None)]),
         (0.8, 0.8, &[]),
     ] {
-        let tick = Tick { ports: load("eth0", port), cores: load("3", core), ..first_tick(&setup) };
-        assert_finds(&record(&tick, &observations), expected, &setup);
+        let tick =
+            Tick { ports: load("eth0", port), cores: load("3", core), ..first_tick(&scenario) };
+        assert_finds(&record(&tick, &observations), expected, &scenario);
     }
 }
 
 #[test]
 fn slow_ranks_come_slowest_first() {
-    let two = |setup: Setup| setup.with(1, |h| h.extra = 6 * MS).with(4, |h| h.extra = 9 * MS);
+    let two =
+        |scenario: Scenario| scenario.with(1, |h| h.extra = 6 * MS).with(4, |h| h.extra = 9 * MS);
     expect(6, two, &[(LateStart, Some(4)), (LateStart, Some(1))]);
 }
 
 #[test]
 fn the_figures_are_those_that_were_planted() {
     for is_roce in [false, true] {
-        let setup = Setup::healthy(4, is_roce).with(3, |host| host.extra = 5 * MS);
-        for job in live_and_captured(&setup).map(only_job) {
+        let scenario = Scenario::healthy(4, is_roce).with(3, |host| host.extra = 5 * MS);
+        for job in live_and_captured(&scenario).map(only_job) {
             assert_eq!((job.call_count, job.window, job.slots_in_use), (12, 64, 64));
             assert!(job.calls.iter().all(|call| call.bytes == 512 * 1024));
             assert_near(job.call_duration.p50_s, 0.0055, 0.05);
@@ -185,7 +198,7 @@ fn the_figures_are_those_that_were_planted() {
             let sent_bits = late.bits_per_s.iter().sum::<f64>() * job.interval_s;
             assert_near(sent_bits, 12.0 * 512.0 * 1024.0 * 8.0, 1e-9);
             assert_eq!(late.packet_sizes, [SizeCount { bytes: 1024, count: 12 * 512 }]);
-            let packets = setup.packets_per_message() as u64;
+            let packets = scenario.packets_per_message as u64;
             let messages = SizeCount { bytes: 1024 * packets, count: 12 * 512 / packets };
             assert_eq!(late.message_sizes, [messages]);
         }
@@ -195,15 +208,15 @@ fn the_figures_are_those_that_were_planted() {
 #[test]
 fn sampling_and_a_start_in_mid_call_change_no_finding() {
     for is_roce in [false, true] {
-        let healthy = Setup { stride: 4, calls: 24, ..Setup::healthy(4, is_roce) };
-        for (setup, expected) in [
+        let healthy = Scenario { stride: Some(4), calls: 24, ..Scenario::healthy(4, is_roce) };
+        for (scenario, expected) in [
             (healthy.clone(), &[][..]),
             (healthy.clone().with(1, |host| host.extra = 3 * MS), &[(LateStart, Some(1))]),
             (healthy.clone().with(1, |host| host.wire_per_packet *= 4), &[(SlowLink, Some(1))]),
             (healthy.clone().with(1, |host| host.loss_up = 0.02), &[(Loss, Some(1))]),
         ] {
-            let summary = record(&first_tick(&setup), &observations(&setup)[101..]);
-            assert_finds(&summary, expected, &setup);
+            let summary = record(&first_tick(&scenario), &observations(&scenario)[101..]);
+            assert_finds(&summary, expected, &scenario);
             assert!(summary.sampling.sampled && summary.notes[0].contains("one slot in 4"));
             assert_eq!(summary.jobs[0].calls[1].bytes, 512 * 1024);
         }
@@ -212,8 +225,8 @@ fn sampling_and_a_start_in_mid_call_change_no_finding() {
 
 #[test]
 fn a_long_recording_keeps_a_bounded_list_and_says_so() {
-    let setup = Setup { call_len: 1, calls: 5000, ..Setup::healthy(2, false) };
-    let summary = live(&setup);
+    let scenario = Scenario { call_len: 1, calls: 5000, ..Scenario::healthy(2, false) };
+    let summary = live(&scenario);
     let job = &summary.jobs[0];
     assert_eq!(job.call_count, 5000);
     assert!((512..=1024).contains(&job.calls.len()) && job.ranks[0].bits_per_s.len() <= 200);
@@ -223,10 +236,10 @@ fn a_long_recording_keeps_a_bounded_list_and_says_so() {
 
 #[test]
 fn a_gap_in_the_recording_is_reported_and_blames_nobody() {
-    let setup = Setup::healthy(4, false);
-    let mut recording = Recording::new(first_tick(&setup));
-    for part in observations(&setup).chunks_exact(1001) {
-        add(&mut recording, &Tick { missed: 301, ..first_tick(&setup) }, &part[..700]);
+    let scenario = Scenario::healthy(4, false);
+    let mut recording = Recording::new(first_tick(&scenario));
+    for part in observations(&scenario).chunks_exact(1001) {
+        add(&mut recording, &Tick { missed: 301, ..first_tick(&scenario) }, &part[..700]);
     }
     let summary = recording.finish(String::new()).summary;
     assert!(summary.jobs[0].slow_ranks.is_empty(), "{summary}");
