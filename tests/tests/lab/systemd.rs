@@ -73,7 +73,7 @@ fn the_unit_with_two_virtio_ports_takes_its_host_port_back_from_udev() {
         cat /sys/class/net/swml0/address
         systemctl kill --signal CONT swml");
     assert_eq!(replaced, "02:00:00:00:02:00\n");
-    wait_for_within(Guest::PATIENCE, "the host port to have its MAC again", || {
+    wait_for_within(Guest::TIMEOUT, "the host port to have its MAC again", || {
         (rig.sh("cat /sys/class/net/swml0/address").trim() == mac).then_some(())
     });
     assert_eq!(rig.port()["mode"], "copy");
