@@ -1,7 +1,7 @@
 use std::{collections::BTreeMap, fmt, fs};
 
 use serde::Serialize;
-use swml_switch::sum::Adder;
+use swml_switch::sum;
 
 use crate::{load::Measurement, turns::Comparison};
 
@@ -36,7 +36,7 @@ impl Report {
             cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
         Self {
             cpu: model.map_or(std::env::consts::ARCH, |(_, name)| name).into(),
-            sum: Adder::fastest().name(),
+            sum: sum::instruction_set(),
             ratios: BTreeMap::new(),
             rows: Vec::new(),
             skipped: BTreeMap::new(),

@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use swml_cores::{BURST, CorePlan, Dataplane, PortLane};
 use swml_io::{Lane, Transmitter};
 use swml_switch::{
-    Change, Output, Pipeline, PortId, Settings, Steering, Verdict, observe::Observer, sum::Adder,
+    Change, Output, Pipeline, PortId, Settings, Steering, Verdict, observe::Observer, sum,
 };
 use swml_wire::{PayloadSize, Transport};
 
@@ -123,14 +123,14 @@ pub fn pipeline(lab: &Lab, transport: Transport, bytes: usize) -> Result<Compari
     let order: Vec<_> =
         source.schedule.iter().map(|packet| packet.round * SLOTS + packet.slot).collect();
     let mut bursts = order.chunks(BURST).cycle();
-    let (adder, len, values) = (Adder::fastest(), shape.frame_len(), shape.values());
+    let (len, values) = (shape.frame_len(), shape.values());
     let mut bare_burst = move || {
         for &set in bursts.next().unwrap_or_default() {
             let (frame, sums) = (source.ring.next(len), sets.buffer(set.into(), bytes));
             if transport == Transport::Roce {
                 black_box(crc32fast::hash(frame));
             }
-            adder.add(sums, &frame[values.clone()]);
+            sum::add(sums, &frame[values.clone()]);
             black_box(&mut sink.ring.next(len)[values.clone()]).copy_from_slice(sums);
         }
     };

@@ -168,7 +168,8 @@ impl Diagnosis<'_> {
                 drops.reason, drops.count, drops.explanation
             )
         });
-        let stranger = self.snapshot.last_stranger.filter(|&(time, ..)| self.ago(time) <= span);
+        let stranger =
+            self.snapshot.last_unattributed_drop.filter(|&(time, ..)| self.ago(time) <= span);
         recent.chain(stranger.map(|(_, ip, verdict)| {
             format!("A frame from {ip} was dropped as {}. {}", verdict.name(), verdict.help())
         }))

@@ -25,7 +25,7 @@ pub struct Snapshot {
     /// The verdicts of all cores together.
     pub verdicts: Verdicts,
     /// The latest drop of a frame for the switch that was not from any rank, and its source.
-    pub last_stranger: Option<(Nanos, Ipv4Addr, Verdict)>,
+    pub last_unattributed_drop: Option<(Nanos, Ipv4Addr, Verdict)>,
     pub jobs: Vec<JobSnapshot>,
 }
 
@@ -79,7 +79,7 @@ impl Snapshot {
 struct FromCores {
     ports: Vec<PortCounters>,
     cores: Vec<CoreSnapshot>,
-    last_stranger: Option<(Nanos, Ipv4Addr, Verdict)>,
+    last_unattributed_drop: Option<(Nanos, Ipv4Addr, Verdict)>,
 }
 
 impl Switch {
@@ -90,13 +90,14 @@ impl Switch {
         let read = FromCores {
             ports: vec![PortCounters::default(); shared.port_names.len()],
             cores: Vec::with_capacity(shared.cpus.len()),
-            last_stranger: None,
+            last_unattributed_drop: None,
         };
         let mut read = shared.dataplane.run_on_each(read, |read, core| {
             read.ports.iter_mut().zip(core.port_counters()).for_each(|(sum, part)| *sum += part);
             let verdicts = core.pipeline.verdicts.clone();
             read.cores.push(CoreSnapshot { cpu: 0, counters: core.counters, verdicts });
-            read.last_stranger = read.last_stranger.max(core.pipeline.last_stranger);
+            read.last_unattributed_drop =
+                read.last_unattributed_drop.max(core.pipeline.last_unattributed_drop);
         });
         let mut verdicts = Verdicts::default();
         for (core, &cpu) in read.cores.iter_mut().zip(&shared.cpus) {
@@ -138,7 +139,7 @@ impl Switch {
             ports,
             cores: read.cores,
             verdicts,
-            last_stranger: read.last_stranger,
+            last_unattributed_drop: read.last_unattributed_drop,
         }
     }
 

@@ -1,3 +1,5 @@
+//! Copies of the frames that pass a core, for `swml trace` and `swml capture`.
+
 use std::ops::Range;
 
 use swml_switch::{Nanos, PortId, Verdict};
@@ -10,7 +12,7 @@ pub enum Direction {
 
 #[derive(Clone, Copy, Debug)]
 pub struct CapturedFrame<'a> {
-    /// That of its burst.
+    /// When its burst was read.
     pub time: Nanos,
     pub port: PortId,
     pub direction: Direction,
@@ -47,7 +49,7 @@ impl Capture {
         })
     }
 
-    /// Returns the frame's number, for [`judge`](Self::judge).
+    /// Returns the frame's number, for [`set_verdict`](Self::set_verdict).
     #[cold]
     pub(crate) fn record(&mut self, time: Nanos, port: PortId, frame: &[u8]) -> Option<usize> {
         let bytes = self.bytes.len()..self.bytes.len() + frame.len();
@@ -64,7 +66,7 @@ impl Capture {
 
     /// Marks a frame as received. It is recorded before its verdict so that it precedes its replies.
     #[cold]
-    pub(crate) fn judge(&mut self, number: usize, verdict: Verdict) {
+    pub(crate) fn set_verdict(&mut self, number: usize, verdict: Verdict) {
         if verdict == Verdict::HandedOff {
             // Its owner records it.
             self.bytes.truncate(self.records[number].bytes.start);

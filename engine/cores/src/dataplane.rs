@@ -1,3 +1,5 @@
+//! The controller's handle on the poll threads.
+
 use std::{
     io,
     panic::{AssertUnwindSafe, catch_unwind},
@@ -32,14 +34,14 @@ impl Clock {
 pub struct CorePlan {
     pub cpu: usize,
     pub settings: Settings,
-    /// By port.
+    /// Its lane of each port.
     pub ports: Vec<PortLane>,
 }
 
 struct Running {
     steering: Steering,
     mailbox: Arc<Mailbox>,
-    /// Held by the controller thread whose turn it is. Cores never take it.
+    /// The controller thread that is using the mailbox holds this. Cores never take it.
     turn: Mutex<()>,
     thread: JoinHandle<()>,
 }

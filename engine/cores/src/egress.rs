@@ -30,7 +30,7 @@ pub(crate) struct TxPort {
     pub is_up: bool,
     /// The longest frame that can go straight out: none, while the port is down or watched.
     direct_limit: usize,
-    /// `tx_packets` when the wait for room last timed out, and when nothing was last left to flush.
+    /// The value of `tx_packets` when the wait for room last timed out, and when nothing was last left to flush.
     blocked_at: Option<u64>,
     flushed_at: u64,
     pub counters: PortCounters,
@@ -95,7 +95,7 @@ pub(crate) struct Egress {
     pub loss: LossInjector,
     pub capture: Option<Capture>,
     pub now: Nanos,
-    /// Received so far in this burst, and not yet added to its port's counters.
+    /// The bytes of this burst so far, which its port's counters get at the end.
     pub burst_bytes: u64,
 }
 
@@ -120,7 +120,7 @@ impl Egress {
     }
 
     /// Call it after a change to `loss`, `capture` or a link.
-    pub fn settle(&mut self) {
+    pub fn update_fast_path(&mut self) {
         let is_watched = self.capture.is_some() || self.loss.can_lose();
         for port in &mut self.ports {
             port.direct_limit = if port.is_up && !is_watched { port.max_frame } else { 0 };

@@ -42,20 +42,22 @@ impl Batch {
 /// What other threads can reach of a core.
 pub(crate) struct CoreInbox {
     pub doorbell: Doorbell,
-    inbox: ArrayQueue<Batch>,
+    /// The batches that other cores have filled for it.
+    incoming: ArrayQueue<Batch>,
+    /// Its own empty batches.
     spares: ArrayQueue<Batch>,
 }
 
 impl CoreInbox {
     pub fn all(cores: usize) -> io::Result<Arc<[Self]>> {
-        // Large enough for every batch there is, so that a push cannot fail.
+        // Each queue is large enough for every batch there is, so that a push cannot fail.
         let per_core = (DEPTH + 1) * cores;
         let inbox = |core| {
             let spares = ArrayQueue::new(per_core);
             (0..DEPTH * (cores - 1)).for_each(|_| push(&spares, Batch::new(core)));
             Ok(Self {
                 doorbell: Doorbell::new()?,
-                inbox: ArrayQueue::new(per_core * cores),
+                incoming: ArrayQueue::new(per_core * cores),
                 spares,
             })
         };
@@ -63,7 +65,7 @@ impl CoreInbox {
     }
 
     pub fn has_batch(&self) -> bool {
-        !self.inbox.is_empty()
+        !self.incoming.is_empty()
     }
 }
 
@@ -71,7 +73,7 @@ fn push(queue: &ArrayQueue<Batch>, batch: Batch) {
     assert!(queue.push(batch).is_ok(), "a queue has room for every batch");
 }
 
-/// One core's end.
+/// One core's end of the hand-off.
 pub(crate) struct Handoff {
     core: usize,
     inboxes: Arc<[CoreInbox]>,
@@ -103,7 +105,7 @@ impl Handoff {
             if !open.frames.is_empty()
                 && let Some(spare) = self.inboxes[self.core].spares.pop()
             {
-                push(&owner.inbox, mem::replace(open, spare));
+                push(&owner.incoming, mem::replace(open, spare));
                 owner.doorbell.ring();
             }
         }
@@ -111,7 +113,7 @@ impl Handoff {
 
     pub fn take(&self) -> Option<Batch> {
         let inbox = &self.inboxes[self.core];
-        inbox.has_batch().then(|| inbox.inbox.pop())?
+        inbox.has_batch().then(|| inbox.incoming.pop())?
     }
 
     pub fn give_back(&self, mut batch: Batch) {

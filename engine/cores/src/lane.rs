@@ -9,7 +9,7 @@ use crate::sleep::WakeSources;
 /// One core's lane of a port.
 pub struct PortLane {
     pub(crate) lane: Lane,
-    /// 0 while the port is closed.
+    /// This is 0 while the port is closed.
     pub(crate) max_frame: usize,
     pub(crate) wake_sources: WakeSources,
 }

@@ -1,7 +1,7 @@
 /// Simulated loss, frame by frame. The same seed and traffic lose the same frames.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Loss {
-    /// Probabilities, from 0 to 1.
+    /// These two are probabilities, from 0 to 1.
     pub ingress: f64,
     pub egress: f64,
     pub seed: u64,
@@ -14,7 +14,7 @@ pub(crate) struct LossInjector {
 }
 
 impl Loss {
-    /// For ingress and egress.
+    /// Returns one for ingress and one for egress.
     pub(crate) fn injectors(&self, core: usize) -> (LossInjector, LossInjector) {
         let mut seeds = fastrand::Rng::with_seed(self.seed ^ (core as u64) << 48);
         let mut injectors = |probability| LossInjector { probability, random: seeds.fork() };

@@ -1,4 +1,5 @@
-//! The poll loop.
+//! The poll loop: read a burst from each port and from the other cores, run any task of the
+//! controller, flush what there is to send, and sleep if there has long been nothing to do.
 
 use std::{mem, sync::Arc};
 
@@ -129,7 +130,7 @@ impl Core {
         (received + handed_in, has_skipped)
     }
 
-    /// By port.
+    /// Gives the counters of each port in turn.
     pub fn port_counters(&self) -> impl Iterator<Item = &PortCounters> {
         self.egress.ports.iter().map(|port| &port.counters)
     }
@@ -144,23 +145,23 @@ impl Core {
         mem::swap(&mut self.receivers[port], &mut other.lane.receiver);
         mem::swap(&mut self.wake_sources[port], &mut other.wake_sources);
         self.egress.ports[port].swap(&mut other.lane.transmitter, other.max_frame);
-        self.egress.settle();
+        self.egress.update_fast_path();
     }
 
     /// Frames for a port that is down are dropped without waiting, until it delivers one.
     pub fn set_link(&mut self, port: PortId, is_up: bool) {
         self.egress.ports[usize::from(port)].is_up = is_up;
-        self.egress.settle();
+        self.egress.update_fast_path();
     }
 
     pub fn set_loss(&mut self, loss: Loss) {
         (self.ingress_loss, self.egress.loss) = loss.injectors(self.index);
-        self.egress.settle();
+        self.egress.update_fast_path();
     }
 
     pub fn swap_capture(&mut self, capture: &mut Option<Capture>) {
         mem::swap(&mut self.egress.capture, capture);
-        self.egress.settle();
+        self.egress.update_fast_path();
     }
 
     /// Sends a frame that the controller made.
@@ -189,7 +190,7 @@ fn process_slow_path(
 ) {
     // A link that has just come up delivers frames before the controller has noticed.
     if !mem::replace(&mut egress.ports[usize::from(port)].is_up, true) {
-        egress.settle();
+        egress.update_fast_path();
     }
     let captured =
         egress.capture.as_mut().and_then(|capture| capture.record(egress.now, port, frame));
@@ -201,6 +202,6 @@ fn process_slow_path(
         process(pipeline, egress, port, frame)
     };
     if let (Some(number), Some(capture)) = (captured, &mut egress.capture) {
-        capture.judge(number, verdict);
+        capture.set_verdict(number, verdict);
     }
 }

@@ -13,7 +13,7 @@ use crate::{handoff::CoreInbox, task::Mailbox};
 
 /// How long a core sleeps if something cannot wake it.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
-/// The list of descriptors is made on the stack. A core that has more than this takes naps.
+/// The list of descriptors is made on the stack. A core that has more than this polls them now and then.
 const MAX_WATCHED: usize = 512;
 
 /// Copies of the descriptors that signal a port's frames, which can be listed without allocating.

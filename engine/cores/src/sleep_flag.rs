@@ -1,4 +1,4 @@
-//! The only hand-written synchronisation between threads: waking a core without a lost wake-up.
+//! Decides whether a thread must be woken, without losing a wake-up.
 
 #[cfg(not(test))]
 use std::sync::atomic::{AtomicBool, Ordering, fence};

@@ -6,9 +6,7 @@ use swml_wire::{MacAddr, roce::SwitchQpn};
 
 use crate::{
     Address, Directory, JobId, JobSpec, MemberSpec, Pipeline, PortId, QueuePairSpec, Settings,
-    Steering,
-    job::Job,
-    member::{Member, QueuePair},
+    Steering, job::Job, member::Member, queue_pair::QueuePair,
 };
 
 #[derive(Clone, Debug)]
@@ -53,7 +51,7 @@ impl Change {
         }))
     }
 
-    /// Makes job 0 the only one, with `members` in rank order. For use without a controller.
+    /// Makes job 0 the only one, with `members` in rank order. It serves where there is no controller.
     pub fn whole_job(spec: &JobSpec, members: &[MemberSpec]) -> Vec<Self> {
         let ranks = || (0..spec.workers).zip(members);
         let directory = Directory::new(ranks().map(|(rank, member)| (0, rank, member)));
@@ -90,8 +88,7 @@ impl Pipeline {
                 }
             }
             Parts::QueuePair(id, qpn, peer) => {
-                let (owner, index) = self.settings.steering.deal(qpn.queue);
-                if owner == self.settings.steering.core
+                if let Some(index) = self.settings.steering.own_index(qpn.queue)
                     && let Some(job) = &mut self.jobs[usize::from(*id)]
                     && let Some(member) = job.member(qpn.rank)
                 {

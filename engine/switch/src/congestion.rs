@@ -40,8 +40,8 @@ impl Pipeline {
         let (bth, _) = Bth::parse(arrival.datagram.payload).ok()?;
         let qpn = SwitchQpn::from_number(bth.qpn)?;
         let (now, address) = (self.now, self.settings.address);
-        let (_, queue) = self.settings.steering.deal(qpn.queue);
-        let member = self.owner_of(qpn, arrival.datagram.source)?;
+        let queue = self.settings.steering.index_on_owner(qpn.queue);
+        let member = self.member_behind(qpn, arrival.datagram.source)?;
         member.counters.totals.ce_marked += 1;
         if now < member.next_cnp[queue] {
             return None;
@@ -64,13 +64,13 @@ impl Pipeline {
     /// There is no rate to lower, since each reply is paced by a request.
     #[cold]
     pub(crate) fn receive_cnp(&mut self, source: Ipv4Addr, qpn: Option<SwitchQpn>) -> Verdict {
-        if let Some(member) = qpn.and_then(|qpn| self.owner_of(qpn, source)) {
+        if let Some(member) = qpn.and_then(|qpn| self.member_behind(qpn, source)) {
             member.counters.totals.cnps_received += 1;
         }
         Verdict::CongestionNotification
     }
 
-    fn owner_of(&mut self, qpn: SwitchQpn, source: Ipv4Addr) -> Option<&mut Member> {
+    fn member_behind(&mut self, qpn: SwitchQpn, source: Ipv4Addr) -> Option<&mut Member> {
         let job = self.jobs[usize::from(self.directory.roce_job(source)?)].as_mut()?;
         job.member(qpn.rank).filter(|member| member.ip == source)
     }

@@ -1,3 +1,5 @@
+//! A job as one core holds it: what its ranks share, its slots, and what its replies need.
+
 use std::{
     io,
     sync::{
@@ -198,19 +200,5 @@ impl Pool {
             *resent_at = now;
         }
         verdict
-    }
-}
-
-/// The ranks that are owed a result after `packet` got `verdict`.
-#[inline(always)]
-pub(crate) fn recipients(
-    verdict: Verdict,
-    packet: &Contribution<'_>,
-    workers: u8,
-) -> Option<std::ops::Range<usize>> {
-    match verdict {
-        Verdict::Completed => Some(0..workers.into()),
-        Verdict::Resent => Some(packet.rank.into()..usize::from(packet.rank) + 1),
-        _ => None,
     }
 }

@@ -2,7 +2,13 @@
 //!
 //! Each poll core runs one [`Pipeline`], which holds the slots that the core owns. Only
 //! [`Pipeline::new`] and [`Change::prepare`] allocate.
+//!
+//! [`Pipeline::process`] takes a frame to its [`Verdict`]. It looks in the flow cache (`flows`), and
+//! otherwise parses the frame. `udp` or `roce` finds the sender and the slot, `aggregate` has the
+//! slot take the packet, and `udp` or `roce` writes any replies. Other frames go to `responder` for
+//! ARP and ping, or to `bridge`.
 
+mod aggregate;
 mod bridge;
 mod change;
 mod congestion;
@@ -14,6 +20,7 @@ mod mac_table;
 mod member;
 pub mod observe;
 mod pipeline;
+mod queue_pair;
 mod reading;
 mod responder;
 mod roce;
@@ -29,11 +36,12 @@ pub use counters::{Counter, MemberCounters, MemberTotals, Published, QueuePairCo
 pub use directory::Directory;
 pub use job::JobSpec;
 pub use mac_table::{MacEntry, MacTable};
-pub use member::{MemberSpec, QueuePairSpec};
+pub use member::MemberSpec;
 pub use pipeline::{Output, Pipeline};
+pub use queue_pair::{QueuePairSpec, Reassembly};
 pub use reading::{JobReading, Latencies, RankReading, SetReading};
 pub use settings::{Address, Settings, Steering};
-pub use slots::Ranks;
+pub use slots::{Contribution, Position, Ranks, Round, Slots};
 pub use swml_limits::MAX_JOBS;
 pub use verdict::{Verdict, Verdicts};
 

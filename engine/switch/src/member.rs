@@ -1,13 +1,15 @@
-use std::{net::Ipv4Addr, ops::Range};
+//! What a core knows of a rank: how it registered, and the way back to it.
 
-use swml_wire::{
-    Ethernet, HeaderTemplate, MacAddr, Route, Transport,
-    roce::{self, Reth, Write},
-};
+use std::net::Ipv4Addr;
+
+use swml_wire::{Ethernet, HeaderTemplate, MacAddr, Route, Transport};
 
 use crate::{
-    Address, MemberCounters, Nanos, PortId, QueuePairCounters, Settings, Steering, Verdict,
-    directory::Sender, flows::Flows, pipeline::Arrival,
+    Address, MemberCounters, Nanos, PortId, Settings, Steering,
+    directory::Sender,
+    flows::Flows,
+    pipeline::Arrival,
+    queue_pair::{QueuePair, QueuePairSpec},
 };
 
 /// A rank, as it registered.
@@ -25,14 +27,6 @@ impl MemberSpec {
     pub fn udp(ip: Ipv4Addr) -> Self {
         Self { ip, source_ports: Vec::new(), rkey: 0, queue_pairs: Vec::new() }
     }
-}
-
-/// The worker's end of a queue pair.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct QueuePairSpec {
-    pub qpn: u32,
-    /// That of the next reply.
-    pub psn: u32,
 }
 
 /// The way back to a worker, learned from its own packets.
@@ -76,7 +70,7 @@ pub(crate) struct Member {
     pub rkey: u32,
     /// A slot completes on the core that saw all of its packets, so that core knows every path.
     pub path: Option<ReturnPath>,
-    /// Only those that this core owns.
+    /// The queue pairs that this core owns.
     pub queue_pairs: Box<[QueuePair]>,
     /// When each of them may next get a CNP. It is kept apart from what every packet touches.
     pub next_cnp: Box<[Nanos]>,
@@ -120,70 +114,5 @@ impl Member {
         let route = hop.route(&settings.address, self.ip);
         self.path = Some(ReturnPath { hop, template: HeaderTemplate::new(&route, transport) });
         settings.mac_table.learn(hop.mac, hop.port);
-    }
-}
-
-/// Both directions of an unreliable connection. Slots and sets are held as [`Reth::pool_key`]s.
-pub(crate) struct QueuePair {
-    pub peer: Option<QueuePairSpec>,
-    newest_psn: Option<u32>,
-    /// The PSN and key that continue the message being received.
-    receiving: Option<(u32, u32)>,
-    /// The key that continues the message being sent.
-    sending: Option<u32>,
-    pub counters: QueuePairCounters,
-}
-
-/// From one slot's key to the next slot's, in the same set.
-const NEXT_SLOT: u32 = 2;
-
-impl QueuePair {
-    pub fn new(peer: Option<QueuePairSpec>) -> Self {
-        let counters = QueuePairCounters::default();
-        Self { peer, newest_psn: None, receiving: None, sending: None, counters }
-    }
-
-    /// Follows the worker's sequence, and returns the key of the packet's slot and set.
-    #[inline(always)]
-    pub fn receive(
-        &mut self,
-        psn: u32,
-        write: &Write,
-        slots: Range<u32>,
-        reorder_safe: bool,
-    ) -> Result<u32, Verdict> {
-        self.counters.packets += 1;
-        if reorder_safe {
-            if self.newest_psn.is_some_and(|newest| roce::psn_distance(psn, newest) <= 0) {
-                return Err(Verdict::LateDuplicate);
-            }
-            self.newest_psn = Some(psn);
-        }
-        let key = match (write.reth, self.receiving.take()) {
-            (Some(Reth { rkey, .. }), _) => rkey,
-            (None, Some((next_psn, key))) if psn == next_psn => key,
-            (None, _) => {
-                self.counters.sequence_violations += 1;
-                return Err(Verdict::SequenceViolation);
-            }
-        };
-        if !slots.contains(&(key >> 1)) {
-            return Err(Verdict::SlotOutOfRange);
-        }
-        self.receiving = (!write.is_last).then(|| (roce::next_psn(psn), key + NEXT_SLOT));
-        self.counters.messages += u64::from(write.is_last);
-        Ok(key)
-    }
-
-    /// The QPN and PSN for a reply, unless it would not follow the one before.
-    ///
-    /// The worker's NIC places a packet by counting from the message's first. When a resend crosses
-    /// a broadcast, sending both would put a sum at the wrong offset with no gap in the PSNs.
-    #[inline(always)]
-    pub fn send(&mut self, key: u32, write: &Write) -> Option<QueuePairSpec> {
-        let peer =
-            self.peer.as_mut().filter(|_| write.reth.is_some() || self.sending == Some(key))?;
-        self.sending = (!write.is_last).then_some(key + NEXT_SLOT);
-        Some(std::mem::replace(peer, QueuePairSpec { psn: roce::next_psn(peer.psn), ..*peer }))
     }
 }

@@ -5,18 +5,18 @@ use crate::{JobId, Nanos, Verdict};
 /// A worker's packet that reached its slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Observation {
-    /// That of its burst.
+    /// When its burst was read.
     pub time: Nanos,
-    /// UDP: the tsi. RoCE: the message's length in its first packet, else 0.
+    /// For UDP this is the tsi. For RoCE it is the message's length in a first packet, and else 0.
     pub index: u32,
-    /// UDP: the job number. RoCE: the message id in its last packet, else 0.
+    /// For UDP this is the job number. For RoCE it is the message id in a last packet, and else 0.
     pub call: u16,
     pub slot: u16,
     pub bytes: u16,
     pub job: JobId,
     pub rank: u8,
     pub set: u8,
-    /// Of its RDMA message. A UDP packet is both.
+    /// Whether it opens or ends its RDMA message. A UDP packet does both.
     pub is_first: bool,
     pub is_last: bool,
     pub verdict: Verdict,

@@ -1,3 +1,5 @@
+//! Takes a frame in, and finds out what kind it is.
+
 use std::{net::Ipv4Addr, sync::Arc};
 
 use swml_wire::{Datagram, Ethernet, Ipv4, MacAddr, roce, switchml};
@@ -43,7 +45,7 @@ pub struct Pipeline {
     pub(crate) now: Nanos,
     pub verdicts: Verdicts,
     /// The latest drop of a frame for the switch that was not from any rank, and its source.
-    pub last_stranger: Option<(Nanos, Ipv4Addr, Verdict)>,
+    pub last_unattributed_drop: Option<(Nanos, Ipv4Addr, Verdict)>,
     pub observer: Option<Observer>,
 }
 
@@ -56,7 +58,7 @@ impl Pipeline {
             flows: Flows::new(),
             now: 0,
             verdicts: Verdicts::default(),
-            last_stranger: None,
+            last_unattributed_drop: None,
             observer: None,
         }
     }
@@ -155,7 +157,7 @@ impl Pipeline {
         {
             member.counters.heard(verdict, self.now);
         } else {
-            self.last_stranger = Some((self.now, ip, verdict));
+            self.last_unattributed_drop = Some((self.now, ip, verdict));
         }
         verdict
     }

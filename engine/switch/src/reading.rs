@@ -41,9 +41,9 @@ pub struct RankReading {
     pub counters: MemberCounters,
     /// The port, next-hop MAC and VLAN tag that replies take.
     pub path: Option<(PortId, MacAddr, Option<u16>)>,
-    /// The DSCP that they carry.
+    /// The DSCP that replies carry.
     pub dscp: Option<u8>,
-    /// By queue index. Empty unless the reading was made for them.
+    /// These are by queue index, and are left out unless the reading was made for them.
     pub queue_pairs: Vec<QueuePairCounters>,
     /// Unfinished sets that lack this rank, and when the oldest of them began.
     pub sets_owed: usize,
@@ -52,7 +52,7 @@ pub struct RankReading {
 
 #[derive(Clone, Debug, Default)]
 pub struct JobReading {
-    /// By rank, registered or not.
+    /// There is one for each rank, registered or not.
     pub ranks: Vec<RankReading>,
     pub slots_used: usize,
     pub unfinished_sets: usize,
@@ -78,7 +78,7 @@ pub struct SetReading {
     pub slot: u16,
     pub set: u8,
     pub seen: Ranks,
-    /// Contributions still to come; 0 for a shadow copy.
+    /// How many contributions are still to come. It is 0 for a shadow copy.
     pub missing: u8,
     pub exponents: [i8; 2],
     /// When it began or, if none is missing, when it completed.
@@ -115,11 +115,10 @@ impl Pipeline {
         }
     }
 
-    /// `None` on all cores but the queue pair's owner.
+    /// Returns `None` on all cores but the queue pair's owner.
     pub fn read_queue_pair(&self, id: JobId, qpn: SwitchQpn) -> Option<QueuePairCounters> {
-        let (owner, index) = self.settings.steering.deal(qpn.queue);
-        let job =
-            self.jobs[usize::from(id)].as_ref().filter(|_| owner == self.settings.steering.core)?;
+        let index = self.settings.steering.own_index(qpn.queue)?;
+        let job = self.jobs[usize::from(id)].as_ref()?;
         Some(job.members.get(usize::from(qpn.rank))?.as_ref()?.queue_pairs.get(index)?.counters)
     }
 

@@ -1,4 +1,8 @@
 //! SwitchML over RoCEv2: RDMA WRITEs on unreliable connections.
+//!
+//! Only a message's first packet names a slot, in its rkey. Each later packet goes to the next slot,
+//! which its queue pair keeps track of. A reply is a WRITE back to the address that the request's
+//! first packet gave.
 
 use swml_wire::{
     Datagram, Malformed, Transport, UdpPorts,
@@ -8,12 +12,12 @@ use swml_wire::{
 
 use crate::{
     Output, Pipeline, PortId, Verdict,
+    aggregate::{Request, recipients},
     directory::Sender,
-    job::{Job, RdmaTarget, Replies, recipients},
+    job::{Job, RdmaTarget, Replies},
     member::Member,
-    observe::Observation,
     pipeline::Arrival,
-    slots::Contribution,
+    slots::{Contribution, Position},
 };
 
 /// A reply's UDP source port is this plus the rank, as on the Tofino.
@@ -24,7 +28,8 @@ pub(crate) fn reply_ports(rank: u16) -> UdpPorts {
     UdpPorts { source: FIRST_SOURCE_PORT | rank, destination: roce::PORT }
 }
 
-struct Request<'a> {
+/// A packet of an RDMA WRITE to one of the switch's queue pairs.
+struct WritePacket<'a> {
     bth: Bth,
     qpn: SwitchQpn,
     write: Write,
@@ -71,7 +76,7 @@ impl Pipeline {
         }
         let outcome = match (Write::parse(bth.opcode, body), qpn) {
             (Ok((write, values)), Some(qpn)) => {
-                self.aggregate(arrival, known, &Request { bth, qpn, write, values }, out)
+                self.aggregate(arrival, known, &WritePacket { bth, qpn, write, values }, out)
             }
             (Ok(_), None) => Err(Verdict::UnknownQueuePair),
             (Err(_), _) if bth.opcode == opcode::CNP => Ok(self.receive_cnp(source, qpn)),
@@ -87,7 +92,7 @@ impl Pipeline {
         &mut self,
         arrival: &Arrival<'_>,
         known: Option<Sender>,
-        &Request { bth, qpn, ref write, values }: &Request<'_>,
+        &WritePacket { bth, qpn, ref write, values }: &WritePacket<'_>,
         out: &mut O,
     ) -> Result<Verdict, Verdict> {
         let source = arrival.datagram.source;
@@ -95,8 +100,8 @@ impl Pipeline {
             Some(sender) => sender.job,
             None => self.directory.roce_job(source).ok_or(Verdict::UnknownWorker)?,
         };
-        let Some(Job { spec, members, pool, replies: Replies::Roce(replies) }) =
-            self.jobs[usize::from(id)].as_mut()
+        let (Some(Job { spec, members, pool, replies: Replies::Roce(replies) }), aggregator) =
+            self.job_and_aggregator(id)
         else {
             return Err(Verdict::UnknownWorker);
         };
@@ -106,7 +111,7 @@ impl Pipeline {
         let member = members.get_mut(usize::from(qpn.rank)).and_then(Option::as_mut);
         let member =
             member.filter(|member| member.ip == source).ok_or(Verdict::UnknownQueuePair)?;
-        let (_, queue) = self.settings.steering.deal(qpn.queue);
+        let queue = aggregator.settings.steering.index_on_owner(qpn.queue);
         let queue_pair = member.queue_pairs.get_mut(queue).filter(|pair| pair.peer.is_some());
         let queue_pair = queue_pair.ok_or(Verdict::UnknownQueuePair)?;
 
@@ -122,7 +127,7 @@ impl Pipeline {
         let key = match key {
             Ok(key) => key,
             Err(verdict) => {
-                member.counters.heard(verdict, self.now);
+                member.counters.heard(verdict, aggregator.now);
                 return Ok(verdict);
             }
         };
@@ -133,35 +138,25 @@ impl Pipeline {
             slot: (key >> 1) as usize,
             set: key as u8 & 1,
             round: None,
-            position: u8::from(write.reth.is_some()) << 1 | u8::from(write.is_last),
+            position: Position::new(write.reth.is_some(), write.is_last),
             exponents: immediate.exponents,
             values,
         };
-        let verdict = pool.contribute(&packet, self.now, self.settings.resend_holdoff);
-        member.counters.heard(verdict, self.now);
-        if O::MAY_OBSERVE
-            && let Some(observer) = &mut self.observer
-        {
-            observer.record(qpn.queue, || Observation {
-                time: self.now,
-                index: write.reth.map_or(0, |reth| reth.length),
-                call: immediate.message_id,
-                slot: packet.slot as u16,
-                bytes: values.len() as u16,
-                job: id,
-                rank: qpn.rank,
-                set: packet.set,
-                is_first: write.reth.is_some(),
-                is_last: write.is_last,
-                verdict,
-            });
-        }
+        let sender = Sender { job: id, rank: qpn.rank };
+        let (is_cached, call) = (known == Some(sender), immediate.message_id);
+        let index = write.reth.map_or(0, |reth| reth.length);
+        let request = Request {
+            arrival,
+            sender,
+            is_cached,
+            packet: &packet,
+            sampled_by: qpn.queue,
+            index,
+            call,
+        };
+        let verdict = aggregator.contribute::<O>(pool, member, Transport::Roce, request);
         if verdict.is_drop() {
             return Ok(verdict);
-        }
-        let sender = Sender { job: id, rank: qpn.rank };
-        if known != Some(sender) {
-            member.learn_flow(arrival, sender, &mut self.flows, &self.settings, Transport::Roce);
         }
         if let Some(Reth { address, length, .. }) = write.reth {
             *replies.targets.of_sender(&packet) = RdmaTarget { address, length };
@@ -198,7 +193,7 @@ impl Pipeline {
 struct Completion<'a> {
     immediate: Immediate,
     key: u32,
-    /// Among the queue pairs that this core owns.
+    /// The queue's index among those that this core owns.
     queue: usize,
     sums: &'a [u8],
     crc: u32,
@@ -206,7 +201,7 @@ struct Completion<'a> {
 }
 
 impl Completion<'_> {
-    /// Compiled for each place in a message, so that every field has a fixed offset.
+    /// This is compiled for each place in a message, so that every field has a fixed offset.
     fn send<const IS_FIRST: bool, const IS_LAST: bool>(
         &self,
         first_rank: u16,

@@ -9,7 +9,7 @@ use crate::{MacTable, Nanos, PortId};
 pub struct Address {
     pub mac: MacAddr,
     pub ip: Ipv4Addr,
-    /// The interface has this IP too, so ARP, ping and the rest are the kernel's to answer.
+    /// The host has this IP too, so ARP, ping and the rest are the kernel's to answer.
     pub is_shared: bool,
 }
 
@@ -18,7 +18,7 @@ pub struct Address {
 pub struct Steering {
     pub core: usize,
     pub cores: usize,
-    /// UDP slots are dealt to the cores in runs of this many, a power of two.
+    /// The cores take turns to own this many UDP slots. It is a power of two.
     pub stripe: usize,
 }
 
@@ -32,14 +32,18 @@ impl Steering {
 
     #[inline(always)]
     pub fn owner_of_queue(&self, queue: u16) -> usize {
-        self.deal(queue).0
+        if self.cores == 1 { 0 } else { (u32::from(queue) % self.cores as u32) as usize }
     }
 
-    /// The owner of the `item`th thing dealt, and how many it was dealt before.
+    /// A queue's place among those that its owner has.
     #[inline(always)]
-    pub(crate) fn deal(&self, item: u16) -> (usize, usize) {
-        let (item, cores) = (u32::from(item), self.cores as u32);
-        if cores == 1 { (0, item as usize) } else { ((item % cores) as _, (item / cores) as _) }
+    pub(crate) fn index_on_owner(&self, queue: u16) -> usize {
+        if self.cores == 1 { queue.into() } else { (u32::from(queue) / self.cores as u32) as usize }
+    }
+
+    /// As [`Steering::index_on_owner`], but `None` if the owner is another core.
+    pub(crate) fn own_index(&self, queue: u16) -> Option<usize> {
+        (self.owner_of_queue(queue) == self.core).then(|| self.index_on_owner(queue))
     }
 }
 
@@ -58,7 +62,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// One core and one port, with an address of the switch's own.
+    /// Settings for one core and one port, with an address of the switch's own.
     pub fn new(mac: MacAddr, ip: Ipv4Addr) -> Self {
         Self {
             address: Address { mac, ip, is_shared: false },

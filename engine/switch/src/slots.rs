@@ -1,11 +1,20 @@
 //! The slot state machine. It knows nothing of frames.
+//!
+//! A slot sums one packet from each rank, again and again. It has two *sets*, which workers use in
+//! turn, so that one can collect the next sum while the other keeps the last result as a *shadow
+//! copy*, for a rank that has lost it. A set has a bit for each rank, which tells a retransmission
+//! from new data. The bit is cleared when that rank sends to the other set, since it does so only
+//! once it has this set's result. `docs/protocol.md` has a diagram of the states.
+//!
+//! That rule fails if a copy of a packet arrives after its sender's next. A reorder-safe job has a
+//! [`Round`] in each packet, and a set is then cleared by the first packet of a later round.
 
 use std::{cmp::Ordering, io};
 
 use bytemuck::{Pod, Zeroable};
 use swml_wire::{MAX_WORKERS, PayloadSize};
 
-use crate::{Latencies, Nanos, Verdict, sum::Adder, zeroed::Zeroed};
+use crate::{Latencies, Nanos, Verdict, sum, zeroed::Zeroed};
 
 /// A set of ranks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -49,20 +58,46 @@ impl Ranks {
 
 /// Orders the uses of a set, in a reorder-safe job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Round {
-    /// The job number, widened so that it never wraps. Above 0.
+pub struct Round {
+    /// The job number, widened so that it never wraps. It is above 0.
     pub call: u64,
     pub tsi: u32,
 }
 
+/// A packet's place in its message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Position(u8);
+
+impl Position {
+    /// A UDP packet is a message by itself.
+    pub const ONLY: Self = Self::new(true, true);
+
+    #[inline(always)]
+    pub const fn new(is_first: bool, is_last: bool) -> Self {
+        Self((is_first as u8) << 1 | is_last as u8)
+    }
+
+    #[inline(always)]
+    pub fn is_first(self) -> bool {
+        self.0 & 2 != 0
+    }
+
+    #[inline(always)]
+    pub fn is_last(self) -> bool {
+        self.0 & 1 != 0
+    }
+}
+
 /// One worker's packet for one slot.
-pub(crate) struct Contribution<'a> {
+pub struct Contribution<'a> {
     pub rank: u8,
     pub slot: usize,
     pub set: u8,
+    /// Only a reorder-safe UDP job has one.
     pub round: Option<Round>,
-    /// Its place in an RDMA message, on which all ranks must agree.
-    pub position: u8,
+    /// All ranks must agree on this.
+    pub position: Position,
     pub exponents: [i8; 2],
     pub values: &'a [u8],
 }
@@ -76,31 +111,30 @@ pub(crate) struct Set {
     pub stamp: Nanos,
     call: u64,
     tsi: u32,
+    /// How many ranks have yet to contribute. It is 0 in a shadow copy.
     pub missing: u8,
-    position: u8,
+    position: Position,
     pub exponents: [i8; 2],
-    /// Both wrap.
+    /// These two counts wrap around.
     pub completions: u32,
     pub resends: u32,
 }
 
 /// A job's slots.
-pub(crate) struct Slots {
+pub struct Slots {
     workers: u8,
-    adder: Adder,
     sets: Zeroed<[Set; 2]>,
-    /// Big-endian, so that a result is sent by copying it.
+    /// The sums stay big-endian, so that a result is sent by copying it.
     values: Zeroed<u8>,
     /// No slot from here on has been used.
     used: usize,
-    pub latencies: Latencies,
+    pub(crate) latencies: Latencies,
 }
 
 impl Slots {
     pub fn new(count: usize, largest: PayloadSize, workers: u8) -> io::Result<Self> {
         Ok(Self {
             workers,
-            adder: Adder::fastest(),
             sets: Zeroed::new(count)?,
             values: Zeroed::new(count * 2 * largest.bytes())?,
             used: 0,
@@ -109,7 +143,7 @@ impl Slots {
     }
 
     /// Sums a contribution unless it has been summed before. After `Completed` every rank is owed
-    /// the [`result`](Self::result), and after `Resent` the sender is.
+    /// the result, and after `Resent` the sender is.
     #[inline(always)]
     pub fn contribute(&mut self, packet: &Contribution<'_>, now: Nanos) -> Verdict {
         let offset = self.offset(packet);
@@ -159,7 +193,7 @@ impl Slots {
             set.stamp = now;
             self.used = self.used.max(packet.slot + 1);
         } else {
-            self.adder.add(sums, packet.values);
+            sum::add(sums, packet.values);
             let ([a, b], [c, d]) = (set.exponents, packet.exponents);
             set.exponents = [a.max(c), b.max(d)];
         }
@@ -174,16 +208,21 @@ impl Slots {
         Verdict::Completed
     }
 
+    /// Empties the set that `packet` is for, which the switch itself never needs to do.
+    pub fn clear(&mut self, packet: &Contribution<'_>) {
+        self.sets[packet.slot][usize::from(packet.set)].seen = Ranks::default();
+    }
+
     /// The set that `packet` went to, and its sums.
     #[inline(always)]
-    pub fn result(&self, packet: &Contribution<'_>) -> (&Set, &[u8]) {
+    pub(crate) fn result(&self, packet: &Contribution<'_>) -> (&Set, &[u8]) {
         let len = packet.values.len();
         let sums = &self.values[self.offset(packet)..][..len];
         (&self.sets[packet.slot][usize::from(packet.set)], sums)
     }
 
     /// The slots that hold anything, by number.
-    pub fn in_use(&self) -> impl Iterator<Item = (usize, &[Set; 2])> {
+    pub(crate) fn in_use(&self) -> impl Iterator<Item = (usize, &[Set; 2])> {
         let slots = self.sets[..self.used].iter().enumerate();
         slots.filter(|(_, sets)| sets.iter().any(|set| !set.seen.is_empty()))
     }

@@ -1,72 +1,33 @@
-//! The vector sum: one safe loop, compiled for each instruction set and chosen once.
+//! The vector sum: one safe loop, compiled for each instruction set.
+
+// `multiversion` calls each variant only on a CPU that has its features.
 #![allow(unsafe_code)]
 
-type Add = unsafe fn(&mut [u8], &[u8]);
+use multiversion::{multiversion, target::match_target};
 
-/// A way to add big-endian 32-bit values that this CPU can run.
-#[derive(Clone, Copy, Debug)]
-pub struct Adder {
-    name: &'static str,
-    add: Add,
-}
-
-impl Adder {
-    /// Those that this CPU can run, slowest first.
-    pub fn available() -> Vec<Self> {
-        let variants: &[(bool, &str, Add)] = &[
-            (true, "portable", add_words),
-            #[cfg(target_arch = "x86_64")]
-            (is_x86_feature_detected!("avx2"), "avx2", add_avx2),
-            #[cfg(target_arch = "x86_64")]
-            (is_x86_feature_detected!("avx512bw"), "avx512", add_avx512),
-            #[cfg(target_arch = "aarch64")]
-            (std::arch::is_aarch64_feature_detected!("neon"), "neon", add_neon),
-        ];
-        let usable = variants.iter().filter(|(detected, ..)| *detected);
-        usable.map(|&(_, name, add)| Self { name, add }).collect()
-    }
-
-    pub fn fastest() -> Self {
-        Self::available().pop().expect("the portable variant runs anywhere")
-    }
-
-    pub fn name(self) -> &'static str {
-        self.name
-    }
-
-    /// Adds `values` to `sums`, wrapping. Both are one payload long.
-    #[inline(always)]
-    pub fn add(self, sums: &mut [u8], values: &[u8]) {
-        debug_assert!(sums.len() == values.len());
-        // SAFETY: only `available` makes an `Adder`, and only if the CPU has its instructions.
-        unsafe { (self.add)(sums, values) }
-    }
-}
-
+/// Adds the big-endian 32-bit `values` to `sums`, wrapping. Both are one payload long.
+///
 /// Keep this one flat loop: given blocks of a fixed size, LLVM uses AVX-512's slow gathers.
-#[inline(always)]
-fn add_words(sums: &mut [u8], values: &[u8]) {
+#[multiversion(targets("x86_64+avx512bw", "x86_64+avx2", "aarch64+neon"))]
+pub fn add(sums: &mut [u8], values: &[u8]) {
+    debug_assert!(sums.len() == values.len());
     for (sum, value) in sums.as_chunks_mut().0.iter_mut().zip(values.as_chunks().0) {
         *sum = u32::from_be_bytes(*sum).wrapping_add(u32::from_be_bytes(*value)).to_be_bytes();
     }
 }
 
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2")]
-fn add_avx2(sums: &mut [u8], values: &[u8]) {
-    add_words(sums, values);
-}
+/// `multiversion` cannot take a lifetime in a signature.
+type Name = &'static str;
 
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx512bw")]
-fn add_avx512(sums: &mut [u8], values: &[u8]) {
-    add_words(sums, values);
-}
-
-#[cfg(target_arch = "aarch64")]
-#[target_feature(enable = "neon")]
-fn add_neon(sums: &mut [u8], values: &[u8]) {
-    add_words(sums, values);
+/// Names the variant of [`add`] that this CPU gets.
+#[multiversion(targets("x86_64+avx512bw", "x86_64+avx2", "aarch64+neon"))]
+pub fn instruction_set() -> Name {
+    match_target! {
+        "x86_64+avx512bw" => "avx512",
+        "x86_64+avx2" => "avx2",
+        "aarch64+neon" => "neon",
+        _ => "portable",
+    }
 }
 
 #[cfg(test)]
@@ -86,17 +47,15 @@ mod tests {
     }
 
     #[test]
-    fn each_variant_equals_the_reference_at_each_size_and_alignment() {
+    fn the_sum_equals_the_reference_at_each_size_and_alignment() {
         let mut random = fastrand::Rng::with_seed(1);
-        for adder in Adder::available() {
-            for (size, offset) in PayloadSize::all().flat_map(|s| (0..64).map(move |o| (s, o))) {
-                let mut bytes = |len| (0..len).map(|_| random.u8(..)).collect::<Vec<_>>();
-                let (mut sums, values) = (bytes(size.bytes()), bytes(offset + size.bytes()));
-                let mut expected = sums.clone();
-                reference(&mut expected, &values[offset..]);
-                adder.add(&mut sums, &values[offset..]);
-                assert_eq!(sums, expected, "{} at {size}", adder.name());
-            }
+        for (size, offset) in PayloadSize::all().flat_map(|s| (0..64).map(move |o| (s, o))) {
+            let mut bytes = |len| (0..len).map(|_| random.u8(..)).collect::<Vec<_>>();
+            let (mut sums, values) = (bytes(size.bytes()), bytes(offset + size.bytes()));
+            let mut expected = sums.clone();
+            reference(&mut expected, &values[offset..]);
+            add(&mut sums, &values[offset..]);
+            assert_eq!(sums, expected, "{} at {size}", instruction_set());
         }
     }
 }

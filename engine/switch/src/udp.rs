@@ -7,12 +7,12 @@ use swml_wire::{
 
 use crate::{
     Output, Pipeline, Verdict,
+    aggregate::{Request, recipients},
     directory::Sender,
-    job::{Job, Replies, recipients},
+    job::{Job, Replies},
     member::Member,
-    observe::Observation,
     pipeline::Arrival,
-    slots::{Contribution, Round},
+    slots::{Contribution, Position, Round},
 };
 
 impl Pipeline {
@@ -39,8 +39,8 @@ impl Pipeline {
         let Some(sender) = sender else {
             return self.count_drop(source, None, Verdict::UnknownWorker);
         };
-        let Some(Job { spec, members, pool, replies: Replies::Udp(reply_ports) }) =
-            self.jobs[usize::from(sender.job)].as_mut()
+        let (Some(Job { spec, members, pool, replies: Replies::Udp(reply_ports) }), aggregator) =
+            self.job_and_aggregator(sender.job)
         else {
             return self.count_drop(source, None, Verdict::UnknownWorker);
         };
@@ -61,35 +61,24 @@ impl Pipeline {
             slot: header.slot.into(),
             set: header.set,
             round: spec.reorder_safe.then(round),
-            position: 0,
+            position: Position::ONLY,
             exponents: header.exponents,
             values,
         };
-        let verdict = pool.contribute(&packet, self.now, self.settings.resend_holdoff);
         let member = members[usize::from(sender.rank)].as_mut().expect("it has been checked");
-        member.counters.heard(verdict, self.now);
-        if O::MAY_OBSERVE
-            && let Some(observer) = &mut self.observer
-        {
-            observer.record(header.slot, || Observation {
-                time: self.now,
-                index: header.tsi,
-                call: header.job_number.into(),
-                slot: header.slot,
-                bytes: values.len() as u16,
-                job: sender.job,
-                rank: sender.rank,
-                set: header.set,
-                is_first: true,
-                is_last: true,
-                verdict,
-            });
-        }
+        let (is_cached, index, call) = (known.is_some(), header.tsi, header.job_number.into());
+        let request = Request {
+            arrival,
+            sender,
+            is_cached,
+            packet: &packet,
+            sampled_by: header.slot,
+            index,
+            call,
+        };
+        let verdict = aggregator.contribute::<O>(pool, member, Transport::Udp, request);
         if verdict.is_drop() {
             return verdict;
-        }
-        if known.is_none() {
-            member.learn_flow(arrival, sender, &mut self.flows, &self.settings, Transport::Udp);
         }
         *reply_ports.of_sender(&packet) = [ports.destination, ports.source];
 
@@ -102,7 +91,7 @@ impl Pipeline {
     }
 }
 
-/// A function of its own, so that its loop has the registers to itself.
+/// This is a function of its own, so that its loop has the registers to itself.
 #[inline(never)]
 fn send_results(
     members: &mut [Option<Member>],

@@ -1,3 +1,5 @@
+//! What can become of a frame. Counters, traces and metrics all take their names from this list.
+
 use std::ops::{AddAssign, Index};
 
 use swml_wire::Malformed;
@@ -78,7 +80,7 @@ verdicts! {
     /// --no-icrc-check).
     BadIcrc = "bad_icrc",
     /// Its RoCE partition key is not the job's, which is 0xFFFF unless it asked for its own. A
-    /// worker of an earlier run may still be sending.
+    /// worker of an earlier launch may still be sending.
     WrongPartition = "wrong_partition",
     /// RoCE, but not an RDMA WRITE on an unreliable connection.
     UnsupportedOpcode = "unsupported_opcode",

@@ -61,7 +61,7 @@ impl Search {
             slot: 0,
             set: round % 2,
             round: self.is_reorder_safe.then_some(Round { call: 1, tsi: round.into() }),
-            position: 0,
+            position: Position::ONLY,
             exponents: [0; 2],
             values: &values,
         };
@@ -71,7 +71,7 @@ impl Search {
         if self.network == Network::InOrder {
             next.workers[usize::from(rank)].oldest = round;
         }
-        if let Some(ranks) = crate::job::recipients(verdict, &packet, slots.workers) {
+        if let Some(ranks) = crate::aggregate::recipients(verdict, &packet, slots.workers) {
             let expected: u32 = (0..slots.workers).map(|rank| value(rank, round)).sum();
             for worker in next.workers[ranks].iter_mut().filter(|worker| worker.round == round) {
                 if slots.result(&packet).1[..4] != expected.to_be_bytes() {

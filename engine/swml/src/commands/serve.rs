@@ -8,7 +8,7 @@ use sd_notify::NotifyState;
 use swml_admin::Endpoints;
 use swml_config::ServeArgs;
 use swml_control::{Listeners, Ports, Switch, drop_capabilities};
-use swml_switch::sum::Adder;
+use swml_switch::sum;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
@@ -50,7 +50,7 @@ pub fn run(args: &ServeArgs) -> Result<()> {
 
 fn describe(switch: &Switch) {
     let address = switch.address();
-    info!(mac = %address.mac, ip = %address.ip, cpus = ?switch.cpus(), sum = Adder::fastest().name(), "switch started");
+    info!(mac = %address.mac, ip = %address.ip, cpus = ?switch.cpus(), sum = sum::instruction_set(), "switch started");
 }
 
 /// Does nothing unless systemd has started the daemon.
