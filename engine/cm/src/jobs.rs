@@ -35,7 +35,7 @@ pub trait Jobs {
 pub struct QueuePair {
     pub job_port: u16,
     pub join: Join,
-    /// From the private data, or else from the path MTU and the message size.
+    /// This comes from the private data, or else from the path MTU and the message size.
     pub packet_size: PayloadSize,
     pub ip: Ipv4Addr,
     /// The next hop towards the worker.

@@ -40,7 +40,7 @@ impl Access {
         Ok(())
     }
 
-    /// For a switch that reads frames. Refuses a worker on this host or in one of its containers,
+    /// Only a switch that reads frames needs this. It refuses a worker on this host or in one of its containers,
     /// unless a cable leads from another of the host's interfaces to the switch's.
     pub fn check_reachable(&self, worker: Ipv4Addr) -> Result<(), Refusal> {
         let Ok(host) = Host::read() else { return Ok(()) };

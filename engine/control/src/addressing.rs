@@ -38,7 +38,7 @@ pub(crate) struct Nic<'a> {
 pub(crate) struct AddressPlan {
     pub address: Address,
     pub subnet: Ipv4Net,
-    /// By port, the host port last: its filter, and the MAC that the kernel answers with there.
+    /// Each port's filter, and the MAC that the kernel answers with there. The host port is last.
     pub ports: Vec<(Filter, MacAddr)>,
     pub hazards: Vec<Hazard>,
 }

@@ -166,7 +166,7 @@ impl Jobs {
         }
     }
 
-    /// For when the Connection Manager has closed all of its connections.
+    /// Call this when the Connection Manager has closed all of its connections.
     pub fn end_those_with_connections(&mut self, why: &str) {
         let uses_cm = |launch: &Launch| {
             launch.joined().any(|(_, member)| member.via == Via::ConnectionManager)

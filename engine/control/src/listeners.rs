@@ -26,7 +26,7 @@ use crate::{
     rendezvous::Caller,
 };
 
-/// For each port. Peers that are not admitted have a limit of their own, so they crowd nobody out.
+/// These limits hold for each port. Peers that are not admitted have their own, so they crowd nobody out.
 const MAX_CONNECTIONS: usize = 512;
 const MAX_UNADMITTED: usize = 16;
 const MAX_CALLS_PER_CONNECTION: u32 = 256;
@@ -56,7 +56,7 @@ impl Listeners {
         addresses.iter().map(bind_one).collect::<Result<_, _>>().map(Self)
     }
 
-    /// By job.
+    /// Gives the address of each job in turn.
     pub fn addresses(&self) -> impl Iterator<Item = SocketAddr> {
         self.0.iter().map(|&(address, _)| address)
     }

@@ -19,7 +19,7 @@ pub enum Notice {
 pub(crate) struct Notices(Sender<Notice>);
 
 impl Notices {
-    /// Enough for all ranks of all jobs to leave and join at once.
+    /// This is enough for all ranks of all jobs to leave and join at once.
     const CAPACITY: usize = 8192;
 
     pub fn new() -> (Self, Receiver<Notice>) {

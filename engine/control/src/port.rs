@@ -63,7 +63,7 @@ impl SwitchPort {
         PortOptions { interface: name.clone(), ..self.options.clone() }
     }
 
-    /// For after an attempt to open it has failed.
+    /// Sets the link to report after an attempt to open the port has failed.
     pub fn stay_closed(&mut self, link: LinkState) {
         self.earlier.link = link;
     }

@@ -67,7 +67,7 @@ fn follow_host(switch: &Switch) {
 struct PortWatch {
     switch: Switch,
     id: PortId,
-    /// One for each core.
+    /// Each core's lane has a watchdog of its own.
     watchdogs: Vec<TxWatchdog>,
     /// When to reset it, if it is still stalled then.
     reset_at: Option<Instant>,

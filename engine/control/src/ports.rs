@@ -115,7 +115,7 @@ fn find_interfaces<'a>(
     Ok(found)
 }
 
-/// By default the last CPU, since the first gets most of the kernel's housekeeping.
+/// The default is the last CPU, since the first gets most of the kernel's housekeeping.
 fn choose_cpus(wanted: Option<&[usize]>) -> Result<Vec<usize>, StartError> {
     let ours: Vec<_> =
         core_affinity::get_core_ids().into_iter().flatten().map(|core| core.id).collect();

@@ -43,7 +43,7 @@ pub(crate) struct Shared {
     pub host_port: Option<PortId>,
     pub job_ports: Vec<u16>,
     pub mac_table: Arc<MacTable>,
-    /// One for each job.
+    /// The set-up calls of each job.
     pub rendezvous: Vec<Rendezvous>,
     pub notices: Receiver<Notice>,
     // This comes before `state`, so that the cores stop before their devices close.

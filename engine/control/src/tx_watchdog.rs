@@ -9,7 +9,7 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(2);
 /// A lane that has had nothing to send for this long gives no more reason to suspect it.
 const FORGET_AFTER: Duration = Duration::from_secs(10);
 
-/// From best to worst.
+/// The variants go from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum TxHealth {
     Sending,
@@ -50,7 +50,7 @@ impl TxWatchdog {
         }
     }
 
-    /// For when the lane has a new transmitter, which counts from zero and has yet to prove itself.
+    /// Call this when the lane has a new transmitter, which counts from zero and has yet to prove itself.
     pub fn restart(&mut self) {
         self.previous = None;
     }
@@ -62,7 +62,7 @@ mod tests {
 
     use super::{TxHealth::*, *};
 
-    /// One reading a second, each of frames queued, sent and held, and whether a flush is pending.
+    /// The readings are a second apart. Each has the frames queued, sent and held, and whether a flush is pending.
     fn verdicts(readings: &[(u64, u64, usize, bool)]) -> Vec<TxHealth> {
         let (mut watchdog, start) = (TxWatchdog::default(), Instant::now());
         let check = |(&(queued, sent, held, is_waiting), second)| {

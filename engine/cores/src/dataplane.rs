@@ -5,42 +5,17 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{Arc, Mutex},
     thread::{self, JoinHandle},
-    time::{Duration, Instant, SystemTime},
+    time::Duration,
 };
 
 use core_affinity::CoreId;
-use swml_switch::{Change, Nanos, PortId, Settings, Steering};
+use swml_switch::{Change, Nanos, PortId, Steering};
 
-use crate::{Core, PortLane, Punted, handoff::CoreInbox, task::Mailbox};
-
-/// The clock of every [`Nanos`] that the cores record.
-#[derive(Clone, Copy, Debug)]
-pub struct Clock {
-    start: Instant,
-    wall_start: SystemTime,
-}
-
-impl Clock {
-    #[inline]
-    pub fn now(&self) -> Nanos {
-        self.start.elapsed().as_nanos() as Nanos
-    }
-
-    pub fn wall_time(&self, time: Nanos) -> SystemTime {
-        self.wall_start + Duration::from_nanos(time)
-    }
-}
-
-pub struct CorePlan {
-    pub cpu: usize,
-    pub settings: Settings,
-    /// Its lane of each port.
-    pub ports: Vec<PortLane>,
-}
+use crate::{Clock, Core, CorePlan, PortLane, Punted, handoff::CoreInbox, task::Mailbox};
 
 struct Running {
     steering: Steering,
-    mailbox: Arc<Mailbox>,
+    mailbox: Arc<Mailbox<Core>>,
     /// The controller thread that is using the mailbox holds this. Cores never take it.
     turn: Mutex<()>,
     thread: JoinHandle<()>,
@@ -61,7 +36,7 @@ impl Dataplane {
             cores: Vec::new(),
             inboxes: CoreInbox::all(plans.len())?,
             punted: Arc::new(Punted::new()?),
-            clock: Clock { start: Instant::now(), wall_start: SystemTime::now() },
+            clock: Clock::start(),
         };
         let idle = idle.as_nanos().try_into().unwrap_or(Nanos::MAX);
         for (index, plan) in plans.into_iter().enumerate() {

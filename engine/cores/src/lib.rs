@@ -4,6 +4,7 @@
 //! [`Dataplane::run_on`], which has it run a function between two bursts.
 
 mod capture;
+mod clock;
 mod counters;
 mod dataplane;
 mod doorbell;
@@ -18,12 +19,13 @@ mod sleep_flag;
 mod task;
 
 pub use capture::{Capture, CapturedFrame, Direction};
+pub use clock::Clock;
 pub use counters::{CoreCounters, PortCounters};
-pub use dataplane::{Clock, CorePlan, Dataplane};
+pub use dataplane::Dataplane;
 pub use egress::TxState;
 pub use lane::PortLane;
 pub use loss::Loss;
-pub use poll::Core;
+pub use poll::{Core, CorePlan};
 pub use punt::{Punted, PuntedFrame};
 
 /// The most frames that a core takes from one port before it sends and looks at the next.

@@ -4,10 +4,10 @@
 use std::{mem, sync::Arc};
 
 use swml_io::Receiver;
-use swml_switch::{Nanos, Output, Pipeline, PortId, Verdict};
+use swml_switch::{Nanos, Output, Pipeline, PortId, Settings, Verdict};
 
 use crate::{
-    BURST, Capture, Clock, CoreCounters, CorePlan, Loss, PortCounters, PortLane, Punted, TxState,
+    BURST, Capture, Clock, CoreCounters, Loss, PortCounters, PortLane, Punted, TxState,
     egress::{Egress, TxPort},
     handoff::{CoreInbox, Handoff},
     loss::LossInjector,
@@ -17,6 +17,14 @@ use crate::{
 
 /// After this long without a frame, a spinning core lets others that share its CPU run.
 const YIELD_AFTER: Nanos = 20_000;
+
+/// What a core starts with.
+pub struct CorePlan {
+    pub cpu: usize,
+    pub settings: Settings,
+    /// Its lane of each port.
+    pub ports: Vec<PortLane>,
+}
 
 /// Everything that one poll thread owns.
 pub struct Core {
@@ -55,7 +63,13 @@ impl Core {
         }
     }
 
-    pub(crate) fn run(&mut self, mailbox: &Mailbox, inbox: &CoreInbox, clock: Clock, idle: Nanos) {
+    pub(crate) fn run(
+        &mut self,
+        mailbox: &Mailbox<Self>,
+        inbox: &CoreInbox,
+        clock: Clock,
+        idle: Nanos,
+    ) {
         let mut now = clock.now();
         let mut last_frame = now;
         while !self.is_stopping {
@@ -71,7 +85,7 @@ impl Core {
             } else if now - last_frame >= idle && !self.is_stopping {
                 // A skipped port may hold frames that it has read, and those wake nobody.
                 let has_backlog = is_sending || has_skipped || self.egress.handoff.room() < BURST;
-                sleep(inbox, mailbox, &self.wake_sources, has_backlog);
+                sleep(inbox, || mailbox.has_task(), &self.wake_sources, has_backlog);
                 let fell_asleep = mem::replace(&mut now, clock.now());
                 self.counters.asleep += now - fell_asleep;
             } else if now - last_frame >= YIELD_AFTER {

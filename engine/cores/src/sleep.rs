@@ -9,7 +9,7 @@ use std::{
 use nix::poll::{PollFd, PollFlags};
 use swml_io::Receiver;
 
-use crate::{handoff::CoreInbox, task::Mailbox};
+use crate::handoff::CoreInbox;
 
 /// How long a core sleeps if something cannot wake it.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
@@ -35,7 +35,7 @@ impl WakeSources {
 /// Returns when a port has a frame, or another core or the controller has work for this one.
 pub(crate) fn sleep(
     inbox: &CoreInbox,
-    mailbox: &Mailbox,
+    has_task: impl Fn() -> bool,
     ports: &[WakeSources],
     has_backlog: bool,
 ) {
@@ -48,7 +48,7 @@ pub(crate) fn sleep(
     });
     let watched = &mut watched[..count.min(MAX_WATCHED)];
 
-    let has_work = || inbox.has_batch() || mailbox.has_task();
+    let has_work = || inbox.has_batch() || has_task();
     let must_poll = count > MAX_WATCHED || ports.iter().any(|port| port.must_poll);
     let limit = if has_backlog || must_poll { POLL_INTERVAL } else { Duration::MAX };
     inbox.doorbell.sleep(watched, limit, has_work);

@@ -4,31 +4,31 @@ use std::{any::Any, io, time::Duration};
 
 use crossbeam_queue::ArrayQueue;
 
-use crate::{Core, doorbell::Doorbell};
+use crate::doorbell::Doorbell;
 
-trait Task: Any + Send {
-    fn run(&mut self, core: &mut Core);
+trait Task<C>: Any + Send {
+    fn run(&mut self, core: &mut C);
 }
 
-struct Call<S> {
+struct Call<S, C> {
     state: S,
-    function: fn(&mut S, &mut Core),
+    function: fn(&mut S, &mut C),
 }
 
-impl<S: Send + 'static> Task for Call<S> {
-    fn run(&mut self, core: &mut Core) {
+impl<S: Send + 'static, C: 'static> Task<C> for Call<S, C> {
+    fn run(&mut self, core: &mut C) {
         (self.function)(&mut self.state, core);
     }
 }
 
-/// Carries one task at a time to a core, and back so that the caller frees it.
-pub(crate) struct Mailbox {
-    asked: ArrayQueue<Box<dyn Task>>,
-    answered: ArrayQueue<Box<dyn Task>>,
+/// Carries one task at a time to a core `C`, and back so that the caller frees it.
+pub(crate) struct Mailbox<C> {
+    asked: ArrayQueue<Box<dyn Task<C>>>,
+    answered: ArrayQueue<Box<dyn Task<C>>>,
     caller: Doorbell,
 }
 
-impl Mailbox {
+impl<C: 'static> Mailbox<C> {
     pub fn new() -> io::Result<Self> {
         let (asked, answered) = (ArrayQueue::new(1), ArrayQueue::new(1));
         Ok(Self { asked, answered, caller: Doorbell::new()? })
@@ -39,14 +39,14 @@ impl Mailbox {
         &self,
         core: &Doorbell,
         state: S,
-        function: fn(&mut S, &mut Core),
+        function: fn(&mut S, &mut C),
     ) -> S {
         assert!(self.asked.push(Box::new(Call { state, function })).is_ok());
         core.ring();
         loop {
             if let Some(task) = self.answered.pop() {
                 let task: Box<dyn Any> = task;
-                return task.downcast::<Call<S>>().expect("the task that was sent").state;
+                return task.downcast::<Call<S, C>>().expect("the task that was sent").state;
             }
             self.caller.wait(Duration::MAX, || !self.answered.is_empty());
         }
@@ -56,7 +56,7 @@ impl Mailbox {
         !self.asked.is_empty()
     }
 
-    pub fn serve(&self, core: &mut Core) {
+    pub fn serve(&self, core: &mut C) {
         if self.has_task()
             && let Some(mut task) = self.asked.pop()
         {

@@ -46,7 +46,7 @@ pub fn check_payload(
     Ok(())
 }
 
-/// For RoCE, where each queue pair has the slots of one message. Returns a message's packets.
+/// Each RoCE queue pair has the slots of one message. Returns how many packets a message has.
 pub fn check_queues(queues: usize, message_size: u32, size: PayloadSize) -> Result<usize, Refusal> {
     let packets = message_size as usize / size.bytes();
     require!(

@@ -22,7 +22,7 @@ pub struct Settings {
     pub interfaces: Vec<String>,
     pub ip: Option<Ipv4Net>,
     pub mac: Option<MacAddr>,
-    /// One for each job. Their ports differ.
+    /// The address of each job's controller. Their ports differ.
     pub listen: Vec<SocketAddr>,
     pub backend: Backend,
     pub cores: Option<Vec<usize>>,

@@ -6,12 +6,11 @@ use swml_wire::Transport;
 
 use crate::{
     JobId, Nanos, Output, Pipeline, Settings, Verdict,
-    directory::Sender,
+    arrival::{Arrival, Sender},
     flows::Flows,
     job::{Job, Pool},
     member::Member,
     observe::{Observation, Observer},
-    pipeline::Arrival,
     slots::Contribution,
 };
 

@@ -12,8 +12,8 @@ use swml_wire::{
 
 use crate::{
     Nanos, Output, Pipeline, Verdict,
+    arrival::Arrival,
     member::{Member, NextHop},
-    pipeline::Arrival,
     roce::reply_ports,
 };
 
@@ -21,7 +21,7 @@ use crate::{
 const CNP_INTERVAL: Nanos = 50_000;
 
 impl Pipeline {
-    /// For a marked RoCE packet that got `verdict`. Congestion loses packets too, so the rest of a
+    /// Answers a marked RoCE packet that got `verdict`. Congestion loses packets too, so the rest of a
     /// broken message counts as much as a packet that was summed.
     #[cold]
     pub(crate) fn send_cnp(

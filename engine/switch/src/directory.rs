@@ -2,13 +2,7 @@ use std::{collections::hash_map::Entry, net::Ipv4Addr};
 
 use rustc_hash::FxHashMap;
 
-use crate::{JobId, MemberSpec};
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Sender {
-    pub job: JobId,
-    pub rank: u8,
-}
+use crate::{JobId, MemberSpec, arrival::Sender};
 
 #[derive(Clone, Copy, Debug)]
 struct Host {

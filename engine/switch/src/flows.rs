@@ -12,7 +12,10 @@
 
 use swml_wire::{Datagram, Ethernet};
 
-use crate::{PortId, directory::Sender, pipeline::Arrival};
+use crate::{
+    PortId,
+    arrival::{Arrival, Sender},
+};
 
 const ENTRIES: usize = 1 << 12;
 

@@ -23,7 +23,7 @@ use crate::{
 pub struct JobSpec {
     pub workers: u8,
     pub transport: Transport,
-    /// For RoCE, each rank's queue pairs, and the slots that each has for one message. For UDP, 0.
+    /// A RoCE rank has this many queue pairs, each with the slots of one message. Both are 0 for UDP.
     pub queues: usize,
     pub packets_per_message: usize,
     pub reorder_safe: bool,

@@ -9,6 +9,7 @@
 //! ARP and ping, or to `bridge`.
 
 mod aggregate;
+mod arrival;
 mod bridge;
 mod change;
 mod congestion;
@@ -16,9 +17,11 @@ mod counters;
 mod directory;
 mod flows;
 mod job;
+mod latency;
 mod mac_table;
 mod member;
 pub mod observe;
+mod output;
 mod pipeline;
 mod queue_pair;
 mod reading;
@@ -35,11 +38,13 @@ pub use change::{Change, Prepared};
 pub use counters::{Counter, MemberCounters, MemberTotals, Published, QueuePairCounters};
 pub use directory::Directory;
 pub use job::JobSpec;
+pub use latency::Latencies;
 pub use mac_table::{MacEntry, MacTable};
 pub use member::MemberSpec;
-pub use pipeline::{Output, Pipeline};
+pub use output::Output;
+pub use pipeline::Pipeline;
 pub use queue_pair::{QueuePairSpec, Reassembly};
-pub use reading::{JobReading, Latencies, RankReading, SetReading};
+pub use reading::{JobReading, RankReading, SetReading};
 pub use settings::{Address, Settings, Steering};
 pub use slots::{Contribution, Position, Ranks, Round, Slots};
 pub use swml_limits::MAX_JOBS;

@@ -124,7 +124,7 @@ impl MacTable {
         })
     }
 
-    /// In order of MAC.
+    /// Returns the entries in order of MAC.
     pub fn entries(&self) -> Vec<MacEntry> {
         let words = self.learned.iter().flatten().map(|way| way.load(Relaxed));
         let mut entries: Vec<_> =

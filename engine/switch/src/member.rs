@@ -6,9 +6,8 @@ use swml_wire::{Ethernet, HeaderTemplate, MacAddr, Route, Transport};
 
 use crate::{
     Address, MemberCounters, Nanos, PortId, Settings, Steering,
-    directory::Sender,
+    arrival::{Arrival, Sender},
     flows::Flows,
-    pipeline::Arrival,
     queue_pair::{QueuePair, QueuePairSpec},
 };
 
@@ -19,7 +18,7 @@ pub struct MemberSpec {
     /// The UDP ports that it sends from. If empty, all of `ip` is this rank's.
     pub source_ports: Vec<u16>,
     pub rkey: u32,
-    /// For RoCE, an entry for each of the job's queues: `None` until it is connected.
+    /// RoCE has an entry for each of the job's queues, which is `None` until it is connected.
     pub queue_pairs: Vec<Option<QueuePairSpec>>,
 }
 

@@ -2,39 +2,12 @@
 
 use std::{net::Ipv4Addr, sync::Arc};
 
-use swml_wire::{Datagram, Ethernet, Ipv4, MacAddr, roce, switchml};
+use swml_wire::{Ethernet, Ipv4, MacAddr, roce, switchml};
 
 use crate::{
-    Directory, MAX_JOBS, Nanos, PortId, Settings, Verdict, Verdicts, bridge, flows::Flows,
-    job::Job, observe::Observer, responder,
+    Directory, MAX_JOBS, Nanos, Output, PortId, Settings, Verdict, Verdicts, arrival::Arrival,
+    bridge, flows::Flows, job::Job, observe::Observer, responder,
 };
-
-/// Where a pipeline's frames go.
-pub trait Output {
-    /// False compiles the profiler out, so that the benchmark can tell what it costs when off.
-    const MAY_OBSERVE: bool = true;
-
-    /// Sends a frame of `len` bytes that `write` fills. If the frame is lost, `write` need not run.
-    fn transmit(&mut self, port: PortId, len: usize, write: impl FnOnce(&mut [u8]));
-
-    /// Sends a frame that is only passing through, and so may be multicast.
-    fn forward(&mut self, port: PortId, frame: &[u8]) {
-        self.transmit(port, frame.len(), |copy| copy.copy_from_slice(frame));
-    }
-
-    /// Has `core` process a frame that came in on `port`.
-    fn hand_off(&mut self, core: usize, port: PortId, frame: &[u8]);
-
-    /// Returns false if the Connection Manager has no room for the frame.
-    fn to_connection_manager(&mut self, port: PortId, frame: &[u8]) -> bool;
-}
-
-/// A datagram for the switch.
-pub(crate) struct Arrival<'a> {
-    pub port: PortId,
-    pub frame: &'a [u8],
-    pub datagram: Datagram<'a>,
-}
 
 /// One core's share of the switch.
 pub struct Pipeline {

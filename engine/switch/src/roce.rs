@@ -13,10 +13,9 @@ use swml_wire::{
 use crate::{
     Output, Pipeline, PortId, Verdict,
     aggregate::{Request, recipients},
-    directory::Sender,
+    arrival::{Arrival, Sender},
     job::{Job, RdmaTarget, Replies},
     member::Member,
-    pipeline::Arrival,
     slots::{Contribution, Position},
 };
 

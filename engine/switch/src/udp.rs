@@ -8,10 +8,9 @@ use swml_wire::{
 use crate::{
     Output, Pipeline, Verdict,
     aggregate::{Request, recipients},
-    directory::Sender,
+    arrival::{Arrival, Sender},
     job::{Job, Replies},
     member::Member,
-    pipeline::Arrival,
     slots::{Contribution, Position, Round},
 };
 

@@ -1,6 +1,6 @@
 use std::net::Ipv4Addr;
 
-use crate::{Ethernet, Malformed, UdpPorts, be16, field};
+use crate::{Ethernet, Malformed, be16, field};
 
 pub(crate) const TOS: usize = 1;
 pub(crate) const TOTAL_LENGTH: usize = 2;
@@ -69,13 +69,26 @@ impl<'a> Ipv4<'a> {
     }
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct UdpPorts {
+    pub source: u16,
+    pub destination: u16,
+}
+
+impl UdpPorts {
+    #[inline]
+    pub fn swapped(self) -> Self {
+        Self { source: self.destination, destination: self.source }
+    }
+}
+
 /// A whole UDP datagram in an IPv4 packet without options.
 #[derive(Clone, Copy, Debug)]
 pub struct Datagram<'a> {
     pub source: Ipv4Addr,
     pub destination: Ipv4Addr,
     pub ports: UdpPorts,
-    /// From the IPv4 header to the end of the payload, without Ethernet padding.
+    /// The bytes from the IPv4 header to the end of the payload, without Ethernet padding.
     pub packet: &'a [u8],
     pub payload: &'a [u8],
 }

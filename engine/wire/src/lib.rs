@@ -14,10 +14,10 @@ mod template;
 mod transport;
 
 pub use ethernet::Ethernet;
-pub use ipv4::{Datagram, Ipv4};
+pub use ipv4::{Datagram, Ipv4, UdpPorts};
 pub use mac::{InvalidMac, MacAddr};
 pub use size::PayloadSize;
-pub use template::{HeaderTemplate, Route, UdpPorts};
+pub use template::{HeaderTemplate, Route};
 pub use transport::Transport;
 
 /// Ranks that a job can have: the QPN has seven bits for one.

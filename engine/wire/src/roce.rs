@@ -34,7 +34,7 @@ pub mod opcode {
 pub mod cnp {
     use super::{BTH_LEN, DEFAULT_PARTITION, icrc, opcode, put};
 
-    /// Of its UDP payload: the BTH, 16 reserved bytes and the ICRC.
+    /// The length of its UDP payload: the BTH, 16 reserved bytes and the ICRC.
     pub const LEN: usize = BTH_LEN + 16 + icrc::LEN;
     /// The class and the 802.1p priority that a ConnectX gives it, and so networks expect.
     pub const DSCP: u8 = 48;
@@ -124,7 +124,7 @@ impl Bth {
         put(payload, 2, partition.to_be_bytes());
     }
 
-    /// With MigReq set and the other flags clear.
+    /// Writes the header with MigReq set and the other flags clear.
     #[inline(always)]
     pub fn to_bytes(&self) -> [u8; BTH_LEN] {
         let mut bytes = [0; BTH_LEN];
@@ -166,7 +166,7 @@ impl Reth {
 /// What SwitchML puts in the immediate of a message's last packet.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Immediate {
-    /// Little-endian, as the stock worker writes it.
+    /// This is little-endian, as the stock worker writes it.
     pub message_id: u16,
     pub exponents: [i8; 2],
 }

@@ -1,6 +1,6 @@
 use std::net::Ipv4Addr;
 
-use crate::{Datagram, Ethernet, Ipv4, MacAddr, Transport, be16, ipv4, put};
+use crate::{Datagram, Ethernet, Ipv4, MacAddr, Transport, UdpPorts, be16, ipv4, put};
 
 /// The addresses and the class of one direction of a conversation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,19 +12,6 @@ pub struct Route {
     pub destination_ip: Ipv4Addr,
     /// The traffic class, below 64.
     pub dscp: u8,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct UdpPorts {
-    pub source: u16,
-    pub destination: u16,
-}
-
-impl UdpPorts {
-    #[inline]
-    pub fn swapped(self) -> Self {
-        Self { source: self.destination, destination: self.source }
-    }
 }
 
 const TEMPLATE_LEN: usize = Ethernet::HEADER_LEN + Ethernet::TAG_LEN + Datagram::HEADERS_LEN;
@@ -86,7 +73,7 @@ impl HeaderTemplate {
         if frame.len() != self.fitted_len {
             self.fit(frame.len());
         }
-        // One copy of a fixed size. Without a tag, its last four bytes land in the payload.
+        // The copy has a fixed size. Without a tag, its last four bytes land in the payload.
         put(frame, 0, self.template);
         let (headers, payload) = frame[self.link_len()..].split_at_mut(Datagram::HEADERS_LEN);
         put(headers, ipv4::SOURCE_PORT, ports.source.to_be_bytes());

@@ -9,7 +9,7 @@ pub const VERSION: u8 = 1;
 const PREAMBLE: [u8; 5] = [b'S', b'W', b'M', b'L', VERSION];
 
 layouts! {
-    /// In a REQ: the place in a job that a queue pair asks for.
+    /// A REQ carries this: the place in a job that a queue pair asks for.
     pub struct Join {
         /// Bytes of values in a packet. 0 means the path MTU, or the message size if that is less.
         packet_size: u16 = 6,
@@ -21,20 +21,20 @@ layouts! {
         queues: u16 = 22,
         /// Lets the switch write results into the worker's memory.
         rkey: u32 = 24,
-        /// In bytes.
+        /// The length of a message in bytes.
         message_size: u32 = 28,
     }
 
-    /// In a REP: how to use the queue pair.
+    /// A REP carries this: how to use the queue pair.
     pub struct Grant {
         packet_size: u16 = 6,
         /// The queue's messages carry the rkey `first_slot << 1 | set`.
         first_slot: u32 = 8,
-        /// One for each packet of a message.
+        /// There is one slot for each packet of a message.
         slots: u32 = 12,
     }
 
-    /// In a SIDR_REP: the most that a job may ask for.
+    /// A SIDR_REP carries this: the most that a job may ask for.
     pub struct Limits {
         packet_size: u16 = 6,
         workers: u32 = 8,
@@ -74,7 +74,7 @@ macro_rules! private_data {
 
 private_data!(Join in 56, Grant in 196, Limits in 136);
 
-/// As much of `message` as fits, as a C string.
+/// Returns as much of `message` as fits, as a C string.
 pub fn text<const N: usize>(message: &str) -> [u8; N] {
     let len = message.floor_char_boundary(N - 1);
     let mut private_data = [0; N];
