@@ -1,3 +1,5 @@
+//! A blocking client for the daemon's gRPC controller.
+
 use std::{net::SocketAddr, sync::mpsc, thread};
 
 use swml_proto::{

@@ -1,3 +1,5 @@
+//! Starts `swml serve`, and runs admin commands against it.
+
 use std::{
     env,
     net::{Ipv4Addr, SocketAddr, TcpStream},
@@ -58,7 +60,7 @@ impl Daemon {
         Self { process: Process::spawn(command), netns: netns.clone(), listen, directory }
     }
 
-    /// The controller's ports open last.
+    /// Waits for the controller's ports, which the daemon opens last.
     #[track_caller]
     pub fn wait_until_ready(&mut self) {
         wait_until("the controller to listen", || {

@@ -19,7 +19,7 @@ pub const ROCE_PORT: u16 = 4791;
 pub struct Station {
     pub mac: [u8; 6],
     pub ip: Ipv4Addr,
-    /// The whole tag. A frame is tagged if either of its ends is.
+    /// The whole VLAN tag, with its priority. A frame is tagged if either of its ends is.
     pub vlan: Option<u16>,
 }
 
@@ -36,7 +36,7 @@ impl Station {
         Self { mac: [2, 0, 0, 0, 0, host], ip: Ipv4Addr::new(198, 18, 0, host), vlan: None }
     }
 
-    /// From the numbers that gRPC carries.
+    /// Makes a station from the numbers that gRPC carries.
     pub fn from_numbers(mac: u64, ipv4: u32) -> Self {
         let [_, _, mac @ ..] = mac.to_be_bytes();
         Self { mac, ip: ipv4.into(), vlan: None }
@@ -113,7 +113,7 @@ pub struct Write {
     pub opcode: u8,
     pub qpn: u32,
     pub psn: u32,
-    /// Address, rkey and length.
+    /// The RETH's address, rkey and length.
     pub reth: Option<(u64, u32, u32)>,
     pub immediate: Option<[u8; 4]>,
     pub values: Vec<i32>,
@@ -230,7 +230,7 @@ fn arp(operation: ArpOperation, from: Station, to: Station) -> Vec<u8> {
 pub struct Datagram {
     pub from: Station,
     pub to: Station,
-    /// The source and the destination.
+    /// The source port and the destination port.
     pub ports: (u16, u16),
     pub payload: Vec<u8>,
 }

@@ -1,3 +1,5 @@
+//! Network namespaces, and ways to run threads and commands in them.
+
 use std::{
     ffi::OsStr,
     fs::{self, File},
@@ -39,7 +41,7 @@ impl Netns {
         Self(None)
     }
 
-    /// What `ip link ... netns` and `nsenter` take.
+    /// The path by which `ip link ... netns` and `nsenter` can name it.
     pub fn path(&self) -> String {
         let handle = self.0.as_ref().expect("tests leave the machine's own network alone");
         format!("/proc/{}/fd/{}", process::id(), handle.as_raw_fd())

@@ -1,3 +1,5 @@
+//! A raw socket, with which a test plays whatever is at the far end of a cable.
+
 use std::{
     io::IoSliceMut,
     os::fd::{AsFd, AsRawFd, OwnedFd},
@@ -55,7 +57,7 @@ impl Peer {
 
     pub fn try_send(&self, frame: &[u8]) -> nix::Result<()> {
         let send = || socket::send(self.socket.as_raw_fd(), frame, MsgFlags::empty()).map(drop);
-        // ENETDOWN is said once more after the interface has come back.
+        // The kernel reports ENETDOWN once more after the interface has come back.
         send().or_else(|error| if error == nix::Error::ENETDOWN { send() } else { Err(error) })
     }
 
@@ -75,7 +77,7 @@ impl Peer {
         let mut control = nix::cmsg_space!(libc::tpacket_auxdata);
         let (socket, flags) = (self.socket.as_raw_fd(), MsgFlags::empty());
         let message = match socket::recvmsg::<()>(socket, &mut parts, Some(&mut control), flags) {
-            // Said once, after the interface has been down.
+            // The kernel reports this once, after the interface has been down.
             Err(nix::Error::ENETDOWN) => return self.receive_within(timeout),
             outcome => outcome.unwrap(),
         };

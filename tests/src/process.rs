@@ -1,3 +1,5 @@
+//! Child processes that end with the test, and checks on how they ended.
+
 use std::{
     fs,
     process::{Child, Command, ExitStatus, Stdio},
@@ -28,7 +30,12 @@ impl Process {
         let (stdout, stderr) = (NamedTempFile::new().unwrap(), NamedTempFile::new().unwrap());
         command.stdin(Stdio::null());
         command.stdout(stdout.reopen().unwrap()).stderr(stderr.reopen().unwrap());
-        Self { description: format!("{command:?}"), child: spawn_for_good(command), stdout, stderr }
+        Self {
+            description: format!("{command:?}"),
+            child: spawn_from_lasting_thread(command),
+            stdout,
+            stderr,
+        }
     }
 
     /// Runs `command` to its end.
@@ -110,12 +117,12 @@ impl Drop for Process {
 
 /// A child's parent-death signal comes when the *thread* that started it ends, so all children are
 /// started by one thread that never does.
-fn spawn_for_good(command: Command) -> Child {
-    type Order = (Command, mpsc::Sender<std::io::Result<Child>>);
-    static ORDERS: LazyLock<mpsc::Sender<Order>> = LazyLock::new(|| {
-        let (sender, orders) = mpsc::channel::<Order>();
+fn spawn_from_lasting_thread(command: Command) -> Child {
+    type Request = (Command, mpsc::Sender<std::io::Result<Child>>);
+    static REQUESTS: LazyLock<mpsc::Sender<Request>> = LazyLock::new(|| {
+        let (sender, requests) = mpsc::channel::<Request>();
         thread::spawn(|| {
-            for (mut command, reply) in orders {
+            for (mut command, reply) in requests {
                 let _ = reply.send(command.spawn());
             }
         });
@@ -123,7 +130,7 @@ fn spawn_for_good(command: Command) -> Child {
     });
     let program = command.get_program().to_owned();
     let (reply, child) = mpsc::channel();
-    ORDERS.send((command, reply)).unwrap();
+    REQUESTS.send((command, reply)).unwrap();
     child.recv().unwrap().unwrap_or_else(|error| panic!("cannot start {program:?}: {error}"))
 }
 

@@ -22,7 +22,7 @@ pub fn skip(what: &str) {
     io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
-/// Whether namespaces can be made, which root in a container may not. If not, [`skip`]s.
+/// Whether namespaces can be made, which root in a container may not. If not, it calls [`skip`].
 pub fn has_root() -> bool {
     let allowed = thread::spawn(|| unshare(CloneFlags::CLONE_NEWNET)).join().unwrap().is_ok();
     if !allowed {
@@ -31,7 +31,7 @@ pub fn has_root() -> bool {
     allowed
 }
 
-/// Whether `program` is on the `PATH`. If not, [`skip`]s.
+/// Whether `program` is on the `PATH`. If not, it calls [`skip`].
 pub fn has_program(program: &str) -> bool {
     let path = env::var_os("PATH").unwrap_or_default();
     let found = env::split_paths(&path).any(|directory| directory.join(program).is_file());

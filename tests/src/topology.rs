@@ -1,3 +1,5 @@
+//! The networks that tests run on: veth pairs, a bridged LAN, and loopback subnets.
+
 use std::{
     net::{Ipv4Addr, SocketAddr},
     os::{
@@ -49,7 +51,7 @@ impl Netns {
         ));
     }
 
-    /// The kernel drops what is sent on a link until it has noticed the carrier.
+    /// Waits until the kernel has noticed the carrier. Until then it drops what is sent.
     pub fn wait_until_up(&self, interface: &str) {
         let show = format!("ip link show {interface}");
         wait_until("a link to come up", || self.sh(&show).contains("state UP"));
@@ -60,9 +62,9 @@ impl Netns {
 pub struct Lan {
     /// Where the daemon runs, with the addresses of [`Station::SWITCH`].
     pub switch: Netns,
-    /// With the addresses of [`Station::worker`].
+    /// These have the addresses of [`Station::worker`].
     pub workers: Vec<Netns>,
-    /// Holds the bridge `br0`, with the ports `switch`, `worker0`, `worker1`...
+    /// This one holds the bridge `br0`, with the ports `switch`, `worker0`, `worker1`...
     pub fabric: Netns,
 }
 

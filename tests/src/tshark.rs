@@ -1,4 +1,4 @@
-//! Wireshark's opinion of frames.
+//! Decodes frames with Wireshark, as an independent check of their layout.
 
 use pcap_file::pcap::{PcapPacket, PcapWriter};
 use std::time::Duration;

@@ -74,6 +74,12 @@ fn route(source: u8, destination: u8) -> Route {
     }
 }
 
+fn one_queue_pair(reducer: &Reducer) -> (Registration, Queues) {
+    let own = Registration::new(0, 77, 0);
+    let peer = Connection { qpn: 0x80_0000, psn: 0, partition: 0xffff };
+    (own, Queues::new(reducer.plan(), route(1, 254), own, [peer].into_iter()))
+}
+
 fn roce_reply(request: &[u8], own: Registration, psn: u32) -> Vec<u8> {
     let request = Datagram::in_frame(request).unwrap();
     let (bth, body) = Bth::parse(request.payload).unwrap();
@@ -93,9 +99,7 @@ fn a_resend_that_crosses_a_broadcast_does_not_shuffle_a_roce_message() {
     let mut sums = input.clone();
     let values = &mut Values::Integers(&mut sums);
     let mut reducer = begin(1, 4, values);
-    let own = Registration::new(0, 77, 0);
-    let peer = Connection { qpn: 0x80_0000, psn: 0, partition: 0xffff };
-    let mut queues = Queues::new(reducer.plan(), route(1, 254), own, [peer].into_iter());
+    let (own, mut queues) = one_queue_pair(&reducer);
 
     // Nothing comes back at first. Next comes an order that a Tofino can produce, then the right
     // one.
@@ -117,9 +121,7 @@ fn a_resend_that_crosses_a_broadcast_does_not_shuffle_a_roce_message() {
 fn a_cnp_in_the_middle_of_a_message_changes_nothing() {
     let values = &mut Values::Integers(&mut [5; 64]);
     let mut reducer = begin(1, 2, values);
-    let own = Registration::new(0, 77, 0);
-    let peer = Connection { qpn: 0x80_0000, psn: 0, partition: 0xffff };
-    let mut queues = Queues::new(reducer.plan(), route(1, 254), own, [peer].into_iter());
+    let (own, mut queues) = one_queue_pair(&reducer);
     let mut sent = Vec::new();
     let request = reducer.next_request(values, START).unwrap();
     queues.write(&reducer, &request, values, &mut |frame| sent.push(frame.to_vec()));

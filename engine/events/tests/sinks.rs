@@ -1,3 +1,5 @@
+//! Events reach a file and the sample plugin, and a failing sink holds nothing up.
+
 use std::{
     fs,
     path::{Path, PathBuf},

@@ -1,3 +1,5 @@
+//! Flags, settings files and `ports.yaml`: what they mean, and how mistakes in them are reported.
+
 use std::{fs, path::Path, time::Duration};
 
 use clap::{CommandFactory, Parser};
@@ -40,18 +42,28 @@ fn defaults_are_the_documented_ones() {
     assert_eq!(flags("--interface eth0 --job-expiry 0").unwrap().job_expiry, None);
 }
 
+/// Every flag of release 0.1.0, with the values that its sample file has.
+const FIRST_FLAGS: &str = concat!(
+    "interface=a ip=10.0.0.9/16 mac=02-00-00-00-00-FE backend=dpdk ring-size=512 \
+     eal=--no-pci host-port=tap9 static-mac=02:00:00:00:01:01=a mac-ageing=7 cores=2,4-6 \
+     idle-sleep=0.5 stripe=4 listen=127.0.0.1:7 allow=10.1.0.0/16 no-icrc-check reorder-safe \
+     resend-holdoff=3 job-expiry=9 admin-socket=/s stall-after=0.25 events=/e event-interval=5 \
+     plugin=/p.so metrics=127.0.0.1:8 log-level=WARNING log-format=json enable-folded-pipe ports=",
+    env!("CARGO_MANIFEST_DIR"),
+    "/../../tests/formats/ports-0.1.0.yaml"
+);
+
+#[test]
+fn the_first_releases_file_still_means_what_its_flags_do() {
+    let from_file = flags("--config ../../tests/formats/settings-0.1.0.toml").unwrap();
+    assert_eq!(from_file, flags(&format!("--{}", FIRST_FLAGS.replace(' ', " --"))).unwrap());
+    assert!(from_file.static_macs.contains(&(MacAddr::from_u64(0x0200_0000_0001), 0)));
+}
+
 #[test]
 fn the_file_can_say_everything_that_the_flags_can() {
-    let all = "interface=a ip=10.0.0.9/16 mac=02-00-00-00-00-FE backend=dpdk ring-size=512 \
-        eal=--no-pci host-port=tap9 static-mac=02:00:00:00:01:01=a mac-ageing=7 cores=2,4-6 \
-        idle-sleep=0.5 stripe=4 listen=127.0.0.1:7 allow=10.1.0.0/16 no-icrc-check reorder-safe \
-        resend-holdoff=3 job-expiry=9 admin-socket=/s stall-after=0.25 events=/e event-interval=5 \
-        plugin=/p.so metrics=127.0.0.1:8 log-level=WARNING log-format=json ports=ports.yaml \
-        enable-folded-pipe"
-        .replace(
-            "=ports.yaml",
-            concat!("=", env!("CARGO_MANIFEST_DIR"), "/../../config/ports.yaml"),
-        );
+    // A new flag is added here, and not to the first release's.
+    let all = FIRST_FLAGS;
     assert_eq!(all.split(' ').count(), Serve::command().get_arguments().count() - 1);
 
     let as_key = |setting: &str| match setting.split_once('=') {

@@ -37,7 +37,7 @@ fn assert_has(object: &Value, expected: Value) {
     }
 }
 
-/// However many spaces there are between words.
+/// `text` must hold each of `phrases`, however many spaces there are between its words.
 #[track_caller]
 pub fn assert_says(text: &str, phrases: &[&str]) {
     let squeezed = text.split_whitespace().collect::<Vec<_>>().join(" ");

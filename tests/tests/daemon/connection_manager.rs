@@ -168,6 +168,33 @@ fn ranks_join_in_any_order_and_the_slower_is_still_served_after_the_faster_has_l
     assert!(text.contains("job id"), "{text}");
 }
 
+/// Workers that were written for release 0.1.0 send and expect these bytes, so never change them.
+#[test]
+fn version_1_of_the_private_data_keeps_its_bytes() {
+    // This is rank 1 of 2 with queue 3 of 4, for packets of 256 B in messages of 1024 B.
+    const JOIN: &[u8] = b"SWML\x01\0\x01\0\x01\x02\x03\x04\x05\x06\x07\x08\
+                          \0\x01\0\x02\0\x03\0\x04\x0d\x0e\x0f\x10\0\0\x04\0";
+    // It gets packets of 256 B, and 4 slots from slot 12 on.
+    const GRANT: &[u8] = b"SWML\x01\0\x01\0\0\0\0\x0c\0\0\0\x04";
+    // The switch takes packets of 1024 B, 128 workers and 16384 slots.
+    const LIMITS: &[u8] = b"SWML\x01\0\x04\0\0\0\0\x80\0\0\x40\0";
+    require_root!();
+    let lan = Lan::new(1);
+    let _daemon = serve(&lan, "");
+    let worker = Worker::new(&lan, 0);
+
+    let service_id = PortSpace::Udp.service_id(DEFAULT_PORT);
+    let answer = worker.ask(SidrReq { service_id, ..SidrReq::default() });
+    let Message::SidrRep(limits) = answer else { panic!("expected a SIDR_REP, got {answer:?}") };
+    assert_eq!(&limits.private_data[..LIMITS.len()], LIMITS);
+
+    let mut req = worker.req(0x11, Join::default());
+    req.private_data[..JOIN.len()].copy_from_slice(JOIN);
+    let answer = worker.ask(req);
+    let Message::Rep(rep) = answer else { panic!("expected a REP, got {answer:?}") };
+    assert_eq!((&rep.private_data[..GRANT.len()], rep.local_qpn), (GRANT, 0x81_0003));
+}
+
 #[test]
 fn a_job_id_can_be_used_again_once_all_have_left() {
     require_root!();

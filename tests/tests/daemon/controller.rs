@@ -109,29 +109,29 @@ fn set_up_in_part(rig: &Rig, controller: &Controller, rank: usize, calls: usize)
 }
 
 #[test]
-fn workers_killed_at_any_point_of_set_up_do_not_disturb_the_next_run() {
+fn workers_killed_at_any_point_of_set_up_do_not_disturb_the_next_launch() {
     let rig = Rig::new(Backend::Loopback, "");
     let (root, other) = (rig.daemon.controller(), rig.daemon.controller());
     root.describe().and(other.describe()).unwrap();
     let descriptors = rig.daemon.open_descriptors();
     let points =
         [(0, 1), (1, 0), (1, 1), (1, 2), (2, 0), (2, 2), (3, 0), (3, 1), (3, 4), (4, 2), (4, 3)];
-    for (run, (root_calls, other_calls)) in (1..).zip(points) {
+    for (launch, (root_calls, other_calls)) in (1..).zip(points) {
         println!("rank 0 dies after {root_calls} calls, and rank 1 after {other_calls}");
-        let doomed = [rig.daemon.controller(), rig.daemon.controller()];
+        let killed = [rig.daemon.controller(), rig.daemon.controller()];
         thread::scope(|scope| {
-            scope.spawn(|| set_up_in_part(&rig, &doomed[0], 0, root_calls));
-            set_up_in_part(&rig, &doomed[1], 1, other_calls);
+            scope.spawn(|| set_up_in_part(&rig, &killed[0], 0, root_calls));
+            set_up_in_part(&rig, &killed[1], 1, other_calls);
         });
-        drop(doomed);
+        drop(killed);
         wait_until("their connections to close", || rig.daemon.open_descriptors() <= descriptors);
 
         // Rank 1 goes first, where anything left behind would let it run ahead. But a root that
         // only broadcast may have left on purpose, so its value is good until there is a new one.
         let early = (root_calls != 1).then(|| broadcast(&other, 1, 2, 0));
         assert_waiting(early.as_slice());
-        broadcast(&root, 0, 2, run).wait().unwrap();
-        assert_eq!(early.unwrap_or_else(|| broadcast(&other, 1, 2, 0)).wait().unwrap(), run);
+        broadcast(&root, 0, 2, launch).wait().unwrap();
+        assert_eq!(early.unwrap_or_else(|| broadcast(&other, 1, 2, 0)).wait().unwrap(), launch);
         for (rank, controller) in [&root, &other].into_iter().enumerate() {
             let waiting = [[&other, &root][rank].barrier(2)];
             assert_waiting(&waiting);
@@ -140,6 +140,6 @@ fn workers_killed_at_any_point_of_set_up_do_not_disturb_the_next_run() {
             assert!(waiting.map(Pending::wait)[0].is_ok());
         }
         let job = UdpJob::new(rig.switch, rig.workers(0..2), 256);
-        job.complete(&rig, Round { tsi: run as u32, ..Round::default() });
+        job.complete(&rig, Round { tsi: launch as u32, ..Round::default() });
     }
 }

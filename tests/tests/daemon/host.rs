@@ -1,4 +1,4 @@
-//! The daemon as a guest on its host: what it leaves to the kernel, takes, and leaves behind.
+//! The daemon and its host: the traffic that it leaves to the kernel, and the resources that it uses.
 
 use std::{fs, net::UdpSocket, thread, time::Duration};
 

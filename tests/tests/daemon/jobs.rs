@@ -73,8 +73,8 @@ fn udp_and_roce_jobs_run_side_by_side() {
 fn an_address_can_be_taken_from_an_idle_job_only() {
     let rig = Rig::new(Backend::Loopback, SECOND);
     let job = UdpJob::start(&rig, 2, 256);
-    let rival = rig.daemon.controller_of_job(1);
-    let take = || rival.udp_session(rig.worker(1).udp_session(0, 1, 256));
+    let other_job = rig.daemon.controller_of_job(1);
+    let take = || other_job.udp_session(rig.worker(1).udp_session(0, 1, 256));
 
     // Traffic keeps the address for longer than its registration would.
     let (registered, mut turn) = (Instant::now(), 0);

@@ -19,7 +19,7 @@ const PAYLOAD: usize = 1024;
 #[derive(Clone, Copy)]
 struct Job<'a> {
     controller: SocketAddr,
-    /// Empty, if the workers run on loopback.
+    /// This is empty if the workers run on loopback.
     hosts: &'a [Netns],
     window: usize,
     packets_per_call: usize,
@@ -91,7 +91,7 @@ fn start_recording(daemon: &Daemon) -> Process {
 }
 
 #[track_caller]
-fn assert_accuses(job: &Value, expected: &[(&str, usize)]) {
+fn assert_names_slow_ranks(job: &Value, expected: &[(&str, usize)]) {
     let pair = |entry: &Value| json!([entry["cause"], entry["rank"]]);
     let findings = job["findings"].as_array().unwrap().iter();
     let accused: Vec<_> = findings.filter(|finding| !finding["rank"].is_null()).map(pair).collect();
@@ -100,10 +100,10 @@ fn assert_accuses(job: &Value, expected: &[(&str, usize)]) {
 }
 
 #[test]
-fn a_healthy_job_gets_no_accusation() {
+fn a_healthy_job_has_no_slow_rank() {
     let loopback = Loopback::claim();
     let job = Job::at(loopback.controller_address(), &[]).profile(&loopback.serve(""));
-    assert_accuses(&job, &[]);
+    assert_names_slow_ranks(&job, &[]);
     assert_eq!((&job["workers"], &job["window"]), (&json!(WORKERS), &json!(64)));
     assert_eq!(job["calls"][5]["bytes"], 256 * PAYLOAD);
     assert!(job["ranks"][2]["packets"].as_u64() >= Some(18 * 256));
@@ -113,7 +113,7 @@ fn a_healthy_job_gets_no_accusation() {
 fn a_late_starter_is_named() {
     let loopback = Loopback::claim();
     let job = Job { late_rank: Some(1), ..Job::at(loopback.controller_address(), &[]) };
-    assert_accuses(&job.profile(&loopback.serve("")), &[("late_start", 1)]);
+    assert_names_slow_ranks(&job.profile(&loopback.serve("")), &[("late_start", 1)]);
 }
 
 #[test]
@@ -122,7 +122,7 @@ fn a_small_window_is_named() {
     let job =
         Job { window: 2, packets_per_call: 16, ..Job::at(loopback.controller_address(), &[]) };
     let job = job.profile(&loopback.serve(""));
-    assert_accuses(&job, &[]);
+    assert_names_slow_ranks(&job, &[]);
     assert_eq!(job["findings"][0]["cause"], "small_window", "{:#}", job["findings"]);
 }
 
@@ -137,7 +137,7 @@ fn a_slow_link_is_named() {
         packets_per_call: 128,
         ..Job::at(lan.controller_address(), &lan.workers)
     };
-    assert_accuses(&job.profile(&daemon), &[("slow_link", 2)]);
+    assert_names_slow_ranks(&job.profile(&daemon), &[("slow_link", 2)]);
 }
 
 #[test]
@@ -152,18 +152,18 @@ fn a_lossy_worker_is_named() {
         add chain ip lossy in { type filter hook input priority 0; }
         add rule ip lossy in udp sport 48864 numgen inc mod 23 0 drop'");
     let job = Job::at(lan.controller_address(), &lan.workers).profile(&daemon);
-    assert_accuses(&job, &[("loss", 0)]);
+    assert_names_slow_ranks(&job, &[("loss", 0)]);
 }
 
 #[test]
-fn each_run_of_a_job_is_counted_exactly() {
+fn each_launch_of_a_job_is_counted_exactly() {
     let loopback = Loopback::claim();
     let daemon = loopback.serve("");
     let mut client = start_recording(&daemon);
     let job = Job::at(loopback.controller_address(), &[]);
     job.during(|| ());
     let mut alone = Options::new(job.controller.to_string(), 0, 1);
-    // A tick must see each run, and the last must follow the last packet.
+    // A tick must see each launch, and the last must follow the last packet.
     let pause = || thread::sleep(Duration::from_secs(2));
     pause();
     alone.payload = Some(PAYLOAD);

@@ -1,24 +1,27 @@
 //! The files that `swml profile` reads and writes.
 
 use std::{
-    fs,
-    net::Ipv4Addr,
+    fs, mem,
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use pcap_file::pcap::{PcapPacket, PcapWriter};
 use serde_json::{Value, json};
-use swml_tests::{Finished, Netns, Process, capture_path, has_program, require_root, swml_binary};
-use swml_wire::{HeaderTemplate, MacAddr, Route, Transport, UdpPorts, switchml::Header};
+use swml_tests::{
+    Finished, Netns, Process, Station, capture_path,
+    frames::{self, Block, SWITCHML_PORT},
+    has_program, require_root, swml_binary,
+};
 use tempfile::TempDir;
 
 const FILES: [&str; 3] = ["report.html", "summary.json", "trace.json"];
 const HOSTILE: &str = "<img src=x onerror=document.title='pwned'>&amp;\"\u{1b}[2J";
 
-struct Desk(TempDir);
+/// A temporary directory in which `swml profile` runs.
+struct WorkDir(TempDir);
 
-impl Desk {
+impl WorkDir {
     fn new() -> Self {
         Self(TempDir::new().unwrap())
     }
@@ -27,7 +30,7 @@ impl Desk {
         self.0.path().join(name)
     }
 
-    /// Writes to `out`.
+    /// Profiles `capture` into the directory `out`.
     fn profile(&self, capture: &Path, arguments: &str) -> Finished {
         let mut command = Netns::machine().swml(&format!("profile --out out {arguments} --pcap"));
         command.arg(capture).current_dir(self.0.path());
@@ -47,24 +50,20 @@ impl Desk {
         files
     }
 
-    /// Eight calls of one packet from three workers. That at 198.18.0.2 is `late_ms` behind.
+    /// Eight calls of one packet from three workers. The one at 198.18.0.2 is `late_ms` behind.
     fn capture(&self, name: &str, late_ms: u64) -> PathBuf {
         let mut writer = PcapWriter::new(fs::File::create(self.path(name)).unwrap()).unwrap();
         for call in 0..8 {
             for (host, delay_ms) in [(3, 0), (1, 0), (2, late_ms)] {
-                let route = Route {
-                    source_mac: MacAddr::from_u64(2),
-                    destination_mac: MacAddr::from_u64(4),
-                    vlan: Some(7),
-                    source_ip: Ipv4Addr::new(198, 18, 0, host),
-                    destination_ip: Ipv4Addr::new(198, 18, 0, 254),
-                    dscp: 0,
+                let worker = Station { vlan: Some(7), ..Station::numbered(host) };
+                let block = Block {
+                    job_number: call,
+                    set: call % 2,
+                    values: vec![0; 256],
+                    ..Block::default()
                 };
-                let header =
-                    Header { size_code: 3, job_number: call, set: call % 2, ..Header::default() };
-                let payload = [&header.to_bytes()[..], &[0; 1024]].concat();
-                let ports = UdpPorts { source: 4000, destination: 0xbee0 };
-                let frame = HeaderTemplate::new(&route, Transport::Udp).wrap(ports, &payload);
+                let frame =
+                    frames::udp(worker, Station::SWITCH, (4000, SWITCHML_PORT), &block.to_bytes());
                 let time = Duration::from_millis(u64::from(call) * 100 + delay_ms);
                 writer.write_packet(&PcapPacket::new(time, frame.len() as u32, &frame)).unwrap();
             }
@@ -75,10 +74,10 @@ impl Desk {
 
 #[test]
 fn the_stock_workers_captures_are_understood() {
-    let desk = Desk::new();
+    let work = WorkDir::new();
     let job = |name: &str| {
-        let summary = desk.profile(&capture_path(&format!("{name}.pcap")), "--json").json();
-        assert_eq!(summary, desk.json("out/summary.json"));
+        let summary = work.profile(&capture_path(&format!("{name}.pcap")), "--json").json();
+        assert_eq!(summary, work.json("out/summary.json"));
         assert_eq!(summary["jobs"].as_array().unwrap().len(), 1);
         summary["jobs"][0].clone()
     };
@@ -105,21 +104,21 @@ fn pcapng_and_a_short_snap_length_give_the_same_figures() {
     if !has_program("editcap") {
         return;
     }
-    let (desk, original) = (Desk::new(), capture_path("roce-int32-256B-2w-loss.pcap"));
-    let expected = desk.profile(&original, "--json").json()["jobs"].take();
+    let (work, original) = (WorkDir::new(), capture_path("roce-int32-256B-2w-loss.pcap"));
+    let expected = work.profile(&original, "--json").json()["jobs"].take();
     for format in ["-F pcapng", "-F nsecpcap", "-F pcap -s 96", "-F pcap -C 14 -T rawip"] {
-        let converted = desk.path("converted");
+        let converted = work.path("converted");
         Netns::machine().sh(&format!("editcap {format} {original:?} {converted:?}"));
-        assert_eq!(desk.profile(&converted, "--json").json()["jobs"], expected, "{format}");
+        assert_eq!(work.profile(&converted, "--json").json()["jobs"], expected, "{format}");
     }
 }
 
 #[test]
 fn bad_input_is_named_and_leaves_earlier_output_whole() {
-    let desk = Desk::new();
-    let good = desk.capture("good.pcap", 30);
-    desk.profile(&good, "").success();
-    let before = desk.output();
+    let work = WorkDir::new();
+    let good = work.capture("good.pcap", 30);
+    work.profile(&good, "").success();
+    let before = work.output();
     assert!(before.iter().map(|(name, _)| name).eq(FILES));
 
     let whole = fs::read(&good).unwrap();
@@ -133,27 +132,27 @@ fn bad_input_is_named_and_leaves_earlier_output_whole() {
         (b"", "not a pcap or pcapng"),
         (&[b'x'; 100], "not a pcap or pcapng"),
     ] {
-        fs::write(desk.path("bad.pcap"), content).unwrap();
-        desk.profile(&desk.path("bad.pcap"), "").failure(&["bad.pcap", complaint]);
+        fs::write(work.path("bad.pcap"), content).unwrap();
+        work.profile(&work.path("bad.pcap"), "").failure(&["bad.pcap", complaint]);
     }
-    desk.profile(&desk.path("absent.pcap"), "").failure(&["absent.pcap", "No such file"]);
-    desk.profile(&capture_path("rxe-cm.pcap"), "").failure(&["no SwitchML requests"]);
+    work.profile(&work.path("absent.pcap"), "").failure(&["absent.pcap", "No such file"]);
+    work.profile(&capture_path("rxe-cm.pcap"), "").failure(&["no SwitchML requests"]);
 
-    desk.profile(&good, "--baseline old").failure(&["old/summary.json", "--out directory"]);
-    fs::create_dir(desk.path("old")).unwrap();
+    work.profile(&good, "--baseline old").failure(&["old/summary.json", "--out directory"]);
+    fs::create_dir(work.path("old")).unwrap();
     for (content, complaint) in [
         (r#"{"format_version": 2, "jobs": 0}"#, "format version 2"),
         (r#"{"format_version": 1, "jo"#, "not a profile's summary"),
     ] {
-        fs::write(desk.path("old/summary.json"), content).unwrap();
-        desk.profile(&good, "--baseline old").failure(&[complaint]);
+        fs::write(work.path("old/summary.json"), content).unwrap();
+        work.profile(&good, "--baseline old").failure(&[complaint]);
     }
-    assert_eq!(desk.output(), before);
+    assert_eq!(work.output(), before);
 }
 
 #[test]
 fn no_damage_to_a_capture_causes_a_panic() {
-    let desk = Desk::new();
+    let work = WorkDir::new();
     let mut profiled = 0;
     for seed in 0..300 {
         let mut rng = fastrand::Rng::with_seed(seed);
@@ -163,11 +162,11 @@ fn no_damage_to_a_capture_causes_a_panic() {
             let at = rng.usize(..bytes.len());
             bytes[at] = rng.u8(..);
         }
-        fs::write(desk.path("damaged"), bytes).unwrap();
-        if let Ok(mut profile) = swml_profile::capture::profile(&desk.path("damaged")) {
+        fs::write(work.path("damaged"), bytes).unwrap();
+        if let Ok(mut profile) = swml_profile::capture::profile(&work.path("damaged")) {
             profiled += 1;
             if seed % 10 == 0 {
-                let output = swml_profile::Output::prepare(&desk.path("out"), None).unwrap();
+                let output = swml_profile::Output::prepare(&work.path("out"), None).unwrap();
                 output.write(&mut profile).unwrap();
             }
         }
@@ -178,49 +177,74 @@ fn no_damage_to_a_capture_causes_a_panic() {
 #[test]
 fn a_full_disk_leaves_earlier_output_whole() {
     require_root!();
-    let desk = Desk::new();
-    let (first, second) = (desk.capture("first", 0), desk.capture("second", 30));
-    fs::create_dir(desk.path("small")).unwrap();
+    let work = WorkDir::new();
+    let (first, second) = (work.capture("first", 0), work.capture("second", 30));
+    fs::create_dir(work.path("small")).unwrap();
     // There is room for the first of the new files, and not for all three.
     let script = format!(
-        "cd {desk:?}; mount -t tmpfs -o size=2m tmpfs small
+        "cd {work:?}; mount -t tmpfs -o size=2m tmpfs small
         {swml:?} profile --pcap {first:?} --out small/out; cp -r small/out before
         {swml:?} profile --pcap {second:?} --out after
         fallocate -l $(($(stat -c %s after/trace.json) + 4096)) small/room
         cat /dev/zero > small/filler || rm small/room
         {swml:?} profile --pcap {second:?} --out small/out || status=$?
         cp -r small/out out; exit $status",
-        desk = desk.0.path(),
+        work = work.0.path(),
         swml = swml_binary(),
     );
     let mut command = Netns::machine().command("unshare");
     command.args(["--mount", "sh", "-ec", &script]);
     Process::run(command).failure(&["report.html", "No space left", "free some space"]);
     let earlier =
-        FILES.map(|name| (name.into(), fs::read(desk.path("before").join(name)).unwrap()));
-    assert_eq!(desk.output(), earlier);
+        FILES.map(|name| (name.into(), fs::read(work.path("before").join(name)).unwrap()));
+    assert_eq!(work.output(), earlier);
 }
 
 #[test]
 fn a_baseline_gives_each_figure_three_times() {
-    let desk = Desk::new();
-    desk.profile(&desk.capture("before", 30), "").success();
-    let printed = desk.profile(&desk.capture("after", 10), "--baseline out").success();
+    let work = WorkDir::new();
+    work.profile(&work.capture("before", 30), "").success();
+    let printed = work.profile(&work.capture("after", 10), "--baseline out").success();
     let row = printed.lines().find(|line| line.contains("Time in calls")).unwrap();
     assert!(row.split_whitespace().skip(3).eq(["240", "ms", "80", "ms", "−160", "ms"]), "{row}");
 
-    let summary = desk.json("out/summary.json");
+    assert_eq!(waiting_for_rank_1(&work.json("out/summary.json")), [240.0, 80.0, -160.0]);
+}
+
+/// The milliseconds that others waited for rank 1: in the baseline, now, and the difference.
+fn waiting_for_rank_1(summary: &Value) -> [f64; 3] {
     let mut changes = summary["jobs"][0]["comparison"].as_array().unwrap().iter();
     let change = changes.find(|c| c["figure"] == "others_waited_s" && c["rank"] == 1).unwrap();
-    let ms = ["baseline", "current", "difference"].map(|key| change[key].as_f64().unwrap() * 1e3);
-    assert_eq!(ms.map(f64::round), [240.0, 80.0, -160.0]);
+    ["baseline", "current", "difference"].map(|key| (change[key].as_f64().unwrap() * 1e3).round())
+}
+
+/// `current` must have every key of `sample` at every depth, with a value of the same type.
+fn assert_keeps_keys(current: &Value, sample: &Value, path: &str) {
+    assert_eq!(mem::discriminant(current), mem::discriminant(sample), "{path}");
+    for (key, value) in sample.as_object().into_iter().flatten() {
+        let kept = current.get(key).unwrap_or_else(|| panic!("{path}.{key} is gone"));
+        assert_keeps_keys(kept, value, &format!("{path}.{key}"));
+    }
+    if let Some(first) = sample.get(0) {
+        assert_keeps_keys(&current[0], first, &format!("{path}[0]"));
+    }
+}
+
+#[test]
+fn a_summary_of_version_1_is_still_a_baseline_and_its_keys_are_still_written() {
+    let sample = concat!(env!("CARGO_MANIFEST_DIR"), "/formats/summary-1.json");
+    let work = WorkDir::new();
+    let arguments = format!("--json --baseline {sample:?}");
+    let summary = work.profile(&work.capture("capture", 10), &arguments).json();
+    assert_eq!(waiting_for_rank_1(&summary), [240.0, 80.0, -160.0]);
+    assert_keeps_keys(&summary, &fs::read_to_string(sample).unwrap().parse().unwrap(), "");
 }
 
 #[test]
 fn the_trace_has_tracks_slices_counters_and_whole_arrows() {
-    let desk = Desk::new();
-    desk.profile(&desk.capture("capture", 30), "").success();
-    let trace = desk.json("out/trace.json");
+    let work = WorkDir::new();
+    work.profile(&work.capture("capture", 30), "").success();
+    let trace = work.json("out/trace.json");
     let events = trace["traceEvents"].as_array().unwrap();
     let those = |key, value: Value| events.iter().filter(move |event| event[key] == value);
 
@@ -244,15 +268,15 @@ fn a_browser_shows_the_findings_first_and_names_as_text() {
     if !has_program("chromium") {
         return;
     }
-    let desk = Desk::new();
-    desk.profile(&desk.capture("before", 10), "").success();
-    let mut baseline = desk.json("out/summary.json");
+    let work = WorkDir::new();
+    work.profile(&work.capture("before", 10), "").success();
+    let mut baseline = work.json("out/summary.json");
     baseline["jobs"][0]["findings"][0]["headline"] = HOSTILE.into();
-    fs::write(desk.path("out/summary.json"), baseline.to_string()).unwrap();
-    let capture = desk.capture(HOSTILE, 30);
-    desk.profile(&capture, "--baseline out").success();
-    assert_eq!(desk.json("out/summary.json")["source"], capture.to_str().unwrap());
-    let complaint = desk.profile(&capture.with_extension("absent"), "").failure(&["<img"]);
+    fs::write(work.path("out/summary.json"), baseline.to_string()).unwrap();
+    let capture = work.capture(HOSTILE, 30);
+    work.profile(&capture, "--baseline out").success();
+    assert_eq!(work.json("out/summary.json")["source"], capture.to_str().unwrap());
+    let complaint = work.profile(&capture.with_extension("absent"), "").failure(&["<img"]);
     assert!(!complaint.contains('\u{1b}'));
 
     let mut browser = Netns::machine().command("chromium");
@@ -263,8 +287,8 @@ fn a_browser_shows_the_findings_first_and_names_as_text() {
         "--disable-sync",
     ]);
     browser.args(nix::unistd::geteuid().is_root().then_some("--no-sandbox"));
-    browser.arg(format!("--user-data-dir={}", desk.path("browser").display()));
-    browser.arg("--dump-dom").arg(format!("file://{}", desk.path("out/report.html").display()));
+    browser.arg(format!("--user-data-dir={}", work.path("browser").display()));
+    browser.arg("--dump-dom").arg(format!("file://{}", work.path("out/report.html").display()));
     let page = Process::run(browser).success();
 
     let mut rest = page.as_str();

@@ -142,13 +142,13 @@ fn only_attached_subnets_may_join_unless_allow_names_others() {
     let connect = |index: usize| {
         Controller::connect(&lan.workers[index], (Station::SWITCH.ip, DEFAULT_PORT).into())
     };
-    for (arguments, welcome, unwelcome) in
+    for (arguments, allowed, refused) in
         [("", 0, 1), ("--allow 198.19.0.0/24 --allow 198.18.9.0/24", 1, 0)]
     {
         let _daemon = lan.serve(arguments);
         let request = |index: usize| [near, routed][index].udp_session(0, 1, 256);
-        connect(welcome).udp_session(request(welcome)).unwrap();
-        assert_refused(connect(unwelcome).udp_session(request(unwelcome)), &["--allow"]);
-        assert_refused(connect(unwelcome).barrier(1).wait(), &["--allow"]);
+        connect(allowed).udp_session(request(allowed)).unwrap();
+        assert_refused(connect(refused).udp_session(request(refused)), &["--allow"]);
+        assert_refused(connect(refused).barrier(1).wait(), &["--allow"]);
     }
 }

@@ -35,7 +35,7 @@ pub enum Backend {
 }
 
 impl Backend {
-    /// Reports the test as skipped if not.
+    /// Whether this back end can run here. If not, the test is reported as skipped.
     pub fn is_available(self) -> bool {
         if matches!(self, Self::Dpdk | Self::Memif) && !cfg!(feature = "dpdk") {
             skip("the dpdk feature");
@@ -44,7 +44,7 @@ impl Backend {
         self == Self::Loopback || has_root()
     }
 
-    /// For a test that builds its own cables, on a back end that needs no more than this.
+    /// The flag that chooses this back end, for a test that lays its own cables.
     pub fn flag(self) -> &'static str {
         match self {
             Self::AfXdp => "--backend af-xdp",
@@ -88,11 +88,11 @@ macro_rules! test_on {
     };
 }
 
-/// What to build. [`Rig::new`] serves for the common case.
+/// Describes a [`Rig`] to build. [`Rig::new`] is shorter for the common case.
 #[derive(Clone)]
 pub struct Plan<'a> {
     pub backend: Backend,
-    /// For `swml serve`, beyond those that choose the port. `{ip}` stands for the controller's IP.
+    /// Further arguments of `swml serve`, in which `{ip}` stands for the controller's IP.
     pub arguments: &'a str,
     pub veth: Veth,
     pub switch: Station,
@@ -108,8 +108,9 @@ impl<'a> Plan<'a> {
 
     pub fn build(self) -> Rig {
         // Cores that go to sleep at once spare the machine, and have their waking tested too.
-        let brief = if self.arguments.contains("--idle-sleep") { "" } else { "--idle-sleep 1" };
-        let arguments = format!("{} {brief}", self.arguments);
+        let idle_sleep =
+            if self.arguments.contains("--idle-sleep") { "" } else { "--idle-sleep 1" };
+        let arguments = format!("{} {idle_sleep}", self.arguments);
         if self.backend == Backend::Loopback {
             return self.on_loopback(&arguments);
         }
@@ -193,7 +194,7 @@ impl Rig {
         self.daemon = Daemon::start(&self.host, &self.arguments);
     }
 
-    /// Where the kernel sends the replies it needs the workers' MACs, and they answer no ARP.
+    /// Gives the kernel the workers' MACs if it sends the replies, since these workers answer no ARP.
     pub fn introduce_workers(&self) {
         if self.backend == Backend::Udp {
             self.host.sh("for n in $(seq 253); do
@@ -235,7 +236,8 @@ impl Rig {
                 assert!(from.ip.is_loopback() && to.ip == self.switch.ip);
                 let source = SocketAddrV4::new(from.ip, ports.0);
                 let mut sockets = sockets.lock().unwrap();
-                let socket = sockets.entry(source).or_insert_with(|| roomy_socket(source));
+                let socket =
+                    sockets.entry(source).or_insert_with(|| socket_with_large_buffer(source));
                 socket.send_to(&payload, (to.ip, ports.1)).unwrap();
             }
         }
@@ -294,14 +296,14 @@ impl Rig {
     }
 }
 
-/// The worker, and the QPN or the slot.
+/// The key within which replies keep their order: the worker, and the QPN or the slot.
 fn flow(datagram: &Datagram) -> (u32, u16, Vec<u8>) {
     let Datagram { to, ports, payload, .. } = datagram;
     let field = if ports.1 == ROCE_PORT { 5..8 } else { 6..8 };
     (to.ip.into(), ports.1, payload[field].to_vec())
 }
 
-fn roomy_socket(address: SocketAddrV4) -> UdpSocket {
+fn socket_with_large_buffer(address: SocketAddrV4) -> UdpSocket {
     let socket = UdpSocket::bind(address).unwrap();
     socket2::SockRef::from(&socket).set_recv_buffer_size(1 << 22).unwrap();
     socket

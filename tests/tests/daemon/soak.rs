@@ -1,4 +1,4 @@
-//! Run after run of real workers on two jobs, with 1% loss, junk frames and workers killed.
+//! Launch after launch of real workers on two jobs, with 1% loss, junk frames and workers killed.
 
 use std::{
     env, thread,
@@ -13,7 +13,7 @@ use swml_tests::{
     require_root, wait_until,
 };
 
-/// In each of the two jobs.
+/// The number of hosts in each of the two jobs.
 const HOSTS: usize = 3;
 const PORTS: [u16; 2] = [50099, 50100];
 const ALLOWED_GROWTH_KIB: u64 = 4 << 10;
@@ -22,8 +22,8 @@ fn setting(name: &str) -> Option<u64> {
     env::var(name).ok().map(|text| text.parse().expect(name))
 }
 
-/// Starts every rank of one run, with settings chosen at random.
-fn start_run(lan: &Lan, job: usize, iterations: usize, random: &mut Rng) -> Vec<Process> {
+/// Starts every rank of one launch, with settings chosen at random.
+fn start_launch(lan: &Lan, job: usize, iterations: usize, random: &mut Rng) -> Vec<Process> {
     let workers = random.usize(2..=HOSTS);
     let arguments = format!(
         "allreduce --controller {}:{} --workers {workers} --iterations {iterations} --json \
@@ -44,8 +44,8 @@ fn start_run(lan: &Lan, job: usize, iterations: usize, random: &mut Rng) -> Vec<
     hosts.map(start).collect()
 }
 
-/// Kills ranks one by one, in set-up or in mid-run. None may have seen a wrong sum by then.
-fn kill_run(mut ranks: Vec<Process>, random: &mut Rng) {
+/// Kills ranks one by one, in set-up or in their calls. None may have seen a wrong sum by then.
+fn kill_launch(mut ranks: Vec<Process>, random: &mut Rng) {
     random.shuffle(&mut ranks);
     for mut rank in ranks {
         thread::sleep(Duration::from_millis(random.u64(..200)));
@@ -55,18 +55,18 @@ fn kill_run(mut ranks: Vec<Process>, random: &mut Rng) {
     }
 }
 
-/// Well-formed packets from a stranger, cut ones in a worker's name, and noise.
+/// Sends well-formed packets from an unknown host, cut ones from a worker's address, and noise.
 fn send_junk(peer: &Peer, random: &mut Rng) {
     let stranger = Station::worker(2 * HOSTS);
     for _ in 0..50 {
         let block = Block { slot: random.u16(..16), values: vec![1; 64], ..Block::default() };
         let frame =
             |from| frames::udp(from, Station::SWITCH, (4000, SWITCHML_PORT), &block.to_bytes());
-        let impostor = Station { mac: stranger.mac, ..Station::worker(random.usize(..2 * HOSTS)) };
+        let spoofed = Station { mac: stranger.mac, ..Station::worker(random.usize(..2 * HOSTS)) };
         let noise: Vec<u8> = (0..random.usize(12..1000)).map(|_| random.u8(..)).collect();
         peer.send(&frame(stranger));
-        peer.send(&frame(impostor)[..random.usize(14..300)]);
-        peer.send(&frames::roce(impostor, Station::SWITCH, 1, &noise));
+        peer.send(&frame(spoofed)[..random.usize(14..300)]);
+        peer.send(&frames::roce(spoofed, Station::SWITCH, 1, &noise));
     }
 }
 
@@ -95,27 +95,27 @@ fn no_wrong_sum_and_no_growth() {
     let (start, mut rounds, mut early_kib) = (Instant::now(), 0, None);
     while rounds < 6 || start.elapsed() < length {
         let victim = random.usize(..2);
-        let doomed = start_run(&lan, victim, 1_000_000, &mut random);
-        let mut runs = start_run(&lan, 1 - victim, 5, &mut random);
+        let to_kill = start_launch(&lan, victim, 1_000_000, &mut random);
+        let mut ranks = start_launch(&lan, 1 - victim, 5, &mut random);
         send_junk(&peer, &mut random);
-        kill_run(doomed, &mut random);
-        runs.extend(start_run(&lan, victim, 5, &mut random));
-        wait_until("the runs to end", || {
+        kill_launch(to_kill, &mut random);
+        ranks.extend(start_launch(&lan, victim, 5, &mut random));
+        wait_until("the launches to end", || {
             send_junk(&peer, &mut random);
-            !runs.iter_mut().any(Process::is_running)
+            !ranks.iter_mut().any(Process::is_running)
         });
-        for rank in &mut runs {
+        for rank in &mut ranks {
             assert_eq!(rank.wait().json()["verified"], true);
         }
         rounds += 1;
         if early_kib.is_none() && rounds >= 3 && start.elapsed() > length / 5 {
             early_kib = Some(at_rest(&daemon, descriptors));
         }
-        // Leaves the machine to other tests for half of the time.
+        // This leaves the machine to other tests for half of the time.
         thread::sleep(Duration::from_millis(500));
     }
 
     let (early_kib, late_kib) = (early_kib.unwrap(), at_rest(&daemon, descriptors));
-    println!("{rounds} rounds of 3 runs; resident KiB went from {early_kib} to {late_kib}");
+    println!("{rounds} rounds of 3 launches; resident KiB went from {early_kib} to {late_kib}");
     assert!(late_kib < early_kib + ALLOWED_GROWTH_KIB);
 }

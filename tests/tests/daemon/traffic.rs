@@ -10,12 +10,12 @@ use swml_tests::{
 
 use crate::rig::Rig;
 
-/// Values and exponents.
+/// The values and the exponents of one packet.
 #[derive(Clone)]
 struct Data(Vec<i32>, [i8; 2]);
 
 impl Data {
-    /// Different for every `key`, and over the whole range, so that sums wrap.
+    /// The values differ for every `key`, and span the whole range so that sums wrap.
     fn of(key: impl Hash, bytes: usize) -> Self {
         let mut hasher = DefaultHasher::new();
         key.hash(&mut hasher);
@@ -142,10 +142,10 @@ pub struct Message {
 #[derive(Clone, Copy)]
 pub struct Shape {
     pub bytes: usize,
-    /// In a message.
+    /// The packets in a message.
     pub packets: usize,
     pub queues: usize,
-    /// Where every queue pair starts, in both directions.
+    /// The PSN at which every queue pair starts, in both directions.
     pub first_psn: u32,
 }
 
@@ -159,9 +159,9 @@ pub struct RoceJob {
     pub switch: Station,
     pub workers: Vec<Station>,
     pub shape: Shape,
-    /// Without one, exponents and the message id count as 0.
+    /// Without an immediate, the exponents and the message id count as 0.
     pub sends_immediate: bool,
-    /// By rank and queue.
+    /// The next PSNs, indexed by rank and queue.
     request_psns: Vec<Vec<u32>>,
     reply_psns: Vec<Vec<u32>>,
 }
@@ -235,7 +235,7 @@ impl RoceJob {
             if !self.sends_immediate && write.immediate.take().is_some() {
                 write.opcode -= 1;
             }
-            let psn = take(&mut self.request_psns[rank][message.queue]);
+            let psn = take_psn(&mut self.request_psns[rank][message.queue]);
             Write { qpn: switch_qpn(rank, message.queue), psn, ..write }
         };
         (0..packets).map(write).collect()
@@ -256,7 +256,7 @@ impl RoceJob {
     /// One packet of the result, as the next that the switch sends on that queue pair.
     pub fn reply_packet(&mut self, rank: usize, message: Message, packet: usize) -> Vec<u8> {
         let sum = Data::sum((0..self.workers.len()).map(|rank| self.data(rank, message, packet)));
-        let psn = take(&mut self.reply_psns[rank][message.queue]);
+        let psn = take_psn(&mut self.reply_psns[rank][message.queue]);
         let write = self.write(message, packet, rkey(rank), sum);
         let write = Write { qpn: worker_qpn(rank, message.queue), psn, ..write };
         frames::roce(self.switch, self.workers[rank], 0x8000 | rank as u16, &write.to_bytes())
@@ -276,7 +276,7 @@ impl RoceJob {
     }
 }
 
-fn take(psn: &mut u32) -> u32 {
+fn take_psn(psn: &mut u32) -> u32 {
     std::mem::replace(psn, *psn + 1)
 }
 

@@ -28,7 +28,7 @@ pub const JOIN: Join = Join {
     message_size: 4096,
 };
 
-/// A REQ as Linux sends it for `RDMA_PS_IB`. `number` makes its id and QPN its own.
+/// A REQ as Linux sends it for `RDMA_PS_IB`. Each `number` gives another id and QPN.
 pub fn req(number: u32, join: Join) -> Req {
     Req {
         local_id: 0x1000_0000 + number,

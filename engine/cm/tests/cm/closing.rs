@@ -1,3 +1,5 @@
+//! How a connection ends, from either side.
+
 use swml_cm::{Departure, Refusal, RefusalKind};
 use swml_wire::cm::{self, Apr, Drep, Dreq, Join, Lap, Message, PortSpace, Rej, Req, reason};
 
@@ -95,7 +97,7 @@ fn stopping_sends_every_worker_a_dreq_a_bounded_number_of_times() {
 }
 
 #[test]
-fn a_new_job_id_ends_the_earlier_run_only_if_it_is_accepted() {
+fn a_new_job_id_ends_the_earlier_launch_only_if_it_is_accepted() {
     let mut bench = Bench::new();
     let old = bench.connect(req(0, JOIN));
     bench.connect(in_other_job(1));
@@ -107,7 +109,7 @@ fn a_new_job_id_ends_the_earlier_run_only_if_it_is_accepted() {
     let [Message::Dreq(ours), Message::Rep(_)] = sent[..] else { panic!("{sent:?}") };
     assert_eq!(ours.local_id, old.local_id);
     assert_eq!(cm::read_text(&ours.private_data), "job id 8 has replaced this job");
-    // The old worker's own DREQ must not take the new run's queue pair out.
+    // The old worker's own DREQ must not take the new launch's queue pair out.
     bench.send(WORKER, dreq(&old));
     assert_eq!(bench.jobs.left, []);
 }

@@ -1,3 +1,5 @@
+//! REQ, REP and RTU, and the timers that cover their loss.
+
 use swml_cm::{Departure, HALF_OPEN_LIFETIME, MAX_HALF_OPEN, QueuePair};
 use swml_wire::cm::{self, Grant, Join, Mad, Message, Mra, PortSpace, Req, reason, subject};
 use swml_wire::{Datagram, Ethernet, PayloadSize, Route, roce};

@@ -1,3 +1,5 @@
+//! Requests that are refused, and the reason that each is given.
+
 use swml_cm::{Refusal, RefusalKind};
 use swml_wire::cm::reason::*;
 use swml_wire::cm::{Join, Limits, Mad, Message, PortSpace, Req, SidrRep, SidrReq, read_text};

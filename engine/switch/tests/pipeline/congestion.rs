@@ -1,3 +1,5 @@
+//! Which packets that are marked CE get a CNP.
+
 use swml_switch::Verdict;
 use swml_wire::{
     Datagram,

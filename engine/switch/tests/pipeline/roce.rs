@@ -1,3 +1,5 @@
+//! RoCE messages, whose packets each have a slot.
+
 use swml_switch::{JobSpec, MemberSpec, QueuePairSpec, Verdict};
 use swml_wire::{
     Datagram, Transport, UdpPorts, icrc,

@@ -1,3 +1,5 @@
+//! What the cores of a UDP job must agree on.
+
 use swml_switch::{JobSpec, Verdict};
 use swml_wire::switchml::Header;
 

@@ -142,17 +142,17 @@ fn a_new_address_takes_effect(backend: Backend) {
     UdpJob::start(&rig, 2, 256).complete(&rig, Round::nth(0, 0));
 }
 
-fn start_tap(rig: &Rig, arguments: &str) -> Process {
-    let tap = Process::spawn(rig.daemon.admin_command(arguments));
-    tap.wait_for_log(" frames.");
-    tap
+fn start_capture(rig: &Rig, arguments: &str) -> Process {
+    let client = Process::spawn(rig.daemon.admin_command(arguments));
+    client.wait_for_log(" frames.");
+    client
 }
 
 fn a_capture_holds_the_frames_on_the_wire(backend: Backend) {
     let rig = Rig::new(backend, "");
     let (job, round) = (UdpJob::start(&rig, 2, 256), Round::nth(0, 0));
     let file = rig.daemon.directory().join("a.pcap");
-    let mut capture = start_tap(&rig, &format!("capture --count 4 --out {file:?} --json"));
+    let mut capture = start_capture(&rig, &format!("capture --count 4 --out {file:?} --json"));
     job.complete(&rig, round);
     job.complete(&rig, Round::nth(0, 1));
     assert_eq!(capture.wait().json(), json!({"frames": 4, "missed": 0}));
@@ -160,12 +160,12 @@ fn a_capture_holds_the_frames_on_the_wire(backend: Backend) {
 }
 
 #[test]
-fn an_interrupted_capture_keeps_its_frames_and_frees_the_tap() {
+fn an_interrupted_capture_keeps_its_frames_and_lets_another_start() {
     let rig = Rig::new(Backend::Loopback, "");
     let job = UdpJob::start(&rig, 1, 256);
     let file = rig.daemon.directory().join("a.pcap");
     let arguments = format!("capture --count 1000 --out {file:?}");
-    let mut capture = start_tap(&rig, &arguments);
+    let mut capture = start_capture(&rig, &arguments);
     job.complete(&rig, Round::nth(0, 0));
     wait_until("two frames", || fs::metadata(&file).unwrap().len() == 24 + 2 * (16 + 308));
     rig.daemon.try_admin(&arguments).failure(&["another capture"]);
@@ -182,7 +182,7 @@ fn a_trace_decodes_frames_and_gives_their_verdicts() {
     let controller = rig.daemon.controller_of_job(1);
     let mut roce = RoceJob::register(&controller, rig.switch, rig.workers(2..4), Shape::default());
 
-    let mut trace = start_tap(&rig, "trace 5");
+    let mut trace = start_capture(&rig, "trace 5");
     rig.send(&frames::arp_request(rig.worker(0), rig.switch.ip));
     rig.send(&udp.request(0, Round::nth(9, 1)));
     rig.send(&roce.request(1, Message { queue: 1, turn: 0 })[0]);
@@ -198,7 +198,7 @@ fn a_trace_decodes_frames_and_gives_their_verdicts() {
     assert_eq!(text.lines().count(), expected.len());
     text.lines().zip(expected).for_each(|(line, phrases)| assert_says(line, &phrases));
 
-    let mut trace = start_tap(&rig, "trace 1 --json");
+    let mut trace = start_capture(&rig, "trace 1 --json");
     rig.send(&udp.request(0, Round::nth(9, 1)));
     assert_has(
         &trace.wait().json(),

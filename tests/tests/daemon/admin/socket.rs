@@ -19,16 +19,16 @@ fn a_dead_daemons_socket_is_reclaimed_and_a_live_ones_is_not() {
     let mut daemon = first.serve("");
     let socket = daemon.admin_socket();
     assert_eq!(socket.metadata().unwrap().permissions().mode() & 0o777, 0o600);
-    let rival = format!("serve {} --admin-socket {socket:?}", second.arguments());
-    swml(&rival).wait().failure(&["another daemon is using it", "--admin-socket"]);
+    let on_same_socket = format!("serve {} --admin-socket {socket:?}", second.arguments());
+    swml(&on_same_socket).wait().failure(&["another daemon is using it", "--admin-socket"]);
     assert_eq!(daemon.admin("top")["address"]["ip"], first.switch_ip().to_string());
 
     daemon.stop(Signal::SIGKILL);
     daemon.try_admin("show ports").failure(&["no daemon is listening", "swml serve"]);
-    let mut heir = swml(&rival);
-    heir.wait_for_log("ready");
+    let mut successor = swml(&on_same_socket);
+    successor.wait_for_log("ready");
     assert_eq!(daemon.admin("top")["address"]["ip"], second.switch_ip().to_string());
-    heir.stop(Signal::SIGTERM).success();
+    successor.stop(Signal::SIGTERM).success();
     assert!(!socket.exists());
 }
 

@@ -55,7 +55,7 @@ impl EventFile {
     }
 }
 
-/// The status line and the body.
+/// Makes an HTTP request, and returns the status code and the body.
 pub fn get(netns: &Netns, address: SocketAddr, request: &str) -> (String, String) {
     let mut stream = netns.run(|| TcpStream::connect(address).unwrap());
     write!(stream, "{request} HTTP/1.1\r\nHost: swml\r\n\r\n").unwrap();

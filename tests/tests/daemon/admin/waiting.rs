@@ -13,7 +13,7 @@ use crate::{
     traffic::{Message, RoceJob, Round, Shape, UdpJob},
 };
 
-const IMPATIENT: &str = "--stall-after 0.1";
+const EARLY_STALL: &str = "--stall-after 0.1";
 
 test_on!(kernel: a_wrong_switch_mac, a_bad_icrc, frames_over_the_switchs_mtu);
 
@@ -40,7 +40,7 @@ fn worker(subnet: &Loopback, rank: usize, workers: usize, arguments: &str) -> Pr
 #[test]
 fn a_rank_that_never_starts_holds_up_set_up() {
     let subnet = Loopback::claim();
-    let daemon = subnet.serve(IMPATIENT);
+    let daemon = subnet.serve(EARLY_STALL);
     let _started = [0, 1].map(|rank| worker(&subnet, rank, 3, ""));
     let text = wait_for("both to be waiting", || {
         Some(daemon.try_admin("show waiting").success()).filter(|text| {
@@ -54,7 +54,7 @@ fn a_rank_that_never_starts_holds_up_set_up() {
 
 #[test]
 fn a_rank_that_never_registers_holds_up_slots_and_is_logged_once() {
-    let rig = Rig::new(Backend::Loopback, IMPATIENT);
+    let rig = Rig::new(Backend::Loopback, EARLY_STALL);
     let (job, controller) =
         (UdpJob::new(rig.switch, rig.workers(0..2), 256), rig.daemon.controller());
     controller.udp_session(rig.worker(0).udp_session(0, 2, 256)).unwrap();
@@ -76,9 +76,9 @@ fn a_rank_that_never_registers_holds_up_slots_and_is_logged_once() {
 }
 
 #[test]
-fn a_rank_killed_mid_run() {
+fn a_rank_killed_after_some_calls() {
     let subnet = Loopback::claim();
-    let daemon = subnet.serve(&format!("{IMPATIENT} --idle-sleep 1"));
+    let daemon = subnet.serve(&format!("{EARLY_STALL} --idle-sleep 1"));
     let endless = "--elements 1000 --iterations 100000000 --delay 5";
     let [_survivor, mut victim] = [0, 1].map(|rank| worker(&subnet, rank, 2, endless));
     await_row(&daemon, "jobs", |job| job["completed"].as_u64() > Some(10));
@@ -89,7 +89,7 @@ fn a_rank_killed_mid_run() {
 
 #[test]
 fn a_wrong_payload_size() {
-    let rig = Rig::new(Backend::Loopback, IMPATIENT);
+    let rig = Rig::new(Backend::Loopback, EARLY_STALL);
     let (job, round) = (UdpJob::start(&rig, 2, 256), Round::nth(0, 0));
     rig.send(&UdpJob { bytes: 1024, ..job.clone() }.request(1, round));
     rig.send(&job.request(0, round));
@@ -102,7 +102,7 @@ fn a_wrong_payload_size() {
 
 #[test]
 fn a_fault_that_no_slot_sees() {
-    let rig = Rig::new(Backend::Loopback, IMPATIENT);
+    let rig = Rig::new(Backend::Loopback, EARLY_STALL);
     let job = UdpJob { bytes: 1024, ..UdpJob::start(&rig, 3, 256) };
     rig.send(&job.request(0, Round::nth(0, 0)));
     await_drops(&rig.daemon, "wrong_size");
@@ -112,7 +112,7 @@ fn a_fault_that_no_slot_sees() {
 
 #[test]
 fn a_rank_that_sends_from_another_address() {
-    let rig = Rig::new(Backend::Loopback, IMPATIENT);
+    let rig = Rig::new(Backend::Loopback, EARLY_STALL);
     let (job, round) = (UdpJob::start(&rig, 2, 256), Round::nth(0, 0));
     rig.send(&UdpJob { workers: rig.workers(7..9), ..job.clone() }.request(1, round));
     rig.send(&job.request(0, round));
@@ -122,7 +122,7 @@ fn a_rank_that_sends_from_another_address() {
 }
 
 fn a_wrong_switch_mac(backend: Backend) {
-    let rig = Rig::new(backend, IMPATIENT);
+    let rig = Rig::new(backend, EARLY_STALL);
     let (job, round) = (UdpJob::start(&rig, 2, 256), Round::nth(0, 0));
     let switch = Station { mac: Station::numbered(77).mac, ..rig.switch };
     rig.send_all(&[job.request(0, round), UdpJob { switch, ..job }.request(1, round)]);
@@ -133,7 +133,7 @@ fn a_wrong_switch_mac(backend: Backend) {
 }
 
 fn a_bad_icrc(backend: Backend) {
-    let rig = Rig::new(backend, IMPATIENT);
+    let rig = Rig::new(backend, EARLY_STALL);
     let mut job = RoceJob::start(&rig, 2, Shape { packets: 1, ..Shape::default() });
     let mut requests = job.requests(Message { queue: 0, turn: 0 });
     *requests[1].last_mut().unwrap() ^= 1;
@@ -145,7 +145,7 @@ fn a_bad_icrc(backend: Backend) {
 }
 
 fn frames_over_the_switchs_mtu(backend: Backend) {
-    let rig = Rig::new(backend, IMPATIENT);
+    let rig = Rig::new(backend, EARLY_STALL);
     let (job, round) = (UdpJob::start(&rig, 2, 1024), Round::nth(0, 0));
     rig.far().sh("ip link set eth0 mtu 1700");
     rig.send(&job.request(0, round));
@@ -161,7 +161,7 @@ fn frames_over_the_switchs_mtu(backend: Backend) {
 fn frames_over_a_workers_mtu_arrive_as_fragments() {
     require_root!();
     let lan = Lan::with(2, Veth::default());
-    let daemon = lan.serve(&format!("{IMPATIENT} --idle-sleep 1 --ip 198.18.0.253"));
+    let daemon = lan.serve(&format!("{EARLY_STALL} --idle-sleep 1 --ip 198.18.0.253"));
     let switch = Station::numbered(253);
     let job = UdpJob::new(switch, (0..2).map(Station::worker).collect(), 1024);
     let job = job.register(&daemon.controller());
@@ -178,7 +178,7 @@ fn frames_over_a_workers_mtu_arrive_as_fragments() {
 
 #[test]
 fn a_stock_workers_retransmissions_get_one_warning() {
-    let rig = Rig::new(Backend::Loopback, IMPATIENT);
+    let rig = Rig::new(Backend::Loopback, EARLY_STALL);
     let (job, round) = (UdpJob::start(&rig, 2, 256), Round::nth(0, 0));
     job.complete(&rig, round);
     let warnings = || rig.daemon.log().matches("its results are at risk").count();

@@ -1,4 +1,4 @@
-//! Behind an Ethernet switch that has traffic classes, and marks packets when its queues fill.
+//! DSCP and ECN, as needed behind an Ethernet switch that has traffic classes and marks packets.
 
 use swml_tests::{
     Station,
@@ -22,7 +22,7 @@ const ECT: u8 = 0b10;
 const CE: u8 = 0b11;
 const ONE_PACKET: Shape = Shape { bytes: 256, packets: 1, queues: 2, first_psn: 100 };
 
-/// In order of their bytes, and so of their workers.
+/// The next `count` UDP frames, sorted by their bytes and so by their workers.
 fn receive(rig: &Rig, count: usize) -> Vec<Vec<u8>> {
     let arrivals = std::iter::repeat_with(|| rig.peer().receive());
     let mut frames: Vec<_> =
@@ -32,7 +32,7 @@ fn receive(rig: &Rig, count: usize) -> Vec<Vec<u8>> {
 }
 
 /// Gives each rank's frame that rank's DSCP.
-fn classed(frames: Vec<Vec<u8>>, dscps: [u8; 2], ecn: u8) -> Vec<Vec<u8>> {
+fn with_dscps(frames: Vec<Vec<u8>>, dscps: [u8; 2], ecn: u8) -> Vec<Vec<u8>> {
     frames.iter().zip(dscps).map(|(frame, dscp)| frames::with_tos(frame, dscp, ecn)).collect()
 }
 
@@ -44,8 +44,8 @@ fn udp_replies_have_the_dscp_of_their_workers_requests(backend: Backend) {
     for (turn, dscps) in (0..).zip(DSCPS) {
         let round = Round::nth(0, turn);
         // UDP has no CNP, and its replies do not claim ECN.
-        rig.send_all(&classed(job.requests(round), dscps, if turn == 1 { CE } else { 0 }));
-        assert_eq!(receive(&rig, 2), classed(job.replies(round), dscps, 0));
+        rig.send_all(&with_dscps(job.requests(round), dscps, if turn == 1 { CE } else { 0 }));
+        assert_eq!(receive(&rig, 2), with_dscps(job.replies(round), dscps, 0));
     }
 }
 
@@ -54,8 +54,8 @@ fn roce_replies_have_the_dscp_of_their_workers_requests(backend: Backend) {
     let mut job = RoceJob::start(&rig, 2, ONE_PACKET);
     for (turn, dscps) in (0..).zip(DSCPS) {
         let message = Message { queue: 1, turn };
-        rig.send_all(&classed(job.requests(message), dscps, ECT));
-        assert_eq!(receive(&rig, 2), classed(job.replies(message), dscps, ECT));
+        rig.send_all(&with_dscps(job.requests(message), dscps, ECT));
+        assert_eq!(receive(&rig, 2), with_dscps(job.replies(message), dscps, ECT));
     }
     assert_eq!(rig.daemon.admin("show workers")[0]["dscp"], 26);
 }

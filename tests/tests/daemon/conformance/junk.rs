@@ -65,7 +65,7 @@ fn bad_frames_change_no_sum(backend: Backend) {
         for (at, value) in [too_long, too_short, tcp, other_ip] {
             rig.send(&changed(&decoy, at, value));
         }
-        // Noise behind more and more of a good frame, short of its source address.
+        // Each of these starts like a good frame, and turns to noise before the source address.
         for _ in 0..500 {
             let mut frame = decoy[..random.usize(12..=26)].to_vec();
             frame.resize_with(random.usize(60..1500), || random.u8(..));
@@ -91,7 +91,8 @@ fn bad_roce_packets_change_no_sum(backend: Backend) {
         Write { opcode: Write::MIDDLE, reth: None, immediate: None, ..like() },
         Write { opcode: Write::LAST_IMMEDIATE, reth: None, ..like() },
     ];
-    // No queue pair; rank 0's; no such rank; no such queue; a queue that does not own the slot.
+    // These QPNs are not the switch's, rank 0's, of no rank, of no queue, and of a queue that does
+    // not own the slot.
     let qpns = [0x11, 0x80_0000, 0x82_0000, 0x81_0002, 0x81_0001];
     junk.extend(qpns.map(|qpn| Write { qpn, ..like() }));
     let slots = [1, 2, 16384, 65536, 1 << 30];

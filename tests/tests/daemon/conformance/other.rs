@@ -1,3 +1,5 @@
+//! ARP and ping.
+
 use etherparse::{IcmpEchoHeader, Icmpv4Header, Icmpv4Type, IpNumber, SlicedPacket};
 use swml_tests::{Station, frames};
 

@@ -1,3 +1,5 @@
+//! Aggregation over RoCE.
+
 use swml_tests::Veth;
 
 use crate::{

@@ -1,3 +1,5 @@
+//! Aggregation over UDP.
+
 use swml_proto::UdpSessionRequest;
 use swml_tests::{
     Station, Veth,

@@ -51,7 +51,7 @@ fn it_says_what_is_wrong() {
 }
 
 #[test]
-fn it_fails_clearly_when_the_daemon_is_killed_in_mid_run() {
+fn it_fails_clearly_when_the_daemon_is_killed_during_the_calls() {
     let loopback = Loopback::claim();
     let mut daemon = loopback.serve("");
     let job = "--workers 2 --elements 100000 --iterations 1000000";

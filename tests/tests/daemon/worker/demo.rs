@@ -23,7 +23,7 @@ impl Machine {
     fn new() -> Self {
         let directory = TempDir::new().unwrap();
         fs::set_permissions(&directory, Permissions::from_mode(0o1777)).unwrap();
-        // A mount, since other users may not reach the binary where it was built.
+        // The binary is mounted on this file, since other users may not reach where it was built.
         fs::write(directory.path().join("swml"), "").unwrap();
         Self { netns: Netns::private(), directory }
     }

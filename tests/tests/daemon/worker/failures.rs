@@ -1,3 +1,5 @@
+//! When the daemon or another rank fails, a worker gets an error and never a wrong sum.
+
 use std::{thread, time::Duration};
 
 use nix::sys::signal::Signal;
@@ -60,15 +62,15 @@ fn ranks_with_different_lengths_both_get_an_error() {
 }
 
 #[test]
-fn a_rank_left_over_from_the_last_run_changes_no_sum() {
+fn a_rank_left_over_from_the_last_launch_changes_no_sum() {
     require_root!();
     let lan = Lan::new(2);
     let daemon = lan.serve("");
-    let run = || {
+    let launch = || {
         join(&lan.workers, lan.controller_address(), |options| options.transport = Transport::Roce)
     };
-    let mut leftover = run().remove(1);
-    let mut workers = run();
+    let mut leftover = launch().remove(1);
+    let mut workers = launch();
     thread::scope(|scope| {
         scope.spawn(|| {
             lan.workers[1].enter();
@@ -90,13 +92,13 @@ fn a_rank_that_began_with_a_dead_rank_0_goes_on_with_its_successor() {
     let loopback = Loopback::claim();
     let daemon = loopback.serve("");
     let broadcast = BroadcastRequest { value: 7, rank: 0, num_workers: 2, root: 0 };
-    let doomed = daemon.controller();
-    doomed.broadcast(broadcast).wait().unwrap();
+    let first_rank_0 = daemon.controller();
+    first_rank_0.broadcast(broadcast).wait().unwrap();
     let options = |rank| Options::new(loopback.controller_address().to_string(), rank, 2);
     thread::scope(|scope| {
         let early = scope.spawn(|| Worker::join(&options(1)).unwrap());
         wait_until("rank 1 to take the value", || daemon.admin("top")["setting_up"][0].is_object());
-        drop(doomed);
+        drop(first_rank_0);
         let successor = Worker::join(&options(0)).unwrap();
         check_sums(&mut [successor, early.join().unwrap()], &[1000]);
     });

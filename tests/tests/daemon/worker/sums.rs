@@ -1,3 +1,5 @@
+//! Real workers get right sums on each transport and back end, with and without loss.
+
 use std::{net::Ipv4Addr, thread};
 
 use swml_tests::{Daemon, Lan, Loopback, Netns, Peer, Station, Veth, frames, require_root};
@@ -7,7 +9,7 @@ use super::{check_sums, in_parallel, join};
 
 const WINDOW: usize = 16;
 
-/// Around the end of a packet, and of the window.
+/// Lengths that end around the end of a packet, and of the window.
 fn awkward_lengths(payload: usize) -> [usize; 6] {
     let packet = payload / 4;
     [1, 0, packet, packet + 1, WINDOW * packet - 1, 2 * WINDOW * packet + 7]
