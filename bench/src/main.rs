@@ -1,4 +1,7 @@
 //! Measures the engine in turns with baselines. `docs/performance.md` gives the method.
+//!
+//! `rows` has each comparison and its target, and `turns` runs its two sides alternately. `load` is
+//! the generator that drives a running daemon. `report` and `plot` show the results.
 
 mod load;
 mod plot;
@@ -11,7 +14,7 @@ use std::{fs, path::PathBuf};
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
 
-use crate::{report::Report, rows::Lab};
+use crate::{report::Report, rows::Testbed};
 
 /// Measures the engine in turns with baselines.
 #[derive(Parser)]
@@ -47,7 +50,7 @@ fn main() -> Result<()> {
     } else {
         let is_wanted =
             |name: &str| cli.only.is_empty() || cli.only.iter().any(|text| name.starts_with(text));
-        rows::run(&Lab::new(cli.quick)?, is_wanted, &mut report)?;
+        rows::run(&Testbed::new(cli.quick)?, is_wanted, &mut report)?;
     }
     if cli.json {
         println!("{}", serde_json::to_string_pretty(&report)?);

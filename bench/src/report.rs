@@ -25,7 +25,7 @@ pub struct Report {
     /// What each row that could not run needs.
     skipped: BTreeMap<&'static str, &'static str>,
     pub loads: Vec<Measurement>,
-    /// The daemon's, after a job of 8 workers on one AF_XDP queue.
+    /// The daemon's resident memory, after a job of 8 workers on one AF_XDP queue.
     pub resident_mib: Option<f64>,
 }
 

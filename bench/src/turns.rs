@@ -1,9 +1,9 @@
-//! Taking turns, so that what else the machine is doing hits both sides alike.
+//! Measures two sides in turns, so that what else the machine is doing hits both sides alike.
 
 use anyhow::Result;
 use serde::Serialize;
 
-/// The middle and the middle half of some measurements.
+/// The median and the quartiles of some measurements.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Spread {
     pub median: f64,
@@ -25,7 +25,7 @@ impl Spread {
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Comparison {
-    /// Of each turn's rate to that of the baseline's turn next to it.
+    /// The ratio of our rate in each turn to the baseline's rate in the turn next to it.
     pub ratio: Spread,
     pub ours: Spread,
     pub baseline: Spread,

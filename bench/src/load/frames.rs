@@ -8,13 +8,14 @@ use swml_wire::{
     switchml,
 };
 
-use super::{Job, Link, Packet, job::FIRST_QPN};
+use super::{DataPath, Job, Packet, job::FIRST_QPN};
 
-/// A rank sends from this port plus the rank. The switch's RoCE replies come from the same.
+/// A rank sends from this port plus the rank. The switch's RoCE replies come from the same port.
 const FIRST_PORT: u16 = 0x8000;
 const BURST: usize = 256;
 
-/// Makes requests. A RoCE message is one packet, so each slot has its own queue pair.
+/// Writes requests as frames, and reads replies. A RoCE message is one packet, so each slot has its
+/// own queue pair.
 #[derive(Clone, Copy)]
 pub struct Framing {
     template: HeaderTemplate,
@@ -27,7 +28,7 @@ impl Framing {
         Self { template: HeaderTemplate::new(route, transport), transport, size }
     }
 
-    /// By rank.
+    /// Returns the UDP port of each rank.
     pub fn ports(workers: u8) -> Vec<u16> {
         (FIRST_PORT..).take(workers.into()).collect()
     }
@@ -58,7 +59,7 @@ impl Framing {
         icrc::seal(&mut frame[self.template.link_len()..]);
     }
 
-    /// A reply, or an echoed UDP request.
+    /// Reads a reply, or an echoed UDP request.
     pub fn parse<'a>(&self, frame: &'a [u8]) -> Option<(Packet, &'a [u8])> {
         let Datagram { ports, payload, packet, .. } = Datagram::in_frame(frame).ok()?;
         let rank_of = |port: u16| u8::try_from(port.checked_sub(FIRST_PORT)?).ok();
@@ -84,7 +85,7 @@ impl Frames {
     }
 }
 
-impl Link for Frames {
+impl DataPath for Frames {
     /// A packet that finds the port full is lost, and sent again later.
     fn send(&mut self, packet: Packet, fill: impl FnOnce(&mut [u8])) {
         let transmitter = &mut self.lane.transmitter;

@@ -4,7 +4,10 @@ use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result};
 use swml_proto::{RdmaSessionRequest, UdpSessionRequest, session_client::SessionClient};
-use swml_wire::{MacAddr, PayloadSize, Transport, switchml::Header};
+use swml_wire::{
+    MacAddr, PayloadSize, Transport,
+    switchml::{HEADER_LEN, Header},
+};
 
 use super::Packet;
 
@@ -32,7 +35,7 @@ pub struct Job {
 }
 
 impl Job {
-    /// UDP with 1024 B payloads and no loss, against the switch.
+    /// Returns a job that sends 1024 B payloads over UDP to the switch, with no loss.
     pub fn new(backend: &'static str, workers: u8) -> Self {
         let size = PayloadSize::from_bytes(1024).expect("a payload size");
         let slots = IN_FLIGHT / u16::from(workers);
@@ -45,6 +48,11 @@ impl Job {
             slots,
             loss: 0.0,
         }
+    }
+
+    /// The length of a UDP packet's payload, with its SwitchML header.
+    pub fn datagram_len(&self) -> usize {
+        HEADER_LEN + self.size.bytes()
     }
 
     /// Registers every rank, each with its UDP port, and returns the switch's addresses.
@@ -107,7 +115,7 @@ impl Packet {
         Header { size_code: size.code(), tsi, slot: self.slot, set, ..Header::default() }
     }
 
-    /// The packet in a UDP payload, and its values.
+    /// Returns the packet in a UDP payload, and its values.
     pub fn parse(rank: u8, payload: &[u8]) -> Option<(Self, &[u8])> {
         let (header, values) = Header::parse(payload).ok()?;
         Some((Self { rank, slot: header.slot, round: header.tsi as u16 }, values))

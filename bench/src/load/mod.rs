@@ -1,4 +1,8 @@
 //! The load generator: one thread that plays every worker of a job, and checks the sums.
+//!
+//! It keeps every slot busy. A *round* of a slot begins when all ranks send it a packet, and ends
+//! when all have their replies. [`Generator`] does that over any [`DataPath`]: UDP [`Sockets`], or
+//! [`Frames`] on a raw port.
 
 mod frames;
 mod job;
@@ -17,8 +21,8 @@ pub use self::{
     sockets::Sockets,
 };
 
-/// Slots whose packets each worker sends in one go.
-const RUN: usize = 60;
+/// How many slots begin their rounds together. Each worker sends its packets for them in one go.
+const GROUP: usize = 60;
 /// One packet in this many is written and checked whole. The rest have only their ends written and
 /// checked, or the generator would be slower than the switch.
 const WHOLE_EVERY: u32 = 16;
@@ -37,11 +41,11 @@ pub struct Packet {
 }
 
 /// How packets reach the peer.
-pub trait Link {
-    /// `fill` writes the values. The packet may wait for `flush`.
+pub trait DataPath {
+    /// Queues a packet, whose values `fill` writes. It may not leave until `flush`.
     fn send(&mut self, packet: Packet, fill: impl FnOnce(&mut [u8]));
     fn flush(&mut self) -> Result<()>;
-    /// Returns how many packets it showed `deliver`.
+    /// Calls `deliver` with each reply that has arrived, and returns how many packets it read.
     fn receive(&mut self, deliver: impl FnMut(Packet, &[u8])) -> usize;
 }
 
@@ -62,12 +66,12 @@ pub struct Measurement {
     pub in_flight: usize,
     pub loss: f64,
     pub mpps: f64,
-    /// Of payload into the switch. As much comes out.
+    /// The rate of payload into the switch. As much comes out.
     pub gbit_per_second: f64,
-    /// As one worker sees them.
+    /// The rate at which each worker gets sums.
     pub elements_per_second: f64,
     pub ns_per_packet: f64,
-    /// From a slot's first request to its last reply.
+    /// The time from a slot's first request to its last reply.
     pub latency_us: Latency,
     /// The share of its time that the generator waited. Near 0, it and not the peer sets the rate.
     pub generator_idle: f64,
@@ -82,8 +86,8 @@ struct Slot {
     last_sent: Instant,
 }
 
-pub struct Generator<L> {
-    link: L,
+pub struct Generator<P> {
+    path: P,
     job: Job,
     slots: Vec<Slot>,
     /// Slots to begin the next round on.
@@ -94,11 +98,11 @@ pub struct Generator<L> {
     latencies: Histogram<u64>,
 }
 
-impl<L: Link> Generator<L> {
-    pub fn new(link: L, job: Job) -> Self {
+impl<P: DataPath> Generator<P> {
+    pub fn new(path: P, job: Job) -> Self {
         let now = Instant::now();
         Self {
-            link,
+            path,
             job,
             slots: vec![
                 Slot { round: u16::MAX, unanswered: 0, began: now, last_sent: now };
@@ -111,8 +115,8 @@ impl<L: Link> Generator<L> {
         }
     }
 
-    pub fn into_link(self) -> L {
-        self.link
+    pub fn into_path(self) -> P {
+        self.path
     }
 
     /// Keeps every slot busy for `duration`, and then waits for the last replies.
@@ -128,7 +132,7 @@ impl<L: Link> Generator<L> {
                 self.retransmit(now);
                 next_check = now + SHORTEST_TIMEOUT / 2;
             }
-            self.link.flush()?;
+            self.path.flush()?;
             let received = self.receive()?;
 
             let began = std::mem::replace(&mut now, Instant::now());
@@ -148,24 +152,25 @@ impl<L: Link> Generator<L> {
     }
 
     fn begin_rounds(&mut self, now: Instant) -> usize {
-        // Short runs come back as short runs, so the rate would never recover from one hiccup.
-        if self.ready.len() < RUN.min(self.slots.len() / 4) {
+        // A small group comes back as a small group, so after one delay the rate would never
+        // recover.
+        if self.ready.len() < GROUP.min(self.slots.len() / 4) {
             return 0;
         }
-        let mut run = [0; RUN];
-        let count = self.ready.len().min(RUN);
-        let run = &mut run[..count];
-        run.iter_mut().zip(self.ready.drain(..count)).for_each(|(place, slot)| *place = slot);
-        for &number in &*run {
+        let mut group = [0; GROUP];
+        let count = self.ready.len().min(GROUP);
+        let group = &mut group[..count];
+        group.iter_mut().zip(self.ready.drain(..count)).for_each(|(place, slot)| *place = slot);
+        for &number in &*group {
             let slot = &mut self.slots[usize::from(number)];
             let unanswered = u128::MAX >> (128 - self.job.workers);
             *slot =
                 Slot { round: slot.round.wrapping_add(1), unanswered, began: now, last_sent: now };
         }
         for rank in 0..self.job.workers {
-            run.iter().for_each(|&slot| self.send(rank, slot));
+            group.iter().for_each(|&slot| self.send(rank, slot));
         }
-        run.len()
+        group.len()
     }
 
     fn retransmit(&mut self, now: Instant) {
@@ -174,8 +179,8 @@ impl<L: Link> Generator<L> {
         let mut overdue = Vec::new();
         for (number, slot) in (0..).zip(&mut self.slots) {
             // Backing off keeps a peer that has paused from being buried in copies.
-            let patience = timeout.max(slot.last_sent - slot.began);
-            if slot.unanswered != 0 && now - slot.last_sent > patience {
+            let wait = timeout.max(slot.last_sent - slot.began);
+            if slot.unanswered != 0 && now - slot.last_sent > wait {
                 slot.last_sent = now;
                 overdue.push((number, slot.unanswered));
             }
@@ -191,14 +196,14 @@ impl<L: Link> Generator<L> {
             return;
         }
         let packet = Packet { rank, slot, round: self.slots[usize::from(slot)].round };
-        self.link.send(packet, |values| write_values(packet, u32::from(rank) + 1, values));
+        self.path.send(packet, |values| write_values(packet, u32::from(rank) + 1, values));
     }
 
     fn receive(&mut self) -> Result<usize> {
-        let Self { link, job, slots, ready, random, .. } = self;
+        let Self { path, job, slots, ready, random, .. } = self;
         let (already_ready, mut wrong) = (ready.len(), None);
         let workers = u32::from(job.workers);
-        let received = link.receive(|packet, values| {
+        let received = path.receive(|packet, values| {
             let Some(slot) = slots.get_mut(usize::from(packet.slot)) else { return };
             let bit = 1 << (packet.rank % 128);
             let is_lost = job.loss > 0.0 && random.f64() < job.loss;
@@ -287,9 +292,9 @@ mod tests {
 
     /// Sends every packet straight back.
     #[derive(Default)]
-    struct Mirror(Vec<(Packet, Vec<u8>)>);
+    struct Echo(Vec<(Packet, Vec<u8>)>);
 
-    impl Link for Mirror {
+    impl DataPath for Echo {
         fn send(&mut self, packet: Packet, fill: impl FnOnce(&mut [u8])) {
             let mut values = vec![0; 1024];
             fill(&mut values);
@@ -309,7 +314,7 @@ mod tests {
     fn an_echo_passes_as_an_echo_despite_loss_and_fails_as_a_switch() {
         let run = |peer| {
             let job = Job { peer, loss: 0.1, ..Job::new("memory", 4) };
-            Generator::new(Mirror::default(), job).run(Duration::from_millis(20))
+            Generator::new(Echo::default(), job).run(Duration::from_millis(20))
         };
         assert!(run(Peer::Echo).unwrap().mpps > 0.0);
         assert!(run(Peer::Switch).unwrap_err().to_string().contains("wrong sum"));

@@ -11,12 +11,13 @@ use std::{
 };
 
 use anyhow::Result;
+use nix::sys::socket::{setsockopt, sockopt};
 use swml_io::{Backend, Filter, Port, PortOptions};
 use swml_tests::{Daemon, Loopback, Veth, wait_until};
 
-use super::{Lab, ROUTE, millis, on_cpu};
+use super::{ROUTE, Testbed, millis, on_cpu};
 use crate::{
-    load::{Frames, Generator, Job, Link, Peer, Sockets, remote},
+    load::{DataPath, Frames, Generator, Job, Peer, Sockets, remote},
     turns::{Comparison, Spread, compare},
 };
 
@@ -27,8 +28,8 @@ const OUTRUNS_ABOVE: f64 = 0.1;
 
 pub const CONTROLLER: &str = "127.0.0.1:50099";
 
-impl Lab {
-    /// It sleeps soon after its turn, and leaves its CPU to the baseline.
+impl Testbed {
+    /// Starts a daemon that sleeps soon after its turn, and leaves its CPU to the baseline.
     pub fn serve(&self, arguments: &str) -> Daemon {
         Daemon::start(&self.netns, &format!("{arguments} --cores {} --idle-sleep 3", self.cpus[1]))
     }
@@ -37,8 +38,8 @@ impl Lab {
         self.serve(&format!("{arguments} --ip {} --listen {CONTROLLER}", ROUTE.destination_ip))
     }
 
-    /// Lays a cable to the interface `far`, and opens its near end with AF_XDP.
-    pub fn xdp_cable(&self, far: &str) -> Result<Port> {
+    /// Creates a veth pair with one end named `far`, and opens the other end with AF_XDP.
+    pub fn xdp_veth(&self, far: &str) -> Result<Port> {
         let near = format!("to-{far}");
         Veth::default().connect((&self.netns, &near), (&self.netns, far));
         Ok(swml_io::open(&self.port(Backend::AfXdp, &near, ""))?)
@@ -56,14 +57,15 @@ impl Lab {
     }
 }
 
-fn against_echo<L: Link + Send>(
-    lab: &Lab,
-    mut to_daemon: Generator<L>,
-    mut to_echo: Generator<L>,
+/// Runs the two generators in turns. `echo` is polled on the daemon's CPU during its own turns.
+fn against_echo<P: DataPath + Send>(
+    testbed: &Testbed,
+    mut to_daemon: Generator<P>,
+    mut to_echo: Generator<P>,
     mut echo: impl FnMut() + Send,
 ) -> Result<Comparison> {
     let (mut idle_with_daemon, mut idle_with_echo) = (Vec::new(), Vec::new());
-    let turn = |generator: &mut Generator<L>, idle: &mut Vec<f64>| {
+    let turn = |generator: &mut Generator<P>, idle: &mut Vec<f64>| {
         thread::sleep(millis(5));
         let measured = generator.run(TURN)?;
         idle.push(measured.generator_idle);
@@ -80,7 +82,7 @@ fn against_echo<L: Link + Send>(
         Ok(())
     };
     let comparison = thread::scope(|scope| {
-        scope.spawn(|| on_cpu(lab.cpus[1], echo_when_woken));
+        scope.spawn(|| on_cpu(testbed.cpus[1], echo_when_woken));
         let wake = wake;
         let echo_turn = || {
             is_echoing.store(true, Relaxed);
@@ -90,7 +92,7 @@ fn against_echo<L: Link + Send>(
             rate
         };
         let daemon_turn = || turn(&mut to_daemon, &mut idle_with_daemon);
-        on_cpu(lab.cpus[0], || compare(lab.turns(TURNS), daemon_turn, echo_turn))
+        on_cpu(testbed.cpus[0], || compare(testbed.turns(TURNS), daemon_turn, echo_turn))
     })?;
 
     let describe = |peer: &str, idle: Vec<f64>| {
@@ -107,7 +109,7 @@ fn against_echo<L: Link + Send>(
 }
 
 fn on_raw_ports(
-    lab: &Lab,
+    testbed: &Testbed,
     name: &'static str,
     ports: &mut [Port; 2],
     mut echo: swml_io::echo::Echo,
@@ -118,23 +120,23 @@ fn on_raw_ports(
         Frames::new(ports[1].lanes.remove(0), &ROUTE, &job),
         Job { peer: Peer::Echo, ..job },
     );
-    against_echo(lab, to_daemon, to_echo, &mut echo)
+    against_echo(testbed, to_daemon, to_echo, &mut echo)
 }
 
-pub fn af_xdp(lab: &Lab) -> Result<Comparison> {
-    let mut ports = [lab.xdp_cable("daemon")?, lab.xdp_cable("echo")?];
-    let _daemon = lab.serve_raw("--interface daemon");
+pub fn af_xdp(testbed: &Testbed) -> Result<Comparison> {
+    let mut ports = [testbed.xdp_veth("daemon")?, testbed.xdp_veth("echo")?];
+    let _daemon = testbed.serve_raw("--interface daemon");
     on_raw_ports(
-        lab,
+        testbed,
         "af-xdp",
         &mut ports,
-        swml_io::echo::open(&lab.port(Backend::AfXdp, "echo", ""))?,
+        swml_io::echo::open(&testbed.port(Backend::AfXdp, "echo", ""))?,
     )
 }
 
-pub fn memif(lab: &Lab) -> Result<Comparison> {
+pub fn memif(testbed: &Testbed) -> Result<Comparison> {
     const EAL: &str = "--no-pci --no-huge";
-    let _daemon = lab.serve_raw(&format!(
+    let _daemon = testbed.serve_raw(&format!(
         "--backend dpdk --interface net_memif0 --eal '{EAL} --vdev=net_memif0,role=server,socket=daemon'"
     ));
     // Only the first device to name a socket can listen on it.
@@ -142,29 +144,32 @@ pub fn memif(lab: &Lab) -> Result<Comparison> {
         "{EAL} --log-level=lib.eal:error --vdev=net_memif2,role=server,socket=echo \
          --vdev=net_memif0,socket=daemon,rsize=11 --vdev=net_memif1,socket=echo,rsize=11"
     );
-    let port = |name| lab.port(Backend::Dpdk, name, &eal);
+    let port = |name| testbed.port(Backend::Dpdk, name, &eal);
     let echo = swml_io::echo::open(&port("net_memif2"))?;
     let mut ports = [swml_io::open(&port("net_memif0"))?, swml_io::open(&port("net_memif1"))?];
     for port in &mut ports {
         wait_until("memif to connect", || port.device.status().link == swml_io::LinkState::Up);
     }
-    on_raw_ports(lab, "dpdk", &mut ports, echo)
+    on_raw_ports(testbed, "dpdk", &mut ports, echo)
 }
 
-pub fn udp(lab: &Lab) -> Result<Comparison> {
+pub fn udp(testbed: &Testbed) -> Result<Comparison> {
     let loopback = Loopback::claim();
-    let _daemon = lab.serve(&loopback.arguments());
+    let _daemon = testbed.serve(&loopback.arguments());
     let (job, ip) = (Job::new("udp", 4), Ipv4Addr::LOCALHOST);
     let to_daemon = remote::on_sockets(&loopback.controller_address().to_string(), ip, job)?;
 
-    let socket = Sockets::bind_one(ip, 0, job.size)?;
+    // The echo makes the cheapest calls there are. Its socket cuts each write up as the read was
+    // merged.
+    let socket = Sockets::bind_one(ip)?;
+    setsockopt(&socket, sockopt::UdpGsoSegment, &(job.datagram_len() as i32))?;
     let to_echo = Sockets::bind(ip, &job)?;
     to_echo.connect(SocketAddrV4::new(ip, socket.local_addr()?.port()))?;
-    let mut train = vec![0; 1 << 16];
+    let mut message = vec![0; 1 << 16];
     let echo = || {
-        if let Ok((len, sender)) = socket.recv_from(&mut train) {
-            socket.send_to(&train[..len], sender).ok();
+        if let Ok((len, sender)) = socket.recv_from(&mut message) {
+            socket.send_to(&message[..len], sender).ok();
         }
     };
-    against_echo(lab, to_daemon, Generator::new(to_echo, Job { peer: Peer::Echo, ..job }), echo)
+    against_echo(testbed, to_daemon, Generator::new(to_echo, Job { peer: Peer::Echo, ..job }), echo)
 }

@@ -6,13 +6,13 @@ use anyhow::Result;
 use swml_tests::{Loopback, has_root};
 use swml_wire::{PayloadSize, Transport};
 
-use super::{Lab, ROUTE, echo::CONTROLLER, millis, on_cpu};
+use super::{ROUTE, Testbed, echo::CONTROLLER, millis, on_cpu};
 use crate::{
-    load::{Generator, Job, Link, Measurement, remote},
+    load::{DataPath, Generator, Job, Measurement, remote},
     report::Report,
 };
 
-/// Each differs from four workers, 1024 B and no loss in one way.
+/// Returns the jobs to measure. Each differs from four workers, 1024 B and no loss in one way.
 fn jobs(backend: &'static str, transport: Transport) -> Vec<Job> {
     let with_workers = |workers| Job { transport, ..Job::new(backend, workers) };
     let mut jobs = Vec::from([2, 4, 8, 32, 128].map(with_workers));
@@ -25,10 +25,13 @@ fn jobs(backend: &'static str, transport: Transport) -> Vec<Job> {
     jobs
 }
 
-/// The turn with the median rate, after one that warms up.
-fn measure<L: Link + Send>(lab: &Lab, generator: &mut Generator<L>) -> Result<Measurement> {
-    let (turns, turn) = if lab.is_quick { (1, millis(100)) } else { (5, millis(300)) };
-    on_cpu(lab.cpus[0], || {
+/// Returns the turn with the median rate, after one that warms up.
+fn measure<P: DataPath + Send>(
+    testbed: &Testbed,
+    generator: &mut Generator<P>,
+) -> Result<Measurement> {
+    let (turns, turn) = if testbed.is_quick { (1, millis(100)) } else { (5, millis(300)) };
+    on_cpu(testbed.cpus[0], || {
         generator.run(millis(30))?;
         let mut turns = (0..turns).map(|_| generator.run(turn)).collect::<Result<Vec<_>>>()?;
         turns.sort_by(|a, b| a.mpps.total_cmp(&b.mpps));
@@ -36,14 +39,15 @@ fn measure<L: Link + Send>(lab: &Lab, generator: &mut Generator<L>) -> Result<Me
     })
 }
 
-pub fn run(lab: &Lab, report: &mut Report) -> Result<()> {
+pub fn run(testbed: &Testbed, report: &mut Report) -> Result<()> {
     let loopback = Loopback::claim();
-    let daemon = lab.serve(&loopback.arguments());
+    let daemon = testbed.serve(&loopback.arguments());
     let controller = loopback.controller_address().to_string();
     for job in jobs("udp", Transport::Udp) {
-        report
-            .loads
-            .push(measure(lab, &mut remote::on_sockets(&controller, Ipv4Addr::LOCALHOST, job)?)?);
+        report.loads.push(measure(
+            testbed,
+            &mut remote::on_sockets(&controller, Ipv4Addr::LOCALHOST, job)?,
+        )?);
     }
     drop(daemon);
     if !has_root() {
@@ -51,19 +55,19 @@ pub fn run(lab: &Lab, report: &mut Report) -> Result<()> {
         return Ok(());
     }
 
-    let mut port = lab.xdp_cable("loaded")?;
-    let daemon = lab.serve_raw("--interface loaded");
+    let mut port = testbed.xdp_veth("loaded")?;
+    let daemon = testbed.serve_raw("--interface loaded");
     let mut lane = port.lanes.remove(0);
     for job in [Transport::Udp, Transport::Roce]
         .into_iter()
         .flat_map(|transport| jobs("af-xdp", transport))
     {
         let mut generator = remote::on_lane(CONTROLLER, ROUTE.source_ip, lane, job)?;
-        report.loads.push(measure(lab, &mut generator)?);
+        report.loads.push(measure(testbed, &mut generator)?);
         if job.workers == 8 {
             report.resident_mib = Some(daemon.resident_kib() as f64 / 1024.0);
         }
-        lane = generator.into_link().lane;
+        lane = generator.into_path().lane;
         // Requests that were sent twice must reach this job, not the next.
         std::thread::sleep(millis(10));
     }

@@ -16,7 +16,7 @@ use swml_switch::{
 use swml_wire::{PayloadSize, Transport};
 
 use super::{
-    Lab, ROUTE, millis, on_cpu,
+    ROUTE, Testbed, millis, on_cpu,
     traffic::{Control, Ring, SLOTS, Shape, Sink, Source},
 };
 use crate::turns::{Comparison, compare};
@@ -59,7 +59,8 @@ impl Cores {
         Ok(Self { dataplane, control })
     }
 
-    /// The packets summed so far, those with any other verdict, and the time that the cores have worked.
+    /// The packets summed so far, those with any other verdict, and the time that the cores have
+    /// worked.
     fn progress(&self) -> (u64, u64, u64) {
         self.dataplane.run_on_each((0, 0, 0), |(summed, others, busy), core| {
             let is_summed = |verdict| matches!(verdict, Verdict::Added | Verdict::Completed);
@@ -111,11 +112,11 @@ fn rate_of(duration: Duration, mut burst: impl FnMut()) -> f64 {
     packets as f64 / start.elapsed().as_secs_f64()
 }
 
-/// The engine against one vector add and one copy for each packet, on the same buffers and with the
-/// same add. For RoCE the bare loop also takes one CRC of the frame.
-pub fn pipeline(lab: &Lab, transport: Transport, bytes: usize) -> Result<Comparison> {
+/// Compares the engine with one vector add and one copy for each packet, on the same buffers and
+/// with the same add. For RoCE the bare loop also takes one CRC of the frame.
+pub fn pipeline(testbed: &Testbed, transport: Transport, bytes: usize) -> Result<Comparison> {
     let shape = shape(transport, bytes, 4);
-    let cores = Cores::start(&lab.cpus[1..], shape, false)?;
+    let cores = Cores::start(&testbed.cpus[1..], shape, false)?;
 
     let mut source = Source::new(shape, &Vec::from_iter(0..SLOTS), false, Arc::default());
     let mut sink = Sink::new(shape, Arc::default());
@@ -135,23 +136,24 @@ pub fn pipeline(lab: &Lab, transport: Transport, bytes: usize) -> Result<Compari
         }
     };
     compare(
-        lab.turns(TURNS),
+        testbed.turns(TURNS),
         || cores.turn(),
-        || on_cpu(lab.cpus[1], || Ok(rate_of(TURN, &mut bare_burst))),
+        || on_cpu(testbed.cpus[1], || Ok(rate_of(TURN, &mut bare_burst))),
     )
 }
 
-pub fn two_cores(lab: &Lab) -> Result<Comparison> {
+pub fn two_cores(testbed: &Testbed) -> Result<Comparison> {
     let shape = shape(Transport::Udp, 1024, 4);
-    let two = Cores::start(&lab.cpus, shape, false)?;
-    let one = Cores::start(&lab.cpus[1..], shape, false)?;
-    compare(lab.turns(TURNS), || two.turn(), || one.turn())
+    let two = Cores::start(&testbed.cpus, shape, false)?;
+    let one = Cores::start(&testbed.cpus[1..], shape, false)?;
+    compare(testbed.turns(TURNS), || two.turn(), || one.turn())
 }
 
-pub fn many_workers(lab: &Lab) -> Result<Comparison> {
-    let start = |workers| Cores::start(&lab.cpus[1..], shape(Transport::Udp, 1024, workers), true);
+pub fn many_workers(testbed: &Testbed) -> Result<Comparison> {
+    let start =
+        |workers| Cores::start(&testbed.cpus[1..], shape(Transport::Udp, 1024, workers), true);
     let (many, few) = (start(128)?, start(4)?);
-    compare(lab.turns(TURNS), || many.turn(), || few.turn())
+    compare(testbed.turns(TURNS), || many.turn(), || few.turn())
 }
 
 /// Without `MAY_OBSERVE`, the pipeline is compiled as if there were no profiler.
@@ -204,11 +206,11 @@ impl Shared {
     }
 }
 
-/// A pipeline with `observer` against one without the profiler's code.
-fn profiler(lab: &Lab, mut observer: Option<Observer>) -> Result<Comparison> {
+/// Compares a pipeline that has `observer` with one that lacks the profiler's code.
+fn profiler(testbed: &Testbed, mut observer: Option<Observer>) -> Result<Comparison> {
     let (shape, control) = (shape(Transport::Udp, 1024, 4), Arc::new(Control::default()));
     let (spec, members) = shape.job();
-    let comparison = on_cpu(lab.cpus[1], || {
+    let comparison = on_cpu(testbed.cpus[1], || {
         let shared = std::cell::RefCell::new(Shared {
             pipeline: Pipeline::with_job(settings(Steering::ONE_CORE), &spec, &members)?,
             source: Source::new(shape, &Vec::from_iter(0..SLOTS), false, control.clone()),
@@ -216,16 +218,16 @@ fn profiler(lab: &Lab, mut observer: Option<Observer>) -> Result<Comparison> {
             frame_len: shape.frame_len(),
         });
         let ours = || shared.borrow_mut().turn::<true>(&mut observer);
-        compare(lab.turns(8 * TURNS), ours, || shared.borrow_mut().turn::<false>(&mut None))
+        compare(testbed.turns(8 * TURNS), ours, || shared.borrow_mut().turn::<false>(&mut None))
     })?;
     control.check().map(|()| comparison)
 }
 
-pub fn profiler_off(lab: &Lab) -> Result<Comparison> {
-    profiler(lab, None)
+pub fn profiler_off(testbed: &Testbed) -> Result<Comparison> {
+    profiler(testbed, None)
 }
 
-/// The worst case, in which every packet is recorded.
-pub fn profiler_on(lab: &Lab) -> Result<Comparison> {
-    profiler(lab, Some(Observer::new(1 << 18, 1)))
+/// Measures the worst case, in which every packet is recorded.
+pub fn profiler_on(testbed: &Testbed) -> Result<Comparison> {
+    profiler(testbed, Some(Observer::new(1 << 18, 1)))
 }

@@ -19,7 +19,7 @@ use crate::{
     turns::Comparison,
 };
 
-/// From the generator to the switch.
+/// The route from the generator to the switch.
 const ROUTE: Route = Route {
     source_mac: MacAddr::from_u64(0x0200_0000_0001),
     destination_mac: MacAddr::from_u64(0x0200_0000_00fe),
@@ -37,21 +37,22 @@ enum Needs {
     Mpi,
 }
 
-type Measure = fn(&Lab) -> Result<Comparison>;
+type Measure = fn(&Testbed) -> Result<Comparison>;
 
+/// Each row's name, target ratio, unit, needs and measurement.
 #[rustfmt::skip]
 const ROWS: &[(&str, f64, &str, Needs, Measure)] = &[
-    ("pipeline_udp_1024",  0.75, "packets",  Needs::Nothing, |lab| memory::pipeline(lab, Udp, 1024)),
-    ("pipeline_udp_256",   0.5,  "packets",  Needs::Nothing, |lab| memory::pipeline(lab, Udp, 256)),
-    ("pipeline_roce_1024", 0.65, "packets",  Needs::Nothing, |lab| memory::pipeline(lab, Roce, 1024)),
+    ("pipeline_udp_1024",  0.75, "packets",  Needs::Nothing, |testbed| memory::pipeline(testbed, Udp, 1024)),
+    ("pipeline_udp_256",   0.5,  "packets",  Needs::Nothing, |testbed| memory::pipeline(testbed, Udp, 256)),
+    ("pipeline_roce_1024", 0.65, "packets",  Needs::Nothing, |testbed| memory::pipeline(testbed, Roce, 1024)),
     ("cores_2",            1.8,  "packets",  Needs::Nothing, memory::two_cores),
     ("workers_128",        0.8,  "packets",  Needs::Nothing, memory::many_workers),
     ("profiler_off",       0.99, "packets",  Needs::Nothing, memory::profiler_off),
     ("profiler_on",        0.9,  "packets",  Needs::Nothing, memory::profiler_on),
     ("af_xdp_1024",        0.9,  "packets",  Needs::Root,    echo::af_xdp),
     ("udp_1024",           0.75, "packets",  Needs::Nothing, echo::udp),
-    ("versus_mpi_tcp",     1.0,  "elements", Needs::Mpi,     |lab| mpi::compare(lab, "")),
-    ("versus_mpi_tuned",   1.0,  "elements", Needs::Mpi,     |lab| mpi::compare(lab, mpi::SEGMENTED_RING)),
+    ("versus_mpi_tcp",     1.0,  "elements", Needs::Mpi,     |testbed| mpi::compare(testbed, "")),
+    ("versus_mpi_tuned",   1.0,  "elements", Needs::Mpi,     |testbed| mpi::compare(testbed, mpi::SEGMENTED_RING)),
     ("dpdk_memif_1024",    0.7,  "packets",  Needs::Dpdk,    echo::memif),
 ];
 
@@ -67,15 +68,15 @@ impl Needs {
 }
 
 /// Where and how long things run.
-pub struct Lab {
+pub struct Testbed {
     is_quick: bool,
-    /// The generator's CPU, and that of what is measured.
+    /// The generator runs on the first CPU, and what is measured on the second.
     cpus: [usize; 2],
-    /// A private one for root. Others use only the machine's loopback.
+    /// Root gets a private namespace. Other users stay in the machine's, and use only its loopback.
     netns: Netns,
 }
 
-impl Lab {
+impl Testbed {
     pub fn new(is_quick: bool) -> Result<Self> {
         let cpus = core_affinity::get_core_ids().unwrap_or_default();
         let &[first, second] = cpus.last_chunk().context("the benchmark needs two CPUs")?;
@@ -84,7 +85,7 @@ impl Lab {
         Ok(Self { is_quick, cpus: [first.id, second.id], netns })
     }
 
-    /// `quick` turns, or five times as many.
+    /// Returns the number of turns: `quick` with `--quick`, and otherwise five times as many.
     fn turns(&self, quick: usize) -> usize {
         if self.is_quick { quick } else { 5 * quick }
     }
@@ -105,19 +106,19 @@ fn on_cpu<T: Send>(cpu: usize, work: impl FnOnce() -> Result<T> + Send) -> Resul
     })
 }
 
-pub fn run(lab: &Lab, is_wanted: impl Fn(&str) -> bool, report: &mut Report) -> Result<()> {
+pub fn run(testbed: &Testbed, is_wanted: impl Fn(&str) -> bool, report: &mut Report) -> Result<()> {
     for &(name, target, unit, needs, measure) in ROWS.iter().filter(|row| is_wanted(row.0)) {
         if let Some(lacking) = needs.lacking() {
             report.skip(name, lacking);
             continue;
         }
         eprintln!("measuring {name}");
-        let comparison = measure(lab).with_context(|| format!("{name} failed"))?;
+        let comparison = measure(testbed).with_context(|| format!("{name} failed"))?;
         report.add(Row { name, target, unit, comparison });
     }
     if is_wanted("loads") {
         eprintln!("measuring loads");
-        loads::run(lab, report)?;
+        loads::run(testbed, report)?;
     }
     Ok(())
 }

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use swml_tests::{Daemon, Loopback, Process};
 use swml_worker::{Options, Worker};
 
-use super::{Lab, on_cpu};
+use super::{Testbed, on_cpu};
 use crate::turns::{self, Comparison, Spread};
 
 const ELEMENTS: usize = 16 << 20;
@@ -28,7 +28,7 @@ struct Rank {
 }
 
 impl Rank {
-    /// The seconds of each call. It does what `mpi_allreduce.c` does.
+    /// Does what `mpi_allreduce.c` does, and returns the seconds that each call took.
     fn turn(&mut self, barrier: &Barrier) -> Result<Vec<f64>> {
         let call = |call: i32| {
             self.values
@@ -65,9 +65,9 @@ fn on_both<I: Send, T: Send>(
     })
 }
 
-fn mpi_turn(lab: &Lab, program: &Path, tuning: &str) -> Result<f64> {
-    let [first, second] = lab.cpus;
-    let mut command = lab.netns.command("mpirun");
+fn mpi_turn(testbed: &Testbed, program: &Path, tuning: &str) -> Result<f64> {
+    let [first, second] = testbed.cpus;
+    let mut command = testbed.netns.command("mpirun");
     let options = format!(
         "--allow-run-as-root -np 2 --cpu-list {first},{second} --bind-to cpu-list:ordered --use-hwthread-cpus \
          --mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo {tuning}"
@@ -80,21 +80,21 @@ fn mpi_turn(lab: &Lab, program: &Path, tuning: &str) -> Result<f64> {
     Ok(median_rate(output.lines().map(str::parse).collect::<Result<Vec<f64>, _>>()?.into_iter()))
 }
 
-/// `tuning` is for `mpirun`.
-pub fn compare(lab: &Lab, tuning: &str) -> Result<Comparison> {
+/// Compares the worker with Open MPI, whose `mpirun` gets the extra arguments in `tuning`.
+pub fn compare(testbed: &Testbed, tuning: &str) -> Result<Comparison> {
     let directory = tempfile::tempdir()?;
     let (source, program) =
         (directory.path().join("allreduce.c"), directory.path().join("allreduce"));
     fs::write(&source, include_str!("../mpi_allreduce.c"))?;
-    let mut compile = lab.netns.command("mpicc");
+    let mut compile = testbed.netns.command("mpicc");
     compile.arg("-O3").arg(&source).arg("-o").arg(&program);
     Process::run(compile).success();
 
     let loopback = Loopback::claim();
-    let [first, second] = lab.cpus;
+    let [first, second] = testbed.cpus;
     // Ranks and switch share the CPUs, so a switch that spun would only be in the way.
     let _daemon = Daemon::start(
-        &lab.netns,
+        &testbed.netns,
         &format!("{} --cores {first},{second} --idle-sleep 0", loopback.arguments()),
     );
     let mut ranks = on_both([0, 1], |rank| {
@@ -115,6 +115,7 @@ pub fn compare(lab: &Lab, tuning: &str) -> Result<Comparison> {
         })?;
         Ok(median_rate(seconds.into_iter()))
     };
-    let comparison = turns::compare(lab.turns(TURNS), ours, || mpi_turn(lab, &program, tuning))?;
+    let comparison =
+        turns::compare(testbed.turns(TURNS), ours, || mpi_turn(testbed, &program, tuning))?;
     Ok(Comparison { note: Some(note), ..comparison })
 }

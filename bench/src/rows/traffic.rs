@@ -1,4 +1,4 @@
-//! A port in memory whose receive ring never runs dry.
+//! A port in memory whose receive ring is never empty.
 
 use std::{
     ops::Range,
@@ -19,16 +19,17 @@ use crate::load::{Framing, Packet};
 
 pub const SLOTS: u16 = 512;
 /// Each worker sends this many slots before the next does.
-const RUN: usize = 32;
-/// Holds both sets of every slot from four workers.
+const GROUP: usize = 32;
+/// The receive ring holds both sets of every slot from four workers.
 const RX_RING: usize = 4096;
 const TX_RING: usize = 512;
 
+/// The kind of job that the traffic belongs to.
 #[derive(Clone, Copy)]
 pub struct Shape {
     pub transport: Transport,
     pub size: PayloadSize,
-    /// A multiple of four.
+    /// The number of workers, which is a multiple of four.
     pub workers: u8,
 }
 
@@ -112,6 +113,7 @@ pub struct Control {
     pub wrong_sums: AtomicU64,
 }
 
+/// The port's receiver, which repeats prepared requests.
 pub struct Source {
     pub ring: Ring,
     frame_len: usize,
@@ -120,7 +122,8 @@ pub struct Source {
     position: usize,
     is_readdressed: bool,
     control: Arc<Control>,
-    /// Never signalled. Without it an idle core would keep waking, in the baseline's turn.
+    /// A descriptor that is never signalled. Without it an idle core would keep waking, in the
+    /// baseline's turn.
     silence: EventFd,
 }
 
@@ -129,10 +132,11 @@ impl Source {
     /// serve a schedule longer than itself, whose length must be a power of two.
     pub fn new(shape: Shape, slots: &[u16], is_readdressed: bool, control: Arc<Control>) -> Self {
         let mut schedule = Vec::new();
-        for (round, run) in (0..2).flat_map(|round| slots.chunks(RUN).map(move |run| (round, run)))
+        for (round, group) in
+            (0..2).flat_map(|round| slots.chunks(GROUP).map(move |group| (round, group)))
         {
             for rank in 0..shape.workers {
-                schedule.extend(run.iter().map(|&slot| Packet { rank, slot, round }));
+                schedule.extend(group.iter().map(|&slot| Packet { rank, slot, round }));
             }
         }
         let frame_len = shape.frame_len();
@@ -177,7 +181,7 @@ impl Receiver for Source {
     }
 }
 
-/// Checks the latest reply now and then.
+/// The port's transmitter, which checks the latest reply now and then.
 pub struct Sink {
     pub ring: Ring,
     values: Range<usize>,

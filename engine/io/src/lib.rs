@@ -10,6 +10,8 @@ mod error;
 #[allow(unsafe_code)]
 pub mod ethtool;
 mod filter;
+#[allow(unsafe_code)]
+pub mod gso;
 mod hazard;
 pub mod host;
 pub mod interface;

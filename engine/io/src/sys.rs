@@ -15,7 +15,6 @@ use nix::{
     errno::Errno,
     sys::socket::{setsockopt, sockopt},
 };
-use socket2::Socket;
 
 /// A C structure for which every bit pattern is valid.
 ///
@@ -34,9 +33,8 @@ macro_rules! plain {
         $(unsafe impl Plain for $type {})*
     };
 }
-plain!(u16, i32, libc::cmsghdr);
-plain!(u32, [u32; 9], libc::ifreq, libc::mmsghdr, libc::sockaddr_in, libc::sockaddr_ll);
-plain!(libc::sockaddr_nl, libc::tpacket_stats, libc::xdp_mmap_offsets, libc::xdp_statistics);
+plain!(libc::cmsghdr, libc::ifreq, libc::mmsghdr, libc::sockaddr_ll, libc::sockaddr_nl);
+plain!(u32, [u32; 9], libc::tpacket_stats, libc::xdp_mmap_offsets, libc::xdp_statistics);
 
 pub fn set_option<T>(socket: impl AsFd, level: c_int, name: c_int, value: &T) -> io::Result<()> {
     let (fd, len) = (socket.as_fd().as_raw_fd(), size_of::<T>() as libc::socklen_t);
@@ -60,8 +58,15 @@ pub fn bind<T>(socket: impl AsFd, address: &T) -> Result<(), Errno> {
 }
 
 /// Only a privileged process may exceed `net.core.wmem_max`. Others get that much.
-pub fn set_send_buffer(socket: &Socket, len: usize) -> io::Result<()> {
-    setsockopt(socket, sockopt::SndBufForce, &len).or_else(|_| socket.set_send_buffer_size(len))
+pub fn set_send_buffer(socket: impl AsFd, len: usize) -> Result<(), Errno> {
+    setsockopt(&socket, sockopt::SndBufForce, &len)
+        .or_else(|_| setsockopt(&socket, sockopt::SndBuf, &len))
+}
+
+/// Only a privileged process may exceed `net.core.rmem_max`. Others get that much.
+pub fn set_receive_buffer(socket: impl AsFd, len: usize) -> Result<(), Errno> {
+    setsockopt(&socket, sockopt::RcvBufForce, &len)
+        .or_else(|_| setsockopt(&socket, sockopt::RcvBuf, &len))
 }
 
 /// Asks the kernel to send what is in a socket's mapped ring.

@@ -1,4 +1,7 @@
 //! The `udp` back end: ordinary sockets, which GRO and GSO make fast. It needs no privileges.
+//!
+//! The pipeline takes and gives Ethernet frames, so the receiver makes up headers for each datagram,
+//! and the transmitter strips them again. Each lane has a socket of its own on each SwitchML port.
 
 mod losses;
 mod receive;
@@ -32,9 +35,10 @@ use self::{
 use crate::{
     Device, DeviceStatus, Filter, Lane, OpenError, Port, PortInfo, PortOptions,
     error::{During, retry_while_held},
+    gso,
     interface::Interface,
     monitor::Monitor,
-    sys::{self, Counter, Plain, TxCounters},
+    sys::{self, Counter, TxCounters},
 };
 
 /// What a frame has in front of its datagram's payload.
@@ -47,7 +51,7 @@ const MAX_ERRORS_AT_ONCE: usize = 64;
 /// A lane's socket for each SwitchML port.
 struct LaneSockets {
     by_port: Vec<Socket>,
-    /// Watches them all. An event's data is the socket's position.
+    /// The epoll set of all these sockets. An event's data is the socket's position.
     epoll: Epoll,
 }
 
@@ -116,7 +120,7 @@ pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
     Ok(Port { info, lanes, device: Box::new(device) })
 }
 
-/// For each lane, a socket on each port.
+/// Returns, for each lane, a socket on each port.
 fn bind_all(ip: Ipv4Addr, lanes: usize, buffer_len: usize) -> Result<Vec<Vec<Socket>>, OpenError> {
     let bind_one = |lane: usize, port| {
         let socket = new_socket(buffer_len).during("open a UDP socket")?;
@@ -150,17 +154,14 @@ fn steer_by_source_port(socket: &Socket, lanes: usize) -> nix::Result<()> {
 
 fn new_socket(buffer_len: usize) -> io::Result<Socket> {
     let socket = Socket::new(Domain::IPV4, Type::DGRAM.nonblocking(), None)?;
-    // Only a privileged process may exceed the sysctl limits.
-    if setsockopt(&socket, sockopt::RcvBufForce, &buffer_len).is_err() {
-        socket.set_recv_buffer_size(buffer_len)?;
-    }
+    sys::set_receive_buffer(&socket, buffer_len)?;
     // Packets that wait for a dead worker's ARP reply count against this, so it is never small.
     sys::set_send_buffer(&socket, buffer_len.max(16 << 20))?;
     // Without this, sending into a full queue looks like success.
     setsockopt(&socket, sockopt::Ipv4RecvErr, &true)?;
     setsockopt(&socket, sockopt::IpRecvTos, &true)?;
     // Without GRO, datagrams simply arrive one by one.
-    let _ = setsockopt(&socket, sockopt::UdpGroSegment, &true);
+    gso::enable_gro(&socket);
     Ok(socket)
 }
 
@@ -179,7 +180,7 @@ struct UdpDevice {
     lanes: Vec<Arc<LaneSockets>>,
     shared: Arc<Shared>,
     ring_size: usize,
-    /// It has new sockets, which may have been granted smaller buffers.
+    /// Whether a new address has given it new sockets, which may have been granted smaller buffers.
     has_moved: bool,
     /// The drops of sockets that have been replaced.
     earlier_drops: u64,
@@ -276,24 +277,5 @@ impl Device for UdpDevice {
         }
         self.shared.mac.store(mac.to_u64(), Relaxed);
         Ok(())
-    }
-}
-
-/// A control message that carries one number, in either direction.
-#[repr(C)]
-struct ControlMessage<T> {
-    header: libc::cmsghdr,
-    value: T,
-}
-
-// SAFETY: the structure holds only integers.
-unsafe impl<T: Plain> Plain for ControlMessage<T> {}
-
-impl<T: Plain> ControlMessage<T> {
-    fn new(level: i32, kind: i32, value: T) -> Self {
-        let mut header = libc::cmsghdr::zeroed();
-        (header.cmsg_level, header.cmsg_type) = (level, kind);
-        header.cmsg_len = (std::mem::offset_of!(Self, value) + size_of::<T>()) as _;
-        Self { header, value }
     }
 }

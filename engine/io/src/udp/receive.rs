@@ -1,58 +1,51 @@
+//! Reads datagrams, and shows each to the pipeline as a frame by writing headers in front of it.
+
 use std::{
-    array,
     net::Ipv4Addr,
-    os::fd::{AsFd, AsRawFd, BorrowedFd},
-    ptr,
+    os::fd::{AsFd, BorrowedFd},
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use libc::{iovec, mmsghdr, sockaddr_in};
 use nix::sys::epoll::{EpollEvent, EpollFlags, EpollTimeout};
 use swml_wire::{HeaderTemplate, MacAddr, Route, Transport, UdpPorts, switchml::PORTS};
 
-use super::{ControlMessage, HEADERS_LEN, LaneSockets, PORT_COUNT, Shared};
-use crate::{Receiver, sys::Plain};
+use super::{HEADERS_LEN, LaneSockets, PORT_COUNT, Shared};
+use crate::{
+    Receiver,
+    gso::{GroReader, MAX_MESSAGE_LEN, Message},
+};
 
-/// Lone datagrams for each system call.
+/// The most messages that one system call reads.
 const BATCH: usize = 8;
-const MESSAGE_LEN: usize = 1 << 16;
-/// Room for the first segment's headers.
-const HEADROOM: usize = 64;
-const STRIDE: usize = HEADROOM + MESSAGE_LEN + 64;
 /// A [`HeaderTemplate`] needs a payload of this length, so shorter ones are padded to it.
 const MIN_PAYLOAD: usize = 4;
 
-/// Room for a message's segment size and its TOS byte.
-type Controls = [ControlMessage<i32>; 2];
-
-/// Datagrams of one flow, back to back in the buffer. All but the last have the same length.
-#[derive(Clone, Copy)]
-struct Message {
+/// What is left to deliver of a message, and the headers for its frames.
+struct Pending {
+    message: Message,
     template: HeaderTemplate,
     ports: UdpPorts,
-    start: usize,
-    end: usize,
-    segment_len: usize,
 }
 
 pub struct UdpReceiver {
     sockets: Arc<LaneSockets>,
     shared: Arc<Shared>,
     max_frame: usize,
-    buffer: Box<[u8]>,
+    reader: GroReader,
     /// What has been read but not delivered, the oldest last.
-    messages: Vec<Message>,
+    pending: Vec<Pending>,
     /// Sockets that epoll named and that have not had their turn.
     ready: Vec<usize>,
-    /// Messages to ask for. Long ones are read singly, and summed while they are in the cache.
+    /// How many messages to ask for. Long ones are read singly, and summed while they are in the
+    /// cache.
     batch: usize,
 }
 
 impl UdpReceiver {
     pub(super) fn new(sockets: Arc<LaneSockets>, shared: Arc<Shared>, max_frame: usize) -> Self {
-        let buffer = vec![0; BATCH * STRIDE].into();
-        let (messages, ready) = (Vec::with_capacity(BATCH), Vec::with_capacity(PORT_COUNT));
-        Self { sockets, shared, max_frame, buffer, messages, ready, batch: BATCH }
+        let reader = GroReader::new(BATCH, MAX_MESSAGE_LEN);
+        let (pending, ready) = (Vec::with_capacity(BATCH), Vec::with_capacity(PORT_COUNT));
+        Self { sockets, shared, max_frame, reader, pending, ready, batch: BATCH }
     }
 
     /// Reads from the next socket that has anything, and returns whether there was one.
@@ -72,51 +65,13 @@ impl UdpReceiver {
     }
 
     fn read(&mut self, position: usize) {
-        let mut sources: [sockaddr_in; BATCH] = array::from_fn(|_| Plain::zeroed());
-        let mut controls: [Controls; BATCH] =
-            array::from_fn(|_| [Plain::zeroed(), Plain::zeroed()]);
-        let buffer = self.buffer.as_mut_ptr();
-        let mut parts: [iovec; BATCH] = array::from_fn(|at| iovec {
-            iov_base: buffer.wrapping_add(at * STRIDE + HEADROOM).cast(),
-            iov_len: MESSAGE_LEN,
-        });
-        let (source, control, part) =
-            (sources.as_mut_ptr(), controls.as_mut_ptr(), parts.as_mut_ptr());
-        let mut headers: [mmsghdr; BATCH] = array::from_fn(|at| {
-            let mut message = mmsghdr::zeroed();
-            let header = &mut message.msg_hdr;
-            header.msg_name = source.wrapping_add(at).cast();
-            header.msg_namelen = size_of::<sockaddr_in>() as _;
-            header.msg_iov = part.wrapping_add(at);
-            header.msg_iovlen = 1;
-            header.msg_control = control.wrapping_add(at).cast();
-            header.msg_controllen = size_of::<Controls>() as _;
-            message
-        });
-        let socket = self.sockets.by_port[position].as_raw_fd();
-        // SAFETY: each header points to live memory of the lengths that it states.
-        let count = unsafe {
-            libc::recvmmsg(socket, headers.as_mut_ptr(), self.batch as _, 0, ptr::null_mut())
-        };
-
-        for at in (0..count.max(0) as usize).rev() {
-            let (start, len) = (at * STRIDE + HEADROOM, headers[at].msg_len as usize);
-            self.batch = if len > MESSAGE_LEN / 4 { 1 } else { BATCH };
-            let control = |kind| {
-                controls[at].iter().find(|it| it.header.cmsg_type == kind).map(|it| it.value)
-            };
-            let dscp = control(libc::IP_TOS).map_or(0, |tos| tos.to_ne_bytes()[0] >> 2);
-            self.messages.push(Message {
-                template: self
-                    .template_from(u32::from_be(sources[at].sin_addr.s_addr).into(), dscp),
-                ports: UdpPorts {
-                    source: u16::from_be(sources[at].sin_port),
-                    destination: PORTS.start() + position as u16,
-                },
-                start,
-                end: start + len,
-                segment_len: control(libc::UDP_GRO).map_or(len, |size| size as usize),
-            });
+        let count = self.reader.read(&self.sockets.by_port[position], self.batch).unwrap_or(0);
+        for message in (0..count).rev().map(|index| self.reader.message(index)) {
+            self.batch = if message.bytes.len() > MAX_MESSAGE_LEN / 4 { 1 } else { BATCH };
+            let template = self.template_from(*message.source.ip(), message.dscp);
+            let destination = PORTS.start() + position as u16;
+            let ports = UdpPorts { source: message.source.port(), destination };
+            self.pending.push(Pending { message, template, ports });
         }
     }
 
@@ -139,15 +94,16 @@ impl Receiver for UdpReceiver {
         let mut count = 0;
         let mut reads = 0;
         while count < limit {
-            let Some(message) = self.messages.last_mut() else {
+            let Some(Pending { message, template, ports }) = self.pending.last_mut() else {
                 reads += 1;
                 if reads <= PORT_COUNT && self.refill() {
                     continue;
                 }
                 break;
             };
-            let rest = message.end - message.start;
-            // A train that is cut between two bursts is answered in two pieces.
+            let (start, rest) = (message.bytes.start, message.bytes.len());
+            // A message that does not fit this burst waits for the next, or its replies would leave
+            // in two batches.
             if count > 0 && rest > (limit - count).saturating_mul(message.segment_len) {
                 break;
             }
@@ -156,18 +112,17 @@ impl Receiver for UdpReceiver {
                 self.shared.too_long.add(1);
             } else {
                 // The headers overwrite the end of the previous segment, which has been delivered.
-                let frame = &mut self.buffer
-                    [message.start - HEADERS_LEN..message.start + len.max(MIN_PAYLOAD)];
+                let frame =
+                    &mut self.reader.buffer[start - HEADERS_LEN..start + len.max(MIN_PAYLOAD)];
                 let mut first_bytes = [0; MIN_PAYLOAD];
                 first_bytes.copy_from_slice(&frame[HEADERS_LEN..][..MIN_PAYLOAD]);
-                message.template.write(message.ports, frame)[..MIN_PAYLOAD]
-                    .copy_from_slice(&first_bytes);
+                template.write(*ports, frame)[..MIN_PAYLOAD].copy_from_slice(&first_bytes);
                 deliver(frame);
                 count += 1;
             }
-            message.start += len;
-            if message.start == message.end {
-                self.messages.pop();
+            message.bytes.start += len;
+            if message.bytes.is_empty() {
+                self.pending.pop();
             }
         }
         count

@@ -1,145 +1,135 @@
+//! Turns the pipeline's frames back into datagrams, and sends those of each flow as one GSO batch.
+//!
+//! The kernel gathers scattered payloads slowly, so each batch is kept in one piece, in its own part
+//! of an arena. To save a copy, the pipeline should write each frame straight to the end of its
+//! batch. But `reserve` has to give out the room before the frame, and so its flow, is known.
+//!
+//! So `reserve` guesses. A slot's result goes to each worker in turn, which makes the order of flows
+//! repeat, and each batch remembers which batch came after it last time. The frame is placed so that
+//! its payload continues that batch. Its headers then cover the end of the previous payload, which
+//! is saved first:
+//!
+//! ```text
+//! the batch   | payload 1 | payload 2 |
+//! the frame                 | headers | payload 3 |
+//! ```
+//!
+//! The next `reserve` or `flush` reads the flow from the headers, and puts the saved bytes back. If
+//! the guess was right, the payload is already in place. If not, it is copied to its own flow's
+//! batch. `flush` then sends the batches in the order in which they were begun, which keeps each
+//! flow in order.
+
 use std::{
     mem,
-    net::Ipv4Addr,
+    net::{Ipv4Addr, SocketAddrV4},
     ops::Range,
-    os::fd::AsRawFd,
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use libc::{iovec, mmsghdr, sockaddr_in};
-use nix::{
-    errno::Errno,
-    sys::socket::{getsockopt, sockopt},
-};
+use nix::errno::Errno;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use swml_wire::{Datagram, MAX_WORKERS, UdpPorts, switchml::PORTS};
 
-use super::{ControlMessage, HEADERS_LEN, LaneSockets, Shared};
-use crate::{Transmitter, TxProgress, sys::Plain};
+use super::{HEADERS_LEN, LaneSockets, Shared};
+use crate::{
+    Transmitter, TxProgress,
+    gso::{GsoBatch, GsoSender},
+};
 
-const MAX_TRAINS: usize = 2 * MAX_WORKERS;
-/// What every kernel with GSO accepts in one message.
-const MAX_SEGMENTS: usize = 64;
-const MAX_TRAIN_LEN: usize = u16::MAX as usize - Datagram::HEADERS_LEN;
-/// Not a power of two, so that trains do not all start in the same cache set.
-const TRAIN_STRIDE: usize = (64 << 10) + 17 * 64;
+const MAX_BATCHES: usize = 2 * MAX_WORKERS;
+/// The distance between batches. With a power of two, all would start in the same cache set.
+const BATCH_STRIDE: usize = (64 << 10) + 17 * 64;
+/// An index that no batch has.
+const NO_BATCH: usize = usize::MAX;
 
 /// The destination, the ports and the DSCP.
 type Flow = (Ipv4Addr, UdpPorts, u8);
 
-/// A message takes the part of these that it needs.
-#[repr(C)]
-struct Controls {
-    tos: ControlMessage<i32>,
-    segment: ControlMessage<u16>,
-}
-
-/// Payloads of one flow and one length, back to back, which leave as one GSO message.
-struct Train {
+struct FlowBatch {
     flow: Flow,
-    destination: sockaddr_in,
-    controls: Controls,
-    /// The position of the socket that has the source port.
-    socket: usize,
-    /// Its unsent bytes in the arena.
-    bytes: Range<usize>,
-    /// The longest that `bytes` may grow.
-    capacity: usize,
-    /// The train that got a payload right after this one last did.
+    gso: GsoBatch,
+    /// The batch that got a payload right after this one last did.
     successor: usize,
-    /// GSO is not to be had, so its payloads leave one by one.
-    is_split: bool,
 }
 
-/// The kernel gathers scattered payloads slowly, so each train is kept in one piece. A frame's flow
-/// is known only once it is written, but results go round the workers in turn. So a frame is
-/// written at the end of the train that probably comes next, and moves if that guess was wrong.
 pub struct UdpTransmitter {
     sockets: Arc<LaneSockets>,
-    /// Room for a frame whose train cannot be guessed, and then the trains.
+    sender: GsoSender,
+    /// Room for a frame whose batch cannot be guessed, and then for each batch.
     arena: Box<[u8]>,
     /// The frame that is being written, if there is one.
     reserved: Option<Range<usize>>,
-    /// The end of the previous payload, which that frame's headers cover for now.
+    /// The bytes that the reserved frame's headers cover.
     covered: [u8; HEADERS_LEN],
-    /// The train that the last payload joined.
+    /// The batch that got the latest payload.
     latest: usize,
-    /// The train that the reserved frame was placed in, if any has that number.
+    /// The batch that the reserved frame is expected to belong to.
     guess: usize,
-    trains: Vec<Train>,
-    /// The train that each flow's next payload may join.
-    open_trains: FxHashMap<Flow, usize>,
-    next_train: usize,
-    /// The socket was full, so the trains must leave before any more form.
+    batches: Vec<FlowBatch>,
+    /// The batch that each flow's next payload may be appended to.
+    open_batches: FxHashMap<Flow, usize>,
+    /// The first batch that has something left to send.
+    next_batch: usize,
+    /// Whether a socket was full, so that the batches must leave before any more are begun.
     is_blocked: bool,
-    parts: Vec<iovec>,
-    headers: Vec<mmsghdr>,
-    has_gso: bool,
-    /// The next message has failed once, perhaps for an earlier one's error.
+    /// Whether the next message has failed once, perhaps with an earlier message's error.
     is_retrying: bool,
     sent: u64,
     shared: Arc<Shared>,
 }
 
-// SAFETY: `parts` and `headers` hold raw pointers, but are written afresh before each use.
-unsafe impl Send for UdpTransmitter {}
-
 impl UdpTransmitter {
     pub(super) fn new(sockets: Arc<LaneSockets>, shared: Arc<Shared>) -> Self {
         Self {
-            // A kernel without GSO would ignore the segment size, and send a train as one datagram.
-            has_gso: getsockopt(&sockets.by_port[0], sockopt::UdpGsoSegment).is_ok(),
+            sender: GsoSender::new(&sockets.by_port[0]),
             sockets,
-            arena: vec![0; (1 + MAX_TRAINS) * TRAIN_STRIDE].into(),
+            arena: vec![0; (1 + MAX_BATCHES) * BATCH_STRIDE].into(),
             reserved: None,
             covered: [0; HEADERS_LEN],
             latest: 0,
-            guess: usize::MAX,
-            trains: Vec::with_capacity(MAX_TRAINS),
-            open_trains: FxHashMap::with_capacity_and_hasher(MAX_TRAINS, FxBuildHasher),
-            next_train: 0,
+            guess: NO_BATCH,
+            batches: Vec::with_capacity(MAX_BATCHES),
+            open_batches: FxHashMap::with_capacity_and_hasher(MAX_BATCHES, FxBuildHasher),
+            next_batch: 0,
             is_blocked: false,
-            parts: Vec::with_capacity(MAX_TRAINS),
-            headers: Vec::with_capacity(MAX_TRAINS),
             is_retrying: false,
             sent: 0,
             shared,
         }
     }
 
-    /// Adds the payload of the frame that has been written to its flow's train.
+    /// Appends the payload of the frame that has been written to its flow's batch.
     #[inline]
-    fn board(&mut self) {
+    fn append_reserved(&mut self) {
         let Some(frame) = self.reserved.take() else { return };
         let datagram = Datagram::in_frame(&self.arena[frame.clone()]).ok();
         let is_sendable = |d: &Datagram| PORTS.contains(&d.ports.source) && !d.payload.is_empty();
-        let passenger = datagram.filter(is_sendable).map(|datagram| {
-            let Datagram { destination, ports, payload, .. } = datagram;
-            (
-                (destination, ports, datagram.dscp()),
-                payload.as_ptr().addr() - self.arena.as_ptr().addr(),
-                payload.len(),
-            )
+        let segment = datagram.filter(is_sendable).map(|datagram| {
+            let start = datagram.payload.as_ptr().addr() - self.arena.as_ptr().addr();
+            ((datagram.destination, datagram.ports, datagram.dscp()), start, datagram.payload.len())
         });
         self.arena[frame.start..][..HEADERS_LEN].copy_from_slice(&self.covered);
-        let Some((flow, start, len)) = passenger else { return self.shared.tx.lost.add(1) };
+        let Some((flow, start, len)) = segment else { return self.shared.tx.lost.add(1) };
 
-        if let Some(train) = self.trains.get_mut(self.guess)
-            && (train.flow, train.bytes.end, train.segment_len()) == (flow, start, len)
+        if let Some(batch) = self.batches.get_mut(self.guess)
+            && (batch.flow, batch.gso.bytes.end, batch.gso.segment_len()) == (flow, start, len)
         {
             self.latest = self.guess;
-            return train.bytes.end += len;
+            return batch.gso.bytes.end += len;
         }
-        let open = self.open_trains.entry(flow).or_insert(usize::MAX);
-        if !self.trains.get(*open).is_some_and(|train| train.accepts(len)) {
-            // A later payload must not join it, and so overtake this one.
-            self.trains.get_mut(*open).into_iter().for_each(|full| full.capacity = 0);
-            *open = self.trains.len();
-            let train = Train::new(flow, len, (1 + *open) * TRAIN_STRIDE);
-            self.trains.push(Train { is_split: !self.has_gso, ..train });
+        let open = self.open_batches.entry(flow).or_insert(NO_BATCH);
+        if !self.batches.get(*open).is_some_and(|batch| batch.gso.accepts(len)) {
+            // The flow's old batch is closed, or a later payload could join it and overtake this
+            // one.
+            self.batches.get_mut(*open).into_iter().for_each(|old| old.gso.capacity = 0);
+            *open = self.batches.len();
+            let (ip, ports, dscp) = flow;
+            let destination = Some(SocketAddrV4::new(ip, ports.destination));
+            let gso = self.sender.batch(destination, dscp, len, (1 + *open) * BATCH_STRIDE);
+            self.batches.push(FlowBatch { flow, gso, successor: NO_BATCH });
         }
-        self.trains[mem::replace(&mut self.latest, *open)].successor = *open;
-        let bytes = &mut self.trains[*open].bytes;
+        self.batches[mem::replace(&mut self.latest, *open)].successor = *open;
+        let bytes = &mut self.batches[*open].gso.bytes;
         if start != bytes.end {
             self.arena.copy_within(start..start + len, bytes.end);
         }
@@ -148,45 +138,30 @@ impl UdpTransmitter {
 
     /// Offers the kernel the next messages that share a socket, and returns how many it took.
     fn send(&mut self) -> Result<usize, Errno> {
-        let socket = self.trains[self.next_train].socket;
-        let batch =
-            self.trains[self.next_train..].iter().take_while(|train| train.socket == socket);
-        let messages = batch.flat_map(|train| train.messages().map(move |bytes| (train, bytes)));
-        self.parts.clear();
-        self.headers.clear();
-        for (train, bytes) in messages.take(MAX_TRAINS) {
-            let iov_base = self.arena[bytes.clone()].as_ptr().cast_mut().cast();
-            self.parts.push(iovec { iov_base, iov_len: bytes.len() });
-            self.headers.push(train.header(bytes.len()));
-        }
-        for (header, part) in self.headers.iter_mut().zip(&mut self.parts) {
-            header.msg_hdr.msg_iov = part;
-        }
-        let (socket, count) = (self.sockets.by_port[socket].as_raw_fd(), self.headers.len());
-        // SAFETY: the headers point into `trains`, `parts` and `arena`, which the kernel only reads.
-        let sent = unsafe { libc::sendmmsg(socket, self.headers.as_mut_ptr(), count as _, 0) };
-        Errno::result(sent).map(|sent| sent as usize)
+        let (unsent, port_of) =
+            (&self.batches[self.next_batch..], |(_, ports, _): Flow| ports.source);
+        let port = port_of(unsent[0].flow);
+        let batches = unsent.iter().take_while(|batch| port_of(batch.flow) == port);
+        let socket = &self.sockets.by_port[usize::from(port - PORTS.start())];
+        self.sender.send(socket, &self.arena, batches.map(|batch| &batch.gso))
     }
 
     /// Steps past the next message, and returns how many frames it had.
     fn advance(&mut self) -> usize {
-        let train = &mut self.trains[self.next_train];
-        let len = train.message_len();
-        train.bytes.start += len;
-        self.next_train += usize::from(train.bytes.is_empty());
+        let batch = &mut self.batches[self.next_batch].gso;
+        let frames = batch.advance();
+        self.next_batch += usize::from(batch.bytes.is_empty());
         self.is_retrying = false;
-        len / train.segment_len()
+        frames
     }
 
+    /// Arranges to try the next message again, or else counts its frames as lost.
     #[cold]
     fn recover_from(&mut self, error: Errno) {
-        let train = &mut self.trains[self.next_train];
-        let is_merged = train.message_len() > train.segment_len();
-        // EIO says that the device cannot segment, and the others that the path has a smaller MTU.
-        if is_merged && matches!(error, Errno::EIO | Errno::EINVAL | Errno::EMSGSIZE) {
-            train.is_split = true;
-            self.has_gso &= error != Errno::EIO;
-        } else if error == Errno::ENOBUFS {
+        if self.sender.fall_back(&mut self.batches[self.next_batch].gso, error) {
+            return;
+        }
+        if error == Errno::ENOBUFS {
             let frames = self.advance();
             self.shared.tx.reported.add(frames);
             self.shared.tx.lost.add(frames);
@@ -199,26 +174,26 @@ impl UdpTransmitter {
 
 impl Transmitter for UdpTransmitter {
     fn reserve(&mut self, len: usize) -> Option<&mut [u8]> {
-        self.board();
-        if self.is_blocked || self.trains.len() == MAX_TRAINS {
+        self.append_reserved();
+        if self.is_blocked || self.batches.len() == MAX_BATCHES {
             return None;
         }
-        self.guess = self.trains.get(self.latest).map_or(usize::MAX, |latest| latest.successor);
-        let guess = self.trains.get(self.guess);
-        let guess = guess.filter(|train| train.accepts(len.saturating_sub(HEADERS_LEN)));
-        let start = guess.map_or(0, |train| train.bytes.end - HEADERS_LEN);
+        self.guess = self.batches.get(self.latest).map_or(NO_BATCH, |latest| latest.successor);
+        let guess = self.batches.get(self.guess);
+        let guess = guess.filter(|batch| batch.gso.accepts(len.saturating_sub(HEADERS_LEN)));
+        let start = guess.map_or(0, |batch| batch.gso.bytes.end - HEADERS_LEN);
         self.covered.copy_from_slice(&self.arena[start..][..HEADERS_LEN]);
         self.reserved = Some(start..start + len);
         Some(&mut self.arena[start..start + len])
     }
 
     fn flush(&mut self) -> bool {
-        self.board();
+        self.append_reserved();
         // The load keeps the cores from writing to one cache line in each burst.
         if !self.shared.has_sent.load(Relaxed) {
             self.shared.has_sent.store(true, Relaxed);
         }
-        while self.next_train < self.trains.len() {
+        while self.next_batch < self.batches.len() {
             match self.send() {
                 Ok(sent) => self.sent += (0..sent).map(|_| self.advance() as u64).sum::<u64>(),
                 Err(Errno::EAGAIN) => {
@@ -228,70 +203,15 @@ impl Transmitter for UdpTransmitter {
                 Err(error) => self.recover_from(error),
             }
         }
-        self.trains.clear();
-        self.open_trains.clear();
-        (self.latest, self.next_train, self.is_blocked) = (0, 0, false);
+        self.batches.clear();
+        self.open_batches.clear();
+        (self.latest, self.next_batch, self.is_blocked) = (0, 0, false);
         false
     }
 
     fn progress(&self) -> Option<TxProgress> {
-        let unsent = self.trains[self.next_train..].iter();
-        let held = unsent.map(|train| train.bytes.len() / train.segment_len()).sum();
+        let unsent = self.batches[self.next_batch..].iter();
+        let held = unsent.map(|batch| batch.gso.bytes.len() / batch.gso.segment_len()).sum();
         Some(TxProgress { sent: self.sent, held })
-    }
-}
-
-impl Train {
-    fn new((ip, ports, dscp): Flow, segment_len: usize, start: usize) -> Self {
-        Self {
-            flow: (ip, ports, dscp),
-            destination: sockaddr_in {
-                sin_family: libc::AF_INET as _,
-                sin_port: ports.destination.to_be(),
-                sin_addr: libc::in_addr { s_addr: ip.to_bits().to_be() },
-                sin_zero: [0; 8],
-            },
-            controls: Controls {
-                tos: ControlMessage::new(libc::SOL_IP, libc::IP_TOS, i32::from(dscp) << 2),
-                segment: ControlMessage::new(libc::SOL_UDP, libc::UDP_SEGMENT, segment_len as u16),
-            },
-            socket: usize::from(ports.source - PORTS.start()),
-            bytes: start..start,
-            capacity: MAX_TRAIN_LEN.min(MAX_SEGMENTS * segment_len),
-            successor: usize::MAX,
-            is_split: false,
-        }
-    }
-
-    fn segment_len(&self) -> usize {
-        self.controls.segment.value.into()
-    }
-
-    fn accepts(&self, len: usize) -> bool {
-        len == self.segment_len() && self.bytes.len() + len <= self.capacity
-    }
-
-    fn message_len(&self) -> usize {
-        if self.is_split { self.segment_len() } else { self.bytes.len() }
-    }
-
-    fn messages(&self) -> impl Iterator<Item = Range<usize>> {
-        let len = self.message_len();
-        self.bytes.clone().step_by(len).map(move |start| start..start + len)
-    }
-
-    /// The header of a message of `len` bytes, but for the pointer to its one part.
-    fn header(&self, len: usize) -> mmsghdr {
-        let mut message = mmsghdr::zeroed();
-        let header = &mut message.msg_hdr;
-        header.msg_name = (&raw const self.destination).cast_mut().cast();
-        header.msg_namelen = size_of::<sockaddr_in>() as _;
-        header.msg_iovlen = 1;
-        let between = mem::offset_of!(Controls, segment);
-        let start = if self.controls.tos.value == 0 { between } else { 0 };
-        let end = if len > self.segment_len() { size_of::<Controls>() } else { between };
-        header.msg_control = (&raw const self.controls).wrapping_byte_add(start).cast_mut().cast();
-        header.msg_controllen = (end - start) as _;
-        message
     }
 }

@@ -1,0 +1,182 @@
+//! Sends batches of datagrams, merged where the path allows it and one by one where it does not.
+
+use std::{
+    mem::offset_of,
+    net::SocketAddrV4,
+    ops::Range,
+    os::fd::{AsFd, AsRawFd},
+    ptr,
+};
+
+use libc::sockaddr_in;
+use nix::{
+    errno::Errno,
+    sys::socket::{SockaddrIn, getsockopt, sockopt},
+};
+
+use super::{ControlMessage, Headers, MAX_MESSAGE_LEN, MAX_SEGMENTS};
+
+/// The most messages in one system call.
+const MAX_MESSAGES: usize = 256;
+
+/// The control messages of a batch. Each message is given only those that it needs.
+#[repr(C)]
+struct Controls {
+    tos: ControlMessage<i32>,
+    segment: ControlMessage<u16>,
+}
+
+/// Datagrams of one flow and one length, which lie back to back in their owner's buffer.
+pub struct GsoBatch {
+    /// The part of the buffer that has yet to be sent. The owner extends it to append a datagram.
+    pub bytes: Range<usize>,
+    /// The longest that `bytes` may grow.
+    pub capacity: usize,
+    destination: Option<sockaddr_in>,
+    controls: Controls,
+    /// Whether each datagram leaves as a message of its own, without GSO.
+    is_split: bool,
+}
+
+impl GsoBatch {
+    pub fn segment_len(&self) -> usize {
+        self.controls.segment.value.into()
+    }
+
+    /// Whether a datagram of `len` bytes may be appended.
+    pub fn accepts(&self, len: usize) -> bool {
+        len == self.segment_len() && self.bytes.len() + len <= self.capacity
+    }
+
+    /// Steps past the next message, and returns how many datagrams it had.
+    pub fn advance(&mut self) -> usize {
+        let len = self.message_len();
+        self.bytes.start += len;
+        len / self.segment_len()
+    }
+
+    fn message_len(&self) -> usize {
+        if self.is_split { self.segment_len() } else { self.bytes.len() }
+    }
+
+    fn is_merged(&self) -> bool {
+        self.message_len() > self.segment_len()
+    }
+
+    fn needed_controls(&self) -> *mut [u8] {
+        let between = offset_of!(Controls, segment);
+        let start = if self.controls.tos.value == 0 { between } else { 0 };
+        let end = if self.is_merged() { size_of::<Controls>() } else { between };
+        let first = (&raw const self.controls).wrapping_byte_add(start);
+        ptr::slice_from_raw_parts_mut(first.cast_mut().cast(), end - start)
+    }
+}
+
+/// Passes batches to the kernel, and remembers whether GSO works.
+pub struct GsoSender {
+    headers: Headers,
+    has_gso: bool,
+}
+
+impl GsoSender {
+    /// `socket` is any UDP socket, and is used only to ask whether the kernel has GSO.
+    pub fn new(socket: impl AsFd) -> Self {
+        // A kernel without GSO would ignore the segment size, and send a batch as one datagram.
+        let has_gso = getsockopt(&socket, sockopt::UdpGsoSegment).is_ok();
+        Self { headers: Headers::with_capacity(MAX_MESSAGES), has_gso }
+    }
+
+    /// Returns an empty batch at `start` in its buffer. A connected socket needs no destination.
+    pub fn batch(&self, to: Option<SocketAddrV4>, dscp: u8, len: usize, start: usize) -> GsoBatch {
+        GsoBatch {
+            bytes: start..start,
+            capacity: len * MAX_SEGMENTS.min(MAX_MESSAGE_LEN / len),
+            destination: to.map(|address| SockaddrIn::from(address).into()),
+            controls: Controls {
+                tos: ControlMessage::new(libc::SOL_IP, libc::IP_TOS, i32::from(dscp) << 2),
+                segment: ControlMessage::new(libc::SOL_UDP, libc::UDP_SEGMENT, len as u16),
+            },
+            is_split: !self.has_gso,
+        }
+    }
+
+    /// Offers the kernel the messages of `batches`, none of which is empty, and returns how many it
+    /// took. The caller must [advance](GsoBatch::advance) past those. An error is the first
+    /// message's.
+    pub fn send<'a>(
+        &mut self,
+        socket: impl AsFd,
+        buffer: &[u8],
+        batches: impl IntoIterator<Item = &'a GsoBatch>,
+    ) -> Result<usize, Errno> {
+        let messages = batches.into_iter().flat_map(|batch| {
+            buffer[batch.bytes.clone()].chunks(batch.message_len()).map(move |bytes| (batch, bytes))
+        });
+        self.headers.clear();
+        for (batch, bytes) in messages.take(MAX_MESSAGES) {
+            let peer = batch.destination.as_ref().map_or(ptr::null(), ptr::from_ref).cast_mut();
+            self.headers.push(peer, ptr::from_ref(bytes).cast_mut(), batch.needed_controls());
+        }
+        let (headers, count) = self.headers.finish();
+        // SAFETY: the headers point into `buffer` and the batches, which the kernel only reads.
+        let sent = unsafe { libc::sendmmsg(socket.as_fd().as_raw_fd(), headers, count, 0) };
+        Errno::result(sent).map(|sent| sent as usize)
+    }
+
+    /// Splits `batch` if `error` says that it cannot leave merged, and returns whether it did.
+    pub fn fall_back(&mut self, batch: &mut GsoBatch, error: Errno) -> bool {
+        // EIO says that the device cannot segment, and the others that the path has a smaller MTU.
+        let must_split =
+            batch.is_merged() && matches!(error, Errno::EIO | Errno::EINVAL | Errno::EMSGSIZE);
+        batch.is_split |= must_split;
+        self.has_gso &= !(must_split && error == Errno::EIO);
+        must_split
+    }
+}
+
+/// Collects datagrams of one length for a connected socket, and sends them together.
+pub struct Outbox {
+    sender: GsoSender,
+    batch: GsoBatch,
+    buffer: Box<[u8]>,
+}
+
+impl Outbox {
+    /// The outbox uses GSO if `may_merge` is set, until the kernel first refuses it.
+    pub fn new(socket: impl AsFd, datagram_len: usize, may_merge: bool) -> Self {
+        let sender = GsoSender::new(socket);
+        let mut batch = sender.batch(None, 0, datagram_len, 0);
+        batch.is_split |= !may_merge;
+        Self { buffer: vec![0; batch.capacity].into(), sender, batch }
+    }
+
+    /// Queues a datagram, which the caller must fill. The outbox must not be full.
+    #[inline]
+    pub fn append(&mut self) -> &mut [u8] {
+        let start = self.batch.bytes.end;
+        self.batch.bytes.end += self.batch.segment_len();
+        &mut self.buffer[start..self.batch.bytes.end]
+    }
+
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.batch.bytes.end == self.buffer.len()
+    }
+
+    /// Sends what is queued. After an error the rest is dropped, so the outbox always ends up empty.
+    pub fn flush(&mut self, socket: impl AsFd) -> Result<(), Errno> {
+        let Self { sender, batch, buffer } = self;
+        let mut outcome = Ok(());
+        while !batch.bytes.is_empty() && outcome.is_ok() {
+            match sender.send(&socket, buffer, [&*batch]) {
+                Ok(messages) => batch.bytes.start += messages * batch.message_len(),
+                // A refusal is news of an earlier datagram. These have not been tried yet.
+                Err(Errno::EINTR | Errno::ECONNREFUSED) => {}
+                Err(error) if sender.fall_back(batch, error) => {}
+                Err(error) => outcome = Err(error),
+            }
+        }
+        batch.bytes = 0..0;
+        outcome
+    }
+}
