@@ -138,7 +138,7 @@ pub enum OpenError {
 pub(crate) trait During<T> {
     fn during(self, action: &'static str) -> Result<T, OpenError>;
 
-    /// The same for a step that is refused without `capabilities`.
+    /// Does the same for a step that needs `capabilities`, and names them if permission was denied.
     fn needing(self, capabilities: &'static str, action: &'static str) -> Result<T, OpenError>;
 }
 

@@ -9,17 +9,25 @@ use crate::{
     sys::Plain,
 };
 
-const GET_SETTINGS: u32 = 0x01;
-const GET_DRIVER: u32 = 0x03;
-const GET_RINGS: u32 = 0x10;
-const GET_PAUSE: u32 = 0x12;
+/// The commands that fill a structure of a fixed size, which is at most [`MAX_WORDS`].
+enum Query {
+    Settings = 0x01,
+    Driver = 0x03,
+    Rings = 0x10,
+    Pause = 0x12,
+    RuleCount = 0x2e,
+    Channels = 0x3c,
+}
+
+/// The size of the largest structure of a [`Query`], `struct ethtool_drvinfo`.
+const MAX_WORDS: usize = 49;
+
+// The answers to these commands are as long as their requests make them.
 const GET_STRINGS: u32 = 0x1b;
-const GET_RULE_COUNT: u32 = 0x2e;
 const GET_STRING_COUNTS: u32 = 0x37;
 const GET_FEATURES: u32 = 0x3a;
-const GET_CHANNELS: u32 = 0x3c;
 
-/// Each query gives `None` where the driver does not answer it.
+/// Asks one interface's driver. Each query gives `None` where the driver does not answer it.
 pub struct Ethtool {
     socket: Socket,
     interface: String,
@@ -71,7 +79,7 @@ pub struct XdpFeatures {
 }
 
 impl XdpFeatures {
-    /// `None` before Linux 6.3.
+    /// Returns `None` before Linux 6.3.
     pub fn of(interface: u32) -> Option<Self> {
         // From <linux/netdev.h>.
         const DEV_GET: u8 = 1;
@@ -118,7 +126,7 @@ impl Ethtool {
     }
 
     pub fn megabits_per_second(&self) -> Option<u32> {
-        let settings: [u32; 11] = self.query(&[GET_SETTINGS])?;
+        let settings = self.query(Query::Settings)?;
         let half = |word: u32| {
             let [a, b, ..] = word.to_ne_bytes();
             u32::from(u16::from_ne_bytes([a, b]))
@@ -128,8 +136,8 @@ impl Ethtool {
 
     /// A driver that does not say has one queue.
     pub fn channels(&self) -> Channels {
-        let answer = self.query(&[GET_CHANNELS]).unwrap_or_default();
-        let [_, max_rx, _, _, max_combined, rx, tx, _, combined] = answer.map(|n| n as usize);
+        let answer = self.query(Query::Channels).unwrap_or([0; _]);
+        let [_, max_rx, _, _, max_combined, rx, tx, _, combined, ..] = answer.map(|n| n as usize);
         Channels {
             rx: (rx + combined).max(1),
             tx: (tx + combined).max(1),
@@ -139,19 +147,19 @@ impl Ethtool {
     }
 
     pub fn driver(&self) -> Option<Driver> {
-        let bytes = self.query::<49>(&[GET_DRIVER])?.map(u32::to_ne_bytes);
+        let bytes = self.query(Query::Driver)?.map(u32::to_ne_bytes);
         let text = |at: usize| netlink::text(&bytes.as_flattened()[at..at + 32]);
         Some(Driver { name: text(4), bus: text(100) })
     }
 
     pub fn rx_ring(&self) -> Option<RxRing> {
-        let rings: [u32; 9] = self.query(&[GET_RINGS])?;
+        let rings = self.query(Query::Rings)?;
         Some(RxRing { size: rings[5] as usize, max: rings[1] as usize })
     }
 
     /// Whether the NIC sends pause frames when it runs out of room.
     pub fn sends_pauses(&self) -> Option<bool> {
-        self.query(&[GET_PAUSE]).map(|[_, _, _, tx]| tx != 0)
+        self.query(Query::Pause).map(|[_, _, _, tx, ..]| tx != 0)
     }
 
     /// Whether priority flow control, which replaces pause frames, is on for any priority.
@@ -170,7 +178,7 @@ impl Ethtool {
 
     /// How many rules `ethtool -n` lists.
     pub fn steering_rules(&self) -> Option<usize> {
-        self.query::<48>(&[GET_RULE_COUNT]).map(|words| words[46] as usize)
+        self.query(Query::RuleCount).map(|words| words[46] as usize)
     }
 
     /// The offloads that are on.
@@ -183,18 +191,20 @@ impl Ethtool {
         self.features(|[available, ..]| available).unwrap_or_default()
     }
 
-    /// The features in one word of each `struct ethtool_get_features_block`. Their bits move
+    /// Returns the features in one word of each `struct ethtool_get_features_block`. Their bits move
     /// between kernels, so they go by name.
     fn features(&self, word: fn([u32; 4]) -> u32) -> Option<Offloads> {
         const FEATURE_NAMES: u32 = 4;
         const WORDS_IN_NAME: usize = 8;
         let [a, b, c, d, e, f, g, h] = (1u64 << FEATURE_NAMES).to_ne_bytes();
         let [first, second] = [[a, b, c, d], [e, f, g, h]].map(u32::from_ne_bytes);
-        let [.., count] = self.query::<5>(&[GET_STRING_COUNTS, 0, first, second])?;
-        let names =
-            self.query_list(&[GET_STRINGS, FEATURE_NAMES, count], count as usize * WORDS_IN_NAME)?;
-        let blocks = count.div_ceil(32);
-        let blocks = self.query_list(&[GET_FEATURES, blocks], blocks as usize * 4)?;
+        // SAFETY: the kernel adds one count for the one set of strings that is asked for.
+        let count = unsafe { self.run(&[GET_STRING_COUNTS, 0, first, second], 1) }?[0];
+        let (name_words, blocks) = (count as usize * WORDS_IN_NAME, count.div_ceil(32));
+        // SAFETY: the kernel adds `count` names, a number that is fixed when it is built.
+        let names = unsafe { self.run(&[GET_STRINGS, FEATURE_NAMES, count], name_words) }?;
+        // SAFETY: the kernel adds no more blocks than are asked for, of four words each.
+        let blocks = unsafe { self.run(&[GET_FEATURES, blocks], blocks as usize * 4) }?;
         let (names, blocks) = (names.as_chunks::<WORDS_IN_NAME>().0, blocks.as_chunks().0);
         let has = |wanted| {
             let is_wanted = |name: &[u32; _]| {
@@ -212,25 +222,25 @@ impl Ethtool {
         })
     }
 
-    /// Runs a command whose structure starts with `request` and has at most `N` words.
-    fn query<const N: usize>(&self, request: &[u32]) -> Option<[u32; N]> {
-        let mut words = [0; N];
-        words[..request.len()].copy_from_slice(request);
-        self.run(&mut words).then_some(words)
+    /// Returns the words of the query's structure, followed by zeros.
+    fn query(&self, query: Query) -> Option<[u32; MAX_WORDS]> {
+        let command = [query as u32];
+        // SAFETY: `MAX_WORDS` covers the structure of every query.
+        let rest = unsafe { self.run(&command, MAX_WORDS - 1) }?;
+        [&command[..], &rest].concat().try_into().ok()
     }
 
-    /// Runs a command whose structure is `request` and then `len` words, and returns those.
-    fn query_list(&self, request: &[u32], len: usize) -> Option<Vec<u32>> {
-        let mut words = request.to_vec();
-        words.resize(request.len() + len, 0);
-        self.run(&mut words).then(|| words.split_off(request.len()))
-    }
-
-    fn run(&self, words: &mut [u32]) -> bool {
-        let mut argument = interface_request(&self.interface);
+    /// Runs a command whose structure is `request` and then `len` words, and returns those words.
+    ///
+    /// # Safety
+    /// The kernel is not told the size, so the command must not make it write more than that.
+    unsafe fn run(&self, request: &[u32], len: usize) -> Option<Vec<u32>> {
+        let mut words = [request, &vec![0; len]].concat();
+        let (socket, mut argument) = (self.socket.as_raw_fd(), interface_request(&self.interface));
         argument.ifr_ifru.ifru_data = words.as_mut_ptr().cast();
-        // SAFETY: each caller's words cover the structure that its command makes the kernel write.
-        unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::SIOCETHTOOL as _, &mut argument) == 0 }
+        // SAFETY: the caller vouches that `words` covers what the kernel writes.
+        let status = unsafe { libc::ioctl(socket, libc::SIOCETHTOOL as _, &mut argument) };
+        (status == 0).then(|| words.split_off(request.len()))
     }
 }
 

@@ -4,7 +4,7 @@ use std::{fmt, fs, net::Ipv4Addr};
 
 use crate::{Backend, LinkState, ethtool::Ethtool, host::Host, interface::Interface};
 
-/// `swml serve` logs these, and `swml doctor` lists them.
+/// A set-up that loses frames, with its fix. `swml serve` logs these, and `swml doctor` lists them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Hazard {
     /// The name of the check in `swml doctor`.
@@ -85,6 +85,7 @@ impl Host {
         Some(Hazard { check: "vlan", detail, fix: fix.collect() })
     }
 
+    /// Whether frames that arrive on `other` would miss a port on `port`.
     fn is_apart(&self, port: &Interface, other: &Interface) -> bool {
         let is_stacked = self.leads_to(port, other) || self.leads_to(other, port);
         !(other.is_loopback || other.is("dummy") || is_stacked)

@@ -23,7 +23,7 @@ impl Host {
         Interface::all().map(|interfaces| Self { interfaces })
     }
 
-    /// Takes alternative names too, as `ip` and `ethtool` do.
+    /// Finds an interface by name. It takes alternative names too, as `ip` and `ethtool` do.
     pub fn find(&self, name: &str) -> Result<&Interface, OpenError> {
         let is_named = |it: &&Interface| it.name == name || it.altnames.iter().any(|n| n == name);
         self.interfaces.iter().find(is_named).ok_or_else(|| {
@@ -67,7 +67,7 @@ impl Host {
         self.interfaces.iter().filter(is_below).collect()
     }
 
-    /// The NICs at the bottom of a bond, bridge or VLAN. For a NIC, that is itself.
+    /// The NICs at the bottom of a bond, bridge or VLAN. For a NIC, that is the NIC itself.
     pub fn receiving_devices<'a>(&'a self, interface: &'a Interface) -> Vec<&'a Interface> {
         match &self.below(interface)[..] {
             [] => vec![interface],
@@ -113,7 +113,7 @@ impl Host {
     }
 }
 
-/// Tells when the host's links or addresses have changed, so that [`Host`] is read only then.
+/// Tells when the host's interfaces or addresses have changed, so that [`Host`] is read only then.
 pub struct HostChanges(Socket);
 
 impl HostChanges {

@@ -101,7 +101,7 @@ impl Interface {
         shlex::try_quote(&self.name).expect("a name has no zero byte").into()
     }
 
-    /// An interface that a port can open on.
+    /// Finds an interface that a port can open on.
     pub(crate) fn find_enabled(name: &str) -> Result<Self, OpenError> {
         let interface = Self::find(name)?;
         if interface.enabled {
@@ -111,7 +111,7 @@ impl Interface {
         }
     }
 
-    /// An interface that a raw back end can open on.
+    /// Finds an interface that a raw back end can open on.
     pub(crate) fn find_ethernet(name: &str) -> Result<Self, OpenError> {
         let interface = Self::find_enabled(name)?;
         if interface.is_ethernet {
@@ -121,7 +121,7 @@ impl Interface {
         }
     }
 
-    /// The present state of a link, without its addresses.
+    /// The present state of an interface, without its addresses.
     pub(crate) fn by_index(netlink: &Netlink, index: u32) -> io::Result<Self> {
         let replies = netlink.request(libc::RTM_GETLINK, 0, &netlink::link_header(index, 0))?;
         replies.first().and_then(|link| Self::parse(link)).ok_or(io::ErrorKind::InvalidData.into())
@@ -178,7 +178,7 @@ impl Interface {
             parent: number(libc::IFLA_LINK).filter(|_| has_parent),
             max_rx_queues: number(libc::IFLA_NUM_RX_QUEUES).unwrap_or(1) as usize,
             has_xdp_program: xdp.is_some_and(|mode| mode != [0]),
-            // Positions in `struct rtnl_link_stats64`.
+            // These are the positions in `struct rtnl_link_stats64`.
             losses: Losses {
                 errors: statistic(4),
                 dropped: statistic(6),

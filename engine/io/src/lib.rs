@@ -1,10 +1,18 @@
 //! Ports that move Ethernet frames in bursts.
 //!
-//! `docs/backends.md` compares the back ends.
+//! [`open`] gives a [`Port`]: a [`Lane`] for each poll core, which receives and transmits, and a
+//! [`Device`], through which the controller watches the link and changes the [`Filter`]. `port.rs`
+//! defines these, and each back end implements them in a module of its own: `xdp`, `packet`, `udp`
+//! and `dpdk`, which `docs/backends.md` compares, [`tap`] for the host port, and [`memory`] for
+//! tests.
+//!
+//! [`host`], [`interface`], [`route`], [`ethtool`] and [`netlink`] ask the kernel about the host's
+//! network. [`gso`] moves UDP datagrams in batches, for the worker too.
 
 #[cfg(feature = "dpdk")]
 #[allow(unsafe_code)]
 mod dpdk;
+#[cfg(feature = "echo")]
 pub mod echo;
 mod error;
 #[allow(unsafe_code)]

@@ -15,7 +15,7 @@ use swml_wire::MacAddr;
 
 use crate::{Device, DeviceStatus, Filter, Lane, Port, PortInfo, Receiver, Transmitter};
 
-/// A port with one queue for each lane, which holds `ring_size` frames in each direction.
+/// Opens a port with one queue for each lane, which holds `ring_size` frames in each direction.
 /// It delivers every frame, whatever its filter.
 pub fn open(name: &str, mtu: usize, lanes: usize, ring_size: usize) -> io::Result<(Port, FarEnd)> {
     let info = PortInfo {
@@ -34,8 +34,8 @@ pub fn open(name: &str, mtu: usize, lanes: usize, ring_size: usize) -> io::Resul
         Ok(Arc::new(Queue {
             inbound: Pipe::new(ring_size, info.max_frame()),
             outbound: Pipe::new(ring_size, info.max_frame()),
-            bell: EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?,
-            has_rung: AtomicBool::new(false),
+            wakeup: EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?,
+            is_signalled: AtomicBool::new(false),
         }))
     };
     let queues = (0..lanes).map(queue).collect::<io::Result<Vec<_>>>()?;
@@ -73,8 +73,8 @@ impl FarEnd {
         buffer.clear();
         buffer.extend_from_slice(frame);
         queue.inbound.full.force_push(buffer);
-        if !queue.has_rung.swap(true, SeqCst) {
-            queue.bell.write(1).expect("the bell is rung once at a time");
+        if !queue.is_signalled.swap(true, SeqCst) {
+            queue.wakeup.write(1).expect("at most one signal is pending");
         }
         true
     }
@@ -120,10 +120,10 @@ impl Device for FarEnd {
 struct Queue {
     inbound: Pipe,
     outbound: Pipe,
-    /// Wakes a sleeping lane.
-    bell: EventFd,
-    /// Spares a busy queue the system calls of ringing again.
-    has_rung: AtomicBool,
+    /// The descriptor that wakes a sleeping lane.
+    wakeup: EventFd,
+    /// Whether `wakeup` has been signalled, so that a busy queue needs no more system calls.
+    is_signalled: AtomicBool,
 }
 
 /// A fixed set of buffers that go round. Either queue can hold them all, so no push displaces one.
@@ -156,16 +156,17 @@ struct MemoryReceiver(Arc<Queue>);
 
 impl Receiver for MemoryReceiver {
     fn receive(&mut self, limit: usize, deliver: &mut dyn FnMut(&[u8])) -> usize {
-        let Queue { inbound, bell, has_rung, .. } = &*self.0;
-        if inbound.full.is_empty() && has_rung.load(SeqCst) && bell.read().is_ok() {
-            // A frame that was sent before this swap is drained below, and a later one rings again.
-            has_rung.swap(false, SeqCst);
+        let Queue { inbound, wakeup, is_signalled, .. } = &*self.0;
+        if inbound.full.is_empty() && is_signalled.load(SeqCst) && wakeup.read().is_ok() {
+            // A frame that was sent before this swap is drained below, and a later one signals
+            // again.
+            is_signalled.swap(false, SeqCst);
         }
         inbound.drain(limit, deliver)
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        vec![self.0.bell.as_fd()]
+        vec![self.0.wakeup.as_fd()]
     }
 }
 

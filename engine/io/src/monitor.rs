@@ -27,7 +27,8 @@ impl Monitor {
         })
     }
 
-    /// The link, and the frames that were lost before any socket saw them or after they left one.
+    /// Returns the link's state, and the frames that were lost before any socket saw them or after
+    /// they left one.
     pub fn status(&mut self) -> DeviceStatus {
         match Interface::by_index(&self.netlink, self.at_open.index) {
             // An interface that comes back from another namespace has lost its sockets.
@@ -66,18 +67,20 @@ impl Monitor {
         self.unreported_drops
     }
 
-    /// For [`Device::outdated_by`](crate::Device::outdated_by), since buffers are sized by the MTU.
+    /// Describes a change of the MTU, which outdates a port because its buffers are sized by the
+    /// MTU.
     pub fn mtu_change(&self) -> Option<String> {
         let (before, now) = (self.at_open.mtu, self.latest.mtu);
         (now != before).then(|| format!("its MTU has changed from {before} to {now}"))
     }
 
-    /// For a device that has followed the change without being closed.
+    /// Takes the present MTU as the port's, for a device that has followed it without being closed.
     pub fn accept_mtu(&mut self) {
         self.at_open.mtu = self.latest.mtu;
     }
 
-    /// `rx_errors` less the frames that an AF_XDP socket turned away, which veth counts as well.
+    /// Returns `rx_errors` less the frames that an AF_XDP socket turned away, which veth counts as
+    /// well.
     pub fn without_drops(&self, rx_errors: u64, by_sockets: u64) -> u64 {
         if self.at_open.is("veth") { rx_errors.saturating_sub(by_sockets) } else { rx_errors }
     }

@@ -49,7 +49,7 @@ impl Netlink {
         self.exchange(kind, flags, body).map_err(|rejection| rejection.error)
     }
 
-    /// As [`Netlink::request`], but keeps the reason for a failure.
+    /// Does what [`Netlink::request`] does, but keeps the reason for a failure.
     pub(crate) fn exchange(
         &self,
         kind: u16,
@@ -100,12 +100,12 @@ pub(crate) fn subscribe(groups: u32) -> io::Result<Socket> {
     Ok(socket)
 }
 
-/// The value of the attribute `wanted` in a run of attributes.
+/// The value of the attribute `wanted` in a list of attributes.
 pub fn attribute(bytes: &[u8], wanted: u16) -> Option<&[u8]> {
     attributes(bytes).find(|&(kind, _)| kind == wanted).map(|(_, value)| value)
 }
 
-/// The type and value of each attribute in a run.
+/// The type and value of each attribute in a list.
 pub(crate) fn attributes(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
     iter::from_fn(move || {
         let &[a, b, c, d] = bytes.first_chunk()?;
@@ -133,7 +133,7 @@ pub fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or(&[])).into_owned()
 }
 
-/// A `struct ifinfomsg` that names a link, and turns `flags` on if it is a change.
+/// A `struct ifinfomsg` that names an interface, and turns `flags` on if it is a change.
 pub fn link_header(index: u32, flags: u32) -> Vec<u8> {
     [0, index, flags, flags].into_iter().flat_map(u32::to_ne_bytes).collect()
 }

@@ -32,10 +32,11 @@ impl Lane {
 
 /// Reads the queues whose number, modulo the number of lanes, is this lane's.
 pub trait Receiver: Send {
-    /// Shows `deliver` up to `limit` frames, each with its VLAN tag, and returns how many.
+    /// Calls `deliver` with up to `limit` frames, each with its VLAN tag, and returns how many.
     fn receive(&mut self, limit: usize, deliver: &mut dyn FnMut(&[u8])) -> usize;
 
-    /// Descriptors to sleep on once `receive` has returned 0. Empty if the back end cannot signal.
+    /// Descriptors to sleep on once `receive` has returned 0. There are none if the back end cannot
+    /// signal.
     fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
 }
 
@@ -49,7 +50,7 @@ pub trait Transmitter: Send {
     /// the device has yet to give any room back.
     fn flush(&mut self) -> bool;
 
-    /// As of the last `flush`. `None` for a port that has no device to wait for.
+    /// Returns the state after the last `flush`, or `None` if the port has no device to wait for.
     fn progress(&self) -> Option<TxProgress> {
         None
     }
@@ -64,14 +65,15 @@ pub struct TxProgress {
     pub held: usize,
 }
 
-/// The slow side of a port. It outlives the lanes; dropping it undoes the port's set-up.
+/// The controller's side of a port. It outlives the lanes; dropping it undoes the port's set-up.
 pub trait Device: Send {
     fn status(&mut self) -> DeviceStatus;
 
     /// Changes which frames the port takes.
     fn set_filter(&mut self, filter: &Filter) -> io::Result<()>;
 
-    /// A change that `status` has seen on the interface, and that only new lanes can follow.
+    /// Describes a change that `status` has seen on the interface, and that only new lanes can
+    /// follow.
     fn outdated_by(&mut self) -> Option<String> {
         None
     }
@@ -172,6 +174,6 @@ pub struct PortOptions {
     /// The CPU of each lane. There is at least one.
     pub cores: Vec<usize>,
     pub ring_size: usize,
-    /// For DPDK, which takes them from the first port that opens.
+    /// The arguments for DPDK's EAL. Only those of the first port that opens are used.
     pub eal_args: Vec<String>,
 }

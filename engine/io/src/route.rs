@@ -6,8 +6,9 @@ use ipnet::Ipv4Net;
 
 use crate::netlink::{Netlink, attribute, push_attribute, u32_at};
 
-/// Of a `struct rtmsg`, and the place of its `rtm_type`.
+/// The length of a `struct rtmsg`.
 const HEADER_LEN: usize = 12;
+/// The offset of its `rtm_type`.
 const TYPE: usize = 7;
 
 #[derive(Clone, Copy, Debug)]
@@ -20,8 +21,8 @@ pub struct KernelRoute {
 }
 
 impl KernelRoute {
-    /// With an `interface`, only the routes through it count. If there is none, the kernel takes
-    /// `destination` to be on its link.
+    /// Looks up the route to `destination`. With an `interface`, only the routes through it count.
+    /// If there is none, the kernel takes `destination` to be on its link.
     pub fn find(
         destination: Ipv4Addr,
         source: Option<Ipv4Addr>,

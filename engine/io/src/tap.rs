@@ -27,7 +27,8 @@ use crate::{
     sys::Counter,
 };
 
-/// So that any other interface on the same subnet keeps the host's traffic.
+/// The metric of the port's route. It is high, so that any other interface on the same subnet keeps
+/// the host's traffic.
 const ROUTE_METRIC: u32 = 1 << 20;
 const IFA_RT_PRIORITY: u16 = 9;
 /// The default `txqueuelen` of a TAP interface.
@@ -89,7 +90,7 @@ struct TapDevice {
 }
 
 impl TapDevice {
-    /// New lanes, for the MTU that the interface has now.
+    /// Makes new lanes, for the MTU that the interface has now.
     fn open_lanes(&mut self) -> Result<(PortInfo, Vec<Lane>), OpenError> {
         if self.monitor.status().link == LinkState::Gone {
             return Err(OpenError::HostPortGone);
@@ -108,12 +109,12 @@ impl TapDevice {
     }
 
     fn bring_up(&mut self, mac: MacAddr, mtu: usize) -> io::Result<()> {
-        self.change_link(0, libc::IFLA_ADDRESS, &mac.0)?;
-        self.change_link(libc::IFF_UP, libc::IFLA_MTU, &(mtu as u32).to_ne_bytes())?;
+        self.change_interface(0, libc::IFLA_ADDRESS, &mac.0)?;
+        self.change_interface(libc::IFF_UP, libc::IFLA_MTU, &(mtu as u32).to_ne_bytes())?;
         self.change_address(libc::RTM_NEWADDR)
     }
 
-    fn change_link(&self, flags: i32, attribute: u16, value: &[u8]) -> io::Result<()> {
+    fn change_interface(&self, flags: i32, attribute: u16, value: &[u8]) -> io::Result<()> {
         let mut body = link_header(self.index, flags as u32);
         push_attribute(&mut body, attribute, value);
         self.netlink.request(libc::RTM_SETLINK, 0, &body).map(drop)
@@ -140,7 +141,7 @@ impl Device for TapDevice {
     /// Gives the interface the filter's addresses.
     fn set_filter(&mut self, filter: &Filter) -> io::Result<()> {
         let Some((ip, mac)) = filter.address() else { return Ok(()) };
-        self.change_link(0, libc::IFLA_ADDRESS, &mac.0)?;
+        self.change_interface(0, libc::IFLA_ADDRESS, &mac.0)?;
         if ip == self.ip {
             return Ok(());
         }
@@ -154,7 +155,7 @@ impl Device for TapDevice {
         self.monitor.mtu_change()
     }
 
-    /// A new interface would lose the host's routes and connections.
+    /// The interface stays, since a new one would lose the host's routes and connections.
     fn restart(&mut self) -> Option<Result<(PortInfo, Vec<Lane>), OpenError>> {
         Some(self.open_lanes())
     }
@@ -209,11 +210,11 @@ impl Transmitter for TapTransmitter {
 fn finish_tcp_checksum(frame: &mut [u8]) -> Option<()> {
     const TCP: u8 = 6;
     const CHECKSUM: usize = 16;
-    let link = Ethernet::parse(frame).ok().filter(|link| link.ether_type == Ethernet::IPV4)?;
-    let ip = Ipv4::parse(link.payload).ok().filter(|ip| ip.protocol == TCP)?;
-    let header_len = usize::from(link.payload[0] & 0xf) * 4;
-    let total_len = u16::from_be_bytes([link.payload[2], link.payload[3]]).into();
-    let segment = link.payload.get(header_len..total_len)?;
+    let ethernet = Ethernet::parse(frame).ok().filter(|it| it.ether_type == Ethernet::IPV4)?;
+    let ip = Ipv4::parse(ethernet.payload).ok().filter(|ip| ip.protocol == TCP)?;
+    let header_len = usize::from(ethernet.payload[0] & 0xf) * 4;
+    let total_len = u16::from_be_bytes([ethernet.payload[2], ethernet.payload[3]]).into();
+    let segment = ethernet.payload.get(header_len..total_len)?;
     let pseudo_header = Sum16BitWords::new()
         .add_4bytes(ip.source.octets())
         .add_4bytes(ip.destination.octets())
@@ -221,7 +222,7 @@ fn finish_tcp_checksum(frame: &mut [u8]) -> Option<()> {
         .add_2bytes((segment.len() as u16).to_be_bytes());
     if segment.get(CHECKSUM..CHECKSUM + 2)? == (!pseudo_header.ones_complement()).to_ne_bytes() {
         let checksum = Sum16BitWords::new().add_slice(segment).ones_complement();
-        let at = frame.len() - link.payload.len() + header_len + CHECKSUM;
+        let at = frame.len() - ethernet.payload.len() + header_len + CHECKSUM;
         frame[at..at + 2].copy_from_slice(&checksum.to_ne_bytes());
     }
     Some(())

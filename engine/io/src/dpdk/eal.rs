@@ -7,14 +7,16 @@ use nix::{
     unistd::Pid,
 };
 
-use super::shim;
+use super::{control::Eal, shim};
 use crate::{OpenError, PortOptions};
 
 /// Starts the EAL with this port's arguments, unless an earlier port has.
-pub fn start(options: &PortOptions) -> Result<(), OpenError> {
+pub fn start(options: &PortOptions) -> Result<Eal, OpenError> {
     static STARTED: OnceLock<Result<(), String>> = OnceLock::new();
     let init = || init(&with_defaults(&options.eal_args, &options.cores, has_free_hugepages()));
-    STARTED.get_or_init(init).clone().map_err(OpenError::Eal)
+    STARTED.get_or_init(init).clone().map_err(OpenError::Eal)?;
+    // SAFETY: `init` has succeeded, in this call or an earlier one.
+    Ok(unsafe { Eal::assume_started() })
 }
 
 fn init(arguments: &[String]) -> Result<(), String> {

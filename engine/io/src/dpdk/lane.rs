@@ -1,24 +1,25 @@
+//! A lane's DPDK queues. Frames cross the shim a burst at a time.
+
 use std::{
     os::fd::BorrowedFd,
     slice,
-    sync::Arc,
-    time::{Duration, Instant},
+    sync::{Arc, atomic::Ordering::Relaxed},
 };
 
 use super::{
     Ethdev,
     shim::{self, Frame, MAX_BURST},
 };
-use crate::{LinkState, Receiver, Transmitter, TxProgress};
+use crate::{Receiver, Transmitter, TxProgress};
 
-/// Vector drivers return nothing when asked for fewer than a few frames, so always ask for this many.
+/// Vector drivers return nothing when asked for fewer than a few frames, so always ask for this
+/// many.
 const RX_BURST: u16 = 32;
-/// How often a blocked transmitter asks whether its link is down.
-const LINK_CHECK_INTERVAL: Duration = Duration::from_millis(10);
 
 pub struct DpdkReceiver {
     ethdev: Arc<Ethdev>,
     queues: Vec<u16>,
+    /// The position in `queues` of the one that was read last.
     turn: usize,
     /// The latest burst, of which the first `delivered` are done with.
     frames: [Frame; RX_BURST as usize],
@@ -106,18 +107,17 @@ impl Drop for DpdkReceiver {
 pub struct DpdkTransmitter {
     ethdev: Arc<Ethdev>,
     queue: u16,
-    /// The first `allocated` have an mbuf, and the first `queued` of those a frame.
+    /// The first `allocated` entries have an mbuf, and the first `queued` of those hold a frame to
+    /// send.
     frames: [Frame; MAX_BURST],
     allocated: usize,
     queued: usize,
     sent: u64,
     max_frame: usize,
-    link_checked: Instant,
 }
 
 impl DpdkTransmitter {
     pub(super) fn new(ethdev: Arc<Ethdev>, queue: u16, max_frame: usize) -> Self {
-        let link_checked = Instant::now();
         Self {
             ethdev,
             queue,
@@ -126,7 +126,6 @@ impl DpdkTransmitter {
             queued: 0,
             sent: 0,
             max_frame,
-            link_checked,
         }
     }
 
@@ -141,17 +140,6 @@ impl DpdkTransmitter {
             self.allocated = MAX_BURST;
         }
         (self.queued < self.allocated).then_some(())
-    }
-
-    /// Frames must not wait for the link to return, when another run could take them for its results.
-    #[cold]
-    fn discard_if_link_is_down(&mut self) {
-        if self.link_checked.elapsed() >= LINK_CHECK_INTERVAL {
-            self.link_checked = Instant::now();
-            if self.ethdev.link().0 != LinkState::Up {
-                self.ethdev.refused.add(std::mem::take(&mut self.queued));
-            }
-        }
     }
 }
 
@@ -181,8 +169,10 @@ impl Transmitter for DpdkTransmitter {
         self.allocated -= sent;
         self.queued -= sent;
         self.sent += sent as u64;
-        if sent == 0 {
-            self.discard_if_link_is_down();
+        // Frames must not wait for the link to return, when another launch could take them for its
+        // results.
+        if sent == 0 && self.ethdev.is_down.load(Relaxed) {
+            self.ethdev.refused.add(std::mem::take(&mut self.queued));
         }
         self.queued > 0
     }

@@ -1,28 +1,35 @@
 //! The `dpdk` back end: any poll-mode driver, through a small C shim. It delivers every frame.
 
+mod control;
 mod eal;
+#[cfg(feature = "echo")]
+pub mod echo;
 mod lane;
 mod shim;
 
-use std::{io, path::Path, sync::Arc};
+use std::{
+    io,
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 use swml_wire::MacAddr;
 
 use self::{
+    control::{Control, Eal},
     lane::{DpdkReceiver, DpdkTransmitter},
     shim::{Counters, Description, Pool, Setup},
 };
 use crate::{
     Device, DeviceStatus, Filter, Lane, LinkState, MAX_MTU, OpenError, Port, PortInfo, PortOptions,
-    error::During,
-    interface::Interface,
-    monitor::Monitor,
-    netlink::text,
-    packet::SharedLink,
-    sys::{Counter, Plain},
+    error::During, interface::Interface, monitor::Monitor, netlink::text, packet::SharedInterface,
+    sys::Counter,
 };
 
-/// For a NIC that DPDK has to itself: enough for the largest payload, in mbufs that stay small.
+/// The MTU of a NIC that DPDK has to itself. It fits the largest payload, and keeps mbufs small.
 const OWN_MTU: usize = 4200;
 const MIN_BUFFER_LEN: usize = 2048;
 /// What drivers add to the MTU: an Ethernet header, two VLAN tags and the FCS.
@@ -42,56 +49,39 @@ struct Candidate {
 }
 
 pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
-    eal::start(options)?;
-    let found = Candidate::find(&options.interface)?;
+    let eal = eal::start(options)?;
+    let mut control = eal.lock();
+    let found = Candidate::find(&mut control, &options.interface)?;
     let mut setup = found.plan(options)?;
     let failed = |action, cause| OpenError::Dpdk { action, port: found.name.clone(), cause };
-    shim::check(shim::swml_configure(found.number, &mut setup))
-        .map_err(|cause| failed("configure", cause))?;
+    control.configure(found.number, &mut setup).map_err(|cause| failed("configure", cause))?;
     let info = found.info(&setup, options);
 
-    let pool = shim::swml_create_pool(found.number, &setup);
-    if pool.0.is_null() {
-        return Err(OpenError::DpdkMemory);
-    }
-    let (too_long, refused) = Default::default();
-    let ethdev = Arc::new(Ethdev {
-        port: found.number,
-        pool,
-        can_close: found.driver != "net_memif",
-        too_long,
-        refused,
-    });
-    // SAFETY: the pool is new, and `Ethdev` frees it only after closing the port.
-    shim::check(unsafe { shim::swml_start(found.number, &setup, pool) })
-        .map_err(|cause| failed("start", cause))?;
+    let pool = control.create_pool(found.number, &setup).ok_or(OpenError::DpdkMemory)?;
+    // SAFETY: we have the lock, the pool is new, and `Ethdev` frees it only after closing the port.
+    let started = shim::check(unsafe { shim::swml_start(found.number, &setup, pool) });
+    // `Ethdev` takes the lock to close the port, also if the port did not start.
+    drop(control);
+    let (port, can_close) = (found.number, found.driver != "net_memif");
+    let (is_down, too_long, refused) = Default::default();
+    let ethdev = Arc::new(Ethdev { eal, port, pool, can_close, is_down, too_long, refused });
+    started.map_err(|cause| failed("start", cause))?;
 
     let kernel = found.interface.as_ref().filter(|_| info.shares_frames);
     let kernel =
-        kernel.map(|link| Ok((SharedLink::new(link)?, Monitor::open(link)?))).transpose()?;
+        kernel.map(|it| Ok((SharedInterface::new(it)?, Monitor::open(it)?))).transpose()?;
     let counters = Counters::default();
     let mut device = DpdkDevice { ethdev, found, setup, info: info.clone(), kernel, counters };
     device.apply(&options.filter)?;
     Ok(Port { info, lanes: device.lanes(), device: Box::new(device) })
 }
 
-pub fn open_echo(options: &PortOptions) -> Result<crate::echo::Echo, OpenError> {
-    let port = open(options)?;
-    let number = Candidate::find(&options.interface)?.number;
-    Ok(Box::new(move || {
-        let _running = &port;
-        // SAFETY: the port is running, and its lanes are never used.
-        unsafe { shim::swml_echo(number) }
-    }))
-}
-
 impl Candidate {
-    /// By device name, port number, or the name of the kernel interface behind it.
-    fn find(wanted: &str) -> Result<Self, OpenError> {
+    /// Finds a port by its device name, its number, or the name of the kernel interface behind it.
+    fn find(control: &mut Control, wanted: &str) -> Result<Self, OpenError> {
         let interfaces = Interface::all().during("list the interfaces")?;
         let describe = |number| {
-            let mut description = Description::zeroed();
-            shim::check(shim::swml_describe(number, &mut description)).ok()?;
+            let description = control.describe(number)?;
             let interface =
                 interfaces.iter().find(|i| i.index == description.kernel_index).cloned();
             let (name, driver) = (text(&description.name), text(&description.driver));
@@ -122,7 +112,7 @@ impl Candidate {
             .find_map(|pair| pair.strip_prefix(key)?.strip_prefix('=')?.parse().ok())
     }
 
-    /// These drivers have rings of their own, whose size is a device argument.
+    /// Returns the ring size of a driver that has rings of its own, which a device argument sets.
     fn own_ring_size(&self) -> Option<usize> {
         let is_zero_copy = text(&self.description.arguments).contains("zero-copy=yes");
         match self.driver.as_str() {
@@ -134,16 +124,16 @@ impl Candidate {
 
     /// The MTU that the port really carries, and the size of an mbuf for it.
     fn mtu_and_buffer_len(&self) -> (usize, usize) {
-        let link = self.interface.as_ref().map_or(OWN_MTU, |interface| interface.mtu.min(MAX_MTU));
+        let outer = self.interface.as_ref().map_or(OWN_MTU, |interface| interface.mtu.min(MAX_MTU));
         if self.is_af_packet() {
-            // It claims 1500 whatever its slots hold, and wants an mbuf as large as a slot.
+            // This driver claims 1500 whatever its slots hold, and wants an mbuf as large as a slot.
             let slot = self
                 .argument("framesz")
                 .unwrap_or(MIN_BUFFER_LEN)
                 .clamp(MIN_BUFFER_LEN / 4, 1 << 15);
-            return (link.min(slot - SLOT_OVERHEAD), slot);
+            return (outer.min(slot - SLOT_OVERHEAD), slot);
         }
-        let mtu = link.min(self.description.max_mtu.into());
+        let mtu = outer.min(self.description.max_mtu.into());
         // Some NICs use only whole KiB of a buffer.
         (mtu, (mtu + FRAME_OVERHEAD).next_multiple_of(1024).max(MIN_BUFFER_LEN))
     }
@@ -223,30 +213,23 @@ impl Candidate {
 
 /// A port and its pool, which close once the device and every lane have gone.
 struct Ethdev {
+    eal: Eal,
     port: u16,
     pool: Pool,
     /// Closing a memif port frees what DPDK's interrupt thread still uses, and can crash it. Such
     /// a port stays open until the process ends, which its peer takes as a disconnection.
     can_close: bool,
+    /// Whether the link was down when the device last looked. Lanes may not ask DPDK themselves.
+    is_down: AtomicBool,
     too_long: Counter,
     refused: Counter,
-}
-
-impl Ethdev {
-    fn link(&self) -> (LinkState, Option<u32>) {
-        let mut speed = 0;
-        match shim::swml_link(self.port, &mut speed) {
-            0 => (LinkState::Down, None),
-            1 => (LinkState::Up, Some(speed).filter(|&speed| speed > 0)),
-            _ => (LinkState::Gone, None),
-        }
-    }
 }
 
 impl Drop for Ethdev {
     fn drop(&mut self) {
         if self.can_close {
-            // SAFETY: nothing else refers to the port or the pool any more.
+            let _control = self.eal.lock();
+            // SAFETY: we have the lock, and nothing else refers to the port or the pool any more.
             unsafe { shim::swml_close(self.port, self.pool) };
         }
     }
@@ -257,9 +240,9 @@ struct DpdkDevice {
     found: Candidate,
     setup: Setup,
     info: PortInfo,
-    /// For `net_af_packet`, which always calls its link up, and whose own promiscuous mode would
-    /// outlast a killed daemon.
-    kernel: Option<(SharedLink, Monitor)>,
+    /// The kernel interface under `net_af_packet`, a driver that always calls its link up, and
+    /// whose own promiscuous mode would outlast a killed daemon.
+    kernel: Option<(SharedInterface, Monitor)>,
     counters: Counters,
 }
 
@@ -289,7 +272,8 @@ impl DpdkDevice {
             monitor.accept_mtu();
         } else if self.setup.rings_hold_mbufs && self.ethdev.can_close {
             assert_eq!(Arc::strong_count(&self.ethdev), 1, "a lane is still in use");
-            // SAFETY: no lane is left to use the queues.
+            let _control = self.ethdev.eal.lock();
+            // SAFETY: we have the lock, and no lane is left to use the queues.
             shim::check(unsafe { shim::swml_restart(self.ethdev.port) }).map_err(failed)?;
         }
         Ok(())
@@ -297,13 +281,11 @@ impl DpdkDevice {
 
     fn apply(&mut self, filter: &Filter) -> Result<(), OpenError> {
         match &mut self.kernel {
-            Some((link, _)) => link.apply(filter),
+            Some((interface, _)) => interface.apply(filter),
             None => {
-                let status = shim::swml_set_promiscuous(
-                    self.ethdev.port,
-                    filter.needs_promiscuity(self.info.mac),
-                );
-                shim::check(status).during("change promiscuous mode")
+                let (mut control, port) = (self.ethdev.eal.lock(), self.ethdev.port);
+                let wanted = filter.needs_promiscuity(self.info.mac);
+                control.set_promiscuous(port, wanted).during("change promiscuous mode")
             }
         }
     }
@@ -311,14 +293,16 @@ impl DpdkDevice {
 
 impl Device for DpdkDevice {
     fn status(&mut self) -> DeviceStatus {
+        let mut control = self.ethdev.eal.lock();
         let mut status = match &mut self.kernel {
             Some((_, monitor)) => monitor.status(),
             None => {
-                let (link, megabits_per_second) = self.ethdev.link();
+                let (link, megabits_per_second) = control.link(self.ethdev.port);
+                self.ethdev.is_down.store(link != LinkState::Up, Relaxed);
                 DeviceStatus { link, megabits_per_second, ..DeviceStatus::default() }
             }
         };
-        shim::swml_read_counters(self.ethdev.port, &mut self.counters);
+        control.read_counters(self.ethdev.port, &mut self.counters);
         status.rx_overruns += self.counters.missed;
         status.rx_errors += self.counters.rx_errors + self.ethdev.too_long.get();
         status.tx_errors += self.counters.tx_errors + self.ethdev.refused.get();
@@ -333,7 +317,7 @@ impl Device for DpdkDevice {
         self.kernel.as_ref()?.1.mtu_change()
     }
 
-    /// DPDK forgets a port that is closed.
+    /// The port is reset in place, since DPDK forgets one that is closed.
     fn restart(&mut self) -> Option<Result<(PortInfo, Vec<Lane>), OpenError>> {
         Some(self.reset().map(|()| (self.info.clone(), self.lanes())))
     }

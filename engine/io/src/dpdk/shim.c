@@ -98,7 +98,7 @@ int swml_configure(uint16_t port, struct swml_setup *setup)
     return error ? error : rte_eth_dev_adjust_nb_rx_tx_desc(port, &setup->rx_ring, &setup->tx_ring);
 }
 
-/* A pool on the port's NUMA node, with enough mbufs that no queue ever finds it empty. */
+/* Returns a pool on the port's NUMA node, with enough mbufs that no queue ever finds it empty. */
 struct rte_mempool *swml_create_pool(uint16_t port, const struct swml_setup *setup)
 {
     char name[RTE_MEMPOOL_NAMESIZE];
@@ -221,14 +221,4 @@ void swml_free(const struct swml_frame *frames, uint16_t count)
 {
     for (uint16_t i = 0; i < count; i++)
         rte_pktmbuf_free(frames[i].mbuf);
-}
-
-/* The benchmark's baseline: sends a burst from the first queue back as it is. */
-void swml_echo(uint16_t port)
-{
-    struct rte_mbuf *mbufs[MAX_BURST];
-    register_thread();
-    uint16_t count = rte_eth_rx_burst(port, 0, mbufs, MAX_BURST);
-    uint16_t sent = count ? rte_eth_tx_burst(port, 0, mbufs, count) : 0;
-    rte_pktmbuf_free_bulk(mbufs + sent, count - sent);
 }

@@ -14,7 +14,7 @@ pub const MAX_BURST: usize = 64;
 #[derive(Clone, Copy)]
 pub struct Frame {
     mbuf: *mut c_void,
-    /// Null for a received frame that is spread over several mbufs.
+    /// The frame's first byte. It is null for a received frame that is spread over several mbufs.
     pub data: *mut u8,
     pub len: u32,
 }
@@ -43,9 +43,9 @@ pub struct Description {
     pub mac: [u8; 6],
     pub max_queues: u16,
     pub max_mtu: u16,
-    /// That of the kernel interface behind the port, or 0.
+    /// The index of the kernel interface behind the port, or 0.
     pub kernel_index: u32,
-    /// Negative if the port is on none.
+    /// The port's NUMA node, or a negative number if it has none.
     pub numa_node: i32,
     pub has_rss: u8,
 }
@@ -60,7 +60,7 @@ pub struct Setup {
     pub tx_queues: u16,
     pub rx_ring: u16,
     pub tx_ring: u16,
-    /// As the driver is told it.
+    /// The MTU that the driver is given, which may be less than the port really carries.
     pub mtu: u16,
     pub buffer_len: u16,
     pub threads: u32,
@@ -79,24 +79,27 @@ pub struct Counters {
     pub tx_errors: u64,
 }
 
-// Those marked safe check their port number, and need only that the EAL has started.
 unsafe extern "C" {
     pub fn swml_init(argc: c_int, argv: *mut *mut c_char) -> c_int;
+    /// Returns a constant, so it needs neither the EAL nor a lock.
     pub safe fn swml_port_limit() -> u16;
-    pub safe fn swml_describe(port: u16, out: &mut Description) -> c_int;
-    pub safe fn swml_configure(port: u16, setup: &mut Setup) -> c_int;
-    pub safe fn swml_create_pool(port: u16, setup: &Setup) -> Pool;
+
+    // The caller of these must have a `Control`.
+    pub fn swml_describe(port: u16, out: &mut Description) -> c_int;
+    pub fn swml_configure(port: u16, setup: &mut Setup) -> c_int;
+    pub fn swml_create_pool(port: u16, setup: &Setup) -> Pool;
     pub fn swml_start(port: u16, setup: &Setup, pool: Pool) -> c_int;
     pub fn swml_restart(port: u16) -> c_int;
     pub fn swml_close(port: u16, pool: Pool);
-    pub safe fn swml_set_promiscuous(port: u16, on: bool) -> c_int;
-    pub safe fn swml_link(port: u16, speed: &mut u32) -> c_int;
-    pub safe fn swml_read_counters(port: u16, out: &mut Counters);
+    pub fn swml_set_promiscuous(port: u16, on: bool) -> c_int;
+    pub fn swml_link(port: u16, speed: &mut u32) -> c_int;
+    pub fn swml_read_counters(port: u16, out: &mut Counters);
+
+    // These need no lock, but each queue and each mbuf must be used by one thread at a time.
     pub fn swml_receive(port: u16, queue: u16, frames: *mut Frame, limit: u16) -> u16;
     pub fn swml_gather(frame: &Frame, room: *mut u8) -> *const u8;
     pub fn swml_allocate(pool: Pool, frames: *mut Frame, count: u16) -> bool;
     pub fn swml_transmit(port: u16, queue: u16, frames: *const Frame, count: u16) -> u16;
-    pub fn swml_echo(port: u16);
     pub fn swml_free(frames: *const Frame, count: u16);
 }
 

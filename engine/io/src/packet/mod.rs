@@ -5,7 +5,7 @@ mod program;
 mod promiscuity;
 mod receive;
 mod ring;
-mod shared_link;
+mod shared_interface;
 mod transmit;
 
 use std::{io, sync::Arc};
@@ -13,7 +13,7 @@ use std::{io, sync::Arc};
 use libc::SOL_PACKET;
 use socket2::{Domain, Socket, Type};
 
-pub use self::{promiscuity::Promiscuity, shared_link::SharedLink};
+pub use self::{promiscuity::Promiscuity, shared_interface::SharedInterface};
 use self::{receive::PacketReceiver, ring::Ring, transmit::PacketTransmitter};
 use crate::{
     Device, DeviceStatus, Filter, Lane, OpenError, Port, PortInfo, PortOptions,
@@ -31,7 +31,7 @@ pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
     let info = PortInfo { shares_frames: true, ..info };
     let mut device = PacketDevice {
         sockets: Vec::new(),
-        link: SharedLink::new(&interface)?,
+        interface: SharedInterface::new(&interface)?,
         monitor: Monitor::open(&interface)?,
         overruns: 0,
         too_long: Counter::default(),
@@ -50,7 +50,7 @@ pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
     Ok(Port { info, lanes, device: Box::new(device) })
 }
 
-/// A packet socket that receives nothing yet.
+/// Opens a packet socket that receives nothing yet.
 fn new_socket() -> Result<Socket, OpenError> {
     Socket::new(Domain::PACKET, Type::from(libc::SOCK_RAW), None)
         .needing("cap_net_raw", "open a packet socket")
@@ -112,7 +112,7 @@ fn fan_out(sockets: &[Arc<Socket>]) -> io::Result<()> {
 
 struct PacketDevice {
     sockets: Vec<Arc<Socket>>,
-    link: SharedLink,
+    interface: SharedInterface,
     monitor: Monitor,
     overruns: u64,
     too_long: Counter,
@@ -121,7 +121,7 @@ struct PacketDevice {
 
 impl PacketDevice {
     fn apply(&mut self, filter: &Filter) -> Result<(), OpenError> {
-        self.link.apply(filter)?;
+        self.interface.apply(filter)?;
         let program = program::assemble(filter);
         for socket in &self.sockets {
             socket.attach_filter(&program).during("filter a packet socket")?;

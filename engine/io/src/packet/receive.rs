@@ -1,3 +1,5 @@
+//! The receive ring of a packet socket. A frame is delivered in the slot that it came in.
+
 use std::{
     os::fd::{AsFd, BorrowedFd},
     sync::Arc,
@@ -46,8 +48,8 @@ impl Receiver for PacketReceiver {
     }
 }
 
-/// The frame as it was on the wire, unless it did not fit its slot. The kernel moves a VLAN tag to
-/// the slot's header.
+/// Returns the frame as it was on the wire, unless it did not fit its slot. The kernel moves a VLAN
+/// tag to the slot's header.
 #[inline]
 fn frame_with_tag<'a>(header: &libc::tpacket2_hdr, body: &'a mut [u8]) -> Option<&'a [u8]> {
     if header.tp_snaplen < header.tp_len {

@@ -56,7 +56,7 @@ impl Ring {
         self.offsets.len()
     }
 
-    /// The slot `steps` after `slot`, for up to one lap.
+    /// The slot `steps` after `slot`, where `steps` is at most the size of the ring.
     #[inline]
     pub fn after(&self, slot: usize, steps: usize) -> usize {
         (slot + steps).checked_sub(self.slots()).unwrap_or(slot + steps)

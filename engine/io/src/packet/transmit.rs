@@ -1,3 +1,8 @@
+//! The transmit ring of a packet socket.
+//!
+//! Frames fill the slots in order. `flush` marks them for sending and makes a system call, in which
+//! the kernel takes slots in the same order until it meets one that it cannot send.
+
 use std::time::{Duration, Instant};
 
 use libc::{TP_STATUS_AVAILABLE, TP_STATUS_SEND_REQUEST};
@@ -24,9 +29,9 @@ pub struct PacketTransmitter {
     oldest: usize,
     /// Slots in use from `oldest` on.
     queued: usize,
-    /// How many of those the kernel has been asked to send.
+    /// How many of the queued slots the kernel has been asked to send.
     requested: usize,
-    /// How many of those have been given up.
+    /// How many of the queued slots have been given up.
     skipped: usize,
     sent: u64,
     refused_since: Option<Instant>,
@@ -105,7 +110,8 @@ impl Transmitter for PacketTransmitter {
             self.advance();
             match result {
                 Err(Errno::ENETDOWN | Errno::ENXIO | Errno::ENODEV) => {
-                    // They must not leave later, when another run could take them for its results.
+                    // They must not leave later, when another launch could take them for its
+                    // results.
                     self.give_up(self.queued);
                     return self.free_slot().is_none();
                 }

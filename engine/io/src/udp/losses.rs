@@ -43,7 +43,8 @@ impl QueueDrops {
         Ok(drops)
     }
 
-    /// `has_sent` is whether the port has sent anything since the last call.
+    /// Returns the drops so far. `has_sent` is whether the port has sent anything since the last
+    /// call.
     pub fn total(&mut self, has_sent: bool) -> u64 {
         if has_sent || self.latest.1.elapsed() >= IDLE_READ_INTERVAL {
             let (before, now) = (self.latest.0, self.read());
@@ -77,7 +78,8 @@ pub struct ReceiveDrops {
     statistics: File,
     /// The sockets' drops and the namespace's checksum errors that have been accounted for.
     seen: (u64, u64),
-    /// Checksum errors that the last reading had no drops for. A socket counts its drop a little later.
+    /// Checksum errors that the last reading had no drops for. A socket counts its drop a little
+    /// later.
     unmatched: u64,
     pub bad_checksums: u64,
     pub overruns: u64,

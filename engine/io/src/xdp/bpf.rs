@@ -3,6 +3,7 @@
 
 use std::{
     io,
+    marker::PhantomData,
     os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
     ptr,
 };
@@ -24,12 +25,13 @@ const ATTACH_TYPE_XDP: u32 = 37;
 const XDP_HAS_FRAGS: u32 = 1 << 5;
 const MAX_QUEUES: u32 = 4096;
 
-/// A `union bpf_attr`, written field by field at the offsets of `<linux/bpf.h>`.
-struct Attributes([u8; 128]);
+/// A `union bpf_attr`, written field by field at the offsets of `<linux/bpf.h>`. It borrows
+/// whatever its pointers and descriptors refer to.
+struct Attributes<'a>([u8; 128], PhantomData<&'a ()>);
 
-impl Attributes {
+impl<'a> Attributes<'a> {
     fn new() -> Self {
-        Self([0; _])
+        Self([0; _], PhantomData)
     }
 
     fn bytes(mut self, offset: usize, value: &[u8]) -> Self {
@@ -41,26 +43,29 @@ impl Attributes {
         self.bytes(offset, &value.to_ne_bytes())
     }
 
-    fn descriptor(self, offset: usize, fd: impl AsFd) -> Self {
-        self.word(offset, fd.as_fd().as_raw_fd() as u32)
+    fn descriptor(self, offset: usize, fd: &'a OwnedFd) -> Self {
+        self.word(offset, fd.as_raw_fd() as u32)
     }
 
-    /// `value` must outlive the call.
-    fn pointer<T: ?Sized>(self, offset: usize, value: &T) -> Self {
+    fn pointer<T: ?Sized>(self, offset: usize, value: &'a T) -> Self {
         self.bytes(offset, &(ptr::from_ref(value).expose_provenance() as u64).to_ne_bytes())
     }
 
-    fn call(&mut self, command: i32) -> Result<i32, Errno> {
-        // SAFETY: the kernel writes only to the attributes. The commands that we use just read
-        // through the pointers in them.
+    /// # Safety
+    /// Each address that `command` uses must have been set with [`Self::pointer`], and the command
+    /// must only read there, no more than the value holds.
+    unsafe fn call(&mut self, command: i32) -> Result<i32, Errno> {
+        // SAFETY: the values are still borrowed, and the caller vouches for the rest.
         let result =
             unsafe { libc::syscall(libc::SYS_bpf, command, self.0.as_mut_ptr(), self.0.len()) };
         Errno::result(result).map(|value| value as i32)
     }
 
-    fn create(mut self, command: i32) -> Result<OwnedFd, Errno> {
-        // SAFETY: the commands that create an object return a new descriptor.
-        self.call(command).map(|fd| unsafe { OwnedFd::from_raw_fd(fd) })
+    /// # Safety
+    /// The rules of [`Self::call`] hold, and `command` must be one that returns a new descriptor.
+    unsafe fn create(mut self, command: i32) -> Result<OwnedFd, Errno> {
+        // SAFETY: the caller vouches for both steps.
+        unsafe { self.call(command).map(|fd| OwnedFd::from_raw_fd(fd)) }
     }
 }
 
@@ -70,14 +75,16 @@ pub struct SocketMap(OwnedFd);
 impl SocketMap {
     pub fn new() -> Result<Self, Errno> {
         let shape = Attributes::new().word(0, MAP_TYPE_XSKMAP).word(4, 4).word(8, 4);
-        shape.word(12, MAX_QUEUES).create(MAP_CREATE).map(Self)
+        // SAFETY: the command creates a map, and uses no address.
+        unsafe { shape.word(12, MAX_QUEUES).create(MAP_CREATE) }.map(Self)
     }
 
     pub fn insert(&self, queue: usize, socket: impl AsFd) -> Result<(), Errno> {
         let (key, value) = (queue as u32, socket.as_fd().as_raw_fd());
         let mut entry =
             Attributes::new().descriptor(0, &self.0).pointer(8, &key).pointer(16, &value);
-        entry.call(MAP_UPDATE_ELEM).map(drop)
+        // SAFETY: the command reads a key and a value, which in this map have four bytes each.
+        unsafe { entry.call(MAP_UPDATE_ELEM) }.map(drop)
     }
 }
 
@@ -94,15 +101,16 @@ impl Program {
     pub fn load(filter: &Filter, sockets: &SocketMap) -> Result<Self, Errno> {
         let instructions = program::assemble(filter, sockets.0.as_raw_fd());
         let load = |flags| {
-            Attributes::new()
+            let program = Attributes::new()
                 .word(0, PROG_TYPE_XDP)
                 .word(4, instructions.len() as u32)
                 .pointer(8, instructions.as_slice())
                 .pointer(16, c"Apache-2.0")
                 .word(44, flags)
                 .bytes(48, b"swml_filter")
-                .word(68, ATTACH_TYPE_XDP)
-                .create(PROG_LOAD)
+                .word(68, ATTACH_TYPE_XDP);
+            // SAFETY: the command creates a program from the counted instructions and a C string.
+            unsafe { program.create(PROG_LOAD) }
         };
         // Drivers refuse a jumbo MTU without this flag, and kernels before 5.18 refuse the flag.
         load(XDP_HAS_FRAGS).or_else(|_| load(0)).map(Self)
@@ -110,7 +118,9 @@ impl Program {
 
     pub fn attach(&self, interface: u32, hook: Hook) -> Result<Attachment, Errno> {
         let target = Attributes::new().descriptor(0, &self.0).word(4, interface);
-        target.word(8, ATTACH_TYPE_XDP).word(12, hook as u32).create(LINK_CREATE).map(Attachment)
+        let target = target.word(8, ATTACH_TYPE_XDP).word(12, hook as u32);
+        // SAFETY: the command creates a `bpf_link`, and uses no address.
+        unsafe { target.create(LINK_CREATE) }.map(Attachment)
     }
 }
 
@@ -120,13 +130,15 @@ impl AsFd for Program {
     }
 }
 
-/// A `bpf_link`.
+/// A `bpf_link`, which keeps a program attached to an interface.
 pub struct Attachment(OwnedFd);
 
 impl Attachment {
     /// Swaps programs, so that each frame meets one or the other.
     pub fn replace(&self, program: &Program) -> io::Result<()> {
-        Attributes::new().descriptor(0, &self.0).descriptor(4, &program.0).call(LINK_UPDATE)?;
+        let mut update = Attributes::new().descriptor(0, &self.0).descriptor(4, &program.0);
+        // SAFETY: the command uses no address.
+        unsafe { update.call(LINK_UPDATE) }?;
         Ok(())
     }
 }
@@ -149,7 +161,8 @@ mod tests {
             .descriptor(0, &program.0)
             .word(8, frame.len() as u32)
             .pointer(16, frame);
-        run.call(PROG_TEST_RUN).unwrap();
+        // SAFETY: the command reads the frame, and is given no address to write its output to.
+        unsafe { run.call(PROG_TEST_RUN) }.unwrap();
         crate::netlink::u32_at(&run.0, 4)
     }
 

@@ -1,3 +1,5 @@
+//! The echo on AF_XDP, which moves each descriptor from the receive ring to the transmit ring.
+
 use super::{
     Binder, attach, load,
     socket::{RxRings, TX_BUFFERS, TxRings},

@@ -1,6 +1,12 @@
 //! The `af-xdp` back end: a filter on the interface, and a socket on each of its queues.
+//!
+//! An XDP program (`program`, loaded by `bpf`) redirects the switch's frames to the socket of the
+//! queue that they arrived on, and leaves the rest to the kernel. Each socket shares buffers and
+//! four rings with the kernel (`socket`, `ring`). `mode` tries zero-copy, copy and generic mode in
+//! that order.
 
 mod bpf;
+#[cfg(feature = "echo")]
 pub mod echo;
 mod mode;
 mod program;
@@ -40,7 +46,7 @@ pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
     let (sockets, program) = load(&options.filter)?;
     let (attachment, why_generic) = attach(&program, &host, &interface)?;
 
-    // Only now, because attaching changes some drivers' queues.
+    // The queues are counted only now, because attaching changes some drivers' queues.
     let (owner, channels) = channels_of(&interface).during("count the queues")?;
     let (queues, cores) = (channels.rx.min(channels.tx), options.cores.len());
     if queues < cores {
@@ -68,7 +74,7 @@ pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
     for (queue, endpoint) in device.endpoints.iter().enumerate() {
         device.sockets.insert(queue, &**endpoint).during("give the XDP filter its sockets")?;
     }
-    Ok(Port { info, lanes: deal(bound, mode, cores, &device), device: Box::new(device) })
+    Ok(Port { info, lanes: make_lanes(bound, mode, cores, &device), device: Box::new(device) })
 }
 
 /// The queues that frames arrive on, and the interface that sets them. A frame reaches a bond on
@@ -115,8 +121,8 @@ fn load(filter: &Filter) -> Result<(SocketMap, Program), OpenError> {
     loaded.map_err(io::Error::from).map_err(failed("load an XDP filter"))
 }
 
-/// Deals the queues out to the lanes in turn.
-fn deal(bound: Bound, mode: Mode, cores: usize, device: &XdpDevice) -> Vec<Lane> {
+/// Gives queue `q` to the lane `q % cores`.
+fn make_lanes(bound: Bound, mode: Mode, cores: usize, device: &XdpDevice) -> Vec<Lane> {
     let mut receivers: Vec<_> =
         (0..cores).map(|_| XdpReceiver { queues: vec![], first: 0 }).collect();
     let mut transmitters = Vec::new();

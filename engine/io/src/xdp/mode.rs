@@ -107,7 +107,8 @@ impl Binder<'_> {
         Ok(bound)
     }
 
-    /// In this mode the host's own frames pass through our buffers too, so they must fit the MTU.
+    /// In zero-copy mode the host's own frames pass through our buffers too, so they must fit the
+    /// MTU.
     fn bind_zero_copy(&self, info: &PortInfo) -> Result<(Mode, Bound), String> {
         let geometry = Geometry::new(info.max_frame(), info.ring_size, Some(self.hardware_ring));
         match XdpFeatures::of(self.interface.index) {

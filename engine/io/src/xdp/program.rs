@@ -53,7 +53,8 @@ fn op(opcode: u8, to: u8, from: u8, offset: i16, immediate: i32) -> Instruction 
     Instruction { opcode, registers, offset, immediate }
 }
 
-/// A program that sends the filter's frames to the socket that the map `sockets` has for their queue.
+/// Returns a program that sends the filter's frames to the socket that the map `sockets` has for
+/// their queue.
 pub fn assemble(filter: &Filter, sockets: i32) -> Vec<Instruction> {
     let mut program =
         vec![op(LOAD_32, FRAME, CONTEXT, DATA, 0), op(LOAD_32, FRAME_END, CONTEXT, DATA_END, 0)];
@@ -71,7 +72,8 @@ fn encode(step: Step, distance: &dyn Fn(Label) -> usize, sockets: i32) -> Vec<In
         Step::JumpUnless(value, to) => jump(JUMP_UNEQUAL_32, value, to),
         Step::Mark(_) => vec![],
         Step::Leave => vec![op(MOVE, VALUE, 0, 0, XDP_PASS), op(EXIT, 0, 0, 0, 0)],
-        // return bpf_redirect_map(sockets, queue, XDP_DROP if the queue has no socket)
+        // This is `return bpf_redirect_map(sockets, queue, XDP_DROP)`, which drops the frame if its
+        // queue has no socket.
         Step::Take => vec![
             op(LOAD_32, 2, CONTEXT, RX_QUEUE_INDEX, 0),
             op(LOAD_WIDE, 1, PSEUDO_MAP_FD, 0, sockets),
@@ -83,7 +85,7 @@ fn encode(step: Step, distance: &dyn Fn(Label) -> usize, sockets: i32) -> Vec<In
     }
 }
 
-/// A load behind the bounds check that the verifier demands.
+/// Encodes a load, behind the bounds check that the verifier demands.
 fn load(Field { offset, len }: Field, to_not_ours: usize) -> Vec<Instruction> {
     let read = |opcode| op(opcode, VALUE, FRAME, offset as i16, 0);
     let access = match len {

@@ -1,3 +1,5 @@
+//! The receive side of a lane's AF_XDP sockets. A frame is delivered in the buffer that it came in.
+
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use nix::sys::socket::{MsgFlags, recv};
@@ -29,7 +31,7 @@ pub struct Queue {
     geometry: Geometry,
     /// A frame that spans chunks is joined here.
     joined: Box<[u8]>,
-    /// Its length so far, which may be more than `joined` holds.
+    /// That frame's length so far, which may be more than `joined` holds.
     joined_len: usize,
     too_long: Counter,
 }

@@ -1,5 +1,8 @@
 //! The four single-producer rings of an AF_XDP socket.
 //!
+//! We produce entries for the fill ring (empty buffers) and the transmit ring, and consume those of
+//! the receive ring and the completion ring (buffers that have been sent).
+//!
 //! Indexes run freely and wrap at 2^32, which takes minutes at line rate.
 
 use std::{
@@ -52,7 +55,8 @@ impl<T: Copy> Ring<T> {
         self.word(self.layout.flags).load(Relaxed) & libc::XDP_RING_NEED_WAKEUP != 0
     }
 
-    /// Producer: adds an entry. Each ring that we fill has room for all of the buffers that exist.
+    /// As producer, adds an entry. Each ring that we fill has room for all of the buffers that
+    /// exist.
     #[inline]
     pub fn push(&mut self, entry: T) {
         debug_assert!(self.unconsumed() <= self.mask as usize);
@@ -61,31 +65,31 @@ impl<T: Copy> Ring<T> {
         self.next = self.next.wrapping_add(1);
     }
 
-    /// Producer: shows the kernel what was pushed.
+    /// As producer, shows the kernel what was pushed.
     #[inline]
     pub fn submit(&mut self) {
         self.word(self.layout.producer).store(self.next, Release);
     }
 
-    /// Producer: how many entries the kernel has yet to take.
+    /// As producer, returns how many entries the kernel has yet to take.
     #[inline]
     pub fn unconsumed(&self) -> usize {
         self.next.wrapping_sub(self.word(self.layout.consumer).load(Acquire)) as usize
     }
 
-    /// Producer: the entry that was pushed `age` pushes ago.
+    /// As producer, returns the entry that was pushed `age` pushes ago.
     pub fn pushed(&self, age: usize) -> T {
         // SAFETY: the masked index is inside the mapping, and the kernel only reads entries here.
         unsafe { self.entry(self.next.wrapping_sub(age as u32)).read() }
     }
 
-    /// Consumer: how many times `pop` may be called.
+    /// As consumer, returns how many times `pop` may be called.
     #[inline]
     pub fn available(&self) -> usize {
         self.word(self.layout.producer).load(Acquire).wrapping_sub(self.next) as usize
     }
 
-    /// Consumer: takes an entry that `available` has counted.
+    /// As consumer, takes an entry that `available` has counted.
     #[inline]
     pub fn pop(&mut self) -> T {
         // SAFETY: the masked index is inside the mapping, and entries are plain numbers.
@@ -94,7 +98,7 @@ impl<T: Copy> Ring<T> {
         entry
     }
 
-    /// Consumer: gives the places of popped entries back.
+    /// As consumer, gives the places of popped entries back.
     #[inline]
     pub fn release(&mut self) {
         self.word(self.layout.consumer).store(self.next, Release);

@@ -16,7 +16,8 @@ use crate::sys;
 
 /// The kernel keeps this much of each receive chunk for itself.
 const HEADROOM: usize = 256;
-/// Chunks beyond the rings', so that a full ring is always counted as that and nothing else.
+/// Extra receive chunks. With them the ring fills before the buffers run out, so that the kernel
+/// counts an overrun as a full ring.
 const SPARE_CHUNKS: usize = 64;
 pub const TX_BUFFERS: usize = 2048;
 /// The longest frame that fits one chunk.
@@ -56,7 +57,7 @@ impl Geometry {
         self.max_frame.next_multiple_of(self.chunk)
     }
 
-    /// The memory of a port with that many queues and lanes.
+    /// Returns the MiB of memory for a port with that many queues and lanes.
     pub fn mebibytes(&self, queues: usize, lanes: usize) -> usize {
         (0..queues).map(|queue| self.bytes(queue < lanes)).sum::<usize>().div_ceil(1 << 20)
     }
@@ -111,7 +112,7 @@ pub fn new_socket() -> io::Result<Socket> {
     Socket::new(Domain::from(libc::AF_XDP), Type::from(libc::SOCK_RAW), None)
 }
 
-/// An unbound socket whose fill ring holds every receive chunk.
+/// Creates an unbound socket whose fill ring holds every receive chunk.
 pub fn create(geometry: &Geometry, transmits: bool) -> io::Result<(RxRings, Option<TxRings>)> {
     let socket = new_socket()?;
     let memory = MmapRaw::from(MmapOptions::new().len(geometry.bytes(transmits)).map_anon()?);

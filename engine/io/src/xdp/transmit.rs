@@ -1,3 +1,9 @@
+//! The transmit side of an AF_XDP socket.
+//!
+//! A frame is written into a free buffer, which the transmit ring lends to the kernel, in one entry
+//! for each chunk. The buffer is free again once the completion ring has returned all of its
+//! chunks.
+
 use libc::xdp_desc;
 use nix::errno::Errno;
 
@@ -11,14 +17,16 @@ pub struct XdpTransmitter {
     rings: TxRings,
     geometry: Geometry,
     zero_copy: bool,
-    /// Buffer numbers. The latest to come back is used first, while it is still in the cache.
+    /// The numbers of the free buffers. The latest to come back is used first, while it is still in
+    /// the cache.
     free: Vec<u32>,
     /// For each buffer, how many of its chunks the kernel still has.
     lent_chunks: Box<[u8]>,
     /// Entries pushed since the last flush that found the interface down.
     live_entries: usize,
-    /// Frames whose buffers have come back, and frames that were given up. The latter come back too.
+    /// Frames whose buffers have come back, which in the end includes the lost ones.
     completed: u64,
+    /// Frames that were dropped or wiped.
     lost: u64,
     counters: TxCounters,
 }
@@ -61,15 +69,18 @@ impl XdpTransmitter {
     }
 
     /// Frames cannot be taken back from the ring, and would leave when the interface comes up
-    /// again, where a later run could take them for its results. So they are wiped.
+    /// again, where a later launch could take them for its results. So they are wiped.
     #[cold]
     fn wipe_unsent(&mut self) {
         for age in 1..=self.rings.tx.unconsumed().min(self.live_entries) {
             let part = self.rings.tx.pushed(age);
-            // SAFETY: the kernel reads no buffer while the interface is down, and it reads only
-            // plain bytes if it comes up meanwhile.
-            unsafe { &mut *self.rings.endpoint.buffer(part.addr as usize, part.len as usize) }
-                .fill(0);
+            let buffer = self.rings.endpoint.buffer(part.addr as usize, part.len as usize);
+            for offset in 0..buffer.len() {
+                // SAFETY: the byte is inside the mapping. The kernel owns the buffer and may read it
+                // if the interface comes up, so it is written as device memory is, with no
+                // reference.
+                unsafe { buffer.cast::<u8>().add(offset).write_volatile(0) };
+            }
             if part.options & libc::XDP_PKT_CONTD == 0 {
                 self.count_loss();
             }

@@ -7,14 +7,14 @@ use super::{Promiscuity, program};
 use crate::{Filter, OpenError, error::During, interface::Interface};
 
 /// What a port needs of an interface whose frames the kernel sees too.
-pub struct SharedLink {
+pub struct SharedInterface {
     promiscuity: Promiscuity,
     /// Sockets on this address that discard the kernel's copies of our packets, which it would
     /// otherwise answer with ICMP "port unreachable".
     sinks: Option<(Ipv4Addr, Vec<Socket>)>,
 }
 
-impl SharedLink {
+impl SharedInterface {
     pub fn new(interface: &Interface) -> Result<Self, OpenError> {
         Ok(Self { promiscuity: Promiscuity::new(interface)?, sinks: None })
     }
