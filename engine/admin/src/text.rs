@@ -6,5 +6,6 @@ mod views;
 mod waiting;
 
 pub use frame::describe_frame;
-pub use table::{Listed, Table, printable, table_of};
+pub use swml_profile::printable;
+pub use table::{Listed, Table, table_of};
 pub use waiting::waiting;

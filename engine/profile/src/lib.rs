@@ -21,3 +21,4 @@ pub use baseline::BaselineError;
 pub use output::{Output, OutputError};
 pub use sample::JobInfo;
 pub use summary::Summary;
+pub use text::printable;

@@ -1,6 +1,6 @@
 //! The findings, for a terminal.
 
-use std::fmt::{self, Write};
+use std::fmt;
 
 use swml_wire::Transport;
 
@@ -43,18 +43,18 @@ impl fmt::Display for Summary {
             writeln!(out, "{NO_JOBS}")?;
         }
         for job in &self.jobs {
-            writeln!(out, "Job {}: {}", Plain(&job.name), job.outline())?;
+            writeln!(out, "Job {}: {}", printable(&job.name), job.outline())?;
             if job.slow_ranks.is_empty() {
                 writeln!(out, "\n  {}", job.no_slow_rank_text())?;
             }
             for finding in &job.findings {
-                writeln!(out, "\n  {}", Plain(&finding.headline))?;
-                writeln!(out, "    {}\n    {}", Plain(&finding.evidence), finding.advice)?;
+                writeln!(out, "\n  {}", printable(&finding.headline))?;
+                writeln!(out, "    {}\n    {}", printable(&finding.evidence), finding.advice)?;
             }
             write_comparison(job, out)?;
             writeln!(out)?;
         }
-        self.notes.iter().try_for_each(|note| writeln!(out, "Note: {}", Plain(note)))
+        self.notes.iter().try_for_each(|note| writeln!(out, "Note: {}", printable(note)))
     }
 }
 
@@ -70,14 +70,8 @@ fn write_comparison(job: &Job, out: &mut fmt::Formatter<'_>) -> fmt::Result {
     Ok(())
 }
 
-/// Text that cannot steer a terminal.
-struct Plain<'a>(&'a str);
-
-impl fmt::Display for Plain<'_> {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.chars().try_for_each(|letter| match letter.is_control() {
-            true => write!(out, "{}", letter.escape_default()),
-            false => out.write_char(letter),
-        })
-    }
+/// Spells out control characters, so that a name cannot steer the terminal.
+pub fn printable(text: &str) -> String {
+    let spell = |c: char| if c.is_control() { c.escape_default().collect() } else { c.to_string() };
+    text.chars().map(spell).collect()
 }

@@ -3,6 +3,7 @@
 use std::fmt::{self, Display};
 
 use comfy_table::{CellAlignment, presets};
+use swml_profile::printable;
 
 /// A report that is a row of a table.
 pub trait Listed {
@@ -53,12 +54,6 @@ impl Display for Table {
             self.table.trim_fmt().fmt(out)
         }
     }
-}
-
-/// Spells out control characters, so that a name cannot steer the terminal.
-pub fn printable(text: &str) -> String {
-    let spell = |c: char| if c.is_control() { c.escape_default().collect() } else { c.to_string() };
-    text.chars().map(spell).collect()
 }
 
 /// Writes a number with at most four digits and an SI prefix.

@@ -1,4 +1,4 @@
-//! Everything that the checks look at, read once, so that they can be tried on any hardware's facts.
+//! Everything that the checks look at, read once, so that tests can make up any hardware.
 
 use std::{env, path::Path};
 
