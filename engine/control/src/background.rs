@@ -37,7 +37,7 @@ impl Drop for Background {
     }
 }
 
-/// Is due at once, and then once in each period.
+/// A timer that is due at once, and then once in each period.
 pub(crate) struct Timer {
     period: Duration,
     next: Instant,

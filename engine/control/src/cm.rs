@@ -14,7 +14,7 @@ fn switch_qpn(queue_pair: &QueuePair) -> SwitchQpn {
 }
 
 impl Jobs {
-    /// The job of a queue pair whose launch is still on.
+    /// Returns the queue pair's job, if its launch is still the current one.
     fn holding(&self, queue_pair: &QueuePair) -> Option<JobId> {
         let id = self.registry.find(queue_pair.job_port)?;
         (self.registry.launch(id)?.id == queue_pair.join.job_id).then_some(id)

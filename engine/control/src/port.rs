@@ -30,7 +30,7 @@ impl SwitchPort {
         Self { info, options, device: Some(device), link: LinkState::Up, fault: None, earlier }
     }
 
-    /// Its counts run on when it is opened again.
+    /// Its counts continue when it is opened again.
     pub fn status(&mut self) -> DeviceStatus {
         let closed = DeviceStatus { link: self.earlier.link, ..DeviceStatus::default() };
         let now = self.device.as_mut().map_or(closed, |device| device.status());

@@ -2,14 +2,14 @@
 //!
 //! The stock worker's set-up goes like this:
 //!
-//! 1. Rank 0 broadcasts a session id. The root's call returns at once, and leaves an [`Offer`].
+//! 1. Rank 0, the *root*, broadcasts a session id. Its call returns at once, and leaves an [`Offer`].
 //!    Each other rank's call waits, as a [`Taker`], until it can take that value.
 //! 2. Rank 0 registers, and all ranks meet at a barrier.
 //! 3. The other ranks register, and all meet at a second barrier.
 //!
 //! The calls carry no launch id, so the hard part is to keep a launch that died half-way from
 //! confusing the next. A call that waits is simply withdrawn when its future is dropped. An offer
-//! has no such call, so it goes by what its root does next:
+//! outlives its call, so its fate depends on what its root does next:
 //!
 //! - If the root goes on with set-up and then dies or starts over, the offer is withdrawn.
 //! - If the root just closes its connection, it may have finished in good order. The offer is then
@@ -91,7 +91,7 @@ struct Offer {
     /// The ranks that have not taken it.
     owed: Vec<u8>,
     caller: Caller,
-    /// The root has since registered or entered a barrier that has not opened.
+    /// Whether the root has since registered or entered a barrier. It is cleared when one opens.
     is_in_setup: bool,
 }
 
@@ -128,6 +128,7 @@ impl State {
         theirs.for_each(|offer| offer.is_in_setup = true);
     }
 
+    /// Gives `rank` the oldest value from a living root, or else an orphan's if `accepts_orphan`.
     fn take(&mut self, group: Group, rank: u8, accepts_orphan: bool) -> Option<u64> {
         let is_ours = |offer: &Offer| offer.group == group && offer.owed.contains(&rank);
         let living = |offer: &Offer| is_ours(offer) && offer.caller.gone_for().is_none();

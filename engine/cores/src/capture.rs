@@ -68,7 +68,7 @@ impl Capture {
     #[cold]
     pub(crate) fn set_verdict(&mut self, number: usize, verdict: Verdict) {
         if verdict == Verdict::HandedOff {
-            // Its owner records it.
+            // The core that it is handed to records it.
             self.bytes.truncate(self.records[number].bytes.start);
             self.records.truncate(number);
         } else {

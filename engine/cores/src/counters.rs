@@ -76,6 +76,7 @@ impl PortCounters {
         self.tx_error = device.tx_errors;
         self.rx_unicast = self.rx_packets - self.rx_multicast;
         self.tx_unicast = self.tx_packets - self.tx_multicast;
+        // A drop counts as a discard on the way out if its name says so.
         let drops = self.list().filter(|counter| counter.published == Published::Drop);
         self.tx_discards = drops.filter(|it| it.name.starts_with("tx_")).map(|it| it.value).sum();
         self

@@ -28,7 +28,8 @@ pub(crate) struct TxPort {
     transmitter: Box<dyn Transmitter>,
     max_frame: usize,
     pub is_up: bool,
-    /// The longest frame that can go straight out: none, while the port is down or watched.
+    /// The longest frame that can go straight out. It is 0 while the port is down, or frames are
+    /// captured or lost on purpose.
     direct_limit: usize,
     /// The value of `tx_packets` when the wait for room last timed out, and when nothing was last left to flush.
     blocked_at: Option<u64>,

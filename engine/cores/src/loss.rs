@@ -1,8 +1,9 @@
 /// Simulated loss, frame by frame. The same seed and traffic lose the same frames.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Loss {
-    /// These two are probabilities, from 0 to 1.
+    /// The probability of losing a frame that arrives, from 0 to 1.
     pub ingress: f64,
+    /// The same for a frame that leaves.
     pub egress: f64,
     pub seed: u64,
 }

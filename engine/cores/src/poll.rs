@@ -193,7 +193,7 @@ fn process(pipeline: &mut Pipeline, egress: &mut Egress, port: PortId, frame: &[
     verdict
 }
 
-/// As [`process`], for a port that may be captured, lossy or taken for down.
+/// As [`process`], for a port that is captured, has simulated loss, or is marked as down.
 #[inline(never)]
 fn process_slow_path(
     pipeline: &mut Pipeline,

@@ -25,11 +25,7 @@ impl Host {
 
     /// Finds an interface by name. It takes alternative names too, as `ip` and `ethtool` do.
     pub fn find(&self, name: &str) -> Result<&Interface, OpenError> {
-        let is_named = |it: &&Interface| it.name == name || it.altnames.iter().any(|n| n == name);
-        self.interfaces.iter().find(is_named).ok_or_else(|| {
-            let known = self.interfaces.iter().map(|interface| interface.name.clone()).collect();
-            OpenError::NoInterface { name: name.into(), known }
-        })
+        Interface::named(&self.interfaces, name)
     }
 
     pub fn by_index(&self, index: u32) -> Option<&Interface> {

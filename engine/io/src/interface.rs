@@ -11,13 +11,11 @@ use swml_wire::MacAddr;
 use crate::{
     LinkState, MAX_MTU, OpenError, PortInfo,
     error::During,
-    host::Host,
     netlink::{self, Netlink, attribute, u32_at},
 };
 
 const LINK_HEADER_LEN: usize = 16;
 const ADDRESS_HEADER_LEN: usize = 8;
-const IFLA_XDP_ATTACHED: u16 = 2;
 /// The kinds of interface that take their frames from a parent.
 const CHILD_KINDS: [&str; 5] = ["vlan", "macvlan", "macvtap", "ipvlan", "macsec"];
 
@@ -46,7 +44,6 @@ pub struct Interface {
     pub parent: Option<u32>,
     /// How many receive queues it has room for.
     pub max_rx_queues: usize,
-    pub has_xdp_program: bool,
     pub(crate) losses: Losses,
 }
 
@@ -62,7 +59,15 @@ pub(crate) struct Losses {
 
 impl Interface {
     pub fn find(name: &str) -> Result<Self, OpenError> {
-        Host::read().during("list the interfaces")?.find(name).cloned()
+        Self::named(&Self::all().during("list the interfaces")?, name).cloned()
+    }
+
+    pub(crate) fn named<'a>(all: &'a [Self], name: &str) -> Result<&'a Self, OpenError> {
+        let is_named = |it: &&Self| it.name == name || it.altnames.iter().any(|n| n == name);
+        all.iter().find(is_named).ok_or_else(|| {
+            let known = all.iter().map(|interface| interface.name.clone()).collect();
+            OpenError::NoInterface { name: name.into(), known }
+        })
     }
 
     pub fn all() -> io::Result<Vec<Self>> {
@@ -152,7 +157,6 @@ impl Interface {
         let hardware = u16::from_ne_bytes([header[2], header[3]]);
         let (statistics, _) = get(libc::IFLA_STATS64).unwrap_or(&[]).as_chunks();
         let statistic = |field: usize| statistics.get(field).map_or(0, |&n| u64::from_ne_bytes(n));
-        let xdp = get(libc::IFLA_XDP).and_then(|xdp| attribute(xdp, IFLA_XDP_ATTACHED));
         let kind = get(libc::IFLA_LINKINFO).and_then(|info| attribute(info, libc::IFLA_INFO_KIND));
         let mac = get(libc::IFLA_ADDRESS).and_then(|mac| mac.try_into().ok());
         let kind = kind.map(netlink::text);
@@ -177,7 +181,6 @@ impl Interface {
             master: number(libc::IFLA_MASTER),
             parent: number(libc::IFLA_LINK).filter(|_| has_parent),
             max_rx_queues: number(libc::IFLA_NUM_RX_QUEUES).unwrap_or(1) as usize,
-            has_xdp_program: xdp.is_some_and(|mode| mode != [0]),
             // These are the positions in `struct rtnl_link_stats64`.
             losses: Losses {
                 errors: statistic(4),
@@ -191,8 +194,13 @@ impl Interface {
 }
 
 pub fn set_mtu(index: u32, mtu: usize) -> io::Result<()> {
-    let mut body = netlink::link_header(index, 0);
-    netlink::push_attribute(&mut body, libc::IFLA_MTU, &(mtu as u32).to_ne_bytes());
+    change(index, 0, libc::IFLA_MTU, &(mtu as u32).to_ne_bytes())
+}
+
+/// Turns an interface's `flags` on, and sets one of its attributes.
+pub(crate) fn change(index: u32, flags: i32, attribute: u16, value: &[u8]) -> io::Result<()> {
+    let mut body = netlink::link_header(index, flags as u32);
+    netlink::push_attribute(&mut body, attribute, value);
     Netlink::open()?.request(libc::RTM_SETLINK, 0, &body).map(drop)
 }
 

@@ -21,9 +21,9 @@ use crate::{
     Transmitter,
     error::{During, retry_while_held},
     ethtool::interface_request,
-    interface::Interface,
+    interface::{self, Interface},
     monitor::Monitor,
-    netlink::{Netlink, link_header, push_attribute},
+    netlink::{Netlink, push_attribute},
     sys::Counter,
 };
 
@@ -46,7 +46,6 @@ pub fn open(
     let file = Arc::new(create(name)?);
     let created = Interface::find(name)?;
     let mut device = TapDevice {
-        netlink: Netlink::open().during("open a netlink socket")?,
         monitor: Monitor::open(&created)?,
         file,
         lanes,
@@ -79,7 +78,6 @@ fn create(name: &str) -> Result<File, OpenError> {
 }
 
 struct TapDevice {
-    netlink: Netlink,
     monitor: Monitor,
     file: Arc<File>,
     lanes: usize,
@@ -109,15 +107,9 @@ impl TapDevice {
     }
 
     fn bring_up(&mut self, mac: MacAddr, mtu: usize) -> io::Result<()> {
-        self.change_interface(0, libc::IFLA_ADDRESS, &mac.0)?;
-        self.change_interface(libc::IFF_UP, libc::IFLA_MTU, &(mtu as u32).to_ne_bytes())?;
+        interface::change(self.index, 0, libc::IFLA_ADDRESS, &mac.0)?;
+        interface::change(self.index, libc::IFF_UP, libc::IFLA_MTU, &(mtu as u32).to_ne_bytes())?;
         self.change_address(libc::RTM_NEWADDR)
-    }
-
-    fn change_interface(&self, flags: i32, attribute: u16, value: &[u8]) -> io::Result<()> {
-        let mut body = link_header(self.index, flags as u32);
-        push_attribute(&mut body, attribute, value);
-        self.netlink.request(libc::RTM_SETLINK, 0, &body).map(drop)
     }
 
     fn change_address(&self, change: u16) -> io::Result<()> {
@@ -125,7 +117,7 @@ impl TapDevice {
         body.extend(self.index.to_ne_bytes());
         push_attribute(&mut body, libc::IFA_LOCAL, &self.ip.octets());
         push_attribute(&mut body, IFA_RT_PRIORITY, &ROUTE_METRIC.to_ne_bytes());
-        self.netlink.request(change, 0, &body).map(drop)
+        Netlink::open()?.request(change, 0, &body).map(drop)
     }
 }
 
@@ -141,7 +133,7 @@ impl Device for TapDevice {
     /// Gives the interface the filter's addresses.
     fn set_filter(&mut self, filter: &Filter) -> io::Result<()> {
         let Some((ip, mac)) = filter.address() else { return Ok(()) };
-        self.change_interface(0, libc::IFLA_ADDRESS, &mac.0)?;
+        interface::change(self.index, 0, libc::IFLA_ADDRESS, &mac.0)?;
         if ip == self.ip {
             return Ok(());
         }

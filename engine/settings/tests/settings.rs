@@ -62,7 +62,7 @@ fn the_first_releases_file_still_means_what_its_flags_do() {
 
 #[test]
 fn the_file_can_say_everything_that_the_flags_can() {
-    // A new flag is added here, and not to the first release's.
+    // Append a new flag to `all`. `FIRST_FLAGS` never changes.
     let all = FIRST_FLAGS;
     assert_eq!(all.split(' ').count(), Serve::command().get_arguments().count() - 1);
 

@@ -1,14 +1,14 @@
 //! A cache of the flows whose frames have reached a slot.
 //!
-//! A *flow* is the frames from one UDP port of a worker to one of the switch's. Up to the first byte
-//! after the UDP header, they differ only in their IPv4 ids and their checksums. So if a frame equals
+//! A *flow* is the frames from one UDP port of a worker to one of the switch's. Up to and including the
+//! first byte after the UDP header, they differ only in their IPv4 ids and their checksums. So if a frame equals
 //! an accepted one in the rest of those bytes, it would pass the same checks: it is for us, it is
 //! well formed, its size is the job's, it is from that rank, and it came by that rank's return path.
 //! One comparison then replaces work that costs more than summing 256 B.
 //!
 //! The cache is direct-mapped: a flow's hash names its one entry, and it evicts whatever was there.
-//! A miss only costs time. A false hit would be a wrong sum, so whenever a check might end otherwise
-//! than before, the *generation* is raised, and entries of earlier generations no longer match.
+//! A miss only costs time. A false hit would be a wrong sum, so whenever a check might give another
+//! answer, the *generation* is raised, and entries of earlier generations no longer match.
 
 use swml_wire::{Datagram, Ethernet};
 
@@ -24,11 +24,16 @@ type Headers = [u64; 6];
 
 /// Clears the IPv4 id, both checksums, and all after SwitchML's size code or RoCE's opcode.
 const MASK: Headers = [
+    // These two words have the MACs, and the EtherType or the VLAN tag.
     u64::MAX,
     u64::MAX,
+    // This has the EtherType, the version, the TOS and the length, and then the id.
     u64::from_ne_bytes([!0, !0, !0, !0, !0, !0, 0, 0]),
+    // This has the fragment field, the TTL, the protocol, the checksum and half of the source.
     u64::from_ne_bytes([!0, !0, !0, !0, 0, 0, !0, !0]),
+    // This has the rest of the source, the destination and the source port.
     u64::MAX,
+    // This has the destination port, the length, the checksum and two bytes of the payload.
     u64::from_ne_bytes([!0, !0, !0, !0, 0, 0, !0, 0]),
 ];
 
@@ -36,7 +41,7 @@ const MASK: Headers = [
 #[repr(align(64))]
 struct Flow {
     headers: Headers,
-    /// The generation in which it was made, with its port in the low byte.
+    /// The generation in which it was made, with the `PortId` that it arrived on in the low byte.
     key: u64,
     sender: Sender,
     /// The length of its frames, without Ethernet padding.
@@ -65,7 +70,7 @@ impl Flows {
         Self { entries, generation: 1 << PortId::BITS, latest: 0 }
     }
 
-    /// Call this whenever a check might now end otherwise.
+    /// Call this whenever a check might now give another answer.
     pub fn forget_all(&mut self) {
         self.generation += 1 << PortId::BITS;
     }
@@ -84,8 +89,8 @@ impl Flows {
         Some((Arrival { port, frame, datagram }, flow.sender))
     }
 
-    /// A frame marked CE stays out. It would evict its unmarked flow, and later marks
-    /// would pass unseen.
+    /// Caches the flow of an accepted frame, unless the network has marked it for congestion. That
+    /// would evict the unmarked flow, and later marks would hit the cache and get no CNP.
     pub fn insert(&mut self, &Arrival { port, frame, datagram }: &Arrival<'_>, sender: Sender) {
         if datagram.met_congestion() {
             return;

@@ -3,10 +3,7 @@
 use std::{env, process::Command, thread, time::Duration};
 
 use swml_cores::{Capture, CorePlan, Dataplane, PortCounters, PortLane};
-use swml_io::{
-    Lane,
-    memory::{self, FarEnd},
-};
+use swml_io::Lane;
 use swml_switch::{Change, JobSpec, MemberSpec, Settings, Steering};
 use swml_tests::{
     Station,
@@ -18,6 +15,7 @@ use swml_wire::{Datagram, PayloadSize, switchml::Header};
 use crate::{
     cable::{SWITCH_IP, SWITCH_MAC},
     heap::heap_calls,
+    memory::{self, FarEnd},
 };
 
 pub fn port_lane(lane: Lane) -> PortLane {

@@ -13,7 +13,7 @@ use std::{
 
 use etherparse::{IcmpEchoHeader, Icmpv4Header, Icmpv4Type, IpNumber};
 use swml_cores::{Capture, Core, Dataplane, Loss, PortLane};
-use swml_io::{Backend, Filter, Port, PortOptions, memory, tap};
+use swml_io::{Backend, Filter, Port, PortOptions, tap};
 use swml_switch::{
     Change, JobSpec, MemberSpec, QueuePairSpec,
     Verdict::{self, *},
@@ -32,6 +32,7 @@ use swml_wire::{
 use crate::{
     cable::{Cable, SWITCH_IP, TO_SWITCH, options},
     cores::{port_lane, request, start_job, start_on},
+    memory,
 };
 
 thread_local! {

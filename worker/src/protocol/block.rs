@@ -1,4 +1,5 @@
-//! What a channel sends in each round of a call, and what the result means.
+//! What a channel sends in each round of a call, and what the result means. [`super`] defines blocks,
+//! channels and rounds.
 //!
 //! The switch adds a block's 32-bit words over all ranks. It also takes the maximum of each of two
 //! signed bytes in the header, *e0* and *e1*.
@@ -22,8 +23,8 @@
 //!
 //! # Ranks in different calls
 //!
-//! The switch adds whatever it is given. So the spare bits carry a fingerprint of the call's type,
-//! length and number, which comes back unchanged only if the ranks agree:
+//! The switch adds whatever it is given. So the spare bits carry a fingerprint of the call's length
+//! and number and a mark of its type, which come back unchanged only if the ranks agree:
 //!
 //! - e1 has a check byte. If two ranks differ, the one with the lower byte gets back the other's.
 //! - e0, when it is free, has the complement, which shows the difference to the other rank too.
@@ -72,7 +73,8 @@ pub enum Values<'a> {
 pub enum Step {
     /// It sends zeros, to agree on the exponent of the channel's first block of floats.
     Announce,
-    /// It sends marks for the values that are not finite, and the exponent of the rest.
+    /// It sends a word for each value that says whether it is infinite or NaN, and the exponent of
+    /// the finite ones.
     Classify,
     /// It sends the values, floats scaled by `exponent`, and the exponent of the next block of
     /// floats.
@@ -219,6 +221,7 @@ impl Layout {
     /// without.
     fn check_byte(&self, at: Position) -> i8 {
         let hash = mix(self.fingerprint ^ at.block as u64);
+        // As `i8`, floats get 64 to 127 and integers -128 to 63. The low bit says if there is padding.
         let even = if self.is_float { 64 + hash % 32 * 2 } else { 128 + hash % 96 * 2 };
         even as i8 | i8::from(self.blocks * self.block_len != self.len)
     }

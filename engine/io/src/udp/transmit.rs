@@ -37,7 +37,7 @@ use crate::{
 };
 
 const MAX_BATCHES: usize = 2 * MAX_WORKERS;
-/// The distance between batches. With a power of two, all would start in the same cache set.
+/// The distance between batches has 17 extra cache lines, so that they start in different cache sets.
 const BATCH_STRIDE: usize = (64 << 10) + 17 * 64;
 /// An index that no batch has.
 const NO_BATCH: usize = usize::MAX;
@@ -48,7 +48,7 @@ type Flow = (Ipv4Addr, UdpPorts, u8);
 struct FlowBatch {
     flow: Flow,
     gso: GsoBatch,
-    /// The batch that got a payload right after this one last did.
+    /// The batch that got the next payload, the last time that this one got one.
     successor: usize,
 }
 
@@ -72,7 +72,8 @@ pub struct UdpTransmitter {
     next_batch: usize,
     /// Whether a socket was full, so that the batches must leave before any more are begun.
     is_blocked: bool,
-    /// Whether the next message has failed once, perhaps with an earlier message's error.
+    /// Whether the next message has failed once. A socket can report an earlier message's error, so
+    /// each gets a second try.
     is_retrying: bool,
     sent: u64,
     shared: Arc<Shared>,
@@ -136,7 +137,8 @@ impl UdpTransmitter {
         bytes.end += len;
     }
 
-    /// Offers the kernel the next messages that share a socket, and returns how many it took.
+    /// Offers the kernel the next messages that share a socket, and returns how many it took. A
+    /// message is a whole batch, or one datagram without GSO.
     fn send(&mut self) -> Result<usize, Errno> {
         let (unsent, port_of) =
             (&self.batches[self.next_batch..], |(_, ports, _): Flow| ports.source);
@@ -189,7 +191,7 @@ impl Transmitter for UdpTransmitter {
 
     fn flush(&mut self) -> bool {
         self.append_reserved();
-        // The load keeps the cores from writing to one cache line in each burst.
+        // Storing only on a change keeps the cores from contending for this cache line.
         if !self.shared.has_sent.load(Relaxed) {
             self.shared.has_sent.store(true, Relaxed);
         }

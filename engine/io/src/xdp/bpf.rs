@@ -90,7 +90,7 @@ impl SocketMap {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hook {
-    /// In the network stack, for drivers without XDP.
+    /// The program runs in the network stack, for drivers without XDP.
     Generic = 2,
     Driver = 4,
 }

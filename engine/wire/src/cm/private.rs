@@ -13,7 +13,7 @@ layouts! {
     pub struct Join {
         /// Bytes of values in a packet. 0 means the path MTU, or the message size if that is less.
         packet_size: u16 = 6,
-        /// Names one run. All of its ranks give the same id, and a new id replaces the job.
+        /// Names one launch. All of its ranks give the same id, and a new id replaces it.
         job_id: u64 = 8,
         rank: u16 = 16,
         workers: u16 = 18,
