@@ -15,7 +15,7 @@ pub struct Row {
     pub comparison: Comparison,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Report {
     cpu: String,
     sum: &'static str,
@@ -34,15 +34,8 @@ impl Report {
         let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
         let model =
             cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
-        Self {
-            cpu: model.map_or(std::env::consts::ARCH, |(_, name)| name).into(),
-            sum: sum::instruction_set(),
-            ratios: BTreeMap::new(),
-            rows: Vec::new(),
-            skipped: BTreeMap::new(),
-            loads: Vec::new(),
-            resident_mib: None,
-        }
+        let cpu = model.map_or(std::env::consts::ARCH, |(_, name)| name).into();
+        Self { cpu, sum: sum::instruction_set(), ..Self::default() }
     }
 
     pub fn add(&mut self, row: Row) {

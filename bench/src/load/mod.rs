@@ -9,16 +9,28 @@ mod job;
 pub mod remote;
 mod sockets;
 
+use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use hdrhistogram::Histogram;
 use serde::Serialize;
+use swml_wire::{MacAddr, Route};
 
 pub use self::{
     frames::{Frames, Framing},
     job::{Job, Peer},
     sockets::Sockets,
+};
+
+/// The route from the generator to the switch.
+pub const ROUTE: Route = Route {
+    source_mac: MacAddr::from_u64(0x0200_0000_0001),
+    destination_mac: MacAddr::from_u64(0x0200_0000_00fe),
+    vlan: None,
+    source_ip: Ipv4Addr::new(198, 18, 0, 1),
+    destination_ip: Ipv4Addr::new(198, 18, 0, 254),
+    dscp: 0,
 };
 
 /// How many slots begin their rounds together. Each worker sends its packets for them in one go.
@@ -87,7 +99,7 @@ struct Slot {
 }
 
 pub struct Generator<P> {
-    path: P,
+    pub path: P,
     job: Job,
     slots: Vec<Slot>,
     /// Slots to begin the next round on.
@@ -101,22 +113,16 @@ pub struct Generator<P> {
 impl<P: DataPath> Generator<P> {
     pub fn new(path: P, job: Job) -> Self {
         let now = Instant::now();
+        let unused = Slot { round: u16::MAX, unanswered: 0, began: now, last_sent: now };
         Self {
             path,
             job,
-            slots: vec![
-                Slot { round: u16::MAX, unanswered: 0, began: now, last_sent: now };
-                job.slots.into()
-            ],
+            slots: vec![unused; job.slots.into()],
             ready: (0..job.slots).collect(),
             random: fastrand::Rng::with_seed(1),
             round_trip: Duration::from_millis(5),
             latencies: Histogram::new_with_max(u64::MAX / 2, 2).expect("valid bounds"),
         }
-    }
-
-    pub fn into_path(self) -> P {
-        self.path
     }
 
     /// Keeps every slot busy for `duration`, and then waits for the last replies.

@@ -7,11 +7,9 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use swml_io::{Backend, Filter, PortOptions};
-use swml_wire::{MAX_SLOTS, MacAddr, PayloadSize, Route, Transport, switchml};
+use swml_wire::{MAX_SLOTS, PayloadSize, Route, Transport, switchml};
 
-use super::{Frames, Framing, Generator, Job, Measurement, Sockets};
-
-const MAC: MacAddr = MacAddr::from_u64(0x0200_0000_0001);
+use super::{Frames, Framing, Generator, Job, Measurement, ROUTE, Sockets};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -48,31 +46,23 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<Measurement> {
-    let (name, backend) = match args.backend.as_str() {
-        "af-xdp" => ("af-xdp", Backend::AfXdp),
-        "af-packet" => ("af-packet", Backend::AfPacket),
-        "dpdk" => ("dpdk", Backend::Dpdk),
-        _ => ("udp", Backend::Udp),
-    };
+    let backend: Backend = args.backend.parse().map_err(anyhow::Error::msg)?;
     ensure!((0.0..1.0).contains(&args.loss), "--loss is a share: give at least 0 and less than 1");
     let size = PayloadSize::from_bytes(args.payload)
         .context("give --payload a power of two from 128 to 4096")?;
-    let mut job =
-        Job { transport: args.transport, size, loss: args.loss, ..Job::new(name, args.workers) };
+    let Args { transport, loss, workers, .. } = *args;
+    let mut job = Job { transport, size, loss, ..Job::new(backend.name(), workers) };
     job.slots = args.window.unwrap_or(job.slots);
     let duration = Duration::from_secs(args.seconds);
 
     if backend == Backend::Udp {
-        ensure!(
-            job.transport == Transport::Udp,
-            "RoCE needs a raw back end: give another --backend"
-        );
+        ensure!(transport == Transport::Udp, "RoCE needs a raw back end: give another --backend");
         return on_sockets(&args.controller, args.ip, job)?.run(duration);
     }
     let mut port = swml_io::open(&PortOptions {
         backend,
         interface: args.interface.clone().context("a raw back end needs --interface")?,
-        filter: Filter::OwnAddress { ip: args.ip, mac: MAC },
+        filter: Filter::OwnAddress { ip: args.ip, mac: ROUTE.source_mac },
         cores: vec![0],
         ring_size: (usize::from(job.slots) * usize::from(job.workers)).clamp(4096, 1 << 18),
         eal_args: args.eal.split_whitespace().map(Into::into).collect(),
@@ -104,13 +94,6 @@ pub fn on_lane(
         job.register(controller, ip, &Framing::ports(job.workers))?;
     // Replies to an earlier job could pass for this one's.
     while lane.receiver.receive(usize::MAX, &mut |_| {}) > 0 {}
-    let route = Route {
-        source_mac: MAC,
-        destination_mac,
-        vlan: None,
-        source_ip: ip,
-        destination_ip,
-        dscp: 0,
-    };
+    let route = Route { destination_mac, source_ip: ip, destination_ip, ..ROUTE };
     Ok(Generator::new(Frames::new(lane, &route, &job), job))
 }

@@ -126,12 +126,8 @@ fn on_raw_ports(
 pub fn af_xdp(testbed: &Testbed) -> Result<Comparison> {
     let mut ports = [testbed.xdp_veth("daemon")?, testbed.xdp_veth("echo")?];
     let _daemon = testbed.serve_raw("--interface daemon");
-    on_raw_ports(
-        testbed,
-        "af-xdp",
-        &mut ports,
-        swml_io::echo::open(&testbed.port(Backend::AfXdp, "echo", ""))?,
-    )
+    let echo = swml_io::echo::open(&testbed.port(Backend::AfXdp, "echo", ""))?;
+    on_raw_ports(testbed, "af-xdp", &mut ports, echo)
 }
 
 pub fn memif(testbed: &Testbed) -> Result<Comparison> {

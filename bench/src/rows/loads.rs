@@ -16,10 +16,8 @@ use crate::{
 fn jobs(backend: &'static str, transport: Transport) -> Vec<Job> {
     let with_workers = |workers| Job { transport, ..Job::new(backend, workers) };
     let mut jobs = Vec::from([2, 4, 8, 32, 128].map(with_workers));
-    jobs.push(Job {
-        size: PayloadSize::from_bytes(256).expect("a payload size"),
-        ..with_workers(4)
-    });
+    let size = PayloadSize::from_bytes(256).expect("a payload size");
+    jobs.push(Job { size, ..with_workers(4) });
     jobs.extend([0.001, 0.01].map(|loss| Job { loss, ..with_workers(4) }));
     jobs.push(Job { slots: 1, ..with_workers(4) });
     jobs
@@ -44,10 +42,8 @@ pub fn run(testbed: &Testbed, report: &mut Report) -> Result<()> {
     let daemon = testbed.serve(&loopback.arguments());
     let controller = loopback.controller_address().to_string();
     for job in jobs("udp", Transport::Udp) {
-        report.loads.push(measure(
-            testbed,
-            &mut remote::on_sockets(&controller, Ipv4Addr::LOCALHOST, job)?,
-        )?);
+        let mut generator = remote::on_sockets(&controller, Ipv4Addr::LOCALHOST, job)?;
+        report.loads.push(measure(testbed, &mut generator)?);
     }
     drop(daemon);
     if !has_root() {
@@ -58,16 +54,13 @@ pub fn run(testbed: &Testbed, report: &mut Report) -> Result<()> {
     let mut port = testbed.xdp_veth("loaded")?;
     let daemon = testbed.serve_raw("--interface loaded");
     let mut lane = port.lanes.remove(0);
-    for job in [Transport::Udp, Transport::Roce]
-        .into_iter()
-        .flat_map(|transport| jobs("af-xdp", transport))
-    {
+    for job in [jobs("af-xdp", Transport::Udp), jobs("af-xdp", Transport::Roce)].concat() {
         let mut generator = remote::on_lane(CONTROLLER, ROUTE.source_ip, lane, job)?;
         report.loads.push(measure(testbed, &mut generator)?);
         if job.workers == 8 {
             report.resident_mib = Some(daemon.resident_kib() as f64 / 1024.0);
         }
-        lane = generator.into_path().lane;
+        lane = generator.path.lane;
         // Requests that were sent twice must reach this job, not the next.
         std::thread::sleep(millis(10));
     }

@@ -207,7 +207,7 @@ impl Shared {
 }
 
 /// Compares a pipeline that has `observer` with one that lacks the profiler's code.
-fn profiler(testbed: &Testbed, mut observer: Option<Observer>) -> Result<Comparison> {
+pub fn profiler(testbed: &Testbed, mut observer: Option<Observer>) -> Result<Comparison> {
     let (shape, control) = (shape(Transport::Udp, 1024, 4), Arc::new(Control::default()));
     let (spec, members) = shape.job();
     let comparison = on_cpu(testbed.cpus[1], || {
@@ -221,10 +221,6 @@ fn profiler(testbed: &Testbed, mut observer: Option<Observer>) -> Result<Compari
         compare(testbed.turns(8 * TURNS), ours, || shared.borrow_mut().turn::<false>(&mut None))
     })?;
     control.check().map(|()| comparison)
-}
-
-pub fn profiler_off(testbed: &Testbed) -> Result<Comparison> {
-    profiler(testbed, None)
 }
 
 /// Measures the worst case, in which every packet is recorded.

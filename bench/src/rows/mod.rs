@@ -6,27 +6,17 @@ mod memory;
 mod mpi;
 mod traffic;
 
-use std::{net::Ipv4Addr, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use core_affinity::CoreId;
 use swml_tests::{Netns, has_program, has_root};
 use swml_wire::Transport::{Roce, Udp};
-use swml_wire::{MacAddr, Route};
 
 use crate::{
+    load::ROUTE,
     report::{Report, Row},
     turns::Comparison,
-};
-
-/// The route from the generator to the switch.
-const ROUTE: Route = Route {
-    source_mac: MacAddr::from_u64(0x0200_0000_0001),
-    destination_mac: MacAddr::from_u64(0x0200_0000_00fe),
-    vlan: None,
-    source_ip: Ipv4Addr::new(198, 18, 0, 1),
-    destination_ip: Ipv4Addr::new(198, 18, 0, 254),
-    dscp: 0,
 };
 
 #[derive(Clone, Copy)]
@@ -47,7 +37,7 @@ const ROWS: &[(&str, f64, &str, Needs, Measure)] = &[
     ("pipeline_roce_1024", 0.65, "packets",  Needs::Nothing, |testbed| memory::pipeline(testbed, Roce, 1024)),
     ("cores_2",            1.8,  "packets",  Needs::Nothing, memory::two_cores),
     ("workers_128",        0.8,  "packets",  Needs::Nothing, memory::many_workers),
-    ("profiler_off",       0.99, "packets",  Needs::Nothing, memory::profiler_off),
+    ("profiler_off",       0.99, "packets",  Needs::Nothing, |testbed| memory::profiler(testbed, None)),
     ("profiler_on",        0.9,  "packets",  Needs::Nothing, memory::profiler_on),
     ("af_xdp_1024",        0.9,  "packets",  Needs::Root,    echo::af_xdp),
     ("udp_1024",           0.75, "packets",  Needs::Nothing, echo::udp),

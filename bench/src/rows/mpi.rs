@@ -17,7 +17,7 @@ const TURNS: usize = 3;
 pub const SEGMENTED_RING: &str = "--mca coll_tuned_use_dynamic_rules 1 \
     --mca coll_tuned_allreduce_algorithm 5 --mca coll_tuned_allreduce_algorithm_segmentsize 524288";
 
-fn median_rate(seconds: impl Iterator<Item = f64>) -> f64 {
+fn median_rate(seconds: Vec<f64>) -> f64 {
     ELEMENTS as f64 / Spread::of(seconds).median
 }
 
@@ -77,7 +77,7 @@ fn mpi_turn(testbed: &Testbed, program: &Path, tuning: &str) -> Result<f64> {
         .arg(program)
         .args([ELEMENTS.to_string(), CALLS.to_string()]);
     let output = Process::run(command).success();
-    Ok(median_rate(output.lines().map(str::parse).collect::<Result<Vec<f64>, _>>()?.into_iter()))
+    Ok(median_rate(output.lines().map(str::parse).collect::<Result<_, _>>()?))
 }
 
 /// Compares the worker with Open MPI, whose `mpirun` gets the extra arguments in `tuning`.
@@ -113,7 +113,7 @@ pub fn compare(testbed: &Testbed, tuning: &str) -> Result<Comparison> {
         let [seconds, _] = on_both([(first, zero), (second, one)], |(cpu, rank)| {
             on_cpu(cpu, || rank.turn(&barrier))
         })?;
-        Ok(median_rate(seconds.into_iter()))
+        Ok(median_rate(seconds))
     };
     let comparison =
         turns::compare(testbed.turns(TURNS), ours, || mpi_turn(testbed, &program, tuning))?;

@@ -132,11 +132,11 @@ impl Source {
     /// serve a schedule longer than itself, whose length must be a power of two.
     pub fn new(shape: Shape, slots: &[u16], is_readdressed: bool, control: Arc<Control>) -> Self {
         let mut schedule = Vec::new();
-        for (round, group) in
-            (0..2).flat_map(|round| slots.chunks(GROUP).map(move |group| (round, group)))
-        {
-            for rank in 0..shape.workers {
-                schedule.extend(group.iter().map(|&slot| Packet { rank, slot, round }));
+        for round in 0..2 {
+            for group in slots.chunks(GROUP) {
+                for rank in 0..shape.workers {
+                    schedule.extend(group.iter().map(|&slot| Packet { rank, slot, round }));
+                }
             }
         }
         let frame_len = shape.frame_len();

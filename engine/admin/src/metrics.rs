@@ -16,12 +16,8 @@ pub fn render(status: &Status) -> prometheus::Result<String> {
     let mut all = Families::default();
     all.gauge("uptime_seconds", "Time since the daemon started.", &[], status.uptime_seconds);
     for (verdict, &count) in &status.handled {
-        all.counter(
-            "frames",
-            "Frames that were not dropped.",
-            &[("verdict", verdict)],
-            count as f64,
-        );
+        let help = "Frames that were not dropped.";
+        all.counter("frames", help, &[("verdict", verdict)], count as f64);
     }
     for drops in &status.drops {
         let help = "Drops, by the reasons that swml show drops explains.";

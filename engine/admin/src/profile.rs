@@ -5,7 +5,7 @@
 
 use std::{io, mem, thread, time::Duration};
 
-use swml_control::{JobSnapshot, LaunchSnapshot, PortSnapshot, Snapshot, Switch};
+use swml_control::{JobSnapshot, LaunchSnapshot, Member, PortSnapshot, Snapshot, Switch};
 use swml_profile::{
     JobInfo,
     live::{self, Launch, Tick},
@@ -98,13 +98,8 @@ fn tick(before: &Snapshot, now: &Snapshot, job: Option<JobId>, stride: u16) -> T
         busy_share: seconds(now.counters.busy - before.counters.busy) / interval,
     });
     let ports = before.ports.iter().zip(&now.ports);
-    let mtu = now
-        .ports
-        .iter()
-        .filter(|port| !port.is_host_port)
-        .map(|port| port.info.mtu)
-        .min()
-        .unwrap_or(0);
+    let cables = now.ports.iter().filter(|port| !port.is_host_port);
+    let mtu = cables.map(|port| port.info.mtu).min().unwrap_or(0);
     let jobs = now.jobs.iter().filter(|other| job.is_none_or(|job| job == other.id));
     Tick {
         time: now.time,
@@ -119,23 +114,18 @@ fn tick(before: &Snapshot, now: &Snapshot, job: Option<JobId>, stride: u16) -> T
 
 fn port_load(before: &PortSnapshot, now: &PortSnapshot, interval: f64) -> Option<Load> {
     let speed = now.status.megabits_per_second.filter(|&speed| speed > 0 && !now.is_host_port)?;
-    let [(rx_before, tx_before), (rx, tx)] = [before.counters, now.counters].map(|sum| {
-        (
-            sum.rx_bytes + sum.rx_packets * WIRE_OVERHEAD,
-            sum.tx_bytes + sum.tx_packets * WIRE_OVERHEAD,
-        )
-    });
-    let megabits = (rx - rx_before).max(tx - tx_before) as f64 * 8e-6;
+    let (old, new) = (before.counters, now.counters);
+    let rx = new.rx_bytes - old.rx_bytes + (new.rx_packets - old.rx_packets) * WIRE_OVERHEAD;
+    let tx = new.tx_bytes - old.tx_bytes + (new.tx_packets - old.tx_packets) * WIRE_OVERHEAD;
+    let megabits = rx.max(tx) as f64 * 8e-6;
     Some(Load { name: now.info.name.clone(), busy_share: megabits / interval / f64::from(speed) })
 }
 
 fn launch(job: &JobSnapshot, launch: &LaunchSnapshot, mtu: usize) -> Launch {
     let (transport, overhead) = (launch.spec.transport, launch.spec.transport.overhead());
     let bytes = |size: Option<PayloadSize>| size.map_or(0, |size| size.bytes() as u32);
-    let addresses = launch
-        .members
-        .iter()
-        .map(|member| member.as_ref().map(|member| member.spec.ip.to_string()));
+    let address =
+        |member: &Option<Member>| member.as_ref().map(|member| member.spec.ip.to_string());
     let counts = |rank: &RankReading| {
         let verdicts = &rank.counters.verdicts;
         let packets = verdicts.total(|verdict| {
@@ -151,7 +141,7 @@ fn launch(job: &JobSnapshot, launch: &LaunchSnapshot, mtu: usize) -> Launch {
     let info = JobInfo {
         name: job.port.to_string(),
         transport,
-        addresses: addresses.map(Option::unwrap_or_default).collect(),
+        addresses: launch.members.iter().map(address).map(Option::unwrap_or_default).collect(),
         largest_payload: bytes(PayloadSize::largest_within(mtu, overhead)),
     };
     Launch {

@@ -6,9 +6,11 @@
 use std::{collections::BTreeMap, net::Ipv4Addr};
 
 use serde::{Deserialize, Serialize};
+pub use swml_cores::Loss;
 use swml_cores::{CoreCounters, PortCounters};
 pub use swml_io::LinkState;
-use swml_switch::{Latencies, MemberTotals, Nanos};
+pub(crate) use swml_profile::seconds;
+use swml_switch::{Latencies, MemberTotals};
 use swml_wire::{MacAddr, Transport};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -33,22 +35,6 @@ pub struct Status {
 pub struct Address {
     pub mac: MacAddr,
     pub ip: Ipv4Addr,
-}
-
-/// The probabilities of simulated loss.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Loss {
-    pub ingress: f64,
-    pub egress: f64,
-    pub seed: u64,
-}
-
-impl Loss {
-    pub fn check(probability: f64) -> Result<f64, String> {
-        Some(probability).filter(|p| (0.0..=1.0).contains(p)).ok_or_else(|| {
-            format!("{probability} is not a probability from 0 to 1: for 5%, write 0.05")
-        })
-    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -279,8 +265,4 @@ impl From<PortCounters> for Traffic {
     fn from(PortCounters { rx_packets, tx_packets, rx_bytes, tx_bytes, .. }: PortCounters) -> Self {
         Self { rx_packets, tx_packets, rx_bytes, tx_bytes }
     }
-}
-
-pub(crate) fn seconds(time: Nanos) -> f64 {
-    time as f64 / 1e9
 }

@@ -22,31 +22,22 @@ use crate::{
     tables,
 };
 
-/// A core has room for one capture and one observer, so the clients of each take turns.
-#[derive(Default)]
-struct Turns {
-    capture: Mutex<()>,
-    profile: Mutex<()>,
-}
+// A core has room for one capture and one observer, so the clients of each take turns.
+static CAPTURE_TURN: Mutex<()> = Mutex::new(());
+static PROFILE_TURN: Mutex<()> = Mutex::new(());
 
 pub fn start(listener: UnixListener, reporter: Arc<Reporter>) -> io::Result<Acceptor> {
     let busy = format!("the daemon has {MAX_CONNECTIONS} admin connections, its limit: try again");
-    let turns = Turns::default();
     Acceptor::start("swml-admin", listener, line(&Reply::<()>::Error(busy)), move |socket| {
         let mut client = Connection(socket);
         match Request::parse(&client.read_request()?) {
-            Ok(request) => answer(request, &client, &reporter, &turns),
+            Ok(request) => answer(request, &client, &reporter),
             Err(complaint) => client.refuse(complaint),
         }
     })
 }
 
-fn answer(
-    request: Request,
-    client: &Connection,
-    reporter: &Reporter,
-    turns: &Turns,
-) -> io::Result<()> {
+fn answer(request: Request, client: &Connection, reporter: &Reporter) -> io::Result<()> {
     let switch = &reporter.switch;
     match request {
         Request::Status => client.send(reporter.status()),
@@ -58,16 +49,16 @@ fn answer(
             client.reply(switch.set_address(mac, ip).map(|()| Address { mac, ip }))
         }
         Request::SetLoss(loss @ Loss { ingress, egress, seed }) => {
-            switch.set_loss(swml_cores::Loss { ingress, egress, seed });
+            switch.set_loss(loss);
             tracing::info!(ingress, egress, seed, "simulated loss is set");
             client.send(loss)
         }
-        Request::Capture { frames } => match take_turn(&turns.capture) {
+        Request::Capture { frames } => match take_turn(&CAPTURE_TURN) {
             Some(_turn) => capture::stream(switch, frames, client),
             None => client.refuse("another capture or trace is running: wait for it, or stop it"),
         },
         Request::Profile { job } => match job.map(|port| switch.job_id(port)).transpose() {
-            Ok(job) => match take_turn(&turns.profile) {
+            Ok(job) => match take_turn(&PROFILE_TURN) {
                 Some(_turn) => profile::stream(switch, job, client),
                 None => client.refuse("another profile is being recorded: wait for it, or stop it"),
             },

@@ -19,18 +19,15 @@ pub struct MonitorCounts {
 }
 
 pub fn of(snapshot: &Snapshot, counts: &MonitorCounts) -> Status {
-    let swml_cores::Loss { ingress, egress, seed } = snapshot.loss;
     let ports = snapshot.ports.iter().zip(&counts.link_downs);
+    let workers = snapshot.launches().flat_map(|(job, launch)| workers(job, launch, snapshot));
     Status {
         uptime_seconds: seconds(snapshot.time),
         address: Address { mac: snapshot.address.mac, ip: snapshot.address.ip },
-        loss: Loss { ingress, egress, seed },
+        loss: snapshot.loss,
         ports: ports.map(|(snapshot, &link_downs)| port(snapshot, link_downs)).collect(),
         jobs: snapshot.launches().map(|(name, launch)| job(name, launch, snapshot.time)).collect(),
-        workers: snapshot
-            .launches()
-            .flat_map(|(job, launch)| workers(job, launch, snapshot))
-            .collect(),
+        workers: workers.collect(),
         cores: snapshot.cores.iter().enumerate().map(core).collect(),
         handled: by_name(&snapshot.verdicts, |verdict, _| !verdict.is_drop()),
         drops: drops::of(snapshot, counts.lost_events),
@@ -44,10 +41,8 @@ fn by_name(verdicts: &Verdicts, wanted: fn(Verdict, u64) -> bool) -> BTreeMap<St
     verdicts.map(|(verdict, count)| (verdict.name().into(), count)).collect()
 }
 
-fn port(
-    PortSnapshot { info, status, fault, counters, .. }: &PortSnapshot,
-    link_downs: u64,
-) -> Port {
+fn port(port: &PortSnapshot, link_downs: u64) -> Port {
+    let PortSnapshot { info, status, fault, counters, .. } = port;
     Port {
         name: info.name.clone(),
         link: status.link,

@@ -11,7 +11,7 @@ use swml_switch::{Nanos, RankReading, Verdict};
 
 use crate::{
     drops,
-    report::{Cause, JobState, LinkState, MissingRank, Status, Waiting, seconds},
+    report::{Cause, Drops, JobState, LinkState, MissingRank, Status, Waiting, seconds},
 };
 
 /// A missing rank may have sent its lost frames this many seconds before the others sent theirs.
@@ -141,14 +141,13 @@ impl Diagnosis<'_> {
     }
 
     fn port_troubles(&self) -> impl Iterator<Item = String> {
+        let ports = &self.status.ports;
         let hazards = self.snapshot.hazards.iter().map(|hazard| format!("Warning: {hazard}."));
-        let faults = self.status.ports.iter().filter_map(|port| match port.link {
-            LinkState::Gone => Some(format!("Interface {} no longer exists.", port.name)),
-            _ if port.fault.is_some() => {
-                port.fault.as_ref().map(|fault| format!("Fault: {fault}."))
-            }
-            LinkState::Down => Some(format!("The link of port {} is down.", port.name)),
-            LinkState::Up => None,
+        let faults = ports.iter().filter_map(|port| match (port.link, &port.fault) {
+            (LinkState::Gone, _) => Some(format!("Interface {} no longer exists.", port.name)),
+            (_, Some(fault)) => Some(format!("Fault: {fault}.")),
+            (LinkState::Down, None) => Some(format!("The link of port {} is down.", port.name)),
+            (LinkState::Up, None) => None,
         });
         faults.chain(hazards)
     }
@@ -162,11 +161,8 @@ impl Diagnosis<'_> {
         let recent = self.status.drops.iter().filter(move |drops| {
             is_anonymous(&drops.reason) && drops.last_seconds.is_some_and(|last| last <= span)
         });
-        let recent = recent.map(|drops| {
-            format!(
-                "Frames were lost as {} ({} so far). {}",
-                drops.reason, drops.count, drops.explanation
-            )
+        let recent = recent.map(|Drops { reason, count, explanation, .. }| {
+            format!("Frames were lost as {reason} ({count} so far). {explanation}")
         });
         let stranger =
             self.snapshot.last_unattributed_drop.filter(|&(time, ..)| self.ago(time) <= span);

@@ -39,6 +39,18 @@ impl Backend {
     }
 }
 
+impl std::str::FromStr for Backend {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let spelling = text.to_lowercase().replace('_', "-");
+        let found = Self::ALL.into_iter().find(|backend| backend.name() == spelling);
+        found.ok_or_else(|| {
+            format!("{text:?} is not a back end: use af-xdp, af-packet, dpdk or udp")
+        })
+    }
+}
+
 /// Linux allows 15 bytes. It also reads `%` as a pattern, and tools misread other punctuation.
 pub fn check_host_port_name(name: &str) -> Result<(), String> {
     let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));

@@ -29,10 +29,8 @@ pub fn load(directory: &Path) -> Result<Summary, BaselineError> {
     }
 
     let path = if directory.is_file() { directory.into() } else { directory.join(FILE_NAME) };
-    let bytes = match fs::read(&path) {
-        Ok(bytes) => bytes,
-        Err(cause) => return Err(BaselineError::Unreadable { path, cause }),
-    };
+    let unreadable = |cause| BaselineError::Unreadable { path: path.clone(), cause };
+    let bytes = fs::read(&path).map_err(unreadable)?;
     let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
     let invalid = |cause| BaselineError::Invalid { path: path.clone(), cause };
     // The version goes first: another version's other keys may be anything.

@@ -11,8 +11,8 @@ use swml_switch::{JobId, Verdict};
 use swml_wire::Transport;
 
 use crate::Profile;
-use crate::analysis::{Analysis, Distribution};
-use crate::sample::{Counts, JobInfo, Nanos, Outcome, Sample};
+use crate::analysis::{Analysis, Distribution, SwitchLoad};
+use crate::sample::{Counts, JobInfo, Nanos, Sample};
 use crate::summary::Load;
 
 /// The state of the switch at the end of a short interval, whose observations go with it.
@@ -151,7 +151,8 @@ impl Recording {
 
     pub fn finish(self, source: String) -> Profile {
         let duration = self.now.saturating_sub(self.first.time);
-        self.analysis.finish(source, duration, self.ports.medians(), self.cores.medians())
+        let load = SwitchLoad { ports: self.ports.medians(), cores: self.cores.medians() };
+        self.analysis.finish(source, duration, load)
     }
 }
 
@@ -161,15 +162,12 @@ fn launch_id(job: JobId, since: Nanos) -> u64 {
 }
 
 fn sample(observation: &Observation, transport: Transport, origin: Nanos) -> Option<Sample> {
-    let outcome = match observation.verdict {
-        Verdict::Added => Outcome::Added,
-        Verdict::Completed => Outcome::Completed,
-        Verdict::Repeated => Outcome::Repeated,
-        Verdict::Resent | Verdict::HeldOff => Outcome::Resent,
-        _ => return None,
-    };
+    let verdict = observation.verdict;
+    if !matches!(verdict, Verdict::Added | Verdict::Completed) && !verdict.is_retransmission() {
+        return None;
+    }
     let bytes = observation.bytes.into();
-    let (call_number, index, message_bytes) = match transport {
+    let (job_number, index, message_bytes) = match transport {
         Transport::Udp => (observation.call as u8, observation.index, bytes),
         Transport::Roce => (0, observation.call.into(), observation.index),
     };
@@ -178,12 +176,12 @@ fn sample(observation: &Observation, transport: Transport, origin: Nanos) -> Opt
         rank: observation.rank.into(),
         slot: observation.slot,
         set: observation.set,
-        call_number,
+        job_number,
         index,
         bytes,
         opens_message: observation.is_first.then_some(message_bytes),
         ends_message: observation.is_last,
-        outcome,
+        verdict,
     })
 }
 

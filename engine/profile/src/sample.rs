@@ -1,6 +1,7 @@
 //! What a source tells the analysis.
 
 pub use swml_switch::Nanos;
+use swml_switch::Verdict;
 use swml_wire::Transport;
 
 pub const MICROSECOND: Nanos = 1_000;
@@ -18,34 +19,20 @@ pub struct Sample {
     pub rank: usize,
     pub slot: u16,
     pub set: u8,
-    /// UDP's job number. RoCE has none.
-    pub call_number: u8,
+    /// RoCE has no job number, so there this is 0.
+    pub job_number: u8,
     /// A number that rises within a call: UDP's tsi, or the id in the last packet of a RoCE message.
     pub index: u32,
     pub bytes: u32,
     /// The length of the message that this packet opens. A UDP packet is a message by itself.
     pub opens_message: Option<u32>,
     pub ends_message: bool,
-    pub outcome: Outcome,
-}
-
-/// What the switch made of a packet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    /// It was added to a slot that still lacks other ranks.
-    Added,
-    /// It was added, and was the last one missing.
-    Completed,
-    /// A retransmission that got no answer.
-    Repeated,
-    /// A retransmission that was answered from the shadow copy.
-    Resent,
-    /// A RoCE packet that followed a gap in its message.
-    OutOfSequence,
+    /// What the switch made of it. The only drops are `HeldOff` and `SequenceViolation`.
+    pub verdict: Verdict,
 }
 
 /// What is known of one launch of a job before any of its packets.
-#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct JobInfo {
     pub name: String,
     pub transport: Transport,

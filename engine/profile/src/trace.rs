@@ -42,17 +42,16 @@ impl Trace<'_> {
         write!(self.out, "{separator}\n{event}")
     }
 
+    fn metadata(&mut self, track: usize, name: &str, args: Value) -> io::Result<()> {
+        self.event(track, json!({"ph": "M", "name": name, "ts": 0, "args": args}))
+    }
+
     fn tracks(&mut self, job: &Job) -> io::Result<()> {
-        let name = format!("job {}", job.name);
-        self.event(0, json!({"ph": "M", "name": "process_name", "ts": 0, "args": {"name": name}}))?;
+        self.metadata(0, "process_name", json!({"name": format!("job {}", job.name)}))?;
         let ranks = job.ranks.iter().map(|rank| format!("rank {} {}", rank.rank, rank.address));
         for (track, name) in ranks.chain(["results".into()]).enumerate() {
-            let (name, order) = (json!({"name": name}), json!({"sort_index": track}));
-            self.event(track, json!({"ph": "M", "name": "thread_name", "ts": 0, "args": name}))?;
-            self.event(
-                track,
-                json!({"ph": "M", "name": "thread_sort_index", "ts": 0, "args": order}),
-            )?;
+            self.metadata(track, "thread_name", json!({"name": name}))?;
+            self.metadata(track, "thread_sort_index", json!({"sort_index": track}))?;
         }
         Ok(())
     }
@@ -85,10 +84,8 @@ impl Trace<'_> {
         for (name, series) in ranks.chain([("slots waiting".into(), &job.slots_waiting)]) {
             for (step, value) in series.iter().chain([&0.0]).enumerate() {
                 let ts = (job.start_s + step as f64 * job.interval_s) * 1e6;
-                self.event(
-                    0,
-                    json!({"ph": "C", "name": name, "ts": ts, "args": {"value": value}}),
-                )?;
+                let args = json!({"value": value});
+                self.event(0, json!({"ph": "C", "name": name, "ts": ts, "args": args}))?;
             }
         }
         Ok(())

@@ -2,6 +2,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{Args, Command};
 use serde::Deserialize;
+use swml_limits::Backend;
 use toml::{Spanned, de::DeTable};
 
 use crate::{
@@ -42,7 +43,7 @@ pub struct ServeArgs {
     /// How frames are moved: af-xdp, af-packet, dpdk or udp [default: af-xdp]
     #[arg(long, value_name = "NAME", help_heading = PORTS)]
     #[serde(deserialize_with = "one")]
-    pub(crate) backend: Option<BackendName>,
+    pub(crate) backend: Option<Backend>,
     /// Frames that each queue holds, a power of two [default: 4096]
     #[arg(long, value_name = "N", help_heading = PORTS)]
     #[serde(deserialize_with = "one")]

@@ -15,4 +15,4 @@ pub use error::ConfigError;
 pub use ports_file::PortsFile;
 pub use settings::{DEFAULT_RING_SIZE, DEFAULT_STRIPE, Settings, default_admin_socket};
 pub use source::Source;
-pub use values::{BackendName, CoreList, LogFormat, SwitchIp, UnicastMac};
+pub use values::{CoreList, LogFormat, SwitchIp, UnicastMac};

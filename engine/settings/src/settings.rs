@@ -88,7 +88,7 @@ impl ServeArgs {
             ip: self.ip.map(|ip| ip.0),
             mac: self.mac.map(|mac| mac.0),
             listen: self.listen.iter().map(|address| address.0).collect(),
-            backend: self.backend.map_or(Backend::AfXdp, |name| name.0),
+            backend: self.backend.unwrap_or(Backend::AfXdp),
             cores: self.cores.map(|list| list.0),
             admin_socket: self.admin_socket,
             allow: (!self.allow.is_empty()).then(|| self.allow.iter().map(|net| net.0).collect()),

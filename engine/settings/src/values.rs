@@ -8,7 +8,6 @@ use std::{
 
 use clap::ValueEnum;
 use ipnet::{IpNet, Ipv4Net};
-use swml_limits::Backend;
 use swml_wire::MacAddr;
 use tracing::Level;
 
@@ -166,20 +165,6 @@ impl FromStr for Period {
             period if period >= Duration::from_millis(10) => Ok(Self(period)),
             _ => Err(format!("{text} seconds is too short: the least is 0.01")),
         }
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct BackendName(pub Backend);
-
-impl FromStr for BackendName {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let spelling = text.to_lowercase().replace('_', "-");
-        Backend::ALL.into_iter().find(|backend| backend.name() == spelling).map(Self).ok_or_else(
-            || format!("{text:?} is not a back end: use af-xdp, af-packet, dpdk or udp"),
-        )
     }
 }
 

@@ -33,7 +33,7 @@ enum Command {
     /// Show what jobs wait for, why frames are dropped, or another of the daemon's tables
     Show(commands::show::Args),
     /// Watch jobs, workers, cores and drops
-    Top(commands::top::Args),
+    Top(admin_client::Daemon),
     /// Print the next frames, decoded, with their verdicts
     Trace(commands::trace::Args),
     /// Write the frames that the daemon receives and sends to a pcap file
@@ -45,7 +45,7 @@ enum Command {
     /// End a job, and forget its workers and slots
     Reset(commands::reset::Args),
     /// Type the commands of the Tofino's controller
-    Shell(commands::shell::Args),
+    Shell(admin_client::Daemon),
     /// Check a settings file, and start nothing
     CheckConfig(commands::check_config::Args),
     /// Print a completion script for a shell
@@ -64,13 +64,13 @@ fn main() -> ExitCode {
         Command::DemoDaemon(args) => commands::demo::daemon::run(&args),
         Command::Allreduce(args) => commands::allreduce::run(args),
         Command::Show(args) => commands::show::run(args),
-        Command::Top(args) => commands::top::run(args),
+        Command::Top(daemon) => commands::top::run(daemon),
         Command::Trace(args) => commands::trace::run(args),
         Command::Capture(args) => commands::capture::run(args),
         Command::Profile(args) => commands::profile::run(args),
         Command::Set(args) => commands::set::run(args),
         Command::Reset(args) => commands::reset::run(args),
-        Command::Shell(args) => commands::shell::run(args),
+        Command::Shell(daemon) => commands::shell::run(daemon),
         Command::CheckConfig(args) => commands::check_config::run(args),
         Command::Completions(args) => commands::completions::run(args, Cli::command()),
         Command::Man => commands::man::run(Cli::command()),

@@ -20,14 +20,14 @@ const MODEST_WINDOW: u64 = 64;
 const FULL_PAYLOAD: u64 = 1024;
 
 /// The load on the ports and cores, which all jobs share. A capture tells nothing of it.
-#[derive(Clone, Copy, Debug)]
-pub struct SwitchLoad<'a> {
-    pub ports: &'a [Load],
-    pub cores: &'a [Load],
+#[derive(Debug, Default)]
+pub struct SwitchLoad {
+    pub ports: Vec<Load>,
+    pub cores: Vec<Load>,
 }
 
 /// Fills in the job's findings and slow ranks, the costliest first.
-pub fn advise(job: &mut Job, sums: &JobSums, switch: SwitchLoad<'_>) {
+pub fn advise(job: &mut Job, sums: &JobSums, switch: &SwitchLoad) {
     let mut ranks: Vec<_> = job.ranks.iter().collect();
     ranks.sort_by(|a, b| b.others_waited_s.total_cmp(&a.others_waited_s));
 
@@ -71,7 +71,7 @@ fn late_rank(job: &Job, sums: &JobSums, rank: usize) -> Vec<Finding> {
     let start =
         start.filter(|start| throughout.is_none_or(|later| start.lag_s > 3.0 * later.lag_s));
 
-    let has_later_rounds = sums.later_rounds.trials() >= 1.0;
+    let has_later_rounds = sums.later_rounds.trials >= 1.0;
     let start = start.map(|lateness| late_start(job, rank, lateness, has_later_rounds));
     start.into_iter().chain(throughout.map(|lateness| slow_link(job, rank, lateness))).collect()
 }
@@ -211,21 +211,21 @@ fn saturated_core(core: &Load) -> Option<Finding> {
     })
 }
 
-fn small_window(job: &Job, sums: &JobSums, switch: SwitchLoad<'_>) -> Option<Finding> {
+fn small_window(job: &Job, sums: &JobSums, switch: &SwitchLoad) -> Option<Finding> {
     // A window holds back only calls that are several times as long.
-    if sums.later_rounds.trials() < 3.0 * job.call_count as f64 {
+    if sums.later_rounds.trials < 3.0 * job.call_count as f64 {
         return None;
     }
     let round_trip = |quantile| sums.round_trip.quantile(quantile).map(seconds);
     let (short, usual, long) = (round_trip(0.1)?, round_trip(0.5)?, round_trip(0.9)?);
     let busiest = |loads: &[Load]| loads.iter().map(|load| load.busy_share).reduce(f64::max);
     let sending = sums.window_burst.quantile(0.5).map(|burst| ratio(seconds(burst), usual));
-    let on_the_wire = sending.into_iter().chain(busiest(switch.ports)).reduce(f64::max);
-    let used = on_the_wire.or(busiest(switch.cores))?;
+    let on_the_wire = sending.into_iter().chain(busiest(&switch.ports)).reduce(f64::max);
+    let used = on_the_wire.or(busiest(&switch.cores))?;
 
     // Hosts that are short of CPU also leave the wire idle. Unlike a long path, they do so
     // unevenly, so a window of a usual size is reported only if the round trip is steady.
-    let switch_busy = busiest(switch.cores).unwrap_or(used * job.workers as f64);
+    let switch_busy = busiest(&switch.cores).unwrap_or(used * job.workers as f64);
     let is_long_path = used < 0.1 && switch_busy < 0.25 && long < 1.25 * short;
     let is_small = if job.window < MODEST_WINDOW { used < 0.5 } else { is_long_path };
     is_small.then(|| Finding {

@@ -5,7 +5,7 @@ use hdrhistogram::Histogram;
 use crate::sample::{MICROSECOND, Nanos, seconds};
 use crate::summary::{Bucket, Percentiles, SizeCount};
 
-/// Sums over time. When its bins block out, it merges them in pairs.
+/// Sums over time. When it runs out of bins, it merges them in pairs.
 #[derive(Clone, Debug)]
 pub struct Series {
     interval: Nanos,

@@ -89,7 +89,7 @@ impl Calls {
             Transport::Udp => sample.index.saturating_sub(last.index),
             Transport::Roce => message_id_step(last, sample.index),
         });
-        let is_same = |call: &OpenCall| call.job_number == sample.call_number;
+        let is_same = |call: &OpenCall| call.job_number == sample.job_number;
         let continued = last.filter(|_| step > 0).and_then(|last| {
             let position = self.open.iter().position(|call| call.id == last.call && is_same(call));
             Some((position?, last))
@@ -142,7 +142,7 @@ impl Calls {
         let rank = RankInCall { start: Nanos::MAX, window_sent: 0, waiting: 0, delaying: 0 };
         let call = OpenCall {
             id: previous.map_or(0, |call| call.id + 1),
-            job_number: round.last.call_number,
+            job_number: round.last.job_number,
             opened: self.results,
             is_whole: previous.is_some() || round.last.index <= first_index,
             ready,

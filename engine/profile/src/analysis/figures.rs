@@ -8,7 +8,7 @@ use crate::summary::{Call, Job, Rank};
 use crate::units::ratio;
 
 /// Returns `None` if the job sent no packet.
-pub fn summarise(mut sums: JobSums, switch: SwitchLoad<'_>) -> Option<(Job, Timeline)> {
+pub fn summarise(mut sums: JobSums, switch: &SwitchLoad) -> Option<(Job, Timeline)> {
     let (start, end) = sums.span?;
     let duration_s = seconds(end - start);
     let timeline = Timeline {
@@ -25,7 +25,7 @@ pub fn summarise(mut sums: JobSums, switch: SwitchLoad<'_>) -> Option<(Job, Time
                 rank,
                 address: sums.info.addresses[rank].clone(),
                 counts: own.seen.combine(own.counted, u64::max),
-                losses: sums.losses.counts()[rank],
+                losses: sums.losses.counts[rank],
                 arrived_last: own.arrived_last,
                 arrived_last_share: ratio(own.arrived_last as f64, sums.results as f64),
                 others_waited_s: own.delaying_s,

@@ -1,6 +1,7 @@
 //! The running sums of one job.
 
 use rustc_hash::FxHashSet;
+use swml_switch::Verdict;
 
 use super::bounded::{BLOCK_LEN, Distribution, Series, Sizes, Thinned};
 use super::calls::{Calls, OpenCall};
@@ -8,7 +9,7 @@ use super::lateness::{ArrivalSpread, LatenessCounts, lower_median};
 use super::losses::Losses;
 use super::rounds::{Round, Rounds};
 use super::timeline::{CallSpan, RoundSpan};
-use crate::sample::{Counts, JobInfo, Nanos, Outcome, Sample, seconds};
+use crate::sample::{Counts, JobInfo, Nanos, Sample, seconds};
 use crate::units::ratio;
 
 const CALLS_KEPT: usize = 64 * BLOCK_LEN;
@@ -32,7 +33,7 @@ pub struct RankSums {
 }
 
 /// What is known of a job, apart from the rounds and calls that are under way.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct JobSums {
     pub info: JobInfo,
     /// The times of the first packet and of the latest.
@@ -64,7 +65,7 @@ pub struct JobSums {
     pub losses: Losses,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct JobAnalysis {
     pub sums: JobSums,
     rounds: Rounds,
@@ -81,34 +82,14 @@ impl JobAnalysis {
         let rank = RankSums { waited_for: vec![0.0; workers], ..RankSums::default() };
         let sums = JobSums {
             info,
-            span: None,
             ranks: vec![rank; workers],
-            results: 0,
-            slots_in_use: 0,
-            slots_waiting: Series::default(),
-            slot_latency: Distribution::default(),
-            rounds: Thinned::default(),
-            call_count: 0,
-            call_bytes: 0,
-            busy: 0,
-            call_duration: Distribution::default(),
-            calls: Thinned::default(),
-            window_bytes: 0,
-            window_burst: Distribution::default(),
-            round_trip: Distribution::default(),
             starts: LatenessCounts::new(workers),
             first_windows: LatenessCounts::new(workers),
             later_rounds: LatenessCounts::new(workers),
             losses: Losses::new(workers),
+            ..JobSums::default()
         };
-        Self {
-            sums,
-            rounds: Rounds::default(),
-            calls: Calls::default(),
-            slots: FxHashSet::default(),
-            unplaced_bytes: 0,
-            unplaced_starts: vec![Nanos::MAX; workers],
-        }
+        Self { sums, unplaced_starts: vec![Nanos::MAX; workers], ..Self::default() }
     }
 
     /// `sample` stands for `weight` packets.
@@ -123,7 +104,7 @@ impl JobAnalysis {
         *latest = sample.time;
         let origin = *origin;
         sums.ranks[sample.rank].add_packet(&sample, origin, weight);
-        if sample.outcome == Outcome::OutOfSequence {
+        if sample.verdict == Verdict::SequenceViolation {
             return;
         }
         if self.slots.insert(sample.slot) {
@@ -187,11 +168,8 @@ impl RankSums {
     fn add_packet(&mut self, sample: &Sample, origin: Nanos, weight: u64) {
         self.seen.packets += 1;
         self.seen.bytes += u64::from(sample.bytes);
-        match sample.outcome {
-            Outcome::Added | Outcome::Completed => {}
-            Outcome::Repeated | Outcome::Resent => self.seen.retransmissions += 1,
-            Outcome::OutOfSequence => self.seen.sequence_violations += 1,
-        }
+        self.seen.retransmissions += u64::from(sample.verdict.is_retransmission());
+        self.seen.sequence_violations += u64::from(sample.verdict == Verdict::SequenceViolation);
         self.bits.add(sample.time - origin, (u64::from(sample.bytes) * 8 * weight) as f64);
         self.packet_sizes.add(sample.bytes, weight);
         if let Some(length) = sample.opens_message {

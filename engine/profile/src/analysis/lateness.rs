@@ -59,9 +59,9 @@ struct RankLateness {
 }
 
 /// How often each rank was late, over trials that are independent of each other.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct LatenessCounts {
-    trials: f64,
+    pub trials: f64,
     ranks: Vec<RankLateness>,
 }
 
@@ -77,10 +77,6 @@ pub struct Lateness {
 impl LatenessCounts {
     pub fn new(workers: usize) -> Self {
         Self { trials: 0.0, ranks: vec![RankLateness::default(); workers] }
-    }
-
-    pub fn trials(&self) -> f64 {
-        self.trials
     }
 
     /// The slots of one window are late together, so each has only a part of one trial's `weight`.

@@ -12,18 +12,19 @@ use swml_wire::MAX_SLOTS;
 /// Order holds only among slots of one worker thread and one poll core, which have this many.
 const NEIGHBOURS: usize = 128;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Losses {
     /// The latest send order that has completed, for each group of neighbouring slots.
-    furthest: [(u64, u32); MAX_SLOTS / NEIGHBOURS],
-    counts: Vec<u64>,
+    furthest: Vec<(u64, u32)>,
+    pub counts: Vec<u64>,
     /// By rank, the time until which further losses count as part of its last one.
     same_until: Vec<Nanos>,
 }
 
 impl Losses {
     pub fn new(workers: usize) -> Self {
-        Self { furthest: [(0, 0); _], counts: vec![0; workers], same_until: vec![0; workers] }
+        let furthest = vec![(0, 0); MAX_SLOTS / NEIGHBOURS];
+        Self { furthest, counts: vec![0; workers], same_until: vec![0; workers] }
     }
 
     /// Returns whether the round was held up by a loss.
@@ -49,9 +50,5 @@ impl Losses {
             }
         }
         is_lost
-    }
-
-    pub fn counts(&self) -> &[u64] {
-        &self.counts
     }
 }

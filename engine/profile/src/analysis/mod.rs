@@ -17,13 +17,13 @@ mod timeline;
 
 use std::collections::BTreeMap;
 
-use advice::SwitchLoad;
+pub use advice::SwitchLoad;
 pub use bounded::{BLOCK_LEN, Distribution};
 use job::JobAnalysis;
 pub use timeline::{CallSpan, RoundSpan, Timeline};
 
 use crate::sample::{Counts, JobInfo, Nanos, Sample, seconds};
-use crate::summary::{FORMAT_VERSION, Load, Sampling, Summary};
+use crate::summary::{FORMAT_VERSION, Sampling, Summary};
 use crate::units::count;
 
 /// The most launches that one profile holds. The summary lists each as a job.
@@ -90,19 +90,12 @@ impl Analysis {
         self.analysed
     }
 
-    pub fn finish(
-        mut self,
-        source: String,
-        duration: Nanos,
-        ports: Vec<Load>,
-        cores: Vec<Load>,
-    ) -> Profile {
-        let switch = SwitchLoad { ports: &ports, cores: &cores };
+    pub fn finish(mut self, source: String, duration: Nanos, load: SwitchLoad) -> Profile {
         let (jobs, timelines): (Vec<_>, Vec<_>) = std::mem::take(&mut self.jobs)
             .into_values()
             .filter_map(|mut job| {
                 job.interrupt();
-                figures::summarise(job.sums, switch)
+                figures::summarise(job.sums, &load)
             })
             .unzip();
 
@@ -121,8 +114,8 @@ impl Analysis {
             sampling,
             notes: self.notes,
             jobs,
-            ports,
-            cores,
+            ports: load.ports,
+            cores: load.cores,
         };
         Profile { summary, timelines }
     }

@@ -1,8 +1,9 @@
 //! Gathers packets into rounds: every rank's contribution to one result.
 
 use rustc_hash::FxHashMap;
+use swml_switch::Verdict;
 
-use crate::sample::{Nanos, Outcome, Sample};
+use crate::sample::{Nanos, Sample};
 
 /// A set of ranks.
 pub type RankMask = u128;
@@ -45,13 +46,13 @@ impl Rounds {
     pub fn add<'a>(&'a mut self, sample: &'a Sample, workers: usize) -> Option<Round<'a>> {
         let slot = self.slots.entry(sample.slot).or_default();
         let rank = 1 << sample.rank;
-        match sample.outcome {
-            Outcome::Added | Outcome::Completed => self.contributions += 1,
-            Outcome::Resent => {
+        match sample.verdict {
+            Verdict::Added | Verdict::Completed => self.contributions += 1,
+            Verdict::Resent | Verdict::HeldOff => {
                 slot.asked_again |= rank;
                 return None;
             }
-            Outcome::Repeated | Outcome::OutOfSequence => return None,
+            _ => return None,
         }
 
         let set = &mut slot.sets[usize::from(sample.set & 1)];
@@ -61,7 +62,7 @@ impl Rounds {
         }
         set.seen |= rank;
         set.arrivals[sample.rank] = sample.time;
-        if sample.outcome != Outcome::Completed {
+        if sample.verdict != Verdict::Completed {
             return None;
         }
 

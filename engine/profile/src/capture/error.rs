@@ -2,20 +2,12 @@
 
 use std::io;
 use std::net::Ipv4Addr;
-use std::path::PathBuf;
 
 use swml_wire::MAX_WORKERS;
 
 #[derive(Debug, thiserror::Error)]
-#[error("cannot profile {path:?}: {problem}")]
-pub struct CaptureError {
-    pub path: PathBuf,
-    pub problem: Problem,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum Problem {
-    #[error("{0}")]
+pub enum CaptureError {
+    #[error(transparent)]
     Io(#[from] io::Error),
     #[error("it is not a regular file. The capture is read twice, so save it to one first")]
     NotAFile,

@@ -11,41 +11,37 @@ mod roster;
 
 use std::path::Path;
 
-pub use error::{CaptureError, Problem};
+pub use error::CaptureError;
 use replay::Replay;
 use request::{Decoder, Request};
-use roster::RosterBuilder;
+use roster::Roster;
 use swml_wire::Transport;
 
 use crate::Profile;
-use crate::analysis::Analysis;
+use crate::analysis::{Analysis, SwitchLoad};
 use crate::sample::Nanos;
 
 pub fn profile(path: &Path) -> Result<Profile, CaptureError> {
-    analyse(path).map_err(|problem| CaptureError { path: path.into(), problem })
-}
-
-fn analyse(path: &Path) -> Result<Profile, Problem> {
-    let mut builder = RosterBuilder::default();
-    requests(path, |time, request| builder.add(time, request))?;
-    let roster = builder.finish()?;
+    let mut roster = Roster::default();
+    requests(path, |time, request| roster.add(time, request))?;
+    let jobs = roster.assign_ranks()?;
 
     let mut analysis = Analysis::default();
-    for (id, job) in (0..).zip(&roster.jobs) {
+    for (id, job) in (0..).zip(&jobs) {
         analysis.add_job(id, job.clone());
     }
-    if roster.jobs.iter().any(|job| job.transport == Transport::Udp) {
+    if jobs.iter().any(|job| job.transport == Transport::Udp) {
         analysis.note(
             "A capture holds no registrations, so UDP ranks are numbered in the order of their \
              addresses. They may differ from the job's own: go by the address."
                 .into(),
         );
     }
-    if roster.jobs.iter().any(|job| job.transport == Transport::Roce) {
+    if jobs.iter().any(|job| job.transport == Transport::Roce) {
         analysis.note("RoCE ranks are read from the switch's queue pair numbers.".into());
     }
 
-    let mut replays: Vec<_> = roster.jobs.iter().map(|j| Replay::new(j.addresses.len())).collect();
+    let mut replays: Vec<_> = jobs.iter().map(|j| Replay::new(j.addresses.len())).collect();
     let (mut origin, mut duration) = (None, 0);
     requests(path, |time, request| {
         let Some((job, rank)) = roster.find(request) else { return };
@@ -54,12 +50,10 @@ fn analyse(path: &Path) -> Result<Profile, Problem> {
             analysis.add(job as u64, sample, 1);
         }
     })?;
-    Ok(analysis.finish(path.display().to_string(), duration, Vec::new(), Vec::new()))
+    Ok(analysis.finish(path.display().to_string(), duration, SwitchLoad::default()))
 }
 
-fn requests(path: &Path, mut visit: impl FnMut(Nanos, &Request)) -> Result<(), Problem> {
+fn requests(path: &Path, mut visit: impl FnMut(Nanos, &Request)) -> Result<(), CaptureError> {
     let mut decoder = Decoder::new();
-    reader::read(path, |captured| {
-        decoder.decode(captured.packet, |request| visit(captured.time, &request));
-    })
+    reader::read(path, |time, packet| decoder.decode(packet, |request| visit(time, &request)))
 }

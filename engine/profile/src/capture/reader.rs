@@ -12,25 +12,19 @@ use pcap_file::pcapng::{Block, PcapNgReader};
 use pcap_file::{DataLink, PcapError, TsResolution};
 use swml_wire::Ethernet;
 
-use super::Problem;
+use super::CaptureError;
 use crate::sample::Nanos;
 
 const PCAPNG_MAGIC: [u8; 4] = [0x0a, 0x0d, 0x0d, 0x0a];
 
-/// An IPv4 packet, perhaps cut short by the capture's snap length.
-pub struct Captured<'a> {
-    pub time: Nanos,
-    pub packet: &'a [u8],
-}
-
-/// Shows `visit` each packet in turn.
-pub fn read(path: &Path, mut visit: impl FnMut(Captured<'_>)) -> Result<(), Problem> {
+/// Shows `visit` each packet and its time. The capture's snap length may have cut a packet short.
+pub fn read(path: &Path, mut visit: impl FnMut(Nanos, &[u8])) -> Result<(), CaptureError> {
     if !path.metadata()?.is_file() {
-        return Err(Problem::NotAFile);
+        return Err(CaptureError::NotAFile);
     }
     let mut file = File::open(path)?;
     let mut magic = [0; 4];
-    file.read_exact(&mut magic).map_err(|_| Problem::NotACapture)?;
+    file.read_exact(&mut magic).map_err(|_| CaptureError::NotACapture)?;
     file.rewind()?;
 
     let mut frames = 0;
@@ -41,26 +35,26 @@ pub fn read(path: &Path, mut visit: impl FnMut(Captured<'_>)) -> Result<(), Prob
         match ip_packet(link_type, frame) {
             Ok(packet) => {
                 has_known_type = true;
-                packet.into_iter().for_each(|packet| visit(Captured { time, packet }));
+                packet.into_iter().for_each(|packet| visit(time, packet));
             }
             Err(link_type) => unknown_type = Some(link_type),
         }
     };
     let ending = if magic == PCAPNG_MAGIC {
-        read_pcapng(PcapNgReader::new(file).map_err(|_| Problem::NotACapture)?, &mut take)
+        read_pcapng(PcapNgReader::new(file).map_err(|_| CaptureError::NotACapture)?, &mut take)
     } else {
-        read_pcap(PcapReader::new(file).map_err(|_| Problem::NotACapture)?, &mut take)
+        read_pcap(PcapReader::new(file).map_err(|_| CaptureError::NotACapture)?, &mut take)
     };
     match (ending, unknown_type) {
-        (Ok(()), Some(link_type)) if !has_known_type => Err(Problem::LinkType(link_type)),
+        (Ok(()), Some(link_type)) if !has_known_type => Err(CaptureError::LinkType(link_type)),
         (Ok(()), _) => Ok(()),
         (Err(PcapError::IoError(cause)), _) if cause.kind() != io::ErrorKind::UnexpectedEof => {
             Err(cause.into())
         }
         (Err(PcapError::IoError(_) | PcapError::IncompleteBuffer), _) => {
-            Err(Problem::Truncated { frames })
+            Err(CaptureError::Truncated { frames })
         }
-        (Err(cause), _) => Err(Problem::Damaged { frames, cause }),
+        (Err(cause), _) => Err(CaptureError::Damaged { frames, cause }),
     }
 }
 

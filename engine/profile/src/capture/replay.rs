@@ -7,7 +7,7 @@ use swml_switch::{Contribution, Position, Reassembly, Slots, Verdict};
 use swml_wire::{MAX_SLOTS, PayloadSize, roce::SwitchQpn};
 
 use super::request::{Headers, Request};
-use crate::sample::{Nanos, Outcome, Sample};
+use crate::sample::{Nanos, Sample};
 
 pub struct Replay {
     slots: Slots,
@@ -30,20 +30,20 @@ impl Replay {
             rank,
             slot: 0,
             set: 0,
-            call_number: 0,
+            job_number: 0,
             index: 0,
             bytes: request.bytes,
             opens_message: Some(request.bytes),
             ends_message: true,
-            outcome: Outcome::OutOfSequence,
+            verdict: Verdict::SequenceViolation,
         };
         match request.headers {
             Headers::Udp(header) => {
                 (sample.slot, sample.set) = (header.slot, header.set);
-                (sample.call_number, sample.index) = (header.job_number, header.tsi);
+                (sample.job_number, sample.index) = (header.job_number, header.tsi);
                 let round = (header.job_number, header.tsi);
                 let is_new = self.rounds.insert((header.slot, header.set), round) != Some(round);
-                sample.outcome = self.contribute(&sample, is_new);
+                sample.verdict = self.contribute(&sample, is_new);
             }
             Headers::Roce { qpn, .. } if usize::from(qpn.queue) >= MAX_SLOTS => return None,
             Headers::Roce { qpn, psn, write } => {
@@ -57,7 +57,7 @@ impl Replay {
                 match queue_pair.follow(psn, &write, 0..MAX_SLOTS as u32) {
                     Ok(key) => {
                         (sample.slot, sample.set) = ((key >> 1) as u16, key as u8 & 1);
-                        sample.outcome = self.contribute(&sample, false);
+                        sample.verdict = self.contribute(&sample, false);
                     }
                     Err(Verdict::SequenceViolation) => {}
                     Err(_) => return None,
@@ -69,7 +69,7 @@ impl Replay {
 
     /// A capture misses what empties a set: the registration of a new launch, and packets that the
     /// capturing host lost. So a set that cannot take what is plainly new data is emptied for it.
-    fn contribute(&mut self, sample: &Sample, is_new_round: bool) -> Outcome {
+    fn contribute(&mut self, sample: &Sample, is_new_round: bool) -> Verdict {
         let packet = Contribution {
             rank: sample.rank as u8,
             slot: sample.slot.into(),
@@ -80,10 +80,8 @@ impl Replay {
             values: &[],
         };
         match self.slots.contribute(&packet, 0) {
-            Verdict::Added => Outcome::Added,
-            Verdict::Completed => Outcome::Completed,
-            Verdict::Repeated if !is_new_round => Outcome::Repeated,
-            Verdict::Resent if !is_new_round => Outcome::Resent,
+            verdict @ (Verdict::Added | Verdict::Completed) => verdict,
+            verdict @ (Verdict::Repeated | Verdict::Resent) if !is_new_round => verdict,
             _ => {
                 self.slots.clear(&packet);
                 self.contribute(sample, false)

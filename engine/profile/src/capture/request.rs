@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddrV4};
 
 use swml_wire::roce::{self, Bth, SwitchQpn, Write};
-use swml_wire::{Datagram, Ipv4, PayloadSize, Transport, switchml};
+use swml_wire::{Datagram, Ipv4, PayloadSize, switchml};
 
 /// The bytes of an IP packet that must have been captured: through a RETH and an immediate.
 const ROCE_HEADERS_LEN: usize = roce::OVERHEAD - swml_wire::icrc::LEN;
@@ -21,15 +21,6 @@ pub struct Request {
 pub enum Headers {
     Udp(switchml::Header),
     Roce { qpn: SwitchQpn, psn: u32, write: Write },
-}
-
-impl Request {
-    pub fn transport(&self) -> Transport {
-        match self.headers {
-            Headers::Udp(_) => Transport::Udp,
-            Headers::Roce { .. } => Transport::Roce,
-        }
-    }
 }
 
 /// Puts back, as zeros, what a snap length cut off, so that the usual checked views apply.

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 
 use swml_wire::{MAX_WORKERS, Transport};
 
-use super::Problem;
+use super::CaptureError;
 use super::request::{Headers, Request};
 use crate::sample::{JobInfo, Nanos};
 
@@ -19,28 +19,29 @@ type JobKey = (Ipv4Addr, Transport);
 
 #[derive(Clone, Copy, Debug)]
 struct Sender {
+    job: usize,
     rank: usize,
     lowest_slot: u16,
     first_heard: Nanos,
     last_heard: Nanos,
 }
 
-/// The first pass over a capture. For RoCE, the port of a sender's address holds its rank.
+/// Who sent to which switch. For RoCE, the port of a sender's address holds its rank.
 #[derive(Debug, Default)]
-pub struct RosterBuilder {
+pub struct Roster {
     jobs: BTreeMap<JobKey, BTreeMap<SocketAddrV4, Sender>>,
     senders: usize,
 }
 
 fn identify(request: &Request) -> (JobKey, SocketAddrV4) {
-    let sender = match request.headers {
-        Headers::Udp(_) => request.source,
-        Headers::Roce { qpn, .. } => SocketAddrV4::new(*request.source.ip(), qpn.rank.into()),
+    let (transport, port) = match request.headers {
+        Headers::Udp(_) => (Transport::Udp, request.source.port()),
+        Headers::Roce { qpn, .. } => (Transport::Roce, qpn.rank.into()),
     };
-    ((request.switch, request.transport()), sender)
+    ((request.switch, transport), SocketAddrV4::new(*request.source.ip(), port))
 }
 
-impl RosterBuilder {
+impl Roster {
     pub fn add(&mut self, time: Nanos, request: &Request) {
         // A reply looks like a request if the worker's port or QPN happens to look like a switch's.
         let (job, address) = identify(request);
@@ -51,7 +52,7 @@ impl RosterBuilder {
         let sender = self.jobs.entry(job).or_default().entry(address).or_insert_with(|| {
             self.senders += 1;
             let rank = address.port().into();
-            Sender { rank, lowest_slot: u16::MAX, first_heard: time, last_heard: time }
+            Sender { job: 0, rank, lowest_slot: u16::MAX, first_heard: time, last_heard: time }
         });
         sender.last_heard = time;
         if let Headers::Udp(header) = request.headers {
@@ -59,31 +60,31 @@ impl RosterBuilder {
         }
     }
 
-    pub fn finish(mut self) -> Result<Roster, Problem> {
+    /// Gives each sender its job and its rank, once all have been added, and returns the jobs.
+    pub fn assign_ranks(&mut self) -> Result<Vec<JobInfo>, CaptureError> {
         if self.jobs.is_empty() {
-            return Err(Problem::NoRequests);
+            return Err(CaptureError::NoRequests);
         }
-        let mut roster = Roster { jobs: Vec::new(), ranks: BTreeMap::new() };
+        let mut jobs = Vec::new();
         for (&(switch, transport), senders) in &mut self.jobs {
             let addresses = match transport {
                 Transport::Udp => rank_by_address(senders),
                 Transport::Roce => rank_by_qpn(senders),
             };
             if addresses.len() > MAX_WORKERS || self.senders == MAX_SENDERS {
-                return Err(Problem::TooManyWorkers(switch));
+                return Err(CaptureError::TooManyWorkers(switch));
             }
-            let job = roster.jobs.len();
-            let key = |address| ((switch, transport), address);
-            roster.ranks.extend(senders.iter().map(|(&at, sender)| (key(at), (job, sender.rank))));
+            senders.values_mut().for_each(|sender| sender.job = jobs.len());
             let name = switch.to_string();
-            roster.jobs.push(JobInfo {
-                name,
-                transport,
-                addresses,
-                largest_payload: TOFINO_PAYLOAD,
-            });
+            jobs.push(JobInfo { name, transport, addresses, largest_payload: TOFINO_PAYLOAD });
         }
-        Ok(roster)
+        Ok(jobs)
+    }
+
+    /// The job and rank that sent `request`.
+    pub fn find(&self, request: &Request) -> Option<(usize, usize)> {
+        let (job, address) = identify(request);
+        self.jobs.get(&job)?.get(&address).map(|sender| (sender.job, sender.rank))
     }
 }
 
@@ -118,17 +119,4 @@ fn rank_by_address(senders: &mut BTreeMap<SocketAddrV4, Sender>) -> Vec<String> 
     (ranks.iter())
         .map(|(at, _)| if is_shared(at.ip()) { at.to_string() } else { at.ip().to_string() })
         .collect()
-}
-
-#[derive(Debug)]
-pub struct Roster {
-    pub jobs: Vec<JobInfo>,
-    ranks: BTreeMap<(JobKey, SocketAddrV4), (usize, usize)>,
-}
-
-impl Roster {
-    /// The job and rank that sent `request`.
-    pub fn find(&self, request: &Request) -> Option<(usize, usize)> {
-        self.ranks.get(&identify(request)).copied()
-    }
 }

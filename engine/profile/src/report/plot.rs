@@ -55,9 +55,8 @@ impl Plot {
     }
 
     pub fn value_axis(&self, unit: Unit) -> Markup {
-        let is_shown = |tick: &f64| unit != Unit::Count || tick.fract() == 0.0;
         html! {
-            @for tick in ticks(self.top, 4.0).filter(is_shown) {
+            @for tick in ticks(self.top, 4.0) {
                 line.grid x1=(LEFT) x2=(self.width - RIGHT) y1=(self.y(tick)) y2=(self.y(tick)) {}
                 (self.label_beside(tick, &if tick > 0.0 { unit.show(tick) } else { "0".into() }, false))
             }
@@ -78,7 +77,7 @@ impl Plot {
         let height = tidy(self.y(y.0) - self.y(y.1));
         html! {
             rect class=(class) x=(self.x(x.0)) y=(self.y(y.1)) width=(width) height=(height) {
-                @if !hint.is_empty() { title { (hint) } }
+                title { (hint) }
             }
         }
     }

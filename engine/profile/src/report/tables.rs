@@ -16,9 +16,7 @@ fn label(cause: Cause) -> &'static str {
         Cause::SlowLink => "slow link",
         Cause::Loss => "loss",
         Cause::Silent => "silent",
-        Cause::SmallWindow | Cause::SmallPackets | Cause::SaturatedPort | Cause::SaturatedCore => {
-            ""
-        }
+        _ => "",
     }
 }
 

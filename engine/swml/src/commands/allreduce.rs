@@ -107,12 +107,8 @@ pub fn run(args: Args) -> Result<()> {
             }
             let speed = timings.speed(elements);
             let name = format!("{type:?}").to_lowercase();
-            writeln!(
-                text,
-                "{elements:>10} {name} {:>20}   {}",
-                speed.throughput(),
-                speed.latency()
-            )?;
+            let (throughput, latency) = (speed.throughput(), speed.latency());
+            writeln!(text, "{elements:>10} {name} {throughput:>20}   {latency}")?;
             results.push(Row { r#type, elements, iterations, speed });
         }
     }

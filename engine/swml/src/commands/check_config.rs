@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use swml_admin::text::Table;
+use swml_admin::text::table;
 use swml_config::{PortsFile, ServeArgs, Source};
 use swml_io::{Backend, OpenError};
 
@@ -20,10 +20,9 @@ pub fn run(Args { file }: Args) -> Result<()> {
     let source = Source::read(&file)?;
     let extension = file.extension().unwrap_or_default().to_ascii_lowercase();
     if extension == "yaml" || extension == "yml" {
-        let mut table = Table::new(&["PORT", "MAC"], "The file lists no ports.");
-        for (name, mac) in PortsFile::from_yaml(&source)?.ports {
-            table.row([name, mac.map_or("-".into(), String::from)]);
-        }
+        let rows = (PortsFile::from_yaml(&source)?.ports.into_iter())
+            .map(|(name, mac)| [("PORT", name), ("MAC", mac.map_or("-".into(), String::from))]);
+        let table = table(rows, "The file lists no ports.");
         return print_line(format!("{table}\nThe file is valid."));
     }
 
@@ -35,10 +34,8 @@ pub fn run(Args { file }: Args) -> Result<()> {
     if settings.backend == Backend::Dpdk && !cfg!(feature = "dpdk") {
         settings.notes.push(OpenError::NoDpdk.to_string());
     }
-    let mut table = Table::new(&["KEY", "VALUE"], "");
-    for (key, value) in settings.summary() {
-        table.row([key, &value]);
-    }
+    let row = |(key, value): (&str, String)| [("KEY", key.into()), ("VALUE", value)];
+    let table = table(settings.summary().into_iter().map(row), "");
     let notes: String = settings.notes.iter().map(|note| format!("Note: {note}\n")).collect();
     print_line(format!("{table}\n{notes}The file is valid."))
 }

@@ -52,7 +52,7 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
 pub fn run(args: Args) -> Result<()> {
     let output = Output::prepare(&args.out, args.baseline.as_deref())?;
     let (mut profile, ending) = match &args.pcap {
-        Some(path) => (capture::profile(path)?, Ok(())),
+        Some(path) => (capture::profile(path).context(format!("cannot profile {path:?}"))?, Ok(())),
         None => {
             let socket = args.admin_socket.unwrap_or_else(swml_config::default_admin_socket);
             record(&socket, args.job, args.seconds)?

@@ -8,7 +8,7 @@ use sd_notify::NotifyState;
 use swml_admin::Endpoints;
 use swml_config::ServeArgs;
 use swml_control::{Listeners, Ports, Switch, drop_capabilities};
-use swml_switch::sum;
+use swml_switch::{Address, sum};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{info, warn};
 
@@ -31,7 +31,8 @@ pub fn run(args: &ServeArgs) -> Result<()> {
     drop_capabilities(&settings).context("cannot drop capabilities")?;
 
     let (switch, _running) = Switch::start(&settings, ports)?;
-    describe(&switch);
+    let (Address { mac, ip, .. }, cpus) = (switch.address(), switch.cpus());
+    info!(%mac, %ip, ?cpus, sum = sum::instruction_set(), "switch started");
     let _admin = endpoints.serve(&switch)?;
     listeners.serve(&switch)?;
     tell_systemd(NotifyState::Ready);
@@ -46,11 +47,6 @@ pub fn run(args: &ServeArgs) -> Result<()> {
     info!("stopping");
     tell_systemd(NotifyState::Stopping);
     Ok(())
-}
-
-fn describe(switch: &Switch) {
-    let address = switch.address();
-    info!(mac = %address.mac, ip = %address.ip, cpus = ?switch.cpus(), sum = sum::instruction_set(), "switch started");
 }
 
 /// Does nothing unless systemd has started the daemon.

@@ -18,12 +18,6 @@ use rustyline::{
 use super::show;
 use crate::admin_client::{Daemon, print_line};
 
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(flatten)]
-    daemon: Daemon,
-}
-
 #[derive(Parser)]
 #[command(multicall = true, about = None, help_template = "{subcommands}")]
 enum Line {
@@ -38,7 +32,7 @@ enum Line {
     Exit,
 }
 
-pub fn run(Args { daemon }: Args) -> Result<()> {
+pub fn run(daemon: Daemon) -> Result<()> {
     daemon.status()?;
     let config = Config::builder().completion_type(CompletionType::List).build();
     let mut editor = Editor::<Commands, FileHistory>::with_config(config)?;

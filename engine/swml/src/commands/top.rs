@@ -20,14 +20,8 @@ use crate::admin_client::Daemon;
 
 const REFRESH: Duration = Duration::from_secs(1);
 
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(flatten)]
-    daemon: Daemon,
-}
-
 /// Without a terminal, or with `--json`, this prints one reading.
-pub fn run(Args { daemon }: Args) -> Result<()> {
+pub fn run(daemon: Daemon) -> Result<()> {
     let status = daemon.status()?;
     if daemon.json || !io::stdout().is_terminal() {
         let lines = lay_out(&status, usize::MAX).into_iter().map(|line| line.content().clone());

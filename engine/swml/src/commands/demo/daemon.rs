@@ -2,8 +2,9 @@
 
 use std::{
     env,
+    ffi::OsStr,
     fs::{self, File},
-    io::{self, Read},
+    io,
     net::{SocketAddr, TcpStream},
     os::{
         fd::AsRawFd,
@@ -64,13 +65,8 @@ impl Daemon {
         command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
         // In a group of its own, it outlives a signal to the demo's for long enough to clean up.
         let mut child = command.process_group(0).spawn().context("cannot start the daemon")?;
-        let log = child.stderr.take().map(|mut stderr| {
-            thread::spawn(move || {
-                let mut log = String::new();
-                stderr.read_to_string(&mut log).ok();
-                log
-            })
-        });
+        let read_log = |stderr| thread::spawn(|| io::read_to_string(stderr).unwrap_or_default());
+        let log = child.stderr.take().map(read_log);
 
         let mut daemon = Self { child, log, admin: None };
         let started = Instant::now();
@@ -93,17 +89,18 @@ impl Daemon {
     }
 
     /// Runs an admin command against the daemon, and returns what it printed.
-    pub fn admin(&self, name: &str, add_arguments: impl FnOnce(&mut Command)) -> Result<String> {
+    pub fn admin(
+        &self,
+        name: &str,
+        arguments: impl IntoIterator<Item: AsRef<OsStr>>,
+    ) -> Result<String> {
         let socket = self.admin.as_ref().context("the daemon has no admin socket")?.as_raw_fd();
         let mut command = swml(name)?;
-        add_arguments(&mut command);
+        command.args(arguments);
         command.args(["--admin-socket", &format!("/proc/{}/fd/{socket}", process::id())]);
         let output = command.output().with_context(|| format!("cannot run `swml {name}`"))?;
-        ensure!(
-            output.status.success(),
-            "{}",
-            error_message(&String::from_utf8_lossy(&output.stderr))
-        );
+        let log = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "{}", error_message(&log));
         Ok(String::from_utf8_lossy(&output.stdout).into())
     }
 }

@@ -17,15 +17,17 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use clap::builder::RangedU64ValueParser;
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use ranks::{Outcome, Plan};
 use serde::Serialize;
+use swml_io::Backend;
 use swml_wire::{MAX_WORKERS, Transport};
 use swml_worker::Options;
-use testbed::{Backend, Testbed};
+use testbed::{Testbed, unprivileged};
 
 use crate::workload::Speed;
 
+const BACKENDS: [&str; 3] = ["af-xdp", "af-packet", "udp"];
 const CALLS: usize = 20;
 /// The ranks of a call share this many elements, so that the demo takes about as long with any
 /// number of ranks.
@@ -48,7 +50,7 @@ pub struct Args {
     #[arg(long, default_value = "udp")]
     transport: Transport,
     /// [default: af-xdp for root; otherwise udp, or af-packet for RoCE]
-    #[arg(long)]
+    #[arg(long, value_parser = PossibleValuesParser::new(BACKENDS).try_map(|n| n.parse::<Backend>()))]
     backend: Option<Backend>,
     /// Make this rank start every call late
     #[arg(long, value_name = "R")]
@@ -64,7 +66,7 @@ pub struct Args {
 #[derive(Serialize)]
 struct Report<'a> {
     verified: bool,
-    backend: Backend,
+    backend: &'static str,
     transport: Transport,
     workers: usize,
     loss: f64,
@@ -93,7 +95,7 @@ pub fn run(args: &Args) -> Result<()> {
     if let Some(rank) = args.slow_rank {
         ensure!(rank < workers, "there is no rank {rank}: give --slow-rank 0 to {}", workers - 1);
     }
-    let mut backend = args.backend.unwrap_or(Backend::unprivileged(transport));
+    let mut backend = args.backend.unwrap_or(unprivileged(transport));
     let figures = Testbed::start(args.backend, transport).and_then(|mut testbed| {
         backend = testbed.backend;
         prepare(args, &mut testbed)?;
@@ -104,7 +106,7 @@ pub fn run(args: &Args) -> Result<()> {
     if args.json {
         let report = Report {
             verified: figures.is_ok(),
-            backend,
+            backend: backend.name(),
             transport,
             workers,
             loss,
@@ -122,7 +124,7 @@ fn prepare(args: &Args, testbed: &mut Testbed) -> Result<()> {
     if args.loss > 0.0 {
         let loss = args.loss.to_string();
         let arguments = ["loss", "--ingress", &loss, "--egress", &loss, "--seed", "1"];
-        testbed.daemon.admin("set", |command| _ = command.args(arguments))?;
+        testbed.daemon.admin("set", arguments)?;
     }
     if !args.json {
         let mut out = io::stdout();
@@ -147,7 +149,9 @@ fn run_job(args: &Args, testbed: &Testbed) -> Result<Figures> {
             while plan.state().calls == 0 && !ranks.iter().any(|rank| rank.is_finished()) {
                 thread::sleep(Duration::from_millis(10));
             }
-            let findings = profile(testbed, directory);
+            let arguments = ["--seconds", PROFILE_SECONDS, "--out"].map(Path::new);
+            let findings =
+                testbed.daemon.admin("profile", arguments.into_iter().chain([directory]));
             plan.stop();
             findings
         });
@@ -165,12 +169,6 @@ fn run_job(args: &Args, testbed: &Testbed) -> Result<Figures> {
         packets_sent: outcomes.iter().map(|rank| rank.statistics.packets_sent).sum(),
         retransmissions: outcomes.iter().map(|rank| rank.statistics.retransmissions).sum(),
         findings: findings.transpose()?.unwrap_or_default(),
-    })
-}
-
-fn profile(testbed: &Testbed, directory: &Path) -> Result<String> {
-    testbed.daemon.admin("profile", |command| {
-        command.args(["--seconds", PROFILE_SECONDS, "--out"]).arg(directory);
     })
 }
 

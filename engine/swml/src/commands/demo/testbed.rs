@@ -3,10 +3,8 @@
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 
 use anyhow::{Context, Result, bail};
-use clap::ValueEnum;
 use nix::unistd::geteuid;
-use serde::Serialize;
-
+use swml_io::Backend;
 use swml_wire::Transport;
 
 use super::{
@@ -14,27 +12,9 @@ use super::{
     network::{INTERFACE, Network, SWITCH_IP},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
-#[serde(rename_all = "kebab-case")]
-pub enum Backend {
-    AfXdp,
-    AfPacket,
-    Udp,
-}
-
-impl Backend {
-    /// The back end that the demo falls back on, since it needs no privileges.
-    pub fn unprivileged(transport: Transport) -> Self {
-        if transport == Transport::Roce { Self::AfPacket } else { Self::Udp }
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::AfXdp => "af-xdp",
-            Self::AfPacket => "af-packet",
-            Self::Udp => "udp",
-        }
-    }
+/// The back end that the demo falls back on, since it needs no privileges.
+pub fn unprivileged(transport: Transport) -> Backend {
+    if transport == Transport::Roce { Backend::AfPacket } else { Backend::Udp }
 }
 
 /// A ready daemon, which threads started from this one can reach.
@@ -48,7 +28,7 @@ pub struct Testbed {
 
 impl Testbed {
     pub fn start(backend: Option<Backend>, transport: Transport) -> Result<Self> {
-        let unprivileged = Backend::unprivileged(transport);
+        let unprivileged = unprivileged(transport);
         match backend {
             Some(Backend::Udp) if transport == Transport::Roce => {
                 bail!("the udp back end cannot carry RoCE: leave out --backend, or use af-packet")
@@ -63,23 +43,22 @@ impl Testbed {
     }
 
     fn with(backend: Backend) -> Result<Self> {
-        match backend {
-            Backend::Udp => Self::on_loopback(),
-            Backend::AfXdp => {
-                let network = Network::create().context("af-xdp needs root's capabilities")?;
-                Self::on_veth(backend, &network, "on veth, in a private network namespace")
-            }
-            Backend::AfPacket => match Network::create() {
-                Ok(network) => {
-                    Self::on_veth(backend, &network, "on veth, in a private network namespace")
-                }
-                Err(_) => Self::on_veth(
-                    backend,
-                    &Network::create_as_user()?,
-                    "on veth, in a user namespace",
-                ),
-            },
+        if backend == Backend::Udp {
+            return Self::on_loopback();
         }
+        let (network, place) = match Network::create() {
+            Ok(network) => (network, "on veth, in a private network namespace"),
+            Err(error) if backend == Backend::AfXdp => {
+                return Err(error.context("af-xdp needs root's capabilities"));
+            }
+            Err(_) => (Network::create_as_user()?, "on veth, in a user namespace"),
+        };
+        let controller = SocketAddr::from((SWITCH_IP, swml_proto::DEFAULT_PORT));
+        network.switch.enter()?;
+        let daemon =
+            Daemon::start(&["--backend", backend.name(), "--interface", INTERFACE], controller)?;
+        network.workers.enter()?;
+        Ok(Self { backend, place, controller, daemon })
     }
 
     /// The switch's UDP ports are fixed, so an address of its own keeps it apart from other daemons.
@@ -90,14 +69,5 @@ impl Testbed {
         let arguments = ["--backend", "udp", "--interface", "lo", "--ip", &ip.to_string()];
         let daemon = Daemon::start(&arguments, controller)?;
         Ok(Self { backend: Backend::Udp, place: "on loopback", controller, daemon })
-    }
-
-    fn on_veth(backend: Backend, network: &Network, place: &'static str) -> Result<Self> {
-        let controller = SocketAddr::from((SWITCH_IP, swml_proto::DEFAULT_PORT));
-        network.switch.enter()?;
-        let daemon =
-            Daemon::start(&["--backend", backend.name(), "--interface", INTERFACE], controller)?;
-        network.workers.enter()?;
-        Ok(Self { backend, place, controller, daemon })
     }
 }

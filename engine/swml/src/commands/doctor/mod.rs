@@ -23,7 +23,7 @@ use std::io::{self, Write};
 use anyhow::{Result, ensure};
 use clap::Args;
 use serde_json::json;
-use swml_config::{BackendName, CoreList};
+use swml_config::CoreList;
 use swml_io::Backend;
 
 use self::{
@@ -39,7 +39,7 @@ pub struct DoctorArgs {
     interface: String,
     /// The back end that will run on it
     #[arg(long, value_name = "NAME", default_value = "af-xdp")]
-    backend: BackendName,
+    backend: Backend,
     /// The CPUs that will poll it. Give several to get steering rules [default: one]
     #[arg(long, value_name = "LIST")]
     cores: Option<CoreList>,
@@ -50,7 +50,7 @@ pub struct DoctorArgs {
 
 pub fn run(args: DoctorArgs) -> Result<()> {
     let cores = args.cores.map(|list| list.0).unwrap_or_default();
-    let facts = Facts::gather(&args.interface, args.backend.0, cores)?;
+    let facts = Facts::gather(&args.interface, args.backend, cores)?;
     let findings = examine(&facts);
     let problems = findings.iter().filter(|finding| finding.level == Level::Problem).count();
 

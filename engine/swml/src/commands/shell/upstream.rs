@@ -7,7 +7,7 @@ use serde_json::json;
 use swml_admin::{
     Request,
     report::{Forwarding, QueuePair, SlotSet},
-    text::Table,
+    text::{Cell, table},
 };
 use swml_config::UnicastMac;
 use swml_wire::{MacAddr, Transport};
@@ -98,16 +98,14 @@ impl Command {
                 let queues = span.or_first(usize::MAX);
                 daemon.list(pairs.into_iter().filter(|pair| queues.contains(&pair.queue)))
             }
-            Self::ShowBitmap(span) => {
-                let headings = ["JOB", ">SLOT", ">SET 0", ">SET 1"];
-                slots(daemon, &span, headings, |even, odd| [even.seen.clone(), odd.seen.clone()])
-            }
-            Self::ShowStatistics(span) => {
+            Self::ShowBitmap(span) => slots(daemon, &span, |even, odd| {
+                [(">SET 0", even.seen.clone()), (">SET 1", odd.seen.clone())]
+            }),
+            Self::ShowStatistics(span) => slots(daemon, &span, |even, odd| {
                 let sum = |even: u32, odd: u32| (u64::from(even) + u64::from(odd)).to_string();
-                slots(daemon, &span, ["JOB", ">SLOT", ">BROADCAST", ">RESENT"], |even, odd| {
-                    [sum(even.completed, odd.completed), sum(even.resent, odd.resent)]
-                })
-            }
+                let completed = sum(even.completed, odd.completed);
+                [(">BROADCAST", completed), (">RESENT", sum(even.resent, odd.resent))]
+            }),
             Self::ResetWorkers => reset::reset(daemon, None),
         }
     }
@@ -136,18 +134,12 @@ fn dropped(daemon: &Daemon, queue_pair: Option<u32>) -> Result<()> {
 }
 
 /// Prints a row for each slot, with two cells made from its two sets.
-fn slots(
-    daemon: &Daemon,
-    span: &Span,
-    headings: [&str; 4],
-    cells: impl Fn(&SlotSet, &SlotSet) -> [String; 2],
-) -> Result<()> {
+fn slots(daemon: &Daemon, span: &Span, cells: fn(&SlotSet, &SlotSet) -> [Cell; 2]) -> Result<()> {
     let mut sets: Vec<SlotSet> = daemon.ask(&Request::Slots)?;
     sets.retain(|set| span.or_first(DEFAULT_SLOTS).contains(&set.slot.into()));
-    let mut table = Table::new(&headings, "None of those slots has been used.");
-    for [even, odd] in sets.as_chunks().0 {
-        table
-            .row([even.job.to_string(), even.slot.to_string()].into_iter().chain(cells(even, odd)));
-    }
-    daemon.print(&json!(sets), table)
+    let rows = sets.as_chunks().0.iter().map(|[even, odd]| {
+        [[("JOB", even.job.to_string()), (">SLOT", even.slot.to_string())], cells(even, odd)]
+            .concat()
+    });
+    daemon.print(&json!(sets), table(rows, "None of those slots has been used."))
 }
