@@ -27,7 +27,7 @@ use crate::summary::{FORMAT_VERSION, Sampling, Summary};
 use crate::units::count;
 
 /// The most launches that one profile holds. The summary lists each as a job.
-const MAX_JOBS: usize = 32;
+const MAX_LAUNCHES: usize = 32;
 
 /// All that is known of one recording.
 #[derive(Debug)]
@@ -53,7 +53,7 @@ impl Analysis {
         if let Some(known) = self.jobs.get_mut(&id) {
             // Ranks register one by one.
             known.sums.info.addresses = info.addresses;
-        } else if self.jobs.len() < MAX_JOBS {
+        } else if self.jobs.len() < MAX_LAUNCHES {
             self.jobs.insert(id, JobAnalysis::new(info));
         } else {
             self.has_too_many_jobs = true;
@@ -143,7 +143,7 @@ impl Analysis {
             ));
         }
         if self.has_too_many_jobs {
-            self.note(format!("Only the first {MAX_JOBS} runs of jobs are shown."));
+            self.note(format!("Only the first {MAX_LAUNCHES} launches are shown."));
         }
     }
 }
