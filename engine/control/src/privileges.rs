@@ -8,14 +8,16 @@ use swml_io::Backend;
 ///
 /// Those needed to change a filter or to open a port again stay permitted, and are raised only then.
 pub fn drop_capabilities(settings: &Settings) -> Result<(), CapsError> {
-    use Capability::{CAP_BPF, CAP_IPC_LOCK, CAP_NET_ADMIN, CAP_NET_RAW, CAP_PERFMON};
+    use Capability::*;
+    let mut kept: CapsHashSet = caps::read(None, CapSet::Permitted)?;
+    // Older container runtimes cannot grant CAP_BPF, and the kernel takes CAP_SYS_ADMIN for it.
+    let bpf = if kept.contains(&CAP_BPF) { CAP_BPF } else { CAP_SYS_ADMIN };
     let needed: &[_] = match settings.backend {
-        Backend::AfXdp => &[CAP_BPF, CAP_PERFMON, CAP_NET_ADMIN, CAP_NET_RAW, CAP_IPC_LOCK],
+        Backend::AfXdp => &[bpf, CAP_PERFMON, CAP_NET_ADMIN, CAP_NET_RAW, CAP_IPC_LOCK],
         Backend::AfPacket => &[CAP_NET_ADMIN, CAP_NET_RAW],
         Backend::Dpdk => &[CAP_NET_ADMIN],
         Backend::Udp => &[],
     };
-    let mut kept: CapsHashSet = caps::read(None, CapSet::Permitted)?;
     kept.retain(|capability| needed.contains(capability));
     caps::clear(None, CapSet::Effective)?;
     caps::clear(None, CapSet::Inheritable)?;

@@ -160,3 +160,17 @@ fn a_dpdk_port_whose_interface_has_been_away_stays_closed(backend: Backend) {
     rig.host.sh("ip link set eth0 up");
     assert_eq!(show(&rig.daemon, "ports")[0]["link"], "gone");
 }
+
+#[test]
+fn a_port_opens_again_where_sys_admin_stands_in_for_bpf() {
+    require_root!();
+    let lan = Lan::new(0);
+    let mut command = lan.switch.command("setpriv");
+    command.args(["--bounding-set", "-bpf,-perfmon"]).arg(swml_tests::swml_binary());
+    command.args(["serve", "--interface", "eth0", "--idle-sleep", "1"]);
+    let mut daemon = Daemon::spawn(&lan.switch, command);
+    daemon.wait_until_ready();
+    lan.switch.sh("ip link set eth0 mtu 1400");
+    let port = await_row(&daemon, "ports", |port| port["mtu"] == 1400 || !port["fault"].is_null());
+    assert_eq!(port["fault"], Value::Null);
+}
