@@ -15,9 +15,12 @@ fn bond_of_virtio_runs_in_generic_mode_and_fails_over() {
     assert!(daemon.log().lines().any(|line| line.contains("WARN") && line.contains("bond")));
     rig.sums_verify(1024);
 
-    assert_eq!(rig.sh("cat /sys/class/net/bond0/bonding/active_slave"), "eth0\n");
-    rig.set_link(0, false);
+    // Whichever member gets its carrier first becomes the active one.
+    let active = || rig.sh("cat /sys/class/net/bond0/bonding/active_slave");
+    let first = active();
+    rig.set_link(usize::from(first == "eth1\n"), false);
     rig.sums_verify(1024);
+    assert_ne!(active(), first);
     daemon.stop().success();
 }
 
