@@ -150,7 +150,9 @@ impl Core {
     }
 
     /// `None` for a port that has no device to wait for.
-    pub fn tx_state(&self, port: PortId) -> Option<TxState> {
+    pub fn tx_state(&mut self, port: PortId) -> Option<TxState> {
+        // Tasks run before the loop's flush, and this burst's frames must not look stuck.
+        self.egress.flush();
         self.egress.ports[usize::from(port)].state()
     }
 
