@@ -1,8 +1,10 @@
 //! Measures the engine in turns with baselines. `docs/performance.md` gives the method.
 //!
 //! `rows` has each comparison and its target, and `turns` runs its two sides alternately. `load` is
-//! the generator that drives a running daemon. `report` and `plot` show the results.
+//! the generator that drives a running daemon. `cluster` has whole jobs on shaped links.
+//! `report` and `plot` show the results.
 
+mod cluster;
 mod load;
 mod plot;
 mod report;
@@ -23,13 +25,16 @@ struct Cli {
     /// Take fewer and shorter turns
     #[arg(long)]
     quick: bool,
+    /// Measure whole jobs on hosts with shaped links, in place of the engine's rows; needs root
+    #[arg(long)]
+    cluster: bool,
     /// Print one JSON object
     #[arg(long, global = true)]
     json: bool,
     /// Run only the rows whose name starts with this; the table of loads is named `loads`
     #[arg(long, value_name = "TEXT")]
     only: Vec<String>,
-    /// Draw the ratios
+    /// Draw the ratios, or with --cluster the speed-up over a ring
     #[arg(long, value_name = "FILE.svg")]
     plot: Option<PathBuf>,
     #[command(subcommand)]
@@ -50,7 +55,11 @@ fn main() -> Result<()> {
     } else {
         let is_wanted =
             |name: &str| cli.only.is_empty() || cli.only.iter().any(|text| name.starts_with(text));
-        rows::run(&Testbed::new(cli.quick)?, is_wanted, &mut report)?;
+        if cli.cluster {
+            cluster::run(cli.quick, &is_wanted, &mut report)?;
+        } else {
+            rows::run(&Testbed::new(cli.quick)?, is_wanted, &mut report)?;
+        }
     }
     if cli.json {
         println!("{}", serde_json::to_string_pretty(&report)?);
@@ -58,8 +67,9 @@ fn main() -> Result<()> {
         print!("{report}");
     }
     if let Some(path) = cli.plot {
-        fs::write(&path, plot::ratios(&report.rows))
-            .with_context(|| format!("cannot write {path:?}"))?;
+        let svg =
+            if cli.cluster { plot::speed_up(&report.cluster) } else { plot::ratios(&report.rows) };
+        fs::write(&path, svg).with_context(|| format!("cannot write {path:?}"))?;
     }
     Ok(())
 }

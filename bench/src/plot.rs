@@ -1,4 +1,6 @@
-use crate::report::Row;
+//! Pictures of the results, for the docs.
+
+use crate::report::{Figure, Row};
 
 const LEFT: f64 = 160.0;
 const PIXELS_PER_RATIO: f64 = 220.0;
@@ -32,6 +34,43 @@ pub fn ratios(rows: &[Row]) -> String {
             x(ratio.upper_quartile.max(row.target)) + 8.0,
             ratio.median,
         );
+    }
+    svg + "</svg>\n"
+}
+
+/// An SVG of the speed-up over a ring against the number of spare servers, for eight ranks.
+pub fn speed_up(figures: &[Figure]) -> String {
+    let x = |servers: u32| 60 + 55 * servers;
+    let y = |speed_up: f64| 270.0 - 110.0 * speed_up;
+    let mut svg = format!(
+        r##"<svg xmlns="http://www.w3.org/2000/svg" width="540" height="320" font-family="sans-serif" font-size="13">
+<rect width="100%" height="100%" fill="white"/>
+<text x="60" y="22">Speed-up over a ring, for 8 ranks: theory, and <tspan fill="#1f5fa8">measured against Open MPI</tspan></text>
+<text x="280" y="310" text-anchor="middle">spare servers, each with a worker's link</text>
+<path d="M{} {}L{} {}" stroke="#222" stroke-dasharray="5 4"/>
+"##,
+        x(0),
+        y(1.0),
+        x(8),
+        y(1.75),
+    );
+    for level in [0.0, 0.5, 1.0, 1.5, 2.0] {
+        let y = y(level);
+        svg += &format!(
+            r##"<path d="M60 {y}H500" stroke="#ccc"/><text x="48" y="{y}" dy="4" text-anchor="end">{level:.1}</text>
+"##
+        );
+    }
+    for servers in 0..=8 {
+        let (x, name) = (x(servers), format!("shares_{servers}_versus_ring"));
+        svg += &format!(r#"<text x="{x}" y="290" text-anchor="middle">{servers}</text>"#);
+        for Figure { value, .. } in figures.iter().filter(|figure| figure.name == name) {
+            svg += &format!(
+                r##"<g fill="#1f5fa8" transform="translate({x} {:.0})"><circle r="5"/><text x="8" y="16">{value:.2}</text></g>"##,
+                y(*value)
+            );
+        }
+        svg += "\n";
     }
     svg + "</svg>\n"
 }

@@ -15,6 +15,37 @@ pub struct Row {
     pub comparison: Comparison,
 }
 
+/// What a figure is meant to be.
+#[derive(Clone, Copy, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Target {
+    AtLeast(f64),
+    AtMost(f64),
+}
+
+/// One measurement that is not a comparison.
+#[derive(Serialize)]
+pub struct Figure {
+    pub name: String,
+    pub value: f64,
+    pub target: Option<Target>,
+    /// What the value counts.
+    pub unit: &'static str,
+}
+
+impl fmt::Display for Figure {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, value, unit, .. } = self;
+        let (target, is_met) = match self.target {
+            Some(Target::AtLeast(least)) => (format!("≥ {least}"), *value >= least),
+            Some(Target::AtMost(most)) => (format!("≤ {most}"), *value <= most),
+            None => (String::new(), true),
+        };
+        let verdict = if is_met { "" } else { " (short)" };
+        write!(out, "| {name:36} | {value:7.2} | {target:6}{verdict} | {unit} |")
+    }
+}
+
 #[derive(Default, Serialize)]
 pub struct Report {
     cpu: String,
@@ -25,6 +56,9 @@ pub struct Report {
     /// What each row that could not run needs.
     skipped: BTreeMap<&'static str, &'static str>,
     pub loads: Vec<Measurement>,
+    pub cluster: Vec<Figure>,
+    /// How long reading the status keeps a poll core busy at a time.
+    pub visits: Vec<Figure>,
     /// The daemon's resident memory, after a job of 8 workers on one AF_XDP queue.
     pub resident_mib: Option<f64>,
 }
@@ -110,6 +144,13 @@ impl fmt::Display for Report {
         self.skipped
             .iter()
             .try_for_each(|(name, needs)| writeln!(out, "{name}: skipped, needs {needs}"))?;
+        if !(self.cluster.is_empty() && self.visits.is_empty()) {
+            writeln!(out, "\n| Figure | Value | Target | Unit |\n|---|--:|--:|---|")?;
+            self.cluster
+                .iter()
+                .chain(&self.visits)
+                .try_for_each(|figure| writeln!(out, "{figure}"))?;
+        }
         if !self.loads.is_empty() {
             self.write_loads(out)?;
         }

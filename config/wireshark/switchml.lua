@@ -1,9 +1,148 @@
--- A Wireshark dissector for SwitchML over UDP. RoCE needs none: Wireshark decodes it already.
+-- Wireshark dissectors for the Tofino's format over UDP (`switchml`) and for the native protocol
+-- (`swml`). They share their ports, and so this file. Wireshark decodes RoCE already.
 --
 -- Copy this file to ~/.local/lib/wireshark/plugins/, or run
 --     tshark -X lua_script:switchml.lua -r capture.pcap
 
 local FIRST_PORT, LAST_PORT = 0xbee0, 0xbeef
+
+-- The native protocol
+
+local MARKER, NATIVE_HEADER_LEN = 0x5f, 40
+local DATA, RESULT, QUERY, STATUS, MISMATCH = 0, 1, 2, 3, 4
+local kinds = { [0] = "Data", "Result", "Query", "Status", "Mismatch", "Probe", "Echo" }
+local types = { [0] = "i32", "i64", "f16", "bf16", "f32", "f64", "f32 as bf16" }
+local operators = { [0] = "sum", "min", "max", "avg" }
+local states = { [0] = "missing", "waiting", "complete", "mismatched" }
+
+local swml = Proto("swml", "swml native protocol")
+local native = {
+    kind = ProtoField.uint8("swml.kind", "Kind", base.DEC, kinds),
+    rank = ProtoField.uint8("swml.rank", "Rank"),
+    congested = ProtoField.bool("swml.congested", "Congested", 8, nil, 0x01),
+    check = ProtoField.uint32("swml.check", "Check", base.HEX),
+    key = ProtoField.uint64("swml.key", "Key", base.HEX),
+    job_id = ProtoField.uint16("swml.job_id", "Job id"),
+    slot = ProtoField.uint16("swml.slot", "Slot"),
+    round = ProtoField.uint64("swml.round", "Round"),
+    call = ProtoField.uint32("swml.call", "Call"),
+    block = ProtoField.uint32("swml.block", "Block"),
+    type = ProtoField.uint8("swml.type", "Type", base.DEC, types),
+    operator = ProtoField.uint8("swml.operator", "Operator", base.DEC, operators),
+    length = ProtoField.uint64("swml.length", "Elements in the call"),
+    body = ProtoField.bytes("swml.body", "Body"),
+    state = ProtoField.uint8("swml.state", "State", base.DEC, states),
+    integer = ProtoField.int64("swml.integer", "Value"),
+    float = ProtoField.double("swml.float", "Value"),
+}
+swml.fields = native
+
+local bad_header = ProtoExpert.new("swml.bad_header",
+    "The header is short, or has an unknown kind, type or operator",
+    expert.group.MALFORMED, expert.severity.ERROR)
+swml.experts = { bad_header }
+
+-- Returns a reader of 16-bit floats, which Wireshark lacks.
+local function short_float(fraction_bits)
+    local one, exponents = 2 ^ fraction_bits, 2 ^ (15 - fraction_bits)
+    return function(range)
+        local bits = range:le_uint()
+        local fraction, exponent = bits % one / one, math.floor(bits / one) % exponents
+        local size = (math.min(exponent, 1) + fraction)
+            * 2 ^ (math.max(exponent, 1) - (exponents / 2 - 1))
+        if exponent == exponents - 1 then
+            size = fraction == 0 and math.huge or 0 / 0
+        end
+        return bits >= 0x8000 and -size or size
+    end
+end
+
+local function integer(range) return range:le_int64() end
+local function float(range) return range:le_float() end
+local f16, bf16 = short_float(10), short_float(7)
+
+-- For each type: the field of a value, its size, and its reader.
+local layouts = {
+    [0] = { native.integer, 4, function(range) return Int64(range:le_int()) end },
+    { native.integer, 8, integer },
+    { native.float, 2, f16 },
+    { native.float, 2, bf16 },
+    { native.float, 4, float },
+    { native.float, 8, float },
+    { native.float, 2, bf16 },
+}
+
+local function dissect_native_body(bytes, tree, kind, value_type)
+    local body = tree:add(native.body, bytes)
+    if kind == STATUS then
+        for at = 0, bytes:len() - 1 do
+            body:add(native.state, bytes(at, 1))
+        end
+    elseif kind == DATA or kind == RESULT then
+        local layout = layouts[value_type]
+        local field, size, read = layout[1], layout[2], layout[3]
+        for at = 0, bytes:len() - size, size do
+            body:add(field, bytes(at, size), read(bytes(at, size)))
+        end
+    end
+end
+
+local function dissect_native(bytes, packet, root)
+    packet.cols.protocol = "swml"
+    local tree = root:add(swml, bytes())
+    if bytes:len() < NATIVE_HEADER_LEN then
+        tree:add_proto_expert_info(bad_header)
+        return
+    end
+
+    local at = {}
+    for _, place in ipairs({
+        { "kind", 1, 1 }, { "rank", 2, 1 }, { "congested", 3, 1 }, { "check", 4, 4 },
+        { "key", 8, 8 }, { "job_id", 8, 2 }, { "slot", 16, 2 }, { "round", 18, 6 },
+        { "call", 24, 4 }, { "block", 28, 4 }, { "type", 32, 1 }, { "operator", 33, 1 },
+        { "length", 34, 6 },
+    }) do
+        local name = place[1]
+        at[name] = bytes(place[2], place[3])
+        tree:add_le(native[name], at[name])
+    end
+    local kind, value_type, operator = at.kind:uint(), at.type:uint(), at.operator:uint()
+    if not (kinds[kind] and types[value_type] and operators[operator]) then
+        tree:add_proto_expert_info(bad_header)
+        return
+    end
+    if bytes:len() > NATIVE_HEADER_LEN then
+        dissect_native_body(bytes(NATIVE_HEADER_LEN), tree, kind, value_type)
+    end
+
+    local info = string.format("%s job=#%d rank=%d",
+        kinds[kind], at.job_id:le_uint(), at.rank:uint())
+    if kind <= MISMATCH then
+        info = info .. string.format(" slot=%d round=%s",
+            at.slot:le_uint(), tostring(at.round:le_uint64()))
+    end
+    if kind <= MISMATCH and kind ~= QUERY and kind ~= STATUS then
+        info = info .. string.format(" call=%.0f block=%.0f %s of %s %s",
+            at.call:le_uint(), at.block:le_uint(), operators[operator],
+            tostring(at.length:le_uint64()), types[value_type])
+    end
+    packet.cols.info = info .. (at.congested:bitfield(7, 1) == 1 and " congested" or "")
+end
+
+-- A RoCE rank's probes and their echoes are the bodies of SENDs.
+local UC_SEND_ONLY = 0x24
+local opcode = Field.new("infiniband.bth.opcode")
+swml:register_heuristic("infiniband.payload", function(bytes, packet, root)
+    local is_probe = opcode() and opcode().value == UC_SEND_ONLY
+        and bytes:len() >= NATIVE_HEADER_LEN and bytes(0, 1):uint() == MARKER
+    if is_probe then
+        dissect_native(bytes, packet, root)
+    end
+    return is_probe or false
+end)
+
+-- The Tofino's format
+
 local HEADER_LEN = 10
 
 local sizes = {}
@@ -31,6 +170,9 @@ local wrong_length = ProtoExpert.new("switchml.wrong_length",
 switchml.experts = { wrong_length }
 
 function switchml.dissector(bytes, packet, root)
+    if bytes:len() > 0 and bytes(0, 1):uint() == MARKER then
+        return dissect_native(bytes, packet, root)
+    end
     packet.cols.protocol = "SwitchML"
     local tree = root:add(switchml, bytes())
     if bytes:len() < HEADER_LEN then

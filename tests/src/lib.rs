@@ -28,7 +28,7 @@ pub use netns::Netns;
 pub use peer::Peer;
 pub use process::{Finished, Process};
 pub use skip::{has_program, has_root, skip};
-pub use topology::{Lan, Loopback, Veth};
+pub use topology::{Lan, Link, Loopback, Veth};
 
 /// How long anything that should happen may take. It is generous, for loaded machines.
 pub const TIMEOUT: Duration = Duration::from_secs(60);

@@ -58,6 +58,15 @@ impl Netns {
     }
 }
 
+/// A link's rate, and the drop-tail queue in front of it.
+#[derive(Clone, Copy, Debug)]
+pub struct Link {
+    pub megabits: u32,
+    pub queue_kib: u32,
+    /// The token bucket's size, if it is to hold more than a millisecond.
+    pub burst_kib: u32,
+}
+
 /// Hosts on an ordinary Ethernet switch. Each has one interface, `eth0`.
 pub struct Lan {
     /// Where the daemon runs, with the addresses of [`Station::SWITCH`].
@@ -92,6 +101,32 @@ impl Lan {
     #[track_caller]
     pub fn serve(&self, arguments: &str) -> Daemon {
         Daemon::start(&self.switch, &format!("--interface eth0 {arguments}"))
+    }
+
+    /// Gives the link of a host, `None` being the switch's, a rate and a queue in each direction.
+    pub fn shape(&self, worker: Option<usize>, Link { megabits, queue_kib, burst_kib }: Link) {
+        let (host, port) = self.link_of(worker);
+        // A timer that is later than the bucket is long costs the link some of its rate.
+        let burst = (megabits * 125).max(4000).max(burst_kib * 1024);
+        let tbf = format!("root tbf rate {megabits}mbit burst {burst} limit {queue_kib}k");
+        host.sh(&format!("tc qdisc replace dev eth0 {tbf}"));
+        self.fabric.sh(&format!("tc qdisc replace dev {port} {tbf}"));
+    }
+
+    /// Lets a host's link carry the batches of TSO and GSO whole, so that the CPU does not do a
+    /// NIC's work. Only sockets can read those.
+    pub fn offload(&self, worker: Option<usize>) {
+        let (host, port) = self.link_of(worker);
+        host.sh("ethtool -K eth0 tx on");
+        self.fabric.sh(&format!("ethtool -K {port} tx on"));
+    }
+
+    /// A host, and the bridge's port that leads to it.
+    fn link_of(&self, worker: Option<usize>) -> (&Netns, String) {
+        match worker {
+            Some(rank) => (&self.workers[rank], format!("worker{rank}")),
+            None => (&self.switch, "switch".into()),
+        }
     }
 
     /// Where workers find the controller.

@@ -2,78 +2,66 @@
 
 use std::{
     io,
-    net::{IpAddr, SocketAddr, TcpStream, ToSocketAddrs},
+    net::{SocketAddr, TcpStream},
+    pin::pin,
+    sync::Arc,
     thread,
     time::{Duration, Instant},
 };
 
+use hyper_util::rt::TokioIo;
 use swml_proto::{
-    BarrierRequest, BroadcastRequest, DEFAULT_PORT, DescribeRequest, DescribeResponse,
-    RdmaSessionRequest, RdmaSessionResponse, UdpSessionRequest, UdpSessionResponse,
+    BarrierRequest, BroadcastRequest, DescribeRequest, DescribeResponse, Inquiry, JobNews,
+    JoinStep, RdmaSessionRequest, RdmaSessionResponse, UdpSessionRequest, UdpSessionResponse,
+    diagnosis_client::DiagnosisClient, jobs_client::JobsClient, keepalive,
     session_client::SessionClient, switch_client::SwitchClient, sync_client::SyncClient,
 };
-use tokio::runtime::{self, Runtime};
+use tokio::{
+    net::TcpSocket,
+    runtime::{Builder, Runtime},
+    sync::mpsc::UnboundedReceiver,
+};
+use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{
-    Code, Response, Status,
+    Code, Response, Status, Streaming,
     transport::{Channel, Endpoint},
 };
 
-use crate::{Error, Options, error::failed_to};
+use crate::{Error, Options, fork, stop::StopFlag};
 
-/// How long a refused connection is tried again, for a daemon that was started with its workers.
-const START_UP_GRACE: Duration = Duration::from_secs(2);
-const RETRY_PAUSE: Duration = Duration::from_millis(50);
+/// This lets TCP send its first packet twice.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(2500);
 const PROBE_TIMEOUT: Duration = Duration::from_millis(100);
+/// How long a rank that has timed out waits for the daemon's diagnosis.
+pub const INQUIRY_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Controller {
     pub address: SocketAddr,
     channel: Channel,
-    runtime: Runtime,
+    pub runtime: Arc<Runtime>,
     rank: u32,
     num_workers: u32,
     timeout: Duration,
-    deadline: Instant,
+    pub deadline: Instant,
+    stop: StopFlag,
 }
 
 impl Controller {
-    pub fn connect(options: &Options) -> Result<Self, Error> {
-        let address = resolve(&options.controller)?;
-        let runtime = runtime::Builder::new_current_thread().enable_all().build();
-        let runtime = runtime.map_err(failed_to("start the gRPC client"))?;
-        let unreachable =
-            |error: tonic::transport::Error| Error::Unreachable { address, reason: cause(&error) };
-        let endpoint = Endpoint::from_shared(format!("http://{address}")).map_err(unreachable)?;
-        let endpoint = endpoint.connect_timeout(options.timeout);
-
-        let started = Instant::now();
-        let channel = loop {
-            match runtime.block_on(endpoint.connect()) {
-                Err(_) if started.elapsed() < START_UP_GRACE.min(options.timeout) => {
-                    thread::sleep(RETRY_PAUSE);
-                }
-                outcome => break outcome.map_err(unreachable)?,
-            }
-        };
-        Ok(Self {
-            address,
-            channel,
-            runtime,
-            rank: options.rank as u32,
-            num_workers: options.workers as u32,
-            timeout: options.timeout,
-            deadline: Instant::now() + options.timeout,
-        })
+    pub fn new(
+        address: SocketAddr,
+        channel: Channel,
+        runtime: Arc<Runtime>,
+        options: &Options,
+        deadline: Instant,
+    ) -> Self {
+        let (rank, num_workers) = (options.rank as u32, options.workers as u32);
+        let (timeout, stop) = (options.timeout, options.stop.clone());
+        Self { address, channel, runtime, rank, num_workers, timeout, deadline, stop }
     }
 
-    /// Returns `None` for a Tofino's controller, which lacks the method.
-    pub fn describe(&self) -> Result<Option<DescribeResponse>, Error> {
-        let mut client = SwitchClient::new(self.channel.clone());
-        self.answer(async {
-            match client.describe(DescribeRequest {}).await {
-                Err(status) if status.code() == Code::Unimplemented => Ok(Response::new(None)),
-                outcome => Ok(outcome?.map(Some)),
-            }
-        })
+    /// Begins a `Join` call, whose first step must be in `steps` already.
+    pub fn join(&self, steps: UnboundedReceiver<JoinStep>) -> Result<Streaming<JobNews>, Error> {
+        self.answer(JobsClient::new(self.channel.clone()).join(UnboundedReceiverStream::new(steps)))
     }
 
     pub fn udp_session(&self, request: UdpSessionRequest) -> Result<UdpSessionResponse, Error> {
@@ -111,19 +99,25 @@ impl Controller {
     /// Makes a request that is answered when other ranks have made theirs.
     fn rendezvous<T>(&self, call: impl Future<Output = Reply<T>>) -> Result<T, Error> {
         let workers = self.num_workers as usize;
-        self.wait_for(call)?.ok_or(Error::RanksMissing { workers, waited: self.timeout })
+        // The call stays open meanwhile, or the daemon would find this rank missing too.
+        let mut call = pin!(call);
+        self.wait_for(&mut call)?.ok_or_else(|| {
+            let error = Error::RanksMissing { workers, waited: self.timeout };
+            error.diagnosed(None, || diagnosis(self.address))
+        })
     }
 
     /// Waits for the reply, and returns `None` if the deadline comes first.
     fn wait_for<T>(&self, call: impl Future<Output = Reply<T>>) -> Result<Option<T>, Error> {
-        let bounded = async { tokio::time::timeout_at(self.deadline.into(), call).await };
-        let Ok(reply) = self.runtime.block_on(bounded) else { return Ok(None) };
-        reply.map(|response| Some(response.into_inner())).map_err(|status| {
-            match std::error::Error::source(&status) {
-                Some(broken) => Error::Unreachable { address: self.address, reason: cause(broken) },
-                None => Error::Refused(status.message().replace(char::is_control, " ")),
-            }
-        })
+        let mut call = pin!(call);
+        let reply = self.stop.wait_until(self.deadline, |end| {
+            let bounded = async { tokio::time::timeout_at(end.into(), &mut call).await };
+            Ok(self.runtime.block_on(bounded).ok())
+        });
+        let Some(reply) = reply? else { return Ok(None) };
+        reply
+            .map(|response| Some(response.into_inner()))
+            .map_err(|status| explain(&status, self.address))
     }
 }
 
@@ -135,19 +129,69 @@ pub fn has_stopped(address: SocketAddr) -> bool {
         .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
 }
 
-/// Looks up `HOST` or `HOST:PORT`. It prefers IPv4, which the data path has to use anyway.
-fn resolve(text: &str) -> Result<SocketAddr, Error> {
-    let found = if text.contains(':') && text.parse::<IpAddr>().is_err() {
-        text.to_socket_addrs()
-    } else {
-        (text, DEFAULT_PORT).to_socket_addrs()
+/// Asks why the job without a name waits. The text is empty if the controller cannot say.
+pub fn diagnosis(address: SocketAddr) -> String {
+    let inquire = async move {
+        let mut client = DiagnosisClient::connect(format!("http://{address}")).await.ok()?;
+        client.inquire(Inquiry {}).await.ok()
     };
-    found.ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6)).ok_or_else(|| {
-        Error::Invalid(format!(
-            "cannot find the controller {text:?}: write HOST or HOST:PORT, such as \
-             198.18.0.254:{DEFAULT_PORT}"
-        ))
-    })
+    let ask = move || {
+        let runtime = Builder::new_current_thread().enable_all().build().ok()?;
+        runtime.block_on(async { tokio::time::timeout(INQUIRY_TIMEOUT, inquire).await.ok()? })
+    };
+    // A runtime cannot start on a thread that already has one.
+    let report = thread::Builder::new().spawn(ask).ok().and_then(|thread| thread.join().ok()?);
+    report.map(|report| printable(&report.get_ref().diagnosis)).unwrap_or_default()
+}
+
+/// Connects, and asks for the switch's description. A Tofino's controller lacks that method.
+pub async fn dial(
+    address: SocketAddr,
+    deadline: Instant,
+) -> Result<(Channel, Option<DescribeResponse>), Error> {
+    let connect = async {
+        Endpoint::from_shared(format!("http://{address}"))?
+            .connect_timeout(CONNECT_TIMEOUT)
+            .connect_with_connector(tower::service_fn(move |_| open(address)))
+            .await
+    };
+    let describe = async {
+        let channel =
+            connect.await.map_err(|error| Error::Unreachable { address, reason: cause(&error) })?;
+        match SwitchClient::new(channel.clone()).describe(DescribeRequest {}).await {
+            Ok(response) => Ok((channel, Some(response.into_inner()))),
+            Err(status) if status.code() == Code::Unimplemented => Ok((channel, None)),
+            Err(status) => Err(explain(&status, address)),
+        }
+    };
+    let limit = deadline.min(Instant::now() + 2 * CONNECT_TIMEOUT);
+    tokio::time::timeout_at(limit.into(), describe).await.unwrap_or_else(|_| Err(silent(address)))
+}
+
+pub fn silent(address: SocketAddr) -> Error {
+    Error::Unreachable { address, reason: "it is silent".into() }
+}
+
+/// Makes the connection itself, since tonic's own would be inherited by forked children.
+async fn open(address: SocketAddr) -> io::Result<TokioIo<tokio::net::TcpStream>> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    fork::close_in_children(&socket);
+    let stream = socket.connect(address).await?;
+    stream.set_nodelay(true)?;
+    keepalive::enable(&stream)?;
+    Ok(TokioIo::new(stream))
+}
+
+fn explain(status: &Status, address: SocketAddr) -> Error {
+    match std::error::Error::source(status) {
+        Some(broken) => Error::Unreachable { address, reason: cause(broken) },
+        None => Error::Refused(printable(status.message())),
+    }
+}
+
+/// Makes a peer's text safe for a terminal.
+pub fn printable(text: &str) -> String {
+    text.replace(char::is_control, " ")
 }
 
 /// The innermost error, since tonic's outer ones say only "transport error".

@@ -1,5 +1,7 @@
 use std::{io, net::SocketAddr, time::Duration};
 
+use crate::engine::Account;
+
 /// Why a worker could not join, or could not finish a call. Each message names a fix.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -27,7 +29,7 @@ pub enum Error {
     /// Not every rank joined within [`Options::timeout`](crate::Options::timeout).
     #[error(
         "not all {workers} ranks joined within {waited:?}: start every rank with the same \
-         controller and worker count, or ask `swml show waiting` which are missing"
+         controller, job name, worker count and version, or ask `swml show waiting` which are missing"
     )]
     RanksMissing {
         /// The number of ranks in the job.
@@ -36,7 +38,7 @@ pub enum Error {
         waited: Duration,
     },
 
-    /// A call got no result within [`Options::timeout`](crate::Options::timeout).
+    /// A call got no result within [`Options::call_timeout`](crate::Options::call_timeout).
     #[error(
         "no result from the switch for {waited:?}: a rank has stopped or is in another call, \
          frames are being dropped, or the job was reset; `swml show waiting` says which"
@@ -44,6 +46,17 @@ pub enum Error {
     Stalled {
         /// How long the call went without a result.
         waited: Duration,
+    },
+
+    /// [`Error::Stalled`] or [`Error::RanksMissing`], with an account of the cause. It
+    /// takes their place only with [`Options::diagnose`](crate::Options::diagnose).
+    #[error("{error}. {diagnosis}")]
+    #[non_exhaustive]
+    Diagnosed {
+        /// The error as it is without a diagnosis.
+        error: Box<Error>,
+        /// What this rank waits for, and what `swml show waiting` says on each of its daemons.
+        diagnosis: String,
     },
 
     /// The daemon ended during a call.
@@ -56,12 +69,36 @@ pub enum Error {
         address: SocketAddr,
     },
 
-    /// The ranks passed different types or lengths, or have made different numbers of calls.
+    /// The ranks passed different types, operators or lengths, or have made different numbers of calls.
     #[error(
         "the ranks are not in the same call: all must make the same calls in the same order, \
-         with slices of the same type and length"
+         with the same operator, and slices of the same type and length"
     )]
     Mismatch,
+
+    /// Another rank left the job before it had made this call.
+    #[error("rank {rank} at {address} has left the job, as {}; start all ranks again", reason.trim_end_matches('.'))]
+    #[non_exhaustive]
+    RankLeft {
+        /// The first rank to leave.
+        rank: usize,
+        /// Its IP address, as the daemon saw it.
+        address: String,
+        /// Whether it finished, failed or died.
+        reason: String,
+    },
+
+    /// The daemon ended the job for all of its ranks, for the reason that it gives here.
+    #[error("the switch has ended the job: {0}")]
+    JobEnded(String),
+
+    /// The controller answers, but packets do not get to the switch or do not come back.
+    #[error("the data path is blocked: {0}")]
+    PathBlocked(String),
+
+    /// A [`Canceller`](crate::Canceller) stopped this worker, or it was dropped.
+    #[error("the worker's calls were cancelled")]
+    Cancelled,
 
     /// An earlier call of this worker failed.
     #[error("an earlier call failed, so this worker is out of step: join again on every rank")]
@@ -75,6 +112,65 @@ pub enum Error {
         /// The system's error.
         cause: io::Error,
     },
+}
+
+impl Error {
+    /// Adds the rank's own account and what `ask` returns, if this error does not explain itself.
+    pub(crate) fn diagnosed(self, own: Option<Account>, ask: impl FnOnce() -> String) -> Self {
+        if !matches!(self, Self::Stalled { .. } | Self::RanksMissing { .. }) {
+            return self;
+        }
+        let own = own.map(|account| format!("This rank {}.", account.text));
+        let daemons = Some(ask()).filter(|text| !text.is_empty());
+        let parts = own.into_iter().chain(daemons.map(|text| format!("The daemon says: {text}")));
+        match parts.collect::<Vec<_>>().join(" ") {
+            diagnosis if diagnosis.is_empty() => self,
+            diagnosis => Self::Diagnosed { error: Box::new(self), diagnosis },
+        }
+    }
+
+    /// A program that has not asked for a diagnosis may match on the plain error, so it gets that,
+    /// and the diagnosis goes to the log.
+    pub(crate) fn for_program(self, wants_diagnosis: bool) -> Self {
+        match self {
+            Self::Diagnosed { error, diagnosis } if !wants_diagnosis => {
+                tracing::error!("{diagnosis}");
+                *error
+            }
+            error => error,
+        }
+    }
+
+    /// One failure ends all calls in progress. `Clone` is ruled out by `io::Error`.
+    pub(crate) fn duplicate(&self) -> Self {
+        use Error::*;
+        match self {
+            Invalid(text) => Invalid(text.clone()),
+            Unreachable { address, reason } => {
+                Unreachable { address: *address, reason: reason.clone() }
+            }
+            Refused(text) => Refused(text.clone()),
+            &RanksMissing { workers, waited } => RanksMissing { workers, waited },
+            &Stalled { waited } => Stalled { waited },
+            Diagnosed { error, diagnosis } => {
+                Diagnosed { error: Box::new(error.duplicate()), diagnosis: diagnosis.clone() }
+            }
+            &SwitchStopped { address } => SwitchStopped { address },
+            Mismatch => Mismatch,
+            RankLeft { rank, address, reason } => {
+                RankLeft { rank: *rank, address: address.clone(), reason: reason.clone() }
+            }
+            JobEnded(text) => JobEnded(text.clone()),
+            PathBlocked(text) => PathBlocked(text.clone()),
+            Cancelled => Cancelled,
+            Poisoned => Poisoned,
+            Io { action, cause } => {
+                let cause =
+                    cause.raw_os_error().map_or(cause.kind().into(), io::Error::from_raw_os_error);
+                Io { action: action.clone(), cause }
+            }
+        }
+    }
 }
 
 /// Returns a function for `map_err` that says what was being done when a system call failed.

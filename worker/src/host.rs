@@ -4,8 +4,10 @@ use std::{
     fs,
     net::{IpAddr, Ipv4Addr, UdpSocket},
     path::Path,
+    sync::Arc,
 };
 
+use nix::sys::socket::{getsockopt, sockopt};
 use swml_io::{host::Host, interface::Interface, route::KernelRoute};
 use swml_wire::switchml;
 
@@ -18,8 +20,9 @@ const PARAVIRTUAL_DRIVERS: [&str; 4] = ["virtio_net", "vif", "hv_netvsc", "vmxne
 const PASS_THROUGH_KINDS: [&str; 3] = ["bond", "team", "vlan"];
 
 /// The interface and the address with which this rank reaches the switch.
+#[derive(Clone)]
 pub struct Attachment {
-    host: Host,
+    host: Arc<Host>,
     pub interface: Interface,
     /// Whether the options name `interface`.
     is_named: bool,
@@ -50,7 +53,7 @@ impl Attachment {
             is_named: options.interface.is_some(),
             ip,
             is_kernel_address: owner_of(ip).is_some(),
-            host,
+            host: Arc::new(host),
         })
     }
 
@@ -113,6 +116,11 @@ pub fn route_to(peer: Ipv4Addr, source: Option<Ipv4Addr>) -> Result<UdpSocket, E
     UdpSocket::bind((source.unwrap_or(Ipv4Addr::UNSPECIFIED), 0))
         .and_then(|socket| socket.connect((peer, *switchml::PORTS.start())).map(|()| socket))
         .map_err(no_route(peer))
+}
+
+/// The MTU that the kernel knows for the route of a connected socket.
+pub fn mtu_of(socket: &UdpSocket) -> Result<usize, Error> {
+    Ok(getsockopt(socket, sockopt::IpMtu).map_err(failed_to("read the MTU"))? as usize)
 }
 
 /// Returns a function for `map_err` that reports a failed route lookup.

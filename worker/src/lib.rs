@@ -11,24 +11,43 @@
 //! ```
 //!
 //! [`Worker::join`] meets the other ranks at the switch's controller, over gRPC. After that,
-//! [`Worker::allreduce`] exchanges packets with the switch on the calling thread. `docs/worker.md`
-//! has the defaults, the errors and the architecture.
+//! [`Worker::allreduce`] exchanges packets with the switch on the calling thread, and
+//! [`Worker::start`] on a thread of the worker's own. What a rank waits for is logged through
+//! `tracing`. `docs/worker.md` has the defaults, the errors and the architecture.
 
 #![warn(missing_docs)]
 
+mod call;
 mod controller;
 mod datapath;
+mod discovery;
+mod driver;
+mod embedded;
+mod engine;
 mod error;
+mod fork;
 mod host;
+mod interrupts;
 mod join;
+mod launcher;
+mod membership;
 mod offer;
 mod options;
+mod progress;
 #[doc(hidden)]
 pub mod protocol;
+mod stop;
+mod tensor;
+mod value;
 mod worker;
 
+pub use call::Call;
+pub use embedded::MeetingPoint;
 pub use error::Error;
+pub use half::{bf16, f16};
+pub use interrupts::Canceller;
 pub use options::Options;
 pub use protocol::{Element, Statistics, float_error_bound};
-pub use swml_wire::Transport;
-pub use worker::Worker;
+pub use swml_wire::{Transport, native::Op};
+pub use value::{Number, Reduction};
+pub use worker::{Share, Worker};

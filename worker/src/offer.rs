@@ -1,7 +1,7 @@
 //! What one rank can do, and how the ranks settle on what all of them can.
 
-use swml_proto::DescribeResponse;
-use swml_wire::{PayloadSize, Transport, roce, switchml};
+use swml_proto::{DescribeResponse, Terms};
+use swml_wire::{MAX_WORKERS, PayloadSize, Transport, native, roce, switchml};
 
 use crate::{Error, Options, protocol::Plan};
 
@@ -27,13 +27,8 @@ impl Offer {
         mtu: usize,
     ) -> Result<Self, Error> {
         let payload = largest_payload(options, switch, mtu)?;
-        let per_core = (WINDOW_BYTES / payload.bytes()).min(WINDOW_PACKETS);
-        let fitting = switch.map_or(per_core, |switch| {
-            let share_of_ring = switch.ring_size as usize / options.workers;
-            (per_core * switch.cores as usize).min(share_of_ring).min(switch.max_slots as usize)
-        });
-        let packets_per_message = options.packets_per_message;
-        let window = options.window.unwrap_or(fitting.max(packets_per_message));
+        let (window, packets_per_message) =
+            (window(options, switch, payload.bytes()), options.packets_per_message);
         Ok(Self { payload, window, packets_per_message })
     }
 
@@ -60,14 +55,46 @@ impl Offer {
     }
 
     pub fn from_number(number: u64) -> Option<Self> {
-        let payload = PayloadSize::from_code((number >> 32) as u32 ^ 1 << 8)?;
-        let [window, packets_per_message] = [number >> 16, number].map(|n| usize::from(n as u16));
+        let payload = PayloadSize::from_code((number >> 32) as u32 ^ 1 << 8)?.bytes() as u32;
+        let [window, packets_per_message] = [number >> 16, number].map(|n| u32::from(n as u16));
+        Self::from_terms(Terms { payload, window, packets_per_message })
+    }
+
+    pub fn from_terms(terms: Terms) -> Option<Self> {
+        let payload = PayloadSize::from_bytes(terms.payload as usize)?;
+        let (window, packets_per_message) =
+            (terms.window as usize, terms.packets_per_message as usize);
         (packets_per_message.is_power_of_two() && window >= packets_per_message).then_some(Self {
             payload,
             window,
             packets_per_message,
         })
     }
+}
+
+impl From<Offer> for Terms {
+    fn from(Offer { payload, window, packets_per_message }: Offer) -> Self {
+        let [payload, window, packets_per_message] =
+            [payload.bytes(), window, packets_per_message].map(|number| number as u32);
+        Self { payload, window, packets_per_message }
+    }
+}
+
+/// The most packets that this rank would have in flight, if its buffers were no limit.
+pub fn window(options: &Options, switch: Option<&DescribeResponse>, payload: usize) -> usize {
+    let per_core = (WINDOW_BYTES / payload).min(WINDOW_PACKETS);
+    let fitting = switch.map_or(per_core, |switch| {
+        let share_of_ring = switch.ring_size as usize / options.workers.min(MAX_WORKERS);
+        (per_core * switch.cores as usize).min(share_of_ring).min(switch.max_slots as usize)
+    });
+    options.window.unwrap_or(fitting.max(options.packets_per_message))
+}
+
+/// The payload of the native protocol, which fills `mtu` unless the options say otherwise.
+pub fn native_payload(options: &Options, switch_mtu: usize, mtu: usize) -> Result<usize, Error> {
+    let payload = options.payload.unwrap_or(native::payload_within(mtu).max(native::MIN_PAYLOAD));
+    let limit = native::payload_within(switch_mtu);
+    check_fit(payload, native::OVERHEAD, limit, mtu).map(|()| payload)
 }
 
 fn largest_payload(
@@ -88,22 +115,30 @@ fn largest_payload(
         None => PayloadSize::largest_within(mtu.min(limit + overhead), overhead),
     };
     let payload = payload.unwrap_or(PayloadSize::MIN);
-    let needed = payload.bytes() + overhead;
-    let problem = if limit == 0 && options.transport == Transport::Roce {
-        "this switch does not serve RoCE: use UDP, or give `swml serve` a back end other than udp"
-            .into()
-    } else if payload.bytes() > limit {
+    if limit == 0 && options.transport == Transport::Roce {
+        return Err(Error::Invalid(
+            "this switch does not serve RoCE: use UDP, or give `swml serve` a back end other than udp"
+                .into(),
+        ));
+    }
+    check_fit(payload.bytes(), overhead, limit, mtu).map(|()| payload)
+}
+
+/// `limit` is the largest payload that the switch takes.
+fn check_fit(payload: usize, overhead: usize, limit: usize, mtu: usize) -> Result<(), Error> {
+    let needed = payload + overhead;
+    let problem = if payload > limit {
         format!(
-            "the switch takes payloads of at most {limit} B, not {payload}: choose a smaller \
+            "the switch takes payloads of at most {limit} B, not {payload} B: choose a smaller \
              one, or raise the switch's MTU to {needed}"
         )
     } else if needed > mtu {
         format!(
-            "a payload of {payload} needs an MTU of {needed}, and the path to the switch has \
+            "a payload of {payload} B needs an MTU of {needed}, and the path to the switch has \
              {mtu}: choose a smaller payload, or raise the MTU"
         )
     } else {
-        return Ok(payload);
+        return Ok(());
     };
     Err(Error::Invalid(problem))
 }

@@ -1,8 +1,10 @@
 use std::{net::Ipv4Addr, time::Duration};
 
+use nix::unistd::gethostname;
+use swml_limits::{MAX_RANKS, check_job_name};
 use swml_wire::{MAX_SLOTS, MAX_WORKERS, PayloadSize, Transport};
 
-use crate::Error;
+use crate::{Error, launcher, stop::StopFlag};
 
 const MAX_PORTS: usize = 64;
 const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -12,7 +14,9 @@ const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
-    /// The switch's controller, as `HOST` or `HOST:PORT`. The port defaults to 50099.
+    /// The switch's controller, as `HOST` or `HOST:PORT`. The port defaults to 50099. With several,
+    /// separated by commas, or a name with several addresses, each call is spread over all of them.
+    /// If it is empty, `SWML_CONTROLLER` has them.
     pub controller: String,
     /// This worker's number, from 0 to `workers - 1`.
     pub rank: usize,
@@ -27,14 +31,33 @@ pub struct Options {
     pub ip: Option<Ipv4Addr>,
     /// Bytes of values in a packet. By default the most that the switch and the MTU allow.
     pub payload: Option<usize>,
-    /// Packets in flight. By default they fit the switch's ring and this host's socket buffers.
+    /// The most packets in flight. By default they fit the switch's ring and this host's socket buffers.
     pub window: Option<usize>,
     /// UDP ports to send from. By default one for each of the switch's cores that the window uses.
     pub ports: Option<usize>,
     /// Packets in a RoCE message: a power of two.
     pub packets_per_message: usize,
-    /// How long to wait for the other ranks to join, and for any progress in a call.
+    /// How long to wait for the daemon, and for the other ranks to join.
     pub timeout: Duration,
+    /// How long a call waits for any progress, by default as long as `timeout`. In a named job it
+    /// can be long, since a rank that dies is reported at once.
+    pub call_timeout: Option<Duration>,
+    /// The name under which the ranks meet. By default it is `SWML_JOB`, or else comes from the
+    /// launcher (torchrun, Slurm or PMIx), or else is `default`.
+    pub job: Option<String>,
+    /// Whether to use the Tofino's set-up and format even with a daemon that has better. This lets
+    /// a rank share a job with those of release 0.1.0.
+    pub tofino_format: bool,
+    /// Whether each host serves a share of every call, and its ranks first reduce among themselves.
+    /// All ranks must say the same. Floats are then rounded twice on a host with several ranks.
+    pub embed: bool,
+    /// Rank 0's address, as `HOST` or `HOST:PORT`, at which a job that embeds shares meets if it
+    /// has no controller. By default it is `SWML_RENDEZVOUS`, or else from torchrun or Slurm.
+    pub rendezvous: Option<String>,
+    /// Whether a timeout is returned as [`Error::Diagnosed`] if the daemon knows its cause. Without
+    /// this the cause is only logged, so that programs can match on [`Error::Stalled`].
+    pub diagnose: bool,
+    pub(crate) stop: StopFlag,
 }
 
 impl Options {
@@ -52,14 +75,74 @@ impl Options {
             ports: None,
             packets_per_message: 1,
             timeout: Duration::from_secs(60),
+            call_timeout: None,
+            job: None,
+            tofino_format: false,
+            embed: false,
+            rendezvous: None,
+            diagnose: false,
+            stop: StopFlag::default(),
         }
+    }
+
+    /// As [`Options::new`], with the rank and the worker count that torchrun, Slurm or an MPI
+    /// launcher has given this process.
+    pub fn from_launcher(controller: impl Into<String>) -> Result<Self, Error> {
+        Self::or_from_launcher(controller, None, None)
+    }
+
+    /// As [`Options::from_launcher`], for whichever of `rank` and `workers` is not given. PMIx
+    /// tells only the rank.
+    #[doc(hidden)]
+    pub fn or_from_launcher(
+        controller: impl Into<String>,
+        rank: Option<usize>,
+        workers: Option<usize>,
+    ) -> Result<Self, Error> {
+        let rank = if rank.is_some() { rank } else { launcher::rank(&variable)? };
+        let workers = if workers.is_some() { workers } else { launcher::workers(&variable)? };
+        let (rank, workers) = rank.zip(workers).ok_or_else(|| {
+            Error::Invalid(
+                "no launcher has set this process's rank and worker count: give both, or start it \
+                 with torchrun, srun or mpirun"
+                    .into(),
+            )
+        })?;
+        Ok(Self::new(controller, rank, workers))
+    }
+
+    /// The job's name, if somebody has chosen one.
+    pub(crate) fn chosen_job(&self) -> Option<String> {
+        self.job.clone().or_else(|| variable("SWML_JOB").filter(|name| !name.trim().is_empty()))
+    }
+
+    pub(crate) fn job_name(&self) -> String {
+        self.job.clone().unwrap_or_else(|| launcher::job_name(&variable, self.workers))
+    }
+
+    pub(crate) fn controllers(&self) -> String {
+        let own = Some(self.controller.clone()).filter(|text| !text.trim().is_empty());
+        own.or_else(|| variable("SWML_CONTROLLER")).unwrap_or_default()
+    }
+
+    pub(crate) fn rendezvous(&self) -> Option<String> {
+        self.rendezvous.clone().or_else(|| launcher::rendezvous(&variable))
+    }
+
+    pub(crate) fn call_timeout(&self) -> Duration {
+        self.call_timeout.unwrap_or(self.timeout)
     }
 
     /// Refuses options that could not work with any switch.
     pub(crate) fn check(&self) -> Result<(), Error> {
         let Self { rank, workers, packets_per_message: packets, .. } = *self;
-        let problem = if !(1..=MAX_WORKERS).contains(&workers) {
-            format!("a job has 1 to {MAX_WORKERS} workers, not {workers}")
+        let problem = if !(1..=if self.embed { MAX_RANKS } else { MAX_WORKERS }).contains(&workers)
+        {
+            format!(
+                "a job has 1 to {MAX_WORKERS} workers, or {MAX_RANKS} with embedded shares, not {workers}"
+            )
+        } else if self.embed && self.transport != Transport::Udp {
+            "only a job over UDP can embed shares".into()
         } else if rank >= workers {
             format!("rank {rank} is out of range: {workers} workers are ranks 0 to {}", workers - 1)
         } else if let Some(bytes) = self.payload.filter(|&n| PayloadSize::from_bytes(n).is_none()) {
@@ -72,11 +155,26 @@ impl Options {
             format!("the window must be {packets} to {MAX_SLOTS} packets, not {window}")
         } else if let Some(ports) = self.ports.filter(|n| !(1..=MAX_PORTS).contains(n)) {
             format!("a rank sends from 1 to {MAX_PORTS} UDP ports, not {ports}")
-        } else if self.timeout.is_zero() || self.timeout > MAX_TIMEOUT {
-            "the timeout must be above zero, and at most a year".into()
+        } else if [self.timeout, self.call_timeout()]
+            .iter()
+            .any(|t| t.is_zero() || *t > MAX_TIMEOUT)
+        {
+            "a timeout must be above zero, and at most a year".into()
+        } else if let Err(refusal) = check_job_name(&self.job_name()) {
+            refusal.text
         } else {
             return Ok(());
         };
         Err(Error::Invalid(problem))
     }
+}
+
+pub(crate) fn token() -> String {
+    variable("SWML_TOKEN").unwrap_or_default().trim().into()
+}
+
+fn variable(name: &str) -> Option<String> {
+    // Shells set this one, but seldom export it.
+    let host = || gethostname().ok()?.into_string().ok();
+    if name == "HOSTNAME" { host() } else { std::env::var(name).ok() }
 }

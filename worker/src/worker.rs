@@ -1,145 +1,218 @@
-//! [`Worker`], and the loop that runs a call by joining the protocol to a data path and a clock.
+//! [`Worker`], one rank of a job.
 
 use std::{
-    fmt, mem,
+    fmt,
     net::SocketAddr,
-    panic, thread,
-    time::{Duration, Instant},
-};
-
-use nix::{
-    errno::Errno,
-    poll::{PollFd, PollFlags, ppoll},
+    sync::{Arc, Mutex, PoisonError},
+    thread,
+    time::Instant,
 };
 
 use crate::{
-    Element, Error, Options, Statistics,
-    controller::{self, Controller},
-    datapath::DataPath,
-    error::failed_to,
-    join::join,
-    protocol::{Reducer, Values},
+    Call, Canceller, Element, Error, Number, Op, Options, Reduction, Statistics,
+    call::{Pending, View},
+    driver::Driver,
+    fork::{self, ProcessLocal},
+    interrupts::Interrupts,
+    join::{Agreement, Joined, Services, join},
+    progress::Progress,
+    stop,
+    tensor::Tensor,
 };
 
-/// How long a call goes without a result before each look at whether the daemon still runs.
-const PROBE_INTERVAL: Duration = Duration::from_secs(1);
-/// How long a call polls after a reply. The next is likely to come sooner than a thread can sleep
-/// and wake.
-const SPIN_FOR: Duration = Duration::from_micros(300);
-/// A yield that takes this long shows that a busy thread shares the CPU. Each yield then loses a
-/// time slice, whereas a thread that wakes runs first, so calls stop polling for [`CONTENDED_FOR`].
-const LONG_YIELD: Duration = Duration::from_millis(2);
-const CONTENDED_FOR: Duration = Duration::from_secs(1);
-
-/// One rank of a job.
+/// One rank of a job. Dropping it cancels its unfinished calls, and leaves the job. A rank that
+/// serves an embedded share first waits until the others have their results.
+///
+/// Every rank must make the same calls in the same order, with the same type, operator and length.
+/// All ranks get the same bits. After an error, a call's output is a mixture of what it held and
+/// of results, and every later call fails.
+///
+/// A child that the process forks is no part of the job. Its calls fail, and its drop does nothing.
 pub struct Worker {
-    path: Box<dyn DataPath>,
-    reducer: Reducer,
-    /// The controller's address, if the switch stops when its controller does. A Tofino runs on.
-    daemon: Option<SocketAddr>,
-    joined: Instant,
-    /// Until then, the CPU is taken to be shared with a busy thread.
-    contended_until: Duration,
-    is_poisoned: bool,
+    progress: ProcessLocal<Progress>,
+    interrupts: Arc<Interrupts>,
+    statistics: Arc<Mutex<Statistics>>,
+    agreement: Agreement,
+    _services: ProcessLocal<Services>,
+}
+
+/// A server that reduces a part of each call.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Share {
+    /// A daemon's controller, or an embedded share's UDP socket.
+    pub address: SocketAddr,
+    /// Whether it runs inside one of the job's ranks.
+    pub is_embedded: bool,
+    /// The part of a large call that it gets now, from 0 to 1.
+    pub fraction: f32,
 }
 
 impl Worker {
     /// Registers with the switch, and returns once every rank has.
     pub fn join(options: &Options) -> Result<Self, Error> {
-        options.check()?;
-        // The gRPC client's runtime cannot start on a thread that already has one.
-        thread::scope(|scope| scope.spawn(|| Self::join_on_this_thread(options)).join())
-            .unwrap_or_else(|panic| panic::resume_unwind(panic))
+        Self::join_unless(options, || false)
     }
 
-    fn join_on_this_thread(options: &Options) -> Result<Self, Error> {
-        let controller = Controller::connect(options)?;
-        let switch = controller.describe()?;
-        let (path, plan) = join(options, &controller, switch.as_ref())?;
-        Ok(Self {
-            path,
-            reducer: Reducer::new(plan, options.timeout),
-            daemon: switch.map(|_| controller.address),
-            joined: Instant::now(),
-            contended_until: Duration::ZERO,
-            is_poisoned: false,
+    /// As [`Worker::join`], but it asks `should_stop` ten times a second, and fails with
+    /// [`Error::Cancelled`] once that says so.
+    pub fn join_unless(
+        options: &Options,
+        should_stop: impl FnMut() -> bool,
+    ) -> Result<Self, Error> {
+        options.check()?;
+        let options = options.clone();
+        // The gRPC client's runtime cannot start on a thread that already has one.
+        stop::run_unless(move |stop| Self::join_here(&Options { stop, ..options }), should_stop)
+    }
+
+    fn join_here(options: &Options) -> Result<Self, Error> {
+        let interrupts = Interrupts::new(options.embed)?;
+        let Joined { engine, agreement, services } =
+            join(options, &interrupts).map_err(|error| error.for_program(options.diagnose))?;
+        interrupts.publish_split(engine.fractions());
+        let statistics = Arc::default();
+        let driver =
+            Driver::new(engine, interrupts.clone(), Arc::clone(&statistics), options.diagnose);
+        let progress = ProcessLocal::new(Progress::new(driver));
+        let _services = ProcessLocal::new(services);
+        Ok(Self { progress, interrupts, statistics, agreement, _services })
+    }
+
+    /// Replaces each value with its sum over all ranks.
+    ///
+    /// `i32` sums wrap. `f32` sums are within [`float_error_bound`](crate::float_error_bound).
+    pub fn allreduce<T: Element>(&mut self, values: &mut [T]) -> Result<(), Error> {
+        self.allreduce_with(values, Op::Sum)
+    }
+
+    /// As [`Worker::allreduce`], for every type and operator.
+    pub fn allreduce_with<T: Number>(
+        &mut self,
+        values: &mut [T],
+        reduction: impl Into<Reduction>,
+    ) -> Result<(), Error> {
+        self.run_call(values, reduction.into(), || {})
+    }
+
+    /// As [`Worker::allreduce_with`], but it asks `should_stop` about ten times a second, and
+    /// [cancels](Canceller::cancel) the worker once that says so. It does not ask while it waits for
+    /// calls that were started before.
+    pub fn allreduce_unless<T: Number>(
+        &mut self,
+        values: &mut [T],
+        reduction: impl Into<Reduction>,
+        mut should_stop: impl FnMut() -> bool,
+    ) -> Result<(), Error> {
+        let (mut canceller, mut asked) = (Some(self.canceller()), Instant::now());
+        self.run_call(values, reduction.into(), || {
+            if asked.elapsed() >= stop::CHECK_EVERY {
+                canceller.take_if(|_| should_stop()).inspect(Canceller::cancel);
+                asked = Instant::now();
+            }
         })
     }
 
-    /// Replaces each value with its sum over all ranks, which all get the same bits.
-    ///
-    /// Every rank must make the same calls in the same order, with the same type and length.
-    /// `i32` sums wrap. `f32` sums are within [`float_error_bound`](crate::float_error_bound).
-    ///
-    /// After an error, `values` is a mixture of inputs and sums, and every later call fails.
-    pub fn allreduce<T: Element>(&mut self, values: &mut [T]) -> Result<(), Error> {
-        if mem::replace(&mut self.is_poisoned, true) {
-            return Err(Error::Poisoned);
+    fn run_call<T: Number>(
+        &mut self,
+        values: &mut [T],
+        reduction: Reduction,
+        each_turn: impl FnMut(),
+    ) -> Result<(), Error> {
+        if self.progress.is_inherited() {
+            return Err(fork::refusal());
         }
-        self.call(&mut T::values(values))?;
-        self.is_poisoned = false;
-        Ok(())
+        let (pending, call) = Pending::new(values, |values| (None, values), reduction);
+        self.progress.run(pending, each_turn);
+        call.wait().map(drop)
+    }
+
+    /// Begins an allreduce of `input` into `output`, and returns at once. Any number of calls can
+    /// be in progress, and a thread of the worker's own runs them.
+    pub fn start<T, I, O>(
+        &mut self,
+        input: I,
+        output: O,
+        reduction: impl Into<Reduction>,
+    ) -> Call<(I, O)>
+    where
+        T: Number,
+        I: AsRef<[T]> + Send + 'static,
+        O: AsMut<[T]> + Send + 'static,
+    {
+        let view: View<T, (I, O)> = |(input, output)| (Some((*input).as_ref()), output.as_mut());
+        self.start_call((input, output), view, reduction.into())
+    }
+
+    /// As [`Worker::start`], with one buffer for the input and the output.
+    pub fn start_in_place<T, B>(&mut self, values: B, reduction: impl Into<Reduction>) -> Call<B>
+    where
+        T: Number,
+        B: AsMut<[T]> + Send + 'static,
+    {
+        self.start_call(values, |values| (None, values.as_mut()), reduction.into())
+    }
+
+    fn start_call<T: Number, B: Send + 'static>(
+        &mut self,
+        buffers: B,
+        view: View<T, B>,
+        reduction: Reduction,
+    ) -> Call<B> {
+        let (pending, call) = Pending::new(buffers, view, reduction);
+        if self.progress.is_inherited() {
+            pending.finish(Err(fork::refusal()));
+            return call;
+        }
+        if let Err(error) = self.progress.start(pending) {
+            self.interrupts.end(error);
+            self.progress.run_queued();
+        }
+        self.interrupts.ring();
+        call
+    }
+
+    /// Returns a handle with which another thread can stop this worker's calls.
+    pub fn canceller(&self) -> Canceller {
+        Canceller(self.interrupts.clone())
     }
 
     /// Bytes of values in each packet, as the ranks agreed.
     pub fn payload(&self) -> usize {
-        self.reducer.plan().payload.bytes()
+        self.agreement.payload
     }
 
-    /// Packets in flight, as the ranks agreed.
+    /// The most packets in flight to the first share, as the ranks agreed. Congestion control may allow fewer.
     pub fn window(&self) -> usize {
-        self.reducer.plan().window()
+        self.agreement.window
     }
 
-    /// Returns the counts of packets since this worker joined.
+    /// The daemons and embedded shares that the job uses, and how it splits its calls among them.
+    pub fn shares(&self) -> Vec<Share> {
+        let share = |(&(address, is_embedded), &fraction)| Share { address, is_embedded, fraction };
+        self.agreement.shares.iter().zip(&*self.interrupts.split.borrow()).map(share).collect()
+    }
+
+    /// Returns the counts of packets from joining until the end of the latest call.
     pub fn statistics(&self) -> Statistics {
-        self.reducer.statistics()
+        *self.statistics.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
 
-    fn call(&mut self, values: &mut Values) -> Result<(), Error> {
-        let mut last_probe = self.joined.elapsed();
-        let mut last_reply = last_probe;
-        self.reducer.begin(values, last_probe)?;
-        while !self.reducer.is_done() {
-            self.path.send(&mut self.reducer, values, self.joined.elapsed())?;
-            let now = self.joined.elapsed();
-            if self.path.receive(&mut self.reducer, values, now)? {
-                (last_probe, last_reply) = (now, now);
-            } else if now - last_reply < SPIN_FOR && now >= self.contended_until {
-                thread::yield_now();
-                if self.joined.elapsed() - now > LONG_YIELD {
-                    self.contended_until = now + CONTENDED_FOR;
-                }
-            } else {
-                self.sleep(self.reducer.next_tick().saturating_sub(now))?;
-            }
-            // The time is from before the sockets were read, so that a process which was
-            // not scheduled for a while does not take unread replies for lost ones.
-            self.reducer.tick(now)?;
-
-            if let Some(address) = self.daemon.filter(|_| now - last_probe > PROBE_INTERVAL) {
-                last_probe = now;
-                if controller::has_stopped(address) {
-                    return Err(Error::SwitchStopped { address });
-                }
-            }
+impl Drop for Worker {
+    fn drop(&mut self) {
+        if self.progress.is_inherited() {
+            return;
         }
-        Ok(())
-    }
-
-    /// Sleeps for `duration`, or until a packet arrives.
-    fn sleep(&self, duration: Duration) -> Result<(), Error> {
-        let readable = |descriptor| PollFd::new(descriptor, PollFlags::POLLIN);
-        let mut descriptors: Vec<_> = self.path.descriptors().into_iter().map(readable).collect();
-        match ppoll(&mut descriptors, Some(duration.into()), None) {
-            Ok(_) | Err(Errno::EINTR) => Ok(()),
-            Err(errno) => Err(failed_to("wait for the switch")(errno)),
+        self.interrupts.end(Error::Cancelled);
+        if thread::panicking() {
+            self.interrupts.leave(Some(&Error::Cancelled));
         }
     }
 }
 
 impl fmt::Debug for Worker {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.debug_struct("Worker").field("plan", &self.reducer.plan()).finish_non_exhaustive()
+        out.debug_struct("Worker").field("agreement", &self.agreement).finish_non_exhaustive()
     }
 }

@@ -63,6 +63,34 @@ fn only_an_overtaken_request_is_sent_again_early() {
     assert_eq!(datagrams(&mut reducer, values), sent[..1]);
 }
 
+#[test]
+fn silence_sends_the_oldest_request_again_and_the_rest_once_that_is_answered() {
+    let values = &mut Values::Integers(&mut [5; 128]);
+    let mut reducer = begin(4, 1, values);
+    let sent = datagrams(&mut reducer, values);
+    reducer.tick(SECOND).unwrap();
+    assert_eq!(datagrams(&mut reducer, values), sent[..1]);
+    udp::read(&mut reducer, &sent[0], values, SECOND).unwrap();
+    reducer.tick(SECOND + Duration::from_millis(2)).unwrap();
+    assert_eq!(datagrams(&mut reducer, values), sent[1..]);
+}
+
+#[test]
+fn a_reply_with_another_check_byte_that_is_256_calls_late_is_ignored() {
+    let values = &mut Values::Integers(&mut [5; 32]);
+    let mut reducer = begin(1, 1, values);
+    let mut replies: Vec<Vec<u8>> = Vec::new();
+    for call in 0..300_usize {
+        replies.extend(datagrams(&mut reducer, values));
+        if let Some(late) = call.checked_sub(256).filter(|&late| replies[late] != replies[call]) {
+            udp::read(&mut reducer, &replies[late], values, START).unwrap();
+            assert!(!reducer.is_done());
+        }
+        udp::read(&mut reducer, &replies[call], values, START).unwrap();
+        reducer.begin(values, START).unwrap();
+    }
+}
+
 fn route(source: u8, destination: u8) -> Route {
     Route {
         source_mac: MacAddr::from_u64(source.into()),
@@ -101,17 +129,17 @@ fn a_resend_that_crosses_a_broadcast_does_not_shuffle_a_roce_message() {
     let mut reducer = begin(1, 4, values);
     let (own, mut queues) = one_queue_pair(&reducer);
 
-    // Nothing comes back at first. Next comes an order that a Tofino can produce, then the right
-    // one.
+    // Nothing comes back at first, and then the probe's answer. Next comes an order that a Tofino can
+    // produce, then the right one.
     let mut psns = 0..;
-    for order in [&[][..], &[0, 2, 1, 3], &[0, 1, 2, 3]] {
+    for (turn, order) in (1..).zip([&[][..], &[0], &[0, 2, 1, 3], &[0, 1, 2, 3]]) {
         let mut sent = Vec::new();
         let request = reducer.next_request(values, START).expect("the message is sent again");
         queues.write(&reducer, &request, values, &mut |frame| sent.push(frame.to_vec()));
         for (&packet, psn) in order.iter().zip(&mut psns) {
             queues.read(&mut reducer, &roce_reply(&sent[packet], own, psn), values, START).unwrap();
         }
-        reducer.tick(SECOND).unwrap();
+        reducer.tick(SECOND * turn).unwrap();
     }
     assert!(reducer.is_done());
     assert_eq!(sums, input);

@@ -40,7 +40,7 @@ impl Sockets {
     pub fn bind(ip: Ipv4Addr, job: &Job) -> Result<Self> {
         let sockets: Vec<_> =
             (0..job.workers).map(|_| Self::bind_one(ip)).collect::<Result<_>>()?;
-        let outbox = Outbox::new(&sockets[0], job.datagram_len(), true);
+        let outbox = Outbox::new(&sockets[0], true);
         let inbox = GroReader::new(1, gso::MAX_MESSAGE_LEN);
         Ok(Self { sockets, size: job.size, outbox, sender: 0, inbox, error: None })
     }
@@ -64,11 +64,12 @@ impl Sockets {
 
 impl DataPath for Sockets {
     fn send(&mut self, packet: Packet, fill: impl FnOnce(&mut [u8])) {
-        if packet.rank != self.sender || self.outbox.is_full() {
+        let len = switchml::HEADER_LEN + self.size.bytes();
+        if packet.rank != self.sender || !self.outbox.has_room(len) {
             self.send_batch();
             self.sender = packet.rank;
         }
-        let (header, values) = self.outbox.append().split_at_mut(switchml::HEADER_LEN);
+        let (header, values) = self.outbox.append(len).split_at_mut(switchml::HEADER_LEN);
         header.copy_from_slice(&packet.header(self.size).to_bytes());
         fill(values);
     }

@@ -48,7 +48,7 @@ impl Cores {
             let source = Source::new(shape, &slots, is_readdressed, control.clone());
             let lane = Lane::new(source, Sink::new(shape, control.clone()));
             let ports = vec![PortLane::new(lane, shape.frame_len())?];
-            Ok(CorePlan { cpu, settings: settings(steering), ports })
+            Ok(CorePlan { cpu: Some(cpu), settings: settings(steering), ports })
         };
         let dataplane = Dataplane::start(
             cpus.iter().enumerate().map(plan).collect::<Result<_>>()?,
@@ -157,7 +157,7 @@ pub fn many_workers(testbed: &Testbed) -> Result<Comparison> {
 }
 
 /// Without `MAY_OBSERVE`, the pipeline is compiled as if there were no profiler.
-struct Direct<'a, const MAY_OBSERVE: bool>(&'a mut Sink);
+pub struct Direct<'a, const MAY_OBSERVE: bool>(pub &'a mut Sink);
 
 impl<const MAY_OBSERVE: bool> Output for Direct<'_, MAY_OBSERVE> {
     const MAY_OBSERVE: bool = MAY_OBSERVE;

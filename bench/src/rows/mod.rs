@@ -3,8 +3,9 @@
 mod echo;
 mod loads;
 mod memory;
-mod mpi;
+pub mod mpi;
 mod traffic;
+mod visits;
 
 use std::time::Duration;
 
@@ -105,6 +106,10 @@ pub fn run(testbed: &Testbed, is_wanted: impl Fn(&str) -> bool, report: &mut Rep
         eprintln!("measuring {name}");
         let comparison = measure(testbed).with_context(|| format!("{name} failed"))?;
         report.add(Row { name, target, unit, comparison });
+    }
+    if is_wanted("status_visit") {
+        eprintln!("measuring status_visit");
+        report.visits = visits::run(testbed)?;
     }
     if is_wanted("loads") {
         eprintln!("measuring loads");

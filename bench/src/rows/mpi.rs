@@ -1,9 +1,15 @@
 //! A whole allreduce against Open MPI's over TCP, on the same two CPUs.
 
-use std::{fs, path::Path, sync::Barrier, thread, time::Instant};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    sync::Barrier,
+    thread,
+    time::Instant,
+};
 
 use anyhow::{Result, ensure};
-use swml_tests::{Daemon, Loopback, Process};
+use swml_tests::{Daemon, Loopback, Netns, Process};
 use swml_worker::{Options, Worker};
 
 use super::{Testbed, on_cpu};
@@ -80,15 +86,20 @@ fn mpi_turn(testbed: &Testbed, program: &Path, tuning: &str) -> Result<f64> {
     Ok(median_rate(output.lines().map(str::parse).collect::<Result<_, _>>()?))
 }
 
+/// Builds `mpi_allreduce.c` in `directory`, and returns the program.
+pub fn compile(directory: &Path) -> Result<PathBuf> {
+    let (source, program) = (directory.join("allreduce.c"), directory.join("allreduce"));
+    fs::write(&source, include_str!("../mpi_allreduce.c"))?;
+    let mut command = Netns::machine().command("mpicc");
+    command.arg("-O3").arg(&source).arg("-o").arg(&program);
+    Process::run(command).success();
+    Ok(program)
+}
+
 /// Compares the worker with Open MPI, whose `mpirun` gets the extra arguments in `tuning`.
 pub fn compare(testbed: &Testbed, tuning: &str) -> Result<Comparison> {
     let directory = tempfile::tempdir()?;
-    let (source, program) =
-        (directory.path().join("allreduce.c"), directory.path().join("allreduce"));
-    fs::write(&source, include_str!("../mpi_allreduce.c"))?;
-    let mut compile = testbed.netns.command("mpicc");
-    compile.arg("-O3").arg(&source).arg("-o").arg(&program);
-    Process::run(compile).success();
+    let program = compile(directory.path())?;
 
     let loopback = Loopback::claim();
     let [first, second] = testbed.cpus;

@@ -42,10 +42,12 @@ impl Shape {
     }
 
     pub fn job(&self) -> (JobSpec, Vec<MemberSpec>) {
-        let spec = match self.transport {
+        let mut spec = match self.transport {
             Transport::Udp => JobSpec::udp(self.workers, Some(self.size), false),
             Transport::Roce => JobSpec::roce(self.workers, self.size, 1, SLOTS.into(), false),
         };
+        // The daemon has this on for stock workers.
+        spec.filters_stale = true;
         (spec, (0..self.workers).map(|rank| self.member(rank)).collect())
     }
 

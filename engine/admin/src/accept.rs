@@ -11,7 +11,7 @@ use std::{
 use socket2::Socket;
 
 pub const MAX_CONNECTIONS: usize = 32;
-/// How long a client may take over its whole request, and over reading a piece of the reply.
+/// How long a client may take over its whole request.
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A thread that accepts connections until this is dropped.
@@ -38,7 +38,6 @@ impl Acceptor {
                         connection.send(&busy).ok();
                     }
                     Ok((connection, _)) => {
-                        connection.set_write_timeout(Some(REQUEST_TIMEOUT)).ok();
                         let serve = serve.clone();
                         named().spawn(move || serve(connection)).ok();
                     }

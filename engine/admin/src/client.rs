@@ -8,8 +8,12 @@ use std::{
 };
 
 use serde::de::DeserializeOwned;
+use serde_json::error::Category;
 
-use crate::{Request, protocol::Reply};
+use crate::{
+    Request,
+    protocol::{ROWS_START, Reply},
+};
 
 /// A healthy daemon is never silent for this long, even while it has nothing to report.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -51,9 +55,14 @@ impl Replies {
     }
 
     pub fn read<T: DeserializeOwned>(&mut self) -> Result<T, ClientError> {
-        let mut line = String::new();
-        while line.trim().is_empty() {
-            line.clear();
+        self.finish_line(String::new())
+    }
+
+    fn finish_line<T: DeserializeOwned>(&mut self, mut line: String) -> Result<T, ClientError> {
+        while line.trim().is_empty() || !line.ends_with('\n') {
+            if line.ends_with('\n') {
+                line.clear();
+            }
             self.0.read_line(&mut line).map_err(read_error)?;
             if !line.ends_with('\n') {
                 return Err(ClientError::Closed);
@@ -63,6 +72,39 @@ impl Replies {
             Reply::Ok(value) => Ok(value),
             Reply::Error(message) => Err(ClientError::Refused(message)),
         }
+    }
+
+    /// Reads a reply that is a list of objects, one at a time. An error is the last item.
+    pub fn rows<T: DeserializeOwned>(
+        mut self,
+    ) -> Result<impl Iterator<Item = Result<T, ClientError>>, ClientError> {
+        let mut start = [0; ROWS_START.len()];
+        self.read_bytes(&mut start)?;
+        if start != ROWS_START {
+            self.finish_line::<()>(String::from_utf8_lossy(&start).into())?;
+        }
+        let mut has_failed = false;
+        Ok(std::iter::from_fn(move || {
+            let row = (!has_failed).then(|| self.next_row().transpose())??;
+            has_failed = row.is_err();
+            Some(row)
+        }))
+    }
+
+    fn next_row<T: DeserializeOwned>(&mut self) -> Result<Option<T>, ClientError> {
+        let mut first = [0];
+        self.read_bytes(&mut first)?;
+        let opening: &[u8] = match &first {
+            b"]" => return Ok(None),
+            b"," => b"",
+            _ => &first,
+        };
+        let row =
+            T::deserialize(&mut serde_json::Deserializer::from_reader(opening.chain(&mut self.0)));
+        row.map(Some).map_err(|error| match error.classify() {
+            Category::Io | Category::Eof => read_error(error.into()),
+            Category::Syntax | Category::Data => ClientError::Garbled(error),
+        })
     }
 
     /// Reads the bytes that a reply has announced.

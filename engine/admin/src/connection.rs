@@ -2,7 +2,7 @@
 
 use std::{
     fmt::Display,
-    io::{self, Read, Write},
+    io::{self, BufWriter, Read, Write},
     time::{Duration, Instant},
 };
 
@@ -11,10 +11,12 @@ use socket2::Socket;
 
 use crate::{
     accept::REQUEST_TIMEOUT,
-    protocol::{MAX_REQUEST_LEN, Reply, line},
+    protocol::{MAX_REQUEST_LEN, ROWS_START, Reply, line},
 };
 
 /// A connection to the admin socket, which carries one request and its replies.
+///
+/// A write waits for as long as the client is paused, which holds up only this connection's thread.
 pub struct Connection(pub Socket);
 
 impl Connection {
@@ -36,6 +38,18 @@ impl Connection {
 
     pub fn send(&self, value: impl Serialize) -> io::Result<()> {
         self.write(&line(&Reply::Ok(value)))
+    }
+
+    /// As [`Connection::send`] with a list, which is never held as a whole.
+    pub fn send_rows(&self, rows: impl Iterator<Item: Serialize>) -> io::Result<()> {
+        let mut out = BufWriter::new(&self.0);
+        out.write_all(ROWS_START)?;
+        for (index, row) in rows.enumerate() {
+            out.write_all(if index > 0 { b"," } else { b"" })?;
+            serde_json::to_writer(&mut out, &row)?;
+        }
+        out.write_all(b"]}\n")?;
+        out.flush()
     }
 
     pub fn refuse(&self, why: impl Display) -> io::Result<()> {

@@ -4,7 +4,7 @@ use swml_control::Snapshot;
 use swml_cores::PortCounters;
 use swml_switch::{Counter, MemberTotals, Published};
 
-use crate::report::Drops;
+use crate::{log, report::Drops};
 
 const RX_ERROR: &str = "Longer than the port's MTU, or damaged. Give every link the same MTU, or \
                         use a smaller payload.";
@@ -12,6 +12,8 @@ const RX_OVERRUN: &str =
     "A receive ring was full. Raise --ring-size, add --cores, or use smaller windows.";
 const EVENT_LOST: &str =
     "An event, not a frame: a plugin or the --events file was too slow, or the disk full.";
+const LOG_LINE_LOST: &str =
+    "A line of the log, not a frame: standard error was not being read, or was closed or full.";
 
 /// Always returns the same reasons, in the same order.
 pub fn of(snapshot: &Snapshot, lost_events: u64) -> Vec<Drops> {
@@ -24,6 +26,7 @@ pub fn of(snapshot: &Snapshot, lost_events: u64) -> Vec<Drops> {
         .chain(at_ports(snapshot))
         .chain(declared(ranks.list()))
         .chain([row("event_lost", lost_events, EVENT_LOST)])
+        .chain([row("log_line_lost", log::lost_lines(), LOG_LINE_LOST)])
         .collect()
 }
 

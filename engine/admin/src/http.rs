@@ -1,4 +1,4 @@
-//! Serves `/metrics` and `/healthz`.
+//! Serves `/metrics`, `/healthz` and `/readyz`.
 //!
 //! Reading the status waits for every poll core. So each connection has a thread and a runtime of
 //! its own, where that wait holds nothing else up.
@@ -35,7 +35,8 @@ pub fn start(listener: TcpListener, reporter: Arc<Reporter>) -> io::Result<Accep
     let routes = Router::new()
         .route("/metrics", get(metrics))
         .route("/healthz", get(health))
-        .fallback((StatusCode::NOT_FOUND, "Try /metrics or /healthz.\n"))
+        .route("/readyz", get(readiness))
+        .fallback((StatusCode::NOT_FOUND, "Try /metrics, /healthz or /readyz.\n"))
         .with_state(reporter);
     Acceptor::start("swml-metrics", listener, BUSY.into(), move |socket| {
         runtime::Builder::new_current_thread()
@@ -64,6 +65,13 @@ async fn metrics(State(reporter): State<Arc<Reporter>>) -> impl IntoResponse {
     metrics::render(&reporter.status())
         .map(|text| ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
         .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")))
+}
+
+async fn readiness(reporter: State<Arc<Reporter>>) -> (StatusCode, String) {
+    if reporter.switch.is_draining() {
+        return (StatusCode::SERVICE_UNAVAILABLE, "draining\n".into());
+    }
+    health(reporter).await
 }
 
 /// Any answer shows that every core is running. One worker's pulled cable is not ill health.

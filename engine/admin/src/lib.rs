@@ -7,7 +7,9 @@
 //! - `server` answers each [`Request`] on the admin socket, and [`text`] lays the answers out.
 //!   `capture` and `profile` stream frames and observations over the same socket.
 //! - `http` serves `metrics` and the health check.
-//! - `monitor` publishes events, and logs stalls.
+//! - `monitor` publishes events, logs stalls, and has `stock` warn of stock workers' timers.
+//!
+//! [`log`] keeps the reader of the log from holding anything up.
 
 mod accept;
 mod capture;
@@ -16,6 +18,7 @@ mod connection;
 mod daemon;
 mod drops;
 mod http;
+pub mod log;
 mod metrics;
 mod monitor;
 mod profile;
@@ -25,10 +28,11 @@ mod reporter;
 mod server;
 mod socket;
 mod status;
+mod stock;
 mod tables;
 pub mod text;
 mod waiting;
 
 pub use client::{ClientError, Replies};
 pub use daemon::{Admin, Endpoints, StartError};
-pub use protocol::Request;
+pub use protocol::{JobSelector, Request};

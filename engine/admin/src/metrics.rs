@@ -8,20 +8,20 @@ use prometheus::{
 };
 use swml_switch::{Latencies, Published};
 
-use crate::report::{Core, Job, JobState, LinkState, Port, Status, Worker, seconds};
+use crate::report::{Core, Job, JobLabel, JobState, LinkState, Port, Status, Worker, seconds};
 
-type Labels<'a> = [(&'a str, &'a str)];
+type Labels<'a> = [(&'a str, String)];
 
 pub fn render(status: &Status) -> prometheus::Result<String> {
     let mut all = Families::default();
     all.gauge("uptime_seconds", "Time since the daemon started.", &[], status.uptime_seconds);
     for (verdict, &count) in &status.handled {
         let help = "Frames that were not dropped.";
-        all.counter("frames", help, &[("verdict", verdict)], count as f64);
+        all.counter("frames", help, &[("verdict", verdict.clone())], count as f64);
     }
     for drops in &status.drops {
         let help = "Drops, by the reasons that swml show drops explains.";
-        all.counter("drops", help, &[("reason", &drops.reason)], drops.count as f64);
+        all.counter("drops", help, &[("reason", drops.reason.clone())], drops.count as f64);
     }
     status.ports.iter().for_each(|port| all.port(port));
     status.jobs.iter().for_each(|job| all.job(job));
@@ -35,14 +35,13 @@ struct Families(BTreeMap<String, MetricFamily>);
 
 impl Families {
     fn port(&mut self, port: &Port) {
-        let labels = &[("port", port.name.as_str())];
+        let labels = &[("port", port.name.clone())];
         self.gauge("port_up", "1 if the link is up.", labels, (port.link == LinkState::Up).into());
         port.counters.list().for_each(|counter| self.declared("port", counter, labels));
     }
 
     fn job(&mut self, job: &Job) {
-        // Prometheus itself uses the label `job`.
-        let labels = &[("swml_job", &*job.job.to_string())];
+        let labels = &job_labels(&job.job);
         for (name, help, value) in [
             ("job_workers", "Ranks in the job.", job.workers),
             ("job_registered_workers", "Ranks that have registered.", job.registered),
@@ -58,11 +57,12 @@ impl Families {
     }
 
     fn worker(&mut self, worker: &Worker) {
-        let labels = &[("swml_job", &*worker.job.to_string()), ("rank", &*worker.rank.to_string())];
+        let labels = &[job_labels(&worker.job), vec![("rank", worker.rank.to_string())]].concat();
         for (name, help, count) in [
             ("worker_rx_packets", "Packets from the rank.", worker.traffic.rx_packets),
             ("worker_tx_packets", "Results for the rank.", worker.traffic.tx_packets),
             ("worker_retransmissions", "Packets that it sent again.", worker.retransmissions),
+            ("worker_queries", "Its questions about missing results.", worker.queries),
             ("worker_drops", "Its packets that were dropped.", worker.drops.values().sum()),
         ] {
             self.counter(name, help, labels, count as f64);
@@ -71,7 +71,7 @@ impl Families {
     }
 
     fn core(&mut self, core: &Core) {
-        let labels = &[("core", &*core.core.to_string())];
+        let labels = &[("core", core.core.to_string())];
         for (name, help, value) in [
             ("core_handed_off", "Frames passed to other cores.", core.handed_off as f64),
             ("core_busy_seconds", "Time spent on frames.", core.busy_seconds),
@@ -124,14 +124,22 @@ impl Families {
             family.set_field_type(kind);
             family
         });
-        let pairs = labels.iter().map(|&(name, value)| {
+        let pairs = labels.iter().map(|(name, value)| {
             let mut pair = LabelPair::default();
-            pair.set_name(name.into());
-            pair.set_value(value.into());
+            pair.set_name((*name).into());
+            pair.set_value(value.clone());
             pair
         });
         family.mut_metric().push_mut(Metric::from_label(pairs.collect()))
     }
+}
+
+fn job_labels(job: &JobLabel) -> Vec<(&'static str, String)> {
+    // Prometheus itself uses the label `job`.
+    let mut labels = vec![("swml_job", job.port.to_string())];
+    labels.extend(job.name.clone().map(|name| ("job_name", name)));
+    labels.extend(job.id.map(|id| ("job_id", id.to_string())));
+    labels
 }
 
 fn histogram(latencies: &Latencies) -> Histogram {

@@ -9,18 +9,21 @@ use std::{
 };
 
 use crossbeam_channel::{Receiver, Sender, select, tick};
-use swml_control::Notice;
+use swml_control::{Diagnoses, Notice};
 use swml_events::{Event, Publisher, Reading, Trap};
 use swml_switch::Published;
 use tracing::{info, warn};
 
 use crate::{
-    report::{LinkState, Status},
+    report::{JobLabel, LinkState, Status, label},
     reporter::Reporter,
+    stock::StockWarnings,
 };
 
 /// The longest time between two looks for stalls. Rates depend on these readings too.
 const CHECK_EVERY: Duration = Duration::from_millis(500);
+/// A worker is told this many characters at most.
+const MAX_DIAGNOSIS_LEN: usize = 2000;
 
 /// Dropping it publishes a last reading, so that the events add up to the totals.
 pub struct Monitor(Option<(Sender<()>, JoinHandle<()>)>);
@@ -33,7 +36,7 @@ impl Monitor {
             published_at: 0.0,
             is_fabric_up: false,
             stalled: BTreeSet::new(),
-            warned_launches: BTreeSet::new(),
+            stock_warnings: StockWarnings::default(),
             reporter,
             publisher,
         };
@@ -59,9 +62,8 @@ struct MonitorThread {
     published_at: f64,
     is_fabric_up: bool,
     /// The stalls that have been reported: the job, and whether it is in set-up.
-    stalled: BTreeSet<(u16, bool)>,
-    /// The launches whose stock workers have been seen to retransmit.
-    warned_launches: BTreeSet<(u16, u64)>,
+    stalled: BTreeSet<(JobLabel, bool)>,
+    stock_warnings: StockWarnings,
 }
 
 impl MonitorThread {
@@ -87,16 +89,16 @@ impl MonitorThread {
     fn trap(&mut self, notice: Notice) {
         let trap = match notice {
             Notice::WorkerJoined { job, rank, ip } => {
-                Trap::WorkerJoined { job, rank: rank.into(), ip }
+                Trap::WorkerJoined { job: label(&job), rank: rank.into(), ip }
             }
-            Notice::WorkerLeft { job, rank, ip, .. } => {
-                Trap::WorkerLeft { job, rank: rank.into(), ip }
+            Notice::WorkerLeft { job, rank, ip, why, .. } => {
+                Trap::WorkerLeft { job: label(&job), rank: rank.into(), ip, reason: why }
             }
             Notice::JobReplaced { job } => {
-                self.forget_stalls(job);
-                Trap::JobReplaced { job }
+                self.forget_stalls(label(&job));
+                Trap::JobReplaced { job: label(&job) }
             }
-            Notice::JobEnded { job, .. } => return self.forget_stalls(job),
+            Notice::JobEnded { job, .. } => return self.forget_stalls(label(&job)),
             Notice::Link { name, link: LinkState::Up, .. } => Trap::LinkUp { port: name },
             Notice::Link { port, name, link } => {
                 self.reporter.count(|counts| counts.link_downs[usize::from(port)] += 1);
@@ -107,7 +109,11 @@ impl MonitorThread {
         self.publisher.publish(Event::Trap(trap));
     }
 
-    fn forget_stalls(&mut self, job: u16) {
+    fn forget_stalls(&mut self, job: JobLabel) {
+        // The set-up calls of a job without a name outlast its launches.
+        if job.name.is_some() {
+            self.stalled.remove(&(job.clone(), true));
+        }
         self.stalled.remove(&(job, false));
     }
 
@@ -139,44 +145,39 @@ impl MonitorThread {
             self.is_fabric_up = true;
             self.publisher.publish(Event::FabricUp { ports: status.ports.len() });
         }
+        self.reporter.switch.post_diagnoses(diagnoses(&status));
         self.report_stalls(&status);
-        self.warn_of_retransmissions(&status);
+        self.stock_warnings.check(&status);
     }
 
     fn report_stalls(&mut self, status: &Status) {
         let mut stalled = BTreeSet::new();
         for waiting in status.all_waiting().filter(|waiting| waiting.stalled) {
-            let (job, stall) = (waiting.job, (waiting.job, waiting.unfinished_slots == 0));
-            stalled.insert(stall);
+            let job = waiting.job.clone();
+            let stall = (job.clone(), waiting.in_setup);
+            stalled.insert(stall.clone());
             if !self.stalled.remove(&stall) {
                 let (cause, missing_ranks) =
                     (waiting.sentences().join(" "), &waiting.missing_ranks);
-                warn!(job, ?missing_ranks, "{cause}");
+                warn!(job = job.port, name = job.name, ?missing_ranks, "{cause}");
                 let trap = Trap::JobStalled { job, missing_ranks: missing_ranks.clone(), cause };
                 self.publisher.publish(Event::Trap(trap));
             }
         }
         for (job, _) in std::mem::replace(&mut self.stalled, stalled) {
-            info!(job, "the job no longer waits");
+            info!(job = job.port, name = job.name, "the job no longer waits");
         }
     }
+}
 
-    fn warn_of_retransmissions(&mut self, status: &Status) {
-        self.warned_launches.retain(|&launch| status.jobs.iter().any(|job| job.launch() == launch));
-        for job in &status.jobs {
-            let mut workers = status.workers.iter().filter(|worker| worker.job == job.job);
-            if let Some(worker) = workers.find(|worker| worker.stock && worker.retransmissions > 0)
-                && self.warned_launches.insert(job.launch())
-            {
-                warn!(
-                    job = job.job,
-                    rank = worker.rank,
-                    "a stock UDP worker has retransmitted, so its results are at risk: it takes a \
-                     duplicate reply for progress. Raise `timeout` in its switchml.cfg above the \
-                     longest wait for another rank, and find any loss with `swml show drops`. \
-                     --resend-holdoff MS keeps most duplicates from it"
-                );
-            }
-        }
+fn diagnoses(status: &Status) -> Diagnoses {
+    let mut diagnoses = Diagnoses::new();
+    // A healthy job has unfinished slots too, for an instant.
+    let is_notable = |seconds| seconds >= CHECK_EVERY.as_secs_f64() / 2.0;
+    // The set-up comes last, and wins: its workers are alive, and an earlier launch's may not be.
+    for waiting in status.all_waiting().filter(|it| it.stalled || is_notable(it.waiting_seconds)) {
+        let text = waiting.sentences().join(" ");
+        diagnoses.insert(waiting.id, text.chars().take(MAX_DIAGNOSIS_LEN).collect());
     }
+    diagnoses
 }

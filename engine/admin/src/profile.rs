@@ -5,16 +5,16 @@
 
 use std::{io, mem, thread, time::Duration};
 
-use swml_control::{JobSnapshot, LaunchSnapshot, Member, PortSnapshot, Snapshot, Switch};
+use swml_control::{CommandError, JobName, LaunchSnapshot, Member, PortSnapshot, Snapshot, Switch};
 use swml_profile::{
-    JobInfo,
-    live::{self, Launch, Tick},
+    Format, JobInfo,
+    live::{self, Launch, Spread, Tick},
     summary::{Counts, Load},
 };
-use swml_switch::{JobId, RankReading, Verdict, observe::Observer};
-use swml_wire::PayloadSize;
+use swml_switch::{MAX_JOBS, RankReading, Verdict, observe::Observer};
+use swml_wire::{PayloadSize, native};
 
-use crate::{connection::Connection, report::seconds};
+use crate::{JobSelector, connection::Connection, report::seconds};
 
 const TICK: Duration = Duration::from_millis(50);
 /// Beyond this many observations a second, fewer slots are followed.
@@ -26,18 +26,45 @@ const CAPACITY: usize = 1 << 17;
 /// The bytes of the preamble, the FCS and the gap between frames.
 const WIRE_OVERHEAD: u64 = 24;
 
+/// The jobs to record, which include those that start during the recording.
+pub enum Scope {
+    All,
+    Name(String),
+    Port(u16),
+}
+
+impl Scope {
+    pub fn find(switch: &Switch, job: Option<JobSelector>) -> Result<Self, CommandError> {
+        let Some(text) = job.map(|job| job.to_string()) else { return Ok(Self::All) };
+        let found = &switch.find_jobs(&text)?[0];
+        Ok(if found.name.as_ref() == Some(&text) {
+            Self::Name(text)
+        } else {
+            Self::Port(found.port)
+        })
+    }
+
+    fn covers(&self, job: &JobName) -> bool {
+        match self {
+            Self::All => true,
+            Self::Name(name) => job.name.as_ref() == Some(name),
+            Self::Port(port) => job.port == *port,
+        }
+    }
+}
+
 /// Sends ticks until the client hangs up. Only one client may do so at a time.
-pub fn stream(switch: &Switch, job: Option<JobId>, client: &Connection) -> io::Result<()> {
-    let outcome = send_ticks(switch, job, client);
+pub fn stream(switch: &Switch, scope: &Scope, client: &Connection) -> io::Result<()> {
+    let outcome = send_ticks(switch, scope, client);
     swap_observers(switch, &mut []);
     outcome
 }
 
-fn send_ticks(switch: &Switch, job: Option<JobId>, client: &Connection) -> io::Result<()> {
+fn send_ticks(switch: &Switch, scope: &Scope, client: &Connection) -> io::Result<()> {
     // The rate is measured first, so that a busy switch does not begin by overflowing.
-    let earlier = switch.snapshot(false);
+    let earlier = switch.snapshot();
     thread::sleep(TICK / 5);
-    let mut before = switch.snapshot(false);
+    let mut before = switch.snapshot();
     let mut stride = stride_for(&earlier, &before);
     let mut next_stride = stride;
 
@@ -45,7 +72,7 @@ fn send_ticks(switch: &Switch, job: Option<JobId>, client: &Connection) -> io::R
         || switch.cpus().iter().map(|_| Some(Observer::new(CAPACITY, stride))).collect();
     let [mut first, mut spare]: [Vec<_>; 2] = [observers(), observers()];
     swap_observers(switch, &mut first);
-    client.send(tick(&earlier, &before, job, stride))?;
+    client.send(tick(&earlier, &before, scope, stride))?;
 
     let mut encoded = Vec::new();
     loop {
@@ -53,17 +80,22 @@ fn send_ticks(switch: &Switch, job: Option<JobId>, client: &Connection) -> io::R
         spare.iter_mut().flatten().for_each(|observer| observer.reset(next_stride));
         swap_observers(switch, &mut spare);
         // The snapshot comes after the swap, so that it has every launch that was observed.
-        let now = switch.snapshot(false);
+        let now = switch.snapshot();
 
+        // A job that has ended since the last tick has left its last packets in this one.
+        let mut is_wanted = [false; MAX_JOBS];
+        for job in before.jobs.iter().chain(&now.jobs) {
+            is_wanted[usize::from(job.name.id)] |= scope.covers(&job.name);
+        }
         encoded.clear();
         let observed = spare.iter().flatten().flat_map(|observer| &observer.observations);
-        for observation in observed.filter(|seen| job.is_none_or(|job| job == seen.job)) {
+        for observation in observed.filter(|seen| is_wanted[usize::from(seen.job)]) {
             live::encode(observation, &mut encoded);
         }
         client.send(Tick {
             observations: encoded.len() / live::OBSERVATION_LEN,
             missed: spare.iter().flatten().map(|observer| observer.lost).sum(),
-            ..tick(&before, &now, job, stride)
+            ..tick(&before, &now, scope, stride)
         })?;
         client.write(&encoded)?;
 
@@ -91,7 +123,7 @@ fn stride_for(before: &Snapshot, now: &Snapshot) -> u16 {
     ((rate / BUDGET).ceil() as u16).min(MAX_STRIDE).next_power_of_two()
 }
 
-fn tick(before: &Snapshot, now: &Snapshot, job: Option<JobId>, stride: u16) -> Tick {
+fn tick(before: &Snapshot, now: &Snapshot, scope: &Scope, stride: u16) -> Tick {
     let interval = seconds(now.time - before.time);
     let cores = before.cores.iter().zip(&now.cores).map(|(before, now)| Load {
         name: now.cpu.to_string(),
@@ -100,13 +132,13 @@ fn tick(before: &Snapshot, now: &Snapshot, job: Option<JobId>, stride: u16) -> T
     let ports = before.ports.iter().zip(&now.ports);
     let cables = now.ports.iter().filter(|port| !port.is_host_port);
     let mtu = cables.map(|port| port.info.mtu).min().unwrap_or(0);
-    let jobs = now.jobs.iter().filter(|other| job.is_none_or(|job| job == other.id));
+    let jobs = now.launches().filter(|(job, _)| scope.covers(job));
     Tick {
         time: now.time,
         stride,
         observations: 0,
         missed: 0,
-        jobs: jobs.filter_map(|job| Some(launch(job, job.launch.as_ref()?, mtu))).collect(),
+        jobs: jobs.map(|(job, its)| launch(job, its, mtu)).collect(),
         ports: ports.filter_map(|(before, now)| port_load(before, now, interval)).collect(),
         cores: cores.collect(),
     }
@@ -121,33 +153,49 @@ fn port_load(before: &PortSnapshot, now: &PortSnapshot, interval: f64) -> Option
     Some(Load { name: now.info.name.clone(), busy_share: megabits / interval / f64::from(speed) })
 }
 
-fn launch(job: &JobSnapshot, launch: &LaunchSnapshot, mtu: usize) -> Launch {
-    let (transport, overhead) = (launch.spec.transport, launch.spec.transport.overhead());
+fn launch(job: &JobName, launch: &LaunchSnapshot, mtu: usize) -> Launch {
+    let (transport, format) = (launch.spec.transport, Format::of(&launch.spec));
     let bytes = |size: Option<PayloadSize>| size.map_or(0, |size| size.bytes() as u32);
     let address =
         |member: &Option<Member>| member.as_ref().map(|member| member.spec.ip.to_string());
     let counts = |rank: &RankReading| {
         let verdicts = &rank.counters.verdicts;
         let packets = verdicts.total(|verdict| {
-            !verdict.is_drop() || matches!(verdict, Verdict::HeldOff | Verdict::SequenceViolation)
+            verdict.is_contribution()
+                || matches!(verdict, Verdict::HeldOff | Verdict::SequenceViolation)
         });
         Counts {
             packets,
-            bytes: packets * u64::from(bytes(launch.spec.size())),
+            bytes: match format {
+                Format::Tofino => packets * u64::from(bytes(launch.spec.size())),
+                Format::Native => rank.counters.totals.rx_value_bytes,
+            },
             retransmissions: verdicts.total(Verdict::is_retransmission),
             sequence_violations: verdicts[Verdict::SequenceViolation],
         }
     };
     let info = JobInfo {
-        name: job.port.to_string(),
+        name: job.name.clone().unwrap_or_else(|| job.port.to_string()),
+        port: Some(job.port),
         transport,
-        addresses: launch.members.iter().map(address).map(Option::unwrap_or_default).collect(),
-        largest_payload: bytes(PayloadSize::largest_within(mtu, overhead)),
+        format,
+        addresses: launch
+            .senders
+            .iter()
+            .map(|&rank| address(&launch.members[rank]))
+            .map(Option::unwrap_or_default)
+            .collect(),
+        largest_payload: match format {
+            Format::Tofino => bytes(PayloadSize::largest_within(mtu, transport.overhead())),
+            Format::Native => native::payload_within(mtu) as u32,
+        },
     };
+    let spread = || Spread { share: launch.share, leaders: launch.senders.clone() };
     Launch {
         id: job.id,
         since: launch.started,
         info,
-        counts: launch.reading.ranks.iter().map(counts).collect(),
+        spread: (launch.share < 1.0 || launch.embeds).then(spread),
+        counts: launch.senders.iter().map(|&rank| counts(&launch.reading.ranks[rank])).collect(),
     }
 }

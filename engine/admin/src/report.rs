@@ -1,17 +1,23 @@
 //! What the daemon says about itself. These are the keys that `--json` prints.
 //!
-//! A job is named by its controller port, and a port by its interface. Rates cover about the last
+//! A job is known by its [`JobLabel`], and a port by its interface. Rates cover about the last
 //! second.
 
 use std::{collections::BTreeMap, net::Ipv4Addr};
 
 use serde::{Deserialize, Serialize};
+use swml_control::JobName;
 pub use swml_cores::Loss;
 use swml_cores::{CoreCounters, PortCounters};
+pub use swml_events::JobLabel;
 pub use swml_io::LinkState;
+pub use swml_profile::Format;
 pub(crate) use swml_profile::seconds;
-use swml_switch::{Latencies, MemberTotals};
+use swml_switch::{JobId, Latencies, MemberTotals};
 use swml_wire::{MacAddr, Transport};
+
+/// What is older than this many seconds is not offered as the cause of a hang.
+pub(crate) const RECENT: f64 = 300.0;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -25,10 +31,13 @@ pub struct Status {
     /// Frames that were not dropped, by verdict.
     pub handled: BTreeMap<String, u64>,
     pub drops: Vec<Drops>,
-    /// Jobs with unfinished slots.
+    /// Jobs with unfinished slots, and others that have stalled after their set-up.
     pub waiting: Vec<Waiting>,
     /// Jobs whose ranks wait at the controller, before any packet.
     pub setting_up: Vec<Waiting>,
+    /// Trouble that may hang workers although no job is seen to wait.
+    #[serde(default)]
+    pub hints: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,7 +65,8 @@ pub struct Port {
     pub rates: Rates,
 }
 
-/// Traffic as the switch sees it. The bytes of a job or a worker count only values, not headers.
+/// Traffic as the switch sees it. The bytes of a job or a worker count only values, not headers,
+/// and their packets leave out probes and queries.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Traffic {
     pub rx_packets: u64,
@@ -76,7 +86,7 @@ pub struct Rates {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum JobState {
-    /// Some ranks have not registered.
+    /// Some ranks have not registered, or are still probing their paths.
     Forming,
     Active,
     Idle,
@@ -85,13 +95,19 @@ pub enum JobState {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
-    pub job: u16,
+    #[serde(flatten)]
+    pub job: JobLabel,
     /// The daemon's uptime when this launch of the job began.
     pub started_seconds: f64,
     pub state: JobState,
     pub transport: Transport,
+    #[serde(default)]
+    pub format: Format,
     pub workers: usize,
     pub registered: usize,
+    /// The part of each large call that goes to this daemon, from 0 to 1.
+    #[serde(default)]
+    pub share: f32,
     /// If the job registered without a size, this is unknown until its first packet.
     pub payload_bytes: Option<usize>,
     pub reorder_safe: bool,
@@ -110,10 +126,15 @@ pub struct Job {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Worker {
-    pub job: u16,
+    #[serde(flatten)]
+    pub job: JobLabel,
     pub rank: usize,
     pub transport: Transport,
+    #[serde(default)]
+    pub format: Format,
     pub ip: Ipv4Addr,
+    /// The address that its packets come from and its replies go to, which differs behind NAT.
+    pub reply_ip: Option<Ipv4Addr>,
     /// Where replies go, once a packet has shown the way. Until then `mac` is the registered one.
     pub port: Option<String>,
     pub mac: MacAddr,
@@ -122,7 +143,13 @@ pub struct Worker {
     pub dscp: Option<u8>,
     /// Whether it registered for UDP without our optional fields, as the stock worker does.
     pub stock: bool,
+    /// Why it has left its named job, if it has.
+    pub left: Option<String>,
     pub last_heard_seconds: Option<f64>,
+    /// The same without probes and queries. Among those it may be up to a second too low.
+    pub last_data_seconds: Option<f64>,
+    #[serde(default)]
+    pub queries: u64,
     pub retransmissions: u64,
     #[serde(flatten)]
     pub totals: MemberTotals,
@@ -160,11 +187,19 @@ pub struct Drops {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Waiting {
-    pub job: u16,
+    #[serde(skip)]
+    pub(crate) id: JobId,
+    #[serde(flatten)]
+    pub job: JobLabel,
     /// Whether the job has waited for longer than `--stall-after`.
     pub stalled: bool,
     pub waiting_seconds: f64,
+    #[serde(default)]
+    pub in_setup: bool,
     pub unfinished_slots: usize,
+    /// These two are set if the fault is the switch's own. No rank is listed then.
+    pub cause: Option<Cause>,
+    pub explanation: Option<String>,
     pub missing_ranks: Vec<usize>,
     /// What is known of each of `missing_ranks`.
     pub ranks: Vec<MissingRank>,
@@ -192,11 +227,31 @@ pub enum Cause {
     GoneSilent,
     /// The rank is still sending, but not yet to the slots that wait.
     Behind,
+    /// The rank has claimed its place in a named job, and has yet to find a way for packets.
+    Probing,
+    /// The rank keeps asking about its packets, and sends nothing new.
+    Querying,
+    Left,
+    /// The rank keeps asking for results that it has been sent.
+    ResultsLost,
+    /// The rank says that it is in a call, and nothing comes from it.
+    PathBlocked,
+    /// The rank sends from another address than it registered.
+    OtherAddress,
+    ClaimedTwice,
+    Refused,
+    /// A port of the switch is down, gone or unable to send.
+    LinkDown,
+    /// The switch no longer has the address that the job's ranks were given.
+    AddressChanged,
+    /// The job waits at another of its shares, as its ranks report.
+    WaitsElsewhere,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct QueuePair {
-    pub job: u16,
+    #[serde(flatten)]
+    pub job: JobLabel,
     pub rank: usize,
     pub queue: usize,
     pub switch_qpn: u32,
@@ -206,10 +261,11 @@ pub struct QueuePair {
     pub sequence_violations: u64,
 }
 
-/// One of a slot's two sets.
+/// One of a slot's two sets. A native slot has one, which is the parity of its round.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SlotSet {
-    pub job: u16,
+    #[serde(flatten)]
+    pub job: JobLabel,
     pub slot: u16,
     pub set: u8,
     /// The bitmap of the ranks that the set has seen, in hex. Bit `r` is rank `r`.
@@ -252,13 +308,32 @@ impl Status {
     pub fn all_waiting(&self) -> impl Iterator<Item = &Waiting> {
         self.waiting.iter().chain(&self.setting_up)
     }
+
+    /// Returns each job with its workers, which are listed in the order of the jobs.
+    pub(crate) fn launches(&self) -> impl Iterator<Item = (&Job, &[Worker])> {
+        let mut rest = &self.workers[..];
+        self.jobs.iter().map(move |job| (job, rest.split_off(..job.registered).unwrap_or_default()))
+    }
+
+    pub(crate) fn launches_mut(&mut self) -> impl Iterator<Item = (&mut Job, &mut [Worker])> {
+        let mut rest = &mut self.workers[..];
+        self.jobs.iter_mut().map(move |job| {
+            let workers = rest.split_off_mut(..job.registered).unwrap_or_default();
+            (job, workers)
+        })
+    }
 }
 
 impl Job {
     /// Returns a key that tells this launch from every other.
-    pub(crate) fn launch(&self) -> (u16, u64) {
-        (self.job, self.started_seconds.to_bits())
+    pub(crate) fn launch(&self) -> (JobLabel, u64) {
+        (self.job.clone(), self.started_seconds.to_bits())
     }
+}
+
+pub(crate) fn label(job: &JobName) -> JobLabel {
+    // The id of a job without a name says no more than its port does.
+    JobLabel { port: job.port, name: job.name.clone(), id: job.name.as_ref().map(|_| job.id) }
 }
 
 impl From<PortCounters> for Traffic {

@@ -1,17 +1,23 @@
 //! Makes the [`Status`], and remembers earlier ones in order to work out rates.
 
-use std::sync::{Mutex, MutexGuard};
+use std::{
+    collections::BTreeMap,
+    sync::{Mutex, MutexGuard},
+};
 
 use swml_control::Switch;
+use swml_switch::Nanos;
 
 use crate::{
-    report::{Rates, Status, Traffic},
+    report::{JobState, LinkState, Rates, Status, Traffic, Worker},
     status::{self, MonitorCounts},
     waiting,
 };
 
 /// Rates cover at least this many seconds.
 const RATE_SPAN: f64 = 0.5;
+/// A job without data for this many seconds is idle.
+const IDLE_AFTER: f64 = 1.0;
 
 pub struct Reporter {
     pub switch: Switch,
@@ -20,6 +26,8 @@ pub struct Reporter {
 
 struct History {
     counts: MonitorCounts,
+    /// When each port was first seen to be unable to send, if it is.
+    outages: Vec<Option<Nanos>>,
     /// Two earlier statuses, at least [`RATE_SPAN`] apart.
     older: Status,
     newer: Status,
@@ -29,8 +37,12 @@ impl Reporter {
     pub fn new(switch: Switch) -> Self {
         let counts =
             MonitorCounts { link_downs: vec![0; switch.port_names().len()], lost_events: 0 };
-        let first = status::of(&switch.snapshot(false), &counts);
-        Self { switch, history: Mutex::new(History { counts, older: first.clone(), newer: first }) }
+        let first = status::of(&switch.snapshot(), &counts);
+        let outages = vec![None; first.ports.len()];
+        Self {
+            switch,
+            history: Mutex::new(History { counts, outages, older: first.clone(), newer: first }),
+        }
     }
 
     pub fn count(&self, change: impl FnOnce(&mut MonitorCounts)) {
@@ -39,14 +51,24 @@ impl Reporter {
 
     pub fn status(&self) -> Status {
         let mut history = self.history();
-        let snapshot = self.switch.snapshot(false);
+        let snapshot = self.switch.snapshot();
         let mut status = status::of(&snapshot, &history.counts);
         date_drops(&mut status, &history.newer);
+        date_data(&mut status, &history.newer);
         if status.uptime_seconds - history.newer.uptime_seconds >= RATE_SPAN {
             history.older = std::mem::replace(&mut history.newer, status.clone());
         }
         add_rates(&mut status, &history.older);
-        waiting::diagnose(&mut status, &snapshot, self.switch.settings().stall_after);
+        for (since, port) in history.outages.iter_mut().zip(&status.ports) {
+            let is_out = port.link != LinkState::Up || port.fault.is_some();
+            *since = is_out.then(|| since.unwrap_or(snapshot.time));
+        }
+        waiting::diagnose(
+            &mut status,
+            &snapshot,
+            &history.outages,
+            self.switch.settings().stall_after,
+        );
         status
     }
 
@@ -62,6 +84,33 @@ fn date_drops(now: &mut Status, before: &Status) {
         let last = before.last_seconds.map(|seconds| seconds + elapsed);
         drops.last_seconds = if drops.count > before.count { Some(0.0) } else { last };
     }
+}
+
+/// Fills in how long ago each rank last sent data, and so which jobs are active. The cores note
+/// only the time of its last frame, and a rank that waits keeps sending queries.
+fn date_data(now: &mut Status, before: &Status) {
+    let elapsed = now.uptime_seconds - before.uptime_seconds;
+    let earlier: BTreeMap<_, _> = before.launches().map(|(job, its)| (job.launch(), its)).collect();
+    for (job, workers) in now.launches_mut() {
+        let earlier = earlier.get(&job.launch()).copied().unwrap_or_default();
+        for worker in workers {
+            let packets = worker.traffic.rx_packets;
+            let same = find(earlier, worker.rank).filter(|it| it.traffic.rx_packets == packets);
+            worker.last_data_seconds = match same {
+                Some(same) => same.last_data_seconds.map(|seconds| seconds + elapsed),
+                None => worker.last_heard_seconds.filter(|_| packets > 0),
+            };
+            if job.state == JobState::Idle
+                && worker.last_data_seconds.is_some_and(|seconds| seconds < IDLE_AFTER)
+            {
+                job.state = JobState::Active;
+            }
+        }
+    }
+}
+
+fn find(workers: &[Worker], rank: usize) -> Option<&Worker> {
+    workers.binary_search_by_key(&rank, |worker| worker.rank).ok().map(|at| &workers[at])
 }
 
 fn add_rates(now: &mut Status, before: &Status) {
@@ -87,14 +136,13 @@ fn add_rates(now: &mut Status, before: &Status) {
     for (drops, before) in now.drops.iter_mut().zip(&before.drops) {
         drops.per_second = rate(drops.count, before.count);
     }
-    for job in &mut now.jobs {
+    let earlier: BTreeMap<_, _> = before.launches().map(|it| (it.0.launch(), it)).collect();
+    for (job, workers) in now.launches_mut() {
         // A new launch counts from zero.
-        let same_launch = before.jobs.iter().find(|earlier| earlier.launch() == job.launch());
-        job.rates = rates(job.traffic, same_launch.map(|earlier| earlier.traffic));
-        for worker in now.workers.iter_mut().filter(|worker| worker.job == job.job) {
-            let mut earlier = before.workers.iter().filter(|_| same_launch.is_some());
-            let earlier =
-                earlier.find(|other| (other.job, other.rank) == (worker.job, worker.rank));
+        let same_launch = earlier.get(&job.launch());
+        job.rates = rates(job.traffic, same_launch.map(|(earlier, _)| earlier.traffic));
+        for worker in workers {
+            let earlier = same_launch.and_then(|(_, earlier)| find(earlier, worker.rank));
             worker.rates = rates(worker.traffic, earlier.map(|earlier| earlier.traffic));
         }
     }

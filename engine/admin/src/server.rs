@@ -8,14 +8,14 @@ use std::{
     time::Duration,
 };
 
-use swml_control::Switch;
+use swml_control::{CommandError, Switch};
 
 use crate::{
-    Request,
+    JobSelector, Request,
     accept::{Acceptor, MAX_CONNECTIONS},
     capture,
     connection::Connection,
-    profile,
+    profile::{self, Scope},
     protocol::{Reply, line},
     report::{Address, Loss},
     reporter::Reporter,
@@ -41,10 +41,10 @@ fn answer(request: Request, client: &Connection, reporter: &Reporter) -> io::Res
     let switch = &reporter.switch;
     match request {
         Request::Status => client.send(reporter.status()),
-        Request::QueuePairs => client.send(tables::queue_pairs(switch)),
-        Request::Slots => client.reply(tables::slots(switch)),
+        Request::QueuePairs => client.send_rows(tables::queue_pairs(switch, &switch.snapshot())),
+        Request::Slots => client.send_rows(tables::slots(switch, &switch.snapshot())),
         Request::Forwarding => client.send(tables::forwarding(switch)),
-        Request::Reset { job } => client.reply(switch.reset(job).map(|()| named_jobs(switch, job))),
+        Request::Reset { job } => client.reply(reset(switch, job)),
         Request::SetAddress { mac, ip } => {
             client.reply(switch.set_address(mac, ip).map(|()| Address { mac, ip }))
         }
@@ -57,9 +57,9 @@ fn answer(request: Request, client: &Connection, reporter: &Reporter) -> io::Res
             Some(_turn) => capture::stream(switch, frames, client),
             None => client.refuse("another capture or trace is running: wait for it, or stop it"),
         },
-        Request::Profile { job } => match job.map(|port| switch.job_id(port)).transpose() {
-            Ok(job) => match take_turn(&PROFILE_TURN) {
-                Some(_turn) => profile::stream(switch, job, client),
+        Request::Profile { job } => match Scope::find(switch, job) {
+            Ok(scope) => match take_turn(&PROFILE_TURN) {
+                Some(_turn) => profile::stream(switch, &scope, client),
                 None => client.refuse("another profile is being recorded: wait for it, or stop it"),
             },
             Err(unknown) => client.refuse(unknown),
@@ -72,7 +72,13 @@ fn take_turn(turn: &Mutex<()>) -> Option<MutexGuard<'_, ()>> {
     (0..50).find_map(|_| turn.try_lock().map_err(|_| thread::sleep(Duration::from_millis(20))).ok())
 }
 
-fn named_jobs(switch: &Switch, job: Option<u16>) -> Vec<u16> {
-    let all = switch.settings().listen.iter().map(|address| address.port());
-    all.filter(|&port| job.is_none_or(|job| job == port)).collect()
+/// Returns the controller ports of the jobs that it has reset.
+fn reset(switch: &Switch, job: Option<JobSelector>) -> Result<Vec<u16>, CommandError> {
+    let text = job.map(|job| job.to_string());
+    let found = text.as_deref().map(|text| switch.find_jobs(text)).transpose()?;
+    switch.reset(text.as_deref())?;
+    let ports = switch.settings().listen.iter().map(|address| address.port());
+    let had_job =
+        |&port: &u16| found.as_ref().is_none_or(|jobs| jobs.iter().any(|job| job.port == port));
+    Ok(ports.filter(had_job).collect())
 }

@@ -1,15 +1,12 @@
-//! Turns a snapshot of the switch into a report, before rates and diagnosis.
+//! Turns a snapshot of the switch into a report, before activity, rates and diagnosis.
 
 use std::collections::BTreeMap;
 
-use swml_control::{CoreSnapshot, LaunchSnapshot, PortSnapshot, Snapshot};
+use swml_control::{CoreSnapshot, JobName, LaunchSnapshot, PortSnapshot, Snapshot};
 use swml_cores::PortCounters;
-use swml_switch::{MemberCounters, Nanos, Verdict, Verdicts};
+use swml_switch::{MemberCounters, Verdict, Verdicts};
 
 use crate::{drops, report::*};
-
-/// A job without a frame for this long is idle.
-const IDLE_AFTER: Nanos = 1_000_000_000;
 
 /// What the monitor counts, since the switch does not.
 pub struct MonitorCounts {
@@ -26,13 +23,14 @@ pub fn of(snapshot: &Snapshot, counts: &MonitorCounts) -> Status {
         address: Address { mac: snapshot.address.mac, ip: snapshot.address.ip },
         loss: snapshot.loss,
         ports: ports.map(|(snapshot, &link_downs)| port(snapshot, link_downs)).collect(),
-        jobs: snapshot.launches().map(|(name, launch)| job(name, launch, snapshot.time)).collect(),
+        jobs: snapshot.launches().map(|(name, launch)| job(name, launch)).collect(),
         workers: workers.collect(),
         cores: snapshot.cores.iter().enumerate().map(core).collect(),
         handled: by_name(&snapshot.verdicts, |verdict, _| !verdict.is_drop()),
         drops: drops::of(snapshot, counts.lost_events),
         waiting: Vec::new(),
         setting_up: Vec::new(),
+        hints: Vec::new(),
     }
 }
 
@@ -72,32 +70,34 @@ fn core((core, CoreSnapshot { cpu, counters, verdicts }): (usize, &CoreSnapshot)
 }
 
 fn traffic(launch: &LaunchSnapshot, counters: &MemberCounters) -> Traffic {
-    let payload = launch.spec.size().map_or(0, |size| size.bytes() as u64);
-    Traffic {
-        rx_packets: counters.verdicts.total(|_| true),
-        tx_packets: counters.totals.replies,
-        rx_bytes: payload * counters.verdicts.total(|verdict| !verdict.is_drop()),
-        tx_bytes: payload * counters.totals.replies,
-    }
+    let MemberCounters { verdicts, totals, .. } = counters;
+    let is_data = |verdict| !matches!(verdict, Verdict::Probed | Verdict::Queried);
+    let (rx_bytes, tx_bytes) = match Format::of(&launch.spec) {
+        Format::Native => (totals.rx_value_bytes, totals.tx_value_bytes),
+        Format::Tofino => {
+            let payload = launch.spec.size().map_or(0, |size| size.bytes() as u64);
+            let taken = verdicts.total(|verdict| is_data(verdict) && !verdict.is_drop());
+            (payload * taken, payload * totals.replies)
+        }
+    };
+    Traffic { rx_packets: verdicts.total(is_data), tx_packets: totals.replies, rx_bytes, tx_bytes }
 }
 
-fn job(job: u16, launch: &LaunchSnapshot, now: Nanos) -> Job {
+fn job(job: &JobName, launch: &LaunchSnapshot) -> Job {
     let mut total = MemberCounters::default();
     launch.reading.ranks.iter().for_each(|rank| total += &rank.counters);
     let (workers, registered) = (launch.members.len(), launch.members.iter().flatten().count());
-    let state = match total.last_heard {
-        _ if registered < workers => JobState::Forming,
-        Some(heard) if now - heard < IDLE_AFTER => JobState::Active,
-        _ => JobState::Idle,
-    };
+    let is_forming = registered < workers || launch.probing.is_some();
     Job {
-        job,
+        job: label(job),
         started_seconds: seconds(launch.started),
-        state,
+        state: if is_forming { JobState::Forming } else { JobState::Idle },
         transport: launch.spec.transport,
+        format: Format::of(&launch.spec),
         workers,
         registered,
-        payload_bytes: launch.spec.size().map(|size| size.bytes()),
+        share: launch.share,
+        payload_bytes: launch.spec.payload(),
         reorder_safe: launch.spec.reorder_safe,
         slots_used: launch.reading.slots_used,
         unfinished_slots: launch.reading.unfinished_sets,
@@ -110,21 +110,30 @@ fn job(job: u16, launch: &LaunchSnapshot, now: Nanos) -> Job {
     }
 }
 
-fn workers(job: u16, launch: &LaunchSnapshot, snapshot: &Snapshot) -> impl Iterator<Item = Worker> {
+fn workers(
+    job: &JobName,
+    launch: &LaunchSnapshot,
+    snapshot: &Snapshot,
+) -> impl Iterator<Item = Worker> {
     launch.members.iter().zip(&launch.reading.ranks).enumerate().filter_map(
         move |(rank, (member, reading))| {
             let (member, counters, path) = (member.as_ref()?, &reading.counters, reading.path);
             Some(Worker {
-                job,
+                job: label(job),
                 rank,
                 transport: launch.spec.transport,
+                format: Format::of(&launch.spec),
                 ip: member.spec.ip,
+                reply_ip: reading.ip,
                 port: path.map(|(port, ..)| snapshot.ports[usize::from(port)].info.name.clone()),
                 mac: path.map_or(member.mac, |(_, mac, _)| mac),
                 vlan: path.and_then(|(.., tag)| Some(tag? & 0xfff)),
                 dscp: reading.dscp,
-                stock: member.window.is_none(),
+                stock: member.window.is_none() && launch.spec.key.is_none(),
+                left: launch.departure(rank).map(String::from),
                 last_heard_seconds: counters.last_heard.map(|heard| seconds(snapshot.time - heard)),
+                last_data_seconds: None,
+                queries: counters.verdicts[Verdict::Queried],
                 retransmissions: counters.verdicts.total(Verdict::is_retransmission),
                 totals: counters.totals,
                 drops: by_name(&counters.verdicts, |verdict, count| verdict.is_drop() && count > 0),

@@ -1,57 +1,49 @@
-//! The reports that are too long to be part of every status.
+//! The reports that are too long to be part of every status. The longest have millions of rows, so
+//! they are read from the cores as they are sent: a rank's, or a job's, at a time.
 
-use swml_control::{CommandError, Switch};
+use swml_control::{Snapshot, Switch};
 use swml_switch::PortId;
-use swml_wire::roce::SwitchQpn;
+use swml_wire::{Transport, roce::SwitchQpn};
 
-use crate::report::{Forwarding, QueuePair, SlotSet, seconds};
+use crate::report::{Forwarding, QueuePair, SlotSet, label, seconds};
 
-pub fn queue_pairs(switch: &Switch) -> Vec<QueuePair> {
-    let snapshot = switch.snapshot(true);
-    let mut pairs = Vec::new();
-    for (job, launch) in snapshot.launches() {
-        for (rank, (member, reading)) in
-            launch.members.iter().zip(&launch.reading.ranks).enumerate()
-        {
-            let peers = member.iter().flat_map(|member| &member.spec.queue_pairs);
-            for (queue, (peer, counters)) in peers.zip(&reading.queue_pairs).enumerate() {
-                pairs.extend(peer.map(|peer| QueuePair {
-                    job,
-                    rank,
-                    queue,
-                    switch_qpn: SwitchQpn { rank: rank as u8, queue: queue as u16 }.number(),
-                    worker_qpn: peer.qpn,
-                    packets: counters.packets,
-                    messages: counters.messages,
-                    sequence_violations: counters.sequence_violations,
-                }));
-            }
-        }
-    }
-    pairs
+pub fn queue_pairs(switch: &Switch, snapshot: &Snapshot) -> impl Iterator<Item = QueuePair> {
+    let jobs = snapshot.launches().filter(|(_, launch)| launch.spec.transport == Transport::Roce);
+    let ranks =
+        jobs.flat_map(|(job, launch)| (0..launch.spec.workers).map(move |rank| (job, rank)));
+    ranks.flat_map(|(job, rank)| {
+        switch.queue_pairs(job.id, rank).into_iter().map(move |(queue, peer, counters)| QueuePair {
+            job: label(job),
+            rank: rank.into(),
+            queue: queue.into(),
+            switch_qpn: SwitchQpn { rank, queue }.number(),
+            worker_qpn: peer.qpn,
+            packets: counters.packets,
+            messages: counters.messages,
+            sequence_violations: counters.sequence_violations,
+        })
+    })
 }
 
-pub fn slots(switch: &Switch) -> Result<Vec<SlotSet>, CommandError> {
-    let mut all = Vec::new();
-    for (job, launch) in switch.snapshot(false).launches() {
-        let (sets, workers) = (switch.slots(job)?, launch.spec.workers);
+pub fn slots(switch: &Switch, snapshot: &Snapshot) -> impl Iterator<Item = SlotSet> {
+    snapshot.launches().flat_map(|(job, launch)| {
+        let (sets, workers) = (switch.slots(job.id), launch.spec.workers);
         let now = switch.dataplane().clock().now();
-        all.extend(sets.into_iter().map(|set| {
+        sets.into_iter().map(move |set| {
             let missing = (0..workers).filter(|&rank| set.missing > 0 && !set.seen.contains(rank));
             let digits = usize::from(workers).div_ceil(4);
             SlotSet {
-                job,
+                job: label(job),
                 slot: set.slot,
                 set: set.set,
                 seen: format!("0x{:0digits$x}", set.seen.bits()),
-                missing_ranks: missing.map(usize::from).collect(),
+                missing_ranks: missing.map(|sender| launch.senders[usize::from(sender)]).collect(),
                 age_seconds: (set.since > 0).then(|| seconds(now - set.since)),
                 completed: set.completions,
                 resent: set.resends,
             }
-        }));
-    }
-    Ok(all)
+        })
+    })
 }
 
 pub fn forwarding(switch: &Switch) -> Vec<Forwarding> {

@@ -7,5 +7,5 @@ mod waiting;
 
 pub use frame::describe_frame;
 pub use swml_profile::printable;
-pub use table::{Cell, Listed, table, table_of};
+pub use table::{Cell, Listed, Pages, table, table_of};
 pub use waiting::waiting;

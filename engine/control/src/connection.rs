@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::IpAddr,
+    net::SocketAddr,
     pin::Pin,
     task::{Context, Poll, ready},
     time::Duration,
@@ -17,7 +17,7 @@ use tokio::{
 };
 use tonic::transport::server::Connected;
 
-use crate::rendezvous::Caller;
+use crate::caller::Caller;
 
 /// How long a peer may stay without having sent the HTTP/2 preface, or at all if it is not admitted.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -25,7 +25,9 @@ const PREFACE_LEN: usize = 24;
 
 #[derive(Clone)]
 pub(crate) struct Peer {
-    pub ip: IpAddr,
+    pub address: SocketAddr,
+    /// The address of this host on which the connection arrived.
+    pub local: Option<SocketAddr>,
     /// A peer that is not admitted is still answered, so that it learns why.
     pub admission: Result<(), Refusal>,
     pub caller: Caller,

@@ -3,18 +3,20 @@
 use swml_limits::{Refusal, check_rank, check_workers, require};
 use swml_proto::{
     BarrierRequest, BarrierResponse, BroadcastRequest, BroadcastResponse, DescribeRequest,
-    DescribeResponse, RdmaSessionRequest, RdmaSessionResponse, UdpSessionRequest,
-    UdpSessionResponse, session_server, switch_server, sync_server,
+    DescribeResponse, Inquiry, JobNews, JoinStep, RdmaSessionRequest, RdmaSessionResponse, Report,
+    UdpSessionRequest, UdpSessionResponse, diagnosis_server, jobs_server, session_server,
+    switch_server, sync_server,
 };
 use swml_switch::{Address, JobId};
 use swml_wire::{
-    MAX_SLOTS, MAX_WORKERS, PayloadSize, Transport,
+    MAX_SLOTS, MAX_WORKERS, PayloadSize, Transport, native,
     roce::{DEFAULT_PARTITION, SwitchQpn},
 };
-use tonic::{Request, Response, Status};
+use tokio_stream::{StreamExt, wrappers::ReceiverStream};
+use tonic::{Request, Response, Status, Streaming, codegen::BoxStream};
 
 use crate::{
-    Switch,
+    Refused, Role, Switch,
     connection::Peer,
     join_request::{JoinRequest, Limits},
     refusal::status_of,
@@ -40,15 +42,29 @@ impl Controller {
         F: Future<Output = Result<R, Refusal>>,
     {
         let peer = request.extensions().get::<Peer>().expect("every connection has one").clone();
-        let ip = peer.ip;
+        let caller = peer.caller.clone();
         let outcome = match peer.admission.clone() {
             Ok(()) => method(request.into_inner(), peer).await,
             Err(refusal) => Err(refusal),
         };
         outcome.map(Response::new).map_err(|refusal| {
-            self.switch.state().jobs.refusals.log(ip, &refusal.text);
+            let (peer, role) = (caller.ip(), caller.role().clone());
+            let refusals = &mut self.switch.state().jobs.refusals;
+            refusals.log(peer, &refusal.text);
+            if let Some(role) = role {
+                let time = self.switch.dataplane().clock().now();
+                refusals.remember(Refused { time, role, peer, text: refusal.text.clone() });
+            }
             status_of(refusal)
         })
+    }
+
+    fn port(&self) -> u16 {
+        self.switch.0.job_ports[usize::from(self.job)]
+    }
+
+    fn note_rank(&self, peer: &Peer, rank: u32) {
+        *peer.caller.role() = Some(Role { port: self.port(), name: None, rank });
     }
 
     fn limits(&self) -> Limits {
@@ -62,10 +78,12 @@ impl Controller {
     /// Returns the switch's address and the launch's partition key.
     ///
     /// This blocks for a few bursts of each core. Registrations are rare and take turns anyway.
-    fn register(&self, request: JoinRequest, peer: &Peer) -> Result<(Address, u16), Refusal> {
+    fn register(&self, mut request: JoinRequest, peer: &Peer) -> Result<(Address, u16), Refusal> {
+        request.member.caller = Some(peer.caller.ip());
         self.rendezvous().note_registration(&peer.caller);
         self.switch.change(|state| {
             state.jobs.join(self.job, request)?;
+            peer.caller.role().iter().for_each(|role| state.jobs.refusals.forget(role));
             let launch = state.jobs.registry.launch(self.job).expect("it has just been joined");
             Ok((state.plan.address, launch.spec.partition))
         })
@@ -76,6 +94,7 @@ impl Controller {
 impl session_server::Session for Controller {
     async fn udp_session(&self, request: Request<UdpSessionRequest>) -> Reply<UdpSessionResponse> {
         let method = |request: UdpSessionRequest, peer| async move {
+            self.note_rank(&peer, request.rank);
             let (Address { mac, ip, .. }, _) =
                 self.register(JoinRequest::udp(&request, &self.limits())?, &peer)?;
             Ok(UdpSessionResponse {
@@ -92,6 +111,7 @@ impl session_server::Session for Controller {
         request: Request<RdmaSessionRequest>,
     ) -> Reply<RdmaSessionResponse> {
         let method = |request: RdmaSessionRequest, peer| async move {
+            self.note_rank(&peer, request.rank);
             let join = JoinRequest::roce(&request, &self.limits())?;
             let (rank, queues) = (join.rank, 0..join.job.queues as u16);
             let (Address { mac, ip, .. }, partition) = self.register(join, &peer)?;
@@ -121,6 +141,7 @@ impl sync_server::Sync for Controller {
 
     async fn broadcast(&self, request: Request<BroadcastRequest>) -> Reply<BroadcastResponse> {
         let method = |BroadcastRequest { value, rank, num_workers, root }, peer: Peer| async move {
+            self.note_rank(&peer, rank);
             let (rank, workers) = check_rank(rank, num_workers)?;
             require!(
                 root < num_workers,
@@ -131,7 +152,7 @@ impl sync_server::Sync for Controller {
             let value = if rank == group.root {
                 self.rendezvous().offer(group, value, &peer.caller).map(|()| value)?
             } else {
-                self.rendezvous().take(group, rank).await?
+                self.rendezvous().take(group, rank, &peer.caller).await?
             };
             Ok(BroadcastResponse { value })
         };
@@ -140,9 +161,22 @@ impl sync_server::Sync for Controller {
 }
 
 #[tonic::async_trait]
+impl jobs_server::Jobs for Controller {
+    type JoinStream = BoxStream<JobNews>;
+
+    async fn join(&self, request: Request<Streaming<JoinStep>>) -> Reply<Self::JoinStream> {
+        let method = |steps, peer| async {
+            let news = self.switch.join(self.port(), steps, peer).await?;
+            Ok(Box::pin(ReceiverStream::new(news).map(Ok)) as Self::JoinStream)
+        };
+        self.answer(request, method).await
+    }
+}
+
+#[tonic::async_trait]
 impl switch_server::Switch for Controller {
     async fn describe(&self, request: Request<DescribeRequest>) -> Reply<DescribeResponse> {
-        let method = |_, _| async {
+        let method = |_, peer: Peer| async move {
             let shared = &self.switch.0;
             let state = self.switch.state();
             let bytes = |size: Option<PayloadSize>| size.map_or(0, |size| size.bytes() as u32);
@@ -157,8 +191,23 @@ impl switch_server::Switch for Controller {
                 raw_frames: state.jobs.limits.has_raw_frames,
                 stripe: shared.settings.stripe as u32,
                 cores: shared.dataplane.cores() as u32,
+                native_version: native::VERSION,
+                instance: shared.instance,
+                is_meeting_point: false,
+                mtu: state.jobs.limits.mtu as u32,
+                is_called_on_ipv4: peer
+                    .local
+                    .is_some_and(|local| local.ip().to_canonical() == state.plan.address.ip),
             })
         };
         self.answer(request, method).await
+    }
+}
+
+#[tonic::async_trait]
+impl diagnosis_server::Diagnosis for Controller {
+    async fn inquire(&self, request: Request<Inquiry>) -> Reply<Report> {
+        let diagnosis = self.switch.diagnosis(self.job);
+        self.answer(request, |_, _| async { Ok(Report { probes: 0, diagnosis }) }).await
     }
 }

@@ -4,10 +4,12 @@ use std::{sync::Arc, time::Duration};
 
 use swml_cores::Dataplane;
 use swml_limits::{Refusal, refusal, require};
-use swml_switch::{Change, JobId, JobReading};
+use swml_membership::NamedJobs;
+use swml_switch::{Change, JobId};
 use swml_wire::roce::SwitchQpn;
 
 use crate::{
+    JobName,
     access::Access,
     join_request::{JoinRequest, Limits},
     member::Via,
@@ -17,13 +19,15 @@ use crate::{
     registry::{Launch, Place, Registry},
 };
 
-/// How long after its last frame or registration a job keeps its workers' addresses to itself.
-const ACTIVE_FOR: Duration = Duration::from_secs(10);
+/// How long after its last frame or registration a job keeps its workers' addresses to itself, and
+/// holds up a drain.
+pub const ACTIVE_FOR: Duration = Duration::from_secs(10);
 /// The stock UDP worker's default, assumed for a worker that does not give its window.
 const STOCK_WINDOW: usize = 256;
 
 pub(crate) struct Jobs {
     pub registry: Registry,
+    pub named: NamedJobs,
     pub dataplane: Arc<Dataplane>,
     pub access: Access,
     pub limits: Limits,
@@ -31,6 +35,7 @@ pub(crate) struct Jobs {
     pub ring_size: usize,
     pub notices: Notices,
     pub refusals: RefusalLog,
+    pub is_draining: bool,
     /// Jobs whose CM connections have yet to be told that their launch is over, and why it is.
     pub to_disconnect: Vec<(u16, String)>,
 }
@@ -51,6 +56,9 @@ impl Jobs {
             self.access.check_reachable(ip)?;
         }
         let place = self.registry.place(id, &request)?;
+        if place == Place::NewLaunch {
+            self.check_not_draining()?;
+        }
         let conflicts = self.registry.conflicts(id, &request.member);
         for &other in &conflicts {
             require!(
@@ -86,7 +94,11 @@ impl Jobs {
             (_, known) => {
                 let spec = known.insert(member).spec.clone();
                 self.apply(&[Change::Member(id, rank, Some(spec)), self.directory()]);
-                self.notices.post(Notice::WorkerJoined { job: self.port(id), rank, ip });
+                self.notices.post(Notice::WorkerJoined {
+                    job: self.registry.name(id),
+                    rank: rank.into(),
+                    ip,
+                });
             }
         }
         Ok(())
@@ -98,14 +110,16 @@ impl Jobs {
             refusal!(Full, "the switch cannot map memory for the job's slots: {cause}")
         })?;
         let (port, why) = (self.port(id), "a new launch replaced the job");
+        let earlier = self.registry.launch(id).into_iter().flat_map(Launch::joined);
+        let replaced = earlier.map(|(rank, member)| (rank, member.spec.ip)).collect();
         if self.unregister(id, why) {
-            self.notices.post(Notice::JobReplaced { job: port });
+            self.notices.post(Notice::JobReplaced { job: self.registry.name(id) });
             // The Connection Manager ends the old connections itself when it starts a launch.
             if request.member.via == Via::Grpc {
                 self.to_disconnect.push((port, why.into()));
             }
         }
-        let launch = Launch::new(request, self.dataplane.clock().now());
+        let launch = Launch { replaced, ..Launch::new(request, self.dataplane.clock().now()) };
         self.registry.0[usize::from(id)].launch = Some(launch);
 
         let window = request.member.window.unwrap_or(STOCK_WINDOW);
@@ -124,7 +138,7 @@ impl Jobs {
     /// Removes a queue pair that came through the Connection Manager.
     pub fn leave(&mut self, id: JobId, qpn: SwitchQpn, why: &str) {
         let is_used = self.has_carried_data(id, qpn);
-        let job = self.port(id);
+        let job = self.registry.name(id);
         let launch = self.launch_mut(id);
         let known = &mut launch.members[usize::from(qpn.rank)];
         let Some(member) = known else { return };
@@ -145,16 +159,30 @@ impl Jobs {
             self.apply(&[Change::QueuePair(id, qpn, None)]);
         }
         if has_left {
-            self.notices.post(Notice::WorkerLeft { job, rank: qpn.rank, ip, why: why.into() });
+            self.notices.post(Notice::WorkerLeft {
+                job,
+                rank: qpn.rank.into(),
+                ip,
+                why: why.into(),
+                is_failure: false,
+            });
         }
         if is_empty {
             self.remove(id, "its last connection closed");
         }
     }
 
+    /// Every port's job without a name, whether or not it has a launch, and then the named ones.
+    pub fn names(&self) -> impl Iterator<Item = JobName> {
+        let unnamed = (0..self.registry.0.len() as JobId).map(|id| self.registry.name(id));
+        unnamed.chain(self.named.iter().map(JobName::from))
+    }
+
     /// Ends a job's launch, if it has one, and frees its slots.
     pub fn end(&mut self, id: JobId, why: &str) {
-        if self.remove(id, why) {
+        if usize::from(id) >= self.registry.0.len() {
+            self.with_named(|named, _, host| named.end(id, why, host));
+        } else if self.remove(id, why) {
             self.to_disconnect.push((self.port(id), why.into()));
         }
     }
@@ -181,32 +209,24 @@ impl Jobs {
         let had_launch = self.unregister(id, why);
         if had_launch {
             self.apply(&[Change::Job(id, None), self.directory()]);
-            self.notices.post(Notice::JobEnded { job: self.port(id), why: why.into() });
+            self.notices.post(Notice::JobEnded { job: self.registry.name(id), why: why.into() });
         }
         had_launch
     }
 
     /// Takes the launch out of the registry, and returns whether there was one.
     fn unregister(&mut self, id: JobId, why: &str) -> bool {
-        let job = self.port(id);
         let Some(launch) = self.registry.0[usize::from(id)].launch.take() else { return false };
         for (rank, member) in launch.joined().filter(|(_, member)| member.is_connected()) {
             self.notices.post(Notice::WorkerLeft {
-                job,
-                rank,
+                job: self.registry.name(id),
+                rank: rank.into(),
                 ip: member.spec.ip,
+                is_failure: false,
                 why: why.into(),
             });
         }
         true
-    }
-
-    pub fn read(&self, id: JobId, with_queue_pairs: bool) -> Option<JobReading> {
-        let reading = JobReading::new(&self.registry.launch(id)?.spec, with_queue_pairs);
-        let (_, reading) = self.dataplane.run_on_each((id, reading), |(id, reading), core| {
-            core.pipeline.read_job(*id, reading);
-        });
-        Some(reading)
     }
 
     pub fn has_carried_data(&self, id: JobId, qpn: SwitchQpn) -> bool {
@@ -216,9 +236,10 @@ impl Jobs {
         packets > 0
     }
 
-    fn idle_time(&self, id: JobId) -> Duration {
-        let last_heard = self.read(id, false).and_then(|reading| reading.last_heard());
-        let last_active = last_heard.max(self.registry.launch(id).map(|launch| launch.last_joined));
+    pub fn idle_time(&self, id: JobId) -> Duration {
+        let last_active = self.registry.launch(id).and_then(|launch| {
+            self.dataplane.read_ranks(id, &launch.spec).last_heard().max(Some(launch.last_joined))
+        });
         Duration::from_nanos(self.dataplane.clock().now() - last_active.unwrap_or(0))
     }
 

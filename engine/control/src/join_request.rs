@@ -11,7 +11,7 @@ use std::{
 
 use swml_limits::{Refusal, check_payload, check_queues, check_rank, refusal, require};
 use swml_proto::{RdmaSessionRequest, UdpSessionRequest};
-use swml_switch::{JobSpec, MemberSpec, QueuePairSpec};
+use swml_switch::{JobNumbers, JobSpec, MemberSpec, QueuePairSpec};
 use swml_wire::{MacAddr, PayloadSize, Transport, roce};
 
 use crate::member::{Member, Via};
@@ -25,6 +25,7 @@ pub(crate) struct Limits {
     pub mtu: usize,
     pub has_raw_frames: bool,
     pub reorder_safe: bool,
+    pub filters_stale: bool,
 }
 
 impl Limits {
@@ -74,9 +75,15 @@ impl JoinRequest {
 
         // The Tofino ignores the size, so some workers leave it at 0.
         let size = Some(size).filter(|&size| size != PayloadSize::MIN);
-        let job = JobSpec::udp(workers, size, limits.reorder_safe || request.reorder_safe);
+        let mut job = JobSpec::udp(workers, size, limits.reorder_safe || request.reorder_safe);
+        if request.reorder_safe {
+            job.job_numbers = JobNumbers::Consecutive;
+        } else {
+            job.filters_stale = limits.filters_stale;
+        }
         let member = Member {
             via: Via::Grpc,
+            caller: None,
             spec: MemberSpec { source_ports, ..MemberSpec::udp(ip) },
             mac: MacAddr::from_u64(request.mac),
             window: (request.window > 0).then_some(request.window as usize),
@@ -85,12 +92,7 @@ impl JoinRequest {
     }
 
     pub fn roce(request: &RdmaSessionRequest, limits: &Limits) -> Result<Self, Refusal> {
-        require!(
-            limits.has_raw_frames,
-            Unsuitable,
-            "this switch runs the udp back end, which cannot serve RoCE: start it with --backend \
-             af-xdp, af-packet or dpdk"
-        );
+        require_raw_frames(limits)?;
         let (rank, workers) = check_rank(request.rank, request.num_workers)?;
         let ip = check_ip(
             request.ipv4,
@@ -114,6 +116,7 @@ impl JoinRequest {
         let reorder_safe = limits.reorder_safe || request.reorder_safe;
         let member = Member {
             via: Via::Grpc,
+            caller: None,
             spec: MemberSpec { rkey: request.rkey, queue_pairs, ..MemberSpec::udp(ip) },
             mac: MacAddr::from_u64(request.mac),
             window: Some(queues * packets),
@@ -134,6 +137,7 @@ impl JoinRequest {
             Some(QueuePairSpec { qpn: request.qpn, psn: request.psn });
         let member = Member {
             via: Via::ConnectionManager,
+            caller: None,
             spec: MemberSpec { rkey: join.rkey, queue_pairs, ..MemberSpec::udp(request.ip) },
             mac: request.mac,
             window: Some(queues * packets),
@@ -144,8 +148,18 @@ impl JoinRequest {
     }
 }
 
-/// A partition key with the full-member bit, other than the default. The count starts at random, so
-/// that workers which have outlived an earlier daemon are unlikely to have the same.
+pub(crate) fn require_raw_frames(limits: &Limits) -> Result<(), Refusal> {
+    require!(
+        limits.has_raw_frames,
+        Unsuitable,
+        "this switch runs the udp back end, which cannot serve RoCE: start it with --backend \
+         af-xdp, af-packet or dpdk"
+    );
+    Ok(())
+}
+
+/// A partition key with the full-member bit, below those of named jobs. The count starts at random,
+/// so that workers which have outlived an earlier daemon are unlikely to have the same.
 fn fresh_partition() -> u16 {
     static COUNT: LazyLock<AtomicU16> = LazyLock::new(|| fastrand::u16(..).into());
     0x8001 + COUNT.fetch_add(1, Relaxed) % 0x4000

@@ -5,22 +5,26 @@
 //! [`Listeners::serve`].
 //!
 //! A registration comes through `grpc` or `cm`, and becomes a `JoinRequest`. The `registry` decides
-//! how that fits into its job, and `jobs` carries the decision out on the cores. All of this happens
-//! under the one lock of a [`Switch`], which two threads of its own take as well: the `housekeeper`
+//! how that fits into its job, and `jobs` carries the decision out on the cores. A `Join` call goes
+//! to `named` instead. All of this happens under the one lock of a [`Switch`], which two threads of its own take as well: the `housekeeper`
 //! and the `port_monitor`.
 
 mod access;
 mod addressing;
 mod background;
+mod caller;
 mod cm;
 mod connection;
+mod drain;
 mod grpc;
 mod host_port;
 mod housekeeper;
+mod job_name;
 mod jobs;
 mod join_request;
 mod listeners;
 mod member;
+mod named;
 mod notice;
 mod port;
 mod port_monitor;
@@ -36,13 +40,17 @@ mod start_error;
 mod switch;
 mod tx_watchdog;
 
+pub use caller::Role;
+pub use job_name::JobName;
+pub use jobs::ACTIVE_FOR;
 pub use listeners::{ListenError, Listeners};
 pub use member::{Member, Via};
 pub use notice::Notice;
 pub use ports::Ports;
 pub use privileges::drop_capabilities;
+pub use refusal::Refused;
 pub use rendezvous::SetupWait;
 pub use snapshot::{CoreSnapshot, JobSnapshot, LaunchSnapshot, PortSnapshot, Snapshot};
 pub use start::Running;
 pub use start_error::StartError;
-pub use switch::{CommandError, Switch};
+pub use switch::{CommandError, Diagnoses, Switch};

@@ -10,6 +10,7 @@ use std::{
 
 use socket2::{Domain, Socket, Type};
 use swml_proto::{
+    diagnosis_server::DiagnosisServer, jobs_server::JobsServer, keepalive,
     session_server::SessionServer, switch_server::SwitchServer, sync_server::SyncServer,
 };
 use tokio::{
@@ -21,20 +22,17 @@ use tonic::transport::Server;
 
 use crate::{
     Switch,
+    caller::Caller,
     connection::{Connection, Peer},
     grpc::Controller,
-    rendezvous::Caller,
 };
 
 /// These limits hold for each port. Peers that are not admitted have their own, so they crowd nobody out.
-const MAX_CONNECTIONS: usize = 512;
+const MAX_CONNECTIONS: usize = 8192;
 const MAX_UNADMITTED: usize = 16;
 const MAX_CALLS_PER_CONNECTION: u32 = 256;
 /// A registration of one queue pair for each slot takes at most 160 KiB.
 const MAX_MESSAGE: usize = 256 << 10;
-/// A host that loses power closes no connection. Pings find it, and its calls are withdrawn.
-const PING_EVERY: Duration = Duration::from_secs(10);
-const PING_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot listen on {address}: {cause}; {}", match cause.kind() {
@@ -73,13 +71,17 @@ impl Listeners {
             let controller = Controller { switch: switch.clone(), job };
             let server = Server::builder()
                 .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
-                .http2_keepalive_interval(Some(PING_EVERY))
-                .http2_keepalive_timeout(Some(PING_TIMEOUT))
+                .add_service(
+                    JobsServer::new(controller.clone()).max_decoding_message_size(MAX_MESSAGE),
+                )
                 .add_service(
                     SessionServer::new(controller.clone()).max_decoding_message_size(MAX_MESSAGE),
                 )
                 .add_service(
                     SyncServer::new(controller.clone()).max_decoding_message_size(MAX_MESSAGE),
+                )
+                .add_service(
+                    DiagnosisServer::new(controller.clone()).max_decoding_message_size(MAX_MESSAGE),
                 )
                 .add_service(SwitchServer::new(controller).max_decoding_message_size(MAX_MESSAGE));
             tokio::spawn(server.serve_with_incoming(ReceiverStream::new(connections)));
@@ -129,8 +131,11 @@ async fn accept(
             switch.state().jobs.refusals.log(ip, &admission.err().map_or(limit, |why| why.text));
             continue;
         };
-        stream.set_nodelay(true).ok();
-        let peer = Peer { ip, admission, caller: Caller::default() };
+        // These fail only on a connection that has already ended.
+        stream.set_nodelay(true).and_then(|()| keepalive::enable(&stream)).ok();
+        let address = SocketAddr::new(ip.to_canonical(), address.port());
+        let local = stream.local_addr().ok();
+        let peer = Peer { address, local, admission, caller: Caller::new(address.ip()) };
         if accepted.send(Ok(Connection::new(stream, peer, place))).await.is_err() {
             return;
         }

@@ -1,5 +1,7 @@
 //! A rank that has joined a job, as the controller knows it.
 
+use std::net::IpAddr;
+
 use swml_switch::MemberSpec;
 use swml_wire::MacAddr;
 
@@ -8,11 +10,15 @@ use swml_wire::MacAddr;
 pub enum Via {
     Grpc,
     ConnectionManager,
+    /// The `Join` call of a named job.
+    Join,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Member {
     pub via: Via,
+    /// Where its gRPC call came from. Behind NAT, its packets come from there too.
+    pub caller: Option<IpAddr>,
     /// What the cores know of it.
     pub spec: MemberSpec,
     /// The MAC that it registered. Replies go to the one that its packets come from.
@@ -23,7 +29,12 @@ pub struct Member {
 
 impl Member {
     pub fn is_connected(&self) -> bool {
-        self.via == Via::Grpc || self.spec.queue_pairs.iter().any(Option::is_some)
+        self.via != Via::ConnectionManager || self.spec.queue_pairs.iter().any(Option::is_some)
+    }
+
+    /// Copies all but its queue pairs, of which it may have thousands.
+    pub(crate) fn outline(&self) -> Self {
+        Self { spec: MemberSpec::udp(self.spec.ip), ..*self }
     }
 
     /// Whether a packet from one could be taken for the other's.

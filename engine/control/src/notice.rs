@@ -4,13 +4,15 @@ use crossbeam_channel::{Receiver, Sender};
 use swml_io::LinkState;
 use swml_switch::PortId;
 
-/// Something that happened to the switch. A job is named by its controller's port.
+use crate::JobName;
+
+/// Something that happened to the switch.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Notice {
-    WorkerJoined { job: u16, rank: u8, ip: Ipv4Addr },
-    WorkerLeft { job: u16, rank: u8, ip: Ipv4Addr, why: String },
-    JobReplaced { job: u16 },
-    JobEnded { job: u16, why: String },
+    WorkerJoined { job: JobName, rank: u16, ip: Ipv4Addr },
+    WorkerLeft { job: JobName, rank: u16, ip: Ipv4Addr, why: String, is_failure: bool },
+    JobReplaced { job: JobName },
+    JobEnded { job: JobName, why: String },
     Link { port: PortId, name: String, link: LinkState },
 }
 
@@ -19,8 +21,8 @@ pub enum Notice {
 pub(crate) struct Notices(Sender<Notice>);
 
 impl Notices {
-    /// This is enough for all ranks of all jobs to leave and join at once.
-    const CAPACITY: usize = 8192;
+    /// This is enough for every connection of a controller port to leave and join at once.
+    const CAPACITY: usize = 16384;
 
     pub fn new() -> (Self, Receiver<Notice>) {
         let (sender, receiver) = crossbeam_channel::bounded(Self::CAPACITY);
@@ -29,14 +31,28 @@ impl Notices {
 
     pub fn post(&self, notice: Notice) {
         match &notice {
-            Notice::WorkerJoined { job, rank, ip } => {
-                tracing::info!(job, rank, %ip, "worker joined")
+            Notice::WorkerJoined { job: JobName { port: job, name, .. }, rank, ip } => {
+                tracing::info!(job, name, rank, %ip, "worker joined")
             }
-            Notice::WorkerLeft { job, rank, ip, why } => {
-                tracing::debug!(job, rank, %ip, "worker left: {why}");
+            Notice::WorkerLeft {
+                job: JobName { port: job, name, .. },
+                rank,
+                ip,
+                why,
+                is_failure,
+            } => {
+                if *is_failure {
+                    tracing::warn!(job, name, rank, %ip, "worker left: {why}");
+                } else {
+                    tracing::debug!(job, name, rank, %ip, "worker left: {why}");
+                }
             }
-            Notice::JobReplaced { job } => tracing::info!(job, "job replaced by a new launch"),
-            Notice::JobEnded { job, why } => tracing::info!(job, "job ended: {why}"),
+            Notice::JobReplaced { job } => {
+                tracing::info!(job = job.port, "job replaced by a new launch");
+            }
+            Notice::JobEnded { job: JobName { port: job, name, .. }, why } => {
+                tracing::info!(job, name, "job ended: {why}");
+            }
             Notice::Link { name, link: LinkState::Up, .. } => tracing::info!("link up on {name}"),
             Notice::Link { name, link: LinkState::Down, .. } => {
                 tracing::warn!("link down on {name}: its frames are dropped until it is back");

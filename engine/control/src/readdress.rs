@@ -14,6 +14,8 @@ use crate::{
     switch::State,
 };
 
+const FORMER_ADDRESSES: usize = 16;
+
 impl Switch {
     /// Workers that registered before still send to the old address. After an error nothing has changed.
     pub fn set_address(&self, mac: MacAddr, ip: Ipv4Addr) -> Result<(), CommandError> {
@@ -75,7 +77,8 @@ impl Switch {
         }
 
         let Address { mac, ip, .. } = plan.address;
-        if (mac, ip) != (state.plan.address.mac, state.plan.address.ip) {
+        let is_new = (mac, ip) != (state.plan.address.mac, state.plan.address.ip);
+        if is_new {
             let why = "the switch's address changed";
             self.send(state.cm.disconnect_all(Instant::now(), why));
             state.jobs.end_those_with_connections(why);
@@ -84,6 +87,10 @@ impl Switch {
         }
         let macs = (0..).zip(&plan.ports).map(|(port, &(_, mac))| Change::PortMac(port, mac));
         state.jobs.apply(&macs.chain([Change::Address(plan.address)]).collect::<Vec<_>>());
+        if is_new {
+            state.former_addresses.truncate(FORMER_ADDRESSES - 1);
+            state.former_addresses.push_front((self.dataplane().clock().now(), state.plan.address));
+        }
         state.jobs.access.switch = plan.subnet;
         let new_hazards = plan.hazards.iter().filter(|hazard| !state.plan.hazards.contains(hazard));
         new_hazards.for_each(|hazard| warn!("{hazard}"));

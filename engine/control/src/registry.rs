@@ -1,12 +1,13 @@
 //! Who is in which job. It decides, and [`Jobs`](crate::jobs::Jobs) carries the decisions out.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, net::Ipv4Addr};
 
 use swml_limits::{Refusal, refusal, require};
 use swml_switch::{Directory, JobId, JobSpec, Nanos};
 use swml_wire::Transport;
 
 use crate::{
+    JobName,
     join_request::JoinRequest,
     member::{Member, Via},
 };
@@ -21,6 +22,8 @@ pub(crate) struct Launch {
     /// Ranks and queues that carried data and then left. Their slots hold sums that a newcomer
     /// would take for its own.
     pub used_queues: HashSet<(u8, u16)>,
+    /// The ranks of the launch that this one replaced, whose workers may still be sending.
+    pub replaced: Vec<(u8, Ipv4Addr)>,
 }
 
 impl Launch {
@@ -32,6 +35,7 @@ impl Launch {
             started: now,
             last_joined: now,
             used_queues: HashSet::new(),
+            replaced: Vec::new(),
         }
     }
 
@@ -96,7 +100,8 @@ impl Launch {
             }
             return Ok(Place::Member);
         };
-        if member.via == Via::Grpc && known == member {
+        if member.via == Via::Grpc && *known == (Member { caller: known.caller, ..member.clone() })
+        {
             return Ok(Place::Repeated);
         }
         require!(
@@ -141,17 +146,21 @@ pub(crate) enum Place {
 }
 
 pub(crate) struct Job {
-    /// Its controller's port, which names it.
+    /// Its controller's port.
     pub port: u16,
     pub launch: Option<Launch>,
 }
 
-/// The jobs, by [`JobId`].
+/// The jobs without a name, by [`JobId`].
 pub(crate) struct Registry(pub Vec<Job>);
 
 impl Registry {
     pub fn find(&self, port: u16) -> Option<JobId> {
         self.0.iter().position(|job| job.port == port).map(|id| id as JobId)
+    }
+
+    pub fn name(&self, id: JobId) -> JobName {
+        JobName { port: self.0[usize::from(id)].port, name: None, id }
     }
 
     pub fn launch(&self, id: JobId) -> Option<&Launch> {
@@ -174,7 +183,7 @@ impl Registry {
             (Via::ConnectionManager, Some(launch)) if launch.id == request.launch_id => {
                 launch.place(request)
             }
-            (Via::ConnectionManager, _) => Ok(Place::NewLaunch),
+            (Via::ConnectionManager | Via::Join, _) => Ok(Place::NewLaunch),
         }
     }
 

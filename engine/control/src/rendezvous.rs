@@ -17,7 +17,8 @@
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, Mutex, MutexGuard, OnceLock, Weak},
+    net::IpAddr,
+    sync::{Arc, Mutex, MutexGuard, Weak},
     time::Duration,
 };
 
@@ -27,29 +28,13 @@ use tokio::{
     time::{Instant, timeout},
 };
 
+use crate::caller::Caller;
+
 /// The limit on waiting Broadcast calls, and on values that not every rank has taken.
 const MAX_PENDING: usize = 1024;
 /// How long a rank waits for a living root before it takes the value of one that has gone.
 const ORPHAN_DELAY: Duration = Duration::from_secs(1);
 const ORPHAN_LIFETIME: Duration = Duration::from_secs(10);
-
-/// Stands for a client's connection, and holds the time at which that closed.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Caller(Arc<OnceLock<Instant>>);
-
-impl Caller {
-    pub fn hang_up(&self) {
-        self.0.get_or_init(Instant::now);
-    }
-
-    fn gone_for(&self) -> Option<Duration> {
-        self.0.get().map(Instant::elapsed)
-    }
-
-    fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-}
 
 /// Broadcast calls belong together if they agree in these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,13 +57,19 @@ pub struct SetupWait {
     pub waited: Duration,
     pub in_barrier: usize,
     pub in_broadcast: usize,
-    /// Ranks that have not called Broadcast. A Barrier call has no rank, so this can be empty.
+    /// Ranks that have not called at all.
     pub absent_ranks: Vec<u8>,
+    /// Ranks that began the set-up, and are in no call now.
+    pub stopped_ranks: Vec<u8>,
+    /// Ranks that several workers wait as, with where their calls come from.
+    pub contested_ranks: Vec<(u8, Vec<IpAddr>)>,
 }
 
 /// A Barrier call that waits for the others.
 struct AtBarrier {
     workers: u8,
+    /// The call has no rank, so this is from its connection's earlier calls, if it had any.
+    rank: Option<u8>,
     caller: Caller,
     since: Instant,
     release: oneshot::Sender<()>,
@@ -99,6 +90,7 @@ struct Offer {
 struct Taker {
     group: Group,
     rank: u8,
+    caller: Caller,
     since: Instant,
     /// This dies with the call's future.
     call: Weak<()>,
@@ -166,7 +158,8 @@ impl Rendezvous {
             check_count(workers, state.barrier.first().map(|call| call.workers))?;
             state.enter_setup(caller);
             let (caller, since) = (caller.clone(), Instant::now());
-            state.barrier.push(AtBarrier { workers, caller, since, release });
+            let rank = caller.role().as_ref().and_then(|role| role.rank.try_into().ok());
+            state.barrier.push(AtBarrier { workers, rank, caller, since, release });
             if state.barrier.len() == workers.into() {
                 state.offers.iter_mut().for_each(|offer| offer.is_in_setup = false);
                 state.barrier.drain(..).for_each(|call| _ = call.release.send(()));
@@ -192,7 +185,7 @@ impl Rendezvous {
         Ok(())
     }
 
-    pub async fn take(&self, group: Group, rank: u8) -> Result<u64, Refusal> {
+    pub async fn take(&self, group: Group, rank: u8, caller: &Caller) -> Result<u64, Refusal> {
         let (call, since) = (Arc::new(()), Instant::now());
         {
             let mut state = self.state();
@@ -201,7 +194,13 @@ impl Rendezvous {
                 Full,
                 "{MAX_PENDING} Broadcast calls, the limit, are already waiting"
             );
-            state.takers.push(Taker { group, rank, since, call: Arc::downgrade(&call) });
+            state.takers.push(Taker {
+                group,
+                rank,
+                caller: caller.clone(),
+                since,
+                call: Arc::downgrade(&call),
+            });
         }
         loop {
             let offered = self.offered.notified();
@@ -226,14 +225,36 @@ impl Rendezvous {
         let at_barrier = state.barrier.iter().map(|call| (call.since, call.workers));
         let takers = state.takers.iter().map(|taker| (taker.since, taker.group.workers));
         let (since, workers) = at_barrier.chain(takers).min()?;
-        let is_taker = |rank: &u8| state.takers.iter().any(|taker| taker.rank == *rank);
-        let absent_ranks = match (state.takers.first(), state.offers.back()) {
-            (Some(taker), _) => taker.group.ranks().filter(|rank| !is_taker(rank)).collect(),
-            (None, Some(offer)) if offer.is_in_setup => offer.owed.clone(),
-            _ => Vec::new(),
-        };
+        let in_calls = state.barrier.iter().filter_map(|call| Some((call.rank?, &call.caller)));
+        let present: Vec<_> =
+            in_calls.chain(state.takers.iter().map(|taker| (taker.rank, &taker.caller))).collect();
         let (in_barrier, in_broadcast) = (state.barrier.len(), state.takers.len());
-        Some(SetupWait { workers, waited: since.elapsed(), in_barrier, in_broadcast, absent_ranks })
+        let are_all_known = present.len() == in_barrier + in_broadcast;
+        // Nobody reaches a barrier before the root has offered, and an offer lasts until all have it.
+        let offer = state.offers.back().filter(|offer| offer.is_in_setup);
+        let has_begun = |rank| offer.map_or(in_barrier > 0, |offer| !offer.owed.contains(&rank));
+
+        let (mut absent_ranks, mut stopped_ranks, mut contested_ranks) = (vec![], vec![], vec![]);
+        for rank in 0..workers {
+            let theirs = present.iter().filter(|(theirs, _)| *theirs == rank);
+            let mut callers: Vec<_> = theirs.map(|&(_, caller)| caller).collect();
+            callers.dedup_by(|a, b| a.is(b));
+            match callers.len() {
+                0 if !has_begun(rank) => absent_ranks.push(rank),
+                0 if are_all_known => stopped_ranks.push(rank),
+                0 | 1 => {}
+                _ => contested_ranks.push((rank, callers.into_iter().map(Caller::ip).collect())),
+            }
+        }
+        Some(SetupWait {
+            workers,
+            waited: since.elapsed(),
+            in_barrier,
+            in_broadcast,
+            absent_ranks,
+            stopped_ranks,
+            contested_ranks,
+        })
     }
 }
 

@@ -2,30 +2,34 @@
 //!
 //! The controller allocates the room, and each core in turn adds its part between two bursts.
 
-use std::net::Ipv4Addr;
+use std::{collections::BTreeMap, net::Ipv4Addr};
 
 use swml_cores::{CoreCounters, Loss, PortCounters};
 use swml_io::{DeviceStatus, Hazard, PortInfo};
+use swml_membership::{NamedJob, Silence};
 use swml_switch::{
-    Address, JobId, JobReading, JobSpec, MacEntry, Nanos, SetReading, Verdict, Verdicts,
+    Address, JobId, JobReading, JobSpec, MacEntry, MemberSpec, Nanos, QueuePairCounters,
+    QueuePairSpec, SetReading, Strangers, Verdicts,
 };
-use swml_wire::MAX_SLOTS;
 
-use crate::{CommandError, Member, SetupWait, Switch};
+use crate::{JobName, Member, Refused, SetupWait, Switch, Via};
 
 #[derive(Clone, Debug)]
 pub struct Snapshot {
     /// No other time in the snapshot is later.
     pub time: Nanos,
     pub address: Address,
+    /// The addresses that the switch has had, the latest first, and when it gave each up.
+    pub former_addresses: Vec<(Nanos, Address)>,
     pub loss: Loss,
     pub ports: Vec<PortSnapshot>,
     pub hazards: Vec<Hazard>,
     pub cores: Vec<CoreSnapshot>,
     /// The verdicts of all cores together.
     pub verdicts: Verdicts,
-    /// The latest drop of a frame for the switch that was not from any rank, and its source.
-    pub last_unattributed_drop: Option<(Nanos, Ipv4Addr, Verdict)>,
+    pub strangers: Strangers,
+    /// The newest comes first.
+    pub refusals: Vec<Refused>,
     pub jobs: Vec<JobSnapshot>,
 }
 
@@ -49,29 +53,86 @@ pub struct CoreSnapshot {
 
 #[derive(Clone, Debug)]
 pub struct JobSnapshot {
-    pub id: JobId,
-    /// The controller port, which names the job.
-    pub port: u16,
+    pub name: JobName,
+    /// The Barrier and Broadcast calls that wait, in a job without a name.
     pub setup: Option<SetupWait>,
     pub launch: Option<LaunchSnapshot>,
 }
 
 #[derive(Clone, Debug)]
 pub struct LaunchSnapshot {
-    /// The session id, or the CM's job id.
-    pub id: u64,
     /// When the launch began, which tells it from the job's others.
     pub started: Nanos,
+    /// When its latest rank joined.
+    pub last_joined: Nanos,
+    /// The ranks of the launch that it replaced.
+    pub replaced: Vec<(u8, Ipv4Addr)>,
     pub spec: JobSpec,
-    /// An entry for each rank, which is `None` until the rank has joined.
+    /// An entry for each rank, which is `None` until the rank has joined. It lists no ports or
+    /// queue pairs.
     pub members: Vec<Option<Member>>,
+    /// Its ranks are by rank too. Where several share a sender, the lowest has the counts.
     pub reading: JobReading,
+    /// The rank behind each number that packets give as theirs.
+    pub senders: Vec<usize>,
+    /// The part of each large call that goes to this daemon.
+    pub share: f32,
+    /// The ranks of a named job that has yet to form which are still probing their paths.
+    pub probing: Option<Vec<u16>>,
+    /// The ranks that have left a named job, and why. While it forms, this has the latest only.
+    pub departures: Vec<(u16, String)>,
+    /// What each rank of a named job has last said of a call without answers.
+    pub silences: Vec<Option<Silence>>,
+    /// Whether its ranks also wait for others on their hosts, and for shares elsewhere.
+    pub embeds: bool,
+}
+
+impl LaunchSnapshot {
+    /// Why the rank has left, if it has.
+    pub fn departure(&self, rank: usize) -> Option<&str> {
+        let found = self.departures.iter().find(|(left, _)| usize::from(*left) == rank);
+        found.map(|(_, why)| why.as_str())
+    }
+
+    fn of_named(job: &NamedJob, mut reading: JobReading) -> Self {
+        let mut senders: Vec<_> = (0..reading.ranks.len()).collect();
+        for (rank, member) in job.members.iter().enumerate().rev().filter(|_| job.has_formed()) {
+            member.iter().for_each(|member| senders[usize::from(member.sender)] = rank);
+        }
+        let by_sender =
+            std::mem::replace(&mut reading.ranks, vec![Default::default(); job.members.len()]);
+        senders.iter().zip(by_sender).for_each(|(&rank, counts)| reading.ranks[rank] = counts);
+        let member = |member: &swml_membership::Member| Member {
+            via: Via::Join,
+            caller: Some(member.peer.ip()),
+            spec: MemberSpec::udp(member.spec.ip),
+            mac: member.mac,
+            window: job.window,
+        };
+        let probing = job.present().filter(|(_, member)| member.offer.is_none());
+        let members = (0..).zip(&job.members);
+        let left = members.filter_map(|(rank, it)| Some((rank, it.as_ref()?.departure.clone()?)));
+        Self {
+            started: job.started,
+            last_joined: job.last_offer,
+            replaced: Vec::new(),
+            silences: job.members.iter().map(|it| it.as_ref()?.silence.clone()).collect(),
+            embeds: job.embeds,
+            spec: job.spec.clone(),
+            members: job.members.iter().map(|it| it.as_ref().map(member)).collect(),
+            reading,
+            senders,
+            share: job.fraction,
+            probing: (!job.has_formed()).then(|| probing.map(|(rank, _)| rank).collect()),
+            departures: left.chain(job.lost.clone()).collect(),
+        }
+    }
 }
 
 impl Snapshot {
-    /// Returns each job's current launch, if it has one, with the job's controller port.
-    pub fn launches(&self) -> impl Iterator<Item = (u16, &LaunchSnapshot)> {
-        self.jobs.iter().filter_map(|job| Some((job.port, job.launch.as_ref()?)))
+    /// Returns each job's current launch, if it has one.
+    pub fn launches(&self) -> impl Iterator<Item = (&JobName, &LaunchSnapshot)> {
+        self.jobs.iter().filter_map(|job| Some((&job.name, job.launch.as_ref()?)))
     }
 }
 
@@ -79,25 +140,23 @@ impl Snapshot {
 struct FromCores {
     ports: Vec<PortCounters>,
     cores: Vec<CoreSnapshot>,
-    last_unattributed_drop: Option<(Nanos, Ipv4Addr, Verdict)>,
+    strangers: Strangers,
 }
 
 impl Switch {
-    /// Copying the counters of queue pairs holds the cores up for longer, so it is optional.
-    pub fn snapshot(&self, with_queue_pairs: bool) -> Snapshot {
+    pub fn snapshot(&self) -> Snapshot {
         let shared = &self.0;
         let mut state = self.state();
         let read = FromCores {
             ports: vec![PortCounters::default(); shared.port_names.len()],
             cores: Vec::with_capacity(shared.cpus.len()),
-            last_unattributed_drop: None,
+            strangers: Strangers::default(),
         };
         let mut read = shared.dataplane.run_on_each(read, |read, core| {
             read.ports.iter_mut().zip(core.port_counters()).for_each(|(sum, part)| *sum += part);
             let verdicts = core.pipeline.verdicts.clone();
             read.cores.push(CoreSnapshot { cpu: 0, counters: core.counters, verdicts });
-            read.last_unattributed_drop =
-                read.last_unattributed_drop.max(core.pipeline.last_unattributed_drop);
+            read.strangers.merge(&core.pipeline.strangers);
         });
         let mut verdicts = Verdicts::default();
         for (core, &cpu) in read.cores.iter_mut().zip(&shared.cpus) {
@@ -118,20 +177,38 @@ impl Switch {
         });
         let ports = ports.collect();
 
-        let jobs = (0..).zip(&state.jobs.registry.0).zip(&shared.rendezvous);
-        let jobs = jobs.map(|((id, job), rendezvous)| {
-            let launch = job.launch.as_ref().zip(state.jobs.read(id, with_queue_pairs));
-            let launch = launch.map(|(launch, reading)| LaunchSnapshot {
-                id: launch.id,
+        let (jobs, mut readings) = (&state.jobs, BTreeMap::new());
+        let mut read_job = |id, started, spec| {
+            let reading = shared.dataplane.read_job(id, spec, state.readings.get(&(id, started)));
+            readings.entry((id, started)).or_insert(reading).clone()
+        };
+        let unnamed = (0..).zip(&shared.rendezvous).map(|(id, rendezvous)| {
+            let launch = jobs.registry.launch(id).map(|launch| LaunchSnapshot {
                 started: launch.started,
                 spec: launch.spec.clone(),
-                members: launch.members.clone(),
-                reading,
+                last_joined: launch.last_joined,
+                replaced: launch.replaced.clone(),
+                members: launch.members.iter().map(|it| it.as_ref().map(Member::outline)).collect(),
+                reading: read_job(id, launch.started, &launch.spec),
+                silences: vec![None; launch.members.len()],
+                embeds: false,
+                senders: (0..launch.members.len()).collect(),
+                share: 1.0,
+                probing: None,
+                departures: Vec::new(),
             });
-            JobSnapshot { id, port: job.port, setup: rendezvous.waiting(), launch }
+            JobSnapshot { name: jobs.registry.name(id), setup: rendezvous.waiting(), launch }
         });
+        let mut all: Vec<_> = unnamed.collect();
+        let named = jobs.named.iter().map(|job| {
+            let reading = read_job(job.id, job.started, &job.spec);
+            let launch = Some(LaunchSnapshot::of_named(job, reading));
+            JobSnapshot { name: job.into(), setup: None, launch }
+        });
+        all.extend(named);
+        state.readings = readings;
         Snapshot {
-            jobs: jobs.collect(),
+            jobs: all,
             time: shared.dataplane.clock().now(),
             address: state.plan.address,
             hazards: state.plan.hazards.clone(),
@@ -139,18 +216,35 @@ impl Switch {
             ports,
             cores: read.cores,
             verdicts,
-            last_unattributed_drop: read.last_unattributed_drop,
+            strangers: read.strangers,
+            refusals: state.jobs.refusals.recent.iter().cloned().collect(),
+            former_addresses: state.former_addresses.iter().copied().collect(),
         }
     }
 
     /// Returns both sets of each slot that a job has used, in order.
-    pub fn slots(&self, job: u16) -> Result<Vec<SetReading>, CommandError> {
-        let request = (self.job_id(job)?, Vec::with_capacity(2 * MAX_SLOTS));
-        let (_, mut sets) = self.0.dataplane.run_on_each(request, |(id, sets), core| {
-            core.pipeline.read_sets(*id, sets);
-        });
+    pub fn slots(&self, job: JobId) -> Vec<SetReading> {
+        let mut sets = Vec::new();
+        self.0.dataplane.read_sets(job, |more| sets.extend_from_slice(more));
         sets.sort_by_key(|set| (set.slot, set.set));
-        Ok(sets)
+        sets
+    }
+
+    /// Returns the index, the worker's end and the counters of each queue pair that a rank has.
+    pub fn queue_pairs(
+        &self,
+        job: JobId,
+        rank: u8,
+    ) -> Vec<(u16, QueuePairSpec, QueuePairCounters)> {
+        let (jobs, index) = (&self.state().jobs, usize::from(rank));
+        let spec = match jobs.named.iter().find(|named| named.id == job) {
+            Some(named) => named.members.get(index).and_then(|it| Some(&it.as_ref()?.spec)),
+            None => (jobs.registry.launches().find(|&(id, _)| id == job))
+                .and_then(|(_, launch)| Some(&launch.members.get(index)?.as_ref()?.spec)),
+        };
+        let peers = spec.map_or(&[][..], |spec| &spec.queue_pairs);
+        let pairs = (0..).zip(peers).zip(self.0.dataplane.read_queue_pairs(job, rank, peers.len()));
+        pairs.filter_map(|((queue, &peer), counters)| Some((queue, peer?, counters))).collect()
     }
 
     pub fn forwarding(&self) -> Vec<MacEntry> {

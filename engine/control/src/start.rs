@@ -1,11 +1,15 @@
 //! Starts the cores and the controller's threads on ports that are open.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, Mutex},
+};
 
 use swml_cm::ConnectionManager;
 use swml_config::Settings;
 use swml_cores::{CorePlan, Dataplane, Loss, PortLane};
 use swml_io::Backend;
+use swml_membership::NamedJobs;
 use swml_switch::{MacTable, Nanos, PortId, Steering};
 
 use crate::{
@@ -36,7 +40,7 @@ impl Switch {
         let mac_table = Arc::new(MacTable::new(configured));
 
         let core_plan = |(core, &cpu)| CorePlan {
-            cpu,
+            cpu: Some(cpu),
             ports: Vec::new(),
             settings: swml_switch::Settings {
                 address,
@@ -64,22 +68,30 @@ impl Switch {
         let (notices, notice_receiver) = Notices::new();
         let mut jobs = Jobs {
             registry: Registry(job_ports.iter().map(|&port| Job { port, launch: None }).collect()),
+            named: NamedJobs::new(fastrand::u64(..)),
             dataplane: dataplane.clone(),
             access: Access {
                 allow: settings.allow.clone(),
                 switch: plan.subnet,
                 ports: Vec::new(),
             },
-            limits: Limits { mtu: 0, has_raw_frames, reorder_safe: settings.reorder_safe },
+            limits: Limits {
+                mtu: 0,
+                has_raw_frames,
+                reorder_safe: settings.reorder_safe,
+                filters_stale: settings.filters_stale,
+            },
             ring_size: 0,
             notices,
             refusals: Default::default(),
+            is_draining: false,
             to_disconnect: Vec::new(),
         };
         jobs.fit_to(&ports[..nic_count]);
         let cm = ConnectionManager::new(address.mac, address.ip, fastrand::u32(..));
         let switch = Self(Arc::new(Shared {
             settings: settings.clone(),
+            instance: fastrand::u64(1..),
             cpus,
             port_names: ports.iter().map(|port| port.info.name.clone()).collect(),
             host_port,
@@ -87,8 +99,18 @@ impl Switch {
             job_ports,
             mac_table,
             notices: notice_receiver,
+            diagnoses: Mutex::default(),
             dataplane,
-            state: Mutex::new(State { addressing, plan, loss: Loss::default(), jobs, cm, ports }),
+            state: Mutex::new(State {
+                addressing,
+                plan,
+                former_addresses: VecDeque::new(),
+                readings: Default::default(),
+                loss: Loss::default(),
+                jobs,
+                cm,
+                ports,
+            }),
         }));
         let threads = [port_monitor::start(switch.clone())?, housekeeper::start(switch.clone())?];
         Ok((switch, Running { _threads: threads }))

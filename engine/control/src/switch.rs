@@ -1,6 +1,7 @@
 //! The running switch: the state that the controller's threads share, and its commands.
 
 use std::{
+    collections::{BTreeMap, VecDeque},
     io,
     sync::{Arc, Mutex, MutexGuard},
     time::Instant,
@@ -10,10 +11,10 @@ use crossbeam_channel::Receiver;
 use swml_cm::{ConnectionManager, Outgoing};
 use swml_config::Settings;
 use swml_cores::{Dataplane, Loss};
-use swml_switch::{Address, JobId, MacTable, PortId};
+use swml_switch::{Address, JobId, JobReading, MacTable, Nanos, PortId};
 
 use crate::{
-    Notice,
+    JobName, Notice,
     addressing::{AddressPlan, Addressing},
     jobs::Jobs,
     port::SwitchPort,
@@ -22,8 +23,10 @@ use crate::{
 
 #[derive(Debug, thiserror::Error)]
 pub enum CommandError {
-    #[error("there is no job {job}: jobs are named by their controller ports, {known:?}")]
-    NoSuchJob { job: u16, known: Vec<u16> },
+    #[error(
+        "there is no job {job:?}: give a name from `swml show jobs`, or a controller port, {ports:?}"
+    )]
+    NoSuchJob { job: String, ports: Vec<u16> },
     #[error("{0} cannot be the switch's address: give a unicast MAC and IP")]
     BadAddress(String),
     #[error("port {port} cannot take that address: {cause}")]
@@ -38,6 +41,8 @@ pub struct Switch(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     pub settings: Settings,
+    /// Tells this run of the daemon from any other.
+    pub instance: u64,
     pub cpus: Vec<usize>,
     pub port_names: Vec<String>,
     pub host_port: Option<PortId>,
@@ -46,19 +51,40 @@ pub(crate) struct Shared {
     /// The set-up calls of each job.
     pub rendezvous: Vec<Rendezvous>,
     pub notices: Receiver<Notice>,
+    pub diagnoses: Mutex<Diagnoses>,
     // This comes before `state`, so that the cores stop before their devices close.
     pub dataplane: Arc<Dataplane>,
     pub state: Mutex<State>,
 }
 
+/// Says for people why each job waits, if it does.
+pub type Diagnoses = BTreeMap<JobId, String>;
+
 pub(crate) struct State {
     pub addressing: Addressing,
     pub plan: AddressPlan,
+    /// The addresses that the switch has had, the latest first, and when it gave each up.
+    pub former_addresses: VecDeque<(Nanos, Address)>,
     pub loss: Loss,
     pub jobs: Jobs,
+    /// What the latest snapshot read of each launch, by its job and its start.
+    pub readings: BTreeMap<(JobId, Nanos), JobReading>,
     pub cm: ConnectionManager,
     /// The ports, by [`PortId`].
     pub ports: Vec<SwitchPort>,
+}
+
+impl State {
+    fn find_jobs(&self, text: &str) -> Result<Vec<JobName>, CommandError> {
+        let named: Vec<_> =
+            self.jobs.names().filter(|job| job.name.as_deref() == Some(text)).collect();
+        let on_port: Vec<_> =
+            self.jobs.names().filter(|job| text.parse() == Ok(job.port)).collect();
+        [named, on_port].into_iter().find(|jobs| !jobs.is_empty()).ok_or_else(|| {
+            let ports = self.jobs.registry.0.iter().map(|job| job.port).collect();
+            CommandError::NoSuchJob { job: text.into(), ports }
+        })
+    }
 }
 
 impl Switch {
@@ -90,25 +116,38 @@ impl Switch {
         self.state().plan.address
     }
 
-    /// The job whose controller listens on port `job`.
-    pub fn job_id(&self, job: u16) -> Result<JobId, CommandError> {
-        let id = self.state().jobs.registry.find(job);
-        id.ok_or_else(|| CommandError::NoSuchJob { job, known: self.0.job_ports.clone() })
+    /// The jobs that have this name, or else are on this controller port.
+    pub fn find_jobs(&self, text: &str) -> Result<Vec<JobName>, CommandError> {
+        self.state().find_jobs(text)
     }
 
-    /// Forgets the workers and slots of one job, or of all.
-    pub fn reset(&self, job: Option<u16>) -> Result<(), CommandError> {
-        let ids = match job {
-            Some(job) => vec![self.job_id(job)?],
-            None => (0..self.0.job_ports.len() as JobId).collect(),
-        };
-        self.change(|state| ids.into_iter().for_each(|id| state.jobs.end(id, "it was reset")));
-        Ok(())
+    /// Forgets the workers and slots of the jobs that [`Switch::find_jobs`] finds, or of all.
+    pub fn reset(&self, text: Option<&str>) -> Result<(), CommandError> {
+        self.change(|state| {
+            let jobs =
+                text.map_or(Ok(state.jobs.names().collect()), |text| state.find_jobs(text))?;
+            jobs.iter().for_each(|job| state.jobs.end(job.id, "it was reset"));
+            Ok(())
+        })
     }
 
     pub fn set_loss(&self, loss: Loss) {
         let mut state = self.state();
         state.loss = self.0.dataplane.run_on_each(loss, |loss, core| core.set_loss(*loss));
+    }
+
+    /// Replaces what workers are told when they ask why their job waits.
+    pub fn post_diagnoses(&self, diagnoses: Diagnoses) {
+        *self.diagnoses() = diagnoses;
+    }
+
+    /// It is empty unless the job waits.
+    pub(crate) fn diagnosis(&self, job: JobId) -> String {
+        self.diagnoses().get(&job).cloned().unwrap_or_default()
+    }
+
+    fn diagnoses(&self) -> MutexGuard<'_, Diagnoses> {
+        self.0.diagnoses.lock().expect("a panic ends the process")
     }
 
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {

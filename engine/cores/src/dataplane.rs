@@ -30,7 +30,7 @@ pub struct Dataplane {
 }
 
 impl Dataplane {
-    /// Starts a pinned thread for each plan. A core sleeps once it has had no frame for `idle`.
+    /// Starts a thread for each plan. A core sleeps once it has had no frame for `idle`.
     pub fn start(plans: Vec<CorePlan>, idle: Duration) -> io::Result<Self> {
         let mut dataplane = Self {
             cores: Vec::new(),
@@ -42,6 +42,7 @@ impl Dataplane {
         for (index, plan) in plans.into_iter().enumerate() {
             let cpu = plan.cpu;
             dataplane.spawn(plan, idle)?;
+            let Some(cpu) = cpu else { continue };
             let pin = |(cpu, is_pinned): &mut _, _: &mut Core| {
                 *is_pinned = core_affinity::set_for_current(CoreId { id: *cpu });
             };

@@ -7,15 +7,14 @@ use std::{io, mem, sync::Arc};
 
 use crossbeam_queue::ArrayQueue;
 use swml_switch::PortId;
-use swml_wire::{Ethernet, PayloadSize, roce};
+use swml_wire::{Ethernet, MAX_MTU};
 
 use crate::{BURST, doorbell::Doorbell};
 
 /// Spare batches that a core has for each other core.
 const DEPTH: usize = 8;
 /// A longer frame is no contribution. It is cut, and its owner counts the drop.
-const LONGEST_FRAME: usize =
-    Ethernet::HEADER_LEN + Ethernet::TAG_LEN + roce::OVERHEAD + PayloadSize::MAX.bytes();
+const LONGEST_FRAME: usize = Ethernet::HEADER_LEN + Ethernet::TAG_LEN + MAX_MTU;
 
 pub(crate) struct Batch {
     sender: usize,

@@ -14,6 +14,7 @@ mod lane;
 mod loss;
 mod poll;
 mod punt;
+mod reading;
 mod sleep;
 mod sleep_flag;
 mod task;

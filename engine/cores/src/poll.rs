@@ -20,7 +20,8 @@ const YIELD_AFTER: Nanos = 20_000;
 
 /// What a core starts with.
 pub struct CorePlan {
-    pub cpu: usize,
+    /// The CPU to pin it to, if any.
+    pub cpu: Option<usize>,
     pub settings: Settings,
     /// Its lane of each port.
     pub ports: Vec<PortLane>,
@@ -30,6 +31,8 @@ pub struct CorePlan {
 pub struct Core {
     pub pipeline: Pipeline,
     pub counters: CoreCounters,
+    /// The longest that one task of the controller has taken.
+    pub longest_task: Nanos,
     index: usize,
     receivers: Vec<Box<dyn Receiver>>,
     wake_sources: Vec<WakeSources>,
@@ -54,6 +57,7 @@ impl Core {
         Self {
             pipeline: Pipeline::new(plan.settings),
             counters: CoreCounters::default(),
+            longest_task: 0,
             index,
             receivers,
             wake_sources,
@@ -74,7 +78,10 @@ impl Core {
         let mut last_frame = now;
         while !self.is_stopping {
             let (frames, has_skipped) = self.receive(now);
-            mailbox.serve(self);
+            if mailbox.has_task() {
+                let took = mailbox.serve(self, clock);
+                self.longest_task = self.longest_task.max(took);
+            }
             let is_sending = self.egress.flush();
 
             let began = mem::replace(&mut now, clock.now());

@@ -3,8 +3,9 @@
 use std::{any::Any, io, time::Duration};
 
 use crossbeam_queue::ArrayQueue;
+use swml_switch::Nanos;
 
-use crate::doorbell::Doorbell;
+use crate::{Clock, doorbell::Doorbell};
 
 trait Task<C>: Any + Send {
     fn run(&mut self, core: &mut C);
@@ -56,13 +57,14 @@ impl<C: 'static> Mailbox<C> {
         !self.asked.is_empty()
     }
 
-    pub fn serve(&self, core: &mut C) {
-        if self.has_task()
-            && let Some(mut task) = self.asked.pop()
-        {
-            task.run(core);
-            assert!(self.answered.push(task).is_ok());
-            self.caller.ring();
-        }
+    /// Runs the task that waits, if one does, and returns how long that took.
+    pub fn serve(&self, core: &mut C, clock: Clock) -> Nanos {
+        let Some(mut task) = self.asked.pop() else { return 0 };
+        let began = clock.now();
+        task.run(core);
+        let took = clock.now() - began;
+        assert!(self.answered.push(task).is_ok());
+        self.caller.ring();
+        took
     }
 }

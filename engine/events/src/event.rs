@@ -4,6 +4,8 @@ use std::{net::Ipv4Addr, time::SystemTime};
 
 use serde::{Serialize, Serializer};
 
+use crate::JobLabel;
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Event {
@@ -27,16 +29,40 @@ pub struct Reading {
     pub changes: Vec<(&'static str, u64)>,
 }
 
-/// Something that happened. A job is named by its controller port.
+/// Something that happened.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(tag = "trap", rename_all = "snake_case")]
 pub enum Trap {
-    LinkUp { port: String },
-    LinkDown { port: String, vanished: bool },
-    WorkerJoined { job: u16, rank: usize, ip: Ipv4Addr },
-    WorkerLeft { job: u16, rank: usize, ip: Ipv4Addr },
-    JobReplaced { job: u16 },
-    JobStalled { job: u16, missing_ranks: Vec<usize>, cause: String },
+    LinkUp {
+        port: String,
+    },
+    LinkDown {
+        port: String,
+        vanished: bool,
+    },
+    WorkerJoined {
+        #[serde(flatten)]
+        job: JobLabel,
+        rank: usize,
+        ip: Ipv4Addr,
+    },
+    WorkerLeft {
+        #[serde(flatten)]
+        job: JobLabel,
+        rank: usize,
+        ip: Ipv4Addr,
+        reason: String,
+    },
+    JobReplaced {
+        #[serde(flatten)]
+        job: JobLabel,
+    },
+    JobStalled {
+        #[serde(flatten)]
+        job: JobLabel,
+        missing_ranks: Vec<usize>,
+        cause: String,
+    },
 }
 
 /// An event as sinks get it.

@@ -4,6 +4,7 @@
 //! get a [`Publisher`]. Each sink has a thread and a bounded queue, so publishing never waits.
 
 mod event;
+mod job_label;
 mod json_lines;
 #[allow(unsafe_code)]
 mod plugin;
@@ -11,5 +12,6 @@ mod publisher;
 mod sink;
 
 pub use event::{Event, Reading, Trap};
+pub use job_label::JobLabel;
 pub use publisher::{Publisher, Sinks};
 pub use sink::SinkError;

@@ -9,7 +9,7 @@ use std::{
 };
 
 use serde_json::{Value, json};
-use swml_events::{Event, Publisher, Reading, SinkError, Sinks, Trap};
+use swml_events::{Event, JobLabel, Publisher, Reading, SinkError, Sinks, Trap};
 use tempfile::{TempDir, tempdir};
 
 const SAMPLE: &str = include_str!("../plugin/sample.c");
@@ -44,7 +44,8 @@ fn a_file_and_a_plugin_get_the_same_events() {
     let file = directory.path().join("events");
     fs::write(&file, "{}\n").unwrap();
     let mut publisher = start(Some(&file), &[sample_with(&directory, "", "")]).unwrap();
-    for event in [received(3), Event::Trap(Trap::JobReplaced { job: 7 }), received(4)] {
+    let replaced = Trap::JobReplaced { job: JobLabel::unnamed(7) };
+    for event in [received(3), Event::Trap(replaced), received(4)] {
         publisher.publish(event);
     }
     drop(publisher);
@@ -56,6 +57,7 @@ fn a_file_and_a_plugin_get_the_same_events() {
     assert_eq!([&data["event"], &data["port"]], ["port_data", "eth\"0"]);
     assert_eq!([&data["rx_packets"], &data["interval_ns"], &trap["sequence"]], [3, 5, 1]);
     assert_eq!([&trap["event"], &trap["trap"]], ["trap", "job_replaced"]);
+    assert_eq!((&trap["job"], trap.get("job_name")), (&json!(7), None));
     humantime::parse_rfc3339(trap["time"].as_str().unwrap()).unwrap();
     assert_eq!(
         fs::read_to_string(directory.path().join("out")).unwrap(),

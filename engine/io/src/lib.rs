@@ -41,11 +41,9 @@ pub use error::OpenError;
 pub use hazard::Hazard;
 pub use port::*;
 pub use swml_limits::Backend;
-pub use udp::udp_buffer_len;
+use swml_wire::MAX_MTU;
+pub use udp::{udp_buffer_len, udp_lane};
 pub use xdp::xdp_locked_mebibytes;
-
-/// No port carries a longer IP packet, whatever its link allows.
-pub const MAX_MTU: usize = 9216;
 
 /// Opens a port with one lane for each of `options.cores`.
 pub fn open(options: &PortOptions) -> Result<Port, OpenError> {

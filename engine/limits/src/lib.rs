@@ -7,9 +7,19 @@ mod refusal;
 mod registration;
 
 pub use refusal::{Refusal, RefusalKind};
-pub use registration::{check_payload, check_queues, check_rank, check_workers};
+pub use registration::{check_job_name, check_payload, check_queues, check_rank, check_workers};
 
-pub const MAX_JOBS: usize = 16;
+/// Each controller port has one job without a name, for workers that set up as the Tofino's do.
+pub const MAX_CONTROLLER_PORTS: usize = 16;
+pub const MAX_NAMED_JOBS: usize = 256;
+pub const MAX_JOBS: usize = MAX_CONTROLLER_PORTS + MAX_NAMED_JOBS;
+/// The most memory that a named job's slots take. Its window is cut to fit.
+pub const MAX_JOB_MEMORY: usize = 16 << 20;
+/// A job that embeds shares can have this many ranks, since only one on each host sends packets.
+pub const MAX_RANKS: usize = 1024;
+/// The daemons that one job can use.
+pub const MAX_DAEMONS: usize = 64;
+pub const MAX_JOB_NAME_LEN: usize = 128;
 pub const MAX_INTERFACES: usize = 64;
 /// The most frames that a receive ring can be asked to hold.
 pub const MAX_RING_SIZE: usize = 1 << 18;

@@ -3,7 +3,22 @@
 
 use swml_wire::{MAX_SLOTS, MAX_WORKERS, PayloadSize, Transport};
 
-use crate::{Refusal, require};
+use crate::{MAX_JOB_NAME_LEN, Refusal, require};
+
+pub fn check_job_name(name: &str) -> Result<(), Refusal> {
+    require!(
+        (1..=MAX_JOB_NAME_LEN).contains(&name.len()),
+        Invalid,
+        "a job's name has 1 to {MAX_JOB_NAME_LEN} bytes, not {}",
+        name.len()
+    );
+    require!(
+        !name.contains(char::is_control),
+        Invalid,
+        "the job's name {name:?} has a control character: take it out"
+    );
+    Ok(())
+}
 
 pub fn check_workers(workers: u32) -> Result<u8, Refusal> {
     require!(

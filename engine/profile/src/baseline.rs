@@ -1,10 +1,13 @@
 //! Compares a profile with an earlier one.
 
 use std::path::{Path, PathBuf};
-use std::{fs, io};
+use std::{fs::File, io, io::Read};
 
 use crate::summary::{Change, FILE_NAME, FORMAT_VERSION, Job, Rank, Summary};
 use crate::units::{Unit, ratio};
+
+/// The summary of the most and largest jobs has less than half of this.
+const MAX_BYTES: u64 = 128 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum BaselineError {
@@ -12,6 +15,8 @@ pub enum BaselineError {
         "cannot read the baseline {path:?}: {cause}. Name the --out directory of an earlier run"
     )]
     Unreadable { path: PathBuf, cause: io::Error },
+    #[error("the baseline {0:?} is over {mib} MiB, which no summary is. Name the --out directory of an earlier run", mib = MAX_BYTES >> 20)]
+    TooLong(PathBuf),
     #[error("the baseline {path:?} is not a profile's summary: {cause}. Record the baseline again")]
     Invalid { path: PathBuf, cause: serde_json::Error },
     #[error(
@@ -30,7 +35,11 @@ pub fn load(directory: &Path) -> Result<Summary, BaselineError> {
 
     let path = if directory.is_file() { directory.into() } else { directory.join(FILE_NAME) };
     let unreadable = |cause| BaselineError::Unreadable { path: path.clone(), cause };
-    let bytes = fs::read(&path).map_err(unreadable)?;
+    let mut bytes = Vec::new();
+    let file = File::open(&path).map_err(unreadable)?;
+    if file.take(MAX_BYTES + 1).read_to_end(&mut bytes).map_err(unreadable)? as u64 > MAX_BYTES {
+        return Err(BaselineError::TooLong(path));
+    }
     let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
     let invalid = |cause| BaselineError::Invalid { path: path.clone(), cause };
     // The version goes first: another version's other keys may be anything.
@@ -74,7 +83,7 @@ pub const JOB_FIGURES: [Figure<Job>; 18] = [
     figure("slot_latency.p90_s", "Slot latency, p90", Unit::Seconds, |job| job.slot_latency.p90_s),
     figure("slot_latency.p99_s", "Slot latency, p99", Unit::Seconds, |job| job.slot_latency.p99_s),
     figure("slot_latency.max_s", "Slot latency, longest", Unit::Seconds, |job| job.slot_latency.max_s),
-    figure("payload_bytes", "Payload", Unit::Bytes, |job| job.payload_bytes() as f64),
+    figure("payload_bytes", "Payload", Unit::Bytes, |job| job.payload() as f64),
     figure("window", "Window in packets", Unit::Count, |job| job.window as f64),
     figure("slots_in_use", "Slots in use", Unit::Count, |job| job.slots_in_use as f64),
     figure("slow_ranks", "Slow ranks", Unit::Count, |job| job.slow_ranks.len() as f64),

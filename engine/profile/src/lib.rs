@@ -19,6 +19,6 @@ mod units;
 pub use analysis::Profile;
 pub use baseline::BaselineError;
 pub use output::{Output, OutputError};
-pub use sample::{JobInfo, seconds};
+pub use sample::{Format, JobInfo, seconds};
 pub use summary::Summary;
 pub use text::printable;

@@ -14,6 +14,7 @@ use crate::Profile;
 use crate::analysis::{Analysis, Distribution, SwitchLoad};
 use crate::sample::{Counts, JobInfo, Nanos, Sample};
 use crate::summary::Load;
+use crate::units::percent;
 
 /// The state of the switch at the end of a short interval, whose observations go with it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -32,7 +33,7 @@ pub struct Tick {
     pub cores: Vec<Load>,
 }
 
-/// One launch of a job, from one registration of its rank 0 to the next.
+/// A named job, or one without a name from one registration of its rank 0 to the next.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Launch {
     pub id: JobId,
@@ -41,30 +42,60 @@ pub struct Launch {
     pub info: JobInfo,
     /// What each rank has sent since the launch began.
     pub counts: Vec<Counts>,
+    /// This is set if the job also has shares elsewhere.
+    pub spread: Option<Spread>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Spread {
+    /// The part of each large call that this daemon gets.
+    pub share: f32,
+    /// The rank that sends for each host. Unless the job embeds shares, each rank is a host.
+    pub leaders: Vec<usize>,
+}
+
+impl Spread {
+    pub(crate) fn note(&self, job: &str) -> String {
+        let mut note = format!(
+            "Job {job} is spread over several shares, and this daemon has {} of each large call. \
+             Bytes and rates are of that part, and short calls may all go to another share. A rank \
+             that is slow on its path to another share looks here as if it started late.",
+            percent(self.share.into())
+        );
+        if !self.leaders.iter().copied().eq(0..self.leaders.len()) {
+            let leaders: Vec<_> = self.leaders.iter().map(usize::to_string).collect();
+            note += &format!(
+                " The ranks here are its hosts, whose lowest ranks are {}.",
+                leaders.join(", ")
+            );
+        }
+        note
+    }
 }
 
 /// The length of an observation on the admin socket. There are too many of them for JSON.
-pub const OBSERVATION_LEN: usize = 22;
+pub const OBSERVATION_LEN: usize = 23;
 
 pub fn encode(observation: &Observation, out: &mut Vec<u8>) {
     let Observation { time, index, call, slot, bytes, job, rank, set, .. } = *observation;
     let flags = set | u8::from(observation.is_first) << 1 | u8::from(observation.is_last) << 2;
     out.extend_from_slice(&time.to_le_bytes());
     out.extend_from_slice(&index.to_le_bytes());
-    out.extend_from_slice([call, slot, bytes].map(u16::to_le_bytes).as_flattened());
-    out.extend_from_slice(&[job, rank, flags, observation.verdict as u8]);
+    out.extend_from_slice([call, slot, bytes, job].map(u16::to_le_bytes).as_flattened());
+    out.extend_from_slice(&[rank, flags, observation.verdict as u8]);
 }
 
 /// Returns `None` if the observation's verdict is unknown.
 fn decode(encoded: &[u8; OBSERVATION_LEN]) -> Option<Observation> {
-    let [time @ .., i0, i1, i2, i3, c0, c1, s0, s1, b0, b1, job, rank, flags, verdict] = *encoded;
+    let [time @ .., i0, i1, i2, i3, c0, c1, s0, s1, b0, b1, j0, j1, rank, flags, verdict] =
+        *encoded;
     Some(Observation {
         time: u64::from_le_bytes(time),
         index: u32::from_le_bytes([i0, i1, i2, i3]),
         call: u16::from_le_bytes([c0, c1]),
         slot: u16::from_le_bytes([s0, s1]),
         bytes: u16::from_le_bytes([b0, b1]),
-        job,
+        job: JobId::from_le_bytes([j0, j1]),
         rank,
         set: flags & 1,
         is_first: flags & 2 != 0,
@@ -80,7 +111,7 @@ pub struct Recording {
     first: Tick,
     now: Nanos,
     /// The latest launch of each job, and the one before, which a tick may still have packets of.
-    launches: BTreeMap<JobId, [Option<(Nanos, Transport)>; 2]>,
+    launches: BTreeMap<JobId, [Option<Launch>; 2]>,
     ports: Loads,
     cores: Loads,
 }
@@ -99,19 +130,22 @@ impl Recording {
     pub fn add(&mut self, tick: &Tick, encoded: &[u8]) {
         let mut observations: Vec<_> = encoded.as_chunks().0.iter().filter_map(decode).collect();
         self.now = tick.time;
-        tick.jobs.iter().for_each(|launch| self.update(launch));
+        tick.jobs.iter().for_each(|launch| self.remember(launch));
         observations.sort_by_key(|observation| observation.time);
 
         let before = self.analysis.analysed();
         for observation in &observations {
-            let launches = self.launches.get(&observation.job).into_iter().flatten().flatten();
-            let launch = launches.copied().find(|&(since, _)| since <= observation.time);
-            if let Some((since, transport)) = launch
-                && let Some(sample) = sample(observation, transport, self.first.time)
+            let mut launches = self.launches.get(&observation.job).into_iter().flatten().flatten();
+            if let Some(launch) = launches.find(|launch| launch.since <= observation.time)
+                && let Some(sample) = sample(observation, &launch.info, self.first.time)
             {
-                self.analysis.add(launch_id(observation.job, since), sample, tick.stride.into());
+                // Only a job that sends takes a place, since hundreds of others may be idle.
+                let id = launch_id(launch.id, launch.since);
+                self.analysis.add_job(id, &launch.info);
+                self.analysis.add(id, sample, tick.stride.into());
             }
         }
+        tick.jobs.iter().for_each(|launch| self.update(launch));
         if self.analysis.analysed() > before {
             self.ports.add(&tick.ports);
             self.cores.add(&tick.cores);
@@ -121,13 +155,18 @@ impl Recording {
         }
     }
 
-    fn update(&mut self, launch: &Launch) {
-        let launches = self.launches.entry(launch.id).or_default();
-        if launches[0].is_none_or(|(since, _)| since != launch.since) {
-            *launches = [Some((launch.since, launch.info.transport)), launches[0]];
+    fn remember(&mut self, launch: &Launch) {
+        let [latest, earlier] = self.launches.entry(launch.id).or_default();
+        if let Some(replaced) = latest.replace(launch.clone()).filter(|it| it.since != launch.since)
+        {
+            *earlier = Some(replaced);
         }
+    }
+
+    fn update(&mut self, launch: &Launch) {
         let id = launch_id(launch.id, launch.since);
-        self.analysis.add_job(id, launch.info.clone());
+        self.analysis.set_addresses(id, &launch.info.addresses);
+        self.analysis.set_spread(id, launch.spread.as_ref());
         let at_first = self.first.jobs.iter().find(|first| launch_id(first.id, first.since) == id);
         for (rank, counts) in launch.counts.iter().enumerate() {
             let earlier = at_first.and_then(|first| first.counts.get(rank)).copied();
@@ -161,14 +200,14 @@ fn launch_id(job: JobId, since: Nanos) -> u64 {
     since / 1000 * swml_switch::MAX_JOBS as u64 + u64::from(job)
 }
 
-fn sample(observation: &Observation, transport: Transport, origin: Nanos) -> Option<Sample> {
+fn sample(observation: &Observation, job: &JobInfo, origin: Nanos) -> Option<Sample> {
     let verdict = observation.verdict;
     if !matches!(verdict, Verdict::Added | Verdict::Completed) && !verdict.is_retransmission() {
         return None;
     }
     let bytes = observation.bytes.into();
-    let (job_number, index, message_bytes) = match transport {
-        Transport::Udp => (observation.call as u8, observation.index, bytes),
+    let (call, index, message_bytes) = match job.transport {
+        Transport::Udp => (observation.call, observation.index, bytes),
         Transport::Roce => (0, observation.call.into(), observation.index),
     };
     Some(Sample {
@@ -176,7 +215,7 @@ fn sample(observation: &Observation, transport: Transport, origin: Nanos) -> Opt
         rank: observation.rank.into(),
         slot: observation.slot,
         set: observation.set,
-        job_number,
+        call,
         index,
         bytes,
         opens_message: observation.is_first.then_some(message_bytes),

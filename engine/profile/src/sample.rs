@@ -1,7 +1,7 @@
 //! What a source tells the analysis.
 
 pub use swml_switch::Nanos;
-use swml_switch::Verdict;
+use swml_switch::{JobSpec, Verdict};
 use swml_wire::Transport;
 
 pub const MICROSECOND: Nanos = 1_000;
@@ -19,9 +19,10 @@ pub struct Sample {
     pub rank: usize,
     pub slot: u16,
     pub set: u8,
-    /// RoCE has no job number, so there this is 0.
-    pub job_number: u8,
-    /// A number that rises within a call: UDP's tsi, or the id in the last packet of a RoCE message.
+    /// The low bits of a native packet's call, or the Tofino's job number. RoCE has neither, and 0.
+    pub call: u16,
+    /// A number that rises within a call: the native block, UDP's tsi, or the id in the last packet
+    /// of a RoCE message.
     pub index: u32,
     pub bytes: u32,
     /// The length of the message that this packet opens. A UDP packet is a message by itself.
@@ -31,11 +32,35 @@ pub struct Sample {
     pub verdict: Verdict,
 }
 
+/// The layout of a job's packets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Format {
+    #[default]
+    Tofino,
+    Native,
+}
+
+impl Format {
+    /// A named RoCE job has a key too, but only for its probes.
+    pub fn of(spec: &JobSpec) -> Self {
+        if spec.key.is_some() && spec.transport == Transport::Udp {
+            Self::Native
+        } else {
+            Self::Tofino
+        }
+    }
+}
+
 /// What is known of one launch of a job before any of its packets.
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct JobInfo {
     pub name: String,
+    /// The controller port, which a capture does not tell.
+    pub port: Option<u16>,
     pub transport: Transport,
+    #[serde(default)]
+    pub format: Format,
     /// Each rank's address, or an empty string where it is unknown.
     pub addresses: Vec<String>,
     /// The most bytes of values that the switch would take in a packet.

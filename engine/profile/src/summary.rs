@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 use swml_wire::Transport;
 
-pub use crate::sample::Counts;
+pub use crate::sample::{Counts, Format};
 
 /// The version rises when a key goes away or changes its meaning.
 pub const FORMAT_VERSION: u32 = 1;
@@ -46,8 +46,14 @@ pub struct Load {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
     pub name: String,
+    /// The controller port, which a capture does not tell.
+    pub port: Option<u16>,
     pub transport: Transport,
+    #[serde(default)]
+    pub format: Format,
     pub workers: usize,
+    /// If the job is spread over several shares, the part of each large call that was recorded.
+    pub share: Option<f32>,
     pub findings: Vec<Finding>,
     /// The slowest rank comes first. The list is empty when no rank stands out.
     pub slow_ranks: Vec<SlowRank>,
@@ -63,7 +69,10 @@ pub struct Job {
     pub slot_latency: Percentiles,
     pub call_duration: Percentiles,
     pub slots_in_use: u64,
-    /// The most packets that a rank had in flight.
+    /// The values of the longest packet. It is 0 in a summary from before this key.
+    #[serde(default)]
+    pub payload_bytes: u64,
+    /// The most packets that a rank had in flight. A congestion window may allow fewer.
     pub window: u64,
     /// The length of one step of each series. The first begins at `start_s`.
     pub interval_s: f64,

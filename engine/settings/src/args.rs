@@ -86,12 +86,19 @@ pub struct ServeArgs {
     #[arg(long, value_name = "CIDR", help_heading = JOBS)]
     #[serde(deserialize_with = "many")]
     pub(crate) allow: Vec<Subnet>,
+    /// Admit named jobs only if their SWML_TOKEN is the line in this file
+    #[arg(long, value_name = "PATH", help_heading = JOBS)]
+    #[serde(deserialize_with = "one")]
+    pub(crate) token_file: Option<PathBuf>,
     /// Accept RoCE packets whatever their ICRC
     #[arg(long, help_heading = JOBS)]
     pub(crate) no_icrc_check: bool,
     /// Drop late duplicates in every job, not only where workers ask for it
     #[arg(long, help_heading = JOBS)]
     pub(crate) reorder_safe: bool,
+    /// Sum UDP packets that look like those of a stock worker's stale timers, as the Tofino does
+    #[arg(long, help_heading = JOBS)]
+    pub(crate) no_stale_filter: bool,
     /// Do not resend a result within this many milliseconds of sending it [default: 0]
     #[arg(long, value_name = "MS", help_heading = JOBS)]
     #[serde(deserialize_with = "one")]
@@ -100,6 +107,10 @@ pub struct ServeArgs {
     #[arg(long, value_name = "S", help_heading = JOBS)]
     #[serde(deserialize_with = "one")]
     pub(crate) job_expiry: Option<Seconds>,
+    /// On SIGTERM, take no new job and wait this many seconds for running ones [default: 0]
+    #[arg(long, value_name = "S", help_heading = JOBS)]
+    #[serde(deserialize_with = "one")]
+    pub(crate) drain: Option<Seconds>,
 
     /// The socket for `swml show` and the like [default: /run/swml/admin.sock for root]
     #[arg(long, value_name = "PATH", help_heading = WATCHING)]
@@ -121,7 +132,7 @@ pub struct ServeArgs {
     #[arg(long, value_name = "LIB", help_heading = WATCHING)]
     #[serde(deserialize_with = "many")]
     pub(crate) plugin: Vec<PathBuf>,
-    /// Serve Prometheus text at /metrics, and /healthz
+    /// Serve Prometheus text at /metrics, and /healthz and /readyz
     #[arg(long, value_name = "ADDR:PORT", help_heading = WATCHING)]
     #[serde(deserialize_with = "one")]
     pub(crate) metrics: Option<Endpoint>,
@@ -155,7 +166,8 @@ impl ServeArgs {
             .map_err(|error| source.error(line(&error), error.message()))?;
 
         let directory = source.path.parent().unwrap_or(Path::new(""));
-        let single = [&mut args.admin_socket, &mut args.events, &mut args.ports];
+        let single =
+            [&mut args.token_file, &mut args.admin_socket, &mut args.events, &mut args.ports];
         for path in single.into_iter().flatten().chain(&mut args.plugin) {
             *path = directory.join(&path);
         }
@@ -183,10 +195,13 @@ impl ServeArgs {
             stripe: self.stripe.or(file.stripe),
             listen: list(self.listen, file.listen),
             allow: list(self.allow, file.allow),
+            token_file: self.token_file.or(file.token_file),
+            no_stale_filter: self.no_stale_filter || file.no_stale_filter,
             no_icrc_check: self.no_icrc_check || file.no_icrc_check,
             reorder_safe: self.reorder_safe || file.reorder_safe,
             resend_holdoff: self.resend_holdoff.or(file.resend_holdoff),
             job_expiry: self.job_expiry.or(file.job_expiry),
+            drain: self.drain.or(file.drain),
             admin_socket: self.admin_socket.or(file.admin_socket),
             stall_after: self.stall_after.or(file.stall_after),
             events: self.events.or(file.events),

@@ -7,7 +7,9 @@ mod lenient;
 mod ports_file;
 mod settings;
 mod source;
+mod stock;
 mod summary;
+mod token;
 mod values;
 
 pub use args::ServeArgs;
@@ -15,4 +17,6 @@ pub use error::ConfigError;
 pub use ports_file::PortsFile;
 pub use settings::{DEFAULT_RING_SIZE, DEFAULT_STRIPE, Settings, default_admin_socket};
 pub use source::Source;
+pub use stock::{Advice, StockConfig};
+pub use token::Token;
 pub use values::{CoreList, LogFormat, SwitchIp, UnicastMac};

@@ -2,11 +2,13 @@
 
 use marked_yaml::{LoadError, LoaderOptions, Node, Span};
 use swml_wire::MacAddr;
+use yaml_rust2::parser::{Event, Parser};
 
 use crate::{ConfigError, Source, UnicastMac, error::unknown_key};
 
 /// What the Tofino sets on its links. Here they belong to the NIC.
 const LINK_KEYS: [&str; 3] = ["speed", "fec", "autoneg"];
+const MAX_DEPTH: usize = 16;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PortsFile {
@@ -17,6 +19,7 @@ pub struct PortsFile {
 
 impl PortsFile {
     pub fn from_yaml(source: &Source) -> Result<Self, ConfigError> {
+        check_depth(source)?;
         let options = LoaderOptions::default().error_on_duplicate_keys(true);
         let document = marked_yaml::parse_yaml_with_options(0, &source.text, options)
             .map_err(|error| syntax_error(source, &error))?;
@@ -68,6 +71,26 @@ impl PortsFile {
         }
         Ok(mac)
     }
+}
+
+/// The loader recurses without a limit, but its parser alone does not.
+fn check_depth(source: &Source) -> Result<(), ConfigError> {
+    let (mut parser, mut depth) = (Parser::new_from_str(&source.text), 0);
+    while let Ok((event, at)) = parser.next_token() {
+        match event {
+            Event::SequenceStart(..) | Event::MappingStart(..) if depth == MAX_DEPTH => {
+                let message = format!(
+                    "it is nested over {MAX_DEPTH} levels deep: under `ports:`, write `1/0: {{mac: MAC}}`"
+                );
+                return Err(source.error(Some(at.line()), message));
+            }
+            Event::SequenceStart(..) | Event::MappingStart(..) => depth += 1,
+            Event::SequenceEnd | Event::MappingEnd => depth -= 1,
+            Event::StreamEnd => break,
+            _ => {}
+        }
+    }
+    Ok(())
 }
 
 /// An empty string, or one of YAML's ways to write null.

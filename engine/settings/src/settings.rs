@@ -6,11 +6,11 @@ use std::{
 };
 
 use ipnet::{IpNet, Ipv4Net};
-use swml_limits::{Backend, MAX_INTERFACES, MAX_JOBS, check_host_port_name};
+use swml_limits::{Backend, MAX_CONTROLLER_PORTS, MAX_INTERFACES, check_host_port_name};
 use swml_wire::MacAddr;
 use tracing::Level;
 
-use crate::{ConfigError, LogFormat, PortsFile, ServeArgs, Source};
+use crate::{ConfigError, LogFormat, PortsFile, ServeArgs, Source, Token};
 
 pub const DEFAULT_RING_SIZE: usize = 4096;
 pub const DEFAULT_STRIPE: usize = 128;
@@ -29,6 +29,8 @@ pub struct Settings {
     /// `None` stands for [`default_admin_socket`], which the daemon can do without.
     pub admin_socket: Option<PathBuf>,
     pub allow: Option<Vec<IpNet>>,
+    /// What the ranks of a named job must show, if anything.
+    pub token: Option<Token>,
     pub ring_size: usize,
     pub idle_sleep: Duration,
     pub stripe: usize,
@@ -36,9 +38,12 @@ pub struct Settings {
     pub host_port: Option<String>,
     pub check_icrc: bool,
     pub reorder_safe: bool,
+    pub filters_stale: bool,
     pub resend_holdoff: Duration,
     /// `None` keeps an idle job for ever.
     pub job_expiry: Option<Duration>,
+    /// How long running jobs may go on after SIGTERM.
+    pub drain: Duration,
     pub stall_after: Duration,
     pub mac_ageing: Duration,
     /// Forwarding entries: a MAC, and an index into `interfaces`.
@@ -92,6 +97,7 @@ impl ServeArgs {
             cores: self.cores.map(|list| list.0),
             admin_socket: self.admin_socket,
             allow: (!self.allow.is_empty()).then(|| self.allow.iter().map(|net| net.0).collect()),
+            token: self.token_file.as_deref().map(Token::read).transpose()?,
             ring_size: self.ring_size.map_or(DEFAULT_RING_SIZE, |size| size.0),
             idle_sleep: self.idle_sleep.map_or(Duration::from_millis(100), |time| time.0),
             stripe: self.stripe.map_or(DEFAULT_STRIPE, |slots| slots.0),
@@ -99,9 +105,11 @@ impl ServeArgs {
             host_port: self.host_port,
             check_icrc: !self.no_icrc_check,
             reorder_safe: self.reorder_safe,
+            filters_stale: !self.no_stale_filter,
             resend_holdoff: self.resend_holdoff.map_or(Duration::ZERO, |time| time.0),
             job_expiry: Some(self.job_expiry.map_or(seconds(3600), |time| time.0))
                 .filter(|expiry| !expiry.is_zero()),
+            drain: self.drain.map_or(Duration::ZERO, |time| time.0),
             stall_after: self.stall_after.map_or(seconds(2), |time| time.0),
             mac_ageing: self.mac_ageing.map_or(seconds(300), |time| time.0),
             static_macs: Vec::new(),
@@ -199,9 +207,9 @@ impl Settings {
 
     fn check_jobs(&self) -> Result<(), String> {
         let count = self.listen.len();
-        if count > MAX_JOBS {
+        if count > MAX_CONTROLLER_PORTS {
             return Err(format!(
-                "{count} --listen addresses are too many: the limit is {MAX_JOBS}"
+                "{count} --listen addresses are too many: the limit is {MAX_CONTROLLER_PORTS}"
             ));
         }
         let ports = self.listen.iter().map(SocketAddr::port);

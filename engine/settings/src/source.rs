@@ -13,6 +13,8 @@ const MAX_BYTES: u64 = 1 << 20;
 pub struct Source {
     pub(crate) path: PathBuf,
     pub(crate) text: String,
+    /// Whether it had any of those traces but CRLF, which another program may trip over.
+    pub(crate) was_cleaned: bool,
 }
 
 impl Source {
@@ -32,7 +34,9 @@ impl Source {
         // This goes by a byte-order mark, if there is one.
         let (text, ..) = encoding_rs::UTF_8.decode(bytes);
         let text = text.replace("\r\n", "\n").replace('\r', "\n");
-        Self { path: path.into(), text: text.split_inclusive('\n').map(plain_spaces).collect() }
+        let text: String = text.split_inclusive('\n').map(plain_spaces).collect();
+        let was_cleaned = text != String::from_utf8_lossy(bytes).replace("\r\n", "\n");
+        Self { path: path.into(), text, was_cleaned }
     }
 
     pub(crate) fn error(&self, line: Option<usize>, message: impl Into<String>) -> ConfigError {

@@ -63,7 +63,10 @@ fn the_first_releases_file_still_means_what_its_flags_do() {
 #[test]
 fn the_file_can_say_everything_that_the_flags_can() {
     // Append a new flag to `all`. `FIRST_FLAGS` never changes.
-    let all = FIRST_FLAGS;
+    let token = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&token, "secret").unwrap();
+    let all =
+        format!("{FIRST_FLAGS} no-stale-filter drain=30 token-file={}", token.path().display());
     assert_eq!(all.split(' ').count(), Serve::command().get_arguments().count() - 1);
 
     let as_key = |setting: &str| match setting.split_once('=') {
@@ -103,7 +106,10 @@ fn the_examples_load_with_their_commented_keys_too() {
     let example = fs::read_to_string("../../config/swml.toml").unwrap();
     let keys = example.lines().filter(|line| line.contains(" = "));
     let keys: Vec<_> = keys.map(|line| line.trim_start_matches("# ")).collect();
-    assert!(toml(keys.join("\n")).unwrap().metrics.is_some());
+    let token = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&token, "secret").unwrap();
+    let text = keys.join("\n").replace("/etc/swml/token", token.path().to_str().unwrap());
+    assert!(toml(text).unwrap().metrics.is_some());
 }
 
 #[test]
@@ -119,6 +125,50 @@ fn files_load_as_people_save_them() {
 
     let ports = yaml("\u{feff}ports:\r\n  1/0 : {MAC: 02-00-00-0A-BC-FE}\r\n").unwrap().ports;
     assert_eq!(ports, [("1/0".to_owned(), expected.mac)]);
+}
+
+/// The settings of a TOML file that names the token file beside it.
+fn with_token(bytes: impl AsRef<[u8]>) -> Result<Settings, String> {
+    let directory = tempfile::tempdir().unwrap();
+    let config = directory.path().join("swml.toml");
+    fs::write(&config, "interface = 'a'\ntoken-file = 'token'").unwrap();
+    fs::write(directory.path().join("token"), bytes).unwrap();
+    flags(&format!("--config {}", config.display()))
+}
+
+#[test]
+fn a_token_loads_as_people_save_it_and_is_never_shown() {
+    let saved = "\u{feff} open sesame \r\n\r\n";
+    let utf16: Vec<u8> = saved.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for bytes in [&b"open sesame"[..], b"open sesame\n", saved.as_bytes(), &utf16] {
+        let settings = with_token(bytes).unwrap();
+        let shown = format!("{settings:?} {:?}", settings.summary());
+        assert!(shown.contains("token-file") && !shown.contains("sesame"), "{shown}");
+        let token = settings.token.unwrap();
+        assert!(token.matches("open sesame") && token.matches(saved));
+        for wrong in ["", "open", "open sesamE", "open sesame!"] {
+            assert!(!token.matches(wrong), "{wrong}");
+        }
+    }
+    assert_eq!(flags("--interface a").unwrap().token, None);
+}
+
+#[test]
+fn a_file_that_holds_no_token_is_refused_with_its_fix() {
+    assert!(with_token([b'x'; 4096]).is_ok());
+    for (bytes, complaint) in [
+        (&b" \r\n"[..], "is empty"),
+        (b"sesame\nsesame", "has more than one line"),
+        (b"sesame\xff", "is not UTF-8 text"),
+        (b"sesame\0", "is not UTF-8 text"),
+        (&[b'x'; 4097], "has over 4096 bytes"),
+    ] {
+        let message = with_token(bytes).unwrap_err();
+        let expected = format!("/token: the token file {complaint}: write one line");
+        assert!(message.contains(&expected) && !message.contains("sesame"), "{message}");
+    }
+    let message = flags("--interface a --token-file absent").unwrap_err();
+    assert!(message.starts_with("absent: the token file cannot be read (No such"), "{message}");
 }
 
 #[test]
@@ -214,5 +264,16 @@ fn what_no_host_could_serve_is_refused_as_it_is_read() {
     ] {
         let message = toml(settings).unwrap_err().to_string();
         assert!(message.contains(fix), "{message}");
+    }
+}
+
+#[test]
+fn deep_nesting_is_refused() {
+    for opening in ["- ", "[", "{a: ", "? "] {
+        let error = yaml(&format!("ports:\n {}x\n", opening.repeat(100_000))).unwrap_err();
+        assert!(error.line == Some(2) && error.message.len() < 200, "{error}");
+    }
+    for text in ["a = ".to_owned() + &"[".repeat(100_000), "a.".repeat(100_000) + "a = 1"] {
+        assert!(toml(text).unwrap_err().message.contains("recurs"));
     }
 }

@@ -80,16 +80,12 @@ impl Aggregator<'_> {
     }
 }
 
-/// The ranks that are owed a result after `packet` got `verdict`.
+/// The ranks that are owed a result after a packet of `rank` got `verdict`.
 #[inline(always)]
-pub(crate) fn recipients(
-    verdict: Verdict,
-    packet: &Contribution<'_>,
-    workers: u8,
-) -> Option<Range<usize>> {
+pub(crate) fn recipients(verdict: Verdict, rank: u8, workers: u8) -> Option<Range<usize>> {
     match verdict {
         Verdict::Completed => Some(0..workers.into()),
-        Verdict::Resent => Some(packet.rank.into()..usize::from(packet.rank) + 1),
+        Verdict::Resent => Some(rank.into()..usize::from(rank) + 1),
         _ => None,
     }
 }

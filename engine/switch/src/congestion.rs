@@ -12,7 +12,7 @@ use swml_wire::{
 
 use crate::{
     Nanos, Output, Pipeline, Verdict,
-    arrival::Arrival,
+    arrival::{Arrival, Sender},
     member::{Member, NextHop},
     roce::reply_ports,
 };
@@ -41,7 +41,7 @@ impl Pipeline {
         let qpn = SwitchQpn::from_number(bth.qpn)?;
         let (now, address) = (self.now, self.settings.address);
         let queue = self.settings.steering.index_on_owner(qpn.queue);
-        let member = self.member_behind(qpn, arrival.datagram.source)?;
+        let member = self.member_behind(&bth, arrival.datagram.source)?;
         member.counters.totals.ce_marked += 1;
         if now < member.next_cnp[queue] {
             return None;
@@ -63,15 +63,16 @@ impl Pipeline {
 
     /// There is no rate to lower, since each reply is paced by a request.
     #[cold]
-    pub(crate) fn receive_cnp(&mut self, source: Ipv4Addr, qpn: Option<SwitchQpn>) -> Verdict {
-        if let Some(member) = qpn.and_then(|qpn| self.member_behind(qpn, source)) {
+    pub(crate) fn receive_cnp(&mut self, source: Ipv4Addr, bth: &Bth) -> Verdict {
+        if let Some(member) = self.member_behind(bth, source) {
             member.counters.totals.cnps_received += 1;
         }
         Verdict::CongestionNotification
     }
 
-    fn member_behind(&mut self, qpn: SwitchQpn, source: Ipv4Addr) -> Option<&mut Member> {
-        let job = self.jobs[usize::from(self.directory.roce_job(source)?)].as_mut()?;
-        job.member(qpn.rank).filter(|member| member.ip == source)
+    fn member_behind(&mut self, bth: &Bth, source: Ipv4Addr) -> Option<&mut Member> {
+        let job = self.roce_job(source, bth.partition)?;
+        let rank = SwitchQpn::from_number(bth.qpn)?.rank;
+        self.member(Sender { job, rank }).filter(|member| member.ip == source)
     }
 }

@@ -7,7 +7,7 @@
 
 use std::ops::AddAssign;
 
-use crate::{Nanos, Verdict, Verdicts};
+use crate::{Nanos, Setback, Streak, Verdict, Verdicts};
 
 /// Where an operator sees a counter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,6 +89,10 @@ counters! {
     MemberTotals {
         /// The results that were sent to the rank.
         replies: Indirectly,
+        /// The bytes of values from the rank in the native protocol, whose packets vary in size.
+        rx_value_bytes: Indirectly,
+        /// The bytes of values in its native results.
+        tx_value_bytes: Indirectly,
         /// A RoCE result that would have landed at the wrong offset, in a current job. The worker
         /// must ask again.
         reply_withheld: Drop,
@@ -110,6 +114,10 @@ pub struct MemberCounters {
     /// When the rank's latest frame came, whatever the verdict.
     pub last_heard: Option<Nanos>,
     pub last_drop: Option<(Nanos, Verdict)>,
+    /// Its requests for what was lost, and its dropped frames. Only a sum leaves out the streaks
+    /// that new data has ended.
+    pub asking: Option<Streak>,
+    pub dropping: Option<Streak>,
 }
 
 impl MemberCounters {
@@ -117,9 +125,34 @@ impl MemberCounters {
     pub(crate) fn heard(&mut self, verdict: Verdict, now: Nanos) {
         self.verdicts.count(verdict);
         self.last_heard = Some(now);
-        if verdict.is_drop() {
-            self.last_drop = Some((now, verdict));
+        if !matches!(verdict, Verdict::Added | Verdict::Completed) {
+            self.note_setback(verdict, now);
         }
+    }
+
+    #[cold]
+    fn note_setback(&mut self, verdict: Verdict, now: Nanos) {
+        match verdict {
+            Verdict::Resent | Verdict::HeldOff => self.asked(Setback::ResultLost, now),
+            // A stock worker sends these whether or not anything is wrong.
+            Verdict::StaleTimer => {}
+            _ if verdict.is_drop() => {
+                self.last_drop = Some((now, verdict));
+                let new_data = self.new_data();
+                Streak::extend(&mut self.dropping, Setback::Dropped(verdict), now, new_data);
+            }
+            _ => {}
+        }
+    }
+
+    pub(crate) fn asked(&mut self, setback: Setback, now: Nanos) {
+        let new_data = self.new_data();
+        Streak::extend(&mut self.asking, setback, now, new_data);
+    }
+
+    /// How many of its packets have been summed.
+    pub fn new_data(&self) -> u64 {
+        self.verdicts[Verdict::Added] + self.verdicts[Verdict::Completed]
     }
 }
 
@@ -129,6 +162,8 @@ impl AddAssign<&Self> for MemberCounters {
         self.totals += &other.totals;
         self.last_heard = self.last_heard.max(other.last_heard);
         self.last_drop = self.last_drop.max(other.last_drop);
+        self.asking = self.asking.max(Streak::unbroken(other.asking, other.new_data()));
+        self.dropping = self.dropping.max(Streak::unbroken(other.dropping, other.new_data()));
     }
 }
 

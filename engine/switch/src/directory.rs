@@ -50,7 +50,8 @@ impl Directory {
         }
     }
 
-    /// RoCE ranks that share an address are in one job, and their QPNs tell them apart.
+    /// Unless their jobs have names, RoCE ranks that share an address are in one job, and
+    /// their QPNs tell them apart.
     #[inline(always)]
     pub(crate) fn roce_job(&self, ip: Ipv4Addr) -> Option<JobId> {
         Some(self.hosts.get(&ip.to_bits())?.first.job)

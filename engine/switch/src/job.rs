@@ -2,10 +2,7 @@
 
 use std::{
     io,
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::{Arc, OnceLock},
 };
 
 use bytemuck::{Pod, Zeroable};
@@ -13,8 +10,11 @@ use swml_wire::{MAX_SLOTS, PayloadSize, Transport, icrc::IcrcWriter, roce::DEFAU
 
 use crate::{
     Nanos, Verdict,
+    job_number::{JobNumbers, NewestCall},
     member::Member,
+    native::{Layout, NativeSlots},
     slots::{Contribution, Slots},
+    stale::{CurrentCalls, StaleFilter},
     zeroed::Zeroed,
 };
 
@@ -27,8 +27,17 @@ pub struct JobSpec {
     pub queues: usize,
     pub packets_per_message: usize,
     pub reorder_safe: bool,
+    pub job_numbers: JobNumbers,
+    /// Whether its UDP workers may be stock ones, whose stale timers send harmful packets.
+    pub filters_stale: bool,
     /// The key that its RoCE requests carry.
     pub partition: u16,
+    /// Only a named job has a key. If it uses RoCE, its replies carry its partition key too.
+    pub key: Option<u64>,
+    /// This is set if the job speaks the native protocol, and while a named job forms.
+    pub layout: Option<Layout>,
+    /// Whether its senders are hosts that have each divided their part of an average already.
+    pub has_divided_averages: bool,
     learned: Arc<Learned>,
 }
 
@@ -36,24 +45,38 @@ pub struct JobSpec {
 #[derive(Debug, Default)]
 struct Learned {
     size: OnceLock<PayloadSize>,
-    /// The newest widened job number, or 0 before the first packet.
-    call: AtomicU64,
+    call: NewestCall,
+    current_calls: CurrentCalls,
 }
 
 impl JobSpec {
     /// A UDP job without a size takes that of its first packet.
     pub fn udp(workers: u8, size: Option<PayloadSize>, reorder_safe: bool) -> Self {
         let size = size.map_or_else(OnceLock::new, OnceLock::from);
-        let learned = Arc::new(Learned { size, call: AtomicU64::new(0) });
+        let learned = Arc::new(Learned { size, ..Learned::default() });
         Self {
             workers,
             transport: Transport::Udp,
             queues: 0,
             packets_per_message: 0,
             reorder_safe,
+            job_numbers: JobNumbers::Rising,
+            filters_stale: false,
             partition: DEFAULT_PARTITION,
+            key: None,
+            layout: None,
+            has_divided_averages: false,
             learned,
         }
+    }
+
+    /// `key` is from [`job_key`](crate::job_key).
+    pub fn native(workers: u8, key: u64, layout: Layout) -> Self {
+        Self { key: Some(key), layout: Some(layout), ..Self::udp(workers, None, true) }
+    }
+
+    pub fn with_layout(&self, layout: Layout) -> Self {
+        Self { layout: Some(layout), ..self.clone() }
     }
 
     pub fn roce(
@@ -76,28 +99,26 @@ impl JobSpec {
         self.learned.size.get().copied()
     }
 
+    /// The bytes of values in a full packet of either format, once that is known.
+    pub fn payload(&self) -> Option<usize> {
+        let native = self.layout.map(|layout| layout.payload).filter(|&bytes| bytes > 0);
+        native.or(self.size().map(PayloadSize::bytes))
+    }
+
     /// The job's size, which becomes `size` if it had none.
     #[inline(always)]
     pub fn size_or(&self, size: PayloadSize) -> PayloadSize {
         *self.learned.size.get_or_init(|| size)
     }
 
-    /// Extends an 8-bit job number to the count of calls nearest to the newest seen.
-    ///
-    /// The count belongs to the job, not to a slot or a core: either can sit out hundreds of short
-    /// calls. Ranks are never more than a call apart, so they need no count each.
     #[inline(always)]
-    pub(crate) fn widen(&self, job_number: u8) -> u64 {
-        let newest = self.learned.call.load(Relaxed);
-        let call = match newest {
-            0 => 0x100 | u64::from(job_number),
-            _ => newest
-                .wrapping_add_signed(job_number.wrapping_sub(newest as u8).cast_signed().into()),
-        };
-        if call > newest {
-            self.learned.call.fetch_max(call, Relaxed);
-        }
-        call
+    pub(crate) fn newest_call(&self) -> &NewestCall {
+        &self.learned.call
+    }
+
+    #[inline(always)]
+    pub(crate) fn current_calls(&self) -> &CurrentCalls {
+        &self.learned.current_calls
     }
 }
 
@@ -119,8 +140,13 @@ impl<T: Pod> PerRank<T> {
     }
 
     #[inline(always)]
+    pub fn get_mut(&mut self, slot: usize, rank: u8) -> &mut T {
+        &mut self.table[slot * self.workers + usize::from(rank)]
+    }
+
+    #[inline(always)]
     pub fn of_sender(&mut self, packet: &Contribution<'_>) -> &mut T {
-        &mut self.table[packet.slot * self.workers + usize::from(packet.rank)]
+        self.get_mut(packet.slot, packet.rank)
     }
 }
 
@@ -132,11 +158,14 @@ pub(crate) struct RdmaTarget {
     pub length: u32,
 }
 
-/// What replies need besides the result, by transport.
-pub(crate) enum Replies {
-    /// The source and destination port of each reply.
-    Udp(PerRank<[u16; 2]>),
-    Roce(RoceReplies),
+/// The source and destination port of each reply.
+type ReplyPorts = PerRank<[u16; 2]>;
+
+/// A job's slots, and what its replies need besides the result.
+pub(crate) enum Format {
+    Udp { pool: Pool, reply_ports: ReplyPorts, stale: Option<StaleFilter> },
+    Roce { pool: Pool, replies: RoceReplies },
+    Native { slots: NativeSlots, reply_ports: ReplyPorts },
 }
 
 pub(crate) struct RoceReplies {
@@ -151,28 +180,39 @@ pub(crate) struct RoceReplies {
 pub(crate) struct Job {
     pub spec: JobSpec,
     pub members: Box<[Option<Member>]>,
-    pub pool: Pool,
-    pub replies: Replies,
+    pub format: Format,
 }
 
 impl Job {
     pub fn new(spec: &JobSpec) -> io::Result<Self> {
         let largest = spec.size().unwrap_or(PayloadSize::MAX);
-        let replies = match spec.transport {
-            Transport::Udp => Replies::Udp(PerRank::new(MAX_SLOTS, spec.workers)?),
-            Transport::Roce => Replies::Roce(RoceReplies {
-                packets_per_message: spec.packets_per_message as u32,
-                targets: PerRank::new(MAX_SLOTS, spec.workers)?,
-                crcs: Zeroed::new(MAX_SLOTS)?,
-                icrc_writer: Box::new(IcrcWriter::new(largest)),
-            }),
+        let pool = || -> io::Result<_> {
+            let slots = Slots::new(MAX_SLOTS, largest, spec.workers)?;
+            Ok(Pool { slots, resent_at: PerRank::new(MAX_SLOTS, spec.workers)? })
         };
-        let pool = Pool {
-            slots: Slots::new(MAX_SLOTS, largest, spec.workers)?,
-            resent_at: PerRank::new(MAX_SLOTS, spec.workers)?,
+        let format = match (spec.layout, spec.transport) {
+            (Some(layout), _) => Format::Native {
+                slots: NativeSlots::new(layout, spec.workers)?
+                    .summing_averages(spec.has_divided_averages),
+                reply_ports: PerRank::new(layout.slots, spec.workers)?,
+            },
+            (None, Transport::Udp) => Format::Udp {
+                pool: pool()?,
+                reply_ports: PerRank::new(MAX_SLOTS, spec.workers)?,
+                stale: spec.filters_stale.then(StaleFilter::new).transpose()?,
+            },
+            (None, Transport::Roce) => {
+                let replies = RoceReplies {
+                    packets_per_message: spec.packets_per_message as u32,
+                    targets: PerRank::new(MAX_SLOTS, spec.workers)?,
+                    crcs: Zeroed::new(MAX_SLOTS)?,
+                    icrc_writer: Box::new(IcrcWriter::new(largest)),
+                };
+                Format::Roce { pool: pool()?, replies }
+            }
         };
         let members = (0..spec.workers).map(|_| None).collect();
-        Ok(Self { spec: spec.clone(), members, pool, replies })
+        Ok(Self { spec: spec.clone(), members, format })
     }
 
     #[inline(always)]

@@ -5,7 +5,8 @@
 //!
 //! [`Pipeline::process`] takes a frame to its [`Verdict`]. It looks in the flow cache (`flows`), and
 //! otherwise parses the frame. `udp` or `roce` finds the sender and the slot, `aggregate` has the
-//! slot take the packet, and `udp` or `roce` writes any replies. Other frames go to `responder` for
+//! slot take the packet, and `udp` or `roce` writes any replies. `native` does all of that
+//! for swml's own protocol. Other frames go to `responder` for
 //! ARP and ping, or to `bridge`.
 
 mod aggregate;
@@ -17,18 +18,25 @@ mod counters;
 mod directory;
 mod flows;
 mod job;
+mod job_number;
+mod keys;
 mod latency;
 mod mac_table;
 mod member;
+mod native;
 pub mod observe;
 mod output;
 mod pipeline;
 mod queue_pair;
 mod reading;
+pub mod reduce;
 mod responder;
 mod roce;
 mod settings;
 mod slots;
+mod stale;
+mod strangers;
+mod streak;
 pub mod sum;
 mod udp;
 mod verdict;
@@ -38,21 +46,26 @@ pub use change::{Change, Prepared};
 pub use counters::{Counter, MemberCounters, MemberTotals, Published, QueuePairCounters};
 pub use directory::Directory;
 pub use job::JobSpec;
+pub use job_number::JobNumbers;
+pub use keys::{job_key, job_partition};
 pub use latency::Latencies;
 pub use mac_table::{MacEntry, MacTable};
 pub use member::MemberSpec;
+pub use native::Layout;
 pub use output::Output;
 pub use pipeline::Pipeline;
 pub use queue_pair::{QueuePairSpec, Reassembly};
-pub use reading::{JobReading, RankReading, SetReading};
+pub use reading::{JobReading, RankReading, SETS_PER_VISIT, SetReading};
 pub use settings::{Address, Settings, Steering};
 pub use slots::{Contribution, Position, Ranks, Round, Slots};
+pub use strangers::{Stranger, Strangers};
+pub use streak::{Setback, Streak};
 pub use swml_limits::MAX_JOBS;
 pub use verdict::{Verdict, Verdicts};
 
 /// Indexes the switch's ports.
 pub type PortId = u8;
 /// Indexes the switch's jobs, below [`MAX_JOBS`].
-pub type JobId = u8;
+pub type JobId = u16;
 /// Time since any fixed moment that is the same for all cores.
 pub type Nanos = u64;

@@ -5,20 +5,25 @@ use std::{net::Ipv4Addr, sync::Arc};
 use swml_wire::{Ethernet, Ipv4, MacAddr, roce, switchml};
 
 use crate::{
-    Directory, MAX_JOBS, Nanos, Output, PortId, Settings, Verdict, Verdicts, arrival::Arrival,
-    bridge, flows::Flows, job::Job, observe::Observer, responder,
+    Directory, MAX_JOBS, Nanos, Output, PortId, Settings, Strangers, Verdict, Verdicts,
+    arrival::{Arrival, Sender},
+    bridge,
+    flows::Flows,
+    job::Job,
+    member::Member,
+    observe::Observer,
+    responder,
 };
 
 /// One core's share of the switch.
 pub struct Pipeline {
     pub(crate) settings: Settings,
     pub(crate) directory: Arc<Directory>,
-    pub(crate) jobs: [Option<Job>; MAX_JOBS],
+    pub(crate) jobs: Box<[Option<Job>]>,
     pub(crate) flows: Flows,
     pub(crate) now: Nanos,
     pub verdicts: Verdicts,
-    /// The latest drop of a frame for the switch that was not from any rank, and its source.
-    pub last_unattributed_drop: Option<(Nanos, Ipv4Addr, Verdict)>,
+    pub strangers: Strangers,
     pub observer: Option<Observer>,
 }
 
@@ -27,11 +32,11 @@ impl Pipeline {
         Self {
             settings,
             directory: Arc::default(),
-            jobs: Default::default(),
+            jobs: (0..MAX_JOBS).map(|_| None).collect(),
             flows: Flows::new(),
             now: 0,
             verdicts: Verdicts::default(),
-            last_unattributed_drop: None,
+            strangers: Strangers::default(),
             observer: None,
         }
     }
@@ -124,14 +129,16 @@ impl Pipeline {
         port: Option<u16>,
         verdict: Verdict,
     ) -> Verdict {
-        if let Some(sender) = self.directory.suspect(ip, port)
-            && let Some(job) = &mut self.jobs[usize::from(sender.job)]
-            && let Some(member) = job.member(sender.rank)
-        {
-            member.counters.heard(verdict, self.now);
-        } else {
-            self.last_unattributed_drop = Some((self.now, ip, verdict));
+        let now = self.now;
+        match self.directory.suspect(ip, port).and_then(|sender| self.member(sender)) {
+            Some(member) => member.counters.heard(verdict, now),
+            None => self.strangers.note(now, ip, verdict),
         }
         verdict
+    }
+
+    #[inline(always)]
+    pub(crate) fn member(&mut self, sender: Sender) -> Option<&mut Member> {
+        self.jobs[usize::from(sender.job)].as_mut()?.member(sender.rank)
     }
 }

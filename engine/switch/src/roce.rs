@@ -7,6 +7,7 @@
 use swml_wire::{
     Datagram, Malformed, Transport, UdpPorts,
     icrc::{self, IcrcWriter},
+    native,
     roce::{self, Bth, Immediate, Reth, SwitchQpn, Write, opcode},
 };
 
@@ -14,7 +15,7 @@ use crate::{
     Output, Pipeline, PortId, Verdict,
     aggregate::{Request, recipients},
     arrival::{Arrival, Sender},
-    job::{Job, RdmaTarget, Replies},
+    job::{Format, Job, RdmaTarget},
     member::Member,
     slots::{Contribution, Position},
 };
@@ -78,7 +79,10 @@ impl Pipeline {
                 self.aggregate(arrival, known, &WritePacket { bth, qpn, write, values }, out)
             }
             (Ok(_), None) => Err(Verdict::UnknownQueuePair),
-            (Err(_), _) if bth.opcode == opcode::CNP => Ok(self.receive_cnp(source, qpn)),
+            (Err(_), _) if bth.opcode == opcode::CNP => Ok(self.receive_cnp(source, &bth)),
+            (Err(_), _) if bth.opcode == opcode::UC_SEND_ONLY && native::is_native(body) => {
+                Ok(self.receive_roce_probe(arrival, body, out))
+            }
             (Err(Malformed::OtherProtocol), _) => Err(Verdict::UnsupportedOpcode),
             (Err(malformed), _) => Err(malformed.into()),
         };
@@ -95,11 +99,16 @@ impl Pipeline {
         out: &mut O,
     ) -> Result<Verdict, Verdict> {
         let source = arrival.datagram.source;
-        let id = match known {
-            Some(sender) => sender.job,
-            None => self.directory.roce_job(source).ok_or(Verdict::UnknownWorker)?,
+        // Named jobs on one host can share a flow, and the cache does not compare partition keys.
+        let has_partition = |sender: &Sender| {
+            let job = self.jobs[usize::from(sender.job)].as_ref();
+            job.is_some_and(|job| job.spec.partition == bth.partition)
         };
-        let (Some(Job { spec, members, pool, replies: Replies::Roce(replies) }), aggregator) =
+        let id = match known.filter(has_partition) {
+            Some(sender) => sender.job,
+            None => self.roce_job(source, bth.partition).ok_or(Verdict::UnknownWorker)?,
+        };
+        let (Some(Job { spec, members, format: Format::Roce { pool, replies } }), aggregator) =
             self.job_and_aggregator(id)
         else {
             return Err(Verdict::UnknownWorker);
@@ -161,7 +170,9 @@ impl Pipeline {
             *replies.targets.of_sender(&packet) = RdmaTarget { address, length };
         }
 
-        let Some(ranks) = recipients(verdict, &packet, spec.workers) else { return Ok(verdict) };
+        let Some(ranks) = recipients(verdict, packet.rank, spec.workers) else {
+            return Ok(verdict);
+        };
         let (set, sums) = pool.slots.result(&packet);
         let sums_crc = &mut replies.crcs[packet.slot][usize::from(packet.set)];
         if verdict == Verdict::Completed {
@@ -172,6 +183,7 @@ impl Pipeline {
             immediate,
             key,
             queue,
+            partition: if spec.key.is_some() { spec.partition } else { roce::DEFAULT_PARTITION },
             sums,
             crc: *sums_crc,
             icrc_writer: &replies.icrc_writer,
@@ -194,6 +206,7 @@ struct Completion<'a> {
     key: u32,
     /// The queue's index among those that this core owns.
     queue: usize,
+    partition: u16,
     sums: &'a [u8],
     crc: u32,
     icrc_writer: &'a IcrcWriter,
@@ -233,6 +246,7 @@ impl Completion<'_> {
                     let link_len = path.template.link_len();
                     let payload = path.template.write(ports, frame);
                     reply.write(peer.qpn, peer.psn, payload).copy_from_slice(self.sums);
+                    Bth::set_partition(payload, self.partition);
                     self.icrc_writer.seal(&mut frame[link_len..], self.crc);
                 },
             );

@@ -9,12 +9,12 @@
 //! That rule fails if a copy of a packet arrives after its sender's next. A reorder-safe job has a
 //! [`Round`] in each packet, and a set is then cleared by the first packet of a later round.
 
-use std::{cmp::Ordering, io};
+use std::{io, ops::Range};
 
 use bytemuck::{Pod, Zeroable};
 use swml_wire::{MAX_WORKERS, PayloadSize};
 
-use crate::{Latencies, Nanos, Verdict, sum, zeroed::Zeroed};
+use crate::{Latencies, Nanos, SetReading, Verdict, sum, zeroed::Zeroed};
 
 /// A set of ranks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -22,6 +22,12 @@ use crate::{Latencies, Nanos, Verdict, sum, zeroed::Zeroed};
 pub struct Ranks([u64; MAX_WORKERS / 64]);
 
 impl Ranks {
+    /// The ranks below `count`, which is at least 1.
+    pub(crate) fn first(count: u8) -> Self {
+        let bits = u128::MAX >> (MAX_WORKERS - usize::from(count));
+        Self([bits as u64, (bits >> 64) as u64])
+    }
+
     #[inline(always)]
     fn place(rank: u8) -> (usize, u64) {
         (usize::from(rank) % MAX_WORKERS / 64, 1 << (rank % 64))
@@ -44,7 +50,7 @@ impl Ranks {
     }
 
     #[inline(always)]
-    fn insert(&mut self, rank: u8) {
+    pub(crate) fn insert(&mut self, rank: u8) {
         let (word, bit) = Self::place(rank);
         self.0[word] |= bit;
     }
@@ -120,6 +126,23 @@ pub(crate) struct Set {
     pub resends: u32,
 }
 
+impl Set {
+    #[inline(always)]
+    fn round(&self) -> Round {
+        Round { call: self.call, tsi: self.tsi }
+    }
+
+    /// Whether `round` can be the slot's next, and this the set whose turn it is.
+    ///
+    /// A set that is filling gives way even to an earlier round. One of the two is then a late
+    /// packet whose job number has wrapped, and the other wins because its ranks retransmit.
+    #[inline(always)]
+    fn may_begin(&self, round: Round, other: &Self) -> bool {
+        let has_turn = other.missing == 0 && (self.missing > 0 || self.round() <= other.round());
+        has_turn && round > other.round()
+    }
+}
+
 /// A job's slots.
 pub struct Slots {
     workers: u8,
@@ -150,14 +173,11 @@ impl Slots {
         let [even, odd] = &mut self.sets[packet.slot];
         let (set, other) = if packet.set == 0 { (even, odd) } else { (odd, even) };
 
-        if let Some(round) = packet.round {
-            match round.cmp(&Round { call: set.call, tsi: set.tsi }) {
-                Ordering::Less => return Verdict::LateDuplicate,
-                Ordering::Equal => {}
-                Ordering::Greater => {
-                    (set.seen, set.call, set.tsi) = (Ranks::default(), round.call, round.tsi);
-                }
+        if let Some(round) = packet.round.filter(|&round| round != set.round()) {
+            if !set.may_begin(round, other) {
+                return Verdict::LateDuplicate;
             }
+            (set.seen, set.call, set.tsi) = (Ranks::default(), round.call, round.tsi);
         }
 
         let is_first = set.seen.is_empty();
@@ -221,10 +241,26 @@ impl Slots {
         (&self.sets[packet.slot][usize::from(packet.set)], sums)
     }
 
-    /// The slots that hold anything, by number.
-    pub(crate) fn in_use(&self) -> impl Iterator<Item = (usize, &[Set; 2])> {
-        let slots = self.sets[..self.used].iter().enumerate();
-        slots.filter(|(_, sets)| sets.iter().any(|set| !set.seen.is_empty()))
+    pub(crate) fn used(&self) -> usize {
+        self.used
+    }
+
+    /// Describes both sets of each slot in `range` that holds anything.
+    pub(crate) fn readings(&self, range: Range<usize>) -> impl Iterator<Item = SetReading> {
+        let slots = (range.start as u16..).zip(&self.sets[range]);
+        let slots = slots.filter(|(_, sets)| sets.iter().any(|set| !set.seen.is_empty()));
+        slots.flat_map(|(slot, sets)| {
+            (0..).zip(sets).map(move |(number, set)| SetReading {
+                slot,
+                set: number,
+                seen: set.seen,
+                missing: set.missing,
+                exponents: set.exponents,
+                since: set.stamp,
+                completions: set.completions,
+                resends: set.resends,
+            })
+        })
     }
 
     /// Workers go through the slots in order in one set, which this keeps together for the prefetcher.

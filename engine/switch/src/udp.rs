@@ -1,7 +1,7 @@
-//! SwitchML over UDP.
+//! The Tofino's format over UDP.
 
 use swml_wire::{
-    Datagram, PayloadSize, Transport, UdpPorts,
+    Datagram, PayloadSize, Transport, UdpPorts, native,
     switchml::{HEADER_LEN, Header},
 };
 
@@ -9,7 +9,7 @@ use crate::{
     Output, Pipeline, Verdict,
     aggregate::{Request, recipients},
     arrival::{Arrival, Sender},
-    job::{Job, Replies},
+    job::{Format, Job},
     member::Member,
     slots::{Contribution, Position, Round},
 };
@@ -24,6 +24,9 @@ impl Pipeline {
         out: &mut O,
     ) -> Verdict {
         let Datagram { source, ports, payload, .. } = arrival.datagram;
+        if native::is_native(payload) {
+            return self.receive_native(arrival, known, out);
+        }
         let Ok((header, values)) = Header::parse(payload) else {
             return self.count_drop(source, Some(ports.source), Verdict::Truncated);
         };
@@ -38,8 +41,10 @@ impl Pipeline {
         let Some(sender) = sender else {
             return self.count_drop(source, None, Verdict::UnknownWorker);
         };
-        let (Some(Job { spec, members, pool, replies: Replies::Udp(reply_ports) }), aggregator) =
-            self.job_and_aggregator(sender.job)
+        let (
+            Some(Job { spec, members, format: Format::Udp { pool, reply_ports, stale } }),
+            aggregator,
+        ) = self.job_and_aggregator(sender.job)
         else {
             return self.count_drop(source, None, Verdict::UnknownWorker);
         };
@@ -54,12 +59,22 @@ impl Pipeline {
             }
         }
 
-        let round = || Round { call: spec.widen(header.job_number), tsi: header.tsi };
+        let passed = stale.as_ref().map(|it| it.check(spec.current_calls(), sender.rank, &header));
+        if let Some(None) = passed {
+            return self.count_drop(source, Some(ports.source), Verdict::StaleTimer);
+        }
+        let mut round = None;
+        if spec.reorder_safe {
+            let Some(call) = spec.newest_call().widen(header.job_number, spec.job_numbers) else {
+                return self.count_drop(source, Some(ports.source), Verdict::LateDuplicate);
+            };
+            round = Some(Round { call, tsi: header.tsi });
+        }
         let packet = Contribution {
             rank: sender.rank,
             slot: header.slot.into(),
             set: header.set,
-            round: spec.reorder_safe.then(round),
+            round,
             position: Position::ONLY,
             exponents: header.exponents,
             values,
@@ -79,9 +94,17 @@ impl Pipeline {
         if verdict.is_drop() {
             return verdict;
         }
+        if let (Verdict::Completed, Some(round)) = (verdict, round) {
+            spec.newest_call().reach(round.call);
+        }
+        if let (Verdict::Added | Verdict::Completed, Some(filter), Some(Some(passed))) =
+            (verdict, stale, passed)
+        {
+            filter.note(spec.current_calls(), sender.rank, &header, passed);
+        }
         *reply_ports.of_sender(&packet) = [ports.destination, ports.source];
 
-        let Some(ranks) = recipients(verdict, &packet, spec.workers) else { return verdict };
+        let Some(ranks) = recipients(verdict, packet.rank, spec.workers) else { return verdict };
         let (set, sums) = pool.slots.result(&packet);
         let reply = Header { exponents: set.exponents, ..header };
         let reply_ports = &reply_ports.of_slot(packet.slot)[ranks.clone()];

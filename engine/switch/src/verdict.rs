@@ -40,6 +40,10 @@ verdicts! {
     Resent = "resent",
     /// Passed to the core that owns its slot, which gives it a verdict of its own.
     HandedOff = "handed_off",
+    /// A rank's question about packets that have no result yet, answered.
+    Queried = "queried",
+    /// A joining rank's test of its path, echoed.
+    Probed = "probed",
     /// An ARP request for the switch's address, answered.
     ArpAnswered = "arp_answered",
     /// A ping of the switch's address, answered.
@@ -68,10 +72,19 @@ verdicts! {
     /// Sent to the switch's IP, but not SwitchML (UDP 48864 to 48879), RoCE (UDP 4791) or a ping.
     UnknownService = "unknown_service",
     /// From an address that no job has registered for this transport. The job may have been
-    /// replaced, reset or expired.
+    /// replaced, reset or expired, or NAT may be changing a worker's address.
     UnknownWorker = "unknown_worker",
     /// Its payload is not the job's size. Give every rank the packet size that it registered.
     WrongSize = "wrong_size",
+    /// Its key is that of no job here. The job has ended, or was on an earlier daemon.
+    UnknownJob = "unknown_job",
+    /// It fails the native protocol's check: a link, a NIC or a router has damaged it.
+    BadChecksum = "bad_checksum",
+    /// It is intact, but asks for a slot, a round or an operation that its job does not have.
+    BadHeader = "bad_header",
+    /// Another rank is in a different call. All ranks must make the same calls in the same order,
+    /// with the same type, operator and length.
+    CallMismatch = "call_mismatch",
     /// A duplicate that arrived after newer packets: the network reorders frames.
     LateDuplicate = "late_duplicate",
     /// A retransmission that came within --resend-holdoff of the result.
@@ -96,6 +109,9 @@ verdicts! {
     ConnectionManagerBusy = "connection_manager_busy",
     /// Dropped on arrival by `swml set loss`.
     SimulatedLoss = "simulated_loss",
+    /// Sent by a stale timer of a stock UDP worker, for a call that it has left or to another
+    /// packet's slot. Set `timeout = 1000000000` in its switchml.cfg.
+    StaleTimer = "stale_timer",
 }
 
 impl Verdict {
@@ -130,8 +146,14 @@ impl From<Malformed> for Verdict {
 }
 
 /// A count for each verdict.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Verdicts([u64; Verdict::ALL.len()]);
+
+impl Default for Verdicts {
+    fn default() -> Self {
+        Self([0; _])
+    }
+}
 
 impl Verdicts {
     #[inline(always)]

@@ -1,19 +1,18 @@
 //! What the admin commands share: where the daemon is, and how answers are printed.
 
-use std::{
-    fmt::Display,
-    io::{self, Write},
-    path::PathBuf,
-    process,
-};
+use std::{fmt::Display, path::PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::{Serialize, de::DeserializeOwned};
 use swml_admin::{
-    Replies, Request,
+    ClientError, Replies, Request,
     report::{Frame, Status},
-    text::{Listed, table_of},
+    text::{Listed, Pages},
 };
+
+use crate::output::{print, print_line};
+
+const ROWS_PER_PAGE: usize = 2048;
 
 #[derive(clap::Args)]
 pub struct Daemon {
@@ -52,15 +51,57 @@ impl Daemon {
     }
 
     pub fn list<T: Listed + Serialize>(&self, rows: impl IntoIterator<Item = T>) -> Result<()> {
-        let rows: Vec<T> = rows.into_iter().collect();
-        self.print(&rows, table_of(&rows))
+        self.stream(rows.into_iter().map(Ok))
     }
-}
 
-/// Ends the program quietly once the reader has had enough, as `head` does.
-pub fn print_line(text: impl Display) -> Result<()> {
-    match writeln!(io::stdout(), "{text}") {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => process::exit(0),
-        written => written.context("cannot write to standard output"),
+    /// Prints the rows that are `wanted` of a table which may be too long to hold.
+    pub fn list_from<T: Listed + Serialize + DeserializeOwned>(
+        &self,
+        request: &Request,
+        wanted: impl Fn(&T) -> bool,
+    ) -> Result<()> {
+        self.stream(self.rows(request, wanted)?)
+    }
+
+    pub fn rows<T: DeserializeOwned>(
+        &self,
+        request: &Request,
+        wanted: impl Fn(&T) -> bool,
+    ) -> Result<impl Iterator<Item = Result<T, ClientError>>> {
+        Ok(self.send(request)?.rows()?.filter(move |row| row.as_ref().map_or(true, &wanted)))
+    }
+
+    fn stream<T: Listed + Serialize>(
+        &self,
+        mut rows: impl Iterator<Item = Result<T, ClientError>>,
+    ) -> Result<()> {
+        let (mut pages, mut is_first) = (Pages::default(), true);
+        loop {
+            let page: Vec<T> = rows.by_ref().take(ROWS_PER_PAGE).collect::<Result<_, _>>()?;
+            let is_last = page.len() < ROWS_PER_PAGE;
+            if self.json {
+                let objects: Vec<_> =
+                    page.iter().map(serde_json::to_string).collect::<Result<_, _>>()?;
+                let before = if is_first {
+                    "["
+                } else if page.is_empty() {
+                    ""
+                } else {
+                    ","
+                };
+                print(format_args!(
+                    "{before}{}{}",
+                    objects.join(","),
+                    if is_last { "]\n" } else { "" }
+                ))?;
+            } else {
+                let text = pages.lay_out(&page.iter().map(T::cells).collect::<Vec<_>>());
+                text.or(is_first.then(|| T::NONE.into())).map_or(Ok(()), print_line)?;
+            }
+            if is_last {
+                return Ok(());
+            }
+            is_first = false;
+        }
     }
 }

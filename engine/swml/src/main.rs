@@ -6,6 +6,8 @@
 mod admin_client;
 mod commands;
 mod logging;
+mod output;
+mod timings;
 mod workload;
 
 use std::process::ExitCode;
@@ -78,7 +80,7 @@ fn main() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("swml: {error:#}");
+            output::remark_line(format_args!("swml: {error:#}"));
             ExitCode::FAILURE
         }
     }

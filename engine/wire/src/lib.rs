@@ -1,12 +1,13 @@
 //! Frames as checked views. Each `parse` checks lengths once and copies no payload.
 //!
-//! `docs/protocol.md` describes every layout.
+//! `docs/protocol.md` and `docs/native-protocol.md` describe every layout.
 
 pub mod cm;
 mod ethernet;
 pub mod icrc;
 mod ipv4;
 mod mac;
+pub mod native;
 pub mod roce;
 mod size;
 pub mod switchml;
@@ -24,6 +25,9 @@ pub use transport::Transport;
 pub const MAX_WORKERS: usize = 128;
 /// Slots that a job can have: the pool index has 14 bits for one.
 pub const MAX_SLOTS: usize = 1 << 14;
+
+/// No port carries a longer IP packet, whatever its link allows.
+pub const MAX_MTU: usize = 9216;
 
 /// Why bytes are not the packet that was asked for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

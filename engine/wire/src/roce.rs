@@ -20,6 +20,7 @@ pub const CM_QPN: u32 = 1;
 pub const CM_ID_PREFIX: u16 = 0x5357;
 
 pub mod opcode {
+    pub const UC_SEND_ONLY: u8 = 0x24;
     pub const UC_WRITE_FIRST: u8 = 0x26;
     pub const UC_WRITE_MIDDLE: u8 = 0x27;
     pub const UC_WRITE_LAST: u8 = 0x28;
@@ -49,6 +50,32 @@ pub mod cnp {
         put(&mut payload, 2, DEFAULT_PARTITION.to_be_bytes());
         put(&mut payload, 4, (BECN | qpn).to_be_bytes());
         payload
+    }
+}
+
+/// The SEND packets that carry the native protocol's probes and echoes on RoCE's port.
+pub mod send {
+    use super::{BTH_LEN, Bth, icrc, opcode};
+    use crate::{HeaderTemplate, UdpPorts};
+
+    /// The bytes of its UDP payload that are not its body.
+    pub const OVERHEAD: usize = BTH_LEN + icrc::LEN;
+    /// Echoes go to this queue pair, which our worker never has.
+    pub const ECHO_QPN: u32 = 0x7fff;
+
+    /// Fills `frame` with a packet whose body `write_body` fills.
+    pub fn write(
+        template: &mut HeaderTemplate,
+        ports: UdpPorts,
+        qpn: u32,
+        frame: &mut [u8],
+        write_body: impl FnOnce(&mut [u8]),
+    ) {
+        let payload = template.write(ports, frame);
+        payload[..BTH_LEN].copy_from_slice(&Bth::new(opcode::UC_SEND_ONLY, qpn, 0).to_bytes());
+        let end = payload.len() - icrc::LEN;
+        write_body(&mut payload[BTH_LEN..end]);
+        icrc::seal(&mut frame[template.link_len()..]);
     }
 }
 

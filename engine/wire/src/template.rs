@@ -14,6 +14,7 @@ pub struct Route {
     pub dscp: u8,
 }
 
+const DONT_FRAGMENT: [u8; 2] = [0x40, 0];
 const TEMPLATE_LEN: usize = Ethernet::HEADER_LEN + Ethernet::TAG_LEN + Datagram::HEADERS_LEN;
 
 /// Ethernet, IPv4 and UDP headers, prepared once for every packet on a [`Route`].
@@ -48,10 +49,18 @@ impl HeaderTemplate {
         if transport == Transport::Roce {
             ip[ipv4::TOS] |= ipv4::ECN_CAPABLE;
             put(ip, ipv4::ID, [0, 1]);
-            put(ip, ipv4::FRAGMENT, [0x40, 0]);
+            put(ip, ipv4::FRAGMENT, DONT_FRAGMENT);
         }
-        let partial_sum = (0..Ipv4::HEADER_LEN).step_by(2).map(|at| u32::from(be16(ip, at))).sum();
+        let partial_sum = sum_of(ip);
         Self { template, link_len: link.header_len() as u8, partial_sum, fitted_len: 0 }
+    }
+
+    /// Sets don't-fragment in a template that has not been used yet.
+    pub fn without_fragments(mut self) -> Self {
+        let ip = &mut self.template[self.link_len.into()..];
+        put(ip, ipv4::FRAGMENT, DONT_FRAGMENT);
+        self.partial_sum = sum_of(ip);
+        self
     }
 
     /// Where the IPv4 header starts.
@@ -100,6 +109,10 @@ impl HeaderTemplate {
         self.write(ports, &mut frame).copy_from_slice(payload);
         frame
     }
+}
+
+fn sum_of(ip_header: &[u8]) -> u32 {
+    (0..Ipv4::HEADER_LEN).step_by(2).map(|at| u32::from(be16(ip_header, at))).sum()
 }
 
 #[cfg(test)]

@@ -21,6 +21,7 @@ fuzz_target!(|bytes: &[u8]| {
         Err(error) => assert!(check(error).starts_with("input")),
         // Resolving would open whichever file the input names.
         Ok(arguments) if !format!("{arguments:?}").contains("ports: None") => {}
+        Ok(arguments) if !format!("{arguments:?}").contains("token_file: None") => {}
         Ok(arguments) => drop(arguments.into_settings().map_err(check)),
     }
 });

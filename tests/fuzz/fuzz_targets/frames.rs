@@ -161,7 +161,7 @@ fn pipelines(input: &Input) -> [Pipeline; 2] {
         changes.push(Change::Job(job, Some(spec)));
         for rank in 0..WORKERS {
             let queue_pairs = queue_pairs.clone();
-            let member = MemberSpec { queue_pairs, ..MemberSpec::udp(worker_ip(job, rank)) };
+            let member = MemberSpec { queue_pairs, ..MemberSpec::udp(worker_ip(job as u8, rank)) };
             changes.push(Change::Member(job, rank, Some(member.clone())));
             members.push((job, rank, member));
         }

@@ -1,14 +1,29 @@
 //! Operating the daemon: admin commands, diagnosis, events, metrics and packaging.
 
 mod commands;
+mod decoding;
+mod names;
+mod outputs;
 mod packaging;
+mod shared_faults;
 mod socket;
+mod stock_setup;
 pub mod telemetry;
 mod terminal;
 mod waiting;
+mod waiting_named;
 
 use serde_json::Value;
-use swml_tests::{Daemon, wait_for};
+use swml_tests::{Daemon, Loopback, Netns, Process, wait_for};
+
+/// Starts `swml allreduce` as one rank, from an address of its own.
+fn worker(subnet: &Loopback, rank: usize, workers: usize, arguments: &str) -> Process {
+    let (controller, ip) = (subnet.controller_address(), subnet.worker(rank).ip);
+    Process::spawn(Netns::machine().swml(&format!(
+        "allreduce --controller {controller} --ip {ip} --rank {rank} --workers {workers} \
+         --timeout 600 {arguments}"
+    )))
+}
 
 /// The rows of `swml show TOPIC`.
 #[track_caller]

@@ -13,11 +13,12 @@ fn call(number: u32) -> Round {
     Round { job_number: number as u8, tsi: 0, ..Round::nth(0, number) }
 }
 
-/// Packets of 2 to 99 calls ago arrive again in the middle of each call.
-fn assert_late_duplicates_are_harmless(rig: &Rig, job: &UdpJob) {
+/// Packets of 2 to `oldest` calls ago arrive again in the middle of each call.
+fn assert_late_duplicates_are_harmless(rig: &Rig, job: &UdpJob, oldest: u32) {
     for number in 0..300_u32 {
         job.complete_despite(rig, call(number), || {
-            for old in [2, 3, 98, 99].into_iter().filter_map(|age| number.checked_sub(age)) {
+            let ages = [2, 3, oldest - 1, oldest];
+            for old in ages.into_iter().filter_map(|age| number.checked_sub(age)) {
                 rig.send(&job.request(0, call(old)));
                 rig.send(&job.request(1, call(old)));
             }
@@ -39,7 +40,7 @@ fn by_default_a_late_duplicate_is_new_data_as_on_the_tofino() {
 #[test]
 fn the_flag_drops_late_duplicates() {
     let rig = Rig::new(Backend::Loopback, "--reorder-safe");
-    assert_late_duplicates_are_harmless(&rig, &UdpJob::start(&rig, 2, 256));
+    assert_late_duplicates_are_harmless(&rig, &UdpJob::start(&rig, 2, 256), 128);
 }
 
 #[test]
@@ -50,7 +51,11 @@ fn a_registration_can_ask_for_the_same() {
         let request = UdpSessionRequest { reorder_safe: true, ..stock };
         rig.daemon.controller().udp_session(request).unwrap();
     }
-    assert_late_duplicates_are_harmless(&rig, &UdpJob::new(rig.switch, rig.workers(0..2), 256));
+    assert_late_duplicates_are_harmless(
+        &rig,
+        &UdpJob::new(rig.switch, rig.workers(0..2), 256),
+        254,
+    );
 }
 
 #[test]

@@ -1,5 +1,8 @@
 //! The files that `swml profile` reads and writes.
 
+mod flaws;
+mod native;
+
 use std::{
     fs, mem,
     path::{Path, PathBuf},
@@ -147,6 +150,8 @@ fn bad_input_is_named_and_leaves_earlier_output_whole() {
         fs::write(work.path("old/summary.json"), content).unwrap();
         work.profile(&good, "--baseline old").failure(&[complaint]);
     }
+    fs::File::create(work.path("old/summary.json")).unwrap().set_len(1 << 40).unwrap();
+    work.profile(&good, "--baseline old").failure(&["over 128 MiB"]);
     assert_eq!(work.output(), before);
 }
 

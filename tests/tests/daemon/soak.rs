@@ -27,7 +27,7 @@ fn start_launch(lan: &Lan, job: usize, iterations: usize, random: &mut Rng) -> V
     let workers = random.usize(2..=HOSTS);
     let arguments = format!(
         "allreduce --controller {}:{} --workers {workers} --iterations {iterations} --json \
-         --elements {},{} --type {} --transport {} --payload {} --window {}",
+         --elements {},{} --type {} --transport {} --payload {} --window {} {}",
         Station::SWITCH.ip,
         PORTS[job],
         random.usize(1..300),
@@ -36,6 +36,7 @@ fn start_launch(lan: &Lan, job: usize, iterations: usize, random: &mut Rng) -> V
         ["udp", "roce"][random.usize(..2)],
         128 << random.u8(..4),
         1 << random.u8(3..9),
+        ["", "--tofino-format"][random.usize(..2)],
     );
     let hosts = lan.workers[job * HOSTS..][..workers].iter().enumerate();
     let start = |(rank, host): (usize, &swml_tests::Netns)| {
@@ -47,11 +48,14 @@ fn start_launch(lan: &Lan, job: usize, iterations: usize, random: &mut Rng) -> V
 /// Kills ranks one by one, in set-up or in their calls. None may have seen a wrong sum by then.
 fn kill_launch(mut ranks: Vec<Process>, random: &mut Rng) {
     random.shuffle(&mut ranks);
-    for mut rank in ranks {
+    for (killed, mut rank) in ranks.into_iter().enumerate() {
         thread::sleep(Duration::from_millis(random.u64(..200)));
-        assert!(rank.is_running(), "a rank ended by itself");
-        rank.signal(Signal::SIGKILL);
-        rank.wait();
+        if rank.is_running() {
+            rank.stop(Signal::SIGKILL);
+        } else {
+            assert!(killed > 0, "a rank ended by itself");
+            rank.wait().failure(&["has left the job"]);
+        }
     }
 }
 

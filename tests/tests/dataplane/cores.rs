@@ -32,7 +32,7 @@ pub fn start_on(mut ports: Vec<Vec<Lane>>) -> Dataplane {
         ..Settings::new(SWITCH_MAC, SWITCH_IP)
     };
     let plan = |core: usize| CorePlan {
-        cpu: cpus[core % cpus.len()].id,
+        cpu: Some(cpus[core % cpus.len()].id),
         settings: Settings { steering: Steering { core, cores, stripe: 4 }, ..shared.clone() },
         ports: ports.iter_mut().map(|lanes| port_lane(lanes.remove(0))).collect(),
     };

@@ -17,6 +17,7 @@ use swml_io::{Backend, Filter, Port, PortOptions, tap};
 use swml_switch::{
     Change, JobSpec, MemberSpec, QueuePairSpec,
     Verdict::{self, *},
+    job_key,
     observe::Observer,
 };
 use swml_tests::{
@@ -27,6 +28,7 @@ use swml_tests::{
 use swml_wire::{
     MacAddr, PayloadSize,
     cm::{Mad, Req},
+    native::{Block, Header, Kind, Op, Operation, ValueType},
 };
 
 use crate::{
@@ -122,6 +124,48 @@ impl Rig {
         }
     }
 
+    fn native_traffic(&self) {
+        let key = job_key(0, 7);
+        let job = JobSpec::native(2, key, swml_switch::Layout { payload: 128, slots: 8 });
+        let members = [0, 1].map(|rank| MemberSpec::udp(Station::worker(rank).ip));
+        self.dataplane.apply(&Change::whole_job(&job, &members)).unwrap();
+        let from = |host: u8, datagram: &[u8]| {
+            frames::udp(Station::worker(host.into()), SWITCH, (4000, SWITCHML_PORT), datagram)
+        };
+        let frame = |header: Header| from(header.rank, &header.wrap(&[1; 128]));
+
+        let mut header = Header { key, ..Header::default() };
+        for (value_type, op) in ValueType::ALL.into_iter().flat_map(|it| Op::ALL.map(|op| (it, op)))
+        {
+            header.block.operation = Operation { value_type, op, len: 1000 };
+            if header.block.operation.is_defined() {
+                // Each core owns one of these slots, so that one slot's frames are handed off.
+                for slot in [0, 4] {
+                    self.expect(Added, &frame(Header { slot, ..header }));
+                    self.expect(Completed, &frame(Header { slot, rank: 1, ..header }));
+                }
+                header.round += 1;
+            }
+        }
+        let other_call = Block { call: 1, ..header.block };
+        for (verdict, header) in [
+            (Added, header),
+            (Repeated, header),
+            (Resent, Header { round: header.round - 1, ..header }),
+            (LateDuplicate, Header { round: 0, ..header }),
+            (CallMismatch, Header { rank: 1, block: other_call, ..header }),
+            (Queried, Header { kind: Kind::Query, ..header }),
+            (Probed, Header { kind: Kind::Probe, ..header }),
+            (BadHeader, Header { slot: 8, ..header }),
+            (UnknownJob, Header { key: job_key(0, 8), ..header }),
+        ] {
+            self.expect(verdict, &frame(header));
+        }
+        self.expect(BadChecksum, &from(0, &header.wrap(&[1; 128])[..100]));
+        // The rank's address changes, as it may behind NAT.
+        self.expect(Queried, &from(1, &Header { kind: Kind::Query, ..header }.wrap(&[0])));
+    }
+
     fn roce_traffic(&self) {
         let member = |rank| MemberSpec {
             queue_pairs: vec![Some(QueuePairSpec { qpn: 7, psn: 0 }); CORES],
@@ -203,6 +247,7 @@ fn no_core_touches_the_heap(backend: Backend) {
             rig.roce_traffic();
             rig.other_traffic(&far);
         }
+        rig.native_traffic();
         rig.udp_traffic();
     };
     all_traffic();

@@ -1,9 +1,14 @@
-//! The daemon on real drivers, in guests under QEMU. Only `tests/run --lab` runs these.
+//! The daemon on real drivers, in guests under QEMU, and in real clusters.
+//! Only `tests/run --lab` runs these.
 
 mod aarch64;
 mod af_xdp;
 mod doctor;
 mod dpdk;
+mod kubernetes;
 mod rig;
+mod sandbox;
+mod shares;
+mod slurm;
 mod stacked;
 mod systemd;

@@ -108,7 +108,8 @@ impl Rig {
         }
     }
 
-    /// Runs a job, in the middle of which `set_link` takes the link down and brings it back.
+    /// Runs a job, in the middle of which `set_link` takes the link down and brings it back. It has
+    /// no name, since a slow guest's link may stay down for longer than a named job's keepalive.
     #[track_caller]
     pub fn sums_verify_across(&self, transport: &str, set_link: impl Fn(bool)) {
         let sent = || -> u64 {
@@ -119,7 +120,7 @@ impl Rig {
         let was_interrupted = [50, 200, 800, 3200].into_iter().any(|iterations| {
             let before = sent();
             let mut ranks = self.start_job(&format!(
-                "--transport {transport} --payload 1024 --iterations {iterations}"
+                "--transport {transport} --payload 1024 --iterations {iterations} --tofino-format"
             ));
             wait_until("results to flow", || sent() > before + 200);
             set_link(false);

@@ -50,12 +50,12 @@ impl Call {
         Self { inputs: vec![ones; scenario.hosts.len()], block_len, result: None }
     }
 
-    pub fn random(scenario: &Scenario, may_be_empty: bool, rng: &mut Rng) -> Self {
+    pub fn random(scenario: &Scenario, rng: &mut Rng) -> Self {
         let block_len = scenario.plan().block_bytes() / 4;
         let whole = rng.usize(1..=scenario.call_len / scenario.packets_per_message) * block_len;
         let len = match rng.u8(..10) {
-            0 if may_be_empty => 0,
-            0..4 => whole,
+            0 => 0,
+            1..4 => whole,
             _ => whole - rng.usize(..block_len),
         };
         let is_float = rng.bool();
@@ -70,9 +70,10 @@ impl Call {
         let (len, block) = (self.inputs[rank].len(), self.block_len);
         let is_float = matches!(self.inputs[rank], Slice::Floats(_));
         let change = pick(rng, [1, 7, block, 5 * block]);
-        let (is_float, len) = match rng.u8(..3) {
+        let (is_float, len) = match rng.u8(..4) {
             0 => (!is_float, len),
             1 if len > change => (is_float, len - change),
+            2 if len > 0 => (is_float, 0),
             _ => (is_float, len + change),
         };
         self.inputs[rank] = random_slice(is_float, len, block, &mut rng.fork(), rng);

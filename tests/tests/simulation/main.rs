@@ -2,11 +2,15 @@
 //!
 //! A `Scenario` describes the job, its hosts and the faults, and a `World` plays it: ranks and
 //! cores take turns at the events that the `Network` queues. The tests here draw scenarios from
-//! seeds and check the sums. Those in `profiled` plant causes of slowness for the profiler to find.
+//! seeds and check the sums. Those in `profiled` plant causes of slowness for the profiler to find,
+//! and those in `window` measure what congestion, loss and late peers cost. All of that is in the
+//! Tofino's format. `native` has a world of its own, for our protocol and named jobs.
 //!
 //! A seed decides everything that happens. `SWML_SEEDS=17` or `SWML_SEEDS=0..100000` picks others.
 
 mod call;
+mod links;
+mod native;
 mod network;
 #[path = "../../../engine/switch/tests/pipeline/outbox.rs"]
 mod outbox;
@@ -14,6 +18,7 @@ mod profiled;
 mod rank;
 mod scenario;
 mod switch;
+mod window;
 mod world;
 
 use std::{env, ops::Range, panic};

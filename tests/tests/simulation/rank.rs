@@ -72,7 +72,8 @@ impl Rank {
             Framing::Udp { template, ports: member.source_ports.clone() }
         };
         let timeout = if scenario.trouble.is_some() { SHORT_TIMEOUT } else { TIMEOUT };
-        let reducer = Reducer::new(plan, timeout);
+        let mut reducer = Reducer::new(plan, timeout);
+        reducer.set_cores(scenario.cores, if scenario.is_roce { 1 } else { scenario.stripe });
         (Self { reducer, framing, slice: Slice::Integers(Vec::new()) }, member)
     }
 
@@ -117,8 +118,16 @@ impl Rank {
     }
 }
 
-/// The ranks on the host that a frame from the switch is for.
-pub fn addressees(frame: &[u8], workers: usize) -> std::ops::Range<usize> {
-    let first = usize::from(Datagram::in_frame(frame).unwrap().destination.octets()[3] - 1) * 2;
-    first..workers.min(first + 2)
+/// The ranks on the host that a frame from the switch is for. On shaped links each has its own.
+pub fn addressees(frame: &[u8], scenario: &Scenario) -> std::ops::Range<usize> {
+    let Datagram { destination, ports, .. } = Datagram::in_frame(frame).unwrap();
+    if scenario.shaping.is_none() {
+        let first = usize::from(destination.octets()[3] - 1) * 2;
+        return first..scenario.hosts.len().min(first + 2);
+    }
+    let rank = match scenario.is_roce {
+        true => usize::from(ports.source as u8),
+        false => usize::from(ports.destination - FIRST_UDP_PORT) / scenario.udp_ports,
+    };
+    rank..rank + 1
 }

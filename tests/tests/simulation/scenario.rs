@@ -5,7 +5,7 @@ use swml_switch::Nanos;
 use swml_wire::PayloadSize;
 use swml_worker::protocol::Plan;
 
-use crate::network::Faults;
+use crate::{links::Shaping, network::Faults};
 
 pub const US: Nanos = 1000;
 pub const MS: Nanos = 1000 * US;
@@ -61,7 +61,11 @@ pub struct Scenario {
     pub cores: usize,
     pub stripe: usize,
     pub switch_per_packet: Nanos,
+    /// A period, and for how long the first core stands still at the end of each.
+    pub core_pauses: Option<(Nanos, Nanos)>,
     pub faults: Faults,
+    /// If set, links have a rate and a finite queue, and all calls have the full length.
+    pub shaping: Option<Shaping>,
     pub trouble: Option<Trouble>,
     /// If set, the switch keeps a capture and observes one slot in this many. All calls then have
     /// the full length, so that a test knows which figures to expect.
@@ -86,7 +90,7 @@ impl Scenario {
             // UDP requests have no checksum that the switch reads.
             corruption: if is_roce { pick(&mut rng, [0.0, 0.01]) } else { 0.0 },
             jitter: pick(&mut rng, [US, 100 * US, 3 * MS]),
-            reordering: 0.0,
+            ..Faults::default()
         };
         let host = Host {
             compute_jitter: pick(&mut rng, [0, 200 * US, 40 * MS]),
@@ -155,6 +159,7 @@ impl Scenario {
     /// Makes enough calls to wrap the 8-bit job number.
     pub fn with_short_calls(mut self) -> Self {
         self.hosts.truncate(3);
+        self.faults.straggling = if self.reorder_safe { 0.2 } else { 0.0 };
         let call_len = (1 + self.seed as usize % 2) * self.packets_per_message;
         Self { calls: 330, call_len, ..self }
     }

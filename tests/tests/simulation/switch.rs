@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use swml_switch::{
-    JobSpec, MemberSpec, Nanos, Pipeline, Settings, Steering, Verdicts,
+    JobNumbers, JobSpec, MemberSpec, Nanos, Pipeline, Settings, Steering, Verdicts,
     observe::{Observation, Observer},
 };
 
@@ -33,11 +33,12 @@ impl Switch {
     pub fn new(scenario: &Scenario, members: &[MemberSpec]) -> Self {
         let Scenario { cores, stripe, reorder_safe, packets_per_message, .. } = *scenario;
         let (plan, workers) = (scenario.plan(), members.len() as u8);
-        let job = if scenario.is_roce {
+        let mut job = if scenario.is_roce {
             JobSpec::roce(workers, plan.payload, packets_per_message, plan.channels, reorder_safe)
         } else {
             JobSpec::udp(workers, Some(plan.payload), reorder_safe)
         };
+        job.job_numbers = JobNumbers::Consecutive;
         let core = |core| {
             let steering = Steering { core, cores, stripe };
             let settings = Settings { steering, ..Settings::new(SWITCH_MAC, SWITCH_IP) };
@@ -62,13 +63,18 @@ impl Switch {
     pub fn poll(&mut self, core: usize, scenario: &Scenario, network: &mut Network) {
         let Core { pipeline, ring, is_polling } = &mut self.cores[core];
         let (now, burst) = (network.now, ring.len().min(BURST));
+        if let Some((period, pause)) = scenario.core_pauses.filter(|_| core == 0)
+            && let Some(left) = (now % period).checked_sub(period - pause).map(|past| pause - past)
+        {
+            return network.schedule(now + left, Event::Turn(Node::Core(core)));
+        }
         let done = now + burst as u64 * scenario.switch_per_packet;
         pipeline.set_time(now);
         for frame in ring.drain(..burst) {
             let mut outbox = Outbox::default();
             pipeline.process(0, &frame, &mut outbox);
             for (_, reply) in &outbox.sent {
-                for rank in addressees(reply, scenario.hosts.len()) {
+                for rank in addressees(reply, scenario) {
                     let host = &scenario.hosts[rank];
                     network.send(done, host, Node::Core(core), Node::Rank(rank), reply);
                 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use swml_switch::{Nanos, Verdict};
-use swml_worker::Error;
+use swml_worker::{Error, Statistics};
 
 use crate::{
     call::Call,
@@ -46,14 +46,26 @@ pub struct World<'a> {
     cpus_free_at: Vec<Nanos>,
     /// If there are fewer than the scenario makes, they are used again in turn.
     calls: Vec<Call>,
-    /// The rank that the trouble strikes, and in which call. That call is never empty.
+    /// The rank that the trouble strikes, and in which call.
     victim: usize,
     troubled_call: usize,
+    finished_at: Nanos,
 }
 
 impl<'a> World<'a> {
     /// Panics on a wrong sum or a wrong ending. Returns the switch, with what it has recorded.
     pub fn play(scenario: &'a Scenario) -> Switch {
+        Self::played(scenario).switch
+    }
+
+    /// As [`World::play`], but returns when the last rank finished, and what each has counted.
+    pub fn measure(scenario: &'a Scenario) -> (Nanos, Vec<Statistics>) {
+        let world = Self::played(scenario);
+        let counts = world.processes.iter().map(|process| process.rank.reducer.statistics());
+        (world.finished_at, counts.collect())
+    }
+
+    fn played(scenario: &'a Scenario) -> Self {
         let mut world = Self::new(scenario);
         (0..world.processes.len()).for_each(|rank| world.compute(rank));
         let mut events = 0;
@@ -74,7 +86,7 @@ impl<'a> World<'a> {
             assert!(is_expected, "rank {rank} ended as {state:?}");
         }
         assert_eq!(world.switch.verdicts()[Verdict::ToConnectionManager], 0);
-        world.switch
+        world
     }
 
     fn new(scenario: &'a Scenario) -> Self {
@@ -84,11 +96,10 @@ impl<'a> World<'a> {
 
         // A call follows the troubled one, so that no rank can finish by luck.
         let (victim, troubled_call) = (rng.usize(..workers), rng.usize(..scenario.calls - 1));
-        let may_be_empty = |call| !(troubled_call..=troubled_call + 1).contains(&call);
-        let mut calls = if scenario.stride.is_some() {
+        let mut calls = if scenario.stride.is_some() || scenario.shaping.is_some() {
             vec![Call::of_ones(scenario)]
         } else {
-            (0..scenario.calls).map(|n| Call::random(scenario, may_be_empty(n), &mut rng)).collect()
+            (0..scenario.calls).map(|_| Call::random(scenario, &mut rng)).collect()
         };
         if scenario.trouble == Some(Trouble::RankDisagrees) {
             calls[troubled_call].make_disagree(victim, &mut rng);
@@ -103,7 +114,7 @@ impl<'a> World<'a> {
         };
         Self {
             scenario,
-            network: Network::new(scenario.faults, rng.fork()),
+            network: Network::new(scenario.faults, scenario.shaping, rng.fork()),
             rng,
             switch: Switch::new(scenario, &members),
             processes: ranks.into_iter().map(process).collect(),
@@ -111,6 +122,7 @@ impl<'a> World<'a> {
             calls,
             victim,
             troubled_call,
+            finished_at: 0,
         }
     }
 
@@ -126,6 +138,7 @@ impl<'a> World<'a> {
             }
             Event::Turn(Node::Core(core)) => self.switch.poll(core, self.scenario, network),
             Event::Turn(Node::Rank(rank)) => self.take_turn(rank),
+            Event::Queued { .. } => unreachable!("the network forwards these itself"),
         }
     }
 
@@ -168,7 +181,7 @@ impl<'a> World<'a> {
                 return Ok(());
             }
             process.state = State::Reducing;
-            self.network.call = self.network.call.max(process.call);
+            self.network.reach(process.call);
             process.rank.begin(&self.calls[call].inputs[rank], now)?;
         }
         process.rank.reducer.tick(now)?;
@@ -212,6 +225,7 @@ impl<'a> World<'a> {
     fn compute(&mut self, rank: usize) {
         let (host, process) = (&self.scenario.hosts[rank], &mut self.processes[rank]);
         if process.call == self.scenario.calls {
+            self.finished_at = self.network.now;
             return process.state = State::Finished;
         }
         let extra = if process.call.is_multiple_of(host.extra_every) { host.extra } else { 0 };

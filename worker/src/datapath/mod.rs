@@ -1,12 +1,16 @@
-//! Carries a [`Reducer`]'s packets to the switch and back. All of a call's I/O is here.
+//! Carries packets to the switch and back. All of a call's I/O is here.
 
 mod arp;
+mod probes;
 mod roce;
+mod sockets;
 mod udp;
 
 use std::{os::fd::BorrowedFd, time::Duration};
 
+pub use probes::{Probes, UdpProbes, wait_until_readable};
 pub use roce::RocePath;
+pub use sockets::Sockets;
 pub use udp::UdpPath;
 
 use crate::{
@@ -15,7 +19,7 @@ use crate::{
     protocol::{Plan, Reducer, Values},
 };
 
-/// A rank's sockets for one transport.
+/// A rank's sockets for one transport of the Tofino's format.
 pub trait DataPath: Send {
     /// Tells the switch of this rank, and gets ready for `plan`. It may be repeated with a new plan.
     fn register(&mut self, controller: &Controller, session: u64, plan: Plan) -> Result<(), Error>;

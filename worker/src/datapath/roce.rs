@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::Ipv4Addr,
+    net::{Ipv4Addr, SocketAddrV4},
     os::fd::BorrowedFd,
     thread,
     time::{Duration, Instant},
@@ -13,11 +13,11 @@ use swml_io::{
 };
 use swml_proto::{DescribeResponse, RdmaSessionRequest};
 use swml_wire::{
-    MacAddr, Route,
-    roce::{DEFAULT_PARTITION, MASK_24},
+    Datagram, HeaderTemplate, MacAddr, Route, Transport, UdpPorts,
+    roce::{self, Bth, DEFAULT_PARTITION, MASK_24, SwitchQpn},
 };
 
-use super::{DataPath, arp};
+use super::{DataPath, Probes, arp};
 use crate::{
     Error, Options,
     controller::Controller,
@@ -33,6 +33,7 @@ use crate::{
 /// The least size of the receive ring, which also gets the replies to other ranks on the same
 /// interface.
 const RING_SIZE: usize = 4096;
+const PROBE_PORT: u16 = 0xc000;
 const BURST: usize = 64;
 /// A transmit ring that stays full for this long loses the frame, as a link that is down would.
 const SEND_TIMEOUT: Duration = Duration::from_millis(10);
@@ -47,9 +48,11 @@ pub struct RocePath {
     rank: usize,
     lane: Lane,
     /// The lane works only while its port stays open.
-    _port: Port,
+    port: Port,
     /// The queue pairs, which exist once the rank has registered.
     queues: Option<Queues>,
+    /// Other jobs on this host have the same QPNs, and only this key tells their replies apart.
+    reply_partition: u16,
 }
 
 impl RocePath {
@@ -76,7 +79,46 @@ impl RocePath {
         })?;
         let offer = Offer::new(options, switch, port.info.mtu)?;
         let lane = port.lanes.remove(0);
-        Ok((Self { attachment, rank: options.rank, lane, _port: port, queues: None }, offer))
+        let (rank, reply_partition) = (options.rank, DEFAULT_PARTITION);
+        Ok((Self { attachment, rank, lane, port, queues: None, reply_partition }, offer))
+    }
+
+    /// Makes up what this rank tells the switch about its queue pairs.
+    pub fn registration(&self) -> Registration {
+        Registration::new(self.rank, fastrand::u32(..), fastrand::u32(..=MASK_24))
+    }
+
+    pub fn probes(&mut self, switch: &DescribeResponse) -> Result<RoceProbes<'_>, Error> {
+        let route = self.route(switch.ipv4.into(), MacAddr::from_u64(switch.mac))?;
+        Ok(RoceProbes { path: self, route })
+    }
+
+    /// Gets ready for a job whose switch tells its queue pairs by their numbers alone.
+    pub fn connect_to_named_job(
+        &mut self,
+        plan: Plan,
+        route: Route,
+        own: Registration,
+        partition: u16,
+    ) {
+        let peers = (0..plan.channels as u16).map(|queue| Connection {
+            qpn: SwitchQpn { rank: self.rank as u8, queue }.number(),
+            psn: 0,
+            partition,
+        });
+        self.queues = Some(Queues::new(plan, route, own, peers));
+        self.reply_partition = partition;
+    }
+
+    fn route(&mut self, switch: Ipv4Addr, mac: MacAddr) -> Result<Route, Error> {
+        Ok(Route {
+            source_mac: self.attachment.interface.mac,
+            destination_mac: self.next_hop(switch, mac)?,
+            vlan: None,
+            source_ip: self.attachment.ip,
+            destination_ip: switch,
+            dscp: 0,
+        })
     }
 
     /// The MAC to send to: the switch's, or that of the router on the way.
@@ -127,7 +169,7 @@ impl RocePath {
 
 impl DataPath for RocePath {
     fn register(&mut self, controller: &Controller, session: u64, plan: Plan) -> Result<(), Error> {
-        let own = Registration::new(self.rank, fastrand::u32(..), fastrand::u32(..=MASK_24));
+        let own = self.registration();
         let switch = controller.rdma_session(RdmaSessionRequest {
             session_id: session as u32,
             mac: self.attachment.interface.mac.to_u64(),
@@ -145,14 +187,7 @@ impl DataPath for RocePath {
             let (given, asked) = (switch.qpns.len(), plan.channels);
             return Err(Error::Refused(format!("it gave {given} queue pairs for {asked}")));
         }
-        let route = Route {
-            source_mac: self.attachment.interface.mac,
-            destination_mac: self.next_hop(switch.ipv4.into(), MacAddr::from_u64(switch.mac))?,
-            vlan: None,
-            source_ip: self.attachment.ip,
-            destination_ip: switch.ipv4.into(),
-            dscp: 0,
-        };
+        let route = self.route(switch.ipv4.into(), MacAddr::from_u64(switch.mac))?;
         let partition =
             if switch.partition == 0 { DEFAULT_PARTITION } else { switch.partition as u16 };
         let peers = switch.qpns.iter().zip(switch.psns).map(|(&qpn, psn)| Connection {
@@ -189,7 +224,9 @@ impl DataPath for RocePath {
         let count = receiver.receive(BURST, &mut |frame| {
             if let Some(reply) = arp::answer(&self.attachment, frame) {
                 transmit(&mut **transmitter, &reply);
-            } else if outcome.is_ok() {
+            } else if outcome.is_ok()
+                && packet_in(frame).is_some_and(|(bth, _)| bth.partition == self.reply_partition)
+            {
                 outcome = queues.read(reducer, frame, values, now);
             }
         });
@@ -199,6 +236,60 @@ impl DataPath for RocePath {
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
         self.lane.receiver.descriptors()
     }
+}
+
+/// Sends probes as RoCE packets, which meet the firewalls and the routes that the data will.
+pub struct RoceProbes<'a> {
+    path: &'a mut RocePath,
+    pub route: Route,
+}
+
+impl Probes for RoceProbes<'_> {
+    fn ends(&self) -> (SocketAddrV4, SocketAddrV4) {
+        let end = |ip| SocketAddrV4::new(ip, roce::PORT);
+        (end(self.route.source_ip), end(self.route.destination_ip))
+    }
+
+    fn mtu(&self) -> usize {
+        self.path.port.info.mtu
+    }
+
+    fn overhead(&self) -> usize {
+        Datagram::HEADERS_LEN + roce::send::OVERHEAD
+    }
+
+    fn send(&mut self, probe: &[u8]) {
+        let mut template = HeaderTemplate::new(&self.route, Transport::Roce);
+        let mut frame = vec![0; template.frame_len(roce::send::OVERHEAD + probe.len())];
+        let ports = UdpPorts { source: PROBE_PORT, destination: roce::PORT };
+        let qpn = SwitchQpn { rank: self.path.rank as u8, queue: 0 }.number();
+        roce::send::write(&mut template, ports, qpn, &mut frame, |body| {
+            body.copy_from_slice(probe)
+        });
+        let transmitter = &mut *self.path.lane.transmitter;
+        transmit(transmitter, &frame);
+        transmitter.flush();
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.path.descriptors()
+    }
+
+    fn receive(&mut self, take: &mut dyn FnMut(&[u8])) {
+        let RocePath { attachment, lane: Lane { receiver, transmitter }, .. } = self.path;
+        receiver.receive(RING_SIZE, &mut |frame| {
+            if let Some(reply) = arp::answer(attachment, frame) {
+                transmit(&mut **transmitter, &reply);
+                transmitter.flush();
+            } else if let Some((_, body)) = packet_in(frame) {
+                take(body);
+            }
+        });
+    }
+}
+
+fn packet_in(frame: &[u8]) -> Option<(Bth, &[u8])> {
+    Bth::parse(Datagram::in_frame(frame).ok()?.payload).ok()
 }
 
 /// Queues a frame, and returns whether there was room.

@@ -29,6 +29,14 @@
 //! - e1 has a check byte. If two ranks differ, the one with the lower byte gets back the other's.
 //! - e0, when it is free, has the complement, which shows the difference to the other rank too.
 //! - The last word of padding, if there is any, has 32 bits of the fingerprint, whose sum is known.
+//!
+//! An empty call takes a round too, or its rank would go on to add its next call to the others'
+//! current one. Its [`Step::Empty`] leaves nothing to chance:
+//!
+//! - Its e0 is below any other round's, so it comes back only if every rank's call is empty.
+//! - Its e1 is above the check byte of any integers.
+//! - Its words are not zero, as those of [`Step::Announce`] must be. A rank of the first release
+//!   does not look at them, but it never gets a result for its next round.
 
 use std::ops::Range;
 
@@ -43,9 +51,11 @@ use crate::Error;
 const UNUSUAL: i8 = i8::MAX;
 /// Exponents run from -126 to 128. [`Step::Classify`] subtracts this, so that all of them fit in e0.
 const WIDE_BIAS: i32 = 2;
+/// The check byte of an empty call. Its complement is below every exponent.
+const EMPTY_CHECK: i8 = i8::MAX;
 
-/// A type that can be summed: `i32` or `f32`.
-pub trait Element: Copy {
+/// A type that every switch can sum: `i32` or `f32`.
+pub trait Element: crate::Number {
     #[doc(hidden)]
     fn values(slice: &mut [Self]) -> Values<'_>;
 }
@@ -79,6 +89,8 @@ pub enum Step {
     /// It sends the values, floats scaled by `exponent`, and the exponent of the next block of
     /// floats.
     Sum { exponent: i32 },
+    /// It sends a mark of the type, as the only round of a call without values.
+    Empty,
 }
 
 /// Where a channel is in a call.
@@ -108,7 +120,7 @@ impl Layout {
             Values::Floats(values) => (values.len(), true),
         };
         let block_len = plan.block_bytes() / size_of::<Word>();
-        let blocks = len.div_ceil(block_len);
+        let blocks = len.div_ceil(block_len).max(1);
         let fingerprint =
             [len, block_len, plan.channels].iter().fold(call, |hash, &n| mix(hash) ^ n as u64);
         let (workers, channels) = (plan.workers, plan.channels.min(blocks));
@@ -117,7 +129,11 @@ impl Layout {
 
     /// Returns the first round of `channel`.
     pub fn start(&self, channel: usize) -> Position {
-        let step = if self.is_float { Step::Announce } else { Step::Sum { exponent: 0 } };
+        let step = match (self.len, self.is_float) {
+            (0, _) => Step::Empty,
+            (_, true) => Step::Announce,
+            (_, false) => Step::Sum { exponent: 0 },
+        };
         Position { block: channel, step }
     }
 
@@ -146,6 +162,7 @@ impl Layout {
         let ends_block = offset + words.len() == self.block_len;
         let (words, padding) = words.split_at_mut(range.len());
         match (values, at.step) {
+            (_, Step::Empty) => return padding.fill(self.empty_mark().to_be_bytes()),
             (Values::Integers(values), _) => convert::write_integers(&values[range], words),
             (Values::Floats(_), Step::Announce) => words.fill([0; 4]),
             (Values::Floats(values), Step::Classify) => convert::write_marks(&values[range], words),
@@ -171,10 +188,13 @@ impl Layout {
         let (words, _) = bytes.as_chunks();
         let range = self.range(at.block);
         let [e0, e1] = exponents;
-        let padding_sum = (self.fingerprint as u32).wrapping_mul(self.workers as u32);
+        let sum_of = |word: u32| word.wrapping_mul(self.workers as u32).to_be_bytes();
+        let padding =
+            if at.step == Step::Empty { self.empty_mark() } else { self.fingerprint as u32 };
         if e1 != self.check_byte(at)
             || (self.announced(at).is_none() && e0 != !e1)
-            || words[range.len()..].last().is_some_and(|last| *last != padding_sum.to_be_bytes())
+            || words[range.len()..].last().is_some_and(|last| *last != sum_of(padding))
+            || (at.step == Step::Announce && words[0] != [0; 4])
         {
             return Err(Error::Mismatch);
         }
@@ -182,6 +202,7 @@ impl Layout {
         let mut step =
             if e0 == UNUSUAL { Step::Classify } else { Step::Sum { exponent: e0.into() } };
         match (values, at.step) {
+            (_, Step::Empty) => {}
             (Values::Integers(values), _) => {
                 convert::read_integers(words, &mut values[range]);
                 step = at.step;
@@ -208,6 +229,7 @@ impl Layout {
         match at.step {
             Step::Announce | Step::Classify => Some(at.block),
             Step::Sum { .. } => Some(at.block + self.channels).filter(|&block| block < self.blocks),
+            Step::Empty => None,
         }
     }
 
@@ -216,10 +238,18 @@ impl Layout {
         self.following(at).filter(|_| self.is_float)
     }
 
+    /// Every word of an empty call. No sum of these is zero.
+    fn empty_mark(&self) -> u32 {
+        1 + u32::from(self.is_float)
+    }
+
     /// Returns e1. It varies with the block, so that a longer call has more chances to show a
     /// mismatch. It always differs between the types, and between a call with padding and one
     /// without.
     fn check_byte(&self, at: Position) -> i8 {
+        if at.step == Step::Empty {
+            return EMPTY_CHECK;
+        }
         let hash = mix(self.fingerprint ^ at.block as u64);
         // As `i8`, floats get 64 to 127 and integers -128 to 63. The low bit says if there is padding.
         let even = if self.is_float { 64 + hash % 32 * 2 } else { 128 + hash % 96 * 2 };

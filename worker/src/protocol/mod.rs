@@ -1,5 +1,7 @@
 //! The worker's side of the protocol, with no sockets and no clock. It is not a stable interface.
 //!
+//! [`native`] is swml's own protocol. The rest of this is about the Tofino's format.
+//!
 //! A call's values are cut into *blocks*. A block is one UDP packet, or one RoCE message. Blocks
 //! travel on *channels*: a channel is a UDP slot, or a queue pair with its slots. Of `n` channels,
 //! channel `c` carries blocks `c`, `c + n`, `c + 2n` and so on, one at a time. A *round* is one
@@ -15,10 +17,17 @@
 //! 4. It calls [`Reducer::tick`], by [`Reducer::next_tick`] at the latest, and goes back to step 2
 //!    until [`Reducer::is_done`].
 
+pub mod bf16;
 mod block;
+pub mod congestion;
 mod convert;
+mod cores;
+mod loss;
+pub mod native;
 mod reducer;
 pub mod roce;
+mod schedule;
+mod stages;
 mod timer;
 pub mod udp;
 
@@ -42,7 +51,7 @@ impl Plan {
         self.payload.bytes() * self.packets_per_message
     }
 
-    /// Packets in flight, which is also the number of slots.
+    /// The most packets in flight, which is also the number of slots.
     pub fn window(&self) -> usize {
         self.channels * self.packets_per_message
     }

@@ -1,15 +1,13 @@
-//! Decides which channel sends, which reply counts, and when to give up.
-//!
-//! A channel sends its next round as soon as it has the result of the last. It sends a round again
-//! if the round is *overtaken*, which means that a later request has been answered, or if the switch
-//! has been *silent* on all channels. [`Timer`] says how long to wait in each case.
+//! Takes each channel through the rounds of a call, and decides which reply counts and when to give
+//! up. [`Schedule`] says when a round is sent.
 
-use std::{collections::VecDeque, time::Duration};
+use std::time::Duration;
 
 use super::{
     Plan, Values,
     block::{Layout, Position},
-    timer::Timer,
+    cores::Cores,
+    schedule::{Schedule, Turn},
 };
 use crate::Error;
 
@@ -26,12 +24,14 @@ pub struct Statistics {
     pub retransmissions: u64,
     /// Packets from the switch that were duplicates, late or damaged.
     pub ignored_replies: u64,
+    /// Short packets that asked the switch whether others had been lost. They are not in `packets_sent`.
+    pub queries: u64,
 }
 
 /// The name of a round. All ranks give a round the same tag, and a channel's tags only rise.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tag {
-    /// The count of earlier calls that sent anything. UDP's job number is its low byte.
+    /// The count of earlier calls. UDP's job number is its low byte.
     pub call: u32,
     /// The wire's tensor start index, which here numbers the rounds of a call.
     pub tsi: u32,
@@ -45,6 +45,8 @@ pub struct Request {
     pub channel: usize,
     pub tag: Tag,
     pub exponents: [i8; 2],
+    /// How many of the block's packets to send. Only a probe leaves any out.
+    pub packets: usize,
     position: Position,
 }
 
@@ -54,13 +56,8 @@ struct Channel {
     position: Option<Position>,
     tsi: u32,
     set: u8,
-    /// How often this round has been sent.
-    attempts: u32,
-    /// Whether the channel is in [`Reducer::due`].
-    is_due: bool,
-    sent_at: Duration,
-    /// How many packets the rank had sent, on all channels, once this one last sent.
-    order: u64,
+    /// Those of its request, once it has been sent.
+    exponents: [i8; 2],
 }
 
 /// One rank's state. Times are from any fixed start, and every method of a call must be given the
@@ -70,21 +67,12 @@ pub struct Reducer {
     plan: Plan,
     timeout: Duration,
     channels: Vec<Channel>,
-    /// The channels that must send, in order.
-    due: VecDeque<usize>,
+    schedule: Schedule,
     busy_channels: usize,
     layout: Layout,
-    /// Calls begun, empty ones included.
+    /// Calls begun.
     calls: u64,
-    /// The [`Tag::call`] of the current call.
-    call: u32,
-    timer: Timer,
-    /// The greatest [`Channel::order`] that has had its reply.
-    newest_answered: u64,
     last_progress: Duration,
-    /// The last progress, or the last time that silence made every channel send again.
-    quiet_since: Duration,
-    next_tick: Duration,
     statistics: Statistics,
 }
 
@@ -95,18 +83,19 @@ impl Reducer {
             plan,
             timeout,
             channels: vec![Channel::default(); plan.channels],
-            due: VecDeque::with_capacity(plan.channels),
+            schedule: Schedule::new(plan),
             busy_channels: 0,
             layout: Layout::default(),
             calls: 0,
-            call: u32::MAX,
-            timer: Timer::default(),
-            newest_answered: 0,
             last_progress: Duration::ZERO,
-            quiet_since: Duration::ZERO,
-            next_tick: Duration::ZERO,
             statistics: Statistics::default(),
         }
+    }
+
+    /// Says that the switch has `count` cores, which own `stripe` consecutive channels each, in
+    /// turn. Without this, a core that falls behind the others would shrink the window.
+    pub fn set_cores(&mut self, count: usize, stripe: usize) {
+        self.schedule.cores = Cores::new(count, stripe);
     }
 
     pub fn plan(&self) -> Plan {
@@ -126,14 +115,13 @@ impl Reducer {
         }
         self.calls += 1;
         self.busy_channels = self.layout.channels;
-        self.call = self.call.wrapping_add((self.busy_channels > 0).into());
         for index in 0..self.busy_channels {
             self.channels[index].position = Some(self.layout.start(index));
             self.channels[index].tsi = index as u32;
-            self.send_soon(index);
+            self.schedule.add(index, index as u32);
         }
-        (self.last_progress, self.quiet_since) = (now, now);
-        self.next_tick = now + self.timer.silence().min(self.timeout);
+        self.schedule.begin(now);
+        self.last_progress = now;
         Ok(())
     }
 
@@ -143,61 +131,36 @@ impl Reducer {
 
     /// The next block to send, which from now on counts as in flight.
     pub fn next_request(&mut self, values: &Values, now: Duration) -> Option<Request> {
-        loop {
-            let index = self.due.pop_front()?;
-            let channel = &mut self.channels[index];
-            channel.is_due = false;
-            // A reply may have come since the channel timed out.
-            let Some(position) = channel.position else { continue };
-
-            let packets = self.plan.packets_per_message as u64;
-            self.statistics.packets_sent += packets;
-            self.statistics.retransmissions += if channel.attempts > 0 { packets } else { 0 };
-            channel.attempts += 1;
-            (channel.sent_at, channel.order) = (now, self.statistics.packets_sent);
-            let tag = Tag { call: self.call, tsi: channel.tsi, set: channel.set };
-            let exponents = self.layout.exponents(position, values);
-            return Some(Request { channel: index, tag, exponents, position });
-        }
+        let Turn { channel: index, packets, is_retransmission } = self.schedule.next_turn(now)?;
+        self.statistics.packets_sent += packets as u64;
+        self.statistics.retransmissions += if is_retransmission { packets as u64 } else { 0 };
+        let tag = self.tag(index);
+        let channel = &mut self.channels[index];
+        let position = channel.position.expect("only a channel with a round is scheduled");
+        channel.exponents = self.layout.exponents(position, values);
+        Some(Request { channel: index, tag, exponents: channel.exponents, packets, position })
     }
 
     /// When [`Reducer::tick`] may next have something to do.
     pub fn next_tick(&self) -> Duration {
-        self.next_tick
+        self.schedule.next_tick().min(self.last_progress + self.timeout)
     }
 
-    /// Makes overdue channels send again. It is cheap before [`Reducer::next_tick`].
+    /// Makes overdue channels send again.
     pub fn tick(&mut self, now: Duration) -> Result<(), Error> {
-        if now < self.next_tick || self.is_done() {
+        if self.is_done() {
             return Ok(());
         }
-        let deadline = self.last_progress + self.timeout;
-        if now >= deadline {
+        if now >= self.last_progress + self.timeout {
             return Err(Error::Stalled { waited: self.timeout });
         }
-        let is_silent = now >= self.quiet_since + self.timer.silence();
-        if is_silent {
-            self.timer.on_silence();
-            self.quiet_since = now;
-        }
-        self.next_tick = deadline.min(self.quiet_since + self.timer.silence());
-
-        let wait = self.timer.overtaken();
-        for index in 0..self.layout.channels {
-            let channel = &self.channels[index];
-            let is_overtaken = channel.order < self.newest_answered;
-            if channel.position.is_none() {
-                continue;
-            } else if is_silent || (is_overtaken && now >= channel.sent_at + wait) {
-                self.send_soon(index);
-            } else if is_overtaken {
-                // The wake-up is put off a little, or under steady loss every batch would scan the
-                // channels.
-                let wake = (channel.sent_at + wait).max(now + wait / 4);
-                self.next_tick = self.next_tick.min(wake);
-            }
-        }
+        self.schedule.tick(now);
         Ok(())
+    }
+
+    fn tag(&self, channel: usize) -> Tag {
+        let Channel { tsi, set, .. } = self.channels[channel];
+        Tag { call: (self.calls - 1) as u32, tsi, set }
     }
 
     /// Fills `bytes` with the values of the request's `packet`-th packet.
@@ -213,18 +176,18 @@ impl Reducer {
 
     /// The round that `channel` waits for, if there is such a channel and it has one in flight.
     pub(super) fn awaited(&self, channel: usize) -> Option<Tag> {
-        let channel = self.channels.get(channel).filter(|channel| channel.attempts > 0)?;
-        Some(Tag { call: self.call, tsi: channel.tsi, set: channel.set })
+        let is_sent = channel < self.channels.len() && self.schedule.whole_attempts(channel) > 0;
+        is_sent.then(|| self.tag(channel))
     }
 
-    pub(super) fn was_resent(&self, channel: usize) -> bool {
-        self.channels[channel].attempts > 1
+    /// Whether `exponents` can be maxima that include those of the channel's request.
+    pub(super) fn may_include_own(&self, channel: usize, exponents: [i8; 2]) -> bool {
+        let own = self.channels[channel].exponents;
+        exponents[0] >= own[0] && exponents[1] >= own[1]
     }
 
-    pub(super) fn send_soon(&mut self, channel: usize) {
-        if !std::mem::replace(&mut self.channels[channel].is_due, true) {
-            self.due.push_back(channel);
-        }
+    pub(super) fn schedule(&mut self) -> &mut Schedule {
+        &mut self.schedule
     }
 
     pub(super) fn ignore_reply(&mut self) {
@@ -244,16 +207,12 @@ impl Reducer {
         let Some(position) = channel.position else { return Ok(()) };
         channel.position = self.layout.read(position, exponents, sums, values)?;
 
-        self.timer.on_reply((channel.attempts == 1).then(|| now.saturating_sub(channel.sent_at)));
-        self.newest_answered = self.newest_answered.max(channel.order);
-        (self.last_progress, self.quiet_since) = (now, now);
-        self.next_tick = self.next_tick.min(now + self.timer.overtaken());
-
-        channel.attempts = 0;
+        self.schedule.on_result(index, now);
+        self.last_progress = now;
         channel.set ^= 1;
         channel.tsi += self.layout.channels as u32;
         match channel.position {
-            Some(_) => self.send_soon(index),
+            Some(_) => self.schedule.add(index, channel.tsi),
             None => self.busy_channels -= 1,
         }
         Ok(())

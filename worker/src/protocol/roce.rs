@@ -93,7 +93,7 @@ impl Queues {
         let ports =
             UdpPorts { source: FIRST_SOURCE_PORT + channel as u16, destination: roce::PORT };
         let peer = &mut self.queues[channel].peer;
-        for packet in 0..packets {
+        for packet in 0..request.packets {
             let is_last = packet + 1 == packets;
             let write = Write {
                 reth: (packet == 0).then_some(reth),
@@ -121,19 +121,26 @@ impl Queues {
     ) -> Result<(), Error> {
         let Some((channel, datagram)) = self.addressee(frame) else { return Ok(()) };
         let Some(write) = self.append(reducer, channel, &datagram) else {
+            if let Some(Immediate { message_id, .. }) = immediate_of(&datagram) {
+                reducer.schedule().on_stray_result(channel, message_id, now);
+            }
             reducer.ignore_reply();
             return Ok(());
         };
+        if write.reth.is_some() {
+            reducer.schedule().on_first_packet(channel, now);
+        }
         let Some(immediate) = write.immediate else { return Ok(()) };
 
         // Only PSNs say where a MIDDLE belongs. When this rank sends a message again, the copies
         // that answer it can interleave with results that another rank's packets complete: FIRST,
         // third, second, LAST, without a gap. That cannot happen once every slot is complete.
         let queue = &mut self.queues[channel];
-        let may_be_shuffled =
-            self.plan.packets_per_message > 2 && reducer.was_resent(channel) && !queue.is_complete;
+        let may_be_shuffled = self.plan.packets_per_message > 2
+            && reducer.schedule().whole_attempts(channel) > 1
+            && !queue.is_complete;
         let outcome = if may_be_shuffled {
-            reducer.send_soon(channel);
+            reducer.schedule().resend(channel);
             Ok(())
         } else {
             reducer.accept(channel, immediate.exponents, &queue.message, values, now)
@@ -149,8 +156,8 @@ impl Queues {
         Reth { address, rkey, length: self.plan.block_bytes() as u32 }
     }
 
-    /// Returns the channel of a reply to this rank. CNPs are ignored, since the window already
-    /// bounds what is sent.
+    /// Returns the channel of a reply to this rank. CNPs are ignored, since the window follows
+    /// losses.
     fn addressee<'a>(&self, frame: &'a [u8]) -> Option<(usize, Datagram<'a>)> {
         let datagram = Datagram::in_frame(frame).ok()?;
         let (bth, _) = Bth::parse(datagram.payload).ok()?;
@@ -198,4 +205,9 @@ impl Queues {
         queue.message.extend_from_slice(sums);
         Some(write)
     }
+}
+
+fn immediate_of(datagram: &Datagram) -> Option<Immediate> {
+    let (bth, body) = Bth::parse(datagram.payload).ok()?;
+    Write::parse(bth.opcode, body).ok()?.0.immediate
 }

@@ -30,13 +30,17 @@ pub fn read(
     values: &mut Values,
     now: Duration,
 ) -> Result<(), Error> {
-    if let Ok((reply, sums)) = Header::parse(datagram)
-        && let channel = usize::from(reply.slot)
-        && let Some(tag) = reducer.awaited(channel)
-        && reply == header(reducer, channel, tag, reply.exponents)
-        && sums.len() == reducer.plan().payload.bytes()
-    {
-        return reducer.accept(channel, reply.exponents, sums, values, now);
+    if let Ok((reply, sums)) = Header::parse(datagram) {
+        let channel = usize::from(reply.slot);
+        if let Some(tag) = reducer.awaited(channel)
+            && reply == header(reducer, channel, tag, reply.exponents)
+            // This tells most replies that are 256 calls late, whose headers are otherwise the same.
+            && reducer.may_include_own(channel, reply.exponents)
+            && sums.len() == reducer.plan().payload.bytes()
+        {
+            return reducer.accept(channel, reply.exponents, sums, values, now);
+        }
+        reducer.schedule().on_stray_result(channel, reply.tsi as u16, now);
     }
     reducer.ignore_reply();
     Ok(())

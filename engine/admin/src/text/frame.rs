@@ -1,8 +1,10 @@
 //! Decodes frames for `swml trace`.
 
 use etherparse::{NetSlice, SlicedPacket};
+use swml_switch::JobId;
 use swml_wire::{
     Datagram, Ethernet, Ipv4, Malformed,
+    native::{self, Block, Kind, RoundState},
     roce::{self, Bth, Write, opcode},
     switchml::{self, Header},
 };
@@ -45,7 +47,7 @@ fn udp(&Datagram { source, destination, ports, payload, .. }: &Datagram<'_>) -> 
     let inside = if ports.destination == roce::PORT {
         rocev2(payload)
     } else if [ports.source, ports.destination].iter().any(|port| switchml::PORTS.contains(port)) {
-        switchml(payload)
+        if native::is_native(payload) { native(payload) } else { switchml(payload) }
     } else {
         Ok(format!("UDP {} B", payload.len()))
     };
@@ -62,6 +64,40 @@ fn switchml(payload: &[u8]) -> Result<String, Malformed> {
     ))
 }
 
+fn native(datagram: &[u8]) -> Result<String, Malformed> {
+    if datagram.len() < native::HEADER_LEN {
+        return Err(Malformed::Truncated);
+    }
+    let damage = if native::is_intact(datagram) { "" } else { ", with a wrong check" };
+    let Some((header, body)) = native::Header::parse(datagram) else {
+        return Ok(format!("swml packet of an unknown kind, type or operator{damage}"));
+    };
+    let native::Header { kind, rank, is_congested, key, slot, round, block } = header;
+    let Block { call, index, operation } = block;
+    let (place, len) = (format!("slot {slot} round {round}"), body.len());
+    let call = format!("{place} call {call} block {index} ({operation})");
+    let details = match kind {
+        Kind::Data | Kind::Result => format!("{call} {len} B"),
+        Kind::Mismatch => call,
+        Kind::Query => format!("{place} count {len}"),
+        Kind::Status => format!("{place}{}", round_states(body)),
+        Kind::Probe | Kind::Echo => format!("{len} B"),
+    };
+    let kind = format!("{kind:?}").to_lowercase();
+    let congested = if is_congested { " congested" } else { "" };
+    // The low bits of a key are the id that `swml show` gives the job.
+    Ok(format!("swml {kind} job #{} rank {rank} {details}{congested}{damage}", key as JobId))
+}
+
+/// Counts the slots of a status that are in each state.
+fn round_states(codes: &[u8]) -> String {
+    let counts = (0..).map_while(|code| {
+        Some((RoundState::from_code(code)?, codes.iter().filter(|&&other| other == code).count()))
+    });
+    let counts = counts.filter(|&(_, count)| count > 0);
+    counts.map(|(state, count)| format!(" {state:?} {count}").to_lowercase()).collect()
+}
+
 fn rocev2(payload: &[u8]) -> Result<String, Malformed> {
     let (Bth { opcode, qpn, psn, .. }, body) = Bth::parse(payload)?;
     if (opcode, qpn) == (opcode::UD_SEND_ONLY, roce::CM_QPN) {
@@ -69,6 +105,9 @@ fn rocev2(payload: &[u8]) -> Result<String, Malformed> {
     }
     if opcode == opcode::CNP {
         return Ok(format!("RoCE CNP qpn {qpn:#08x}"));
+    }
+    if opcode == opcode::UC_SEND_ONLY && native::is_native(body) {
+        return Ok(format!("RoCE SEND qpn {qpn:#08x} {}", native(body)?));
     }
     let Ok((write, values)) = Write::parse(opcode, body) else {
         return Ok(format!("RoCE opcode {opcode:#04x} qpn {qpn:#08x} psn {psn}"));

@@ -2,7 +2,9 @@
 
 use std::fmt::{self, Debug, Display};
 
-use super::{Cell, Listed, table::si, waiting::rank_list};
+use swml_membership::rank_list;
+
+use super::{Cell, Listed, table::si};
 use crate::report::*;
 
 macro_rules! cells {
@@ -63,6 +65,9 @@ impl Listed for Job {
             ">RX BIT/S": si(self.rates.rx_bits_per_second),
             ">RETRANS": self.retransmissions,
             ">DROPS": self.dropped,
+            ">SHARE": format!("{:.0}%", 100.0 * self.share),
+            "FORMAT": word(self.format),
+            ">CONTROLLER": self.job.port,
         }
     }
 }
@@ -71,12 +76,17 @@ impl Listed for Worker {
     const NONE: &str = "No workers.";
 
     fn cells(&self) -> Vec<Cell> {
+        let silence = seconds(self.last_heard_seconds);
+        let ip = match self.reply_ip.filter(|&ip| ip != self.ip) {
+            Some(translated) => format!("{} as {translated}", self.ip),
+            None => self.ip.to_string(),
+        };
         cells! {
             "JOB": self.job,
             ">RANK": self.rank,
-            "IP": self.ip,
+            "IP": ip,
             "PORT": or_dash(self.port.as_ref()),
-            ">SILENT": seconds(self.last_heard_seconds),
+            ">SILENT": if self.left.is_some() { "left".into() } else { silence },
             ">RX PKT/S": si(self.rates.rx_packets_per_second),
             ">RX BIT/S": si(self.rates.rx_bits_per_second),
             ">RETRANS": self.retransmissions,

@@ -1,6 +1,14 @@
+use std::{net::Ipv4Addr, sync::LazyLock};
+
 use super::*;
 
 const PAIR: Group = Group { workers: 2, root: 0 };
+
+static OTHER: LazyLock<Caller> = LazyLock::new(stranger);
+
+fn stranger() -> Caller {
+    Caller::new(Ipv4Addr::LOCALHOST.into())
+}
 
 /// What a call returns within a minute of virtual time. After that it is cancelled.
 async fn outcome<T>(call: impl Future<Output = Result<T, Refusal>>) -> Option<T> {
@@ -9,7 +17,7 @@ async fn outcome<T>(call: impl Future<Output = Result<T, Refusal>>) -> Option<T>
 
 #[tokio::test(start_paused = true)]
 async fn a_cancelled_barrier_call_does_not_count() {
-    let (meeting, caller) = (Rendezvous::default(), Caller::default());
+    let (meeting, caller) = (Rendezvous::default(), stranger());
     assert_eq!(outcome(meeting.barrier(2, &caller)).await, None);
     assert_eq!(outcome(meeting.barrier(2, &caller)).await, None);
     let both = tokio::join!(meeting.barrier(2, &caller), meeting.barrier(2, &caller));
@@ -19,43 +27,43 @@ async fn a_cancelled_barrier_call_does_not_count() {
 #[tokio::test(start_paused = true)]
 async fn broadcasts_are_matched_in_order_even_if_the_root_has_left() {
     for has_left in [false, true] {
-        let (meeting, root) = (Rendezvous::default(), Caller::default());
+        let (meeting, root) = (Rendezvous::default(), stranger());
         meeting.offer(PAIR, 1, &root).unwrap();
         meeting.offer(PAIR, 2, &root).unwrap();
         if has_left {
             root.hang_up();
         }
         for expected in [Some(1), Some(2), None] {
-            assert_eq!(outcome(meeting.take(PAIR, 1)).await, expected);
+            assert_eq!(outcome(meeting.take(PAIR, 1, &OTHER)).await, expected);
         }
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_value_of_a_root_that_dies_in_setup_is_withdrawn() {
-    let (meeting, root) = (Rendezvous::default(), Caller::default());
+    let (meeting, root) = (Rendezvous::default(), stranger());
     meeting.offer(PAIR, 1, &root).unwrap();
     meeting.note_registration(&root);
     root.hang_up();
-    assert_eq!(outcome(meeting.take(PAIR, 1)).await, None);
+    assert_eq!(outcome(meeting.take(PAIR, 1, &OTHER)).await, None);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_living_root_is_preferred_and_the_dead_one_never_turns_up() {
-    let (meeting, dead, living) = (Rendezvous::default(), Caller::default(), Caller::default());
+    let (meeting, dead, living) = (Rendezvous::default(), stranger(), stranger());
     meeting.offer(PAIR, 1, &dead).unwrap();
     dead.hang_up();
     let later = async { meeting.offer(PAIR, 2, &living) };
-    assert_eq!(tokio::join!(biased; meeting.take(PAIR, 1), later), (Ok(2), Ok(())));
-    assert_eq!(outcome(meeting.take(PAIR, 1)).await, None);
+    assert_eq!(tokio::join!(biased; meeting.take(PAIR, 1, &OTHER), later), (Ok(2), Ok(())));
+    assert_eq!(outcome(meeting.take(PAIR, 1, &OTHER)).await, None);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_rank_that_never_starts_is_named() {
-    let (meeting, root) = (Rendezvous::default(), Caller::default());
+    let (meeting, root) = (Rendezvous::default(), stranger());
     let trio = Group { workers: 3, root: 0 };
     meeting.offer(trio, 1, &root).unwrap();
-    meeting.take(trio, 2).await.unwrap();
+    meeting.take(trio, 2, &OTHER).await.unwrap();
     let look = async { meeting.waiting().unwrap() };
     let (_, wait) = tokio::join!(biased; outcome(meeting.barrier(3, &root)), look);
     assert_eq!((wait.in_barrier, wait.absent_ranks), (1, vec![1]));

@@ -1,6 +1,10 @@
 //! DPDK's environment, which a process can start only once.
 
-use std::{ffi::CString, fs, sync::OnceLock};
+use std::{
+    ffi::{CString, c_void},
+    fs, slice,
+    sync::OnceLock,
+};
 
 use nix::{
     sched::{sched_getaffinity, sched_setaffinity},
@@ -34,7 +38,17 @@ fn init(arguments: &[String]) -> Result<(), String> {
     // SAFETY: `argv` holds that many C strings, and `STARTED` lets only one call through.
     let status = unsafe { shim::swml_init(arguments.len() as i32, argv.leak().as_mut_ptr()) };
     sched_setaffinity(this_thread, &affinity).map_err(|error| failure(&error))?;
-    shim::check(status).map_err(|error| failure(&error))
+    shim::check(status).map_err(|error| failure(&error))?;
+    // From here on a driver may log under a lock, where it must not wait for standard error.
+    // SAFETY: `log` is a write function as `fopencookie` takes one, and uses no cookie.
+    shim::check(unsafe { shim::swml_redirect_log(log) }).map_err(|error| failure(&error))
+}
+
+unsafe extern "C" fn log(_: *mut c_void, text: *const u8, len: usize) -> isize {
+    // SAFETY: the C library passes a buffer of `len` bytes, which lasts for this call.
+    let text = String::from_utf8_lossy(unsafe { slice::from_raw_parts(text, len) });
+    tracing::warn!("DPDK: {}", text.trim_end());
+    len.cast_signed()
 }
 
 fn has_free_hugepages() -> bool {

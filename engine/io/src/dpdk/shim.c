@@ -1,6 +1,10 @@
 /* DPDK's inline functions and large structures, behind calls that each handle a whole burst.
  * shim.rs declares everything here that is not static. Errors are negative errno values. */
 
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE /* For fopencookie. */
+#endif
+
 #include <rte_config.h>
 
 #include <rte_dev.h>
@@ -9,6 +13,7 @@
 #include <rte_errno.h>
 #include <rte_ethdev.h>
 #include <rte_lcore.h>
+#include <rte_log.h>
 #include <rte_mbuf.h>
 
 #define MAX_BURST 64
@@ -42,6 +47,12 @@ struct swml_counters {
 int swml_init(int argc, char **argv)
 {
     return rte_eal_init(argc, argv) < 0 ? -rte_errno : 0;
+}
+
+int swml_redirect_log(cookie_write_function_t *write)
+{
+    FILE *stream = fopencookie(NULL, "w", (cookie_io_functions_t){.write = write});
+    return stream ? rte_openlog_stream(stream) : -errno;
 }
 
 int swml_describe(uint16_t port, struct swml_description *out)

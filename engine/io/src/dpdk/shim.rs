@@ -81,6 +81,9 @@ pub struct Counters {
 
 unsafe extern "C" {
     pub fn swml_init(argc: c_int, argv: *mut *mut c_char) -> c_int;
+    pub fn swml_redirect_log(
+        write: unsafe extern "C" fn(*mut c_void, *const u8, usize) -> isize,
+    ) -> c_int;
     /// Returns a constant, so it needs neither the EAL nor a lock.
     pub safe fn swml_port_limit() -> u16;
 

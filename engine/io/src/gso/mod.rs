@@ -37,6 +37,11 @@ pub fn enable_gro(socket: impl AsFd) -> bool {
     setsockopt(&socket, sockopt::UdpGroSegment, &true).is_ok()
 }
 
+/// Sets don't-fragment on what `socket` sends, so that a datagram arrives whole or not at all.
+pub fn forbid_fragments(socket: impl AsFd) -> std::io::Result<()> {
+    crate::sys::set_option(socket, libc::SOL_IP, libc::IP_MTU_DISCOVER, &libc::IP_PMTUDISC_PROBE)
+}
+
 /// The headers of one system call's messages, each of which is one piece of memory.
 struct Headers {
     parts: Vec<iovec>,

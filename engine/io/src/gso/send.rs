@@ -134,49 +134,61 @@ impl GsoSender {
     }
 }
 
-/// Collects datagrams of one length for a connected socket, and sends them together.
+/// Collects datagrams for a connected socket, and sends them together.
 pub struct Outbox {
     sender: GsoSender,
-    batch: GsoBatch,
+    /// A datagram of another length than the one before begins a batch.
+    batches: Vec<GsoBatch>,
     buffer: Box<[u8]>,
+    used: usize,
+    datagrams: usize,
 }
 
 impl Outbox {
     /// The outbox uses GSO if `may_merge` is set, until the kernel first refuses it.
-    pub fn new(socket: impl AsFd, datagram_len: usize, may_merge: bool) -> Self {
-        let sender = GsoSender::new(socket);
-        let mut batch = sender.batch(None, 0, datagram_len, 0);
-        batch.is_split |= !may_merge;
-        Self { buffer: vec![0; batch.capacity].into(), sender, batch }
-    }
-
-    /// Queues a datagram, which the caller must fill. The outbox must not be full.
-    #[inline]
-    pub fn append(&mut self) -> &mut [u8] {
-        let start = self.batch.bytes.end;
-        self.batch.bytes.end += self.batch.segment_len();
-        &mut self.buffer[start..self.batch.bytes.end]
+    pub fn new(socket: impl AsFd, may_merge: bool) -> Self {
+        let mut sender = GsoSender::new(socket);
+        sender.has_gso &= may_merge;
+        let (batches, buffer) = (Vec::with_capacity(MAX_SEGMENTS), vec![0; MAX_MESSAGE_LEN].into());
+        Self { sender, batches, buffer, used: 0, datagrams: 0 }
     }
 
     #[inline]
-    pub fn is_full(&self) -> bool {
-        self.batch.bytes.end == self.buffer.len()
+    pub fn has_room(&self, len: usize) -> bool {
+        self.datagrams < MAX_SEGMENTS && self.used + len <= self.buffer.len()
+    }
+
+    /// Queues a datagram, which the caller must fill. The outbox must have room for it.
+    #[inline]
+    pub fn append(&mut self, len: usize) -> &mut [u8] {
+        let start = self.used;
+        let batch = match self.batches.last_mut() {
+            Some(batch) if batch.accepts(len) => batch,
+            _ => self.batches.push_mut(self.sender.batch(None, 0, len, start)),
+        };
+        batch.bytes.end += len;
+        (self.used, self.datagrams) = (start + len, self.datagrams + 1);
+        &mut self.buffer[start..self.used]
     }
 
     /// Sends what is queued. After an error the rest is dropped, so the outbox always ends up empty.
     pub fn flush(&mut self, socket: impl AsFd) -> Result<(), Errno> {
-        let Self { sender, batch, buffer } = self;
-        let mut outcome = Ok(());
-        while !batch.bytes.is_empty() && outcome.is_ok() {
-            match sender.send(&socket, buffer, [&*batch]) {
-                Ok(messages) => batch.bytes.start += messages * batch.message_len(),
+        let Self { sender, batches, buffer, .. } = self;
+        let (mut next, mut outcome) = (0, Ok(()));
+        while next < batches.len() && outcome.is_ok() {
+            match sender.send(&socket, buffer, &batches[next..]) {
+                Ok(messages) => (0..messages).for_each(|_| {
+                    batches[next].advance();
+                    next += usize::from(batches[next].bytes.is_empty());
+                }),
                 // A refusal is news of an earlier datagram. These have not been tried yet.
                 Err(Errno::EINTR | Errno::ECONNREFUSED) => {}
-                Err(error) if sender.fall_back(batch, error) => {}
+                Err(error) if sender.fall_back(&mut batches[next], error) => {}
                 Err(error) => outcome = Err(error),
             }
         }
-        batch.bytes = 0..0;
+        batches.clear();
+        (self.used, self.datagrams) = (0, 0);
         outcome
     }
 }

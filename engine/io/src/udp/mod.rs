@@ -9,7 +9,7 @@ mod transmit;
 
 use std::{
     io,
-    net::{Ipv4Addr, SocketAddrV4},
+    net::{Ipv4Addr, SocketAddrV4, UdpSocket},
     os::fd::AsRawFd,
     sync::{
         Arc,
@@ -25,7 +25,7 @@ use nix::{
     },
 };
 use socket2::{Domain, Socket, Type};
-use swml_wire::{Datagram, Ethernet, Ipv4, MacAddr, switchml::PORTS};
+use swml_wire::{Datagram, Ethernet, Ipv4, MAX_MTU, MacAddr, native, switchml::PORTS};
 
 use self::{
     losses::{QueueDrops, ReceiveDrops},
@@ -67,10 +67,16 @@ impl LaneSockets {
     #[cold]
     fn take_errors(&self, position: usize) -> usize {
         let socket = &self.by_port[position];
-        let take = || recv(socket.as_raw_fd(), &mut [0], MsgFlags::MSG_ERRQUEUE).ok();
-        // ICMP quotes a reply. An error without one is local, and its system call has reported it.
-        let count =
-            std::iter::from_fn(take).take(MAX_ERRORS_AT_ONCE).filter(|&len| len > 0).count();
+        let is_loss = || {
+            let mut quoted = [0; native::HEADER_LEN];
+            let len = recv(socket.as_raw_fd(), &mut quoted, MsgFlags::MSG_ERRQUEUE).ok()?;
+            // An echo or a status may well come after its rank has stopped listening.
+            let is_spare = native::Header::parse(&quoted[..len])
+                .is_some_and(|(header, _)| header.kind != native::Kind::Result);
+            // ICMP quotes a reply. An error without one is local, and its system call has reported it.
+            Some(len > 0 && !is_spare)
+        };
+        let count = std::iter::from_fn(is_loss).take(MAX_ERRORS_AT_ONCE).filter(|&it| it).count();
         socket.take_error().ok();
         count
     }
@@ -85,6 +91,12 @@ struct Shared {
     tx: TxCounters,
     /// Whether any lane has sent since the device last looked.
     has_sent: AtomicBool,
+}
+
+impl Shared {
+    fn new(mac: MacAddr, ip: Ipv4Addr) -> Self {
+        Self { ip: ip.to_bits().into(), mac: mac.to_u64().into(), ..Self::default() }
+    }
 }
 
 /// The receive buffer that each socket asks for. The kernel doubles it, which makes room for a full
@@ -104,7 +116,7 @@ pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
         sockets.watch_all().during("watch the UDP sockets")?;
         lanes.push(Arc::new(sockets));
     }
-    let shared = Shared { ip: ip.to_bits().into(), mac: mac.to_u64().into(), ..Shared::default() };
+    let shared = Shared::new(mac, ip);
     let device = UdpDevice {
         interface: options.interface.clone(),
         monitor: Monitor::open(&interface)?,
@@ -120,10 +132,24 @@ pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
     Ok(Port { info, lanes, device: Box::new(device) })
 }
 
+/// Makes one lane of a socket that is bound to any port, with room for `packets`. Its frames are to
+/// `mac`, `ip` and the first SwitchML port.
+pub fn udp_lane(socket: UdpSocket, mac: MacAddr, ip: Ipv4Addr, packets: usize) -> io::Result<Lane> {
+    let socket = prepare(socket.into(), udp_buffer_len(packets))?;
+    let sockets =
+        LaneSockets { by_port: vec![socket], epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)? };
+    sockets.watch_all()?;
+    let (sockets, shared) = (Arc::new(sockets), Arc::new(Shared::new(mac, ip)));
+    let receiver =
+        UdpReceiver::new(sockets.clone(), shared.clone(), Ethernet::HEADER_LEN + MAX_MTU);
+    Ok(Lane::new(receiver, UdpTransmitter::new(sockets, shared)))
+}
+
 /// Returns, for each lane, a socket on each port.
 fn bind_all(ip: Ipv4Addr, lanes: usize, buffer_len: usize) -> Result<Vec<Vec<Socket>>, OpenError> {
     let bind_one = |lane: usize, port| {
-        let socket = new_socket(buffer_len).during("open a UDP socket")?;
+        let socket = Socket::new(Domain::IPV4, Type::DGRAM, None);
+        let socket = socket.and_then(|it| prepare(it, buffer_len)).during("open a UDP socket")?;
         // The first lane binds before it offers to share, so a second daemon finds the port taken.
         socket.set_reuse_port(lane > 0).during("share a UDP port")?;
         bind(&socket, SocketAddrV4::new(ip, port))?;
@@ -152,8 +178,8 @@ fn steer_by_source_port(socket: &Socket, lanes: usize) -> nix::Result<()> {
     setsockopt(socket, sockopt::AttachReusePortCbpf, &program)
 }
 
-fn new_socket(buffer_len: usize) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::IPV4, Type::DGRAM.nonblocking(), None)?;
+fn prepare(socket: Socket, buffer_len: usize) -> io::Result<Socket> {
+    socket.set_nonblocking(true)?;
     sys::set_receive_buffer(&socket, buffer_len)?;
     // Packets that wait for a dead worker's ARP reply count against this, so it is never small.
     sys::set_send_buffer(&socket, buffer_len.max(16 << 20))?;

@@ -1,17 +1,17 @@
 //! Turns figures into findings: what is wrong, how we know, and what to do.
 
-use swml_wire::Transport;
+mod loss;
+
+use loss::{loss_everywhere, lossy_path};
 
 use super::job::JobSums;
-use super::lateness::{Lateness, stands_out};
+use super::lateness::Lateness;
 use crate::sample::seconds;
-use crate::summary::{Cause, Finding, Job, Load, SlowRank};
+use crate::summary::{Cause, Finding, Format, Job, Load, SlowRank};
 use crate::units::{count, percent, rate, ratio, size, time};
 
 /// A rank that costs less than this share of the time in calls is not worth a look.
 const MIN_WAIT_SHARE: f64 = 0.03;
-/// A path stands out if it has this many times the usual count of losses.
-const LOSSY: f64 = 5.0;
 /// A port or core is saturated from this busy share on.
 const SATURATED: f64 = 0.9;
 /// A window below this is unusually small. It is a quarter of the stock worker's default.
@@ -33,9 +33,15 @@ pub fn advise(job: &mut Job, sums: &JobSums, switch: &SwitchLoad) {
 
     let (mut findings, mut slow_ranks) = (Vec::new(), Vec::new());
     for rank in ranks {
-        let matters = rank.others_waited_s > MIN_WAIT_SHARE * job.busy_s;
+        let mut matters = rank.others_waited_s > MIN_WAIT_SHARE * job.busy_s;
         let mut causes = if matters { late_rank(job, sums, rank.rank) } else { Vec::new() };
-        causes.extend(lossy_path(job, sums, rank.rank, !causes.is_empty()));
+        let loss = lossy_path(job, sums, rank.rank, !causes.is_empty());
+        if loss.is_some() && job.format == Format::Native {
+            // Its repairs make it late within calls, and its losses slow the others without a wait.
+            causes.retain(|finding| finding.cause != Cause::SlowLink);
+            matters = true;
+        }
+        causes.extend(loss);
         if let Some(finding) = causes.first().filter(|_| matters) {
             slow_ranks.push(SlowRank {
                 rank: rank.rank,
@@ -50,10 +56,10 @@ pub fn advise(job: &mut Job, sums: &JobSums, switch: &SwitchLoad) {
     }
 
     if findings.iter().all(|finding| finding.cause != Cause::Loss) {
-        findings.extend(loss_everywhere(job));
+        findings.extend(loss_everywhere(job, sums));
     }
     findings.extend(switch.ports.iter().filter_map(saturated_port));
-    findings.extend(switch.cores.iter().filter_map(saturated_core));
+    findings.extend(switch.cores.iter().filter_map(|core| saturated_core(core, job, sums)));
     // Any of the above stretches the round trip, and a larger window is no cure for them.
     if findings.is_empty() {
         findings.extend(small_window(job, sums, switch));
@@ -122,61 +128,6 @@ fn slow_link(job: &Job, rank: usize, lateness: Lateness) -> Finding {
     }
 }
 
-fn lossy_path(job: &Job, sums: &JobSums, rank: usize, is_late: bool) -> Option<Finding> {
-    let own = &job.ranks[rank];
-    let losses: Vec<_> = job.ranks.iter().map(|rank| rank.losses as f64).collect();
-    let gaps: Vec<_> = job.ranks.iter().map(|r| r.counts.sequence_violations as f64).collect();
-    // A rank that is late anyway needs only to reorder its packets to seem lossy.
-    let is_confirmed =
-        own.counts.retransmissions >= own.losses / 4 && own.losses <= sums.results / 4;
-    let has_losses = stands_out(&losses, rank, LOSSY) && (!is_late || is_confirmed);
-    if !has_losses && !stands_out(&gaps, rank, 4.0 * LOSSY) {
-        return None;
-    }
-
-    let elsewhere = |events: &[f64]| count((events.iter().sum::<f64>() - events[rank]) as u64);
-    let mut evidence = format!(
-        "{} times a packet of its own came a timeout late and out of turn, against {} for all \
-         other ranks together. ",
-        count(own.losses),
-        elsewhere(&losses)
-    );
-    if job.transport == Transport::Roce {
-        let (own, others) = (count(gaps[rank] as u64), elsewhere(&gaps));
-        evidence += &format!("It had {own} sequence violations, against {others}. ");
-    }
-    Some(Finding {
-        cause: Cause::Loss,
-        rank: Some(rank),
-        headline: format!("Packets are lost on the path of rank {rank}."),
-        evidence: evidence + &cost(job, rank),
-        advice: "Check its cable, its NIC's drop counters and its receive ring. The other ranks \
-                 retransmit only because they wait for it."
-            .into(),
-    })
-}
-
-fn loss_everywhere(job: &Job) -> Option<Finding> {
-    let losses: u64 = job.ranks.iter().map(|rank| rank.losses).sum();
-    let repeats: u64 = job.ranks.iter().map(|rank| rank.counts.retransmissions).sum();
-    let affected = job.ranks.iter().filter(|rank| rank.losses > 0).count();
-    (losses as f64 >= 2.0 * LOSSY && repeats >= losses / 2 && affected > 1).then(|| Finding {
-        cause: Cause::Loss,
-        rank: None,
-        headline: "Packets are lost, and no one path stands out.".into(),
-        evidence: format!(
-            "{} times a packet came a timeout late and out of turn, spread over {affected} of {} \
-             ranks. There were {} retransmissions.",
-            count(losses),
-            job.workers,
-            count(repeats)
-        ),
-        advice: "Look at what the ranks share: `swml show drops`, the switch's port, and whether \
-                 all windows together fit its receive ring."
-            .into(),
-    })
-}
-
 fn silent(rank: usize) -> Finding {
     Finding {
         cause: Cause::Silent,
@@ -199,21 +150,28 @@ fn saturated_port(port: &Load) -> Option<Finding> {
     })
 }
 
-fn saturated_core(core: &Load) -> Option<Finding> {
+fn saturated_core(core: &Load, job: &Job, sums: &JobSums) -> Option<Finding> {
+    // A native payload fills its path's MTU unless it was told not to.
+    let could_be_larger = job.format == Format::Tofino || has_small_packets(job, sums);
+    let last_resort = if could_be_larger { "use larger packets" } else { "run fewer jobs at once" };
     (core.busy_share >= SATURATED).then(|| Finding {
         cause: Cause::SaturatedCore,
         rank: None,
         headline: format!("Poll core {} is saturated.", core.name),
         evidence: format!("Under traffic it was busy {} of the time.", percent(core.busy_share)),
-        advice: "Give the switch more cores with --cores, keep other work off them, or use larger \
-                 packets."
-            .into(),
+        advice: format!(
+            "Give the switch more cores with --cores, keep other work off them, or {last_resort}."
+        ),
     })
 }
 
 fn small_window(job: &Job, sums: &JobSums, switch: &SwitchLoad) -> Option<Finding> {
     // A window holds back only calls that are several times as long.
     if sums.later_rounds.trials < 3.0 * job.call_count as f64 {
+        return None;
+    }
+    // After a loss it is the congestion window that holds a native job back.
+    if job.format == Format::Native && job.ranks.iter().any(|rank| rank.losses > 0) {
         return None;
     }
     let round_trip = |quantile| sums.round_trip.quantile(quantile).map(seconds);
@@ -241,16 +199,25 @@ fn small_window(job: &Job, sums: &JobSums, switch: &SwitchLoad) -> Option<Findin
             percent(used)
         ),
         advice: format!(
-            "Try a window of {}: max_outstanding_packets in switchml.cfg, or --window.",
-            count((job.window * 4).max(MODEST_WINDOW))
+            "Try a window of {}: {}--window.",
+            count((job.window * 4).max(MODEST_WINDOW)),
+            match job.format {
+                Format::Tofino => "max_outstanding_packets in switchml.cfg, or ",
+                Format::Native => "give every rank that ",
+            }
         ),
     })
 }
 
-fn small_packets(job: &Job, sums: &JobSums) -> Option<Finding> {
-    let (payload, largest) = (job.payload_bytes(), u64::from(sums.info.largest_payload));
+fn has_small_packets(job: &Job, sums: &JobSums) -> bool {
+    let (payload, largest) = (job.payload(), u64::from(sums.info.largest_payload));
     let calls_fill_larger = sums.call_bytes >= largest * job.call_count.max(1);
-    (payload < largest.min(FULL_PAYLOAD) && calls_fill_larger).then(|| Finding {
+    payload < FULL_PAYLOAD && 2 * payload <= largest && calls_fill_larger
+}
+
+fn small_packets(job: &Job, sums: &JobSums) -> Option<Finding> {
+    let (payload, largest) = (job.payload(), u64::from(sums.info.largest_payload));
+    has_small_packets(job, sums).then(|| Finding {
         cause: Cause::SmallPackets,
         rank: None,
         headline: "The packets are small, and larger ones would fit.".into(),
@@ -261,8 +228,16 @@ fn small_packets(job: &Job, sums: &JobSums) -> Option<Finding> {
             size(largest as f64),
             largest / payload.max(1)
         ),
-        advice: "Raise the payload: packet_numel in switchml.cfg counts values of 4 bytes. A \
+        advice: match job.format {
+            Format::Tofino => {
+                "Raise the payload: packet_numel in switchml.cfg counts values of 4 bytes. A \
                  Tofino needs its folded pipe for 1024 B."
-            .into(),
+            }
+            Format::Native => {
+                "Leave --payload out on every rank. If none has it, a rank's path has a small MTU: \
+                 raise that."
+            }
+        }
+        .into(),
     })
 }

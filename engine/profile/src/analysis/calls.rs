@@ -1,4 +1,4 @@
-//! Sorts rounds into allreduce calls.
+//! Sorts rounds into allreduce calls, in the Tofino's format.
 //!
 //! The wire does not mark where a call begins. But the index in a slot's packets rises within a
 //! call and starts again in the next, and over UDP the job number changes too. So a round continues
@@ -17,9 +17,9 @@ use crate::sample::Nanos;
 /// A call whose rounds are still coming in.
 #[derive(Debug)]
 pub struct OpenCall {
-    id: u64,
+    pub id: u64,
     /// The wire's job number, which is always 0 for RoCE.
-    job_number: u8,
+    job_number: u16,
     /// The job's count of results when the call began.
     opened: u64,
     /// This is false if the recording began in the middle of the call.
@@ -27,6 +27,7 @@ pub struct OpenCall {
     /// When the previous call ended, so that the ranks were free to begin this one.
     pub ready: Option<Nanos>,
     pub start: Nanos,
+    pub first_result: Nanos,
     pub end: Nanos,
     pub bytes: u64,
     /// How many followed slots, or RoCE queues, take part.
@@ -38,9 +39,39 @@ pub struct OpenCall {
     pub ranks: Vec<RankInCall>,
 }
 
+impl OpenCall {
+    /// The call that `round` begins. It has nothing of that round yet but its times.
+    pub fn new(id: u64, round: &Round<'_>, is_whole: bool, ready: Option<Nanos>) -> Self {
+        let rank = RankInCall {
+            start: Nanos::MAX,
+            sent_ahead: 0,
+            window_sent: 0,
+            waiting: 0,
+            delaying: 0,
+        };
+        Self {
+            id,
+            job_number: round.last.call,
+            opened: 0,
+            is_whole,
+            ready,
+            start: round.first_arrival,
+            first_result: round.last.time,
+            end: round.last.time,
+            bytes: 0,
+            slots: 0,
+            window_bytes: 0,
+            cycles: 0,
+            ranks: vec![rank; round.arrivals.len()],
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct RankInCall {
     pub start: Nanos,
+    /// When the last packet came that it sent before the call's first result.
+    pub sent_ahead: Nanos,
     /// When the last packet of its first window came.
     pub window_sent: Nanos,
     /// The slot time that the rank waited for others.
@@ -89,7 +120,7 @@ impl Calls {
             Transport::Udp => sample.index.saturating_sub(last.index),
             Transport::Roce => message_id_step(last, sample.index),
         });
-        let is_same = |call: &OpenCall| call.job_number == sample.job_number;
+        let is_same = |call: &OpenCall| call.job_number == sample.call;
         let continued = last.filter(|_| step > 0).and_then(|last| {
             let position = self.open.iter().position(|call| call.id == last.call && is_same(call));
             Some((position?, last))
@@ -139,21 +170,9 @@ impl Calls {
             Transport::Udp => 0,
             Transport::Roce => u32::from(round.last.slot),
         };
-        let rank = RankInCall { start: Nanos::MAX, window_sent: 0, waiting: 0, delaying: 0 };
-        let call = OpenCall {
-            id: previous.map_or(0, |call| call.id + 1),
-            job_number: round.last.job_number,
-            opened: self.results,
-            is_whole: previous.is_some() || round.last.index <= first_index,
-            ready,
-            start: round.first_arrival,
-            end: round.last.time,
-            bytes: 0,
-            slots: 0,
-            window_bytes: 0,
-            cycles: 0,
-            ranks: vec![rank; round.arrivals.len()],
-        };
+        let id = previous.map_or(0, |call| call.id + 1);
+        let is_whole = previous.is_some() || round.last.index <= first_index;
+        let call = OpenCall { opened: self.results, ..OpenCall::new(id, round, is_whole, ready) };
         self.open.push_back(call);
         if self.open.len() > 2 { self.open.pop_front() } else { None }
     }

@@ -42,8 +42,11 @@ pub fn summarise(mut sums: JobSums, switch: &SwitchLoad) -> Option<(Job, Timelin
     let slots_waiting = sums.slots_waiting.rates(end - start);
     let mut job = Job {
         name: sums.info.name.clone(),
+        port: sums.info.port,
         transport: sums.info.transport,
+        format: sums.info.format,
         workers: ranks.len(),
+        share: sums.spread.as_ref().map(|spread| spread.share),
         findings: Vec::new(),
         slow_ranks: Vec::new(),
         start_s: seconds(start),
@@ -54,7 +57,8 @@ pub fn summarise(mut sums: JobSums, switch: &SwitchLoad) -> Option<(Job, Timelin
         slot_latency: sums.slot_latency.percentiles(),
         call_duration: sums.call_duration.percentiles(),
         slots_in_use: sums.slots_in_use,
-        window: 0,
+        payload_bytes: sums.payload.into(),
+        window: sums.window_bytes.div_ceil(sums.payload.max(1).into()),
         interval_s: seconds(sums.slots_waiting.interval()),
         slots_waiting,
         ranks,
@@ -62,7 +66,6 @@ pub fn summarise(mut sums: JobSums, switch: &SwitchLoad) -> Option<(Job, Timelin
         calls: timeline.calls.iter().map(call).collect(),
         comparison: Vec::new(),
     };
-    job.window = sums.window_bytes / job.payload_bytes().max(1);
     advice::advise(&mut job, &sums, switch);
     Some((job, timeline))
 }
@@ -85,9 +88,10 @@ fn call(span: &CallSpan) -> Call {
 }
 
 impl Job {
-    /// The commonest size of a packet's values.
-    pub(crate) fn payload_bytes(&self) -> u64 {
+    /// The size of a full packet's values. An older summary has it only as its commonest size.
+    pub(crate) fn payload(&self) -> u64 {
         let sizes = self.ranks.iter().flat_map(|rank| &rank.packet_sizes);
-        sizes.max_by_key(|size| size.count).map_or(0, |size| size.bytes)
+        let commonest = || sizes.max_by_key(|size| size.count).map_or(0, |size| size.bytes);
+        if self.payload_bytes > 0 { self.payload_bytes } else { commonest() }
     }
 }

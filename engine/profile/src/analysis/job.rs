@@ -7,9 +7,11 @@ use super::bounded::{BLOCK_LEN, Distribution, Series, Sizes, Thinned};
 use super::calls::{Calls, OpenCall};
 use super::lateness::{ArrivalSpread, LatenessCounts, lower_median};
 use super::losses::Losses;
+use super::native_calls::NativeCalls;
 use super::rounds::{Round, Rounds};
 use super::timeline::{CallSpan, RoundSpan};
-use crate::sample::{Counts, JobInfo, Nanos, Sample, seconds};
+use crate::live::Spread;
+use crate::sample::{Counts, Format, JobInfo, Nanos, Sample, seconds};
 use crate::units::ratio;
 
 const CALLS_KEPT: usize = 64 * BLOCK_LEN;
@@ -36,12 +38,15 @@ pub struct RankSums {
 #[derive(Debug, Default)]
 pub struct JobSums {
     pub info: JobInfo,
+    pub spread: Option<Spread>,
     /// The times of the first packet and of the latest.
     pub span: Option<(Nanos, Nanos)>,
     pub ranks: Vec<RankSums>,
     /// The number of rounds, scaled up from the followed slots to all of them.
     pub results: u64,
     pub slots_in_use: u64,
+    /// The values of the longest packet.
+    pub payload: u32,
     pub slots_waiting: Series,
     pub slot_latency: Distribution,
     pub rounds: Thinned<RoundSpan>,
@@ -49,6 +54,8 @@ pub struct JobSums {
     pub call_count: u64,
     pub call_bytes: u64,
     pub busy: Nanos,
+    /// The latest end of any call that has been added.
+    busy_until: Nanos,
     pub call_duration: Distribution,
     pub calls: Thinned<CallSpan>,
     pub window_bytes: u64,
@@ -69,7 +76,9 @@ pub struct JobSums {
 pub struct JobAnalysis {
     pub sums: JobSums,
     rounds: Rounds,
+    /// A job uses the one for its format.
     calls: Calls,
+    native_calls: NativeCalls,
     slots: FxHashSet<u16>,
     /// Packets that wait for the end of their RoCE message to say which call they belong to.
     unplaced_bytes: u64,
@@ -107,6 +116,11 @@ impl JobAnalysis {
         if sample.verdict == Verdict::SequenceViolation {
             return;
         }
+        sums.payload = sums.payload.max(sample.bytes);
+        let is_native = sums.info.format == Format::Native;
+        if is_native && sample.verdict.is_retransmission() {
+            sums.losses.add_native_retransmission(&sample);
+        }
         if self.slots.insert(sample.slot) {
             sums.slots_in_use += weight;
         }
@@ -121,7 +135,10 @@ impl JobAnalysis {
             return;
         }
 
-        let place = self.calls.place(&round, sums.info.transport);
+        let place = match sums.info.format {
+            Format::Tofino => self.calls.place(&round, sums.info.transport),
+            Format::Native => self.native_calls.place(&round),
+        };
         let (call, bytes) = (place.call, std::mem::take(&mut self.unplaced_bytes));
         call.bytes += bytes;
         call.end = sample.time;
@@ -132,11 +149,17 @@ impl JobAnalysis {
 
         let ready = place.released.unwrap_or(call.start);
         let spread = ArrivalSpread::of(round.arrivals, Some(ready), 0);
-        let is_lost = sums.losses.add(&round, spread, place.send_order, call.slots);
+        let is_lost = match sums.info.format {
+            Format::Tofino => sums.losses.add(&round, spread, place.send_order, call.slots),
+            Format::Native => sums.losses.add_native(&round, spread, place.send_order, weight),
+        };
         call.cycles += sample.time - ready;
         for (rank, &arrival) in call.ranks.iter_mut().zip(round.arrivals) {
             rank.waiting += sample.time - arrival;
             rank.delaying += spread.lag(arrival);
+            if arrival <= call.first_result {
+                rank.sent_ahead = rank.sent_ahead.max(arrival);
+            }
             if place.released.is_none() && !is_lost {
                 rank.window_sent = rank.window_sent.max(arrival);
             }
@@ -158,7 +181,8 @@ impl JobAnalysis {
         self.rounds = Rounds::default();
         self.unplaced_bytes = 0;
         self.unplaced_starts.fill(Nanos::MAX);
-        for call in std::mem::take(&mut self.calls).into_open() {
+        let native = std::mem::take(&mut self.native_calls).into_open();
+        for call in std::mem::take(&mut self.calls).into_open().chain(native) {
             self.sums.add_call(&call);
         }
     }
@@ -202,11 +226,17 @@ impl JobSums {
     }
 
     fn add_call(&mut self, call: &OpenCall) {
-        let duration = call.end - call.start;
+        // Native calls can be in flight together, and the time that they share counts once.
+        let from = match self.info.format {
+            Format::Tofino => call.start,
+            Format::Native => self.busy_until.clamp(call.start, call.end),
+        };
+        self.busy_until = self.busy_until.max(call.end);
+        let duration = call.end - from;
         // Slots wait side by side, so their time is scaled down to wall-clock time.
         let to_wall = |time: Nanos| seconds(duration) * ratio(time as f64, call.cycles as f64);
         for (sums, rank) in self.ranks.iter_mut().zip(&call.ranks) {
-            let present = seconds(call.end - rank.start);
+            let present = seconds(call.end - rank.start.max(from));
             let waiting = to_wall(rank.waiting).min(present);
             sums.waiting_s += waiting;
             sums.transfer_s += present - waiting;
@@ -217,7 +247,11 @@ impl JobSums {
         if call.is_whole {
             let sent: Vec<_> = call.ranks.iter().map(|r| r.window_sent.max(r.start)).collect();
             let burst = lower_median(sent.iter().zip(&starts).map(|(sent, start)| sent - start));
-            self.starts.add(&starts, ArrivalSpread::of(&starts, call.ready, burst), 1.0);
+            let opening = match self.info.format {
+                Format::Tofino => burst,
+                Format::Native => opening_burst(call),
+            };
+            self.starts.add(&starts, ArrivalSpread::of(&starts, call.ready, opening), 1.0);
             self.first_windows.add(&sent, ArrivalSpread::of(&sent, call.ready, burst), 1.0);
             self.window_burst.record(burst);
         }
@@ -232,7 +266,16 @@ impl JobSums {
         self.call_count += 1;
         self.call_bytes += call.bytes;
         self.busy += duration;
-        self.call_duration.record(duration);
+        self.call_duration.record(call.end - call.start);
         self.window_bytes = self.window_bytes.max(call.window_bytes);
     }
+}
+
+/// How long the median rank sent before it needed a result. A congestion window may be smaller than
+/// the slots, and the rest of the first window then includes the wait for the last rank to start.
+fn opening_burst(call: &OpenCall) -> Nanos {
+    let mut ranks = call.ranks.clone();
+    ranks.sort_by_key(|rank| rank.start);
+    ranks.truncate((ranks.len() - 1).max(1));
+    lower_median(ranks.iter().map(|rank| rank.sent_ahead.saturating_sub(rank.start)))
 }

@@ -10,7 +10,7 @@ use crate::sample::{MICROSECOND, MILLISECOND, Nanos};
 use crate::units::ratio;
 
 /// Below this, a difference is the batching of NICs and of the switch.
-const BATCHING: Nanos = 50 * MICROSECOND;
+pub const BATCHING: Nanos = 50 * MICROSECOND;
 /// A rank may have to wait this long for its turn on a core, every time.
 const TIME_SLICE: Nanos = 4 * MILLISECOND;
 /// A lag beyond this is worth naming even when it happens only now and then.

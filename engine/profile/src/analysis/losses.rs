@@ -1,16 +1,19 @@
 //! Finds out on whose path packets are lost.
 //!
-//! Retransmissions do not tell: when one rank's packet is lost, all the others time out and send
-//! theirs again, while that rank's second try looks like a first. Order does tell, because a slow
-//! or paused rank still sends in order, but a lost packet is overtaken by later ones.
+//! A lost packet's second try looks like a first. Order gives it away, because a slow or paused
+//! rank still sends in order, but a lost packet is overtaken by later ones. In the Tofino's format
+//! retransmissions tell nothing, since all ranks that wait time out. A native rank sends a packet
+//! again only for a loss on its own path.
 
-use super::lateness::ArrivalSpread;
+use super::lateness::{ArrivalSpread, BATCHING};
 use super::rounds::Round;
-use crate::sample::Nanos;
+use crate::sample::{Nanos, Sample};
 use swml_wire::MAX_SLOTS;
 
 /// Order holds only among slots of one worker thread and one poll core, which have this many.
 const NEIGHBOURS: usize = 128;
+/// A native rank may deal shorter runs of slots out to its ports.
+const NATIVE_NEIGHBOURS: usize = 32;
 
 #[derive(Debug, Default)]
 pub struct Losses {
@@ -23,7 +26,7 @@ pub struct Losses {
 
 impl Losses {
     pub fn new(workers: usize) -> Self {
-        let furthest = vec![(0, 0); MAX_SLOTS / NEIGHBOURS];
+        let furthest = vec![(0, 0); MAX_SLOTS / NATIVE_NEIGHBOURS];
         Self { furthest, counts: vec![0; workers], same_until: vec![0; workers] }
     }
 
@@ -35,20 +38,53 @@ impl Losses {
         send_order: (u64, u32),
         slots: u64,
     ) -> bool {
-        let furthest = &mut self.furthest[usize::from(round.last.slot) / NEIGHBOURS];
-        let is_overtaken = *furthest > send_order;
-        *furthest = send_order.max(*furthest);
-
+        let is_overtaken = self.is_overtaken(round, send_order, NEIGHBOURS);
         let mut is_lost = false;
         for (rank, &arrival) in round.arrivals.iter().enumerate() {
             // With only one slot in use nothing overtakes, but a lost result is asked for again.
             let missed_result = slots == 1 && round.asked_again >> rank & 1 == 1;
             if spread.is_late(arrival) && (is_overtaken || missed_result) {
                 is_lost |= is_overtaken;
-                self.counts[rank] += u64::from(arrival >= self.same_until[rank]);
-                self.same_until[rank] = arrival + spread.tolerance;
+                self.count(rank, arrival, spread.tolerance);
             }
         }
         is_lost
+    }
+
+    /// The same for a native job. A repair takes a round trip or two, so it need not look late.
+    pub fn add_native(
+        &mut self,
+        round: &Round<'_>,
+        spread: ArrivalSpread,
+        send_order: (u64, u32),
+        stride: u64,
+    ) -> bool {
+        let neighbours = (2 * stride as usize).clamp(NATIVE_NEIGHBOURS, NEIGHBOURS);
+        let is_repaired = self.is_overtaken(round, send_order, neighbours)
+            && round.last.time - round.first_arrival > BATCHING;
+        if is_repaired {
+            self.count(round.last.rank, round.last.time, spread.tolerance);
+        }
+        is_repaired || round.asked_again != 0
+    }
+
+    pub fn add_native_retransmission(&mut self, sample: &Sample) {
+        self.count(sample.rank, sample.time, BATCHING);
+    }
+
+    fn count(&mut self, rank: usize, time: Nanos, same_for: Nanos) {
+        self.counts[rank] += u64::from(time >= self.same_until[rank]);
+        self.same_until[rank] = time + same_for;
+    }
+
+    fn is_overtaken(
+        &mut self,
+        round: &Round<'_>,
+        send_order: (u64, u32),
+        neighbours: usize,
+    ) -> bool {
+        let furthest = &mut self.furthest[usize::from(round.last.slot) / neighbours];
+        *furthest = send_order.max(*furthest);
+        *furthest > send_order
     }
 }

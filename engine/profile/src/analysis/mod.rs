@@ -1,9 +1,9 @@
 //! Reads samples once, in order of time, and keeps a bounded amount about them.
 //!
 //! A *round* is every rank's contribution to one result of one slot. Packets are gathered into
-//! [`rounds`], and rounds into [`calls`]. As each of them ends, [`lateness`] and [`losses`] judge
-//! it, and [`job`] adds it to the running sums. When the recording is over, [`figures`] turns the
-//! sums into the summary, and [`advice`] adds the findings.
+//! [`rounds`], and rounds into [`calls`] or [`native_calls`]. As each of them ends, [`lateness`]
+//! and [`losses`] judge it, and [`job`] adds it to the running sums. When the recording is over,
+//! [`figures`] turns the sums into the summary, and [`advice`] adds the findings.
 
 mod advice;
 mod bounded;
@@ -12,6 +12,7 @@ mod figures;
 mod job;
 mod lateness;
 mod losses;
+mod native_calls;
 mod rounds;
 mod timeline;
 
@@ -22,12 +23,13 @@ pub use bounded::{BLOCK_LEN, Distribution};
 use job::JobAnalysis;
 pub use timeline::{CallSpan, RoundSpan, Timeline};
 
+use crate::live::Spread;
 use crate::sample::{Counts, JobInfo, Nanos, Sample, seconds};
 use crate::summary::{FORMAT_VERSION, Sampling, Summary};
 use crate::units::count;
 
 /// The most launches that one profile holds. The summary lists each as a job.
-const MAX_LAUNCHES: usize = 32;
+pub const MAX_LAUNCHES: usize = 32;
 
 /// All that is known of one recording.
 #[derive(Debug)]
@@ -49,14 +51,28 @@ pub struct Analysis {
 
 impl Analysis {
     /// Makes a job known. Samples of other jobs are passed over.
-    pub fn add_job(&mut self, id: u64, info: JobInfo) {
-        if let Some(known) = self.jobs.get_mut(&id) {
-            // Ranks register one by one.
-            known.sums.info.addresses = info.addresses;
-        } else if self.jobs.len() < MAX_LAUNCHES {
-            self.jobs.insert(id, JobAnalysis::new(info));
+    pub fn add_job(&mut self, id: u64, info: &JobInfo) {
+        if self.jobs.contains_key(&id) {
+            return;
+        }
+        if self.jobs.len() < MAX_LAUNCHES {
+            self.jobs.insert(id, JobAnalysis::new(info.clone()));
         } else {
             self.has_too_many_jobs = true;
+        }
+    }
+
+    /// Ranks register one by one, so a job's addresses can come after its first packets.
+    pub fn set_addresses(&mut self, job: u64, addresses: &[String]) {
+        if let Some(job) = self.jobs.get_mut(&job) {
+            addresses.clone_into(&mut job.sums.info.addresses);
+        }
+    }
+
+    /// A job's split changes as it runs, and the latest counts.
+    pub fn set_spread(&mut self, job: u64, spread: Option<&Spread>) {
+        if let Some(job) = self.jobs.get_mut(&job) {
+            job.sums.spread = spread.cloned();
         }
     }
 
@@ -95,6 +111,7 @@ impl Analysis {
             .into_values()
             .filter_map(|mut job| {
                 job.interrupt();
+                self.notes.extend(job.sums.spread.iter().map(|it| it.note(&job.sums.info.name)));
                 figures::summarise(job.sums, &load)
             })
             .unzip();

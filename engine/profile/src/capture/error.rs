@@ -23,7 +23,7 @@ pub enum CaptureError {
     Truncated { frames: u64 },
     #[error(
         "the capture is damaged after {frames} packets ({cause}). `editcap -r IN OUT 1-{frames}` \
-         saves those to a new file"
+         saves those to a new file. To join captures, use `mergecap` and not `cat`"
     )]
     Damaged { frames: u64, cause: pcap_file::PcapError },
     #[error("its link type is {0:?}. Capture on an Ethernet interface, or on `any`")]

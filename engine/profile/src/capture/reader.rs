@@ -17,8 +17,17 @@ use crate::sample::Nanos;
 
 const PCAPNG_MAGIC: [u8; 4] = [0x0a, 0x0d, 0x0d, 0x0a];
 
-/// Shows `visit` each packet and its time. The capture's snap length may have cut a packet short.
-pub fn read(path: &Path, mut visit: impl FnMut(Nanos, &[u8])) -> Result<(), CaptureError> {
+/// Where a packet was captured, as far as the file tells.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Point {
+    /// The interface of a pcapng file.
+    interface: u32,
+    /// The fields of a cooked header that give the host's interface and the direction.
+    cooked: [u8; 7],
+}
+
+/// Shows `visit` each packet, its time and its place. The capture's snap length may have cut a packet short.
+pub fn read(path: &Path, mut visit: impl FnMut(Nanos, Point, &[u8])) -> Result<(), CaptureError> {
     if !path.metadata()?.is_file() {
         return Err(CaptureError::NotAFile);
     }
@@ -30,12 +39,13 @@ pub fn read(path: &Path, mut visit: impl FnMut(Nanos, &[u8])) -> Result<(), Capt
     let mut frames = 0;
     let mut unknown_type = None;
     let mut has_known_type = false;
-    let mut take = |link_type: DataLink, time: Nanos, frame: &[u8]| {
+    let mut take = |link_type: DataLink, interface: u32, time: Nanos, frame: &[u8]| {
         frames += 1;
         match ip_packet(link_type, frame) {
             Ok(packet) => {
                 has_known_type = true;
-                packet.into_iter().for_each(|packet| visit(time, packet));
+                let point = Point { interface, cooked: cooked_place(link_type, frame) };
+                packet.into_iter().for_each(|packet| visit(time, point, packet));
             }
             Err(link_type) => unknown_type = Some(link_type),
         }
@@ -60,7 +70,7 @@ pub fn read(path: &Path, mut visit: impl FnMut(Nanos, &[u8])) -> Result<(), Capt
 
 fn read_pcap(
     mut reader: PcapReader<File>,
-    take: &mut impl FnMut(DataLink, Nanos, &[u8]),
+    take: &mut impl FnMut(DataLink, u32, Nanos, &[u8]),
 ) -> Result<(), PcapError> {
     let header = reader.header();
     let tick = if header.ts_resolution == TsResolution::MicroSecond { 1000 } else { 1 };
@@ -70,14 +80,14 @@ fn read_pcap(
         if fraction > 1_000_000_000 || record.incl_len > record.orig_len {
             return Err(PcapError::InvalidField("a packet's time or length"));
         }
-        take(header.datalink, u64::from(record.ts_sec) * 1_000_000_000 + fraction, &record.data);
+        take(header.datalink, 0, u64::from(record.ts_sec) * 1_000_000_000 + fraction, &record.data);
     }
     Ok(())
 }
 
 fn read_pcapng(
     mut reader: PcapNgReader<File>,
-    take: &mut impl FnMut(DataLink, Nanos, &[u8]),
+    take: &mut impl FnMut(DataLink, u32, Nanos, &[u8]),
 ) -> Result<(), PcapError> {
     let mut interfaces = Vec::new();
     while let Some(block) = reader.next_block().transpose()? {
@@ -92,7 +102,7 @@ fn read_pcapng(
                 // The crate takes every interface's ticks for nanoseconds.
                 let time = packet.timestamp.as_nanos() * 1_000_000_000 / rate;
                 let time = i64::try_from(time).map_err(|_| PcapError::InvalidField("a time"))?;
-                take(link_type, time.cast_unsigned(), &packet.data);
+                take(link_type, packet.interface_id, time.cast_unsigned(), &packet.data);
             }
             _ => {}
         }
@@ -108,6 +118,16 @@ fn ticks_per_second(interface: &InterfaceDescriptionBlock<'_>) -> u128 {
     match resolution.unwrap_or(6) {
         power @ ..0x80 => 10_u128.saturating_pow(power.into()),
         power => 1 << (power & 0x7f),
+    }
+}
+
+fn cooked_place(link_type: DataLink, frame: &[u8]) -> [u8; 7] {
+    match (link_type, frame) {
+        (DataLink::LINUX_SLL, &[_, direction, ..]) => [direction; 7],
+        (DataLink::LINUX_SLL2, [_, _, _, _, rest @ ..]) => {
+            rest.first_chunk().copied().unwrap_or_default()
+        }
+        _ => [0; 7],
     }
 }
 

@@ -4,7 +4,7 @@
 
 use rustc_hash::FxHashMap;
 use swml_switch::{Contribution, Position, Reassembly, Slots, Verdict};
-use swml_wire::{MAX_SLOTS, PayloadSize, roce::SwitchQpn};
+use swml_wire::{MAX_SLOTS, PayloadSize, native, roce::SwitchQpn};
 
 use super::request::{Headers, Request};
 use crate::sample::{Nanos, Sample};
@@ -14,13 +14,17 @@ pub struct Replay {
     /// For each slot and set, the job number and the tsi of its latest UDP packet.
     rounds: FxHashMap<(u16, u8), (u8, u32)>,
     queue_pairs: FxHashMap<SwitchQpn, Reassembly>,
+    workers: usize,
+    /// For each native slot, its latest round and the ranks that have sent to that.
+    native_slots: FxHashMap<u16, (u64, u128)>,
 }
 
 impl Replay {
     pub fn new(workers: usize) -> Self {
         let slots = Slots::new(MAX_SLOTS, PayloadSize::MIN, workers as u8);
         let slots = slots.expect("a few MiB of address space are free");
-        Self { slots, rounds: Default::default(), queue_pairs: Default::default() }
+        let (rounds, queue_pairs, native_slots) = Default::default();
+        Self { slots, rounds, queue_pairs, workers, native_slots }
     }
 
     /// Gives nothing for a packet that has no slot, or whose message began before the capture did.
@@ -30,7 +34,7 @@ impl Replay {
             rank,
             slot: 0,
             set: 0,
-            job_number: 0,
+            call: 0,
             index: 0,
             bytes: request.bytes,
             opens_message: Some(request.bytes),
@@ -40,13 +44,18 @@ impl Replay {
         match request.headers {
             Headers::Udp(header) => {
                 (sample.slot, sample.set) = (header.slot, header.set);
-                (sample.job_number, sample.index) = (header.job_number, header.tsi);
+                (sample.call, sample.index) = (header.job_number.into(), header.tsi);
                 let round = (header.job_number, header.tsi);
                 let is_new = self.rounds.insert((header.slot, header.set), round) != Some(round);
                 sample.verdict = self.contribute(&sample, is_new);
             }
+            Headers::Native(header) => {
+                (sample.slot, sample.set) = (header.slot, header.round as u8 & 1);
+                (sample.call, sample.index) = (header.block.call as u16, header.block.index);
+                sample.verdict = self.park(&header)?;
+            }
             Headers::Roce { qpn, .. } if usize::from(qpn.queue) >= MAX_SLOTS => return None,
-            Headers::Roce { qpn, psn, write } => {
+            Headers::Roce { qpn, psn, write, .. } => {
                 sample.opens_message = write.reth.map(|reth| reth.length);
                 sample.ends_message = write.is_last;
                 sample.index = write.immediate.map_or(0, |immediate| immediate.message_id.into());
@@ -65,6 +74,25 @@ impl Replay {
             }
         }
         Some(sample)
+    }
+
+    /// The switch's native slots count from round 0, which a capture may begin long after.
+    fn park(&mut self, header: &native::Header) -> Option<Verdict> {
+        let (round, seen) = self.native_slots.entry(header.slot).or_insert((header.round, 0));
+        if header.round > *round {
+            (*round, *seen) = (header.round, 0);
+        }
+        if header.round < *round {
+            return (header.round + 1 == *round).then_some(Verdict::Resent);
+        }
+        let is_new = *seen & 1 << header.rank == 0;
+        *seen |= 1 << header.rank;
+        Some(match (is_new, seen.count_ones() as usize == self.workers) {
+            (true, false) => Verdict::Added,
+            (true, true) => Verdict::Completed,
+            (false, false) => Verdict::Repeated,
+            (false, true) => Verdict::Resent,
+        })
     }
 
     /// A capture misses what empties a set: the registration of a new launch, and packets that the

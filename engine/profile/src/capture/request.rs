@@ -3,11 +3,13 @@
 use std::net::{Ipv4Addr, SocketAddrV4};
 
 use swml_wire::roce::{self, Bth, SwitchQpn, Write};
-use swml_wire::{Datagram, Ipv4, PayloadSize, switchml};
+use swml_wire::{Datagram, Ipv4, MAX_SLOTS, MAX_WORKERS, PayloadSize, native, switchml};
 
 /// The bytes of an IP packet that must have been captured: through a RETH and an immediate.
 const ROCE_HEADERS_LEN: usize = roce::OVERHEAD - swml_wire::icrc::LEN;
 const UDP_HEADERS_LEN: usize = switchml::OVERHEAD;
+/// Where the native header has its key.
+const KEY_OFFSET: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Request {
@@ -20,7 +22,8 @@ pub struct Request {
 #[derive(Clone, Copy, Debug)]
 pub enum Headers {
     Udp(switchml::Header),
-    Roce { qpn: SwitchQpn, psn: u32, write: Write },
+    Native(native::Header),
+    Roce { partition: u16, qpn: SwitchQpn, psn: u32, write: Write },
 }
 
 /// Puts back, as zeros, what a snap length cut off, so that the usual checked views apply.
@@ -42,6 +45,13 @@ impl Decoder {
                 visit(Request { source, switch, bytes: bytes as u32, headers });
             };
             match datagram.ports.destination {
+                port if switchml::PORTS.contains(&port) && native::is_native(datagram.payload) => {
+                    native_data(
+                        datagram.payload,
+                        captured.saturating_sub(Datagram::HEADERS_LEN),
+                        &mut found,
+                    );
+                }
                 port if switchml::PORTS.contains(&port) => udp(&datagram, captured, &mut found),
                 roce::PORT if captured >= ROCE_HEADERS_LEN => _ = rdma(&datagram, &mut found),
                 _ => {}
@@ -64,13 +74,36 @@ fn udp(datagram: &Datagram<'_>, captured: usize, found: &mut impl FnMut(usize, H
     }
 }
 
+/// `captured` bytes at the start of `rest` are real.
+fn native_data(mut rest: &[u8], mut captured: usize, found: &mut impl FnMut(usize, Headers)) {
+    while captured >= native::HEADER_LEN
+        && let Some((header, _)) = native::Header::parse(rest)
+    {
+        // No field gives a segment's length, so it ends where the job's key comes again.
+        let key = header.key.to_le_bytes();
+        let starts_segment = |&at: &usize| {
+            native::is_native(&rest[at..]) && rest[at + KEY_OFFSET..].starts_with(&key)
+        };
+        let last_start = captured.min(rest.len()).saturating_sub(KEY_OFFSET + key.len());
+        let len = (native::HEADER_LEN..=last_start).find(starts_segment).unwrap_or(rest.len());
+
+        let is_damaged = len <= captured && !native::is_intact(&rest[..len]);
+        let is_possible =
+            usize::from(header.rank) < MAX_WORKERS && usize::from(header.slot) < MAX_SLOTS;
+        if header.kind == native::Kind::Data && is_possible && !is_damaged {
+            found((len - native::HEADER_LEN).min(native::MAX_PAYLOAD), Headers::Native(header));
+        }
+        (rest, captured) = (&rest[len..], captured.saturating_sub(len));
+    }
+}
+
 fn rdma(datagram: &Datagram<'_>, found: &mut impl FnMut(usize, Headers)) -> Option<()> {
     let (bth, body) = Bth::parse(datagram.payload).ok()?;
     let qpn = SwitchQpn::from_number(bth.qpn)?;
     let (write, values) = Write::parse(bth.opcode, body).ok()?;
     found(
         PayloadSize::from_bytes(values.len())?.bytes(),
-        Headers::Roce { qpn, psn: bth.psn, write },
+        Headers::Roce { partition: bth.partition, qpn, psn: bth.psn, write },
     );
     Some(())
 }

@@ -1,21 +1,32 @@
 //! Works out jobs and ranks, since a capture holds no registrations.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, SocketAddrV4};
 
-use swml_wire::{MAX_WORKERS, Transport};
+use swml_switch::JobId;
+use swml_wire::{MAX_WORKERS, Transport, native};
 
 use super::CaptureError;
 use super::request::{Headers, Request};
-use crate::sample::{JobInfo, Nanos};
+use crate::sample::{Format, JobInfo, Nanos};
 
-/// The most source ports, or RoCE ranks, of all jobs together.
+/// The most source ports, or RoCE and native ranks, of all jobs together.
 const MAX_SENDERS: usize = 1 << 16;
 /// The largest payload of a Tofino, which needs its folded pipe for it.
 const TOFINO_PAYLOAD: u32 = 1024;
+/// A capture does not tell the MTU, so a native job is taken to have Ethernet's usual one.
+const NATIVE_PAYLOAD: u32 = native::payload_within(1500) as u32;
 
-/// A switch has one job for each transport, as far as a capture can tell.
-type JobKey = (Ipv4Addr, Transport);
+/// What tells a switch's jobs apart in their packets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Mark {
+    /// The Tofino's UDP header has nothing, so all such packets are taken for one job's.
+    None,
+    Partition(u16),
+    Key(u64),
+}
+
+type JobKey = (Ipv4Addr, Mark);
 
 #[derive(Clone, Copy, Debug)]
 struct Sender {
@@ -26,29 +37,39 @@ struct Sender {
     last_heard: Nanos,
 }
 
-/// Who sent to which switch. For RoCE, the port of a sender's address holds its rank.
+/// Who sent to which switch. If packets name their rank, the port of a sender's address holds it.
 #[derive(Debug, Default)]
 pub struct Roster {
     jobs: BTreeMap<JobKey, BTreeMap<SocketAddrV4, Sender>>,
+    switches: BTreeSet<(Ipv4Addr, Transport)>,
     senders: usize,
 }
 
+impl Mark {
+    fn transport(self) -> Transport {
+        if matches!(self, Self::Partition(_)) { Transport::Roce } else { Transport::Udp }
+    }
+}
+
 fn identify(request: &Request) -> (JobKey, SocketAddrV4) {
-    let (transport, port) = match request.headers {
-        Headers::Udp(_) => (Transport::Udp, request.source.port()),
-        Headers::Roce { qpn, .. } => (Transport::Roce, qpn.rank.into()),
+    let (mark, port) = match request.headers {
+        Headers::Udp(_) => (Mark::None, request.source.port()),
+        Headers::Native(header) => (Mark::Key(header.key), header.rank.into()),
+        Headers::Roce { partition, qpn, .. } => (Mark::Partition(partition), qpn.rank.into()),
     };
-    ((request.switch, transport), SocketAddrV4::new(*request.source.ip(), port))
+    ((request.switch, mark), SocketAddrV4::new(*request.source.ip(), port))
 }
 
 impl Roster {
     pub fn add(&mut self, time: Nanos, request: &Request) {
         // A reply looks like a request if the worker's port or QPN happens to look like a switch's.
         let (job, address) = identify(request);
-        let is_reply = *address.ip() != job.0 && self.jobs.contains_key(&(*address.ip(), job.1));
+        let is_reply =
+            *address.ip() != job.0 && self.switches.contains(&(*address.ip(), job.1.transport()));
         if is_reply || self.senders == MAX_SENDERS {
             return;
         }
+        self.switches.insert((job.0, job.1.transport()));
         let sender = self.jobs.entry(job).or_default().entry(address).or_insert_with(|| {
             self.senders += 1;
             let rank = address.port().into();
@@ -66,19 +87,42 @@ impl Roster {
             return Err(CaptureError::NoRequests);
         }
         let mut jobs = Vec::new();
-        for (&(switch, transport), senders) in &mut self.jobs {
-            let addresses = match transport {
-                Transport::Udp => rank_by_address(senders),
-                Transport::Roce => rank_by_qpn(senders),
+        let mut in_order: Vec<_> = self.jobs.iter_mut().collect();
+        in_order.sort_by_cached_key(|(_, senders)| senders.values().map(|it| it.first_heard).min());
+        for (&(switch, mark), senders) in in_order {
+            let addresses = match mark {
+                Mark::None => rank_by_address(senders),
+                Mark::Partition(_) | Mark::Key(_) => rank_by_header(senders),
             };
             if addresses.len() > MAX_WORKERS || self.senders == MAX_SENDERS {
                 return Err(CaptureError::TooManyWorkers(switch));
             }
             senders.values_mut().for_each(|sender| sender.job = jobs.len());
-            let name = switch.to_string();
-            jobs.push(JobInfo { name, transport, addresses, largest_payload: TOFINO_PAYLOAD });
+            let (name, format, largest_payload) = match mark {
+                // No packet has the name, but the key has the id that `swml show` gives with it.
+                Mark::Key(key) => {
+                    (format!("{switch}#{}", key as JobId), Format::Native, NATIVE_PAYLOAD)
+                }
+                _ => (switch.to_string(), Format::Tofino, TOFINO_PAYLOAD),
+            };
+            let transport = mark.transport();
+            jobs.push(JobInfo { name, port: None, transport, format, addresses, largest_payload });
         }
         Ok(jobs)
+    }
+
+    /// For each job with a rank that ends before another begins, gives those two times.
+    pub fn handovers(&self) -> impl Iterator<Item = (Nanos, Nanos)> {
+        self.jobs.values().filter_map(|senders| {
+            let mut spans = BTreeMap::new();
+            for Sender { rank, first_heard, last_heard, .. } in senders.values() {
+                let (first, last) = spans.entry(rank).or_insert((first_heard, last_heard));
+                (*first, *last) = (first_heard.min(first), last_heard.max(last));
+            }
+            let earliest_end = *spans.values().map(|span| span.1).min()?;
+            let latest_start = *spans.values().map(|span| span.0).max()?;
+            (earliest_end < latest_start).then_some((earliest_end, latest_start))
+        })
     }
 
     /// The job and rank that sent `request`.
@@ -88,7 +132,7 @@ impl Roster {
     }
 }
 
-fn rank_by_qpn(senders: &BTreeMap<SocketAddrV4, Sender>) -> Vec<String> {
+fn rank_by_header(senders: &BTreeMap<SocketAddrV4, Sender>) -> Vec<String> {
     let workers = senders.values().map(|sender| sender.rank + 1).max().unwrap_or(0);
     let mut addresses = vec![String::new(); workers];
     for (address, sender) in senders {

@@ -128,7 +128,7 @@ fn tiles(job: &Job) -> Markup {
         ("Median call", time(job.call_duration.p50_s)),
         ("Median slot latency", time(job.slot_latency.p50_s)),
         ("p99 slot latency", time(job.slot_latency.p99_s)),
-        ("Payload", size(job.payload_bytes() as f64)),
+        ("Payload", size(job.payload() as f64)),
         ("Window", count(job.window)),
         ("Slots in use", count(job.slots_in_use)),
     ];

@@ -71,7 +71,7 @@ impl Search {
         if self.network == Network::InOrder {
             next.workers[usize::from(rank)].oldest = round;
         }
-        if let Some(ranks) = crate::aggregate::recipients(verdict, &packet, slots.workers) {
+        if let Some(ranks) = crate::aggregate::recipients(verdict, rank, slots.workers) {
             let expected: u32 = (0..slots.workers).map(|rank| value(rank, round)).sum();
             for worker in next.workers[ranks].iter_mut().filter(|worker| worker.round == round) {
                 if slots.result(&packet).1[..4] != expected.to_be_bytes() {

@@ -2,8 +2,13 @@
 
 mod congestion;
 mod flows;
+mod job_numbers;
 mod model;
+mod named_roce;
+mod native;
 mod outbox;
+mod reading;
 mod rig;
 mod roce;
+mod stale;
 mod udp;

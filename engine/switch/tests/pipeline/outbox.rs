@@ -1,4 +1,4 @@
-//! The tests' only [`Output`]. The simulation and the `frames` fuzz target include this file too.
+//! The tests' only [`Output`]. The simulation and the fuzz targets include this file too.
 
 use swml_switch::{Output, PortId};
 

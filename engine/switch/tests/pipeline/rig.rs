@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use swml_switch::{JobSpec, MemberSpec, Pipeline, Settings, Steering, Verdict};
+use swml_switch::{Change, JobId, JobSpec, MemberSpec, Pipeline, Settings, Steering, Verdict};
 use swml_wire::{
     Datagram, HeaderTemplate, MacAddr, PayloadSize, Route, Transport, UdpPorts, switchml::Header,
 };
@@ -58,6 +58,21 @@ impl Rig {
     pub fn udp(cores: usize, spec: &JobSpec) -> Self {
         let members: Vec<_> = (0..spec.workers).map(|rank| MemberSpec::udp(ip(rank))).collect();
         Self::new(cores, spec, &members)
+    }
+
+    pub fn apply(&mut self, change: &Change) {
+        let cores = self.0.len();
+        for (core, pipeline) in self.0.iter_mut().enumerate() {
+            pipeline.apply(&mut change.prepare(Steering { core, cores, stripe: 1 }).unwrap());
+        }
+    }
+
+    /// Its ranks are in no directory, since its packets say whose they are.
+    pub fn add_named_job(&mut self, id: JobId, spec: &JobSpec, members: &[MemberSpec]) {
+        self.apply(&Change::Job(id, Some(spec.clone())));
+        for (rank, member) in (0..).zip(members) {
+            self.apply(&Change::Member(id, rank, Some(member.clone())));
+        }
     }
 
     pub fn send(&mut self, frame: &[u8]) -> (Verdict, Vec<Vec<u8>>) {

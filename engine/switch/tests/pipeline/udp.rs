@@ -5,22 +5,9 @@ use swml_wire::switchml::Header;
 
 use crate::rig::{Rig, SIZE, UdpPacket, bytes};
 
-fn packet(rank: u8, header: Header, value: i32) -> UdpPacket {
+pub fn packet(rank: u8, header: Header, value: i32) -> UdpPacket {
     let values = bytes(&vec![value; SIZE.elements() << header.size_code]);
     UdpPacket { rank, port: 4000, header, values }
-}
-
-#[test]
-fn a_core_that_sits_out_hundreds_of_calls_still_tells_new_from_old() {
-    let mut rig = Rig::udp(2, &JobSpec::udp(1, Some(SIZE), true));
-    let mut send = |call: u32, slot| {
-        rig.send_udp(&packet(0, Header { job_number: call as u8, slot, ..Header::default() }, 1)).0
-    };
-    assert_eq!(send(0, 1), Verdict::Completed);
-    (1..256).for_each(|call| assert_eq!(send(call, 0), Verdict::Completed));
-    assert_eq!(send(256, 1), Verdict::Completed);
-    assert_eq!(send(256, 1), Verdict::Resent);
-    assert_eq!(send(156, 0), Verdict::LateDuplicate);
 }
 
 #[test]

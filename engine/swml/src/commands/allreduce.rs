@@ -2,43 +2,58 @@
 
 use std::{
     io::{self, Write},
-    net::Ipv4Addr,
+    net::{Ipv4Addr, SocketAddr},
     thread,
     time::Duration,
 };
 
-use anyhow::Result;
-use clap::value_parser;
+use anyhow::{Context, Result};
+use clap::{ValueEnum, value_parser};
 use serde::Serialize;
 use swml_wire::Transport;
-use swml_worker::Options;
+use swml_worker::{Op, Options};
 
-use crate::workload::{ElementType, Speed, Timings, Workload};
+use crate::{
+    timings::{Speed, Timings},
+    workload::{ElementType, Workload},
+};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The switch's controller; the port defaults to 50099
+    /// The daemons, separated by commas; the port defaults to 50099 [default: SWML_CONTROLLER]
     #[arg(long, value_name = "HOST[:PORT]")]
-    controller: String,
-    /// This worker's number, from 0
+    controller: Option<String>,
+    /// Have each host serve a share, after its ranks have reduced among themselves
+    #[arg(long)]
+    embed: bool,
+    /// Rank 0's address, for --embed without a daemon [default: SWML_RENDEZVOUS, or the launcher's]
+    #[arg(long, value_name = "HOST[:PORT]", requires = "embed")]
+    rendezvous: Option<String>,
+    /// This worker's number, from 0 [default: from torchrun, Slurm or the MPI launcher]
     #[arg(long, value_name = "R")]
-    rank: usize,
-    /// The number of ranks in the job
+    rank: Option<usize>,
+    /// The number of ranks in the job [default: from the launcher]
     #[arg(long, value_name = "N")]
-    workers: usize,
-    /// The types to sum, separated by commas
+    workers: Option<usize>,
+    /// The name under which the ranks meet [default: SWML_JOB, or from the launcher, or "default"]
+    #[arg(long, value_name = "NAME")]
+    job: Option<String>,
+    /// The operators, separated by commas
+    #[arg(long = "op", value_name = "OP", value_delimiter = ',', default_value = "sum")]
+    ops: Vec<Op>,
+    /// The types to reduce, separated by commas
     #[arg(long = "type", value_name = "TYPE", value_delimiter = ',', default_value = "i32")]
     types: Vec<ElementType>,
-    /// The lengths to sum, separated by commas
+    /// The lengths, separated by commas
     #[arg(long, value_name = "N", value_delimiter = ',', default_value = "1048576")]
     elements: Vec<usize>,
-    /// Calls for each type and length
+    /// Calls for each type, operator and length
     #[arg(long, value_name = "N", default_value_t = 10, value_parser = value_parser!(u64).range(1..))]
     iterations: u64,
     /// Bytes of values in a packet, a power of two from 128 to 4096 [default: the most that fits]
     #[arg(long, value_name = "BYTES")]
     payload: Option<usize>,
-    /// Packets in flight [default: what the switch's ring and the socket buffers hold]
+    /// The most packets in flight [default: what the switch's ring and the socket buffers hold]
     #[arg(long, value_name = "N")]
     window: Option<usize>,
     /// UDP ports to send from [default: one for each of the switch's cores]
@@ -56,9 +71,15 @@ pub struct Args {
     /// The address to send from [default: the interface's]
     #[arg(long, value_name = "A")]
     ip: Option<Ipv4Addr>,
-    /// Seconds to wait for the other ranks, and for any progress in a call
+    /// Seconds to wait for the daemon, and for the other ranks to join
     #[arg(long, value_name = "S", default_value = "30", value_parser = seconds)]
     timeout: Duration,
+    /// Seconds that a call waits for any progress [default: as --timeout]
+    #[arg(long, value_name = "S", value_parser = seconds)]
+    call_timeout: Option<Duration>,
+    /// Use the Tofino's set-up and format, even with a daemon that has better
+    #[arg(long)]
+    tofino_format: bool,
     /// Milliseconds to sleep before each call, as a slow rank would compute
     #[arg(long, value_name = "MS", default_value_t = 0)]
     delay: u64,
@@ -77,12 +98,22 @@ struct Report {
     window: usize,
     packets_sent: u64,
     retransmissions: u64,
+    queries: u64,
+    shares: Vec<Share>,
     results: Vec<Row>,
+}
+
+#[derive(Serialize)]
+struct Share {
+    address: SocketAddr,
+    embedded: bool,
+    fraction: f32,
 }
 
 #[derive(Serialize)]
 struct Row {
     r#type: ElementType,
+    op: Op,
     elements: usize,
     iterations: u64,
     #[serde(flatten)]
@@ -90,30 +121,47 @@ struct Row {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let Args { rank, workers, transport, iterations, .. } = args;
-    let mut workload = Workload::join(&args.options())?;
+    crate::logging::start_for_worker();
+    let (options, iterations) = (args.options()?, args.iterations);
+    let Options { rank, workers, transport, .. } = options;
+    let mut workload = Workload::join(&options)?;
     let (payload, window) = (workload.worker.payload(), workload.worker.window());
     let mut text: Box<dyn Write> =
         if args.json { Box::new(io::sink()) } else { Box::new(io::stdout()) };
     writeln!(text, "rank {rank} of {workers}: {payload} B payloads, {window} in flight")?;
 
     let mut results = Vec::new();
-    for &r#type in &args.types {
+    for (r#type, op) in args.types.iter().flat_map(|&it| args.ops.iter().map(move |&op| (it, op))) {
         for &elements in &args.elements {
             let mut timings = Timings::new();
             for _ in 0..iterations {
                 thread::sleep(Duration::from_millis(args.delay));
-                timings.record(workload.call(r#type, elements)?);
+                timings.record(workload.call(r#type, op, elements)?);
             }
             let speed = timings.speed(elements);
-            let name = format!("{type:?}").to_lowercase();
+            let name = r#type.to_possible_value().expect("no type is hidden").get_name().to_owned();
+            let name = if args.ops == [Op::Sum] { name } else { format!("{name} {op}") };
             let (throughput, latency) = (speed.throughput(), speed.latency());
             writeln!(text, "{elements:>10} {name} {throughput:>20}   {latency}")?;
-            results.push(Row { r#type, elements, iterations, speed });
+            results.push(Row { r#type, op, elements, iterations, speed });
         }
     }
 
-    let swml_worker::Statistics { packets_sent, retransmissions, .. } =
+    let share = |it: swml_worker::Share| Share {
+        address: it.address,
+        embedded: it.is_embedded,
+        fraction: it.fraction,
+    };
+    let shares: Vec<_> = workload.worker.shares().into_iter().map(share).collect();
+    for Share { address, embedded, fraction } in shares.iter().filter(|_| shares.len() > 1) {
+        let kind = if *embedded { "embedded share" } else { "daemon" };
+        writeln!(
+            text,
+            "{:>9.1}% of a large call goes to the {kind} at {address}",
+            fraction * 100.0
+        )?;
+    }
+    let swml_worker::Statistics { packets_sent, retransmissions, queries, .. } =
         workload.worker.statistics();
     writeln!(text, "every sum verified; {retransmissions} of {packets_sent} packets were resent")?;
     if args.json {
@@ -126,6 +174,8 @@ pub fn run(args: Args) -> Result<()> {
             window,
             packets_sent,
             retransmissions,
+            queries,
+            shares,
             results,
         };
         writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&report)?)?;
@@ -134,8 +184,15 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 impl Args {
-    fn options(&self) -> Options {
-        let mut options = Options::new(&self.controller, self.rank, self.workers);
+    fn options(&self) -> Result<Options> {
+        let controller = self.controller.clone().unwrap_or_default();
+        let mut options = Options::or_from_launcher(controller, self.rank, self.workers)
+            .context("--rank or --workers is missing")?;
+        (options.embed, options.rendezvous) = (self.embed, self.rendezvous.clone());
+        options.job = self.job.clone();
+        options.diagnose = true;
+        options.call_timeout = self.call_timeout;
+        options.tofino_format = self.tofino_format;
         options.transport = self.transport;
         options.interface = self.interface.clone();
         options.ip = self.ip;
@@ -144,7 +201,7 @@ impl Args {
         options.ports = self.ports;
         options.packets_per_message = self.packets_per_message;
         options.timeout = self.timeout;
-        options
+        Ok(options)
     }
 }
 

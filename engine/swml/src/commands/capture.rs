@@ -10,7 +10,7 @@ use pcap_file::{
 };
 use serde_json::json;
 
-use crate::admin_client::Daemon;
+use crate::{admin_client::Daemon, output::remark_line};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,7 +36,9 @@ pub fn run(Args { count, out, daemon }: Args) -> Result<()> {
     let mut record = Vec::new();
     header.write_to(&mut record)?;
     file.write_all(&record).with_context(unwritable)?;
-    eprintln!("Capturing {count} frames. Ctrl-C stops early and keeps those so far.");
+    remark_line(format_args!(
+        "Capturing {count} frames. Ctrl-C stops early and keeps those so far."
+    ));
 
     let mut missed = 0;
     for (written, frame) in frames.enumerate() {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap_complete::Shell;
 
-use crate::admin_client::print_line;
+use crate::output::print_line;
 
 #[derive(clap::Args)]
 pub struct Args {

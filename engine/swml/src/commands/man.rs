@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::Command;
 use clap_mangen::Man;
 
-use crate::admin_client::print_line;
+use crate::output::print_line;
 
 /// Prints swml(1), with a section for each command.
 pub fn run(swml: Command) -> Result<()> {

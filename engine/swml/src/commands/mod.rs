@@ -1,5 +1,8 @@
 //! One module for each subcommand.
 
+// These macros panic if the output is closed, which `crate::output` does not.
+#![deny(clippy::print_stdout, clippy::print_stderr)]
+
 pub mod allreduce;
 pub mod capture;
 pub mod check_config;

@@ -11,13 +11,13 @@ use nix::sys::{
     signal::{SigSet, Signal},
     signalfd::{SfdFlags, SignalFd},
 };
-use swml_admin::{ClientError, Replies, Request};
+use swml_admin::{ClientError, JobSelector, Replies, Request};
 use swml_profile::{
     Output, Profile, capture,
     live::{OBSERVATION_LEN, Recording, Tick},
 };
 
-use crate::admin_client::print_line;
+use crate::output::{print_line, remark, remark_line};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,9 +27,9 @@ pub struct Args {
     /// The directory for summary.json, trace.json and report.html
     #[arg(long, value_name = "DIR", default_value = "swml-profile")]
     out: PathBuf,
-    /// Only the job of this controller port
+    /// Only the jobs of this name, or else of this controller port
     #[arg(long, value_name = "J")]
-    job: Option<u16>,
+    job: Option<String>,
     /// Compare with the --out directory of an earlier profile
     #[arg(long, value_name = "DIR")]
     baseline: Option<PathBuf>,
@@ -55,7 +55,7 @@ pub fn run(args: Args) -> Result<()> {
         Some(path) => (capture::profile(path).context(format!("cannot profile {path:?}"))?, Ok(())),
         None => {
             let socket = args.admin_socket.unwrap_or_else(swml_config::default_admin_socket);
-            record(&socket, args.job, args.seconds)?
+            record(&socket, args.job.as_deref().map(JobSelector::from), args.seconds)?
         }
     };
     // The findings are worth having even if the disk is full.
@@ -75,7 +75,7 @@ pub fn run(args: Args) -> Result<()> {
 /// Once recording has begun there is a profile, whatever ends it.
 fn record(
     socket: &Path,
-    job: Option<u16>,
+    job: Option<JobSelector>,
     length: Duration,
 ) -> Result<(Profile, Result<(), ClientError>)> {
     let mut replies = Replies::to(socket, &Request::Profile { job })?;
@@ -83,7 +83,7 @@ fn record(
     let signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM]);
     signals.thread_block()?;
     let interrupts = SignalFd::with_flags(&signals, SfdFlags::SFD_NONBLOCK)?;
-    eprintln!("Recording for {} s. Ctrl-C ends it early.", length.as_secs_f64());
+    remark_line(format_args!("Recording for {} s. Ctrl-C ends it early.", length.as_secs_f64()));
 
     let (mut ending, mut encoded) = (Ok(()), Vec::new());
     while recording.elapsed() < length && ending.is_ok() && interrupts.read_signal()?.is_none() {
@@ -97,7 +97,7 @@ fn record(
         show_progress(&recording, before, length);
     }
     if io::stderr().is_terminal() {
-        eprint!("\r\x1b[K");
+        remark("\r\x1b[K");
     }
     if recording.elapsed() < length {
         recording
@@ -113,8 +113,8 @@ fn show_progress(recording: &Recording, before: Duration, length: Duration) {
     let state = format!("{seconds:.1} of {} s, {packets} packets", length.as_secs_f64());
     if io::stderr().is_terminal() {
         let bar = "#".repeat((now.div_duration_f64(length) * 30.0) as usize);
-        eprint!("\r[{bar:<30}] {state}");
+        remark(format_args!("\r[{bar:<30}] {state}"));
     } else if now.as_secs() / 10 > before.as_secs() / 10 {
-        eprintln!("{state}");
+        remark_line(format_args!("{state}"));
     }
 }

@@ -2,24 +2,29 @@
 
 use anyhow::Result;
 use serde_json::json;
-use swml_admin::Request;
+use swml_admin::{JobSelector, Request};
 
 use crate::admin_client::Daemon;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The job's controller port, as in `swml show jobs` [default: every job]
-    job: Option<u16>,
+    /// A job's name, or a controller port for all of its jobs [default: every job]
+    job: Option<String>,
     #[command(flatten)]
     daemon: Daemon,
 }
 
 pub fn run(args: Args) -> Result<()> {
-    reset(&args.daemon, args.job)
+    reset(&args.daemon, args.job.as_deref())
 }
 
-pub fn reset(daemon: &Daemon, job: Option<u16>) -> Result<()> {
-    let jobs: Vec<u16> = daemon.ask(&Request::Reset { job })?;
-    let lines: Vec<String> = jobs.iter().map(|job| format!("Reset job {job}.")).collect();
-    daemon.print(&json!({ "reset": jobs }), lines.join("\n"))
+pub fn reset(daemon: &Daemon, job: Option<&str>) -> Result<()> {
+    let ports: Vec<u16> = daemon.ask(&Request::Reset { job: job.map(JobSelector::from) })?;
+    // A number that is not the port which was reset was a job's name.
+    if let Some(name) = job.filter(|job| !job.parse().is_ok_and(|port: u16| ports == [port])) {
+        let object = json!({ "reset": ports, "job_name": name });
+        return daemon.print(&object, format!("Reset job {name:?}."));
+    }
+    let lines: Vec<String> = ports.iter().map(|port| format!("Reset job {port}.")).collect();
+    daemon.print(&json!({ "reset": ports }), lines.join("\n"))
 }

@@ -1,20 +1,25 @@
 //! `swml serve`: the daemon.
 
-use std::{panic, process};
+use std::{backtrace::Backtrace, io::Write, panic, process, time::Duration};
 
 use anyhow::{Context, Result};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
-use swml_admin::Endpoints;
+use swml_admin::{Endpoints, log};
 use swml_config::ServeArgs;
 use swml_control::{Listeners, Ports, Switch, drop_capabilities};
 use swml_switch::{Address, sum};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    time::{sleep, timeout},
+};
 use tracing::{info, warn};
+
+const DRAIN_CHECK_EVERY: Duration = Duration::from_millis(100);
 
 pub fn run(args: &ServeArgs) -> Result<()> {
     let settings = args.resolve()?;
-    crate::logging::start(&settings);
+    let _log = crate::logging::start(&settings);
     settings.notes.iter().for_each(|note| warn!("{note}"));
     end_process_on_panic();
     raise_descriptor_limit();
@@ -29,24 +34,54 @@ pub fn run(args: &ServeArgs) -> Result<()> {
     let endpoints = Endpoints::open(&settings)?;
     let ports = Ports::open(&settings, controllers.iter().map(|address| address.port()).collect())?;
     drop_capabilities(&settings).context("cannot drop capabilities")?;
+    log::start_writing().context("cannot start a thread for the log")?;
 
     let (switch, _running) = Switch::start(&settings, ports)?;
     let (Address { mac, ip, .. }, cpus) = (switch.address(), switch.cpus());
     info!(%mac, %ip, ?cpus, sum = sum::instruction_set(), "switch started");
     let _admin = endpoints.serve(&switch)?;
+    // Whoever sees that the daemon is ready can then read the warnings from its start.
+    log::flush();
     listeners.serve(&switch)?;
     tell_systemd(NotifyState::Ready);
     controllers.iter().for_each(|address| info!("ready: the controller listens on {address}"));
 
     runtime.block_on(async {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
+        let may_drain = tokio::select! {
+            _ = terminate.recv() => !settings.drain.is_zero(),
+            _ = interrupt.recv() => false,
+        };
+        tell_systemd(NotifyState::Stopping);
+        if may_drain {
+            tokio::select! {
+                () = drain(&switch, settings.drain) => {}
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
         }
     });
     info!("stopping");
-    tell_systemd(NotifyState::Stopping);
     Ok(())
+}
+
+/// Returns when no job is running any more, or after `limit`.
+async fn drain(switch: &Switch, limit: Duration) {
+    switch.start_draining();
+    info!(jobs = switch.running_jobs(), "draining for up to {limit:?}; a second signal stops it");
+    let jobs_are_over = async {
+        loop {
+            // Sleeping first lets the ranks of the jobs that were forming hear why those ended.
+            sleep(DRAIN_CHECK_EVERY).await;
+            if switch.running_jobs() == 0 {
+                break;
+            }
+        }
+    };
+    if timeout(limit, jobs_are_over).await.is_err()
+        && let jobs @ 1.. = switch.running_jobs()
+    {
+        warn!(jobs, "jobs are still running after {limit:?}, and will fail (see --drain)");
+    }
 }
 
 /// Does nothing unless systemd has started the daemon.
@@ -56,9 +91,9 @@ fn tell_systemd(state: NotifyState<'_>) {
 
 /// A daemon that has lost a thread would look alive and hang its jobs.
 fn end_process_on_panic() {
-    let report = panic::take_hook();
-    panic::set_hook(Box::new(move |panic| {
-        report(panic);
+    panic::set_hook(Box::new(|panic| {
+        log::Writer.write_all(format!("swml {panic}\n{}\n", Backtrace::capture()).as_bytes()).ok();
+        log::flush();
         process::abort();
     }));
 }

@@ -16,7 +16,10 @@ use rustyline::{
 };
 
 use super::show;
-use crate::admin_client::{Daemon, print_line};
+use crate::{
+    admin_client::Daemon,
+    output::{print_line, remark_line},
+};
 
 #[derive(Parser)]
 #[command(multicall = true, about = None, help_template = "{subcommands}")]
@@ -67,7 +70,10 @@ pub fn run(daemon: Daemon) -> Result<()> {
             Err(mistake) => Err(mistake.into()),
         };
         if let Err(error) = outcome {
-            eprintln!("error: {}", format!("{error:#}").trim_start_matches("error: ").trim_end());
+            remark_line(format_args!(
+                "error: {}",
+                format!("{error:#}").trim_start_matches("error: ").trim_end()
+            ));
             failures += 1;
         }
     }

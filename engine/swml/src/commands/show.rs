@@ -32,7 +32,7 @@ pub enum Topic {
     Workers,
     /// Packets, messages and sequence violations of RoCE queue pairs
     QueuePairs,
-    /// Both sets of each slot in use
+    /// The sets of each slot in use
     Slots,
     /// The MAC table
     Forwarding,
@@ -59,8 +59,8 @@ pub fn show(daemon: &Daemon, topic: Topic) -> Result<()> {
         Topic::Jobs => daemon.list(daemon.status()?.jobs),
         Topic::Workers => daemon.list(daemon.status()?.workers),
         Topic::Cores => daemon.list(daemon.status()?.cores),
-        Topic::QueuePairs => daemon.list(daemon.ask::<Vec<QueuePair>>(&Request::QueuePairs)?),
-        Topic::Slots => daemon.list(daemon.ask::<Vec<SlotSet>>(&Request::Slots)?),
+        Topic::QueuePairs => daemon.list_from::<QueuePair>(&Request::QueuePairs, |_| true),
+        Topic::Slots => daemon.list_from::<SlotSet>(&Request::Slots, |_| true),
         Topic::Forwarding => daemon.list(daemon.ask::<Vec<Forwarding>>(&Request::Forwarding)?),
     }
 }

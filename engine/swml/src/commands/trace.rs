@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::json;
 use swml_admin::text::{describe_frame, printable};
 
-use crate::admin_client::Daemon;
+use crate::{admin_client::Daemon, output::remark_line};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,12 +17,12 @@ pub struct Args {
 
 pub fn run(Args { count, daemon }: Args) -> Result<()> {
     let frames = daemon.capture(count)?;
-    eprintln!("Tracing the next {count} frames.");
+    remark_line(format_args!("Tracing the next {count} frames."));
     let mut start = None;
     for frame in frames {
         let frame = frame?;
         if frame.missed > 0 {
-            eprintln!("({} frames came too fast to be traced)", frame.missed);
+            remark_line(format_args!("({} frames came too fast to be traced)", frame.missed));
         }
         let seconds =
             frame.time_ns.saturating_sub(*start.get_or_insert(frame.time_ns)) as f64 / 1e9;

@@ -97,7 +97,7 @@ fn reset_ends_the_job_that_it_names() {
     let first = UdpJob::start(&rig, 1, 256);
     let second = UdpJob::new(rig.switch, rig.workers(1..2), 256);
     let second = second.register(&rig.daemon.controller_of_job(1));
-    rig.daemon.try_admin("reset 7").failure(&["no job 7", "50100"]);
+    rig.daemon.try_admin("reset 7").failure(&[r#"no job "7""#, "50100"]);
 
     assert_eq!(rig.daemon.admin("reset 50099"), json!({"reset": [50099]}));
     rig.send(&first.request(0, Round::nth(0, 0)));
@@ -142,7 +142,7 @@ fn a_new_address_takes_effect(backend: Backend) {
     UdpJob::start(&rig, 2, 256).complete(&rig, Round::nth(0, 0));
 }
 
-fn start_capture(rig: &Rig, arguments: &str) -> Process {
+pub(super) fn start_capture(rig: &Rig, arguments: &str) -> Process {
     let client = Process::spawn(rig.daemon.admin_command(arguments));
     client.wait_for_log(" frames.");
     client

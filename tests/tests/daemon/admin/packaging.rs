@@ -11,7 +11,7 @@ use swml_tests::{
 
 use super::assert_says;
 
-const CONFIG: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../config");
+pub(super) const CONFIG: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../config");
 
 fn swml(arguments: &str) -> Finished {
     Process::run(Netns::machine().swml(arguments))
@@ -31,6 +31,15 @@ fn check_config_says_what_it_understood_or_what_is_wrong() {
     fs::write(&file, "events = 'made'\n").unwrap();
     assert_says(&check(file.to_str().unwrap()).success(), &["needs --interface"]);
     assert!(!directory.path().join("made").exists());
+
+    assert_says(
+        &check(&format!("{CONFIG}/switchml.cfg")).success(),
+        &["general.rank 0", "is valid"],
+    );
+    fs::write(&file, "[general]\nbackend = dpdk\ntimeout = 10000\n").unwrap();
+    let verdict = check(file.to_str().unwrap());
+    assert_says(&verdict.stdout, &["Unsafe: timeout = 10000 (line 3)", "switchml/context.h"]);
+    verdict.failure(&["unsafe for the stock worker"]);
 }
 
 #[test]

@@ -20,10 +20,10 @@ use crate::{
 
 const PLUGIN_SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../engine/events/plugin");
 
-struct EventFile(TempDir);
+pub(super) struct EventFile(TempDir);
 
 impl EventFile {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self(TempDir::new().unwrap())
     }
 
@@ -31,12 +31,12 @@ impl EventFile {
         self.0.path().join("events")
     }
 
-    fn flags(&self, interval: f64) -> String {
+    pub fn flags(&self, interval: f64) -> String {
         format!("--events {:?} --event-interval {interval}", self.path())
     }
 
     /// The whole lines so far in which `key` is `name`.
-    fn with(&self, key: &str, name: &str) -> Vec<Value> {
+    pub fn with(&self, key: &str, name: &str) -> Vec<Value> {
         let text = fs::read_to_string(self.path()).unwrap();
         let lines = text.split_inclusive('\n').filter(|line| line.ends_with('\n'));
         lines
@@ -46,7 +46,7 @@ impl EventFile {
     }
 
     #[track_caller]
-    fn await_trap(&self, name: &str) -> Value {
+    pub fn await_trap(&self, name: &str) -> Value {
         wait_for(name, || self.with("trap", name).pop())
     }
 
@@ -156,6 +156,7 @@ fn a_full_disk_costs_events_and_no_sums() {
     let job = UdpJob::start(&rig, 2, 256);
     await_drops(&rig.daemon, "event_lost");
     job.complete(&rig, Round::nth(0, 0));
+    rig.daemon.wait_for_log("No space left");
     assert_eq!(rig.daemon.log().matches("No space left").count(), 1);
 }
 

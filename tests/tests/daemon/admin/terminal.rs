@@ -14,7 +14,7 @@ fn command_line(daemon: &Daemon, command: &str) -> String {
     format!("{:?} {command} --admin-socket {:?}", swml_binary(), daemon.admin_socket())
 }
 
-fn shell(daemon: &Daemon, script: &str) -> Finished {
+pub(super) fn shell(daemon: &Daemon, script: &str) -> Finished {
     Netns::machine().try_sh(&format!("echo '{script}' | {}", command_line(daemon, "shell")))
 }
 

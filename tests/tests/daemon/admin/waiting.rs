@@ -3,24 +3,25 @@
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 use swml_tests::{
-    Daemon, Lan, Loopback, Netns, Process, Station, Veth, frames, require_root, wait_for,
-    wait_until,
+    Daemon, Lan, Loopback, Station, TIMEOUT, Veth,
+    frames::{self, Datagram},
+    require_root, wait_for, wait_until,
 };
 
-use super::{assert_has, assert_says, await_drops, await_row, show};
+use super::{assert_has, assert_says, await_drops, await_row, show, worker};
 use crate::{
     rig::{Backend, Rig},
     traffic::{Message, RoceJob, Round, Shape, UdpJob},
 };
 
-const EARLY_STALL: &str = "--stall-after 0.1";
+pub(super) const EARLY_STALL: &str = "--stall-after 0.1";
 
 test_on!(kernel: a_wrong_switch_mac, a_bad_icrc, frames_over_the_switchs_mtu);
 
 /// Waits until the job has stalled on `rank` alone, for `cause`. Returns what is known of the
 /// rank, and the text of `swml show waiting`.
 #[track_caller]
-fn await_stall(daemon: &Daemon, rank: usize, cause: &str) -> (Value, String) {
+pub(super) fn await_stall(daemon: &Daemon, rank: usize, cause: &str) -> (Value, String) {
     let mut job = await_row(daemon, "waiting", |job| {
         job["stalled"] == true
             && job["missing_ranks"] == json!([rank])
@@ -29,19 +30,24 @@ fn await_stall(daemon: &Daemon, rank: usize, cause: &str) -> (Value, String) {
     (job["ranks"][0].take(), daemon.try_admin("show waiting").success())
 }
 
-fn worker(subnet: &Loopback, rank: usize, workers: usize, arguments: &str) -> Process {
-    let (controller, ip) = (subnet.controller_address(), subnet.worker(rank).ip);
-    Process::spawn(Netns::machine().swml(&format!(
-        "allreduce --controller {controller} --ip {ip} --rank {rank} --workers {workers} \
-         --timeout 600 {arguments}"
-    )))
+/// Waits until the first job in `list`, which is `setting_up` or `waiting`, has stalled on ranks
+/// with these causes. Returns the text of `swml show waiting`.
+#[track_caller]
+pub(super) fn await_causes(daemon: &Daemon, list: &str, causes: Value) -> String {
+    wait_for(&format!("a stall with the causes {causes}"), || {
+        let job = daemon.admin("top")[list].get(0)?.clone();
+        let ranks = job["ranks"].as_array().unwrap().iter();
+        let found: Value = ranks.map(|rank| json!([rank["rank"], rank["cause"]])).collect();
+        (job["stalled"] == true && found == causes).then_some(())
+    });
+    daemon.try_admin("show waiting").success()
 }
 
 #[test]
 fn a_rank_that_never_starts_holds_up_set_up() {
     let subnet = Loopback::claim();
     let daemon = subnet.serve(EARLY_STALL);
-    let _started = [0, 1].map(|rank| worker(&subnet, rank, 3, ""));
+    let _started = [0, 1].map(|rank| worker(&subnet, rank, 3, "--tofino-format"));
     let text = wait_for("both to be waiting", || {
         Some(daemon.try_admin("show waiting").success()).filter(|text| {
             text.contains("is stalled in set-up") && text.contains("2 wait in Barrier")
@@ -79,7 +85,7 @@ fn a_rank_that_never_registers_holds_up_slots_and_is_logged_once() {
 fn a_rank_killed_after_some_calls() {
     let subnet = Loopback::claim();
     let daemon = subnet.serve(&format!("{EARLY_STALL} --idle-sleep 1"));
-    let endless = "--elements 1000 --iterations 100000000 --delay 5";
+    let endless = "--elements 1000 --iterations 100000000 --delay 5 --tofino-format";
     let [_survivor, mut victim] = [0, 1].map(|rank| worker(&subnet, rank, 2, endless));
     await_row(&daemon, "jobs", |job| job["completed"].as_u64() > Some(10));
     victim.stop(Signal::SIGKILL);
@@ -98,16 +104,6 @@ fn a_wrong_payload_size() {
     assert_says(&text, &["not the job's size"]);
     assert_eq!(await_drops(&rig.daemon, "wrong_size"), 1);
     assert_has(&show(&rig.daemon, "workers")[1], json!({"drops": {"wrong_size": 1}}));
-}
-
-#[test]
-fn a_fault_that_no_slot_sees() {
-    let rig = Rig::new(Backend::Loopback, EARLY_STALL);
-    let job = UdpJob { bytes: 1024, ..UdpJob::start(&rig, 3, 256) };
-    rig.send(&job.request(0, Round::nth(0, 0)));
-    await_drops(&rig.daemon, "wrong_size");
-    let text = rig.daemon.try_admin("show waiting").success();
-    assert_says(&text, &["No job is waiting", "these ranks: 1-2.", "wrong_size (1 so far)"]);
 }
 
 #[test]
@@ -189,7 +185,28 @@ fn a_stock_workers_retransmissions_get_one_warning() {
     }
     // By the time that this is logged, the daemon has looked at the job again.
     rig.send(&job.request(0, Round::nth(1, 0)));
-    rig.daemon.wait_for_log("is stalled");
+    rig.daemon.wait_for_log("1 unfinished slot");
     assert_eq!(warnings(), 1);
-    assert_says(&rig.daemon.log(), &["`timeout`", "--resend-holdoff"]);
+    assert_says(&rig.daemon.log(), &["timeout = 1000000000", "--resend-holdoff", "context.h"]);
+    assert!(!rig.daemon.log().contains("stale timers"));
+}
+
+#[test]
+fn a_stock_workers_stale_timer_changes_no_sum_and_is_not_taken_for_loss() {
+    let call =
+        |number: u8, tsi| Round { slot: tsi as u16, set: number % 2, job_number: number, tsi };
+    for is_filtered in [true, false] {
+        let rig = Rig::new(Backend::Loopback, if is_filtered { "" } else { "--no-stale-filter" });
+        let job = UdpJob::start(&rig, 2, 256);
+        let rounds = [call(0, 0), call(0, 1), call(1, 0), call(1, 1), call(2, 0)];
+        rounds.into_iter().for_each(|round| job.complete(&rig, round));
+        rig.send(&job.request(0, call(0, 1)));
+        rig.send_all(&job.requests(call(2, 1)));
+        let right = Datagram::parse(&job.reply(0, call(2, 1))).unwrap().payload;
+        assert_eq!(rig.receive_within(TIMEOUT).unwrap().payload == right, is_filtered);
+        if is_filtered {
+            rig.daemon.wait_for_log("stale timers are firing. That is no loss");
+            assert!(!rig.daemon.log().contains("has retransmitted"));
+        }
+    }
 }

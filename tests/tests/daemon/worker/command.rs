@@ -33,7 +33,7 @@ fn it_reports_each_type_and_length_as_text_or_json() {
 fn it_says_what_is_wrong() {
     let loopback = Loopback::claim();
     let fails = |arguments: &str, phrase| allreduce(&loopback, arguments).wait().failure(&[phrase]);
-    fails("--rank 0 --workers 1", "no answer from the controller");
+    fails("--rank 0 --workers 1 --timeout 1", "no answer from the controller");
     let _daemon = loopback.serve("");
     for (arguments, phrase) in [
         ("--rank 2 --workers 2", "ranks 0 to 1"),
@@ -44,7 +44,9 @@ fn it_says_what_is_wrong() {
         ("--rank 0 --workers 1 --interface nope0", "no interface \"nope0\""),
         ("--rank 0 --workers 1 --transport roce", "does not serve RoCE"),
         ("--rank 0 --workers 1 --elements 9000000000000000000", "no room"),
+        ("--rank 0 --workers 1 --op avg", "avg is for floats"),
         ("--rank 0 --workers 2 --timeout 3", "not all 2 ranks joined"),
+        ("--rank 0 --workers 2 --timeout 3 --tofino-format", "not all 2 ranks joined"),
     ] {
         fails(arguments, phrase);
     }
@@ -53,13 +55,15 @@ fn it_says_what_is_wrong() {
 #[test]
 fn it_fails_clearly_when_the_daemon_is_killed_during_the_calls() {
     let loopback = Loopback::claim();
-    let mut daemon = loopback.serve("");
-    let job = "--workers 2 --elements 100000 --iterations 1000000";
-    let ranks = [0, 1].map(|rank| allreduce(&loopback, &format!("{job} --rank {rank}")));
-    wait_until("both to join", || ranks.iter().all(|rank| rank.stdout().contains("in flight")));
-    daemon.stop(Signal::SIGKILL);
-    for mut rank in ranks {
-        rank.wait().failure(&["the switch has stopped", "swml serve"]);
-        assert!(!rank.stdout().contains("verified"));
+    for format in ["", "--tofino-format"] {
+        let mut daemon = loopback.serve("");
+        let job = format!("--workers 2 --elements 100000 --iterations 1000000 {format}");
+        let ranks = [0, 1].map(|rank| allreduce(&loopback, &format!("{job} --rank {rank}")));
+        wait_until("both to join", || ranks.iter().all(|rank| rank.stdout().contains("in flight")));
+        daemon.stop(Signal::SIGKILL);
+        for mut rank in ranks {
+            rank.wait().failure(&["the switch has stopped", "swml serve"]);
+            assert!(!rank.stdout().contains("verified"));
+        }
     }
 }

@@ -121,3 +121,15 @@ fn it_prints_its_findings_or_what_is_wrong() {
     assert_eq!((&report["verified"], &report["backend"]), (&false.into(), &"udp".into()));
     impossible.failure(&["af-packet"]);
 }
+
+#[test]
+fn its_profile_names_the_slow_rank() {
+    let directory = TempDir::new().unwrap();
+    let arguments = format!("demo --backend udp --slow-rank 1 --profile {:?}", directory.path());
+    // A loaded machine may make too few calls for a verdict in the demo's few seconds.
+    wait_until("a demo that names rank 1", || {
+        let text = Process::run(Netns::machine().swml(&arguments)).success();
+        assert!(text.contains("Job demo: 4 workers"), "{text}");
+        text.contains("Rank 1 starts late")
+    });
+}

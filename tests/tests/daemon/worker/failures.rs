@@ -7,10 +7,9 @@ use swml_proto::BroadcastRequest;
 use swml_tests::{Lan, Loopback, Netns, require_root, wait_until};
 use swml_worker::{Error, Options, Transport, Worker};
 
-use super::{check_sums, in_parallel, join};
+use super::{WAYS, check_sums, in_parallel, join};
 
-/// Long enough to join on a busy machine.
-const SHORT_TIMEOUT: Duration = Duration::from_secs(5);
+const CALL_TIMEOUT: Duration = Duration::from_millis(300);
 
 fn assert_poisoned(worker: &mut Worker) {
     assert!(matches!(worker.allreduce::<i32>(&mut []), Err(Error::Poisoned)));
@@ -20,12 +19,12 @@ fn assert_poisoned(worker: &mut Worker) {
 fn a_killed_daemon_is_named_and_its_successor_can_be_joined() {
     require_root!();
     let lan = Lan::new(2);
-    for (backend, transport) in
-        [("udp", Transport::Udp), ("af-xdp", Transport::Udp), ("af-xdp", Transport::Roce)]
-    {
+    let on_sockets = [false, true].map(|tofino_format| ("udp", (Transport::Udp, tofino_format)));
+    for (backend, way) in on_sockets.into_iter().chain(WAYS.map(|way| ("af-xdp", way))) {
         let mut daemon = lan.serve(&format!("--backend {backend}"));
-        let mut workers =
-            join(&lan.workers, lan.controller_address(), |options| options.transport = transport);
+        let mut workers = join(&lan.workers, lan.controller_address(), |options| {
+            (options.transport, options.tofino_format) = way
+        });
         check_sums(&mut workers, &[1000]);
         daemon.stop(Signal::SIGKILL);
         in_parallel(workers.iter_mut().zip(&lan.workers), |_, (worker, host)| {
@@ -42,18 +41,23 @@ fn a_call_that_another_rank_never_makes_ends_at_the_deadline() {
     let loopback = Loopback::claim();
     let _daemon = loopback.serve("");
     let hosts = vec![Netns::machine(); 2];
-    let mut workers =
-        join(&hosts, loopback.controller_address(), |options| options.timeout = SHORT_TIMEOUT);
-    let error = workers[0].allreduce(&mut [1.0; 10]).unwrap_err();
-    assert!(matches!(error, Error::Stalled { waited: SHORT_TIMEOUT }), "{error}");
-    assert_poisoned(&mut workers[0]);
+    for tofino_format in [false, true] {
+        let mut workers = join(&hosts, loopback.controller_address(), |options| {
+            (options.call_timeout, options.tofino_format) = (Some(CALL_TIMEOUT), tofino_format);
+        });
+        let error = workers[0].allreduce(&mut [1.0; 10]).unwrap_err();
+        assert!(matches!(error, Error::Stalled { waited: CALL_TIMEOUT }), "{error}");
+        assert_poisoned(&mut workers[0]);
+    }
 }
 
 #[test]
-fn ranks_with_different_lengths_both_get_an_error() {
+fn ranks_with_different_lengths_both_get_an_error_in_the_tofinos_format() {
     let loopback = Loopback::claim();
     let _daemon = loopback.serve("");
-    let workers = join(&vec![Netns::machine(); 2], loopback.controller_address(), |_| {});
+    let workers = join(&vec![Netns::machine(); 2], loopback.controller_address(), |options| {
+        options.tofino_format = true
+    });
     in_parallel(workers, |rank, mut worker| {
         let error = worker.allreduce(&mut vec![1; 10 + rank]).unwrap_err();
         assert!(matches!(error, Error::Mismatch), "{error}");
@@ -67,7 +71,9 @@ fn a_rank_left_over_from_the_last_launch_changes_no_sum() {
     let lan = Lan::new(2);
     let daemon = lan.serve("");
     let launch = || {
-        join(&lan.workers, lan.controller_address(), |options| options.transport = Transport::Roce)
+        join(&lan.workers, lan.controller_address(), |options| {
+            (options.transport, options.tofino_format) = (Transport::Roce, true);
+        })
     };
     let mut leftover = launch().remove(1);
     let mut workers = launch();
@@ -94,7 +100,11 @@ fn a_rank_that_began_with_a_dead_rank_0_goes_on_with_its_successor() {
     let broadcast = BroadcastRequest { value: 7, rank: 0, num_workers: 2, root: 0 };
     let first_rank_0 = daemon.controller();
     first_rank_0.broadcast(broadcast).wait().unwrap();
-    let options = |rank| Options::new(loopback.controller_address().to_string(), rank, 2);
+    let options = |rank| {
+        let mut options = Options::new(loopback.controller_address().to_string(), rank, 2);
+        options.tofino_format = true;
+        options
+    };
     thread::scope(|scope| {
         let early = scope.spawn(|| Worker::join(&options(1)).unwrap());
         wait_until("rank 1 to take the value", || daemon.admin("top")["setting_up"][0].is_object());

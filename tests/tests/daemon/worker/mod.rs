@@ -1,31 +1,82 @@
 //! The worker library, `swml allreduce` and `swml demo`, against the running daemon.
 
+mod asynchronous;
+mod blocked;
 mod command;
 mod demo;
+mod departures;
+mod diagnosis;
 mod failures;
+mod faults;
+mod finding;
+mod forming;
+mod mismatches;
+mod mtu;
+mod named_jobs;
+mod nat;
 mod paths;
+mod shares;
 mod sums;
+pub mod tampering;
 mod tofino;
+mod types;
 
 use std::{net::SocketAddr, thread};
 
 use fastrand::Rng;
-use swml_tests::{Netns, TIMEOUT};
-use swml_worker::{Options, Worker, float_error_bound};
+use swml_tests::{Netns, Process, TIMEOUT};
+use swml_worker::{Error, Options, Transport, Worker, float_error_bound};
+
+const TRANSPORTS: [Transport; 2] = [Transport::Udp, Transport::Roce];
+/// Each transport in a named job, and then with [`Options::tofino_format`].
+const WAYS: [(Transport, bool); 4] = [
+    (Transport::Udp, false),
+    (Transport::Roce, false),
+    (Transport::Udp, true),
+    (Transport::Roce, true),
+];
 
 /// Joins a rank on each of `hosts`. `adjust` changes the default options.
+///
+/// The calling thread moves to the first host. A slow call in the Tofino's format connects to the
+/// controller from its own thread, which must therefore not be in the machine's namespace.
 pub fn join(
     hosts: &[Netns],
     controller: SocketAddr,
     adjust: impl Fn(&mut Options) + Sync,
 ) -> Vec<Worker> {
+    hosts[0].enter();
     in_parallel(hosts, |rank, host| {
-        let mut options = Options::new(controller.to_string(), rank, hosts.len());
-        options.timeout = TIMEOUT;
-        adjust(&mut options);
-        host.enter();
-        Worker::join(&options).unwrap()
+        try_join(host, controller, (rank, hosts.len()), &adjust).unwrap()
     })
+}
+
+/// Joins one rank of `workers`, and moves the calling thread to its host.
+fn try_join(
+    host: &Netns,
+    controller: SocketAddr,
+    (rank, workers): (usize, usize),
+    adjust: impl FnOnce(&mut Options),
+) -> Result<Worker, Error> {
+    let mut options = Options::new(controller.to_string(), rank, workers);
+    options.timeout = TIMEOUT;
+    adjust(&mut options);
+    host.enter();
+    Worker::join(&options)
+}
+
+/// Starts `swml allreduce` with short calls.
+fn start_rank(host: &Netns, controller: SocketAddr, arguments: &str) -> Process {
+    Process::spawn(host.swml(&format!(
+        "allreduce --controller {controller} --elements 1000 --timeout 60 {arguments}"
+    )))
+}
+
+#[track_caller]
+fn assert_says(error: &Error, phrases: &[&str]) {
+    for phrase in phrases {
+        assert!(error.to_string().contains(phrase), "no {phrase:?} in: {error}");
+    }
 }
 
 /// Runs `work` for each rank, on a thread each.

@@ -57,10 +57,13 @@ fn sums_cross_a_router() {
     for (transport, ip) in
         [(Transport::Udp, None), (Transport::Roce, None), (Transport::Roce, own_ip)]
     {
-        let mut workers = join(&hosts, lan.controller_address(), |options| {
-            (options.transport, options.ip) = (transport, ip.filter(|_| options.rank == 0));
-        });
-        check_sums(&mut workers, &[3000]);
+        for tofino_format in [false, true] {
+            let mut workers = join(&hosts, lan.controller_address(), |options| {
+                options.tofino_format = tofino_format;
+                (options.transport, options.ip) = (transport, ip.filter(|_| options.rank == 0));
+            });
+            check_sums(&mut workers, &[3000]);
+        }
     }
 }
 

@@ -22,13 +22,14 @@ pub fn first_tick(scenario: &Scenario) -> Tick {
         transport: if scenario.is_roce { Transport::Roce } else { Transport::Udp },
         addresses: vec![String::new(); scenario.hosts.len()],
         largest_payload: 1024,
+        ..JobInfo::default()
     };
     Tick {
         time: 0,
         stride: scenario.stride.unwrap(),
         observations: 0,
         missed: 0,
-        jobs: vec![Launch { id: 0, since: 0, info, counts: Vec::new() }],
+        jobs: vec![Launch { id: 0, since: 0, info, counts: Vec::new(), spread: None }],
         ports: Vec::new(),
         cores: Vec::new(),
     }

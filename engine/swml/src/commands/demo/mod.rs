@@ -25,13 +25,15 @@ use swml_wire::{MAX_WORKERS, Transport};
 use swml_worker::Options;
 use testbed::{Testbed, unprivileged};
 
-use crate::workload::Speed;
+use crate::timings::Speed;
 
 const BACKENDS: [&str; 3] = ["af-xdp", "af-packet", "udp"];
 const CALLS: usize = 20;
 /// The ranks of a call share this many elements, so that the demo takes about as long with any
 /// number of ranks.
 const TOTAL_ELEMENTS: usize = 1 << 20;
+/// Beside a slow rank calls are short, so that on a busy machine filling them hides no delay.
+const ELEMENTS_WITH_SLOW_RANK: usize = 1 << 16;
 /// With more loss than this, the demo would take minutes.
 const MAX_LOSS: f64 = 0.5;
 const PROFILE_SECONDS: &str = "3";
@@ -136,12 +138,14 @@ fn prepare(args: &Args, testbed: &mut Testbed) -> Result<()> {
 }
 
 fn run_job(args: &Args, testbed: &Testbed) -> Result<Figures> {
-    let elements = TOTAL_ELEMENTS / args.workers.next_power_of_two();
+    let total = if args.slow_rank.is_some() { ELEMENTS_WITH_SLOW_RANK } else { TOTAL_ELEMENTS };
+    let elements = total / args.workers.next_power_of_two();
     let plan = &Plan::new(elements, args.profile.is_none().then_some(CALLS), args.slow_rank);
     let (outcomes, findings) = thread::scope(|scope| {
         let start = |rank| {
             let mut options = Options::new(testbed.controller.to_string(), rank, args.workers);
             (options.transport, options.timeout) = (args.transport, TIMEOUT);
+            options.job = Some("demo".into());
             scope.spawn(move || plan.run_rank(&options))
         };
         let ranks: Vec<_> = (0..args.workers).map(start).collect();

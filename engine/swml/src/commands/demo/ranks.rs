@@ -8,9 +8,13 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use swml_worker::{Options, Statistics};
+use swml_worker::{Op, Options, Statistics};
 
-use crate::workload::{ElementType, Timings, Workload};
+use crate::{
+    output::{remark, remark_line},
+    timings::Timings,
+    workload::{ElementType, Workload},
+};
 
 /// How much longer than the others the slow rank computes before each call.
 const SLOWNESS: Duration = Duration::from_millis(30);
@@ -61,7 +65,7 @@ impl Plan {
                     thread::sleep(SLOWNESS);
                 }
                 let element_type = [ElementType::I32, ElementType::F32][call % 2];
-                let time = workload.call(element_type, self.elements)?;
+                let time = workload.call(element_type, Op::Sum, self.elements)?;
                 self.state().timings.record(time);
             }
             let worker = workload.worker;
@@ -86,9 +90,9 @@ impl State {
     fn show_progress(&self) {
         let of_limit = self.limit.map_or_else(String::new, |limit| format!(" of {limit}"));
         if io::stderr().is_terminal() {
-            eprint!("allreduce {}{of_limit}\r", self.calls);
+            remark(format_args!("allreduce {}{of_limit}\r", self.calls));
         } else if self.calls.is_power_of_two() || Some(self.calls) == self.limit {
-            eprintln!("allreduce {}{of_limit}", self.calls);
+            remark_line(format_args!("allreduce {}{of_limit}", self.calls));
         }
     }
 }

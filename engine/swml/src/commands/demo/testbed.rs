@@ -11,6 +11,7 @@ use super::{
     daemon::Daemon,
     network::{INTERFACE, Network, SWITCH_IP},
 };
+use crate::output::remark_line;
 
 /// The back end that the demo falls back on, since it needs no privileges.
 pub fn unprivileged(transport: Transport) -> Backend {
@@ -36,7 +37,10 @@ impl Testbed {
             Some(backend) => Self::with(backend),
             None if !geteuid().is_root() => Self::with(unprivileged),
             None => Self::with(Backend::AfXdp).or_else(|error| {
-                eprintln!("note: using {}, as af-xdp failed: {error:#}", unprivileged.name());
+                remark_line(format_args!(
+                    "note: using {}, as af-xdp failed: {error:#}",
+                    unprivileged.name()
+                ));
                 Self::with(unprivileged)
             }),
         }

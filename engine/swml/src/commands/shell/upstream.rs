@@ -15,6 +15,7 @@ use swml_wire::{MacAddr, Transport};
 use crate::{
     admin_client::Daemon,
     commands::{reset, set},
+    output::remark_line,
 };
 
 /// How many slots are shown unless a count is given.
@@ -94,17 +95,23 @@ impl Command {
             Self::ShowUdpWorkers { rank } => workers(daemon, Transport::Udp, rank),
             Self::ShowRdmaWorkers { rank } => workers(daemon, Transport::Roce, rank),
             Self::ShowQueuePairsCounters(span) => {
-                let pairs: Vec<QueuePair> = daemon.ask(&Request::QueuePairs)?;
                 let queues = span.or_first(usize::MAX);
-                daemon.list(pairs.into_iter().filter(|pair| queues.contains(&pair.queue)))
+                daemon.list_from(&Request::QueuePairs, |pair: &QueuePair| {
+                    queues.contains(&pair.queue)
+                })
             }
-            Self::ShowBitmap(span) => slots(daemon, &span, |even, odd| {
-                [(">SET 0", even.seen.clone()), (">SET 1", odd.seen.clone())]
+            Self::ShowBitmap(span) => slots(daemon, &span, |sets| {
+                let seen = |number| {
+                    let set = sets.iter().find(|set| set.set == number);
+                    set.map_or("-".into(), |set| set.seen.clone())
+                };
+                [(">SET 0", seen(0)), (">SET 1", seen(1))]
             }),
-            Self::ShowStatistics(span) => slots(daemon, &span, |even, odd| {
-                let sum = |even: u32, odd: u32| (u64::from(even) + u64::from(odd)).to_string();
-                let completed = sum(even.completed, odd.completed);
-                [(">BROADCAST", completed), (">RESENT", sum(even.resent, odd.resent))]
+            Self::ShowStatistics(span) => slots(daemon, &span, |sets| {
+                let sum = |of: fn(&SlotSet) -> u32| {
+                    sets.iter().map(of).map(u64::from).sum::<u64>().to_string()
+                };
+                [(">BROADCAST", sum(|set| set.completed)), (">RESENT", sum(|set| set.resent))]
             }),
             Self::ResetWorkers => reset::reset(daemon, None),
         }
@@ -127,18 +134,20 @@ fn workers(daemon: &Daemon, transport: Transport, rank: Option<usize>) -> Result
 
 fn dropped(daemon: &Daemon, queue_pair: Option<u32>) -> Result<()> {
     if queue_pair.is_some() {
-        eprintln!("Frames are lost before they are read, so these totals cover every queue pair.");
+        remark_line(
+            "Frames are lost before they are read, so these totals cover every queue pair.",
+        );
     }
     let drops = daemon.status()?.drops;
     daemon.list(drops.into_iter().filter(|drops| drops.reason.ends_with("simulated_loss")))
 }
 
-/// Prints a row for each slot, with two cells made from its two sets.
-fn slots(daemon: &Daemon, span: &Span, cells: fn(&SlotSet, &SlotSet) -> [Cell; 2]) -> Result<()> {
-    let mut sets: Vec<SlotSet> = daemon.ask(&Request::Slots)?;
-    sets.retain(|set| span.or_first(DEFAULT_SLOTS).contains(&set.slot.into()));
-    let rows = sets.as_chunks().0.iter().map(|[even, odd]| {
-        [[("JOB", even.job.to_string()), (">SLOT", even.slot.to_string())], cells(even, odd)]
+/// Prints a row for each slot, with two cells made from its sets. A native slot has only one.
+fn slots(daemon: &Daemon, span: &Span, cells: fn(&[SlotSet]) -> [Cell; 2]) -> Result<()> {
+    let is_wanted = |set: &SlotSet| span.or_first(DEFAULT_SLOTS).contains(&set.slot.into());
+    let sets: Vec<_> = daemon.rows(&Request::Slots, is_wanted)?.collect::<Result<_, _>>()?;
+    let rows = sets.chunk_by(|a, b| (&a.job, a.slot) == (&b.job, b.slot)).map(|sets| {
+        [[("JOB", sets[0].job.to_string()), (">SLOT", sets[0].slot.to_string())], cells(sets)]
             .concat()
     });
     daemon.print(&json!(sets), table(rows, "None of those slots has been used."))

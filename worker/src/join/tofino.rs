@@ -1,22 +1,23 @@
-//! How the ranks of a launch meet, agree on a [`Plan`] and register with the switch.
+//! How ranks meet without a named job: they agree on a [`Plan`] and register with the switch.
 //!
 //! The requests are the stock worker's, in its order, so that a Tofino's controller serves them.
 //! Rank 0 registers first, since that replaces the job's previous launch, and the others follow it.
 //! In between, each rank broadcasts its [`Offer`]. If another rank can do less than rank 0 assumed,
 //! rank 0 registers again.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddr};
 
 use swml_proto::DescribeResponse;
 use swml_wire::Transport;
 
+use super::Agreement;
 use crate::{
     Error, Options,
     controller::Controller,
     datapath::{DataPath, RocePath, UdpPath},
     host::Attachment,
     offer::Offer,
-    protocol::Plan,
+    protocol::{Plan, Reducer},
 };
 
 pub fn join(
@@ -60,6 +61,24 @@ pub fn join(
     }
     controller.barrier()?;
     Ok((path, plan))
+}
+
+pub fn reducer(options: &Options, switch: Option<&DescribeResponse>, plan: Plan) -> Reducer {
+    let mut reducer = Reducer::new(plan, options.call_timeout());
+    if let Some(switch) = switch {
+        // The switch's cores own queue pairs in turn.
+        let stripe = if options.transport == Transport::Udp { switch.stripe } else { 1 };
+        reducer.set_cores(switch.cores as usize, stripe as usize);
+    }
+    reducer
+}
+
+pub fn agreement(plan: Plan, controller: SocketAddr) -> Agreement {
+    Agreement {
+        payload: plan.payload.bytes(),
+        window: plan.window(),
+        shares: vec![(controller, false)],
+    }
 }
 
 /// Takes part in the broadcast of the offer of `rank`, and returns that offer.

@@ -1,0 +1,107 @@
+"""Times swml and Gloo in turns, with a rank in each network namespace, and prints the seconds."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from swml.torch import all_reduce_bf16
+
+# The split has this many calls to settle.
+SETTLING_CALLS = 10
+VOCABULARY, WIDTH, LAYERS, TOKENS = 2048, 256, 3, 32
+
+Step = Callable[[], None]
+
+
+def allreduce(group: dist.ProcessGroup, size: int, reduce: Callable[..., object]) -> Step:
+    values, ranks = torch.empty(size // 4), group.size()
+
+    def step() -> None:
+        reduce(values.fill_(group.rank()), group=group)
+        assert values[0] == values[-1] == ranks * (ranks - 1) // 2, "a sum is wrong"
+
+    return step
+
+
+def training(group: dist.ProcessGroup) -> Step:
+    """Steps of a Transformer language model with 3.4 M parameters."""
+    layer = nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, batch_first=True)
+    model = nn.Sequential(
+        nn.Embedding(VOCABULARY, WIDTH),
+        nn.TransformerEncoder(layer, LAYERS),
+        nn.Linear(WIDTH, VOCABULARY),
+    )
+    parallel = nn.parallel.DistributedDataParallel(model, process_group=group)
+    optimizer = torch.optim.AdamW(parallel.parameters())
+
+    def step() -> None:
+        tokens = torch.randint(VOCABULARY, (4, TOKENS))
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(parallel(tokens).transpose(1, 2), tokens).backward()
+        optimizer.step()
+
+    return step
+
+
+def seconds(step: Step, calls: int, gloo: dist.ProcessGroup) -> float:
+    """Returns the slowest rank's time for one step."""
+    dist.barrier(gloo)
+    began = time.perf_counter()
+    for _ in range(calls):
+        step()
+    taken = torch.tensor((time.perf_counter() - began) / calls)
+    dist.all_reduce(taken, dist.ReduceOp.MAX, gloo)
+    return taken.item()
+
+
+def run_rank(rank: int, options: argparse.Namespace) -> None:
+    os.setns(os.open(options.hosts[rank], os.O_RDONLY), os.CLONE_NEWNET)
+    os.environ.update(MASTER_PORT="29500", GLOO_SOCKET_IFNAME="eth0")
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", rank=rank, world_size=len(options.hosts))
+    gloo, swml = dist.new_group(backend="gloo"), dist.new_group(backend="swml")
+    assert isinstance(gloo, dist.ProcessGroup) and isinstance(swml, dist.ProcessGroup)
+    if options.ddp:
+        ours, theirs = training(swml), training(gloo)
+    else:
+        ours = allreduce(swml, options.bytes, all_reduce_bf16 if options.bf16 else dist.all_reduce)
+        theirs = allreduce(gloo, options.bytes, dist.all_reduce)
+
+    measure = partial(seconds, calls=options.calls, gloo=gloo)
+    seconds(ours, SETTLING_CALLS // 2 if options.ddp else SETTLING_CALLS, gloo)
+    measure(theirs)
+    turns = [[measure(ours), measure(theirs)] for _ in range(options.turns)]
+    if rank == 0:
+        print(json.dumps(turns), flush=True)
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("hosts", nargs="+", help="the path of each rank's network namespace")
+    parser.add_argument("--bytes", type=int, default=4)
+    parser.add_argument("--bf16", action="store_true", help="our values travel as bfloat16")
+    parser.add_argument("--ddp", action="store_true", help="time training steps")
+    parser.add_argument("--calls", type=int, default=2, help="calls in each turn")
+    parser.add_argument("--turns", type=int, default=5)
+    options = parser.parse_args()
+    # Forking spares each rank the import of PyTorch.
+    process = multiprocessing.get_context("fork").Process
+    ranks = [process(target=run_rank, args=(rank, options)) for rank in range(len(options.hosts))]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    raise SystemExit(any(rank.exitcode for rank in ranks))
+
+
+if __name__ == "__main__":
+    main()

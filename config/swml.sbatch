@@ -1,0 +1,110 @@
+#!/usr/bin/env bash
+# Starts a daemon on each spare node of the allocation, runs a command, and stops the daemons.
+# docs/slurm.md has the details.
+#
+#   sbatch --nodes=10 swml.sbatch --spare 2 srun swml allreduce --embed
+#   sbatch --nodes=8 --partition=gpu : --nodes=2 --partition=cpu swml.sbatch srun swml allreduce --embed
+#
+#SBATCH --job-name=swml
+set -euo pipefail
+
+usage='usage: sbatch ... swml.sbatch [--spare N] [--interface IF] [--config FILE] COMMAND...'
+
+fail() {
+    echo "swml.sbatch: $*" >&2
+    exit 2
+}
+
+# Runs on a spare node until its input ends. It prints one line: the daemon's address, or "failed".
+serve() {
+    local worker=$1 interface=$2 config=$3 daemon
+    local socket=${TMPDIR:-/tmp}/swml-$SLURM_JOB_ID-$SLURMD_NODENAME.sock
+    PATH=$PATH:/usr/sbin:/sbin
+    if [[ -z $interface ]]; then
+        worker=$(getent ahostsv4 "$worker" | awk '{ print $1; exit }')
+        interface=$(ip -oneline route get "$worker" | sed -E 's/.* dev ([^ ]+).*/\1/')
+    fi
+    # A pipe keeps the token out of files and of the process list.
+    swml serve --backend udp --interface "$interface" --admin-socket "$socket" \
+        --token-file <(printenv SWML_TOKEN) ${config:+--config "$config"} >&2 &
+    daemon=$!
+    until swml show ports --admin-socket "$socket" &>/dev/null; do
+        kill -0 "$daemon" 2>/dev/null || { echo failed && return; }
+        sleep 0.1
+    done
+    ip -4 -oneline address show dev "$interface" | awk -F '[ /]+' '{ print $4; exit }'
+    cat >/dev/null
+    # Unlike SIGTERM, this starts no drain.
+    kill -INT "$daemon"
+    wait "$daemon"
+}
+
+# Starts `serve` on the spare nodes, which the arguments name to srun, and sets SWML_CONTROLLER.
+start_daemons() {
+    local address addresses=() node
+    # The step takes all CPUs of its nodes, so Slurm puts the command's steps on the others.
+    coproc step {
+        exec srun "$@" --job-name=swml-serve --nodes="$spare" --ntasks="$spare" --ntasks-per-node=1 \
+            --whole --mpi=none --kill-on-bad-exit=0 --wait=0 \
+            bash -c "$(declare -f serve); serve \"\$@\"" serve "$first_worker" "$interface" "$config"
+    }
+    step_pid=$! step_input=${step[1]}
+    trap stop_daemons EXIT
+    for ((node = 0; node < spare; node++)); do
+        read -r -t 120 address <&"${step[0]-}" || break
+        [[ $address == *failed ]] || addresses+=("${address##* }")
+    done
+    ((${#addresses[@]})) || fail "no daemon has started"
+    SWML_CONTROLLER=$(IFS=, && echo "${addresses[*]}")
+    export SWML_CONTROLLER
+    echo "swml.sbatch: ${#addresses[@]} of $spare daemons have started: $SWML_CONTROLLER" >&2
+}
+
+stop_daemons() {
+    exec {step_input}>&-
+    wait "$step_pid" || true
+}
+
+# Makes the allocation look as if it had only these nodes.
+narrow_to() {
+    SLURM_JOB_NODELIST=$(IFS=, && scontrol show hostlist "$*")
+    export SLURM_JOB_NODELIST SLURM_NODELIST=$SLURM_JOB_NODELIST SLURM_JOB_NUM_NODES=$# SLURM_NNODES=$#
+    if [[ -n ${SLURM_NTASKS_PER_NODE-} ]]; then
+        export SLURM_NTASKS=$(($# * SLURM_NTASKS_PER_NODE)) SLURM_NPROCS=$(($# * SLURM_NTASKS_PER_NODE))
+    fi
+}
+
+spare=0 interface='' config=''
+while [[ ${1-} == -* ]]; do
+    (($# > 1)) || fail "$usage"
+    case $1 in
+    --spare) spare=$2 ;;
+    --interface) interface=$2 ;;
+    --config) config=$2 ;;
+    *) fail "$usage" ;;
+    esac
+    shift 2
+done
+[[ $# -gt 0 && -n ${SLURM_JOB_NODELIST-} && $spare =~ ^(0|[1-9][0-9]*)$ ]] || fail "$usage"
+
+mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+# A node's name in Slurm need not be one that resolves.
+first_worker=$(scontrol show node "${nodes[0]}" | sed -nE 's/.*NodeAddr=([^ ]+).*/\1/p')
+SWML_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
+# After `sbatch --export=NONE`, srun would not pass these on.
+export SWML_TOKEN SWML_RENDEZVOUS=$first_worker SLURM_EXPORT_ENV=ALL
+unset SWML_CONTROLLER
+
+if ((${SLURM_HET_SIZE-1} > 1)); then
+    ((spare == 0)) || fail "the last component of a heterogeneous job is its spare nodes: drop --spare"
+    group=$((SLURM_HET_SIZE - 1))
+    count=SLURM_JOB_NUM_NODES_HET_GROUP_$group
+    spare=${!count}
+    start_daemons --het-group="$group"
+elif ((spare > 0)); then
+    workers=$((${#nodes[@]} - spare))
+    ((workers > 0)) || fail "--spare $spare leaves none of the ${#nodes[@]} nodes for the command"
+    start_daemons --nodelist="$(IFS=, && echo "${nodes[*]:workers}")"
+    narrow_to "${nodes[@]:0:workers}"
+fi
+"$@"

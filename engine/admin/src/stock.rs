@@ -1,0 +1,39 @@
+//! Warns, once in a launch, when a stock UDP worker's timers put its results at risk.
+
+use std::collections::BTreeSet;
+
+use swml_switch::Verdict;
+use tracing::warn;
+
+use crate::report::{JobLabel, Status, Worker};
+
+const STALE: &str = "a stock UDP worker's stale timers are firing. That is no loss: any finite \
+                     `timeout` leaves timers running after a short call. The switch drops their \
+                     packets as stale_timer, but cannot recognise all, and the rest give wrong sums";
+const RETRANSMITTED: &str = "a stock UDP worker has retransmitted, so its results are at risk: it \
+                             takes a duplicate reply for progress. A packet was lost, which `swml \
+                             show drops` may explain, or its `timeout` ran out while it waited for \
+                             another rank. --resend-holdoff MS keeps most duplicates from it";
+const REMEDY: &str = "Set `timeout = 1000000000` in its switchml.cfg and keep the path free of \
+                      loss, or build the program against swml's own switchml/context.h";
+
+/// Holds the warnings that have been given, each with its launch.
+#[derive(Default)]
+pub struct StockWarnings(BTreeSet<((JobLabel, u64), &'static str)>);
+
+impl StockWarnings {
+    pub fn check(&mut self, status: &Status) {
+        self.0.retain(|(launch, _)| status.jobs.iter().any(|job| job.launch() == *launch));
+        for (job, workers) in status.launches() {
+            let mut warn_of = |warning, applies: fn(&Worker) -> bool| {
+                if let Some(worker) = workers.iter().find(|worker| worker.stock && applies(worker))
+                    && self.0.insert((job.launch(), warning))
+                {
+                    warn!(job = job.job.port, rank = worker.rank, "{warning}. {REMEDY}");
+                }
+            };
+            warn_of(STALE, |worker| worker.drops.contains_key(Verdict::StaleTimer.name()));
+            warn_of(RETRANSMITTED, |worker| worker.retransmissions > 0);
+        }
+    }
+}

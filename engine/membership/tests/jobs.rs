@@ -1,0 +1,303 @@
+//! The table of named jobs, with a host that only keeps the jobs that it is given.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    net::SocketAddr,
+};
+
+use swml_limits::{MAX_JOB_MEMORY, MAX_JOB_NAME_LEN, MAX_NAMED_JOBS, Refusal, RefusalKind};
+use swml_membership::{Event, Host, NamedJob, NamedJobs, SETTLE_TIME, Ticket};
+use swml_proto::{Claim, JobNews, Offer, Report, Terms, job_news::News};
+use swml_switch::{Change, JobId, JobSpec, Layout, Nanos};
+use swml_wire::{MAX_SLOTS, native::payload_within};
+use tokio::sync::mpsc::Receiver;
+
+const PORT: u16 = 50099;
+const MTU: usize = 9000;
+const SETTLE: Nanos = SETTLE_TIME.as_nanos() as Nanos;
+const SECOND: Nanos = 1_000_000_000;
+
+#[derive(Default)]
+struct Cores {
+    jobs: BTreeMap<JobId, JobSpec>,
+    is_out_of_memory: bool,
+}
+
+impl Host for Cores {
+    fn apply(&mut self, changes: &[Change]) -> io::Result<()> {
+        for change in changes {
+            match change {
+                Change::Job(_, Some(_)) if self.is_out_of_memory => {
+                    return Err(io::ErrorKind::OutOfMemory.into());
+                }
+                Change::Job(id, Some(spec)) => drop(self.jobs.insert(*id, spec.clone())),
+                Change::Job(id, None) => drop(self.jobs.remove(id)),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn record(&mut self, _: &NamedJob, _: Event<'_>) {}
+}
+
+#[derive(Debug)]
+struct Rank {
+    ticket: Ticket,
+    channel: Receiver<JobNews>,
+}
+
+impl Rank {
+    /// The latest news since it was last asked.
+    fn news(&mut self) -> Option<News> {
+        std::iter::from_fn(|| self.channel.try_recv().ok()).last()?.news
+    }
+
+    #[track_caller]
+    fn assert_ended(&mut self, words: &str) {
+        let news = self.news();
+        assert!(matches!(&news, Some(News::Ended(it)) if it.reason.contains(words)), "{news:?}");
+        assert!(self.channel.is_closed());
+    }
+
+    #[track_caller]
+    fn terms(&mut self) -> Terms {
+        let Some(News::Formed(formed)) = self.news() else { panic!("its job has not formed") };
+        formed.terms.unwrap()
+    }
+}
+
+struct Rig {
+    jobs: NamedJobs,
+    cores: Cores,
+    now: Nanos,
+    claims: u16,
+}
+
+fn claim(name: &str, rank: u32, num_workers: u32) -> Claim {
+    Claim { name: name.into(), rank, num_workers, ..Claim::default() }
+}
+
+fn terms(payload: usize, window: usize, packets_per_message: u32) -> Terms {
+    Terms { payload: payload as u32, window: window as u32, packets_per_message }
+}
+
+impl Rig {
+    fn new() -> Self {
+        Self { jobs: NamedJobs::new(1), cores: Cores::default(), now: 0, claims: 0 }
+    }
+
+    /// The `n`th claim comes from port `n`.
+    fn claim_on(&mut self, port: u16, claim: &Claim) -> Result<Rank, Refusal> {
+        self.claims += 1;
+        let peer = SocketAddr::from(([198, 18, 0, 1], self.claims));
+        let (ticket, channel) = self.jobs.claim(port, claim, peer, self.now, &mut self.cores)?;
+        Ok(Rank { ticket, channel })
+    }
+
+    fn join(&mut self, name: &str, rank: u32, workers: u32) -> Rank {
+        self.claim_on(PORT, &claim(name, rank, workers)).unwrap()
+    }
+
+    fn refusal(&mut self, claim: &Claim) -> Refusal {
+        self.claim_on(PORT, claim).unwrap_err()
+    }
+
+    fn offer(&mut self, rank: &Rank, terms: Terms) {
+        let offer = Offer { terms: Some(terms), ..Offer::default() };
+        self.jobs.offer(rank.ticket, offer, MTU, self.now, &mut self.cores);
+    }
+
+    fn leave(&mut self, rank: &Rank, error: Option<&str>) {
+        self.jobs.leave(rank.ticket, error, &mut self.cores);
+    }
+
+    fn wait(&mut self, time: Nanos) {
+        self.now += time;
+        self.jobs.tick(self.now, &mut self.cores);
+    }
+
+    /// Forms a job with a rank for each offer.
+    fn form(&mut self, roce: bool, offers: &[Terms]) -> Vec<Rank> {
+        let mut ranks = Vec::new();
+        for (rank, &terms) in (0..).zip(offers) {
+            let claim = Claim { roce, ..claim("job", rank, offers.len() as u32) };
+            let rank = self.claim_on(PORT, &claim).unwrap();
+            self.offer(&rank, terms);
+            ranks.push(rank);
+        }
+        self.wait(SETTLE);
+        ranks
+    }
+}
+
+#[test]
+fn a_job_forms_on_the_least_of_all_offers_once_it_has_settled() {
+    let mut rig = Rig::new();
+    let mut ranks = [0, 1].map(|rank| rig.join("job", rank, 2));
+    rig.offer(&ranks[0], terms(1432, 64, 1));
+    rig.wait(5 * SETTLE);
+    rig.offer(&ranks[1], terms(8000, 32, 1));
+    rig.wait(SETTLE - 1);
+    assert!(matches!(ranks[0].news(), Some(News::Admitted(_))));
+    rig.wait(1);
+    assert_eq!(ranks.each_mut().map(Rank::terms), [terms(1432, 32, 1); 2]);
+    let layout = rig.cores.jobs[&ranks[0].ticket.job].layout;
+    assert_eq!(layout, Some(Layout { payload: 1432, slots: 32 }));
+}
+
+#[test]
+fn the_job_after_the_last_that_fits_is_refused_until_one_ends() {
+    let mut rig = Rig::new();
+    let ranks: Vec<_> = (0..MAX_NAMED_JOBS).map(|job| rig.join(&job.to_string(), 0, 2)).collect();
+    let specs = rig.cores.jobs.values();
+    assert_eq!(specs.clone().map(|spec| spec.key).collect::<BTreeSet<_>>().len(), 256);
+    assert_eq!(specs.map(|spec| spec.partition).collect::<BTreeSet<_>>().len(), 256);
+    assert_eq!(rig.refusal(&claim("more", 0, 2)).kind, RefusalKind::Full);
+    rig.join("7", 1, 2);
+
+    let old = rig.cores.jobs[&ranks[100].ticket.job].clone();
+    rig.leave(&ranks[100], None);
+    let id = rig.join("more", 0, 2).ticket.job;
+    assert_eq!(id, ranks[100].ticket.job);
+    assert!(rig.cores.jobs[&id].key != old.key && rig.cores.jobs[&id].partition != old.partition);
+}
+
+#[test]
+fn a_window_is_cut_to_a_jobs_memory() {
+    let payload = payload_within(MTU);
+    for workers in [1, 8, 128] {
+        let mut ranks = Rig::new().form(false, &vec![terms(payload, MAX_SLOTS, 1); workers]);
+        let fitting = MAX_JOB_MEMORY / Layout::bytes_per_slot(payload, workers as u8);
+        assert_eq!(ranks[0].terms(), terms(payload, fitting, 1));
+
+        let mut ranks = Rig::new().form(true, &vec![terms(4096, MAX_SLOTS, 1024); workers]);
+        let Terms { window, packets_per_message: packets, .. } = ranks[0].terms();
+        assert!(packets.is_power_of_two() && window >= packets && window % packets == 0);
+        assert!(window as usize * 2 * 4096 <= MAX_JOB_MEMORY);
+    }
+}
+
+#[test]
+fn a_bad_offer_sends_only_its_rank_away() {
+    let too_long = payload_within(MTU) + 8;
+    for (roce, terms, first_qpn, words) in [
+        (false, None, 0, "a window has"),
+        (false, Some(terms(128, MAX_SLOTS + 1, 1)), 0, "a window has"),
+        (false, Some(terms(120, 8, 1)), 0, "a payload is"),
+        (false, Some(terms(132, 8, 1)), 0, "a payload is"),
+        (false, Some(terms(too_long, 8, 1)), 0, "a payload is"),
+        (false, Some(terms(128, 8, 0)), 0, "only RoCE"),
+        (true, Some(terms(1432, 8, 1)), 0, "no payload of"),
+        (true, Some(terms(128, 8, 0)), 0, "power-of-two"),
+        (true, Some(terms(128, 8, 3)), 0, "power-of-two"),
+        (true, Some(terms(128, 8, u32::MAX)), 0, "power-of-two"),
+        (true, Some(terms(128, 8, 16)), 0, "no QPNs"),
+        (true, Some(terms(128, 8, 1)), 0xff_fffc, "24 bits"),
+    ] {
+        let mut rig = Rig::new();
+        let [mut good, mut bad] = [0, 1]
+            .map(|rank| rig.claim_on(PORT, &Claim { roce, ..claim("job", rank, 2) }).unwrap());
+        let offer = Offer { terms, first_qpn, ..Offer::default() };
+        rig.jobs.offer(bad.ticket, offer, MTU, 0, &mut rig.cores);
+        bad.assert_ended(words);
+        rig.wait(SECOND);
+        assert!(matches!(good.news(), Some(News::Awaited(it)) if it.text.contains(words)));
+    }
+}
+
+#[test]
+fn a_bad_claim_is_refused_and_makes_no_job() {
+    let (mut rig, longest) = (Rig::new(), "é".repeat(MAX_JOB_NAME_LEN / 2));
+    for name in ["", "a\nb", "\x1b[2J", &format!("{longest}e")] {
+        assert_eq!(rig.refusal(&claim(name, 0, 1)).kind, RefusalKind::Invalid, "{name:?}");
+    }
+    for (rank, workers) in [(0, 0), (2, 2), (256, 2), (0, 129), (0, 257)] {
+        rig.refusal(&claim("job", rank, workers));
+    }
+    assert!(rig.cores.jobs.is_empty());
+    rig.join(&longest, 127, 128);
+}
+
+#[test]
+fn a_name_brings_ranks_together_on_one_port_and_only_until_they_have_formed() {
+    let mut rig = Rig::new();
+    let mut running = rig.form(false, &[terms(128, 8, 1); 2]);
+    rig.join("job", 0, 2);
+    rig.join("Job", 0, 2);
+    rig.claim_on(PORT + 1, &claim("job", 0, 2)).unwrap();
+    assert_eq!(rig.cores.jobs.len(), 4);
+    running[0].terms();
+}
+
+#[test]
+fn a_claim_that_disagrees_with_the_forming_job_is_refused_and_ends_nothing() {
+    let mut rig = Rig::new();
+    let first = rig.join("job", 0, 2);
+    assert!(rig.refusal(&claim("job", 0, 3)).text.contains("3 workers"));
+    assert!(rig.refusal(&Claim { roce: true, ..claim("job", 1, 2) }).text.contains("RoCE"));
+    assert_eq!(rig.join("job", 1, 2).ticket.job, first.ticket.job);
+}
+
+#[test]
+fn a_rank_that_is_claimed_twice_fails_the_job_and_all_get_both_addresses() {
+    let mut rig = Rig::new();
+    let ranks = [0, 1].map(|rank| rig.join("job", rank, 3));
+    let both = "from 198.18.0.1:2 and from 198.18.0.1:3";
+    assert!(rig.refusal(&claim("job", 1, 3)).text.contains(both));
+    ranks.into_iter().for_each(|mut rank| rank.assert_ended(both));
+    assert!(rig.cores.jobs.is_empty());
+}
+
+#[test]
+fn the_ticket_and_the_offer_of_a_rank_that_left_do_not_count_for_its_successor() {
+    let (mut rig, offer) = (Rig::new(), terms(128, 8, 1));
+    let [mut stayer, old] = [0, 1].map(|rank| rig.join("job", rank, 2));
+    [&stayer, &old].into_iter().for_each(|rank| rig.offer(rank, offer));
+    rig.leave(&old, None);
+    let new = rig.join("job", 1, 2);
+    rig.offer(&old, offer);
+    rig.leave(&old, None);
+    rig.wait(SECOND);
+    let text = "rank 1 to find a way for packets";
+    assert!(matches!(stayer.news(), Some(News::Awaited(it)) if it.text == text));
+    rig.offer(&new, offer);
+    rig.wait(SETTLE);
+    assert_eq!(stayer.terms(), offer);
+}
+
+#[test]
+fn the_first_rank_to_leave_is_named_and_the_slots_last_until_the_last() {
+    let mut rig = Rig::new();
+    let mut ranks = rig.form(false, &[terms(128, 8, 1); 3]);
+    rig.leave(&ranks[2], Some(&"a\n".repeat(1000)));
+    rig.leave(&ranks[1], None);
+    let Some(News::Left(left)) = ranks[0].news() else { panic!("it was not told") };
+    assert_eq!((left.rank, &*left.address), (2, "198.18.0.1"));
+    assert!(left.reason.starts_with("it failed: a a ") && left.reason.len() < 1100);
+    assert_eq!(rig.cores.jobs.len(), 1);
+    rig.leave(&ranks[0], Some(""));
+    assert!(rig.cores.jobs.is_empty() && rig.jobs.iter().next().is_none());
+}
+
+#[test]
+fn a_rank_that_does_not_read_still_has_room_for_its_jobs_end() {
+    let mut rig = Rig::new();
+    let mut rank = rig.join("job", 0, 2);
+    (0..100)
+        .for_each(|probes| rig.jobs.report(rank.ticket, Report { probes, ..Report::default() }));
+    rig.jobs.end(rank.ticket.job, "it was reset", &mut rig.cores);
+    rank.assert_ended("it was reset");
+}
+
+#[test]
+fn a_job_without_memory_fails_and_leaves_nothing() {
+    let mut rig = Rig::new();
+    let mut rank = rig.join("job", 0, 1);
+    rig.cores.is_out_of_memory = true;
+    assert_eq!(rig.refusal(&claim("other", 0, 1)).kind, RefusalKind::Full);
+    rig.offer(&rank, terms(128, 8, 1));
+    rank.assert_ended("cannot map memory");
+    assert!(rig.cores.jobs.is_empty() && rig.jobs.iter().next().is_none());
+}

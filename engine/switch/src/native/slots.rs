@@ -1,0 +1,208 @@
+//! The native protocol's slots. They know nothing of frames.
+//!
+//! A slot *parks* each rank's values until the last arrives, and then reduces all of them in rank
+//! order. The result stays as a finished datagram while the next round is parked. Every rank has
+//! sent to that round by the time that it completes, so nobody still needs what it overwrites.
+
+use std::{cmp::Ordering, io, ops::Range};
+
+use swml_wire::{
+    MAX_WORKERS,
+    native::{Block, HEADER_LEN, Header, Kind, Op, RoundState},
+};
+
+use crate::{Latencies, Nanos, Ranks, SetReading, Verdict, reduce::reduce, zeroed::Zeroed};
+
+const CACHE_LINE: usize = 64;
+/// A result's header starts this far into its room, so that its values start a cache line.
+const RESULT_START: usize = CACHE_LINE - HEADER_LEN;
+
+/// The size of a native job's slots, which is nothing until the job has formed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Layout {
+    pub payload: usize,
+    pub slots: usize,
+}
+
+impl Layout {
+    /// The memory that one slot takes for values.
+    pub fn bytes_per_slot(payload: usize, workers: u8) -> usize {
+        payload.next_multiple_of(CACHE_LINE) * (usize::from(workers) + 1) + CACHE_LINE
+    }
+}
+
+/// A rank, and what it says that a round is for.
+pub(crate) type Claim = (u8, Block);
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Slot {
+    /// The round that is being parked, which is also the count of those that have completed.
+    round: u64,
+    seen: Ranks,
+    parked: u8,
+    is_congested: bool,
+    /// When the round's first values came or, while it has none, when the last round completed.
+    stamp: Nanos,
+    /// The round's first rank, and the first that differed from it.
+    first: Claim,
+    dissenter: Option<Claim>,
+    /// The bytes of each rank's values in this round, and of the last round's datagram.
+    len: usize,
+    result_len: usize,
+    resends: u32,
+}
+
+pub(crate) struct NativeSlots {
+    workers: u8,
+    payload: usize,
+    /// The distance between two ranks' parked values.
+    stride: usize,
+    slots: Box<[Slot]>,
+    /// Each slot has room for all ranks' values, and then for its result.
+    memory: Zeroed<u8>,
+    bytes_per_slot: usize,
+    /// What an average takes here.
+    average: Op,
+    pub latencies: Latencies,
+}
+
+impl NativeSlots {
+    pub fn new(Layout { payload, slots }: Layout, workers: u8) -> io::Result<Self> {
+        let bytes_per_slot = Layout::bytes_per_slot(payload, workers);
+        Ok(Self {
+            workers,
+            payload,
+            stride: payload.next_multiple_of(CACHE_LINE),
+            slots: vec![Slot::default(); slots].into(),
+            memory: Zeroed::new(slots * bytes_per_slot)?,
+            bytes_per_slot,
+            average: Op::Avg,
+            latencies: Latencies::default(),
+        })
+    }
+
+    pub fn summing_averages(self, is_so: bool) -> Self {
+        Self { average: if is_so { Op::Sum } else { Op::Avg }, ..self }
+    }
+
+    /// Takes the data of one of the job's ranks. After `Completed` every rank is owed the
+    /// [result](Self::result), and after `Resent` the sender is.
+    #[inline(always)]
+    pub fn contribute(&mut self, header: &Header, values: &[u8], now: Nanos) -> Verdict {
+        let Header { rank, block, .. } = *header;
+        let Some(slot) = self.slots.get_mut(usize::from(header.slot)) else {
+            return Verdict::BadHeader;
+        };
+        // The ranks may have agreed on less than the payload that there is room for.
+        if values.len() > self.payload
+            || !values.len().is_multiple_of(block.operation.value_type.wire_size())
+        {
+            return Verdict::WrongSize;
+        }
+        match header.round.cmp(&slot.round) {
+            Ordering::Equal if block.operation.is_defined() => {}
+            Ordering::Less if header.round + 1 == slot.round => {
+                // A short packet must not fetch a long result.
+                if HEADER_LEN + values.len() != slot.result_len {
+                    return Verdict::WrongSize;
+                }
+                slot.resends = slot.resends.wrapping_add(1);
+                return Verdict::Resent;
+            }
+            Ordering::Less => return Verdict::LateDuplicate,
+            _ => return Verdict::BadHeader,
+        }
+
+        if slot.parked == 0 {
+            (slot.first, slot.len, slot.stamp) = ((rank, block), values.len(), now);
+        } else if block != slot.first.1 || slot.dissenter.is_some() {
+            slot.dissenter.get_or_insert((rank, block));
+            return Verdict::CallMismatch;
+        } else if values.len() != slot.len {
+            return Verdict::WrongSize;
+        }
+        slot.is_congested |= header.is_congested;
+        if slot.seen.contains(rank) {
+            return Verdict::Repeated;
+        }
+        if slot.parked + 1 == self.workers {
+            self.complete(header, values, now);
+            return Verdict::Completed;
+        }
+        slot.seen.insert(rank);
+        slot.parked += 1;
+        let at = usize::from(header.slot) * self.bytes_per_slot + usize::from(rank) * self.stride;
+        self.memory[at..][..values.len()].copy_from_slice(values);
+        Verdict::Added
+    }
+
+    /// The last rank's values are read where they are, in its packet.
+    #[inline(never)]
+    fn complete(&mut self, header: &Header, values: &[u8], now: Nanos) {
+        let (index, workers) = (usize::from(header.slot), usize::from(self.workers));
+        let (parked, result) =
+            self.memory[index * self.bytes_per_slot..].split_at_mut(workers * self.stride);
+        let mut inputs = [values; MAX_WORKERS];
+        for (input, room) in inputs.iter_mut().zip(parked.chunks_exact(self.stride)) {
+            *input = &room[..values.len()];
+        }
+        inputs[usize::from(header.rank)] = values;
+
+        let result = &mut result[RESULT_START..][..HEADER_LEN + values.len()];
+        let (slot, operation) = (&mut self.slots[index], header.block.operation);
+        let op = if operation.op == Op::Avg { self.average } else { operation.op };
+        reduce(operation.value_type, op, &inputs[..workers], &mut result[HEADER_LEN..]);
+        Header { kind: Kind::Result, is_congested: slot.is_congested, ..*header }.seal(result);
+
+        self.latencies.record(now.saturating_sub(slot.stamp));
+        let (round, resends, result_len) = (slot.round + 1, slot.resends, result.len());
+        *slot = Slot { round, resends, result_len, stamp: now, ..Slot::default() };
+    }
+
+    /// The datagram with the slot's latest result, which is the same for all ranks.
+    #[inline(always)]
+    pub fn result(&self, slot: usize) -> &[u8] {
+        let start = slot * self.bytes_per_slot + usize::from(self.workers) * self.stride;
+        &self.memory[start + RESULT_START..][..self.slots[slot].result_len]
+    }
+
+    /// The two ranks that were first found to differ in the slot's current round.
+    pub fn disagreement(&self, slot: usize) -> Option<[Claim; 2]> {
+        Some([self.slots[slot].first, self.slots[slot].dissenter?])
+    }
+
+    pub fn state(&self, slot: usize, round: u64, rank: u8) -> RoundState {
+        match self.slots.get(slot) {
+            Some(slot) if round < slot.round => RoundState::Complete,
+            Some(Slot { dissenter: Some(_), .. }) => RoundState::Mismatched,
+            Some(slot) if round == slot.round && slot.seen.contains(rank) => RoundState::Waiting,
+            _ => RoundState::Missing,
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// Describes each slot in `range` that has been used, as the set that the Tofino would be using.
+    pub fn readings(&self, range: Range<usize>) -> impl Iterator<Item = SetReading> {
+        let slots = (range.start as u16..).zip(&self.slots[range]);
+        let slots = slots.filter(|(_, slot)| slot.round > 0 || slot.parked > 0);
+        slots.map(|(number, slot)| {
+            let is_filling = slot.parked > 0;
+            SetReading {
+                slot: number,
+                set: (slot.round - u64::from(!is_filling)) as u8 & 1,
+                seen: if is_filling { slot.seen } else { Ranks::first(self.workers) },
+                missing: if is_filling { self.workers - slot.parked } else { 0 },
+                exponents: [0; 2],
+                since: slot.stamp,
+                completions: slot.round as u32,
+                resends: slot.resends,
+            }
+        })
+    }
+}
+
+#[cfg(test)]
+mod search;

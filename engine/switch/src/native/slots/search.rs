@@ -1,0 +1,151 @@
+//! Every order in which one slot can see its ranks' packets, for a few rounds. The network loses
+//! and repeats them without limit, and any packet that was ever sent can arrive at any time.
+
+use std::collections::HashSet;
+
+use swml_wire::native::{self, Op, Operation, ValueType};
+
+use super::*;
+
+const ROUNDS: u8 = 4;
+const LAYOUT: Layout = Layout { payload: native::MIN_PAYLOAD, slots: 1 };
+/// Even a sum in `f64` loses a small value that it adds to this.
+const LARGE: f32 = (1_u64 << 60) as f32;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+struct Rank {
+    /// The round whose result it waits for.
+    round: u8,
+    /// That result has been sent to it. It may take it at any later time, or never.
+    is_answered: bool,
+}
+
+/// The ranks, and the packets that changed the slot, which can be played again to get it back.
+#[derive(Clone)]
+struct World {
+    ranks: Vec<Rank>,
+    history: Vec<(u8, u8)>,
+}
+
+/// The first value has a bit for each packet, so that a sum shows what went into it. In the others
+/// two ranks cancel, and what is left of the rest depends on the order. Rounds differ in length.
+fn values(rank: u8, round: u8) -> Vec<f32> {
+    let ordered = (0..4).map(|turn| [LARGE, 1.0, -LARGE, 3.0][usize::from((rank + turn) % 4)]);
+    let bit = (1 << (rank * ROUNDS + round)) as f32;
+    [bit].into_iter().chain(ordered).take(5 - usize::from(round % 2)).collect()
+}
+
+fn sum_in_order(ranks: impl Iterator<Item = u8> + Clone, round: u8) -> Vec<u8> {
+    let column = |at: usize| ranks.clone().map(move |rank| f64::from(values(rank, round)[at]));
+    let sums = (0..values(0, round).len()).map(|at| column(at).sum::<f64>() as f32);
+    sums.flat_map(f32::to_le_bytes).collect()
+}
+
+struct Search {
+    slots: NativeSlots,
+    /// The rank that asks for another operator, and in which round.
+    dissent: Option<(u8, u8)>,
+}
+
+impl Search {
+    fn contribute(&mut self, rank: u8, round: u8) -> Verdict {
+        let values = values(rank, round);
+        let op = if self.dissent == Some((rank, round)) { Op::Max } else { Op::Sum };
+        let operation = Operation { value_type: ValueType::F32, op, len: values.len() as u64 };
+        let block = Block { call: round.into(), index: 0, operation };
+        let header = Header { rank, round: round.into(), block, ..Header::default() };
+        self.slots.contribute(&header, bytemuck::cast_slice(&values), 0)
+    }
+
+    fn restore(&mut self, world: &World) {
+        self.slots.slots[0] = Slot::default();
+        self.slots.memory.fill(0);
+        for &(rank, round) in &world.history {
+            self.contribute(rank, round);
+        }
+    }
+
+    /// All that decides what the slot does next. Stale values are part of it.
+    fn snapshot(&self) -> (String, Vec<u8>) {
+        (format!("{:?}", Slot { resends: 0, ..self.slots.slots[0] }), self.slots.memory.to_vec())
+    }
+
+    /// Returns `None` if the packet changes nothing.
+    fn deliver(&mut self, world: &World, rank: u8, round: u8) -> Option<World> {
+        let (workers, before) = (self.slots.workers, self.snapshot());
+        let state = self.slots.state(0, round.into(), rank);
+        let verdict = self.contribute(rank, round);
+        let is_foreseen = match verdict {
+            Verdict::Added | Verdict::Completed => state == RoundState::Missing,
+            Verdict::Repeated => state == RoundState::Waiting,
+            Verdict::Resent | Verdict::LateDuplicate => state == RoundState::Complete,
+            Verdict::CallMismatch => self.dissent.is_some() && state != RoundState::Complete,
+            _ => false,
+        };
+        assert!(is_foreseen, "{verdict:?} after a status of {state:?}");
+
+        let mut next = world.clone();
+        if let Some(ranks) = crate::aggregate::recipients(verdict, rank, workers) {
+            let (header, sums) = Header::parse(self.slots.result(0)).unwrap();
+            assert!(native::is_intact(self.slots.result(0)) && header.round == round.into());
+            assert_eq!(sums, sum_in_order(0..workers, round), "after {:?}", world.history);
+            let waiting = next.ranks[ranks].iter_mut().filter(|rank| rank.round == round);
+            waiting.for_each(|rank| rank.is_answered = true);
+        }
+        if self.snapshot() != before {
+            next.history.push((rank, round));
+        } else if next.ranks == world.ranks {
+            return None;
+        }
+        Some(next)
+    }
+}
+
+/// Visits every reachable state, and returns the rounds that ranks are in where nothing can change.
+fn explore(workers: u8, dissent: Option<(u8, u8)>) -> HashSet<u8> {
+    let mut search = Search { slots: NativeSlots::new(LAYOUT, workers).unwrap(), dissent };
+    let mut open = vec![World { ranks: vec![Rank::default(); workers.into()], history: vec![] }];
+    let (mut seen, mut last_rounds) = (HashSet::new(), HashSet::new());
+    while let Some(world) = open.pop() {
+        search.restore(&world);
+        if !seen.insert((world.ranks.clone(), search.snapshot())) {
+            continue;
+        }
+        let others = open.len();
+        for (rank, &Rank { round, is_answered }) in (0..).zip(&world.ranks) {
+            for round in 0..=round.min(ROUNDS - 1) {
+                search.restore(&world);
+                open.extend(search.deliver(&world, rank, round));
+            }
+            if is_answered {
+                let next = open.push_mut(world.clone());
+                next.ranks[usize::from(rank)] = Rank { round: round + 1, is_answered: false };
+            }
+        }
+        if open.len() == others {
+            last_rounds.extend(world.ranks.iter().map(|rank| rank.round));
+            assert_eq!(search.slots.disagreement(0).is_some(), dissent.is_some());
+        }
+    }
+    last_rounds
+}
+
+#[test]
+fn the_values_have_a_sum_that_depends_on_the_order() {
+    assert_ne!(sum_in_order(0..3, 0), sum_in_order([0, 2, 1].into_iter(), 0));
+    assert_ne!(sum_in_order(0..3, 1), sum_in_order([2, 0, 1].into_iter(), 1));
+}
+
+#[test]
+fn every_order_of_arrival_gives_the_sum_in_rank_order_and_none_is_stuck() {
+    for workers in 1..=4 {
+        assert_eq!(explore(workers, None), [ROUNDS].into());
+    }
+}
+
+#[test]
+fn no_order_of_arrival_gets_past_a_round_in_which_ranks_differ() {
+    for (workers, rank, round) in [(2, 0, 0), (2, 1, 3), (3, 0, 1), (3, 1, 2), (3, 2, 1)] {
+        assert_eq!(explore(workers, Some((rank, round))), [round].into());
+    }
+}

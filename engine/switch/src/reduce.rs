@@ -1,0 +1,141 @@
+//! The native protocol's arithmetic: one pass over the ranks' values, in rank order.
+//!
+//! The pass takes a tile of each rank at a time, so that partial results stay in registers. Every
+//! instruction set does the same IEEE 754 operations on each value, and so gives the same bits.
+
+// `multiversion` calls each variant only on a CPU that has its features.
+#![allow(unsafe_code)]
+
+mod compensated;
+#[cfg(test)]
+mod exact;
+mod f16;
+mod lanewise;
+#[cfg(test)]
+mod tests;
+mod widened;
+
+use multiversion::{multiversion, target::match_target};
+use swml_wire::native::{Op, ValueType};
+
+use self::{
+    compensated::CompensatedSum,
+    f16::F16,
+    lanewise::{BF16_INFINITY, F16_INFINITY, F32_INFINITY, F64_INFINITY},
+    widened::{Bf16, F32, WidenedSum},
+};
+
+const _: () = assert!(cfg!(target_endian = "little"), "tiles are cast to values as they are");
+
+/// Once widened, a tile fills half of AVX2's or NEON's registers.
+const TILE: usize = 128;
+type Tile = [u8; TILE];
+
+/// With its values divided by this, no sum over the ranks of a job can overflow.
+const HEADROOM: f32 = 2.0 * swml_limits::MAX_RANKS as f32;
+
+/// Combines the little-endian values of `inputs`, which are in rank order and as long as `result`.
+///
+/// Integers wrap. A float sum or average is rounded once, from a wider type, and every NaN comes
+/// out as the positive quiet one without a payload. An undefined operation leaves `result` alone.
+pub fn reduce(value_type: ValueType, op: Op, inputs: &[&[u8]], result: &mut [u8]) {
+    reduce_part(value_type, op, inputs, inputs.len(), result);
+}
+
+/// As [`reduce`], for some of a job's `ranks`. The sum of all parts of an average is the average.
+pub fn reduce_part(
+    value_type: ValueType,
+    op: Op,
+    inputs: &[&[u8]],
+    ranks: usize,
+    result: &mut [u8],
+) {
+    debug_assert!(inputs.iter().all(|input| input.len() == result.len()));
+    reduce_on_this_cpu(value_type, op, inputs, ranks, result);
+}
+
+#[multiversion(targets("x86_64+avx512bw+avx512dq+avx512vl", "x86_64+avx2+f16c", "aarch64+neon"))]
+fn reduce_on_this_cpu(
+    value_type: ValueType,
+    op: Op,
+    inputs: &[&[u8]],
+    ranks: usize,
+    result: &mut [u8],
+) {
+    let f16 = match_target! {
+        // SAFETY: this variant runs only on a CPU with AVX-512.
+        "x86_64+avx512bw" => unsafe { f16::Avx512::new() },
+        // SAFETY: this variant runs only on a CPU with F16C.
+        "x86_64+f16c" => unsafe { f16::F16c::new() },
+        "aarch64+neon" => f16::Neon,
+        _ => f16::Portable,
+    };
+    reduce_with(f16, value_type, op, inputs, ranks, result);
+}
+
+#[inline(always)]
+fn reduce_with(
+    f16: impl f16::Convert,
+    value_type: ValueType,
+    op: Op,
+    inputs: &[&[u8]],
+    ranks: usize,
+    result: &mut [u8],
+) {
+    use ValueType as Type;
+    let divisor = (op == Op::Avg).then_some(ranks as f32);
+    match (value_type, op) {
+        (Type::I32, Op::Sum) => run(lanewise::integers(i32::wrapping_add), inputs, result),
+        (Type::I32, Op::Min) => run(lanewise::integers(i32::min), inputs, result),
+        (Type::I32, Op::Max) => run(lanewise::integers(i32::max), inputs, result),
+        (Type::I64, Op::Sum) => run(lanewise::integers(i64::wrapping_add), inputs, result),
+        (Type::I64, Op::Min) => run(lanewise::integers(i64::min), inputs, result),
+        (Type::I64, Op::Max) => run(lanewise::integers(i64::max), inputs, result),
+        (Type::F16, Op::Sum | Op::Avg) => run(WidenedSum::new(F16(f16), divisor), inputs, result),
+        (Type::F16, Op::Min) => run(lanewise::minimum(F16_INFINITY), inputs, result),
+        (Type::F16, Op::Max) => run(lanewise::maximum(F16_INFINITY), inputs, result),
+        (Type::Bf16 | Type::F32AsBf16, Op::Sum | Op::Avg) => {
+            run(WidenedSum::new(Bf16, divisor), inputs, result)
+        }
+        (Type::Bf16 | Type::F32AsBf16, Op::Min) => {
+            run(lanewise::minimum(BF16_INFINITY), inputs, result)
+        }
+        (Type::Bf16 | Type::F32AsBf16, Op::Max) => {
+            run(lanewise::maximum(BF16_INFINITY), inputs, result)
+        }
+        (Type::F32, Op::Sum | Op::Avg) => run(WidenedSum::new(F32, divisor), inputs, result),
+        (Type::F32, Op::Min) => run(lanewise::minimum(F32_INFINITY), inputs, result),
+        (Type::F32, Op::Max) => run(lanewise::maximum(F32_INFINITY), inputs, result),
+        (Type::F64, Op::Sum | Op::Avg) => run(CompensatedSum { divisor }, inputs, result),
+        (Type::F64, Op::Min) => run(lanewise::minimum(F64_INFINITY), inputs, result),
+        (Type::F64, Op::Max) => run(lanewise::maximum(F64_INFINITY), inputs, result),
+        _ => {}
+    }
+}
+
+/// One operator on one type. Its code must be inlined to get the caller's instruction set.
+trait Reduction {
+    fn reduce(&self, tiles: impl Iterator<Item = Tile> + Clone) -> Tile;
+}
+
+#[inline(always)]
+fn run(reduction: impl Reduction, inputs: &[&[u8]], result: &mut [u8]) {
+    let Some(last) = result.len().checked_sub(TILE) else {
+        let tile = reduction.reduce(inputs.iter().map(|input| padded(input)));
+        return result.copy_from_slice(&tile[..result.len()]);
+    };
+    for start in (0..result.len()).step_by(TILE) {
+        // The last tile overlaps the one before, which is quicker than padding it.
+        let start = start.min(last);
+        let tile = |input: &&[u8]| -> Tile { *bytemuck::from_bytes(&input[start..][..TILE]) };
+        let tile = reduction.reduce(inputs.iter().map(tile));
+        result[start..][..TILE].copy_from_slice(&tile);
+    }
+}
+
+#[inline(always)]
+fn padded(input: &[u8]) -> Tile {
+    let mut tile = [0; TILE];
+    tile[..input.len()].copy_from_slice(input);
+    tile
+}

@@ -1,0 +1,171 @@
+use fastrand::Rng;
+use swml_wire::{MAX_WORKERS, native::MAX_PAYLOAD};
+
+use super::{
+    exact::{Format, check},
+    *,
+};
+
+const FLOATS: [ValueType; 4] = [ValueType::F16, ValueType::Bf16, ValueType::F32, ValueType::F64];
+
+/// Reduces on every instruction set that this CPU has, and checks the bits that they agree on.
+fn checked(value_type: ValueType, op: Op, inputs: &[&[u8]], offset: usize) -> Vec<u8> {
+    let mut buffer = vec![0xaa; offset + inputs[0].len()];
+    let result = &mut buffer[offset..];
+    reduce(value_type, op, inputs, result);
+    check(value_type, op, inputs, result);
+
+    let mut other = vec![0x55; result.len()];
+    reduce_with(f16::Portable, value_type, op, inputs, inputs.len(), &mut other);
+    assert_eq!(result, other, "the portable {op} of {value_type}");
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
+        #[target_feature(enable = "avx2,f16c")]
+        fn avx2(value_type: ValueType, op: Op, inputs: &[&[u8]], result: &mut [u8]) {
+            // SAFETY: this function requires F16C.
+            reduce_with(unsafe { f16::F16c::new() }, value_type, op, inputs, inputs.len(), result);
+        }
+        other.fill(0x55);
+        // SAFETY: the CPU has both features.
+        unsafe { avx2(value_type, op, inputs, &mut other) };
+        assert_eq!(result, other, "AVX2's {op} of {value_type}");
+    }
+    other
+}
+
+/// Each column holds one element's bits on every rank. Each rank gets another alignment.
+fn reduce_columns(value_type: ValueType, op: Op, ranks: usize, columns: &[Vec<u64>]) -> Vec<u8> {
+    let offset = |rank| (rank + columns.len()) % 64;
+    let buffer = |rank: usize| -> Vec<u8> {
+        let bytes = |column: &Vec<u64>| column[rank].to_le_bytes();
+        let values = columns.iter().flat_map(|c| bytes(c).into_iter().take(value_type.wire_size()));
+        std::iter::repeat_n(0, offset(rank)).chain(values).collect()
+    };
+    let buffers: Vec<_> = (0..ranks).map(buffer).collect();
+    let inputs: Vec<_> = (0..ranks).map(|rank| &buffers[rank][offset(rank)..]).collect();
+    checked(value_type, op, &inputs, offset(ranks))
+}
+
+fn operations() -> impl Iterator<Item = (ValueType, Op)> {
+    let all = ValueType::ALL.into_iter().flat_map(|value_type| Op::ALL.map(|op| (value_type, op)));
+    all.filter(|(value_type, op)| value_type.is_float() || *op != Op::Avg)
+}
+
+/// Zero, denormals, the least normal, one, the greatest, infinity and NaNs, with both signs.
+fn specials(format: Format) -> Vec<u64> {
+    let (normal, infinity) = (1 << format.fraction_bits, format.infinity());
+    let one = (infinity / 2) & infinity;
+    let finite = [0, 1, 3, normal - 1, normal, one, one + 1, infinity - 1];
+    let positive = finite.into_iter().chain([infinity, infinity + 1, format.sign() - 1]);
+    positive.flat_map(|bits| [bits, format.sign() + bits]).collect()
+}
+
+/// Values of a similar size, which are likely to tie, cancel, underflow or overflow.
+fn column(value_type: ValueType, ranks: usize, random: &mut Rng) -> Vec<u64> {
+    let Some(format) = Format::of(value_type).filter(|_| random.u8(..8) > 0) else {
+        return (0..ranks).map(|_| random.u64(..)).collect();
+    };
+    let greatest = (1 << format.exponent_bits) - 2;
+    let top = [2, greatest, random.u64(..=greatest)][random.usize(..3)];
+    let spread = [0, 3, 12, 60, 120][random.usize(..5)];
+    let zeros = random.u32(..=format.fraction_bits) * random.u32(..2);
+    let signs = random.u64(1..=2);
+    let mut value = |_| {
+        let exponent = top.saturating_sub(random.u64(..=spread));
+        let fraction = random.u64(..1 << format.fraction_bits) >> zeros << zeros;
+        random.u64(..signs) * format.sign() + (exponent << format.fraction_bits) + fraction
+    };
+    let mut values: Vec<u64> = (0..ranks).map(&mut value).collect();
+    if random.bool() {
+        for pair in values[1..].as_chunks_mut::<2>().0 {
+            pair[1] = pair[0] ^ format.sign();
+        }
+        random.shuffle(&mut values);
+    }
+    values
+}
+
+#[test]
+fn any_number_of_ranks_is_within_the_bound() {
+    let mut random = Rng::with_seed(1);
+    for (value_type, op) in operations() {
+        for ranks in [1, 2, 3, 4, 5, 7, 8, 31, MAX_WORKERS - 1, MAX_WORKERS] {
+            let count = 70 + 2000 / ranks;
+            let columns: Vec<_> =
+                (0..count).map(|_| column(value_type, ranks, &mut random)).collect();
+            reduce_columns(value_type, op, ranks, &columns);
+        }
+    }
+}
+
+#[test]
+fn a_value_does_not_depend_on_its_neighbours_or_alignment() {
+    let mut random = Rng::with_seed(2);
+    for (value_type, op) in operations() {
+        let size = value_type.wire_size();
+        let columns: Vec<_> =
+            (0..MAX_PAYLOAD / size).map(|_| column(value_type, 3, &mut random)).collect();
+        let whole = reduce_columns(value_type, op, 3, &columns);
+        for len in 0..=TILE / size + 3 {
+            let part = reduce_columns(value_type, op, 3, &columns[len..][..len]);
+            assert_eq!(part, whole[len * size..][..len * size], "{len} of {value_type}");
+        }
+    }
+}
+
+#[test]
+fn special_values_combine_as_in_ieee_754() {
+    for value_type in FLOATS {
+        let specials = specials(Format::of(value_type).unwrap());
+        let mut columns = vec![vec![]];
+        for ranks in 1..=3 {
+            let longer = |column: &Vec<u64>| -> Vec<_> {
+                specials.iter().map(|&bits| [&column[..], &[bits]].concat()).collect()
+            };
+            columns = columns.iter().flat_map(longer).collect();
+            for op in Op::ALL {
+                reduce_columns(value_type, op, ranks, &columns);
+            }
+        }
+    }
+}
+
+#[test]
+fn the_average_of_equal_values_is_that_value() {
+    for (value_type, ranks) in
+        FLOATS.into_iter().flat_map(|t| (1..=MAX_WORKERS).map(move |n| (t, n)))
+    {
+        let format = Format::of(value_type).unwrap();
+        let mut values = specials(format);
+        values.retain(|bits| bits % format.sign() <= format.infinity());
+        let columns: Vec<_> = values.iter().map(|&bits| vec![bits; ranks]).collect();
+        let expected = reduce_columns(value_type, Op::Max, 1, &columns);
+        let average = reduce_columns(value_type, Op::Avg, ranks, &columns);
+        assert_eq!(average, expected, "{ranks} of {value_type}");
+    }
+}
+
+#[test]
+fn a_partial_sum_may_overflow() {
+    for value_type in FLOATS {
+        let format = Format::of(value_type).unwrap();
+        let greatest = format.infinity() - 1;
+        let column = [vec![greatest; 64], vec![format.sign() + greatest; 63]].concat();
+        let sum = reduce_columns(value_type, Op::Sum, column.len(), &[column]);
+        assert_eq!(sum, greatest.to_le_bytes()[..sum.len()], "{value_type}");
+    }
+}
+
+#[test]
+fn the_reference_allows_only_what_the_cpu_gives_for_two_ranks() {
+    let mut random = Rng::with_seed(3);
+    for _ in 0..200 {
+        let [a, b] = [(); 2].map(|()| random.f32() + 0.5);
+        let inputs = [&a.to_le_bytes()[..], &b.to_le_bytes()];
+        let allows = |sum: f32| {
+            let check = || check(ValueType::F32, Op::Sum, &inputs, &sum.to_le_bytes());
+            std::panic::catch_unwind(check).is_ok()
+        };
+        assert!(allows(a + b) && !allows((a + b).next_up()) && !allows((a + b).next_down()));
+    }
+}

@@ -1,0 +1,260 @@
+//! Each verdict of the native protocol, and where its replies go.
+
+use std::net::SocketAddrV4;
+
+use swml_switch::{Change, JobId, JobSpec, Layout, MemberSpec, Verdict, job_key};
+use swml_wire::{
+    Datagram, Transport, UdpPorts,
+    native::{self, Block, HEADER_LEN, Header, Kind, Op, Operation, RoundState, ValueType},
+    switchml,
+};
+
+use crate::rig::{Rig, SIZE, bytes, ip, template};
+
+pub const JOB: JobId = 20;
+const LAYOUT: Layout = Layout { payload: 128, slots: 4 };
+const PORT: u16 = 4000;
+/// A call of a whole block and two more values.
+const SUM: Operation = Operation { value_type: ValueType::I32, op: Op::Sum, len: 34 };
+
+pub fn key(job: JobId) -> u64 {
+    job_key(job, 0x1234_5678_9abc)
+}
+
+/// Two cores with a stock job of one rank on host 0, and native jobs of two on hosts 0 and 1.
+fn rig() -> Rig {
+    let mut rig = Rig::udp(2, &JobSpec::udp(1, Some(SIZE), false));
+    let members = [0, 1].map(|rank| MemberSpec::udp(ip(rank)));
+    for job in [JOB, JOB + 1] {
+        rig.add_named_job(job, &JobSpec::native(2, key(job), LAYOUT), &members);
+    }
+    rig
+}
+
+/// The short block of [`SUM`], in a slot that the second core owns.
+fn data(rank: u8, round: u64) -> Header {
+    let block = Block { call: round as u32, index: 1, operation: SUM };
+    Header { rank, key: key(JOB), slot: 1, round, block, ..Header::default() }
+}
+
+fn asking(operation: Operation, header: Header) -> Header {
+    Header { block: Block { operation, ..header.block }, ..header }
+}
+
+fn pair(value: i32) -> Vec<u8> {
+    value.to_le_bytes().repeat(2)
+}
+
+fn at(host: u8) -> SocketAddrV4 {
+    SocketAddrV4::new(ip(host), PORT)
+}
+
+fn frame(from: SocketAddrV4, datagram: &[u8]) -> Vec<u8> {
+    let ports = UdpPorts { source: from.port(), destination: 0xbee3 };
+    template(from.ip().octets()[3], Transport::Udp).wrap(ports, datagram)
+}
+
+type Reply = (SocketAddrV4, Header, Vec<u8>);
+
+fn send_from(rig: &mut Rig, from: SocketAddrV4, datagram: &[u8]) -> (Verdict, Vec<Reply>) {
+    let (verdict, replies) = rig.send(&frame(from, datagram));
+    let parse = |frame: &Vec<u8>| {
+        let Datagram { destination, ports, payload, .. } = Datagram::in_frame(frame).unwrap();
+        assert!(native::is_intact(payload) && ports.source == 0xbee3);
+        assert!(payload.len() <= datagram.len(), "a reply is longer than its request");
+        let (header, body) = Header::parse(payload).unwrap();
+        (SocketAddrV4::new(destination, ports.destination), header, body.into())
+    };
+    (verdict, replies.iter().map(parse).collect())
+}
+
+fn send(rig: &mut Rig, header: Header, body: &[u8]) -> (Verdict, Vec<Reply>) {
+    send_from(rig, at(header.rank), &header.wrap(body))
+}
+
+fn complete(rig: &mut Rig, round: u64) {
+    assert_eq!(send(rig, data(0, round), &pair(1)).0, Verdict::Added);
+    assert_eq!(send(rig, data(1, round), &pair(2)).0, Verdict::Completed);
+}
+
+#[test]
+fn a_round_is_summed_once_and_resent_until_the_next_completes() {
+    let rig = &mut rig();
+    assert_eq!(send(rig, data(0, 0), &pair(1)), (Verdict::Added, vec![]));
+    assert_eq!(send(rig, data(0, 0), &pair(9)), (Verdict::Repeated, vec![]));
+    let result = |host| (at(host), Header { kind: Kind::Result, ..data(1, 0) }, pair(3));
+    assert_eq!(send(rig, data(1, 0), &pair(2)), (Verdict::Completed, vec![result(0), result(1)]));
+    assert_eq!(send(rig, data(1, 1), &pair(5)), (Verdict::Added, vec![]));
+    assert_eq!(send(rig, data(0, 0), &pair(1)), (Verdict::Resent, vec![result(0)]));
+    assert_eq!(send(rig, data(0, 1), &pair(5)).0, Verdict::Completed);
+    assert_eq!(send(rig, data(0, 0), &pair(1)), (Verdict::LateDuplicate, vec![]));
+    assert_eq!(rig.0[0].verdicts[Verdict::HandedOff], 7);
+}
+
+#[test]
+fn one_ranks_congestion_reaches_all_for_one_round() {
+    let rig = &mut rig();
+    for (round, is_congested) in [(0, true), (1, false)] {
+        send(rig, data(0, round), &pair(1));
+        send(rig, Header { is_congested, ..data(0, round) }, &pair(1));
+        let (_, results) = send(rig, data(1, round), &pair(2));
+        let flags: Vec<_> = results.iter().map(|(_, header, _)| header.is_congested).collect();
+        assert_eq!(flags, [is_congested; 2]);
+    }
+}
+
+#[test]
+fn each_of_two_ranks_that_differ_is_told_of_the_other() {
+    let Block { call, index, operation } = data(1, 0).block;
+    let others = [
+        Block { call: 1, index, operation },
+        Block { call, index: 0, operation },
+        Block { call, index, operation: Operation { value_type: ValueType::F32, ..SUM } },
+        Block { call, index, operation: Operation { op: Op::Min, ..SUM } },
+        Block { call, index, operation: Operation { len: 64, ..SUM } },
+    ];
+    for block in others {
+        let (rig, first, second) = (&mut rig(), data(0, 0), Header { block, ..data(1, 0) });
+        let body = vec![0; block.operation.bytes_of(block.index, LAYOUT.payload).len()];
+        let told = |host, of| {
+            (Verdict::CallMismatch, vec![(at(host), Header { kind: Kind::Mismatch, ..of }, vec![])])
+        };
+        assert_eq!(send(rig, first, &pair(1)).0, Verdict::Added);
+        assert_eq!(send(rig, second, &body), told(1, first));
+        assert_eq!(send(rig, first, &pair(1)), told(0, second));
+        assert_eq!(send(rig, data(1, 0), &pair(2)).0, Verdict::CallMismatch);
+    }
+}
+
+#[test]
+fn a_query_learns_the_state_of_each_slot() {
+    let mut rig = Rig::udp(1, &JobSpec::udp(1, None, false));
+    let members = [0, 1].map(|rank| MemberSpec::udp(ip(rank)));
+    rig.add_named_job(JOB, &JobSpec::native(2, key(JOB), LAYOUT), &members);
+    let other = asking(Operation { op: Op::Max, ..SUM }, data(1, 0));
+    let [ours, theirs] = [data(0, 0), data(1, 0)];
+    for (slot, header) in [(0, theirs), (1, ours), (2, ours), (2, theirs), (3, ours), (3, other)] {
+        send(&mut rig, Header { slot, ..header }, &pair(1));
+    }
+    let query = Header { kind: Kind::Query, slot: 0, ..ours };
+    use RoundState::*;
+    let states = [Missing, Waiting, Complete, Mismatched, Missing].map(|state| state as u8);
+    let status = (at(0), Header { kind: Kind::Status, ..query }, states.into());
+    assert_eq!(send(&mut rig, query, &[0; 5]), (Verdict::Queried, vec![status]));
+}
+
+#[test]
+fn a_packet_that_the_job_cannot_have_sent_is_dropped_and_changes_nothing() {
+    use Verdict::*;
+    let (rig, good) = (&mut rig(), data(0, 0));
+    let wrap = |header: Header| header.wrap(&pair(9));
+    let mut cases = vec![
+        (Truncated, wrap(good)[..HEADER_LEN - 1].to_vec()),
+        (BadChecksum, wrap(good)[..HEADER_LEN + 4].to_vec()),
+        (UnknownJob, wrap(Header { key: key(JOB) ^ 1 << 40, ..good })),
+        (UnknownJob, wrap(Header { key: key(JOB + 2), ..good })),
+        (UnknownJob, wrap(Header { key: u64::MAX, ..good })),
+        (UnknownJob, wrap(Header { key: 0, ..good })),
+        (UnknownJob, wrap(Header { rank: 2, ..good })),
+        (BadHeader, wrap(Header { slot: LAYOUT.slots as u16, ..good })),
+        (BadHeader, wrap(Header { round: 1, ..good })),
+        (BadHeader, wrap(asking(Operation { op: Op::Avg, ..SUM }, good))),
+        (WrongSize, good.wrap(&[0; 7])),
+        (WrongSize, good.wrap(&[0; LAYOUT.payload + 8])),
+    ];
+    let replies = [Kind::Result, Kind::Status, Kind::Mismatch, Kind::Echo];
+    cases.extend(replies.map(|kind| (BadHeader, wrap(Header { kind, ..good }))));
+    for bit in 8..8 * wrap(good).len() {
+        cases.push_mut((BadChecksum, wrap(good))).1[bit / 8] ^= 1 << (bit % 8);
+    }
+    for (verdict, datagram) in cases {
+        assert_eq!(send_from(rig, at(0), &datagram), (verdict, vec![]), "{datagram:02x?}");
+    }
+    complete(rig, 0);
+}
+
+#[test]
+fn blocks_of_different_lengths_are_not_summed() {
+    let rig = &mut rig();
+    assert_eq!(send(rig, data(0, 0), &pair(1)), (Verdict::Added, vec![]));
+    assert_eq!(send(rig, data(1, 0), &pair(1)[..4]), (Verdict::WrongSize, vec![]));
+}
+
+#[test]
+fn a_short_packet_does_not_fetch_a_long_result() {
+    let rig = &mut rig();
+    complete(rig, 0);
+    let empty = asking(Operation { len: 0, ..SUM }, data(0, 0));
+    assert_eq!(send(rig, empty, &[]), (Verdict::WrongSize, vec![]));
+}
+
+#[test]
+fn a_job_that_is_forming_echoes_probes_and_takes_no_data() {
+    let rig = &mut rig();
+    let spec = JobSpec::native(2, key(JOB), Layout::default());
+    rig.add_named_job(JOB, &spec, &[MemberSpec::udp(ip(0))]);
+    let (probe, body) = (Header { kind: Kind::Probe, ..data(0, 7) }, vec![7; 1400]);
+    let echo = (at(5), Header { kind: Kind::Echo, ..probe }, body.clone());
+    assert_eq!(send_from(rig, at(5), &probe.wrap(&body)), (Verdict::Probed, vec![echo]));
+    let has_dont_fragment = rig.send(&frame(at(0), &probe.wrap(&body))).1[0][20] & 0x40 != 0;
+    assert!(has_dont_fragment);
+    assert_eq!(send(rig, Header { rank: 1, ..probe }, &body), (Verdict::UnknownJob, vec![]));
+    assert_eq!(send(rig, data(0, 0), &[]), (Verdict::BadHeader, vec![]));
+}
+
+#[test]
+fn replies_follow_a_rank_to_another_address_and_back_but_not_its_probes() {
+    let rig = &mut rig();
+    let translated = SocketAddrV4::new(ip(9), 61000);
+    for (round, from) in (0..).zip([at(0), translated, at(0), translated]) {
+        send_from(rig, from, &data(0, round).wrap(&pair(1)));
+        send_from(rig, at(7), &Header { kind: Kind::Probe, ..data(0, 0) }.wrap(&[]));
+        assert_eq!(send(rig, data(1, round), &pair(2)).1[0].0, from);
+    }
+}
+
+#[test]
+fn the_ranks_of_two_jobs_may_all_share_one_flow() {
+    let rig = &mut rig();
+    for round in 0..3 {
+        for (rank, job) in [(0, JOB), (0, JOB + 1), (1, JOB + 1), (1, JOB)] {
+            let header = Header { key: key(job), ..data(rank, round) };
+            let (_, results) = send_from(rig, at(0), &header.wrap(&pair(job.into())));
+            let result = (at(0), Header { kind: Kind::Result, ..header }, pair(2 * i32::from(job)));
+            assert_eq!(results, vec![result; 2 * usize::from(rank)]);
+        }
+    }
+}
+
+#[test]
+fn a_stock_job_and_a_native_one_may_share_a_flow() {
+    let rig = &mut rig();
+    for round in 0..3 {
+        let header = switchml::Header { slot: 1, set: round % 2, ..switchml::Header::default() };
+        let stock = [&header.to_bytes()[..], &bytes(&[3; SIZE.elements()])].concat();
+        let (verdict, replies) = rig.send(&frame(at(0), &stock));
+        assert_eq!(verdict, Verdict::Completed);
+        assert_eq!(Datagram::in_frame(&replies[0]).unwrap().payload, stock);
+
+        // With this length, only the first byte tells the two flows apart.
+        let body = vec![0; stock.len() - HEADER_LEN];
+        let len = (LAYOUT.payload + body.len()) as u64 / 2;
+        let halves = Operation { value_type: ValueType::F16, op: Op::Sum, len };
+        for (rank, verdict) in [(0, Verdict::Added), (1, Verdict::Completed)] {
+            assert_eq!(send(rig, asking(halves, data(rank, round.into())), &body).0, verdict);
+        }
+    }
+}
+
+#[test]
+fn a_known_flow_does_not_carry_a_key_into_the_next_job() {
+    let rig = &mut rig();
+    complete(rig, 0);
+    let next = JobSpec::native(1, job_key(JOB, 2), LAYOUT);
+    rig.add_named_job(JOB, &next, &[MemberSpec::udp(ip(0))]);
+    let fresh = Header { key: job_key(JOB, 2), ..data(0, 0) };
+    assert_eq!(send(rig, fresh, &pair(1)).0, Verdict::Completed);
+    assert_eq!(send(rig, data(0, 1), &pair(1)), (Verdict::UnknownJob, vec![]));
+    rig.apply(&Change::Job(JOB, None));
+    assert_eq!(send(rig, fresh, &pair(1)), (Verdict::UnknownJob, vec![]));
+}

@@ -1,0 +1,208 @@
+//! The packets of swml's own protocol, which `docs/native-protocol.md` specifies.
+
+mod operation;
+
+pub use operation::{Op, Operation, ValueType};
+
+use crate::{Datagram, MAX_MTU, field, put};
+
+/// The version that `Describe` announces.
+pub const VERSION: u32 = 1;
+/// The first byte. The Tofino's header would read it as a size code that does not exist.
+pub const MARKER: u8 = 0x5f;
+pub const HEADER_LEN: usize = 40;
+/// Bytes of an IP packet that are not values.
+pub const OVERHEAD: usize = Datagram::HEADERS_LEN + HEADER_LEN;
+/// A payload is a multiple of this, so that it holds whole values of every type.
+pub const PAYLOAD_STEP: usize = 8;
+pub const MIN_PAYLOAD: usize = 128;
+pub const MAX_PAYLOAD: usize = payload_within(MAX_MTU);
+/// The name of a job that nothing else names.
+pub const DEFAULT_JOB: &str = "default";
+
+const KIND: usize = 1;
+const RANK: usize = 2;
+const FLAGS: usize = 3;
+const CHECK: usize = 4;
+const KEY: usize = 8;
+const SLOT_AND_ROUND: usize = 16;
+const CALL: usize = 24;
+const BLOCK: usize = 28;
+const TYPE: usize = 32;
+const OP: usize = 33;
+
+const CONGESTED: u8 = 1;
+
+/// The largest payload that fits an IP packet of `mtu` bytes.
+pub const fn payload_within(mtu: usize) -> usize {
+    mtu.saturating_sub(OVERHEAD) / PAYLOAD_STEP * PAYLOAD_STEP
+}
+
+/// Whether a UDP payload is of this protocol, and not in the Tofino's format.
+#[inline(always)]
+pub fn is_native(datagram: &[u8]) -> bool {
+    datagram.first() == Some(&MARKER)
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Kind {
+    #[default]
+    Data,
+    Result,
+    Query,
+    Status,
+    Mismatch,
+    Probe,
+    Echo,
+}
+
+impl Kind {
+    /// The kinds, by their numbers on the wire.
+    pub const ALL: [Self; 7] = {
+        use Kind::*;
+        [Data, Result, Query, Status, Mismatch, Probe, Echo]
+    };
+}
+
+/// What a status says of one slot's round, to the rank that asked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RoundState {
+    /// The switch lacks this rank's data.
+    Missing,
+    /// It has this rank's data, and lacks another's.
+    Waiting,
+    Complete,
+    Mismatched,
+}
+
+impl RoundState {
+    pub fn from_code(code: u8) -> Option<Self> {
+        use RoundState::*;
+        [Missing, Waiting, Complete, Mismatched].get(usize::from(code)).copied()
+    }
+}
+
+/// Says which values a packet has. All ranks must say the same in each round.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Block {
+    /// The count of earlier calls, which wraps.
+    pub call: u32,
+    /// The packet's index in its call.
+    pub index: u32,
+    pub operation: Operation,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Header {
+    pub kind: Kind,
+    pub rank: u8,
+    /// In data, the rank has found a loss. In a result, some rank had.
+    pub is_congested: bool,
+    /// Names the job.
+    pub key: u64,
+    pub slot: u16,
+    /// How often the slot has been used before. It has 48 bits.
+    pub round: u64,
+    pub block: Block,
+}
+
+impl Header {
+    /// Splits a UDP payload into its header and its body. It does not look at [the check](is_intact).
+    #[inline(always)]
+    pub fn parse(datagram: &[u8]) -> Option<(Self, &[u8])> {
+        let (bytes, body) = datagram.split_first_chunk::<HEADER_LEN>()?;
+        let word = |at| u64::from_le_bytes(field(bytes, at));
+        let operation = Operation {
+            value_type: *ValueType::ALL.get(usize::from(bytes[TYPE]))?,
+            op: *Op::ALL.get(usize::from(bytes[OP]))?,
+            len: word(TYPE) >> 16,
+        };
+        let header = Self {
+            kind: *Kind::ALL.get(usize::from(bytes[KIND]))?,
+            rank: bytes[RANK],
+            is_congested: bytes[FLAGS] & CONGESTED != 0,
+            key: word(KEY),
+            slot: word(SLOT_AND_ROUND) as u16,
+            round: word(SLOT_AND_ROUND) >> 16,
+            block: Block {
+                call: u32::from_le_bytes(field(bytes, CALL)),
+                index: u32::from_le_bytes(field(bytes, BLOCK)),
+                operation,
+            },
+        };
+        is_native(bytes).then_some((header, body))
+    }
+
+    /// Writes the header and the check in front of a body that is already in `datagram`.
+    #[inline(always)]
+    pub fn seal(&self, datagram: &mut [u8]) {
+        let Block { call, index, operation: Operation { value_type, op, len } } = self.block;
+        let flags = if self.is_congested { CONGESTED } else { 0 };
+        put(datagram, 0, [MARKER, self.kind as u8, self.rank, flags, 0, 0, 0, 0]);
+        put(datagram, KEY, self.key.to_le_bytes());
+        put(datagram, SLOT_AND_ROUND, (self.round << 16 | u64::from(self.slot)).to_le_bytes());
+        put(datagram, CALL, call.to_le_bytes());
+        put(datagram, BLOCK, index.to_le_bytes());
+        put(datagram, TYPE, (len << 16 | (op as u64) << 8 | value_type as u64).to_le_bytes());
+        let check = crc32fast::hash(datagram);
+        put(datagram, CHECK, check.to_le_bytes());
+    }
+
+    /// A new datagram around `body`, for code that is in no hurry.
+    pub fn wrap(&self, body: &[u8]) -> Vec<u8> {
+        let mut datagram = [&[0; HEADER_LEN], body].concat();
+        self.seal(&mut datagram);
+        datagram
+    }
+}
+
+/// Whether the datagram has the check that its sender gave it.
+#[inline]
+pub fn is_intact(datagram: &[u8]) -> bool {
+    let Some((start, rest)) = datagram.split_first_chunk::<KEY>() else { return false };
+    let mut unsealed = *start;
+    put(&mut unsealed, CHECK, [0; 4]);
+    let mut crc = crc32fast::Hasher::new();
+    crc.update(&unsealed);
+    crc.update(rest);
+    crc.finalize().to_le_bytes() == field(start, CHECK)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HEADER: Header = Header {
+        kind: Kind::Result,
+        rank: 5,
+        is_congested: true,
+        key: 0x1122_3344_5566_7788,
+        slot: 0x0102,
+        round: 0xa1a2_a3a4_a5a6,
+        block: Block {
+            call: 7,
+            index: 9,
+            operation: Operation { value_type: ValueType::F32, op: Op::Avg, len: 0xb1b2_b3b4_b5b6 },
+        },
+    };
+
+    #[test]
+    fn the_layout_is_the_specified_one() {
+        // The check is from Python's zlib.
+        let expected = b"\x5f\x01\x05\x01\x0e\xdf\x2e\x62\x88\x77\x66\x55\x44\x33\x22\x11\
+            \x02\x01\xa6\xa5\xa4\xa3\xa2\xa1\x07\0\0\0\x09\0\0\0\x04\x03\xb6\xb5\xb4\xb3\xb2\xb1body";
+        assert_eq!(HEADER.wrap(b"body"), expected);
+        assert_eq!(Header::parse(expected), Some((HEADER, &b"body"[..])));
+    }
+
+    #[test]
+    fn any_flipped_bit_or_lost_byte_fails_the_check() {
+        let datagram = HEADER.wrap(&[0; 64]);
+        assert!(is_intact(&datagram));
+        for bit in 0..datagram.len() * 8 {
+            let mut damaged = datagram.clone();
+            damaged[bit / 8] ^= 1 << (bit % 8);
+            assert!(!is_intact(&damaged) && !is_intact(&datagram[..bit / 8]), "bit {bit}");
+        }
+    }
+}

@@ -1,0 +1,63 @@
+"""The daemon for the tests. tests/python/run gives them a network namespace of their own."""
+
+import json
+import os
+import socket
+import subprocess
+
+import pytest
+
+from ranks import wait_until
+
+
+class Daemon:
+    controller = "127.0.0.1:50099"
+
+    def __init__(self, directory):
+        self._admin = ["--admin-socket", f"{directory}/admin.sock"]
+        network = ["--backend", "udp", "--interface", "lo", "--ip", "127.0.0.1"]
+        command = [os.environ["SWML"], "serve", *network, "--listen", self.controller]
+        self.process = subprocess.Popen([*command, *self._admin, "--log-level", "warn"])
+        # Ranks on one host would reduce among themselves, and leave the daemon idle.
+        self.env = {"SWML_CONTROLLER": self.controller, "SWML_EMBED": "0"}
+        wait_until(self._listens)
+
+    def show(self, table):
+        command = [os.environ["SWML"], "show", table, "--json", *self._admin]
+        return json.loads(subprocess.check_output(command))
+
+    def bytes_received(self):
+        return sum(port["rx_bytes"] for port in self.show("ports"))
+
+    def _listens(self):
+        assert self.process.poll() is None, "the daemon has ended"
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", 50099)) == 0
+
+
+def pytest_configure():
+    if "SWML_TESTS_ISOLATED" not in os.environ:
+        pytest.exit("start these tests with tests/python/run")
+
+
+@pytest.fixture(scope="session")
+def daemon(tmp_path_factory):
+    daemon = Daemon(tmp_path_factory.mktemp("daemon"))
+    yield daemon
+    daemon.process.kill()
+    daemon.process.wait()
+
+
+@pytest.fixture(params=["daemon", "embedded"])
+def env(request, daemon):
+    """The environment of ranks, for each of the two ways to reduce."""
+    return daemon.env if request.param == "daemon" else {}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """A case of PyTorch's that skips itself fails, until it is listed as left out."""
+    report = yield
+    if report.skipped:
+        report.outcome, report.longrepr = "failed", f"it was skipped: {report.longrepr}"
+    return report

@@ -1,0 +1,183 @@
+"""How a group begins and ends: bad settings, dead and late ranks, Ctrl-C, exits and restarts."""
+
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import ranks
+import swml
+
+
+def refused(rank, size, envs, error, text):
+    os.environ.update(envs[rank])
+    with pytest.raises(error, match=text):
+        ranks.init(rank, size, timedelta(seconds=2) if size == 1 else ranks.LONG)
+
+
+@pytest.mark.parametrize(
+    ("envs", "error", "text"),
+    [
+        ([{"SWML_CONTROLLER": "127.0.0.1:1"}], swml.UnreachableError, "127.0.0.1:1"),
+        ([{"SWML_EMBED": "0"}], ValueError, "name a daemon"),
+        ([{"SWML_EMBED": "maybe"}], ValueError, "0 or 1"),
+        ([{"SWML_CONTROLLER": "127.0.0.1"}, {}], ValueError, "SWML_CONTROLLER differs"),
+    ],
+)
+def test_settings_that_cannot_work_are_errors(envs, error, text):
+    ranks.run(refused, len(envs), envs, error, text)
+
+
+def death(rank, size, victim):
+    ranks.init(rank, size)
+    model, unjoined = DistributedDataParallel(torch.nn.Linear(2, 2)), dist.new_group()
+    loss = model(torch.ones(2)).sum()
+    (ranks.directory() / str(rank)).touch()
+    if rank == victim:
+        ranks.wait_until((ranks.directory() / str(1 - rank)).exists)
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(RuntimeError, match=f"rank {victim} at .* has left"):
+        loss.backward()
+    for group in None, unjoined:
+        with pytest.raises(swml.Error):
+            dist.all_reduce(torch.ones(1), group=group)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_dead_rank_raises_in_the_backward_pass(env, victim):
+    ranks.run(death, 2, victim, env=env, killed=[victim])
+
+
+def alone_in_a_call(rank, size, ending):
+    with ranks.world(rank, size):
+        group = dist.new_group(timeout=timedelta(seconds=5)) if ending == "timeout" else None
+        dist.all_reduce(torch.ones(1), group=group)
+        has_ended = ranks.directory() / "has-ended"
+        if rank == 0:
+            return ranks.wait_until(has_ended.exists)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        error, action = {
+            "timeout": (swml.StalledError, lambda: None),
+            "abort": (swml.CancelledError, dist.group.WORLD.abort),
+        }.get(ending, (KeyboardInterrupt, lambda: os.kill(os.getpid(), signal.SIGINT)))
+        with pytest.raises(error):
+            threading.Timer(0.3, action).start()
+            work = dist.all_reduce(torch.ones(1), group=group, async_op=ending == "ctrl-c in wait")
+            work.wait()
+        has_ended.touch()
+
+
+@pytest.mark.parametrize("ending", ["timeout", "abort", "ctrl-c in call", "ctrl-c in wait"])
+def test_a_call_that_the_others_never_make_can_end(ending):
+    ranks.run(alone_in_a_call, 2, ending)
+
+
+def alone_in_init(_rank, _size):
+    import swml.torch  # noqa: F401
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for rank in 0, 1:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+            dist.init_process_group("swml", None, ranks.LONG, 2, rank, dist.HashStore())
+
+
+def test_ctrl_c_ends_the_wait_for_other_ranks():
+    ranks.run(alone_in_init, 1)
+
+
+def exit_early(rank, size):
+    ranks.init(rank, size)
+    tensor, is_leaving = torch.ones(1 << 20), ranks.directory() / "is-leaving"
+    if rank == 0:
+        dist.all_reduce(tensor, async_op=True)
+        return is_leaving.touch()
+    ranks.wait_until(is_leaving.exists)
+    dist.all_reduce(tensor)
+    assert tensor.eq(size).all()
+
+
+def test_a_rank_that_just_exits_first_finishes_its_calls_and_its_share():
+    ranks.run(exit_early, 2)
+
+
+def two_hosts(rank, size):
+    """Each rank moves to a network namespace of its own, and a veth pair joins the two."""
+    os.unshare(os.CLONE_NEWNET)
+    (ranks.directory() / f"{rank}.{os.getpid()}").touch()
+    ranks.wait_until(lambda: any(ranks.directory().glob(f"{1 - rank}.*")))
+    peer = next(ranks.directory().glob(f"{1 - rank}.*")).suffix[1:]
+    if rank == 0:
+        subprocess.check_call(f"ip link add eth0 type veth peer eth0 netns {peer}", shell=True)
+        (ranks.directory() / "cabled").touch()
+    ranks.wait_until((ranks.directory() / "cabled").exists)
+    setup = f"link set lo up\naddress add 198.18.0.{rank + 1}/24 dev eth0\nlink set eth0 up\n"
+    subprocess.run(["ip", "-batch", "-"], input=setup, text=True, check=True)
+    ranks.wait_until(lambda: b"state UP" in subprocess.check_output(["ip", "link", "show", "eth0"]))
+
+    with ranks.world(rank, size):
+        import swml.torch
+
+        tensor = torch.arange(100_000.0)
+        dist.all_reduce(tensor)
+        assert torch.equal(tensor, 2 * torch.arange(100_000.0))
+        return [share.is_embedded for share in swml.torch.statistics().shares]
+
+
+def test_two_hosts_without_a_daemon_serve_a_share_each():
+    assert ranks.run(two_hosts, 2, env={"GLOO_SOCKET_IFNAME": "eth0"}) == [[True, True]] * 2
+
+
+RESTARTED = """
+import os, torch, torch.distributed as dist, swml.torch
+dist.init_process_group("swml")
+tensor = torch.ones(1)
+dist.all_reduce(tensor)
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and dist.get_rank() == 1:
+    os._exit(1)
+dist.all_reduce(tensor)
+os.write(1, b"sum %d\\n" % tensor.item())
+"""
+
+
+def test_torchrun_restarts_the_ranks():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+    options = ["--nproc-per-node=2", "--max-restarts=1", "--no-python"]
+    command = [*torchrun, *options, sys.executable, "-c", RESTARTED]
+    assert subprocess.check_output(command, timeout=2 * ranks.HANG_SECONDS) == b"sum 4\n" * 2
+
+
+def interrupted_as_a_call_begins(rank, size):
+    ranks.init(rank, size)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    swml.torch._work.Allreduce.start = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        dist.all_reduce(torch.ones(1), async_op=True)
+    dist.destroy_process_group()
+
+
+def test_a_call_that_ctrl_c_kept_from_starting_holds_nothing_up():
+    ranks.run(interrupted_as_a_call_begins, 1)
+
+
+def many_groups(rank, size):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (150, 4096))
+    with ranks.world(rank, size):
+        for group in [dist.new_group() for _ in range(10)]:
+            dist.all_reduce(values := torch.ones(1), group=group)
+            assert values.item() == size
+
+
+def test_groups_are_not_held_to_the_soft_limit_on_files():
+    ranks.run(many_groups, 2)

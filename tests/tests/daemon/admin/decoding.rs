@@ -1,0 +1,122 @@
+//! The native header in `swml trace` and in Wireshark.
+
+use std::time::Duration;
+
+use pcap_file::pcap::{PcapPacket, PcapWriter};
+use swml_tests::{Netns, Station, frames, has_program, require_root};
+use swml_wire::{
+    native::{Block, Header, Kind, Op, Operation, ValueType},
+    roce::{Bth, opcode},
+};
+use tempfile::NamedTempFile;
+
+use super::{assert_says, commands::start_capture, packaging::CONFIG};
+use crate::rig::{Backend, Rig};
+
+fn packet(kind: Kind, value_type: ValueType, body: &[u8]) -> Vec<u8> {
+    let operation = Operation { value_type, op: Op::Max, len: 1 << 40 };
+    let (block, is_congested) = (Block { call: 7, index: 9, operation }, kind == Kind::Result);
+    let key = 0xabcd_0000_0000_0011;
+    Header { kind, rank: 2, is_congested, key, slot: 300, round: 1 << 33, block }.wrap(body)
+}
+
+fn frame(datagram: &[u8]) -> Vec<u8> {
+    frames::udp(Station::worker(0), Station::SWITCH, (4000, frames::SWITCHML_PORT), datagram)
+}
+
+/// A frame of each kind, and then a probe in a RoCE SEND.
+fn every_kind() -> Vec<Vec<u8>> {
+    let of_kind = |kind| packet(kind, ValueType::F32, &[0, 1, 1, 2]);
+    let send = Bth::new(opcode::UC_SEND_ONLY, 0x80_0000, 0).to_bytes();
+    let send = [&send[..], &of_kind(Kind::Probe)].concat();
+    let roce = frames::roce(Station::worker(0), Station::SWITCH, 4000, &send);
+    Kind::ALL.map(|kind| frame(&of_kind(kind))).into_iter().chain([roce]).collect()
+}
+
+/// A line for each frame, with these fields.
+fn dissect(frames: &[Vec<u8>], fields: &str) -> Vec<String> {
+    let file = NamedTempFile::new().unwrap();
+    let mut writer = PcapWriter::new(file.as_file()).unwrap();
+    for frame in frames {
+        writer.write_packet(&PcapPacket::new(Duration::ZERO, frame.len() as u32, frame)).unwrap();
+    }
+    let fields = fields.replace(' ', " -e ");
+    let text = Netns::machine().sh(&format!(
+        "tshark -X lua_script:'{CONFIG}/wireshark/switchml.lua' -r {:?} -T fields -e {fields} \
+         -e _ws.expert.message",
+        file.path()
+    ));
+    text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect()
+}
+
+#[test]
+fn a_trace_decodes_every_kind() {
+    require_root!();
+    let rig = Rig::new(Backend::AfPacket, "");
+    let mut damaged = packet(Kind::Data, ValueType::I32, &[0; 4]);
+    damaged[41] = 1;
+    let mut trace = start_capture(&rig, "trace 10");
+    rig.send_all(&[every_kind(), vec![frame(&damaged), frame(&damaged[..39])]].concat());
+    let call =
+        "job #17 rank 2 slot 300 round 8589934592 call 7 block 9 (the max of 1099511627776 f32)";
+    let expected = [
+        &format!("swml data {call} 4 B"),
+        &format!("swml result {call} 4 B congested"),
+        "swml query job #17 rank 2 slot 300 round 8589934592 count 4",
+        "swml status job #17 rank 2 slot 300 round 8589934592 missing 1 waiting 2 complete 1",
+        &format!("swml mismatch {call}"),
+        "swml probe job #17 rank 2 4 B",
+        "swml echo job #17 rank 2 4 B",
+        "RoCE SEND qpn 0x800000 swml probe job #17 rank 2 4 B",
+        "4 B, with a wrong check",
+        "shorter than its headers say",
+    ];
+    let text = trace.wait().success();
+    assert_eq!(text.lines().count(), expected.len());
+    text.lines().zip(expected).for_each(|(line, phrase)| assert_says(line, &[phrase]));
+}
+
+#[test]
+fn the_dissector_reads_every_kind() {
+    if !has_program("tshark") {
+        return;
+    }
+    let place = "job=#17 rank=2 slot=300 round=8589934592";
+    let call = format!("{place} call=7 block=9 max of 1099511627776 f32");
+    let expected = [
+        &format!("Data {call}"),
+        &format!("Result {call} congested"),
+        &format!("Query {place}"),
+        &format!("Status {place} 0,1,1,2"),
+        &format!("Mismatch {call}"),
+        "Probe job=#17 rank=2",
+        "Echo job=#17 rank=2",
+        "Probe job=#17 rank=2",
+    ];
+    assert_eq!(dissect(&every_kind(), "_ws.col.Info swml.state"), expected);
+    let fields = dissect(&every_kind()[7..], "swml.key swml.round swml.length swml.body");
+    assert_eq!(fields, ["0xabcd000000000011 8589934592 1099511627776 00010102"]);
+    let short = frame(&packet(Kind::Data, ValueType::I32, &[])[..39]);
+    assert_says(&dissect(&[short], "swml.kind")[0], &["The header is short"]);
+}
+
+#[test]
+fn the_dissector_reads_values_of_every_type() {
+    if !has_program("tshark") {
+        return;
+    }
+    let bodies: [&[u8]; 7] = [
+        &(-5_i32).to_le_bytes(),
+        &(-1_i64 << 40).to_le_bytes(),
+        &[0x00, 0xbe, 0x00, 0x7c, 0x00, 0x02],
+        &[0x20, 0x40],
+        &0.25_f32.to_le_bytes(),
+        &(-0.125_f64).to_le_bytes(),
+        &[0x80, 0xbf],
+    ];
+    let frames = ValueType::ALL.into_iter().zip(bodies);
+    let frames: Vec<_> = frames.map(|(its, body)| frame(&packet(Kind::Data, its, body))).collect();
+    let expected =
+        ["-5", "-1099511627776", "-1.5,inf,3.0517578125e-05", "2.5", "0.25", "-0.125", "-1"];
+    assert_eq!(dissect(&frames, "swml.integer swml.float"), expected);
+}

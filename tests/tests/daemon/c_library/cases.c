@@ -1,0 +1,336 @@
+/* Runs the case that its argument names. The ranks are workers of this one process. */
+#define _GNU_SOURCE
+#include <err.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <swml.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define CHECK(condition) ((condition) ? (void)0 : errx(1, "line %d: %s", __LINE__, #condition))
+#define OK(call) expect(__LINE__, call, SWML_OK, "")
+#define FAILS(call, status, phrase) expect(__LINE__, call, SWML_ERROR_##status, phrase)
+
+enum { COUNT = 3001 };
+
+static swml_worker *workers[2];
+static int32_t values[2][COUNT];
+
+static void expect(int line, swml_status status, swml_status expected, const char *phrase) {
+    if (status != expected || !strstr(swml_last_error(), phrase))
+        errx(1, "line %d: status %d: %s", line, status, swml_last_error());
+}
+
+static void *join_one(void *argument) {
+    const swml_options *options = argument;
+    OK(swml_join(options, &workers[options->rank]));
+    return NULL;
+}
+
+static swml_options options_of(int rank) {
+    swml_options options = swml_default_options();
+    options.rank = rank;
+    options.workers = 2;
+    return options;
+}
+
+/* Leaves the previous job, if any, and forms another. */
+static void join_with(uint32_t flags) {
+    static int jobs;
+    char job[16];
+    sprintf(job, "job-%d", jobs++);
+    swml_options options[2];
+    for (int rank = 0; rank < 2; rank++) {
+        swml_leave(workers[rank]);
+        options[rank] = options_of(rank);
+        options[rank].flags = flags;
+        options[rank].job = flags & SWML_TOFINO_FORMAT ? NULL : job;
+    }
+    pthread_t thread;
+    CHECK(!pthread_create(&thread, NULL, join_one, &options[0]));
+    join_one(&options[1]);
+    pthread_join(thread, NULL);
+}
+
+static swml_call *start_sum(int rank, int32_t *buffer, size_t count) {
+    swml_call *call;
+    OK(swml_allreduce_start(workers[rank], buffer, buffer, count, SWML_I32, SWML_SUM, &call));
+    return call;
+}
+
+static void check_a_sum(void) {
+    for (int at = 0; at < COUNT; at++)
+        values[0][at] = at, values[1][at] = 2 * at;
+    swml_call *call = start_sum(0, values[0], COUNT);
+    OK(swml_allreduce(workers[1], values[1], values[1], COUNT, SWML_I32, SWML_SUM));
+    OK(swml_wait(call));
+    for (int at = 0; at < COUNT; at++)
+        CHECK(values[0][at] == 3 * at && values[1][at] == 3 * at);
+}
+
+/* Stores a whole number from 1 to 255, which every type holds exactly. */
+static void store(swml_type type, void *buffer, int at, int number) {
+    float single = (float)number;
+    uint32_t bits;
+    memcpy(&bits, &single, sizeof bits);
+    switch (type) {
+    case SWML_I32: ((int32_t *)buffer)[at] = number; break;
+    case SWML_I64: ((int64_t *)buffer)[at] = number * INT64_C(0x1ffffffff); break;
+    case SWML_F16: ((uint16_t *)buffer)[at] = (uint16_t)((bits >> 13) - (112 << 10)); break;
+    case SWML_BF16: ((uint16_t *)buffer)[at] = (uint16_t)(bits >> 16); break;
+    case SWML_F32: ((float *)buffer)[at] = single; break;
+    case SWML_F64: ((double *)buffer)[at] = number; break;
+    case SWML_F32_AS_BF16: ((float *)buffer)[at] = single; break;
+    }
+}
+
+static void every_type_and_operator(void) {
+    join_with(0);
+    for (swml_type type = SWML_I32; type <= SWML_F32_AS_BF16; type++) {
+        for (swml_op op = SWML_SUM; op <= (type <= SWML_I64 ? SWML_MAX : SWML_AVG); op++) {
+            int64_t inputs[2][COUNT] = {0}, outputs[2][COUNT] = {0}, expected[COUNT] = {0};
+            for (int at = 0; at < COUNT; at++) {
+                int a = 2 + at % 50 * 2, b = 2 + at % 31 * 2;
+                int results[] = {a + b, a < b ? a : b, a > b ? a : b, (a + b) / 2};
+                store(type, inputs[0], at, a);
+                store(type, inputs[1], at, b);
+                store(type, expected, at, results[op]);
+            }
+            swml_call *call;
+            OK(swml_allreduce_start(workers[0], inputs[0], outputs[0], COUNT, type, op, &call));
+            OK(swml_allreduce(workers[1], inputs[1], outputs[1], COUNT, type, op));
+            OK(swml_wait(call));
+            CHECK(!memcmp(outputs[0], expected, sizeof expected));
+            CHECK(!memcmp(outputs[1], expected, sizeof expected));
+        }
+    }
+
+    /* Only rounding shows that floats have travelled as bf16. */
+    float floats[2] = {1.001f, 1.001f};
+    swml_call *call;
+    OK(swml_allreduce_start(workers[0], floats, floats, 1, SWML_F32_AS_BF16, SWML_SUM, &call));
+    OK(swml_allreduce(workers[1], floats + 1, floats + 1, 1, SWML_F32_AS_BF16, SWML_SUM));
+    OK(swml_wait(call));
+    CHECK(floats[0] == 2 && floats[1] == 2);
+}
+
+static void many_calls_in_flight(void) {
+    enum { CALLS = 100 };
+    static int32_t outputs[2][CALLS][COUNT];
+    swml_call *calls[2][CALLS];
+    join_with(0);
+    for (int rank = 0; rank < 2; rank++) {
+        for (int at = 0; at < COUNT; at++)
+            values[rank][at] = at * (rank + 1);
+        for (int call = 0; call < CALLS; call++)
+            OK(swml_allreduce_start(workers[rank], values[rank] + call, outputs[rank][call],
+                                    COUNT - CALLS, SWML_I32, SWML_SUM, &calls[rank][call]));
+        CHECK(rank == 1 || !swml_test(calls[0][0], 1000));
+    }
+    for (int rank = 0; rank < 2; rank++) {
+        CHECK(swml_test(calls[rank][CALLS - 1], UINT64_MAX));
+        for (int call = 0; call < CALLS; call++) {
+            CHECK(swml_test(calls[rank][call], 0));
+            OK(swml_wait(calls[rank][call]));
+            for (int at = 0; at < COUNT - CALLS; at++)
+                CHECK(outputs[rank][call][at] == 3 * (at + call));
+        }
+    }
+
+    swml_call *empty = start_sum(0, NULL, 0);
+    OK(swml_allreduce(workers[1], NULL, NULL, 0, SWML_I32, SWML_SUM));
+    OK(swml_wait(empty));
+    uint64_t packets;
+    OK(swml_read_counter(workers[0], SWML_PACKETS_SENT, &packets));
+    CHECK(packets > CALLS);
+    FAILS(swml_read_counter(workers[0], 99, &packets), INVALID, "99 is not a swml_counter");
+}
+
+static void embedded_shares_and_the_tofino_format(void) {
+    join_with(SWML_EMBED);
+    check_a_sum();
+    uint64_t packets;
+    OK(swml_read_counter(workers[1], SWML_PACKETS_SENT, &packets));
+    CHECK(packets == 0);
+
+    join_with(SWML_TOFINO_FORMAT);
+    check_a_sum();
+    FAILS(swml_allreduce(workers[0], values, values, 1, SWML_I32, SWML_MAX), INVALID, "Tofino");
+}
+
+static void a_call_that_takes_lent_memory_is_refused(void) {
+    int32_t *input = values[0], *output = values[0] + 100, *other = values[1];
+    int32_t *const conflicts[][2] = {{output + 9, other}, {other, output - 9}, {other, input}};
+    for (int at = 0; at < 3; at++) {
+        join_with(0);
+        swml_call *first, *second;
+        OK(swml_allreduce_start(workers[0], input, output, 10, SWML_I32, SWML_SUM, &first));
+        FAILS(swml_allreduce_start(workers[0], conflicts[at][0], conflicts[at][1], 10, SWML_I32,
+                                   SWML_SUM, &second),
+              INVALID, "call swml_wait on it first");
+        CHECK(!second);
+        FAILS(swml_wait(first), CANCELLED, "");
+    }
+}
+
+static void a_bad_argument_ends_the_job(void) {
+    int32_t *buffer = values[0];
+    const struct {
+        void *input, *output;
+        size_t count;
+        swml_type type;
+        swml_op op;
+        const char *phrase;
+    } calls[] = {
+        {NULL, buffer, 1, SWML_I32, SWML_SUM, "`input` must not be NULL"},
+        {buffer, (char *)buffer + 5, 1, SWML_I32, SWML_SUM, "`output` must be aligned to 4"},
+        {buffer, buffer + 1, 2, SWML_I32, SWML_SUM, "overlap"},
+        {buffer, buffer, SIZE_MAX / 4 + 2, SWML_I32, SWML_SUM, "check the count"},
+        {buffer, buffer, 1, 7, SWML_SUM, "7 is not a swml_type"},
+        {buffer, buffer, 1, SWML_I32, 4, "4 is not a swml_op"},
+        {buffer, buffer, 1, SWML_I32, SWML_AVG, "avg is for floats"},
+    };
+    for (size_t at = 0; at < sizeof calls / sizeof *calls; at++) {
+        join_with(0);
+        swml_call *peer = start_sum(1, values[1], 1);
+        FAILS(swml_allreduce(workers[0], calls[at].input, calls[at].output, calls[at].count,
+                             calls[at].type, calls[at].op),
+              INVALID, calls[at].phrase);
+        FAILS(swml_wait(peer), JOB_ENDED, "rank 0");
+    }
+    FAILS(swml_allreduce(workers[0], buffer, buffer, 1, SWML_I32, SWML_SUM), POISONED, "earlier");
+    FAILS(swml_allreduce(NULL, buffer, buffer, 1, SWML_I32, SWML_SUM), INVALID, "`worker`");
+    FAILS(swml_allreduce_start(workers[0], buffer, buffer, 1, SWML_I32, SWML_SUM, NULL), INVALID,
+          "`call`");
+    FAILS(swml_wait(NULL), INVALID, "`call` must not be NULL");
+}
+
+#define JOIN_FAILS(change, status, phrase)                   \
+    do {                                                     \
+        swml_options options = options_of(0);                \
+        swml_worker *worker = (swml_worker *)&options;       \
+        options.change;                                      \
+        FAILS(swml_join(&options, &worker), status, phrase); \
+        CHECK(!worker);                                      \
+    } while (0)
+
+static void bad_options_are_named(void) {
+    JOIN_FAILS(size = 0, INVALID, "swml_default_options");
+    JOIN_FAILS(controller = "127.0.0.1:port", INVALID, "127.0.0.1:port");
+    JOIN_FAILS(job = "\xff", INVALID, "`job` must be UTF-8");
+    JOIN_FAILS(interface = "nothing0", INVALID, "nothing0");
+    JOIN_FAILS(timeout_ms = 3000, TIMEOUT, "not all 2 ranks joined within 3s");
+    JOIN_FAILS(call_timeout_ms = SWML_MAX_TIMEOUT_MS + 1, INVALID, "at most a year");
+    JOIN_FAILS(rank = 2, INVALID, "rank 2 is out of range");
+    JOIN_FAILS(rank = -2, INVALID, "ranks count from 0");
+    JOIN_FAILS(payload = 100, INVALID, "bytes, not 100");
+    JOIN_FAILS(window = 1 << 30, INVALID, "the window must be");
+    JOIN_FAILS(flags = SWML_EMBED | SWML_ROCE, INVALID, "only a job over UDP");
+    JOIN_FAILS(flags = 8, INVALID, "a flag");
+    FAILS(swml_join(NULL, workers), INVALID, "`options` must not be NULL");
+}
+
+static void different_calls_are_a_mismatch(void) {
+    join_with(0);
+    swml_call *call = start_sum(0, values[0], 10);
+    swml_status second = swml_allreduce(workers[1], values[1], values[1], 10, SWML_F32, SWML_SUM);
+    swml_status first = swml_wait(call);
+    /* One of them may hear first that the other has left. */
+    CHECK(first && second && (first == SWML_ERROR_MISMATCH || second == SWML_ERROR_MISMATCH));
+}
+
+static void *block(void *unused) {
+    FAILS(swml_allreduce(workers[0], values, values, 1, SWML_I32, SWML_SUM), CANCELLED, "cancel");
+    return unused;
+}
+
+static void cancelling_ends_a_blocked_call(void) {
+    join_with(0);
+    pthread_t thread;
+    CHECK(!pthread_create(&thread, NULL, block, NULL));
+    /* The outcome is the same if the call has not begun yet. */
+    usleep(50000);
+    swml_cancel(workers[0]);
+    pthread_join(thread, NULL);
+    CHECK(!*swml_last_error());
+}
+
+static void a_handle_outlives_its_worker(void) {
+    join_with(0);
+    swml_call *call = start_sum(0, values[0], COUNT);
+    swml_leave(workers[0]);
+    workers[0] = NULL;
+    CHECK(swml_test(call, 0));
+    FAILS(swml_wait(call), CANCELLED, "cancelled");
+}
+
+static void a_forked_child_leaves_the_job_alone(void) {
+    join_with(0);
+    swml_call *call = start_sum(0, values[0], 1);
+    if (!fork()) {
+        alarm(50);
+        FAILS(swml_wait(call), INVALID, "forked child");
+        FAILS(swml_allreduce(workers[1], values, values, 1, SWML_I32, SWML_SUM), INVALID, "forked");
+        swml_cancel(workers[0]);
+        swml_leave(workers[0]);
+        exit(0);
+    }
+    int status;
+    CHECK(wait(&status) > 0 && status == 0);
+    OK(swml_wait(start_sum(1, values[1], 1)));
+    OK(swml_wait(call));
+    check_a_sum();
+}
+
+/* A thread that took the signal would end the process, and leave nothing for sigwait. */
+static void the_workers_threads_take_no_signals(void) {
+    join_with(0);
+    check_a_sum();
+    sigset_t set, before;
+    sigemptyset(&set);
+    sigaddset(&set, SIGTERM);
+    pthread_sigmask(SIG_BLOCK, &set, &before);
+    CHECK(!sigismember(&before, SIGTERM));
+    kill(getpid(), SIGTERM);
+    int signal;
+    CHECK(!sigwait(&set, &signal));
+}
+
+static void wait_for_ever(void) {
+    join_with(0);
+    swml_call *call = start_sum(0, values[0], 1);
+    warnx("waiting");
+    OK(swml_wait(call));
+}
+
+int main(int argc, char **argv) {
+#define CASE(name) {#name, name}
+    const struct {
+        const char *name;
+        void (*run)(void);
+    } cases[] = {
+        CASE(every_type_and_operator),
+        CASE(many_calls_in_flight),
+        CASE(embedded_shares_and_the_tofino_format),
+        CASE(a_call_that_takes_lent_memory_is_refused),
+        CASE(a_bad_argument_ends_the_job),
+        CASE(bad_options_are_named),
+        CASE(different_calls_are_a_mismatch),
+        CASE(cancelling_ends_a_blocked_call),
+        CASE(a_handle_outlives_its_worker),
+        CASE(a_forked_child_leaves_the_job_alone),
+        CASE(the_workers_threads_take_no_signals),
+        CASE(wait_for_ever),
+    };
+    for (size_t at = 0; argc == 2 && at < sizeof cases / sizeof *cases; at++) {
+        if (!strcmp(argv[1], cases[at].name)) {
+            cases[at].run();
+            swml_leave(workers[0]);
+            swml_leave(workers[1]);
+            return 0;
+        }
+    }
+    errx(2, "libswml %s has no such case", swml_version());
+}

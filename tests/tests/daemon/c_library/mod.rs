@@ -1,0 +1,111 @@
+//! `libswml` and its installation. The cases themselves are in `cases.c`.
+
+use std::{fs, path::PathBuf, process::Command, sync::LazyLock};
+
+use nix::sys::signal::Signal;
+use swml_tests::{Loopback, Netns, Process, has_program, wait_until};
+
+use crate::installed::{bytes_received, compile, make_install, prefix};
+
+pub fn has_toolchain() -> bool {
+    ["make", "c++", "pkg-config"].into_iter().all(has_program)
+}
+
+fn case(name: &str, loopback: &Loopback) -> Command {
+    static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
+        let source = "tests/tests/daemon/c_library/cases.c";
+        compile("c-cases", "cc -std=c11 -pedantic -pthread", source, Some("swml"))
+    });
+    let mut command = Netns::machine().command(&*PROGRAM);
+    command.arg(name).env("SWML_CONTROLLER", loopback.controller_address().to_string());
+    command
+}
+
+macro_rules! cases {
+    ($($name:ident),+ $(,)?) => {$(
+        #[test]
+        fn $name() {
+            if has_toolchain() {
+                let loopback = Loopback::claim();
+                let _daemon = loopback.serve("");
+                Process::run(case(stringify!($name), &loopback)).success();
+            }
+        }
+    )+};
+}
+
+cases!(
+    every_type_and_operator,
+    many_calls_in_flight,
+    embedded_shares_and_the_tofino_format,
+    a_call_that_takes_lent_memory_is_refused,
+    a_bad_argument_ends_the_job,
+    bad_options_are_named,
+    different_calls_are_a_mismatch,
+    cancelling_ends_a_blocked_call,
+    a_handle_outlives_its_worker,
+    a_forked_child_leaves_the_job_alone,
+    the_workers_threads_take_no_signals,
+);
+
+#[test]
+fn a_daemon_that_dies_or_is_absent_is_an_error() {
+    if !has_toolchain() {
+        return;
+    }
+    let loopback = Loopback::claim();
+    let mut daemon = loopback.serve("");
+    let mut waiting = Process::spawn(case("wait_for_ever", &loopback));
+    waiting.wait_for_log("waiting");
+    daemon.stop(Signal::SIGKILL);
+    waiting.wait().failure(&["status 6", "the switch has stopped"]);
+
+    for (name, value, phrase) in [
+        ("SWML_TIMEOUT", "0.2", "status 2: no answer from the controller"),
+        ("SWML_TIMEOUT", "1m", "status 1: SWML_TIMEOUT is \"1m\": set it to a number of seconds"),
+        ("SWML_LOG", "loud", "status 1: SWML_LOG is \"loud\""),
+    ] {
+        let mut command = case("wait_for_ever", &loopback);
+        command.env(name, value);
+        Process::run(command).failure(&[phrase]);
+    }
+}
+
+#[test]
+fn the_example_takes_its_rank_from_a_launcher() {
+    if !has_toolchain() {
+        return;
+    }
+    let program = compile("c-example", "cc", "examples/c/allreduce.c", Some("swml"));
+    let loopback = Loopback::claim();
+    let daemon = loopback.serve("");
+    let ranks = ["0", "1"].map(|rank| {
+        let mut command = Netns::machine().command(&program);
+        command.envs([("RANK", rank), ("WORLD_SIZE", "2")]);
+        command.env("SWML_CONTROLLER", loopback.controller_address().to_string());
+        Process::spawn(command)
+    });
+    for mut rank in ranks {
+        assert!(rank.wait().success().ends_with("layer 3: the mean of 2 ranks is 3\n"));
+    }
+    wait_until("the daemon to count the gradients", || bytes_received(&daemon) > 3_200_000);
+}
+
+#[test]
+fn a_staged_install_names_its_prefix_and_says_that_mpi_is_left_out() {
+    if !has_toolchain() {
+        return;
+    }
+    // This one must not build at the same time as the install that all tests share.
+    prefix();
+    let (stage, mut command) = (tempfile::tempdir().unwrap(), make_install());
+    command.args(["PREFIX=/opt/swml", "MPICC=no-mpicc"]);
+    command.arg(format!("DESTDIR={}", stage.path().display()));
+    assert!(Process::run(command).success().contains("libswml-mpi.so is left out"));
+
+    let lib = stage.path().join("opt/swml/lib");
+    assert!(lib.join("libswml.so").is_file() && !lib.join("libswml-mpi.so").exists());
+    let package = fs::read_to_string(lib.join("pkgconfig/swml.pc")).unwrap();
+    assert!(package.starts_with("prefix=/opt/swml\n"), "{package}");
+    assert!(package.contains(concat!("Version: ", env!("CARGO_PKG_VERSION"), "\n")), "{package}");
+}

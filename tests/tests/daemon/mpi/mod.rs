@@ -1,0 +1,141 @@
+//! `libswml-mpi.so`, preloaded into programs under Open MPI. The cases are in `cases.c`.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::LazyLock,
+};
+
+use nix::sys::signal::Signal;
+use swml_tests::{Daemon, Finished, Loopback, Netns, Process, has_program, has_root, wait_until};
+
+use crate::{
+    c_library::has_toolchain,
+    installed::{bytes_received, compile, prefix},
+};
+
+static CASES: LazyLock<PathBuf> = LazyLock::new(|| {
+    compile("mpi-cases", "mpicc -pthread -rdynamic", "tests/tests/daemon/mpi/cases.c", None)
+});
+
+/// A daemon in a namespace of its own, since `mpirun` listens on every interface.
+struct Cluster {
+    netns: Netns,
+    daemon: Daemon,
+    controller: String,
+}
+
+impl Cluster {
+    fn new() -> Option<Self> {
+        (has_root() && has_toolchain() && has_program("mpicc") && has_program("mpirun")).then(
+            || {
+                let (netns, loopback) = (Netns::private(), Loopback::claim());
+                let daemon = Daemon::start(&netns, &loopback.arguments());
+                let controller = format!("SWML_CONTROLLER={}", loopback.controller_address());
+                Self { netns, daemon, controller }
+            },
+        )
+    }
+
+    /// Each of `parts` is a number of ranks, and the variables that they get.
+    fn launch(&self, parts: &[(usize, &str)], program: &Path, case: &str) -> Finished {
+        let preload = prefix().join("lib/libswml-mpi.so");
+        let (preload, program) = (preload.display(), program.display());
+        let part = |(ranks, variables): &(usize, &str)| {
+            format!("-np {ranks} env LD_PRELOAD={preload} {variables} {program} {case}")
+        };
+        // Over TCP, a large message moves only while its sender is in the MPI library.
+        let arguments = format!(
+            "--allow-run-as-root --oversubscribe --bind-to none --timeout 55 --mca pml ob1 \
+             --mca btl tcp,self --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo \
+             --mca mpi_yield_when_idle 1 {}",
+            parts.iter().map(part).collect::<Vec<_>>().join(" : ")
+        );
+        let mut command = self.netns.command("mpirun");
+        command.args(arguments.split_whitespace()).env("TMPDIR", self.daemon.directory());
+        Process::run(command)
+    }
+
+    fn run(&self, ranks: usize, variables: &str, case: &str) -> Finished {
+        self.launch(&[(ranks, &format!("{} {variables}", self.controller))], &CASES, case)
+    }
+
+    /// The program prints how many bytes it expects its ranks to have sent to the daemon.
+    fn check_bytes(&self, before: u64, finished: Finished) {
+        let bytes: u64 = finished.success().lines().map(|n| n.trim().parse::<u64>().unwrap()).sum();
+        assert!(bytes > 0);
+        wait_until("the daemon to count them", || bytes_received(&self.daemon) > before + bytes);
+    }
+}
+
+#[test]
+fn each_call_goes_its_way_and_is_right_under_loss() {
+    let Some(cluster) = Cluster::new() else { return };
+    cluster.daemon.admin("set loss --ingress 0.02 --egress 0.02");
+    cluster.check_bytes(0, cluster.run(3, "", "calls"));
+}
+
+#[test]
+fn each_communicator_has_its_own_job() {
+    let Some(cluster) = Cluster::new() else { return };
+    cluster.check_bytes(0, cluster.run(4, "", "communicators"));
+}
+
+#[test]
+fn other_messages_move_while_a_rank_waits() {
+    let Some(cluster) = Cluster::new() else { return };
+    cluster.check_bytes(0, cluster.run(2, "", "progress"));
+}
+
+#[test]
+fn a_rank_may_be_later_than_the_timeout() {
+    let Some(cluster) = Cluster::new() else { return };
+    cluster.check_bytes(0, cluster.run(2, "SWML_TIMEOUT=4", "late"));
+}
+
+#[test]
+fn the_variables_choose_the_way() {
+    let Some(cluster) = Cluster::new() else { return };
+    let without = cluster.launch(&[(2, "")], &CASES, "one_value_by_mpi");
+    assert_eq!(without.stderr.matches("as SWML_CONTROLLER is not set").count(), 1);
+    without.success();
+    cluster.run(2, "SWML_MPI_MIN_BYTES=5", "one_value_by_mpi").success();
+    cluster.run(2, "SWML_MPI_MIN_BYTES=4", "one_value_by_swml").success();
+
+    // The ranks of one host reduce in memory.
+    let before = bytes_received(&cluster.daemon);
+    cluster.run(2, "SWML_EMBED=1", "progress").success();
+    assert!(bytes_received(&cluster.daemon) < before + 100_000);
+}
+
+#[test]
+fn bad_settings_stop_the_program() {
+    let Some(cluster) = Cluster::new() else { return };
+    let parts = [(1, &*cluster.controller), (1, "")];
+    cluster.launch(&parts, &CASES, "one_value_by_mpi").failure(&["the ranks differ", "mpirun -x"]);
+    let finished = cluster.run(2, "SWML_MPI_MIN_BYTES=4k", "one_value_by_mpi");
+    finished.failure(&["SWML_MPI_MIN_BYTES must be a number of bytes"]);
+}
+
+#[test]
+fn a_failure_goes_to_the_error_handler() {
+    let Some(mut cluster) = Cluster::new() else { return };
+    let mismatch = cluster.run(2, "", "errors");
+    assert!(mismatch.stderr.contains("not in the same call"), "{}", mismatch.stderr);
+    mismatch.success();
+
+    cluster.daemon.stop(Signal::SIGKILL);
+    let finished = cluster.run(2, "SWML_TIMEOUT=0.2 SWML_MPI_MIN_BYTES=0", "one_value_by_swml");
+    finished.failure(&["swml: MPI_Allreduce failed: no answer from the controller"]);
+}
+
+#[test]
+fn all_three_fortran_bindings_go_through_the_daemon() {
+    let Some(cluster) = Cluster::new().filter(|_| has_program("gfortran")) else { return };
+    for binding in ["MPIF_H", "USE_MPI", "USE_MPI_F08"] {
+        // mpif.h is full of constants that one program does not use.
+        let compiler = format!("mpifort -D{binding} -Wno-unused-parameter");
+        let program = compile(binding, &compiler, "tests/tests/daemon/mpi/sums.F90", None);
+        let before = bytes_received(&cluster.daemon);
+        cluster.check_bytes(before, cluster.launch(&[(2, &cluster.controller)], &program, ""));
+    }
+}

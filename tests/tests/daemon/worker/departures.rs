@@ -1,0 +1,122 @@
+//! A named job's ranks learn who has gone, and wait for one that is only slow.
+
+use std::{thread, time::Duration};
+
+use nix::sys::signal::Signal;
+use swml_proto::keepalive;
+use swml_tests::{Lan, Process, require_root, wait_until};
+use swml_worker::{Error, Op};
+
+use super::{TRANSPORTS, assert_says, check_sums, in_parallel, join, start_rank};
+
+/// Starts a rank on each host, and waits until all have joined.
+fn start_job(lan: &Lan, arguments: &str) -> Vec<Process> {
+    let start = |(rank, host)| {
+        let arguments = format!("--rank {rank} --workers {} {arguments}", lan.workers.len());
+        start_rank(host, lan.controller_address(), &arguments)
+    };
+    let ranks: Vec<_> = lan.workers.iter().enumerate().map(start).collect();
+    wait_until("all to join", || ranks.iter().all(|rank| rank.stdout().contains("in flight")));
+    ranks
+}
+
+#[test]
+fn a_killed_rank_is_named_with_its_address() {
+    require_root!();
+    let lan = Lan::new(3);
+    let _daemon = lan.serve("--idle-sleep 0");
+    for transport in ["udp", "roce"] {
+        let calls = "--iterations 1000000 --delay 1 --call-timeout 1800";
+        let mut ranks = start_job(&lan, &format!("--transport {transport} {calls}"));
+        ranks.remove(1).stop(Signal::SIGKILL);
+        for mut rank in ranks {
+            rank.wait().failure(&["rank 1 at 198.18.0.2 has left", "its process has ended"]);
+        }
+    }
+}
+
+#[test]
+fn a_vanished_host_is_named() {
+    require_root!();
+    in_parallel(["worker1", "switch"], |_, port| {
+        let lan = Lan::new(2);
+        let _daemon = lan.serve("--idle-sleep 0");
+        let jobs = TRANSPORTS.map(|transport| {
+            join(&lan.workers, lan.controller_address(), |options| options.transport = transport)
+        });
+        // Its link stays up, so nothing but silence tells.
+        lan.fabric.sh(&format!("ip link set {port} nomaster"));
+        in_parallel(jobs.into_iter().flatten(), |index, mut worker| {
+            let error = worker.allreduce(&mut [1; 1000]).unwrap_err();
+            if (port, index % 2) == ("worker1", 0) {
+                assert_says(&error, &["rank 1 at 198.18.0.2 has left", "unreachable"]);
+            } else {
+                assert_says(&error, &["198.18.0.254:50099", "gone silent"]);
+            }
+        });
+    });
+}
+
+#[test]
+fn a_rank_that_is_stopped_for_longer_than_keepalive_or_joining_allow_stays() {
+    require_root!();
+    let lan = Lan::new(2);
+    let _daemon = lan.serve("--idle-sleep 0");
+    let jobs = in_parallel(["udp", "roce"], |_, transport| {
+        let job = format!("--job {transport} --transport {transport} --iterations 3 --delay 500");
+        let start = |rank: usize| {
+            Process::spawn(lan.workers[rank].swml(&format!(
+                "allreduce --controller {} --rank {rank} --workers 2 --elements 1000 {job} \
+                 --timeout 12 --call-timeout 1800",
+                lan.controller_address()
+            )))
+        };
+        let ranks = [0, 1].map(start);
+        wait_until("rank 1 to join", || ranks[1].stdout().contains("in flight"));
+        ranks[1].signal(Signal::SIGSTOP);
+        ranks
+    });
+    thread::sleep(keepalive::TIMEOUT + Duration::from_secs(2));
+    jobs.iter().for_each(|[_, stopped]| stopped.signal(Signal::SIGCONT));
+    jobs.into_iter().flatten().for_each(|mut rank| drop(rank.wait().success()));
+}
+
+#[test]
+fn a_rank_whose_call_times_out_tells_the_others_why() {
+    require_root!();
+    let lan = Lan::new(2);
+    let _daemon = lan.serve("--idle-sleep 0");
+    for transport in TRANSPORTS {
+        let mut workers = join(&lan.workers, lan.controller_address(), |options| {
+            options.transport = transport;
+            options.call_timeout = (options.rank == 0).then_some(Duration::from_millis(100));
+        });
+        let error = workers[0].allreduce(&mut [1; 10]).unwrap_err();
+        assert!(matches!(error, Error::Stalled { .. }), "{error}");
+        // The switch may still have what rank 0 sent for the first.
+        let error = (0..2).find_map(|_| workers[1].allreduce(&mut [1; 10]).err()).unwrap();
+        assert_says(&error, &["rank 0 at 198.18.0.1", "no result from the switch for 100ms"]);
+    }
+}
+
+#[test]
+fn a_reset_and_a_stopped_daemon_say_so() {
+    require_root!();
+    let lan = Lan::new(2);
+    for transport in TRANSPORTS {
+        let mut daemon = lan.serve("--idle-sleep 0");
+        // Rank 0 is in a call when the job ends, and rank 1 between two.
+        let check = |end: &mut dyn FnMut(), phrase| {
+            let mut workers = join(&lan.workers, lan.controller_address(), |options| {
+                options.transport = transport
+            });
+            check_sums(&mut workers, &[1000]);
+            let call = workers[0].start_in_place([1; 1000], Op::Sum);
+            end();
+            assert_says(&call.wait().unwrap_err(), &[phrase]);
+            assert_says(&workers[1].allreduce(&mut [1; 1000]).unwrap_err(), &[phrase]);
+        };
+        check(&mut || drop(daemon.try_admin("reset").success()), "ended the job: it was reset");
+        check(&mut || drop(daemon.stop(Signal::SIGTERM).success()), "the switch has stopped");
+    }
+}

@@ -1,0 +1,109 @@
+//! `config/swml.sbatch` on real Slurm, submitted by a user without privileges.
+
+use swml_tests::{Process, has_program, has_root};
+
+use crate::{
+    sandbox::{CONFIG, Sandbox},
+    shares::{assert_daemon_reduced, assert_ranks_used},
+};
+
+const AS_USER: &str = "TMPDIR=$PWD/tmp setpriv --reuid=nobody --regid=nogroup --clear-groups";
+const SBATCH: &str = "sbatch --chdir=job --output=../log/job-%j";
+const DAEMONS: [&str; 2] = ["198.18.0.3", "198.18.0.4"];
+
+/// It keeps the daemons' metrics, which end with the job.
+const JOB: &str = r#"set -e
+srun hostname >hosts
+srun --output=rank-%t.json --error=../log/rank-%t swml allreduce --json
+for daemon in $(echo $SWML_CONTROLLER | tr , " "); do
+    busybox wget -q -O $daemon.txt http://$daemon:9464/metrics
+done"#;
+
+fn start_slurm() -> Option<Sandbox> {
+    let programs = ["slurmctld", "slurmd", "sbatch", "munged", "busybox"];
+    if !(has_root() && programs.into_iter().all(has_program)) {
+        return None;
+    }
+    let slurm = Sandbox::start("slurm", &[]);
+    slurm.sh(&format!(
+        "mkdir job tmp; chmod 777 job tmp log; cp '{CONFIG}/swml.sbatch' .
+         echo '{JOB}' >job/run; echo 'metrics = \"0.0.0.0:9464\"' >job/swml.toml"
+    ));
+    Some(slurm)
+}
+
+/// A daemon removes its socket only if it stops in good order.
+#[track_caller]
+fn assert_cleaned_up(slurm: &Sandbox) {
+    slurm.wait_until("queue=$(squeue --noheader) && test -z \"$queue\"");
+    assert_eq!(slurm.sh("pgrep --list-full --exact --runstates D,R,S swml || true; ls tmp"), "");
+}
+
+#[test]
+fn a_job_is_spread_over_daemons_on_the_spare_nodes() {
+    let Some(slurm) = start_slurm() else { return };
+    for allocation in [
+        "--nodes=4 --ntasks-per-node=2 swml.sbatch --spare 2",
+        "--nodelist=node[1-2] --nodes=2 --ntasks-per-node=2 : --nodelist=node[3-4] --nodes=2 swml.sbatch",
+    ] {
+        slurm.sh(&format!("{AS_USER} {SBATCH} {allocation} --config swml.toml sh run"));
+        assert_cleaned_up(&slurm);
+        assert_eq!(slurm.sh("sort job/hosts"), "node1\nnode1\nnode2\nnode2\n");
+        for daemon in DAEMONS {
+            assert_daemon_reduced(&slurm.sh(&format!("cat job/{daemon}.txt")));
+        }
+        assert_ranks_used(&slurm.sh("cat job/*.json; rm job/*.json job/*.txt"), 4, &DAEMONS);
+    }
+}
+
+#[test]
+fn a_job_without_spare_nodes_runs_on_embedded_shares() {
+    let Some(slurm) = start_slurm() else { return };
+    let job = "srun --output=rank-%t.json --error=../log/rank-%t swml allreduce --embed --json";
+    slurm.sh(&format!("{AS_USER} {SBATCH} --wait --nodes=2 --ntasks-per-node=2 swml.sbatch {job}"));
+    assert_ranks_used(&slurm.sh("cat job/*.json"), 4, &[]);
+}
+
+#[test]
+fn nothing_is_left_of_a_job_that_fails_or_is_cancelled() {
+    let Some(slurm) = start_slurm() else { return };
+    let submit = |arguments: &str| {
+        let id =
+            slurm.sh(&format!("{AS_USER} {SBATCH} --parsable --nodes=4 swml.sbatch {arguments}"));
+        id.trim().to_owned()
+    };
+    for (arguments, status, says) in [
+        ("--spare 2 srun sh -c 'exit 7'", 7, "2 of 2 daemons have started"),
+        ("--spare 2 --interface absent0 true", 2, "no daemon has started"),
+        ("--spare 4 true", 2, "leaves none of the 4 nodes"),
+    ] {
+        let id = submit(arguments);
+        assert_cleaned_up(&slurm);
+        let outcome = slurm.sh(&format!("scontrol show job {id}; cat log/job-{id}"));
+        assert!(outcome.contains(&format!("ExitCode={status}:0")), "{outcome}");
+        assert!(outcome.contains(says), "{outcome}");
+    }
+
+    let id = submit("--spare 2 srun swml allreduce --elements 1000 --delay 100 --iterations 3000");
+    slurm.wait_until(&format!("grep 'rank 1 of 2' log/job-{id}"));
+    let jobs = slurm.sh(&format!(
+        "{AS_USER} srun --jobid={id} --overlap --nodes=1 --ntasks=1 --nodelist=node3 \
+         swml show jobs --admin-socket tmp/swml-{id}-node3.sock"
+    ));
+    assert!(jobs.contains("2/2"), "{jobs}");
+    slurm.sh(&format!("scancel {id}"));
+    assert_cleaned_up(&slurm);
+}
+
+#[test]
+fn a_job_runs_without_a_daemon_that_cannot_start() {
+    let Some(slurm) = start_slurm() else { return };
+    let other = "nsenter --net=/run/netns/node3 swml serve --backend udp --interface data0";
+    let _other = Process::spawn(slurm.command(other));
+    slurm.wait_until("swml show ports");
+    slurm.sh(&format!(
+        "{AS_USER} {SBATCH} --wait --nodes=4 swml.sbatch --spare 2 srun swml allreduce"
+    ));
+    let output = slurm.sh("cat log/job-*");
+    assert!(output.contains("1 of 2 daemons have started: 198.18.0.4\n"), "{output}");
+}

@@ -1,0 +1,164 @@
+//! The calls of a launch, and what their results must be.
+
+use std::{ops::Range, rc::Rc};
+
+use fastrand::Rng;
+use swml_wire::native::{Op, Operation, ValueType};
+use swml_worker::float_error_bound;
+
+use super::{
+    exact::{self, Format},
+    scenario::{Launch, Trouble},
+};
+use crate::scenario::pick;
+
+/// A longer input repeats this many values, since the exact reference is slow. It is a prime, so
+/// that a block in the wrong place shows.
+const PERIOD: usize = 251;
+/// A call of this many blocks is large in any scenario that has such calls.
+pub const LARGE_BLOCKS: Range<usize> = 64..90;
+
+/// One rank's part in a call, with its values as they are on the wire.
+#[derive(Clone)]
+pub struct Input {
+    pub operation: Operation,
+    pub bytes: Rc<[u8]>,
+}
+
+pub struct Calls {
+    /// Each rank's calls.
+    pub inputs: Vec<Vec<Input>>,
+    /// What the first rank to finish each call got, unless that was known beforehand.
+    pub results: Vec<Rc<[u8]>>,
+}
+
+impl Calls {
+    pub fn random(launch: &Launch) -> Self {
+        let rng = &mut Rng::with_seed(launch.input_seed).fork();
+        let mut inputs = vec![Vec::new(); launch.workers];
+        for _ in 0..launch.calls {
+            // Ranks share the scale, so that their floats cancel, tie, underflow and overflow.
+            let (operation, scale) = (random_operation(launch, rng), rng.u64(..));
+            inputs.iter_mut().for_each(|calls| calls.push(random_input(operation, scale, rng)));
+        }
+        if launch.trouble == Some(Trouble::Disagrees) {
+            make_disagree(&mut inputs[launch.victim], launch, rng);
+        }
+        Self { inputs, results: Vec::new() }
+    }
+
+    /// Calls of the full length, which are too long for the exact reference.
+    pub fn of_ones(launch: &Launch) -> Self {
+        let len = launch.call_len / 4;
+        let all = |value: usize| Rc::<[u8]>::from((value as i32).to_le_bytes().repeat(len));
+        let operation = Operation { value_type: ValueType::I32, op: Op::Sum, len: len as u64 };
+        let calls = vec![Input { operation, bytes: all(1) }; launch.calls];
+        let results = vec![all(launch.workers); launch.calls];
+        Self { inputs: vec![calls; launch.workers], results }
+    }
+
+    /// Panics unless all ranks asked for the same in this call, and `result` is right.
+    pub fn check(&mut self, call: usize, result: &[u8]) {
+        if let Some(first) = self.results.get(call) {
+            return assert!(**first == *result, "ranks got different results of call {call}");
+        }
+        let inputs = self.inputs.iter().map(|calls| calls.get(call).expect("a rank made no call"));
+        let (operations, inputs): (Vec<_>, Vec<_>) =
+            inputs.map(|input| (input.operation, &*input.bytes)).unzip();
+        assert!(operations.iter().all(|it| *it == operations[0]), "{operations:?} were mixed");
+        let Operation { value_type, op, .. } = operations[0];
+        let head = result.len().min(PERIOD * value_type.wire_size());
+        let inputs: Vec<_> = inputs.iter().map(|input| &input[..head]).collect();
+        exact::check(value_type, op, &inputs, &result[..head]);
+        if (value_type, op) == (ValueType::F32, Op::Sum) {
+            check_documented_bound(&inputs, &result[..head]);
+        }
+        assert!(result[head..] == result[..result.len() - head], "call {call} has a wrong block");
+        self.results.push(result.into());
+    }
+}
+
+fn check_documented_bound(inputs: &[&[u8]], sums: &[u8]) {
+    let read = |bytes: &[u8], index: usize| f32::from_le_bytes(bytes.as_chunks().0[index]);
+    for index in 0..sums.len() / 4 {
+        let values = inputs.iter().map(|input| read(input, index));
+        let largest = values.clone().map(f32::abs).fold(0.0, f32::max);
+        let (exact, sum) = (values.map(f64::from).sum(), f64::from(read(sums, index)));
+        // The exact reference has judged NaN and the infinities.
+        let bound = float_error_bound(inputs.len(), largest, exact);
+        assert!(!sum.is_finite() || (sum - exact).abs() <= bound, "{sum:e} for {exact:e}");
+    }
+}
+
+fn random_operation(launch: &Launch, rng: &mut Rng) -> Operation {
+    let value_type = pick(rng, ValueType::ALL);
+    let any = rng.usize(1..=launch.call_len);
+    let bytes = pick(rng, [0, any - any % launch.payload, any, any, any, any]);
+    let is_large = launch.large_calls > 0.0 && rng.f64() < launch.large_calls;
+    let bytes = if is_large { large_len(launch, rng) } else { bytes };
+    let len = bytes.div_ceil(value_type.wire_size()) as u64;
+    let operation = Operation { value_type, op: pick(rng, Op::ALL), len };
+    if operation.is_defined() { operation } else { Operation { op: Op::Sum, ..operation } }
+}
+
+fn large_len(launch: &Launch, rng: &mut Rng) -> usize {
+    rng.usize(LARGE_BLOCKS.start * launch.payload..LARGE_BLOCKS.end * launch.payload)
+}
+
+fn random_input(operation: Operation, scale: u64, rng: &mut Rng) -> Input {
+    let size = operation.value_type.wire_size();
+    let mut bytes = Vec::new();
+    for _ in 0..operation.len.min(PERIOD as u64) {
+        let bits = match Format::of(operation.value_type) {
+            Some(format) => random_float(format, scale, rng),
+            None => rng.u64(..),
+        };
+        bytes.extend_from_slice(&bits.to_le_bytes()[..size]);
+    }
+    let len = operation.len as usize;
+    Input { operation, bytes: bytes.repeat(len.div_ceil(PERIOD))[..len * size].into() }
+}
+
+fn random_float(format: Format, scale: u64, rng: &mut Rng) -> u64 {
+    let (infinity, greatest) = (format.infinity(), (1 << format.exponent_bits) - 2);
+    let top = [2, greatest / 2, greatest, scale / 4 % greatest][scale as usize % 4];
+    let magnitude = match rng.u8(..64) {
+        0 => pick(rng, [0, infinity - 1, infinity, infinity + 1]),
+        // Large values that cancel leave small ones, of which another order would keep other bits.
+        1..32 => top << format.fraction_bits,
+        _ => {
+            let spread = pick(rng, [3, 60]);
+            let exponent = top.saturating_sub(rng.u64(..spread));
+            exponent << format.fraction_bits | rng.u64(..1 << format.fraction_bits)
+        }
+    };
+    rng.u64(..2) * format.sign() + magnitude
+}
+
+fn make_disagree(calls: &mut Vec<Input>, launch: &Launch, rng: &mut Rng) {
+    let at = rng.usize(..calls.len());
+    let agreed = calls[at].operation;
+    match rng.u8(..6) {
+        0 => drop(calls.remove(at)),
+        1 => calls.insert(at, random_input(Operation { len: 0, ..agreed }, 0, rng)),
+        2 | 3 if launch.large_calls > 0.0 => {
+            let len = (large_len(launch, rng) / agreed.value_type.wire_size()) as u64;
+            let len = pick(rng, [1, len, len]);
+            let other = Operation { len: len + u64::from(len == agreed.len), ..agreed };
+            calls[at] = random_input(other, 0, rng);
+        }
+        _ => loop {
+            let block = (launch.payload / agreed.value_type.wire_size()) as u64;
+            let change = pick(rng, [1, block, block * launch.window as u64]);
+            let lens = [0, agreed.len + change, agreed.len.saturating_sub(change)];
+            let other = match rng.u8(..3) {
+                0 => Operation { value_type: pick(rng, ValueType::ALL), ..agreed },
+                1 => Operation { op: pick(rng, Op::ALL), ..agreed },
+                _ => Operation { len: pick(rng, lens), ..agreed },
+            };
+            if other != agreed && other.is_defined() {
+                return calls[at] = random_input(other, 0, rng);
+            }
+        },
+    }
+}

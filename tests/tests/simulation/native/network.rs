@@ -1,0 +1,229 @@
+//! Links that lose, damage, repeat, reorder and hold frames, and the queue of what happens next.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use swml_proto::{job_news::News, join_step::Step};
+use swml_switch::Nanos;
+use swml_wire::{Datagram, native};
+
+use super::{
+    hosts::Hosts,
+    scenario::{RateChange, Scenario},
+};
+use crate::{
+    links::{End, Links},
+    scenario::{MS, US, pick},
+};
+
+const HAND_OFF_LATENCY: Nanos = 10 * US;
+/// The Ethernet, IP, UDP and native headers.
+const HEADERS_LEN: usize = 14 + native::OVERHEAD;
+
+/// The shares of frames that suffer each fault, in both directions.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Faults {
+    pub loss: f64,
+    pub duplication: f64,
+    pub damage: f64,
+    pub reordering: f64,
+    /// Such a frame has a copy that arrives any number of calls later, in whatever job runs then.
+    pub holding: f64,
+    /// If set, ranks are behind NAT, which forgets their mappings before this share of frames.
+    pub remapping: Option<f64>,
+    pub latency: Nanos,
+    /// The longest random delay of a frame. It does not change the order of frames.
+    pub jitter: Nanos,
+}
+
+/// Who has a socket: a process of a launch, or a rank of the job in the Tofino's format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owner {
+    Process(usize),
+    Stock(usize),
+}
+
+/// The daemons come first among the switches, and then each process's embedded share.
+#[derive(Clone, Copy)]
+pub enum Way {
+    Up { switch: usize, core: usize },
+    Down { switch: usize },
+}
+
+pub enum Event {
+    Frame(Way, Vec<u8>),
+    /// A frame reaches the queue of the first or second shaped link on its way.
+    Queued {
+        hop: usize,
+        ends: [End; 2],
+        way: Way,
+        frame: Vec<u8>,
+    },
+    /// These two travel on a `Join` call, where `None` says that it has broken.
+    Step {
+        process: usize,
+        switch: usize,
+        step: Option<Step>,
+    },
+    News {
+        process: usize,
+        switch: usize,
+        news: Option<News>,
+    },
+    /// A switch's controller looks for jobs that have settled.
+    Tick(usize),
+    Turn(Owner),
+}
+
+pub struct Network {
+    pub now: Nanos,
+    pub rng: Rng,
+    pub hosts: Hosts,
+    pub faults: Faults,
+    /// A daemon that has died and not come back.
+    pub dead_daemon: Option<usize>,
+    controllers: usize,
+    links: Option<Links>,
+    rate_changes: Vec<RateChange>,
+    /// Events are sorted by time, and then by the order in which they were made.
+    events: BTreeMap<(Nanos, u64), Event>,
+    made: u64,
+    /// When the latest frame arrives, for each link and direction.
+    last_arrivals: Vec<Nanos>,
+    /// The calls that rank 0 has begun in all launches, and how many it can.
+    calls: usize,
+    most_calls: usize,
+    /// The copies that are held, by the call in which they arrive.
+    held: BTreeMap<usize, Vec<Event>>,
+}
+
+impl Network {
+    pub fn new(scenario: &Scenario) -> Self {
+        Self {
+            now: 0,
+            rng: Rng::with_seed(scenario.seed).fork(),
+            hosts: Hosts::default(),
+            faults: scenario.faults,
+            dead_daemon: None,
+            controllers: scenario.controllers(),
+            links: scenario.shaping.map(Links::new),
+            rate_changes: scenario.rate_changes.clone(),
+            events: BTreeMap::new(),
+            made: 0,
+            last_arrivals: Vec::new(),
+            calls: 0,
+            most_calls: scenario.launches.iter().map(|launch| launch.calls).sum(),
+            held: BTreeMap::new(),
+        }
+    }
+
+    pub fn schedule(&mut self, time: Nanos, event: Event) {
+        self.made += 1;
+        self.events.insert((time, self.made), event);
+    }
+
+    pub fn next_event(&mut self) -> Option<Event> {
+        loop {
+            let ((time, _), event) = self.events.pop_first()?;
+            self.now = time;
+            let Event::Queued { hop, ends, way, frame } = event else { return Some(event) };
+            match self.links.as_mut().unwrap().cross(time, hop, ends[hop], frame.len()) {
+                Some(time) if hop == 0 => {
+                    self.schedule(time, Event::Queued { hop: 1, ends, way, frame });
+                }
+                Some(time) => self.schedule(time, Event::Frame(way, frame)),
+                None => {}
+            }
+        }
+    }
+
+    /// Changes the rates, and lets go of the frames, that were meant for this call.
+    pub fn note_call(&mut self) {
+        for change in self.rate_changes.iter().filter(|change| change.call == self.calls) {
+            self.links.as_mut().unwrap().set_port_rate(change.daemon, change.rate);
+        }
+        self.calls += 1;
+        for frame in self.held.remove(&self.calls).unwrap_or_default() {
+            let time = self.now + self.rng.u64(..50 * US + 2 * self.faults.jitter);
+            self.schedule(time, frame);
+        }
+    }
+
+    /// TCP loses nothing and keeps order, but some connections are slower than others.
+    pub fn control_arrival(&self, process: usize, switch: usize) -> Nanos {
+        self.now + self.faults.latency + self.faults.jitter * (process % 3 + switch) as Nanos
+    }
+
+    /// Carries a frame from a switch, if anybody has its address.
+    pub fn send_down(&mut self, switch: usize, frame: Vec<u8>) {
+        if let Some(owner) = self.hosts.addressee(&frame) {
+            self.send(owner, Way::Down { switch }, frame);
+        }
+    }
+
+    /// Carries a frame over the link of `owner`.
+    pub fn send(&mut self, owner: Owner, way: Way, frame: Vec<u8>) {
+        if self.happens(self.faults.holding) {
+            // The fixed delays are where a counter of 1, 8 or 10 bits would repeat.
+            let any = self.rng.usize(1..=self.most_calls);
+            let call = self.calls + pick(&mut self.rng, [1, 2, 256, 1024, any, any, any, any]);
+            self.held.entry(call).or_default().push(Event::Frame(way, frame.clone()));
+        }
+        if self.happens(self.faults.duplication) {
+            self.send_once(owner, way, frame.clone());
+        }
+        self.send_once(owner, way, frame);
+    }
+
+    fn send_once(&mut self, owner: Owner, way: Way, mut frame: Vec<u8>) {
+        if self.happens(self.faults.loss) {
+            return;
+        }
+        // The Tofino's format has no check of its own.
+        if self.happens(self.faults.damage) && is_native(&frame) {
+            let within = pick(&mut self.rng, [HEADERS_LEN, frame.len()]);
+            frame[self.rng.usize(..within)] ^= 1 << self.rng.u8(..8);
+        }
+        let arrival = self.now + self.faults.latency + self.rng.u64(..=self.faults.jitter);
+        if self.happens(self.faults.reordering) {
+            let most = pick(&mut self.rng, [100 * US, 5 * MS, 100 * MS]);
+            let time = arrival + self.rng.u64(..most);
+            return self.schedule(time, Event::Frame(way, frame));
+        }
+
+        let (Owner::Process(link) | Owner::Stock(link)) = owner;
+        let direction = 2 * link + usize::from(matches!(way, Way::Down { .. }));
+        if direction >= self.last_arrivals.len() {
+            self.last_arrivals.resize(direction + 1, 0);
+        }
+        let time = arrival.max(self.last_arrivals[direction]);
+        self.last_arrivals[direction] = time;
+        let ends = match way {
+            Way::Up { switch, .. } => [End::Host(link), self.end_of(switch)],
+            Way::Down { switch } => [self.end_of(switch), End::Host(link)],
+        };
+        // A host reaches its own share without its link.
+        if self.links.is_some() && ends[0] != ends[1] {
+            self.schedule(time, Event::Queued { hop: 0, ends, way, frame });
+        } else {
+            self.schedule(time, Event::Frame(way, frame));
+        }
+    }
+
+    fn end_of(&self, switch: usize) -> End {
+        switch.checked_sub(self.controllers).map_or(End::Port(switch), End::Host)
+    }
+
+    /// Carries a frame between cores, with delay and no other fault.
+    pub fn hand_off(&mut self, switch: usize, core: usize, frame: Vec<u8>) {
+        self.schedule(self.now + HAND_OFF_LATENCY, Event::Frame(Way::Up { switch, core }, frame));
+    }
+
+    pub fn happens(&mut self, probability: f64) -> bool {
+        probability > 0.0 && self.rng.f64() < probability
+    }
+}
+
+fn is_native(frame: &[u8]) -> bool {
+    Datagram::in_frame(frame).is_ok_and(|datagram| native::is_native(datagram.payload))
+}

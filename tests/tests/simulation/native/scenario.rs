@@ -1,0 +1,227 @@
+//! What is simulated: launches of named jobs, the switches, and the faults.
+
+use fastrand::Rng;
+use swml_switch::Nanos;
+
+use super::network::Faults;
+use crate::{
+    links::Shaping,
+    scenario::{MS, US, pick},
+};
+
+pub const SECOND: Nanos = 1000 * MS;
+
+/// When a launch starts, relative to the one before it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Start {
+    #[default]
+    Together,
+    OnceItRuns,
+    OnceAllHaveEnded,
+}
+
+/// What befalls a launch's victim.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Trouble {
+    /// It has another type, operator, length or number of calls.
+    Disagrees,
+    /// It is killed and started again, before the last rank has started.
+    RestartsInSetUp,
+    /// It is killed at any moment, and is sometimes started again.
+    Crashes,
+    /// A second process claims its rank.
+    IsClaimedTwice,
+    /// Any daemon dies at any moment of the victim's life. It restarts, unless others can stand in.
+    LosesDaemon,
+    /// It gets no result of its last call until another rank has left.
+    LosesTail,
+    /// It computes for this long before its last call.
+    IsLate(Nanos),
+}
+
+/// The processes that are meant to form one job.
+#[derive(Clone, Debug, Default)]
+pub struct Launch {
+    pub name: &'static str,
+    pub start: Start,
+    /// It decides the calls and their values, and nothing else does.
+    pub input_seed: u64,
+    pub workers: usize,
+    /// The longest that a rank's path carries, in bytes of values.
+    pub payload: usize,
+    pub window: usize,
+    pub sockets: usize,
+    pub calls: usize,
+    /// The most bytes in a call, but for this share of calls, which are large enough to be timed.
+    pub call_len: usize,
+    pub large_calls: f64,
+    /// All calls have the full length, and add ones.
+    pub has_plain_calls: bool,
+    /// Each rank is a host, and serves a share.
+    pub embeds: bool,
+    /// The most calls that a rank has in flight.
+    pub depth: usize,
+    /// The longest random pause before a call.
+    pub compute: Nanos,
+    pub trouble: Option<Trouble>,
+    pub victim: usize,
+}
+
+impl Launch {
+    pub fn random(rng: &mut Rng) -> Self {
+        let is_large = rng.u8(..60) == 0;
+        let workers = if is_large { rng.usize(60..=128) } else { pick(rng, [1, 2, 2, 3, 3, 5]) };
+        let (payload, depth) = (pick(rng, [128, 128, 136, 200]), pick(rng, [1, 1, 2, 7, 64]));
+        let window = if is_large { 2 } else { pick(rng, [1, 2, 3, 5, 8, 21]) };
+        let (calls, blocks) = match depth {
+            _ if is_large => (2, 1),
+            64 => (70, 0),
+            _ => (rng.usize(2..=4) + depth / 2, window.min(5) * 2),
+        };
+        Self {
+            name: "job",
+            start: Start::Together,
+            input_seed: rng.u64(..),
+            workers,
+            payload,
+            window,
+            sockets: rng.usize(1..=3),
+            calls,
+            call_len: (blocks * payload).max(16),
+            depth,
+            compute: if depth == 64 { 0 } else { pick(rng, [0, 200 * US, 40 * MS]) },
+            victim: rng.usize(..workers),
+            ..Self::default()
+        }
+    }
+
+    pub fn with_trouble(self, trouble: Trouble) -> Self {
+        Self { workers: self.workers.max(2), trouble: Some(trouble), ..self }
+    }
+}
+
+/// When rank 0 begins this call, a daemon's port gets this rate in Mbit/s.
+#[derive(Clone, Copy, Debug)]
+pub struct RateChange {
+    pub call: usize,
+    pub daemon: usize,
+    pub rate: u64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Scenario {
+    /// It decides the faults and the timing.
+    pub seed: u64,
+    pub launches: Vec<Launch>,
+    pub daemons: usize,
+    /// A rank, and a daemon that it does not reach.
+    pub unreached: Option<(usize, usize)>,
+    pub cores: usize,
+    pub stripe: usize,
+    pub faults: Faults,
+    /// If set, links have a rate and a finite queue.
+    pub shaping: Option<Shaping>,
+    pub rate_changes: Vec<RateChange>,
+    /// A job in the Tofino's format, on the same hosts.
+    pub stock_job: Option<crate::Scenario>,
+}
+
+impl Scenario {
+    /// One random launch, with any mixture of faults.
+    pub fn any(seed: u64) -> Self {
+        let rng = &mut Rng::with_seed(seed);
+        let faults = Faults {
+            loss: pick(rng, [0.0, 0.01, 0.05, 0.2]),
+            duplication: pick(rng, [0.0, 0.05, 0.3]),
+            damage: pick(rng, [0.0, 0.02, 0.1]),
+            reordering: pick(rng, [0.0, 0.02, 0.2]),
+            holding: pick(rng, [0.0, 0.1]),
+            remapping: pick(rng, [None, None, Some(0.0), Some(0.03)]),
+            latency: 10 * US,
+            jitter: pick(rng, [US, 100 * US, 3 * MS]),
+        };
+        Self {
+            seed,
+            launches: vec![Launch::random(rng)],
+            daemons: 1,
+            cores: rng.usize(1..=3),
+            stripe: pick(rng, [1, 2, 4, 128]),
+            faults,
+            ..Self::default()
+        }
+    }
+
+    /// The same with up to four daemons, and with calls that are large enough to move the split.
+    pub fn with_shares(seed: u64) -> Self {
+        let rng = &mut Rng::with_seed(!seed);
+        let (daemons, workers) = (rng.usize(1..=4), pick(rng, [2, 2, 3, 4]));
+        let depth = pick(rng, [1, 1, 2, 7, 64]);
+        let (calls, blocks, large_calls) = if depth == 64 { (70, 1, 0.06) } else { (7, 10, 0.6) };
+        let launch = Launch {
+            name: "job",
+            input_seed: rng.u64(..),
+            workers,
+            payload: 128,
+            window: pick(rng, [1, 3, 8, 21]),
+            sockets: rng.usize(1..=3),
+            calls,
+            call_len: blocks * 128,
+            large_calls,
+            embeds: daemons == 1 || rng.bool(),
+            depth,
+            compute: if depth == 64 { 0 } else { pick(rng, [0, 200 * US, 40 * MS]) },
+            victim: rng.usize(..workers),
+            ..Launch::default()
+        };
+        let has_unreached = daemons > 1 && rng.u8(..3) == 0;
+        let unreached = has_unreached.then(|| (rng.usize(..workers), rng.usize(..daemons)));
+        let shaping = rng.bool().then_some(Shaping { worker: 200, port: 200, queue: 8192 });
+        let change = |_| RateChange {
+            call: rng.usize(..calls),
+            daemon: rng.usize(..daemons),
+            rate: pick(rng, [5, 50, 1000]),
+        };
+        let rate_changes = (0..4).filter(|_| shaping.is_some()).map(change).collect();
+        Self {
+            launches: vec![launch],
+            daemons,
+            unreached,
+            shaping,
+            rate_changes,
+            ..Self::any(seed)
+        }
+    }
+
+    /// Without a daemon the ranks meet at a controller that gets no share.
+    pub fn controllers(&self) -> usize {
+        self.daemons.max(1)
+    }
+
+    pub fn with_trouble(mut self, trouble: Trouble) -> Self {
+        let last = self.launches.pop().unwrap();
+        self.launches.push(last.with_trouble(trouble));
+        self
+    }
+
+    /// Adds a launch that is like the last one but for its values.
+    pub fn then(mut self, start: Start, name: &'static str) -> Self {
+        let last = self.launches.last().unwrap().clone();
+        let input_seed = Rng::with_seed(last.input_seed).u64(..);
+        self.launches.push(Launch { start, name, input_seed, trouble: None, ..last });
+        self
+    }
+
+    /// Changes every launch.
+    pub fn with(mut self, change: impl FnMut(&mut Launch)) -> Self {
+        self.launches.iter_mut().for_each(change);
+        self
+    }
+
+    pub fn with_stock_job(self) -> Self {
+        let mut job = crate::Scenario::reordering(self.seed);
+        job.hosts.truncate(3);
+        (job.is_roce, job.packets_per_message) = (false, 1);
+        (job.cores, job.stripe) = (self.cores, self.stripe);
+        Self { stock_job: Some(job), ..self }
+    }
+}

@@ -1,0 +1,23 @@
+//! What the ranks' splits must have in common, and whether they have moved.
+
+use super::process::{Ending, Process};
+
+/// Panics unless the ranks of each launch went through the same splits, as far as each got.
+pub fn check(processes: &[Process<'_>]) {
+    for launch in processes.chunk_by(|one, other| one.launch == other.launch) {
+        let longest = &launch.iter().max_by_key(|process| process.splits.len()).unwrap().splits;
+        for Process { rank, splits, ending, .. } in launch {
+            let may_be_behind =
+                launch[0].spec().trouble.is_some() || *ending != Some(Ending::Finished);
+            let is_same =
+                if may_be_behind { longest.starts_with(splits) } else { longest == splits };
+            assert!(is_same, "rank {rank} held {splits:?}, and another {longest:?}");
+        }
+    }
+}
+
+/// Whether a share has gained or lost a tenth of each call since the first measurement.
+pub fn has_moved(process: &Process<'_>) -> bool {
+    let [_, measured, later @ ..] = &process.splits[..] else { return false };
+    later.iter().any(|split| split.iter().zip(measured).any(|(new, old)| (new - old).abs() > 0.1))
+}

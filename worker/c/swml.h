@@ -1,0 +1,138 @@
+/* Allreduce through a SwitchML switch: every rank passes a buffer and gets the sum of all of them.
+ *
+ * Every rank must make the same calls in the same order, with the same type, operator and count.
+ * All ranks get the same bits. Any thread may call any function, and a process may have many
+ * workers. A forked child cannot use its parent's. docs/c.md has the rest.
+ *
+ * SPDX-License-Identifier: Apache-2.0 */
+#ifndef SWML_H
+#define SWML_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The number in the library's soname. It changes when a built program would stop working. New
+ * functions, new values of an enum and new fields at the end of a struct do not change it. */
+#define SWML_ABI_VERSION 1
+
+/* One rank of a job. */
+typedef struct swml_worker swml_worker;
+/* An allreduce that has been started. */
+typedef struct swml_call swml_call;
+
+/* After anything but SWML_OK, swml_last_error has the cause and a fix. */
+typedef enum swml_status {
+    SWML_OK = 0,
+    SWML_ERROR_INVALID = 1,     /* an argument or an option cannot work */
+    SWML_ERROR_UNREACHABLE = 2, /* the controller does not answer, or packets do not get through */
+    SWML_ERROR_REFUSED = 3,     /* the controller has refused this rank */
+    SWML_ERROR_TIMEOUT = 4,     /* not every rank has joined, or a call has made no progress */
+    SWML_ERROR_MISMATCH = 5,    /* the ranks passed different types, operators or counts */
+    SWML_ERROR_JOB_ENDED = 6,   /* a rank has left, the job was reset, or the daemon has stopped */
+    SWML_ERROR_CANCELLED = 7,
+    SWML_ERROR_POISONED = 8,    /* an earlier call of this worker has failed */
+    SWML_ERROR_SYSTEM = 9,      /* a system call has failed */
+    SWML_ERROR_INTERNAL = 10    /* the library has a bug */
+} swml_status;
+
+typedef enum swml_type {
+    SWML_I32 = 0,
+    SWML_I64 = 1,
+    SWML_F16 = 2,
+    SWML_BF16 = 3,
+    SWML_F32 = 4,
+    SWML_F64 = 5,
+    SWML_F32_AS_BF16 = 6 /* floats in memory, which travel as bf16 and are rounded to it */
+} swml_type;
+
+/* Integer sums wrap, and SWML_AVG is for floats only. */
+typedef enum swml_op { SWML_SUM = 0, SWML_MIN = 1, SWML_MAX = 2, SWML_AVG = 3 } swml_op;
+
+/* Begin with swml_default_options. NULL and 0 stand for the defaults, which are in brackets. */
+typedef struct swml_options {
+    size_t size;              /* of this struct, as the program was compiled */
+    const char *controller;   /* HOST[:PORT], or several with commas [SWML_CONTROLLER] */
+    const char *job;          /* the name that the ranks meet under [SWML_JOB, or a launcher's] */
+    const char *interface;    /* the one that leads to the switch [the routing table's] */
+    const char *rendezvous;   /* rank 0's HOST[:PORT], if there is no daemon [SWML_RENDEZVOUS] */
+    uint64_t timeout_ms;      /* for the daemon and all ranks to join [SWML_TIMEOUT, or 60 s] */
+    uint64_t call_timeout_ms; /* for any progress in a call, up to SWML_MAX_TIMEOUT_MS [the same] */
+    int32_t rank;             /* from 0, or -1 for the launcher's */
+    uint32_t workers;         /* the number of ranks [the launcher's] */
+    uint32_t payload;         /* bytes of values in a packet [what fills the MTU] */
+    uint32_t window;          /* the most packets in flight [what the switch and the host hold] */
+    uint32_t flags;           /* a sum of the flags below */
+    uint32_t reserved;        /* must be 0 */
+} swml_options;
+
+#define SWML_MAX_TIMEOUT_MS (UINT64_C(365) * 24 * 3600 * 1000)
+
+#define SWML_EMBED 1u         /* each host serves a share, and its ranks first reduce in memory */
+#define SWML_ROCE 2u          /* send RoCE in place of UDP, which needs CAP_NET_RAW */
+#define SWML_TOFINO_FORMAT 4u /* use the Tofino's set-up and format with any switch */
+
+static inline swml_options swml_default_options(void) {
+    swml_options options;
+    memset(&options, 0, sizeof options);
+    options.size = sizeof options;
+    options.rank = -1;
+    return options;
+}
+
+typedef enum swml_counter {
+    SWML_PACKETS_SENT = 0, /* with the retransmissions, and without the queries */
+    SWML_RETRANSMISSIONS = 1,
+    SWML_QUERIES = 2,
+    SWML_IGNORED_REPLIES = 3
+} swml_counter;
+
+/* The library's release, such as "0.1.0". */
+const char *swml_version(void);
+
+/* The text of this thread's latest failure. It is valid until the next. */
+const char *swml_last_error(void);
+
+/* Returns once every rank has joined. On failure it sets *worker to NULL. */
+swml_status swml_join(const swml_options *options, swml_worker **worker);
+
+/* Cancels the unfinished calls, leaves the job and frees the worker, which may be NULL. No other
+ * thread may be using it. The handles of its calls stay valid until swml_wait. */
+void swml_leave(swml_worker *worker);
+
+/* Reduces `count` elements on this thread, after the calls that were started before.
+ *
+ * The buffers must be aligned for the type, and either be the same or not overlap. If a call fails,
+ * even for a bad argument, its output is undefined and the job is over: leave, and join again. */
+swml_status swml_allreduce(swml_worker *worker, const void *input, void *output, size_t count,
+                           swml_type type, swml_op op);
+
+/* Begins the same on a thread of the worker's own. On failure it sets *call to NULL.
+ *
+ * Any number of calls can be in progress, and they end in order. The buffers are the call's until
+ * swml_wait. Calls may share an input, and any other overlap is refused. */
+swml_status swml_allreduce_start(swml_worker *worker, const void *input, void *output, size_t count,
+                                 swml_type type, swml_op op, swml_call **call);
+
+/* Whether swml_wait would return at once. It waits up to `timeout_us` for that. */
+bool swml_test(const swml_call *call, uint64_t timeout_us);
+
+/* Waits for the call to end, frees the handle, and returns how the call ended. */
+swml_status swml_wait(swml_call *call);
+
+/* Makes the worker's unfinished and later calls fail, and so the other ranks' too. */
+void swml_cancel(swml_worker *worker);
+
+/* Reads a count of packets, from joining until the end of the latest call. */
+swml_status swml_read_counter(swml_worker *worker, swml_counter counter, uint64_t *value);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

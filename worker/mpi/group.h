@@ -1,0 +1,35 @@
+/* What libswml-mpi keeps for each communicator: where its calls go, and its swml job.
+ *
+ * The functions that return a text return NULL, or why they have failed. */
+#pragma once
+
+#include <mpi.h>
+#include <swml.h>
+
+/* How long a rank waits for swml before it lets the MPI library work again. */
+#define PROGRESS_INTERVAL_US 500
+
+struct group {
+    MPI_Comm comm;
+    int rank, size;
+    /* Calls with fewer bytes go to the MPI library. It is the same on all ranks. */
+    uint64_t min_bytes;
+    bool embeds;
+    /* Rank 0 draws it, so that no two communicators or launches share a job's name. */
+    int64_t id;
+    bool has_tried_to_join;
+    swml_worker *worker;
+    struct group *next;
+};
+
+/* The first use with a communicator is collective. */
+const char *find_group(MPI_Comm comm, struct group **group);
+
+/* Makes sure that the group has a worker. The first use with a group is collective. */
+const char *join_group(struct group *group);
+
+/* Lets the MPI library move this rank's other messages, without which a peer may never come. */
+void make_progress(const struct group *group);
+
+/* Leaves the jobs of the communicators that were never freed. It makes no MPI call. */
+void leave_all_groups(void);

@@ -1,0 +1,20 @@
+"""The `swml` back end of torch.distributed. Importing this module registers it.
+
+PyTorch 2.14 and later import it themselves at `init_process_group("swml")`.
+"""
+
+import torch.distributed as dist
+
+from swml.torch._calls import all_reduce_bf16, allreduce_hook, bf16_hook, statistics
+from swml.torch._group import Group, GroupStatistics
+
+__all__ = ["GroupStatistics", "all_reduce_bf16", "allreduce_hook", "bf16_hook", "statistics"]
+
+
+def register() -> None:
+    """The entry point by which PyTorch finds the back end."""
+    if "swml" not in dist.Backend.backend_list:
+        dist.Backend.register_backend("swml", Group, extended_api=True, devices=["cpu", "cuda"])
+
+
+register()

@@ -1,0 +1,184 @@
+"""A group's job: it joins, and gives calls to the worker in the order in which they were made.
+
+A blocking call on a flat host tensor runs on the caller's thread, and an asynchronous one starts
+there. One that must wait first, for the join, its device or an earlier call on the same memory,
+goes to the starter thread, and so do those behind it. The finisher thread completes futures.
+"""
+
+from __future__ import annotations
+
+import os
+import resource
+import sys
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from swml import _native, _statistics
+from swml._errors import CancelledError
+from swml.torch._gloo import Gloo
+from swml.torch._meeting import Meeting, wait_until
+from swml.torch._tensors import any_overlap, is_flat, memory_of, spans_of
+from swml.torch._threads import TaskThread
+from swml.torch._work import Allreduce, Finished
+
+# All ranks have met by then, so this is only for a daemon that is still starting.
+_JOIN_TIMEOUT = timedelta(seconds=30)
+_MAX_CALL_TIMEOUT = timedelta(days=365)
+
+
+class Job:
+    def __init__(self, name: str, gloo: Gloo, timeout: timedelta) -> None:
+        self.name = name
+        self.calls = self.bytes = 0
+        self._gloo, self._timeout, self._process = gloo, timeout, os.getpid()
+        self._worker = _native.Worker()
+        _raise_file_limit()
+        self._meeting: Meeting | None = None
+        self._has_joined = self._is_cancelled = False
+        self._join_error: Exception | None = None
+        # The keys are the unfinished calls, the oldest first.
+        self._unfinished: dict[Allreduce, None] = {}
+        self._lock = threading.RLock()
+        self._starter, self._finisher = TaskThread("swml-starter"), TaskThread("swml-finisher")
+
+    def join_now(self) -> None:
+        self._meeting = Meeting(self._gloo.group, self.name)
+        try:
+            self._join()
+        except BaseException:
+            self.close()
+            raise
+
+    def allreduce(
+        self, tensors: list[torch.Tensor], op: str, bf16_on_wire: bool, is_async: bool
+    ) -> dist.Work:
+        if os.getpid() != self._process:
+            raise ValueError("this process is a fork of the group's rank: make calls in that one")
+        with self._lock:
+            self.calls += 1
+            self.bytes += sum(tensor.nbytes for tensor in tensors)
+            is_idle = self._has_joined and not self._unfinished and self._gloo.is_idle()
+            if is_async or not (is_idle and tensors[0].is_cpu and is_flat(tensors)):
+                return self._start(tensors, op, bf16_on_wire)
+            self._worker.allreduce(memory_of(tensors[0]), op, bf16_on_wire)
+            return Finished(tensors)
+
+    def wait_for_calls(self, spans: list[range] | None = None) -> None:
+        """Waits for the calls that use that memory, or else for all, and raises their errors."""
+        for work in list(self._unfinished):
+            if spans is None or any_overlap(work.spans, spans):
+                work.wait()
+
+    def statistics(self) -> _statistics.Statistics:
+        return _statistics.read(self._worker) if self._has_joined else _statistics.Statistics()
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        self._worker.cancel()
+
+    def close(self) -> None:
+        """Lets unfinished calls end as Gloo does, unless the program is failing, and leaves."""
+        if os.getpid() != self._process:
+            return
+        try:
+            if not _is_failing():
+                for work in list(self._unfinished):
+                    work.finish()
+        finally:
+            if self._unfinished:
+                self.cancel()
+            self._starter.stop()
+            self._worker.close()
+            self._finisher.stop()
+            if self._meeting is not None:
+                self._meeting.point = None
+
+    def _start(self, tensors: list[torch.Tensor], op: str, bf16_on_wire: bool) -> Allreduce:
+        if self._meeting is None:
+            self._meeting = Meeting(self._gloo.group, self.name)
+        for oldest in list(self._unfinished):
+            if not oldest.is_completed():
+                break
+        earlier = list(self._unfinished)
+        spans = spans_of(tensors)
+        ours = [other for other in earlier if any_overlap(other.spans, spans)]
+        gloos = self._gloo.calls_on(spans)
+        work = Allreduce(tensors, spans, self._finisher, self._unfinished.pop)
+
+        def prepare() -> None:
+            self._join()
+            for other in ours:
+                other.finish()
+            for future in gloos:
+                self._wait_until(future.done)
+                future.wait()
+                if tensors[0].is_cuda:
+                    # That wait has only put this thread's stream behind Gloo's copy.
+                    torch.cuda.current_stream(tensors[0].device).synchronize()
+
+        def start() -> None:
+            work.start(self._worker, op, bf16_on_wire, prepare)
+
+        is_next = self._has_joined and (not earlier or earlier[-1].has_started.is_set())
+        try:
+            self._unfinished[work] = None
+            if is_next and not ours and not gloos and not tensors[0].is_cuda:
+                start()
+            else:
+                self._starter.submit(start)
+        except BaseException:
+            # Ctrl-C can come at any point, and nobody must wait for a call that never starts.
+            self.cancel()
+            work.give_up()
+            raise
+        if not work.is_in_place:
+            work.finish_in_background()
+        return work
+
+    def _join(self) -> None:
+        """Joins unless it has. If that fails, every call gets the same error."""
+        if self._join_error is not None:
+            raise self._join_error
+        if self._has_joined:
+            return
+        assert self._meeting is not None
+        try:
+            self._wait_until(self._meeting.exchange.is_completed)
+            self._worker.join(
+                {
+                    "controller": self._meeting.controller(),
+                    "rank": self._gloo.group.rank(),
+                    "workers": self._gloo.group.size(),
+                    "job": self.name,
+                    "embed": self._meeting.embed,
+                    "rendezvous": None,
+                    "interface": None,
+                    "timeout": min(self._timeout, _JOIN_TIMEOUT).total_seconds(),
+                    "call_timeout": min(self._timeout, _MAX_CALL_TIMEOUT).total_seconds(),
+                }
+            )
+        except Exception as error:
+            self._join_error = error
+            raise
+        self._has_joined = True
+
+    def _wait_until(self, is_ready: Callable[[], bool]) -> None:
+        wait_until(lambda: is_ready() or self._is_cancelled)
+        if self._is_cancelled:
+            raise CancelledError("the group was aborted or destroyed")
+
+
+def _raise_file_limit() -> None:
+    """A job has a socket for each share, so many groups would pass the usual soft limit."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _is_failing() -> bool:
+    """Whether an exception is on its way up, or has ended the program."""
+    error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+    return error is not None and not (isinstance(error, SystemExit) and not error.code)

@@ -1,0 +1,201 @@
+//! The part of joining that sets embedded shares up, once the job has formed and its hosts are known.
+
+use std::{
+    io,
+    net::{Ipv4Addr, SocketAddrV4, UdpSocket},
+    time::{Duration, Instant},
+};
+
+use swml_proto::{DescribeResponse, Embedding, Formed, Reach, job_news::News, join_step::Step};
+use swml_switch::{JobSpec, Layout, job_key};
+use swml_wire::native;
+
+use super::{
+    named::Destination,
+    path::Target,
+    session::{Daemon, Route, Session},
+};
+use crate::{
+    Error,
+    datapath::{Sockets, UdpProbes},
+    embedded::{self, EmbeddedShare, FollowerEngine, Followers, HostKey},
+    error::failed_to,
+    host::Attachment,
+    membership::rank_left,
+};
+
+/// A host has this many packets in flight at most, over all embedded shares.
+const WINDOW_OF_HOST: usize = 512;
+const RETRY_PAUSE: Duration = Duration::from_millis(5);
+
+pub enum Role {
+    Leader(Followers, Option<EmbeddedShare>),
+    Follower(FollowerEngine),
+}
+
+/// A rank that does not know yet whether it will lead its host.
+pub struct Candidate {
+    socket: UdpSocket,
+    pub embedding: Embedding,
+}
+
+impl Candidate {
+    /// The share is offered on the address by which this host reaches `daemon`.
+    pub fn new(daemon: &Daemon) -> Result<Self, Error> {
+        let ip = daemon.routes[0].1.ip;
+        // A rank on the controller's own host cannot know by which address the others reach it.
+        let socket =
+            UdpSocket::bind((if ip.is_loopback() { Ipv4Addr::UNSPECIFIED } else { ip }, 0));
+        let bound = socket.and_then(|socket| io::Result::Ok((socket.local_addr()?.port(), socket)));
+        let (port, socket) = bound.map_err(failed_to(&format!("serve a share on {ip}")))?;
+        let embedding =
+            Embedding { host_id: embedded::host_id()?, ipv4: ip.into(), port: port.into() };
+        Ok(Self { socket, embedding })
+    }
+
+    /// Returns this rank's role, the embedded shares that all hosts reach, and the job's payload.
+    /// `first` is the daemon through which the ranks agree on those.
+    pub fn finish(
+        self,
+        session: &mut Session<'_>,
+        first: &Daemon,
+        formed: &Formed,
+    ) -> Result<(Role, Vec<Destination>, usize), Error> {
+        let (options, terms, hosts) =
+            (session.options, formed.terms.unwrap_or_default(), formed.hosts.len());
+        let host_key = HostKey { launch: formed.launch, secret: formed.secret };
+        let key = job_key(EmbeddedShare::JOB, formed.secret);
+        let slots = (WINDOW_OF_HOST / hosts).min(terms.window as usize);
+        let routes = routes(session, first, formed)?;
+        let mut reach = Reach { hosts: vec![true; hosts], payload: terms.payload };
+
+        let (role, agreed, trouble) =
+            if formed.hosts[formed.host as usize].leader as usize == options.rank {
+                let followers = formed.local_ranks.get(1..).unwrap_or_default();
+                let listener = Followers::listen(host_key, followers.len())?;
+                let mut job = JobSpec::native(
+                    hosts as u8,
+                    key,
+                    Layout { payload: terms.payload as usize, slots },
+                );
+                job.has_divided_averages = hosts < options.workers;
+                let share =
+                    EmbeddedShare::start(self.socket, &job).map_err(failed_to("serve a share"))?;
+                let trouble = probe(session, &routes, key, formed.host as u8, &mut reach)?;
+                let agreed = agree(session, first, reach)?;
+                let ranks = job.has_divided_averages.then_some(options.workers);
+                (
+                    Role::Leader(
+                        Followers::accept(&listener, host_key, followers, ranks)?,
+                        Some(share),
+                    ),
+                    agreed,
+                    trouble,
+                )
+            } else {
+                let engine = loop {
+                    match FollowerEngine::connect(host_key, options.rank, options.call_timeout()) {
+                        Err(_) if Instant::now() < session.deadline => {
+                            session.news_until(Instant::now() + RETRY_PAUSE)?;
+                            check_nobody_left(session, first)?;
+                        }
+                        outcome => break outcome?,
+                    }
+                };
+                (Role::Follower(engine), agree(session, first, reach)?, None)
+            };
+
+        let mut destinations = Vec::new();
+        for (((route, port), host), is_reached) in
+            routes.into_iter().zip(&formed.hosts).zip(agreed.hosts)
+        {
+            let name = SocketAddrV4::new(route.0, port).into();
+            if !is_reached {
+                tracing::warn!(
+                    "the share of rank {} is left out: not every host reaches {name}",
+                    host.leader
+                );
+                continue;
+            }
+            let sockets = Sockets::bind(
+                options,
+                Some(&DescribeResponse::default()),
+                route.1.ip,
+                terms.payload as usize,
+                &mut { slots },
+            )?;
+            destinations.push(Destination { name, route, port, sockets, key, slots });
+        }
+        if destinations.is_empty() && formed.daemons.is_empty() {
+            let general =
+                "no host's share is reached by all others: let UDP pass between the hosts";
+            return Err(Error::PathBlocked(trouble.unwrap_or(general.into())));
+        }
+        let payload = agreed.payload.clamp(native::MIN_PAYLOAD as u32, terms.payload) as usize;
+        Ok((role, destinations, payload))
+    }
+}
+
+/// The way to each host's share, and its UDP port.
+fn routes(
+    session: &Session<'_>,
+    first: &Daemon,
+    formed: &Formed,
+) -> Result<Vec<(Route, u16)>, Error> {
+    let (controller, attachment) = &first.routes[0];
+    let route = |host: &swml_proto::Host| {
+        let ip = match Ipv4Addr::from(host.ipv4) {
+            ip if !ip.is_loopback() => ip,
+            _ if controller.is_loopback() => Ipv4Addr::LOCALHOST,
+            _ => *controller,
+        };
+        let attachment = match attachment.ip.is_loopback() {
+            true => Attachment::find(session.options, ip.into())?,
+            false => attachment.clone(),
+        };
+        Ok(((ip, attachment), host.port as u16))
+    };
+    formed.hosts.iter().map(route).collect()
+}
+
+/// Narrows `reach` to what the probes find, and says what blocks the first share that is missed.
+fn probe(
+    session: &mut Session<'_>,
+    routes: &[(Route, u16)],
+    key: u64,
+    host: u8,
+    reach: &mut Reach,
+) -> Result<Option<String>, Error> {
+    let most = reach.payload as usize + native::OVERHEAD;
+    let target = |((ip, attachment), port): &(Route, u16)| {
+        Ok(Target::new(
+            vec![UdpProbes::open(attachment, SocketAddrV4::new(*ip, *port))?],
+            key,
+            host,
+            most,
+        ))
+    };
+    let mut targets = routes.iter().map(target).collect::<Result<Vec<_>, Error>>()?;
+    session.probe(&mut targets)?;
+    let payloads =
+        targets.iter().map(|target| Some(native::payload_within(target.found()?.1) as u32));
+    reach.hosts = payloads.clone().map(|payload| payload.is_some()).collect();
+    reach.payload = payloads.flatten().fold(reach.payload, u32::min);
+    Ok(targets.iter().find(|target| target.found().is_none()).map(|target| target.explain(None)))
+}
+
+fn agree(session: &mut Session<'_>, first: &Daemon, reach: Reach) -> Result<Reach, Error> {
+    session.memberships.send(first.call, Step::Reach(reach));
+    loop {
+        check_nobody_left(session, first)?;
+        if let (_, News::Agreed(agreed)) = session.news()? {
+            return Ok(agreed);
+        }
+    }
+}
+
+/// A rank that the first daemon sees leave before the agreement has not taken part in it.
+fn check_nobody_left(session: &Session<'_>, first: &Daemon) -> Result<(), Error> {
+    let departure = session.departures.iter().find(|(call, _)| *call == first.call);
+    departure.map_or(Ok(()), |(_, left)| Err(rank_left(left)))
+}

@@ -1,0 +1,354 @@
+//! Spreads a host's calls over its shares, an [`Exchange`] each, and times them for the [`Split`].
+//!
+//! Each large call is preceded by a *report*, a short allreduce of what the hosts last measured.
+//! The call after it is cut by the result, and so all hosts change their split at the same call.
+
+use std::{collections::VecDeque, ops::Range, time::Duration};
+
+use swml_wire::native::{Block, Op, Operation, ValueType};
+
+use super::{
+    Exchange, Failure, Transmit,
+    split::{Size, Split, Timing},
+};
+use crate::Statistics;
+
+/// A report has its call's number with this bit flipped, so that no user's call can be taken for it.
+const REPORT: u32 = 1 << 31;
+/// Embedded shares may be ahead of the daemons by this part of a call.
+const HEAD_START: f64 = 0.03;
+
+/// Some bytes of a call, as it is on the wire.
+pub struct Part {
+    /// How many unfinished calls are older.
+    pub call: usize,
+    pub operation: Operation,
+    pub bytes: Range<usize>,
+}
+
+#[derive(Debug)]
+struct Share {
+    exchange: Exchange,
+    /// How many of the running calls it has finished, and when it last finished any blocks.
+    finished: usize,
+    free_since: Duration,
+}
+
+#[derive(Debug)]
+struct Running {
+    size: Size,
+    /// The numbers that its blocks have in each share's exchange.
+    numbers: Vec<Range<u64>>,
+    began: Duration,
+    timings: Vec<(u32, f32)>,
+    /// Whether the embedded shares still keep to the daemons' pace.
+    is_paced: bool,
+}
+
+/// A report that is on its way.
+#[derive(Debug)]
+struct Report {
+    call: u32,
+    values: Vec<f32>,
+    share: usize,
+    end: u64,
+}
+
+/// Times are from any fixed start. After a [`Failure`] it must not be used again.
+#[derive(Debug)]
+pub struct Shares {
+    shares: Vec<Share>,
+    daemons: usize,
+    payload: usize,
+    split: Split,
+    /// The calls that have yet to be cut, and before them those that have been.
+    queued: VecDeque<Operation>,
+    running: VecDeque<Running>,
+    oldest_call: u32,
+    report: Option<Report>,
+    /// The latest large call, until it has been reported.
+    unreported: Option<Running>,
+}
+
+impl Shares {
+    /// The first `daemons` of `exchanges` lead to daemons, and the rest to embedded shares. All
+    /// hosts must have them in the same order.
+    pub fn new(mut exchanges: Vec<Exchange>, daemons: usize) -> Self {
+        let count = exchanges.len();
+        exchanges.iter_mut().for_each(|exchange| exchange.share_link(count));
+        let plan = exchanges[0].plan();
+        let share = |exchange| Share { exchange, finished: 0, free_since: Duration::ZERO };
+        Self {
+            split: Split::new(daemons, exchanges.len() - daemons, plan.workers),
+            shares: exchanges.into_iter().map(share).collect(),
+            daemons,
+            payload: plan.payload,
+            queued: VecDeque::new(),
+            running: VecDeque::new(),
+            oldest_call: 0,
+            report: None,
+            unreported: None,
+        }
+    }
+
+    pub fn payload(&self) -> usize {
+        self.payload
+    }
+
+    pub fn fractions(&self) -> &[f32] {
+        self.split.fractions()
+    }
+
+    /// The calls that have begun and not [finished](Self::finished).
+    pub fn calls(&self) -> usize {
+        self.running.len() + self.queued.len()
+    }
+
+    /// Queues a call of at most `u32::MAX` blocks. The next [`Shares::tick`] may start it.
+    pub fn begin(&mut self, operation: Operation) {
+        self.queued.push_back(operation);
+    }
+
+    /// Forgets the oldest call if it has all of its results, and returns whether it had.
+    pub fn finished(&mut self) -> bool {
+        if self.shares.iter().any(|share| share.finished == 0) {
+            return false;
+        }
+        self.shares.iter_mut().for_each(|share| share.finished -= 1);
+        self.oldest_call = self.oldest_call.wrapping_add(1);
+        let call = self.running.pop_front().filter(|call| call.size != Size::Short);
+        self.unreported = call.or(self.unreported.take());
+        true
+    }
+
+    #[inline]
+    pub fn poll_transmit(&mut self, share: usize, now: Duration) -> Option<Transmit> {
+        self.shares[share].exchange.poll_transmit(now)
+    }
+
+    /// Fills `datagram`. `read` must copy a part of a call's input, if it is called.
+    #[inline]
+    pub fn write(
+        &self,
+        transmit: &Transmit,
+        datagram: &mut [u8],
+        read: impl FnOnce(Part, &mut [u8]),
+    ) {
+        let block = transmit.header.block;
+        transmit.write(datagram, |body| match &self.report {
+            Some(report) if report.call == block.call => {
+                body.copy_from_slice(&bytemuck::cast_slice(&report.values)[transmit.body.clone()]);
+            }
+            _ => read(self.part(block), body),
+        });
+    }
+
+    /// Takes in any datagram from a share. It returns each part of a call's output, once.
+    #[inline]
+    pub fn handle<'a>(
+        &mut self,
+        share: usize,
+        datagram: &'a [u8],
+        now: Duration,
+    ) -> Result<Option<(Part, &'a [u8])>, Failure> {
+        let result = self.shares[share]
+            .exchange
+            .handle(datagram, now)
+            .map_err(|failure| self.unmask(failure))?;
+        let Some((block, values)) = result else { return Ok(None) };
+        let part = self.part(block);
+        match &mut self.report {
+            Some(report) if report.call == block.call => {
+                bytemuck::cast_slice_mut(&mut report.values)[part.bytes].copy_from_slice(values);
+                Ok(None)
+            }
+            _ => Ok(Some((part, values))),
+        }
+    }
+
+    /// A report that meets a user's call stands for a call that was larger.
+    #[cold]
+    fn unmask(&self, failure: Failure) -> Failure {
+        match failure {
+            Failure::Mismatch { ours, theirs, .. } if ours.call ^ theirs.call == REPORT => {
+                Failure::LengthsDiffer
+            }
+            failure => failure,
+        }
+    }
+
+    #[inline]
+    fn part(&self, Block { call, index, operation }: Block) -> Part {
+        let call = call.wrapping_sub(self.oldest_call) as usize;
+        Part { call, operation, bytes: operation.bytes_of(index, self.payload) }
+    }
+
+    /// Call it after datagrams have been handled or calls begun, and by [`Shares::next_tick`].
+    pub fn tick(&mut self, now: Duration) -> Result<(), Failure> {
+        let shares = &self.shares;
+        if let Some(report) = self.report.take_if(|it| shares[it.share].exchange.done() >= it.end) {
+            self.split.learn(&report.values);
+        }
+        self.note_finished(now);
+        while self.may_cut()
+            && let Some(operation) = self.queued.pop_front()
+        {
+            self.cut(operation, now);
+        }
+        self.hold_embedded_back(now);
+        self.keep_embedded_together();
+        self.shares.iter_mut().try_for_each(|share| share.exchange.tick(now))
+    }
+
+    fn note_finished(&mut self, now: Duration) {
+        for (index, share) in self.shares.iter_mut().enumerate() {
+            while let Some(call) = self.running.get_mut(share.finished)
+                && call.numbers[index].end <= share.exchange.done()
+            {
+                share.finished += 1;
+                if call.timings[index].0 > 0 {
+                    let since = std::mem::replace(&mut share.free_since, now).max(call.began);
+                    call.timings[index].1 = (now - since).as_secs_f32();
+                }
+            }
+        }
+    }
+
+    /// A calibration has the links to itself.
+    fn may_cut(&self) -> bool {
+        let is_calibrating = self.running.back().is_some_and(|call| call.size == Size::Calibration)
+            && self.shares.iter().any(|share| share.finished < self.running.len());
+        self.report.is_none() && !is_calibrating
+    }
+
+    fn cut(&mut self, operation: Operation, now: Duration) {
+        let call = self.oldest_call.wrapping_add(self.running.len() as u32);
+        let (size, ranges) = self.split.cut(operation.blocks(self.payload) as u32);
+        if size != Size::Short {
+            self.submit_report(call ^ REPORT);
+        }
+        let timings = ranges.iter().map(|range| (range.len() as u32, 0.0)).collect();
+        let pieces = self.shares.iter_mut().zip(ranges);
+        let numbers =
+            pieces.map(|(share, blocks)| share.exchange.submit(call, operation, blocks)).collect();
+        let is_paced = size != Size::Short && self.daemons < self.shares.len();
+        self.running.push_back(Running { size, numbers, began: now, timings, is_paced });
+    }
+
+    fn submit_report(&mut self, call: u32) {
+        let measured = self.unreported.take();
+        let values = self.split.report(
+            measured.as_ref().map(|call| Timing { shares: &call.timings, size: call.size }),
+        );
+        let operation =
+            Operation { value_type: ValueType::F32, op: Op::Max, len: values.len() as u64 };
+        let (share, blocks) = (self.split.lead(), 0..operation.blocks(self.payload) as u32);
+        let end = self.shares[share].exchange.submit(call, operation, blocks).end;
+        self.report = Some(Report { call, values, share, end });
+    }
+
+    /// Keeps the embedded shares in step with the daemons. Left alone they would take the hosts'
+    /// links first, and the daemons would finish with those links half empty.
+    fn hold_embedded_back(&mut self, now: Duration) {
+        let (daemons, embedded) = self.shares.split_at_mut(self.daemons);
+        for call in self.running.iter_mut().filter(|call| call.is_paced) {
+            let (of_daemons, of_embedded) = call.numbers.split_at(self.daemons);
+            let allowed = match call.size {
+                Size::Calibration => progress(daemons, of_daemons, Exchange::done).floor(),
+                _ => progress(daemons, of_daemons, Exchange::sent),
+            };
+            if allowed < 1.0 {
+                let allowed =
+                    if call.size == Size::Calibration { 0.0 } else { allowed + HEAD_START };
+                for (share, numbers) in embedded.iter_mut().zip(of_embedded) {
+                    let blocks = allowed.min(1.0) * (numbers.end - numbers.start) as f64;
+                    share.exchange.set_limit(numbers.start + blocks.ceil() as u64);
+                }
+                return;
+            }
+            call.is_paced = false;
+            if call.size == Size::Calibration {
+                call.began = now;
+            }
+        }
+        embedded.iter_mut().for_each(|share| share.exchange.set_limit(u64::MAX));
+    }
+
+    /// A share whose window a loss has shrunk would fall behind, and end the call alone with all
+    /// hosts on its one link. When the others wait for it, their queues drain and it catches up.
+    fn keep_embedded_together(&mut self) {
+        let embedded = &mut self.shares[self.daemons..];
+        for call in &self.running {
+            let numbers = &call.numbers[self.daemons..];
+            let each = embedded.chunks(1).zip(numbers.chunks(1));
+            let slowest = each
+                .map(|(share, numbers)| progress(share, numbers, Exchange::sent))
+                .fold(1.0, f64::min);
+            if slowest < 1.0 {
+                for (share, numbers) in embedded.iter_mut().zip(numbers) {
+                    let blocks = slowest * (numbers.end - numbers.start) as f64;
+                    share.exchange.stay_near(numbers.start + blocks.ceil() as u64);
+                }
+                return;
+            }
+        }
+    }
+
+    pub fn exchanges(&self) -> impl Iterator<Item = &Exchange> {
+        self.shares.iter().map(|share| &share.exchange)
+    }
+
+    pub fn next_tick(&self) -> Option<Duration> {
+        self.shares.iter().filter_map(|share| share.exchange.next_tick()).min()
+    }
+
+    /// From now on, a round that is found to be incomplete never will be.
+    pub fn note_departure(&mut self, now: Duration) {
+        self.shares.iter_mut().for_each(|share| share.exchange.note_departure(now));
+    }
+
+    pub fn statistics(&self) -> Statistics {
+        let mut total = Statistics::default();
+        for counts in self.shares.iter().map(|share| share.exchange.statistics()) {
+            total.packets_sent += counts.packets_sent;
+            total.retransmissions += counts.retransmissions;
+            total.ignored_replies += counts.ignored_replies;
+            total.queries += counts.queries;
+        }
+        total
+    }
+}
+
+/// The part of some shares' blocks that `count` has got past, which is 1 if they have none.
+fn progress(shares: &[Share], numbers: &[Range<u64>], count: fn(&Exchange) -> u64) -> f64 {
+    let (mut past, mut all) = (0, 0);
+    for (share, &Range { start, end }) in shares.iter().zip(numbers) {
+        past += count(&share.exchange).clamp(start, end) - start;
+        all += end - start;
+    }
+    if all == 0 { 1.0 } else { past as f64 / all as f64 }
+}
+
+#[cfg(test)]
+mod tests {
+    use swml_wire::native::{Header, Kind};
+
+    use super::{super::Plan, *};
+
+    #[test]
+    fn an_embedded_share_waits_for_one_that_has_fallen_behind() {
+        let plan = Plan { key: 1, rank: 0, workers: 2, slots: 8, run: 8, payload: 64 };
+        let exchange = || Exchange::new(plan, Duration::from_secs(1));
+        let (mut shares, now) = (Shares::new(vec![exchange(), exchange()], 0), Duration::ZERO);
+        shares.begin(Operation { value_type: ValueType::I32, op: Op::Sum, len: 16 * 256 });
+        let mut answer = |share| {
+            shares.tick(now).unwrap();
+            let data = shares.poll_transmit(share, now)?;
+            let result = Header { kind: Kind::Result, ..data.header }.wrap(&[0; 64]);
+            shares.handle(share, &result, now).unwrap().map(drop)
+        };
+        let mut run_alone = |share| std::iter::from_fn(|| answer(share)).count();
+        // Each gets two windows past the other's progress. The lead has 129 of the 256 blocks.
+        assert_eq!([0, 1, 0].map(&mut run_alone), [16, 32, 33]);
+    }
+}
