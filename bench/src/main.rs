@@ -7,6 +7,7 @@
 mod cluster;
 mod load;
 mod plot;
+mod pytorch;
 mod report;
 mod rows;
 mod turns;

@@ -12,19 +12,19 @@ int main(int argc, char **argv)
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
     int elements = atoi(argv[1]), calls = atoi(argv[2]);
-    int *values = malloc(elements * sizeof *values);
+    float *values = malloc(elements * sizeof *values);
 
     for (int call = 0; call <= calls; call++) {
         for (int i = 0; i < elements; i++)
-            values[i] = (i + call) * (rank + 1);
+            values[i] = (i + call) % 4093 * (rank + 1);
         MPI_Barrier(MPI_COMM_WORLD);
         double start = MPI_Wtime();
-        MPI_Allreduce(MPI_IN_PLACE, values, elements, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+        MPI_Allreduce(MPI_IN_PLACE, values, elements, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
         MPI_Barrier(MPI_COMM_WORLD);
         if (rank == 0 && call > 0)
             printf("%.9f\n", MPI_Wtime() - start);
         for (int i = 0; i < elements; i++)
-            if (values[i] != (i + call) * (ranks * (ranks + 1) / 2))
+            if (values[i] != (i + call) % 4093 * (ranks * (ranks + 1) / 2))
                 MPI_Abort(MPI_COMM_WORLD, 1);
     }
     return MPI_Finalize();

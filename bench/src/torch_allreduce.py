@@ -18,15 +18,20 @@ from swml.torch import all_reduce_bf16
 SETTLING_CALLS = 10
 VOCABULARY, WIDTH, LAYERS, TOKENS = 2048, 256, 3, 32
 
-Step = Callable[[], None]
+# A step returns the seconds that count.
+Step = Callable[[], float]
 
 
 def allreduce(group: dist.ProcessGroup, size: int, reduce: Callable[..., object]) -> Step:
     values, ranks = torch.empty(size // 4), group.size()
 
-    def step() -> None:
-        reduce(values.fill_(group.rank()), group=group)
+    def step() -> float:
+        values.fill_(group.rank())
+        began = time.perf_counter()
+        reduce(values, group=group)
+        taken = time.perf_counter() - began
         assert values[0] == values[-1] == ranks * (ranks - 1) // 2, "a sum is wrong"
+        return taken
 
     return step
 
@@ -42,11 +47,13 @@ def training(group: dist.ProcessGroup) -> Step:
     parallel = nn.parallel.DistributedDataParallel(model, process_group=group)
     optimizer = torch.optim.AdamW(parallel.parameters())
 
-    def step() -> None:
+    def step() -> float:
+        began = time.perf_counter()
         tokens = torch.randint(VOCABULARY, (4, TOKENS))
         optimizer.zero_grad()
         nn.functional.cross_entropy(parallel(tokens).transpose(1, 2), tokens).backward()
         optimizer.step()
+        return time.perf_counter() - began
 
     return step
 
@@ -54,10 +61,7 @@ def training(group: dist.ProcessGroup) -> Step:
 def seconds(step: Step, calls: int, gloo: dist.ProcessGroup) -> float:
     """Returns the slowest rank's time for one step."""
     dist.barrier(gloo)
-    began = time.perf_counter()
-    for _ in range(calls):
-        step()
-    taken = torch.tensor((time.perf_counter() - began) / calls)
+    taken = torch.tensor(sum(step() for _ in range(calls)) / calls)
     dist.all_reduce(taken, dist.ReduceOp.MAX, gloo)
     return taken.item()
 
@@ -65,6 +69,8 @@ def seconds(step: Step, calls: int, gloo: dist.ProcessGroup) -> float:
 def run_rank(rank: int, options: argparse.Namespace) -> None:
     os.setns(os.open(options.hosts[rank], os.O_RDONLY), os.CLONE_NEWNET)
     os.environ.update(MASTER_PORT="29500", GLOO_SOCKET_IFNAME="eth0")
+    if options.cpus:
+        os.sched_setaffinity(0, [options.cpus[rank]])
     torch.set_num_threads(1)
     dist.init_process_group("gloo", rank=rank, world_size=len(options.hosts))
     gloo, swml = dist.new_group(backend="gloo"), dist.new_group(backend="swml")
@@ -90,6 +96,7 @@ def main() -> None:
     parser.add_argument("--bytes", type=int, default=4)
     parser.add_argument("--bf16", action="store_true", help="our values travel as bfloat16")
     parser.add_argument("--ddp", action="store_true", help="time training steps")
+    parser.add_argument("--cpu", type=int, action="append", dest="cpus", help="one for each rank")
     parser.add_argument("--calls", type=int, default=2, help="calls in each turn")
     parser.add_argument("--turns", type=int, default=5)
     options = parser.parse_args()

@@ -32,6 +32,18 @@ pub struct Comparison {
     pub note: Option<String>,
 }
 
+impl Comparison {
+    /// Each pair has our rate and the baseline's.
+    pub fn of(pairs: &[(f64, f64)]) -> Self {
+        Self {
+            ratio: Spread::of(pairs.iter().map(|(ours, baseline)| ours / baseline)),
+            ours: Spread::of(pairs.iter().map(|pair| pair.0)),
+            baseline: Spread::of(pairs.iter().map(|pair| pair.1)),
+            note: None,
+        }
+    }
+}
+
 /// Each side returns its rate in one turn. A first turn each warms up and is not counted.
 pub fn compare(
     turns: usize,
@@ -49,12 +61,7 @@ pub fn compare(
             (ours()?, first)
         });
     }
-    Ok(Comparison {
-        ratio: Spread::of(pairs.iter().map(|(ours, baseline)| ours / baseline)),
-        ours: Spread::of(pairs.iter().map(|pair| pair.0)),
-        baseline: Spread::of(pairs.iter().map(|pair| pair.1)),
-        note: None,
-    })
+    Ok(Comparison::of(&pairs))
 }
 
 #[cfg(test)]

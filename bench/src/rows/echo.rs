@@ -7,10 +7,10 @@ use std::{
         mpsc,
     },
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use nix::sys::socket::{setsockopt, sockopt};
 use swml_io::{Backend, Filter, Port, PortOptions};
 use swml_tests::{Daemon, Loopback, Veth, wait_until};
@@ -18,13 +18,11 @@ use swml_tests::{Daemon, Loopback, Veth, wait_until};
 use super::{ROUTE, Testbed, millis, on_cpu};
 use crate::{
     load::{DataPath, Frames, Generator, Job, Peer, Sockets, remote},
-    turns::{Comparison, Spread, compare},
+    turns::{Comparison, compare},
 };
 
 const TURN: Duration = millis(80);
 const TURNS: usize = 15;
-/// A generator that waits less than this is the slower side.
-const OUTRUNS_ABOVE: f64 = 0.1;
 
 pub const CONTROLLER: &str = "127.0.0.1:50099";
 
@@ -57,59 +55,67 @@ impl Testbed {
     }
 }
 
-/// Runs the two generators in turns. `echo` is polled on the daemon's CPU during its own turns.
+/// The seconds that the daemon's core has spent on frames, and how many those were.
+fn work_of(daemon: &Daemon) -> Result<(f64, f64)> {
+    let status = daemon.admin("show cores");
+    let read = |key| status[0][key].as_f64().with_context(|| format!("no {key}"));
+    Ok((read("busy_seconds")?, read("packets")?))
+}
+
+/// Runs the two generators in turns. `echo` is polled on the daemon's CPU during its own turns, and
+/// returns how many packets it sent back.
+///
+/// No generator on one CPU outruns an echo on another. So each side's rate is its packets over the
+/// time that it spent on them, which leaves out the polls that found nothing.
 fn against_echo<P: DataPath + Send>(
     testbed: &Testbed,
+    daemon: &Daemon,
     mut to_daemon: Generator<P>,
     mut to_echo: Generator<P>,
-    mut echo: impl FnMut() + Send,
+    mut echo: impl FnMut() -> usize + Send,
 ) -> Result<Comparison> {
-    let (mut idle_with_daemon, mut idle_with_echo) = (Vec::new(), Vec::new());
-    let turn = |generator: &mut Generator<P>, idle: &mut Vec<f64>| {
+    let turn = |generator: &mut Generator<P>| {
         thread::sleep(millis(5));
-        let measured = generator.run(TURN)?;
-        idle.push(measured.generator_idle);
-        Ok(measured.mpps * 1e6)
+        generator.run(TURN)
     };
     // Each side keeps its thread, since DPDK gives every new one a cache of buffers for good.
-    let (is_echoing, (wake, woken)) = (&AtomicBool::new(false), mpsc::channel());
+    let is_echoing = &AtomicBool::new(false);
+    let ((wake, woken), (report, reported)) = (mpsc::channel(), mpsc::channel());
     let echo_when_woken = move || {
         for () in woken {
+            let (mut packets, mut busy, mut now) = (0, Duration::ZERO, Instant::now());
             while is_echoing.load(Relaxed) {
-                echo();
+                let count = echo();
+                let began = std::mem::replace(&mut now, Instant::now());
+                busy += if count > 0 { now - began } else { Duration::ZERO };
+                packets += count;
             }
+            report.send(packets as f64 / busy.as_secs_f64())?;
         }
         Ok(())
     };
-    let comparison = thread::scope(|scope| {
+    thread::scope(|scope| {
         scope.spawn(|| on_cpu(testbed.cpus[1], echo_when_woken));
-        let wake = wake;
-        let echo_turn = || {
+        let echo_turn = move || {
             is_echoing.store(true, Relaxed);
             wake.send(())?;
-            let rate = turn(&mut to_echo, &mut idle_with_echo);
+            let outcome = turn(&mut to_echo);
             is_echoing.store(false, Relaxed);
-            rate
+            outcome.and(Ok(reported.recv()?))
         };
-        let daemon_turn = || turn(&mut to_daemon, &mut idle_with_daemon);
+        let daemon_turn = || {
+            let before = work_of(daemon)?;
+            turn(&mut to_daemon)?;
+            let (seconds, packets) = work_of(daemon)?;
+            Ok((packets - before.1) / (seconds - before.0))
+        };
         on_cpu(testbed.cpus[0], || compare(testbed.turns(TURNS), daemon_turn, echo_turn))
-    })?;
-
-    let describe = |peer: &str, idle: Vec<f64>| {
-        let idle = Spread::of(idle).median;
-        let verb = if idle > OUTRUNS_ABOVE { "outruns" } else { "cannot outrun" };
-        format!("{verb} the {peer} (idle {:.0}%)", idle * 100.0)
-    };
-    let note = format!(
-        "the generator {} and {}",
-        describe("daemon", idle_with_daemon),
-        describe("echo", idle_with_echo)
-    );
-    Ok(Comparison { note: Some(note), ..comparison })
+    })
 }
 
 fn on_raw_ports(
     testbed: &Testbed,
+    daemon: &Daemon,
     name: &'static str,
     ports: &mut [Port; 2],
     mut echo: swml_io::echo::Echo,
@@ -120,19 +126,19 @@ fn on_raw_ports(
         Frames::new(ports[1].lanes.remove(0), &ROUTE, &job),
         Job { peer: Peer::Echo, ..job },
     );
-    against_echo(testbed, to_daemon, to_echo, &mut echo)
+    against_echo(testbed, daemon, to_daemon, to_echo, &mut echo)
 }
 
 pub fn af_xdp(testbed: &Testbed) -> Result<Comparison> {
     let mut ports = [testbed.xdp_veth("daemon")?, testbed.xdp_veth("echo")?];
-    let _daemon = testbed.serve_raw("--interface daemon");
+    let daemon = testbed.serve_raw("--interface daemon");
     let echo = swml_io::echo::open(&testbed.port(Backend::AfXdp, "echo", ""))?;
-    on_raw_ports(testbed, "af-xdp", &mut ports, echo)
+    on_raw_ports(testbed, &daemon, "af-xdp", &mut ports, echo)
 }
 
 pub fn memif(testbed: &Testbed) -> Result<Comparison> {
     const EAL: &str = "--no-pci --no-huge";
-    let _daemon = testbed.serve_raw(&format!(
+    let daemon = testbed.serve_raw(&format!(
         "--backend dpdk --interface net_memif0 --eal '{EAL} --vdev=net_memif0,role=server,socket=daemon'"
     ));
     // Only the first device to name a socket can listen on it.
@@ -146,12 +152,12 @@ pub fn memif(testbed: &Testbed) -> Result<Comparison> {
     for port in &mut ports {
         wait_until("memif to connect", || port.device.status().link == swml_io::LinkState::Up);
     }
-    on_raw_ports(testbed, "dpdk", &mut ports, echo)
+    on_raw_ports(testbed, &daemon, "dpdk", &mut ports, echo)
 }
 
 pub fn udp(testbed: &Testbed) -> Result<Comparison> {
     let loopback = Loopback::claim();
-    let _daemon = testbed.serve(&loopback.arguments());
+    let daemon = testbed.serve(&loopback.arguments());
     let (job, ip) = (Job::new("udp", 4), Ipv4Addr::LOCALHOST);
     let to_daemon = remote::on_sockets(&loopback.controller_address().to_string(), ip, job)?;
 
@@ -163,9 +169,14 @@ pub fn udp(testbed: &Testbed) -> Result<Comparison> {
     to_echo.connect(SocketAddrV4::new(ip, socket.local_addr()?.port()))?;
     let mut message = vec![0; 1 << 16];
     let echo = || {
-        if let Ok((len, sender)) = socket.recv_from(&mut message) {
-            socket.send_to(&message[..len], sender).ok();
-        }
+        let Ok((len, sender)) = socket.recv_from(&mut message) else { return 0 };
+        socket.send_to(&message[..len], sender).map_or(0, |len| len / job.datagram_len())
     };
-    against_echo(testbed, to_daemon, Generator::new(to_echo, Job { peer: Peer::Echo, ..job }), echo)
+    against_echo(
+        testbed,
+        &daemon,
+        to_daemon,
+        Generator::new(to_echo, Job { peer: Peer::Echo, ..job }),
+        echo,
+    )
 }

@@ -11,52 +11,61 @@ use anyhow::{Result, ensure};
 use swml_cores::{BURST, CorePlan, Dataplane, PortLane};
 use swml_io::{Lane, Transmitter};
 use swml_switch::{
-    Change, Output, Pipeline, PortId, Settings, Steering, Verdict, observe::Observer, sum,
+    Change, JobSpec, MemberSpec, Output, Pipeline, PortId, Settings, Steering, Verdict,
+    observe::Observer, sum,
 };
-use swml_wire::{PayloadSize, Transport};
+use swml_wire::Transport;
 
 use super::{
     ROUTE, Testbed, millis, on_cpu,
-    traffic::{Control, Ring, SLOTS, Shape, Sink, Source},
+    traffic::{Control, Ring, SLOTS, Shape, Sink, Source, schedule},
 };
 use crate::turns::{Comparison, compare};
 
-const TURN: Duration = millis(20);
-const TURNS: usize = 21;
+pub const TURN: Duration = millis(20);
+pub const TURNS: usize = 21;
 
-fn shape(transport: Transport, bytes: usize, workers: u8) -> Shape {
-    Shape { transport, size: PayloadSize::from_bytes(bytes).expect("a payload size"), workers }
-}
+/// Cores that wait for each other poll for this long before they sleep.
+const IDLE: Duration = millis(1);
 
 fn settings(steering: Steering) -> Settings {
     Settings { steering, ..Settings::new(ROUTE.destination_mac, ROUTE.destination_ip) }
 }
 
-/// Poll cores, each of which receives only its own slots.
-struct Cores {
+/// Poll cores that serve one job.
+pub struct Cores {
     dataplane: Dataplane,
     control: Arc<Control>,
 }
 
 impl Cores {
-    fn start(cpus: &[usize], shape: Shape, is_readdressed: bool) -> Result<Self> {
+    pub fn start(
+        cpus: &[usize],
+        (spec, members): (JobSpec, Vec<MemberSpec>),
+        frame_len: usize,
+        lane: impl Fn(Steering, Arc<Control>) -> Lane,
+    ) -> Result<Self> {
         let control = Arc::new(Control::default());
         let plan = |(core, &cpu)| {
             let steering = Steering { core, cores: cpus.len(), ..Steering::ONE_CORE };
-            let slots: Vec<_> =
-                (0..SLOTS).filter(|&slot| steering.owner_of_slot(slot) == core).collect();
-            let source = Source::new(shape, &slots, is_readdressed, control.clone());
-            let lane = Lane::new(source, Sink::new(shape, control.clone()));
-            let ports = vec![PortLane::new(lane, shape.frame_len())?];
+            let ports = vec![PortLane::new(lane(steering, control.clone()), frame_len)?];
             Ok(CorePlan { cpu: Some(cpu), settings: settings(steering), ports })
         };
-        let dataplane = Dataplane::start(
-            cpus.iter().enumerate().map(plan).collect::<Result<_>>()?,
-            Duration::ZERO,
-        )?;
-        let (spec, members) = shape.job();
+        let plans = cpus.iter().enumerate().map(plan).collect::<Result<_>>()?;
+        let dataplane = Dataplane::start(plans, IDLE)?;
         dataplane.apply(&Change::whole_job(&spec, &members))?;
         Ok(Self { dataplane, control })
+    }
+
+    /// Starts cores that each receive only their own slots.
+    pub fn steered(cpus: &[usize], shape: Shape, is_readdressed: bool) -> Result<Self> {
+        Self::start(cpus, shape.job(), shape.frame_len(), |steering, control| {
+            let slots: Vec<_> =
+                (0..SLOTS).filter(|&slot| steering.owner_of_slot(slot) == steering.core).collect();
+            let packets = schedule(&slots, 0..shape.workers);
+            let source = Source::new(shape, packets, is_readdressed, control.clone());
+            Lane::new(source, shape.sink(control))
+        })
     }
 
     /// The packets summed so far, those with any other verdict, and the time that the cores have
@@ -65,13 +74,27 @@ impl Cores {
         self.dataplane.run_on_each((0, 0, 0), |(summed, others, busy), core| {
             let is_summed = |verdict| matches!(verdict, Verdict::Added | Verdict::Completed);
             *summed += core.pipeline.verdicts.total(is_summed);
-            *others += core.pipeline.verdicts.total(|verdict| !is_summed(verdict));
+            *others += core
+                .pipeline
+                .verdicts
+                .total(|verdict| !is_summed(verdict) && verdict != Verdict::HandedOff);
             *busy += core.counters.busy;
         })
     }
 
-    fn turn(&self) -> Result<f64> {
+    /// Returns the packets for each second that the cores worked.
+    pub fn turn(&self) -> Result<f64> {
+        self.run().map(|(packets, busy, _)| packets / busy)
+    }
+
+    pub fn turn_by_the_clock(&self) -> Result<f64> {
+        self.run().map(|(packets, _, elapsed)| packets / elapsed)
+    }
+
+    /// Returns the packets of a turn, the seconds that a core worked, and the seconds that passed.
+    fn run(&self) -> Result<(f64, f64, f64)> {
         let (before, _, busy_before) = self.progress();
+        let start = Instant::now();
         self.control.is_on.store(true, Relaxed);
         // Any call wakes the cores.
         self.dataplane.run_on_each((), |(), _| ());
@@ -86,11 +109,13 @@ impl Cores {
             }
         }
         self.control.is_on.store(false, Relaxed);
+        let elapsed = start.elapsed().as_secs_f64();
+        thread::sleep(2 * IDLE);
         let (after, others, busy) = self.progress();
         ensure!(others == 0, "{others} packets were not summed");
         self.control.check()?;
         let seconds = (busy - busy_before) as f64 / 1e9 / self.dataplane.cores() as f64;
-        Ok((after - before) as f64 / seconds)
+        Ok(((after - before) as f64, seconds, elapsed))
     }
 }
 
@@ -103,7 +128,7 @@ impl Control {
 }
 
 /// Repeats `burst`, which handles [`BURST`] packets, for a turn.
-fn rate_of(duration: Duration, mut burst: impl FnMut()) -> f64 {
+pub fn rate_of(duration: Duration, mut burst: impl FnMut()) -> f64 {
     let (start, mut packets) = (Instant::now(), 0);
     while start.elapsed() < duration {
         (0..16).for_each(|_| burst());
@@ -115,11 +140,12 @@ fn rate_of(duration: Duration, mut burst: impl FnMut()) -> f64 {
 /// Compares the engine with one vector add and one copy for each packet, on the same buffers and
 /// with the same add. For RoCE the bare loop also takes one CRC of the frame.
 pub fn pipeline(testbed: &Testbed, transport: Transport, bytes: usize) -> Result<Comparison> {
-    let shape = shape(transport, bytes, 4);
-    let cores = Cores::start(&testbed.cpus[1..], shape, false)?;
+    let shape = Shape::new(transport, bytes, 4);
+    let cores = Cores::steered(&testbed.cpus[1..], shape, false)?;
 
-    let mut source = Source::new(shape, &Vec::from_iter(0..SLOTS), false, Arc::default());
-    let mut sink = Sink::new(shape, Arc::default());
+    let mut source =
+        Source::new(shape, schedule(&Vec::from_iter(0..SLOTS), 0..4), false, Arc::default());
+    let mut sink = shape.sink(Arc::default());
     let mut sets = Ring::new(2 * usize::from(SLOTS), bytes);
     let order: Vec<_> =
         source.schedule.iter().map(|packet| packet.round * SLOTS + packet.slot).collect();
@@ -143,15 +169,16 @@ pub fn pipeline(testbed: &Testbed, transport: Transport, bytes: usize) -> Result
 }
 
 pub fn two_cores(testbed: &Testbed) -> Result<Comparison> {
-    let shape = shape(Transport::Udp, 1024, 4);
-    let two = Cores::start(&testbed.cpus, shape, false)?;
-    let one = Cores::start(&testbed.cpus[1..], shape, false)?;
+    let shape = Shape::new(Transport::Udp, 1024, 4);
+    let two = Cores::steered(&testbed.cpus, shape, false)?;
+    let one = Cores::steered(&testbed.cpus[1..], shape, false)?;
     compare(testbed.turns(TURNS), || two.turn(), || one.turn())
 }
 
 pub fn many_workers(testbed: &Testbed) -> Result<Comparison> {
-    let start =
-        |workers| Cores::start(&testbed.cpus[1..], shape(Transport::Udp, 1024, workers), true);
+    let start = |workers| {
+        Cores::steered(&testbed.cpus[1..], Shape::new(Transport::Udp, 1024, workers), true)
+    };
     let (many, few) = (start(128)?, start(4)?);
     compare(testbed.turns(TURNS), || many.turn(), || few.turn())
 }
@@ -208,13 +235,18 @@ impl Shared {
 
 /// Compares a pipeline that has `observer` with one that lacks the profiler's code.
 pub fn profiler(testbed: &Testbed, mut observer: Option<Observer>) -> Result<Comparison> {
-    let (shape, control) = (shape(Transport::Udp, 1024, 4), Arc::new(Control::default()));
+    let (shape, control) = (Shape::new(Transport::Udp, 1024, 4), Arc::new(Control::default()));
     let (spec, members) = shape.job();
     let comparison = on_cpu(testbed.cpus[1], || {
         let shared = std::cell::RefCell::new(Shared {
             pipeline: Pipeline::with_job(settings(Steering::ONE_CORE), &spec, &members)?,
-            source: Source::new(shape, &Vec::from_iter(0..SLOTS), false, control.clone()),
-            sink: Sink::new(shape, control.clone()),
+            source: Source::new(
+                shape,
+                schedule(&Vec::from_iter(0..SLOTS), 0..4),
+                false,
+                control.clone(),
+            ),
+            sink: shape.sink(control.clone()),
             frame_len: shape.frame_len(),
         });
         let ours = || shared.borrow_mut().turn::<true>(&mut observer);

@@ -1,10 +1,14 @@
 //! What is measured against what, and the targets.
 
 mod echo;
+mod gloo;
+mod hosts;
 mod loads;
 mod memory;
 pub mod mpi;
+mod native;
 mod traffic;
+mod unsteered;
 mod visits;
 
 use std::time::Duration;
@@ -12,10 +16,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use core_affinity::CoreId;
 use swml_tests::{Netns, has_program, has_root};
-use swml_wire::Transport::{Roce, Udp};
+use swml_wire::{
+    Transport::{Roce, Udp},
+    native::ValueType,
+};
 
 use crate::{
     load::ROUTE,
+    pytorch,
     report::{Report, Row},
     turns::Comparison,
 };
@@ -26,6 +34,7 @@ enum Needs {
     Root,
     Dpdk,
     Mpi,
+    PyTorch,
 }
 
 type Measure = fn(&Testbed) -> Result<Comparison>;
@@ -33,26 +42,31 @@ type Measure = fn(&Testbed) -> Result<Comparison>;
 /// Each row's name, target ratio, unit, needs and measurement.
 #[rustfmt::skip]
 const ROWS: &[(&str, f64, &str, Needs, Measure)] = &[
-    ("pipeline_udp_1024",  0.75, "packets",  Needs::Nothing, |testbed| memory::pipeline(testbed, Udp, 1024)),
-    ("pipeline_udp_256",   0.5,  "packets",  Needs::Nothing, |testbed| memory::pipeline(testbed, Udp, 256)),
-    ("pipeline_roce_1024", 0.65, "packets",  Needs::Nothing, |testbed| memory::pipeline(testbed, Roce, 1024)),
+    ("pipeline_udp_1024",  0.85, "packets",  Needs::Nothing, |testbed| memory::pipeline(testbed, Udp, 1024)),
+    ("pipeline_udp_256",   0.55, "packets",  Needs::Nothing, |testbed| memory::pipeline(testbed, Udp, 256)),
+    ("pipeline_roce_1024", 0.7,  "packets",  Needs::Nothing, |testbed| memory::pipeline(testbed, Roce, 1024)),
+    ("pipeline_f32",       0.75, "packets",  Needs::Nothing, |testbed| native::pipeline(testbed, ValueType::F32)),
+    ("pipeline_bf16",      0.75, "packets",  Needs::Nothing, |testbed| native::pipeline(testbed, ValueType::Bf16)),
     ("cores_2",            1.8,  "packets",  Needs::Nothing, memory::two_cores),
-    ("workers_128",        0.8,  "packets",  Needs::Nothing, memory::many_workers),
+    ("cores_2_unsteered",  1.4,  "packets",  Needs::Nothing, unsteered::two_cores),
+    ("workers_128",        0.9,  "packets",  Needs::Nothing, memory::many_workers),
     ("profiler_off",       0.99, "packets",  Needs::Nothing, |testbed| memory::profiler(testbed, None)),
     ("profiler_on",        0.9,  "packets",  Needs::Nothing, memory::profiler_on),
     ("af_xdp_1024",        0.9,  "packets",  Needs::Root,    echo::af_xdp),
-    ("udp_1024",           0.75, "packets",  Needs::Nothing, echo::udp),
-    ("versus_mpi_tcp",     1.0,  "elements", Needs::Mpi,     |testbed| mpi::compare(testbed, "")),
-    ("versus_mpi_tuned",   1.0,  "elements", Needs::Mpi,     |testbed| mpi::compare(testbed, mpi::SEGMENTED_RING)),
-    ("dpdk_memif_1024",    0.7,  "packets",  Needs::Dpdk,    echo::memif),
+    ("udp_1024",           0.9,  "packets",  Needs::Nothing, echo::udp),
+    ("versus_mpi_tcp",     1.0,  "elements", Needs::Mpi,     mpi::untuned),
+    ("versus_mpi_tuned",   1.0,  "elements", Needs::Mpi,     mpi::tuned),
+    ("versus_gloo",        1.0,  "elements", Needs::PyTorch, gloo::compare),
+    ("dpdk_memif_1024",    0.9,  "packets",  Needs::Dpdk,    echo::memif),
 ];
 
 impl Needs {
     fn lacking(self) -> Option<&'static str> {
         match self {
-            Self::Root | Self::Dpdk if !has_root() => Some("root"),
+            Self::Root | Self::Dpdk | Self::PyTorch if !has_root() => Some("root"),
             Self::Dpdk if !cfg!(feature = "dpdk") => Some("libdpdk-dev"),
             Self::Mpi if !has_program("mpirun") || !has_program("mpicc") => Some("libopenmpi-dev"),
+            Self::PyTorch if !pytorch::is_installed() => Some(pytorch::NEEDS),
             _ => None,
         }
     }

@@ -9,18 +9,21 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use swml_tests::{Daemon, Loopback, Netns, Process};
+use swml_tests::{Daemon, Loopback, Netns, Process, Station, has_root};
 use swml_worker::{Options, Worker};
 
-use super::{Testbed, on_cpu};
+use super::{
+    Testbed,
+    hosts::{ELEMENTS, two_hosts},
+    on_cpu,
+};
 use crate::turns::{self, Comparison, Spread};
 
-const ELEMENTS: usize = 16 << 20;
 const CALLS: i32 = 3;
 const TURNS: usize = 3;
 
 /// The fastest of Open MPI's six algorithms here. Its own choice faults in a large buffer each call.
-pub const SEGMENTED_RING: &str = "--mca coll_tuned_use_dynamic_rules 1 \
+const SEGMENTED_RING: &str = "--mca coll_tuned_use_dynamic_rules 1 \
     --mca coll_tuned_allreduce_algorithm 5 --mca coll_tuned_allreduce_algorithm_segmentsize 524288";
 
 fn median_rate(seconds: Vec<f64>) -> f64 {
@@ -30,17 +33,18 @@ fn median_rate(seconds: Vec<f64>) -> f64 {
 struct Rank {
     factor: i32,
     worker: Worker,
-    values: Vec<i32>,
+    values: Vec<f32>,
 }
 
 impl Rank {
     /// Does what `mpi_allreduce.c` does, and returns the seconds that each call took.
     fn turn(&mut self, barrier: &Barrier) -> Result<Vec<f64>> {
+        let value = |seed: i32, factor: i32| (seed % 4093 * factor) as f32;
         let call = |call: i32| {
             self.values
                 .iter_mut()
                 .zip(call..)
-                .for_each(|(value, seed)| *value = seed * self.factor);
+                .for_each(|(place, seed)| *place = value(seed, self.factor));
             barrier.wait();
             let start = Instant::now();
             let outcome = self.worker.allreduce(&mut self.values);
@@ -48,7 +52,7 @@ impl Rank {
             let seconds = start.elapsed().as_secs_f64();
             outcome?;
             ensure!(
-                self.values.iter().zip(call..).all(|(&sum, seed)| sum == 3 * seed),
+                self.values.iter().zip(call..).all(|(&sum, seed)| sum == value(seed, 3)),
                 "a sum is wrong"
             );
             Ok(seconds)
@@ -96,11 +100,12 @@ pub fn compile(directory: &Path) -> Result<PathBuf> {
     Ok(program)
 }
 
-/// Compares the worker with Open MPI, whose `mpirun` gets the extra arguments in `tuning`.
-pub fn compare(testbed: &Testbed, tuning: &str) -> Result<Comparison> {
-    let directory = tempfile::tempdir()?;
-    let program = compile(directory.path())?;
+/// Two ranks and a daemon on loopback, against Open MPI's own choice of algorithm.
+pub fn untuned(testbed: &Testbed) -> Result<Comparison> {
+    with_daemon(testbed, "")
+}
 
+fn with_daemon(testbed: &Testbed, tuning: &str) -> Result<Comparison> {
     let loopback = Loopback::claim();
     let [first, second] = testbed.cpus;
     // Ranks and switch share the CPUs, so a switch that spun would only be in the way.
@@ -108,15 +113,42 @@ pub fn compare(testbed: &Testbed, tuning: &str) -> Result<Comparison> {
         &testbed.netns,
         &format!("{} --cores {first},{second} --idle-sleep 0", loopback.arguments()),
     );
+    compare(testbed, tuning, "a daemon on loopback", |rank| {
+        Options::new(loopback.controller_address().to_string(), rank, 2)
+    })
+}
+
+/// Two hosts with embedded shares, against Open MPI's fastest algorithm.
+pub fn tuned(testbed: &Testbed) -> Result<Comparison> {
+    // Ranks in one namespace would be one host, and would sum through shared memory.
+    if !has_root() {
+        eprintln!("Embedded shares need root here, so ours goes through a daemon.");
+        return with_daemon(testbed, SEGMENTED_RING);
+    }
+    let hosts = two_hosts();
+    compare(testbed, SEGMENTED_RING, "embedded shares on veth", |rank| {
+        hosts[rank].enter();
+        let mut options = Options::new("", rank, 2);
+        (options.embed, options.rendezvous) = (true, Some(Station::worker(0).ip.to_string()));
+        options
+    })
+}
+
+/// `mpirun` gets the extra arguments in `tuning`. `options` runs on the thread that then joins.
+fn compare(
+    testbed: &Testbed,
+    tuning: &str,
+    way: &str,
+    options: impl Fn(usize) -> Options + Sync,
+) -> Result<Comparison> {
+    let directory = tempfile::tempdir()?;
+    let program = compile(directory.path())?;
+    let [first, second] = testbed.cpus;
     let mut ranks = on_both([0, 1], |rank| {
-        let worker =
-            Worker::join(&Options::new(loopback.controller_address().to_string(), rank, 2))?;
-        Ok(Rank { factor: rank as i32 + 1, worker, values: vec![0; ELEMENTS] })
+        let worker = on_cpu(testbed.cpus[rank], || Ok(Worker::join(&options(rank))?))?;
+        Ok(Rank { factor: rank as i32 + 1, worker, values: vec![0.0; ELEMENTS] })
     })?;
-    let note = format!(
-        "ours uses the udp back end on loopback, with {} B payloads",
-        ranks[0].worker.payload()
-    );
+    let note = format!("ours uses {way}, with {} B payloads", ranks[0].worker.payload());
 
     let barrier = Barrier::new(2);
     let ours = || {

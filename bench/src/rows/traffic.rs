@@ -19,9 +19,9 @@ use crate::load::{Framing, Packet};
 
 pub const SLOTS: u16 = 512;
 /// Each worker sends this many slots before the next does.
-const GROUP: usize = 32;
+pub const GROUP: usize = 32;
 /// The receive ring holds both sets of every slot from four workers.
-const RX_RING: usize = 4096;
+pub const RX_RING: usize = 4096;
 const TX_RING: usize = 512;
 
 /// The kind of job that the traffic belongs to.
@@ -34,6 +34,10 @@ pub struct Shape {
 }
 
 impl Shape {
+    pub fn new(transport: Transport, bytes: usize, workers: u8) -> Self {
+        Self { transport, size: PayloadSize::from_bytes(bytes).expect("a payload size"), workers }
+    }
+
     /// Each rank has an address of its own, as stock workers do.
     fn member(&self, rank: u8) -> MemberSpec {
         let queues = if self.transport == Transport::Roce { SLOTS.into() } else { 0 };
@@ -66,10 +70,28 @@ impl Shape {
         end - self.size.bytes()..end
     }
 
+    pub fn sink(&self, control: Arc<Control>) -> Sink {
+        let expected = self.multiple(u32::from(self.workers / 4) * (1 + 2 + 3 + 4));
+        Sink::new(self.frame_len(), self.values().start, expected, control)
+    }
+
     fn multiple(&self, factor: u32) -> Vec<u8> {
         let value = |index: u32| index.wrapping_mul(0x9e37_79b9).wrapping_mul(factor).to_be_bytes();
         (1..=self.size.elements() as u32).flat_map(value).collect()
     }
+}
+
+/// Two rounds of each of `slots`, after which the traffic repeats.
+pub fn schedule(slots: &[u16], ranks: impl Iterator<Item = u8> + Clone) -> Vec<Packet> {
+    let mut packets = Vec::new();
+    for round in 0..2 {
+        for group in slots.chunks(GROUP) {
+            for rank in ranks.clone() {
+                packets.extend(group.iter().map(|&slot| Packet { rank, slot, round }));
+            }
+        }
+    }
+    packets
 }
 
 /// Buffers that start on cache lines, used in turn.
@@ -101,6 +123,11 @@ impl Ring {
         &mut self.bytes[self.start + index * self.stride..][..len]
     }
 
+    #[inline(always)]
+    pub fn get(&self, index: usize, len: usize) -> &[u8] {
+        &self.bytes[self.start + index * self.stride..][..len]
+    }
+
     fn latest(&self) -> &[u8] {
         let after = if self.next == self.start { self.end } else { self.next };
         &self.bytes[after - self.stride..after]
@@ -108,39 +135,48 @@ impl Ring {
 }
 
 /// What the measuring thread shares with the ports.
-#[derive(Default)]
 pub struct Control {
     pub is_on: AtomicBool,
     pub checked_sums: AtomicU64,
     pub wrong_sums: AtomicU64,
+    silence: EventFd,
+}
+
+impl Default for Control {
+    fn default() -> Self {
+        let (is_on, checked_sums, wrong_sums) = Default::default();
+        let silence = EventFd::new().expect("a free descriptor");
+        Self { is_on, checked_sums, wrong_sums, silence }
+    }
+}
+
+impl Control {
+    /// A descriptor that is never signalled. Without it an idle core would keep waking, in the
+    /// baseline's turn.
+    pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.silence.as_fd()]
+    }
 }
 
 /// The port's receiver, which repeats prepared requests.
 pub struct Source {
     pub ring: Ring,
     frame_len: usize,
-    /// Two rounds of every slot, after which the traffic repeats.
     pub schedule: Vec<Packet>,
     position: usize,
     is_readdressed: bool,
     control: Arc<Control>,
-    /// A descriptor that is never signalled. Without it an idle core would keep waking, in the
-    /// baseline's turn.
-    silence: EventFd,
 }
 
 impl Source {
     /// With `is_readdressed`, UDP headers are rewritten as the ring goes round, so that it can
     /// serve a schedule longer than itself, whose length must be a power of two.
-    pub fn new(shape: Shape, slots: &[u16], is_readdressed: bool, control: Arc<Control>) -> Self {
-        let mut schedule = Vec::new();
-        for round in 0..2 {
-            for group in slots.chunks(GROUP) {
-                for rank in 0..shape.workers {
-                    schedule.extend(group.iter().map(|&slot| Packet { rank, slot, round }));
-                }
-            }
-        }
+    pub fn new(
+        shape: Shape,
+        schedule: Vec<Packet>,
+        is_readdressed: bool,
+        control: Arc<Control>,
+    ) -> Self {
         let frame_len = shape.frame_len();
         let mut ring = Ring::new(RX_RING, frame_len);
         for &packet in schedule.iter().cycle().take(RX_RING) {
@@ -149,8 +185,7 @@ impl Source {
                 .framing(packet.rank)
                 .write(packet, ring.next(frame_len), |room| room.copy_from_slice(&values));
         }
-        let silence = EventFd::new().expect("a free descriptor");
-        Self { ring, frame_len, schedule, position: 0, is_readdressed, control, silence }
+        Self { ring, frame_len, schedule, position: 0, is_readdressed, control }
     }
 
     fn readdress(&mut self, count: usize) {
@@ -179,7 +214,7 @@ impl Receiver for Source {
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        vec![self.silence.as_fd()]
+        self.control.descriptors()
     }
 }
 
@@ -195,15 +230,10 @@ pub struct Sink {
 impl Sink {
     const CHECK_EVERY: usize = 4096;
 
-    pub fn new(shape: Shape, control: Arc<Control>) -> Self {
-        let expected = shape.multiple(u32::from(shape.workers / 4) * (1 + 2 + 3 + 4));
-        Self {
-            ring: Ring::new(TX_RING, shape.frame_len()),
-            values: shape.values(),
-            expected,
-            unchecked: 0,
-            control,
-        }
+    /// Each reply must have `expected` from the byte `start` on.
+    pub fn new(frame_len: usize, start: usize, expected: Vec<u8>, control: Arc<Control>) -> Self {
+        let (ring, values) = (Ring::new(TX_RING, frame_len), start..start + expected.len());
+        Self { ring, values, expected, unchecked: 0, control }
     }
 }
 

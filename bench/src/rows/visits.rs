@@ -10,12 +10,7 @@ use swml_wire::{
     switchml,
 };
 
-use super::{
-    ROUTE, Testbed,
-    memory::Direct,
-    on_cpu,
-    traffic::{Shape, Sink},
-};
+use super::{ROUTE, Testbed, memory::Direct, on_cpu, traffic::Shape};
 use crate::report::{Figure, Target};
 
 const TARGET_US: f64 = 20.0;
@@ -64,7 +59,7 @@ fn settings() -> Settings {
 fn send_to_every_slot(pipeline: &mut Pipeline, from: &MemberSpec, data: &dyn Fn(u16) -> Vec<u8>) {
     let template = HeaderTemplate::new(&Route { source_ip: from.ip, ..ROUTE }, Transport::Udp);
     let ports = UdpPorts { source: 4000, destination: *switchml::PORTS.start() };
-    let mut sink = Sink::new(SHAPE, Default::default());
+    let mut sink = SHAPE.sink(Default::default());
     for slot in 0..MAX_SLOTS as u16 {
         pipeline.process(0, &template.wrap(ports, &data(slot)), &mut Direct::<false>(&mut sink));
     }

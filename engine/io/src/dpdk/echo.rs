@@ -21,6 +21,7 @@ pub fn open(options: &PortOptions) -> Result<Echo, OpenError> {
                 let sent = shim::swml_transmit(number, 0, frames.as_ptr(), whole.count() as u16);
                 shim::swml_free(frames[sent.into()..].as_ptr(), count - sent);
             }
+            count.into()
         }
     }))
 }

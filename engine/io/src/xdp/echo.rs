@@ -33,11 +33,16 @@ pub fn open(options: &PortOptions) -> Result<Echo, OpenError> {
             rx.release();
             tx.submit();
         }
-        if tx.unconsumed() > 0 {
+        // In copy mode each call sends only a few frames.
+        for _ in 0..=count {
+            if tx.unconsumed() == 0 {
+                break;
+            }
             sys::kick(&*endpoint).ok();
             (0..completion.available()).for_each(|_| fill.push(completion.pop()));
             completion.release();
             fill.submit();
         }
+        count
     }))
 }

@@ -1,0 +1,140 @@
+//! The native protocol's pipeline in memory, at a 1500 B MTU.
+
+use std::{
+    hint::black_box,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
+
+use anyhow::{Result, ensure};
+use swml_cores::BURST;
+use swml_io::{Lane, Receiver};
+use swml_switch::{JobSpec, Layout, MemberSpec, job_key, reduce::reduce};
+use swml_wire::{
+    Datagram, Ethernet, HeaderTemplate, Route, Transport, UdpPorts,
+    native::{self, Block, HEADER_LEN, Header, Op, Operation, ValueType},
+    switchml,
+};
+
+use super::{
+    ROUTE, Testbed,
+    memory::{Cores, TURN, TURNS, rate_of},
+    on_cpu,
+    traffic::{Control, GROUP, RX_RING, Ring, SLOTS, Sink, schedule},
+};
+use crate::turns::{Comparison, compare};
+
+const WORKERS: u8 = 4;
+const PAYLOAD: usize = native::payload_within(1500);
+const DATAGRAM: usize = Ethernet::HEADER_LEN + Datagram::HEADERS_LEN;
+const VALUES: usize = DATAGRAM + HEADER_LEN;
+const FRAME_LEN: usize = VALUES + PAYLOAD;
+/// The check, the key, the slot and the round, which are all that a lap of the ring changes.
+const CHANGING: std::ops::Range<usize> = 4..24;
+
+/// Whole numbers that are small enough for every sum to be exact in `bf16`.
+fn multiple(value_type: ValueType, factor: u8) -> Vec<u8> {
+    let size = value_type.wire_size();
+    let value = |index| ((index % 25) as f32 * f32::from(factor)).to_le_bytes();
+    (0..PAYLOAD / size).flat_map(|index| value(index).into_iter().skip(4 - size)).collect()
+}
+
+/// Requests for two rounds of every slot. A round is never used twice, so each lap renumbers them.
+struct Source {
+    ring: Ring,
+    position: usize,
+    /// What turns a datagram of this lap into that of the next. A CRC is linear, so that is the
+    /// same for all of them.
+    difference: [u8; CHANGING.end - CHANGING.start],
+    control: Arc<Control>,
+}
+
+impl Source {
+    fn new(value_type: ValueType, key: u64, control: Arc<Control>) -> Self {
+        let mut ring = Ring::new(RX_RING, FRAME_LEN);
+        let operation = Operation { value_type, op: Op::Sum, len: u32::MAX.into() };
+        for packet in schedule(&Vec::from_iter(0..SLOTS), 0..WORKERS) {
+            let route = Route { source_ip: [198, 18, 1, packet.rank].into(), ..ROUTE };
+            let ports = UdpPorts { source: 4000, destination: *switchml::PORTS.start() };
+            let mut template = HeaderTemplate::new(&route, Transport::Udp);
+            let datagram = template.write(ports, ring.next(FRAME_LEN));
+            datagram[HEADER_LEN..].copy_from_slice(&multiple(value_type, packet.rank + 1));
+            let (rank, slot, round) = (packet.rank, packet.slot, packet.round.into());
+            let block = Block { call: 0, index: slot.into(), operation };
+            Header { rank, key, slot, round, block, ..Header::default() }.seal(datagram);
+        }
+        Self { ring, position: 0, difference: [0; _], control }
+    }
+
+    /// Moves past `count` frames, which will be of two rounds later when they come again.
+    fn advance(&mut self, count: usize) {
+        for position in self.position..self.position + count {
+            if position.is_multiple_of(RX_RING) {
+                let round = 2 * (position / RX_RING) as u64;
+                let of = |round| Header { round, ..Header::default() }.wrap(&[0; PAYLOAD]);
+                let (old, new) = (of(round), of(round + 2));
+                self.difference = std::array::from_fn(|at| old[CHANGING][at] ^ new[CHANGING][at]);
+            }
+            let datagram = &mut self.ring.buffer(position % RX_RING, FRAME_LEN)[DATAGRAM..];
+            datagram[CHANGING].iter_mut().zip(self.difference).for_each(|(byte, by)| *byte ^= by);
+        }
+        self.position += count;
+    }
+
+    fn frame(&self, position: usize) -> &[u8] {
+        self.ring.get(position % RX_RING, FRAME_LEN)
+    }
+}
+
+impl Receiver for Source {
+    fn receive(&mut self, limit: usize, deliver: &mut dyn FnMut(&[u8])) -> usize {
+        if !self.control.is_on.load(Relaxed) {
+            return 0;
+        }
+        (0..limit).for_each(|index| deliver(self.frame(self.position + index)));
+        self.advance(limit);
+        limit
+    }
+
+    fn descriptors(&self) -> Vec<std::os::fd::BorrowedFd<'_>> {
+        self.control.descriptors()
+    }
+}
+
+/// Compares the engine with a loop that checks each packet, reduces and seals each slot, and
+/// copies each reply. The loop parks nothing, but reads the ranks' values in the ring.
+pub fn pipeline(testbed: &Testbed, value_type: ValueType) -> Result<Comparison> {
+    let key = job_key(0, 1);
+    let spec = JobSpec::native(WORKERS, key, Layout { payload: PAYLOAD, slots: SLOTS.into() });
+    let members = vec![MemberSpec::udp(ROUTE.source_ip); WORKERS.into()];
+    let sink = |control| Sink::new(FRAME_LEN, VALUES, multiple(value_type, 1 + 2 + 3 + 4), control);
+    let cores = Cores::start(&testbed.cpus[1..], (spec, members), FRAME_LEN, |_, control| {
+        Lane::new(Source::new(value_type, key, control.clone()), sink(control))
+    })?;
+
+    let (mut source, mut sink) =
+        (Source::new(value_type, key, Arc::default()), sink(Arc::default()));
+    let (mut result, mut is_intact) = (Ring::new(1, FRAME_LEN), true);
+    let mut bare_burst = || {
+        for position in source.position..source.position + BURST {
+            is_intact &= native::is_intact(&source.frame(position)[DATAGRAM..]);
+            if position / GROUP % usize::from(WORKERS) + 1 < WORKERS.into() {
+                continue;
+            }
+            let inputs = [3, 2, 1, 0].map(|back| &source.frame(position - back * GROUP)[VALUES..]);
+            let result = &mut result.buffer(0, FRAME_LEN)[DATAGRAM..];
+            reduce(value_type, Op::Sum, &inputs, &mut result[HEADER_LEN..]);
+            Header::default().seal(result);
+            for _ in 0..WORKERS {
+                black_box(&mut sink.ring.next(FRAME_LEN)[DATAGRAM..]).copy_from_slice(result);
+            }
+        }
+        source.advance(BURST);
+    };
+    let comparison = compare(
+        testbed.turns(TURNS),
+        || cores.turn(),
+        || on_cpu(testbed.cpus[1], || Ok(rate_of(TURN, &mut bare_burst))),
+    )?;
+    ensure!(is_intact, "a request failed its check");
+    Ok(comparison)
+}
