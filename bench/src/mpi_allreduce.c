@@ -16,7 +16,7 @@ int main(int argc, char **argv)
 
     for (int call = 0; call <= calls; call++) {
         for (int i = 0; i < elements; i++)
-            values[i] = (i + call) % 4093 * (rank + 1);
+            values[i] = (i + call) % 65536 * (rank + 1);
         MPI_Barrier(MPI_COMM_WORLD);
         double start = MPI_Wtime();
         MPI_Allreduce(MPI_IN_PLACE, values, elements, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
@@ -24,7 +24,7 @@ int main(int argc, char **argv)
         if (rank == 0 && call > 0)
             printf("%.9f\n", MPI_Wtime() - start);
         for (int i = 0; i < elements; i++)
-            if (values[i] != (i + call) % 4093 * (ranks * (ranks + 1) / 2))
+            if (values[i] != (i + call) % 65536 * (ranks * (ranks + 1) / 2))
                 MPI_Abort(MPI_COMM_WORLD, 1);
     }
     return MPI_Finalize();

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use swml_cores::{BURST, CorePlan, Dataplane, PortLane};
-use swml_io::{Lane, Transmitter};
+use swml_io::{Lane, Receiver, Transmitter};
 use swml_switch::{
     Change, JobSpec, MemberSpec, Output, Pipeline, PortId, Settings, Steering, Verdict,
     observe::Observer, sum,
@@ -194,7 +194,7 @@ impl<const MAY_OBSERVE: bool> Output for Direct<'_, MAY_OBSERVE> {
         self.0.reserve(len).map(write);
     }
 
-    fn hand_off(&mut self, _: usize, _: PortId, _: &[u8]) {}
+    fn hand_off<'a>(&mut self, _: usize, _: PortId, _: &[u8], _: impl Iterator<Item = &'a [u8]>) {}
 
     fn to_connection_manager(&mut self, _: PortId, _: &[u8]) -> bool {
         false
@@ -207,7 +207,6 @@ struct Shared {
     pipeline: Pipeline,
     source: Source,
     sink: Sink,
-    frame_len: usize,
 }
 
 impl Shared {
@@ -215,10 +214,9 @@ impl Shared {
     fn turn<const MAY_OBSERVE: bool>(&mut self, observer: &mut Option<Observer>) -> Result<f64> {
         std::mem::swap(&mut self.pipeline.observer, observer);
         let rate = rate_of(TURN / 8, || {
-            for _ in 0..BURST {
-                let frame = self.source.ring.next(self.frame_len);
-                self.pipeline.process(0, frame, &mut Direct::<MAY_OBSERVE>(&mut self.sink));
-            }
+            self.source.receive_bursts(BURST, &mut |burst| {
+                self.pipeline.process_burst(0, burst, &mut Direct::<MAY_OBSERVE>(&mut self.sink));
+            });
             self.sink.flush();
         });
         std::mem::swap(&mut self.pipeline.observer, observer);
@@ -237,6 +235,7 @@ impl Shared {
 pub fn profiler(testbed: &Testbed, mut observer: Option<Observer>) -> Result<Comparison> {
     let (shape, control) = (Shape::new(Transport::Udp, 1024, 4), Arc::new(Control::default()));
     let (spec, members) = shape.job();
+    control.is_on.store(true, Relaxed);
     let comparison = on_cpu(testbed.cpus[1], || {
         let shared = std::cell::RefCell::new(Shared {
             pipeline: Pipeline::with_job(settings(Steering::ONE_CORE), &spec, &members)?,
@@ -247,7 +246,6 @@ pub fn profiler(testbed: &Testbed, mut observer: Option<Observer>) -> Result<Com
                 control.clone(),
             ),
             sink: shape.sink(control.clone()),
-            frame_len: shape.frame_len(),
         });
         let ours = || shared.borrow_mut().turn::<true>(&mut observer);
         compare(testbed.turns(8 * TURNS), ours, || shared.borrow_mut().turn::<false>(&mut None))

@@ -39,7 +39,7 @@ struct Rank {
 impl Rank {
     /// Does what `mpi_allreduce.c` does, and returns the seconds that each call took.
     fn turn(&mut self, barrier: &Barrier) -> Result<Vec<f64>> {
-        let value = |seed: i32, factor: i32| (seed % 4093 * factor) as f32;
+        let value = |seed: i32, factor: i32| ((seed & 0xffff) * factor) as f32;
         let call = |call: i32| {
             self.values
                 .iter_mut()

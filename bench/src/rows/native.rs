@@ -10,7 +10,7 @@ use swml_cores::BURST;
 use swml_io::{Lane, Receiver};
 use swml_switch::{JobSpec, Layout, MemberSpec, job_key, reduce::reduce};
 use swml_wire::{
-    Datagram, Ethernet, HeaderTemplate, Route, Transport, UdpPorts,
+    Burst, Datagram, Ethernet, HeaderTemplate, Route, Transport, UdpPorts,
     native::{self, Block, HEADER_LEN, Header, Op, Operation, ValueType},
     switchml,
 };
@@ -86,11 +86,11 @@ impl Source {
 }
 
 impl Receiver for Source {
-    fn receive(&mut self, limit: usize, deliver: &mut dyn FnMut(&[u8])) -> usize {
+    fn receive_bursts(&mut self, limit: usize, deliver: &mut dyn FnMut(Burst<'_>)) -> usize {
         if !self.control.is_on.load(Relaxed) {
             return 0;
         }
-        (0..limit).for_each(|index| deliver(self.frame(self.position + index)));
+        self.ring.deliver(self.position..self.position + limit, FRAME_LEN, deliver);
         self.advance(limit);
         limit
     }

@@ -10,9 +10,9 @@ use std::{
 };
 
 use nix::sys::eventfd::EventFd;
-use swml_io::{Receiver, Transmitter};
+use swml_io::{Receiver, Transmitter, gather::Gather};
 use swml_switch::{JobSpec, MemberSpec, QueuePairSpec};
-use swml_wire::{PayloadSize, Transport, icrc, switchml};
+use swml_wire::{Burst, PayloadSize, Transport, icrc, switchml};
 
 use super::ROUTE;
 use crate::load::{Framing, Packet};
@@ -128,6 +128,13 @@ impl Ring {
         &self.bytes[self.start + index * self.stride..][..len]
     }
 
+    /// Delivers frames of a receive ring, as a back end does.
+    pub fn deliver(&self, positions: Range<usize>, len: usize, deliver: &mut dyn FnMut(Burst<'_>)) {
+        let mut frames = Gather::new(deliver);
+        positions.for_each(|position| frames.push(self.get(position % RX_RING, len)));
+        frames.flush();
+    }
+
     fn latest(&self) -> &[u8] {
         let after = if self.next == self.start { self.end } else { self.next };
         &self.bytes[after - self.stride..after]
@@ -197,19 +204,19 @@ impl Source {
             frame[RANK] = rank;
             frame[POOL_INDEX..][..2].copy_from_slice(&(round << 15 | slot).to_be_bytes());
         }
-        self.position += count;
     }
 }
 
 impl Receiver for Source {
-    fn receive(&mut self, limit: usize, deliver: &mut dyn FnMut(&[u8])) -> usize {
+    fn receive_bursts(&mut self, limit: usize, deliver: &mut dyn FnMut(Burst<'_>)) -> usize {
         if !self.control.is_on.load(Relaxed) {
             return 0;
         }
         if self.is_readdressed {
             self.readdress(limit);
         }
-        (0..limit).for_each(|_| deliver(self.ring.next(self.frame_len)));
+        self.ring.deliver(self.position..self.position + limit, self.frame_len, deliver);
+        self.position += limit;
         limit
     }
 

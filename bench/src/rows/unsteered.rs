@@ -11,7 +11,7 @@ use std::{
 use anyhow::Result;
 use swml_io::{Lane, Receiver, Transmitter};
 use swml_switch::Steering;
-use swml_wire::Transport;
+use swml_wire::{Burst, Transport};
 
 use super::{
     Testbed,
@@ -36,7 +36,7 @@ struct Clocked {
 }
 
 impl Receiver for Clocked {
-    fn receive(&mut self, limit: usize, deliver: &mut dyn FnMut(&[u8])) -> usize {
+    fn receive_bursts(&mut self, limit: usize, deliver: &mut dyn FnMut(Burst<'_>)) -> usize {
         // Slots are numbered through all rounds here. The cores own a stripe each in turn.
         let per_group = GROUP * usize::from(WORKERS) / 2;
         let group_end = (self.sent / per_group + 1) * GROUP;
@@ -46,7 +46,8 @@ impl Receiver for Clocked {
                 return 0;
             }
         }
-        let count = self.source.receive(limit.min(per_group - self.sent % per_group), deliver);
+        let count =
+            self.source.receive_bursts(limit.min(per_group - self.sent % per_group), deliver);
         self.sent += count;
         count
     }

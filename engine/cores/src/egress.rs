@@ -6,7 +6,8 @@ use std::{
 };
 
 use swml_io::{Transmitter, TxProgress};
-use swml_switch::{Nanos, Output, PortId};
+use swml_switch::{Nanos, Output, PortId, Recipient, Verdict};
+use swml_wire::{Datagram, Ethernet, Flow};
 
 use crate::{Capture, PortCounters, Punted, handoff::Handoff, loss::LossInjector};
 
@@ -26,6 +27,7 @@ pub struct TxState {
 
 pub(crate) struct TxPort {
     transmitter: Box<dyn Transmitter>,
+    shares_payloads: bool,
     max_frame: usize,
     pub is_up: bool,
     /// The longest frame that can go straight out. It is 0 while the port is down, or frames are
@@ -41,6 +43,7 @@ impl TxPort {
     pub fn new(transmitter: Box<dyn Transmitter>, max_frame: usize) -> Self {
         let counters = PortCounters::default();
         Self {
+            shares_payloads: transmitter.shares_payloads(),
             transmitter,
             max_frame,
             is_up: true,
@@ -62,8 +65,27 @@ impl TxPort {
         self.transmitter.flush();
         self.counters.tx_blocked += self.transmitter.progress().map_or(0, |old| old.held as u64);
         std::mem::swap(&mut self.transmitter, transmitter);
+        self.shares_payloads = self.transmitter.shares_payloads();
         (self.max_frame, self.blocked_at, self.flushed_at) =
             (max_frame, None, self.counters.tx_packets);
+    }
+
+    /// Queues one payload for all of `flows`. It counts as a frame of `len` bytes for each.
+    #[inline]
+    fn send_shared(&mut self, flows: &[Flow], len: usize, header: &[u8], body: &[u8]) {
+        let mut waiting_since = None;
+        while !flows.is_empty() {
+            if let Some(payload) = self.transmitter.reserve_shared(flows, header.len() + body.len())
+            {
+                payload[..header.len()].copy_from_slice(header);
+                payload[header.len()..].copy_from_slice(body);
+                return flows.iter().for_each(|_| self.counters.count_sent(len));
+            }
+            if !self.wait(&mut waiting_since) {
+                // The wait has counted one of them.
+                return self.counters.tx_blocked += flows.len() as u64 - 1;
+            }
+        }
     }
 
     /// Makes room if it can, and returns whether to try again. `since` is when the wait began.
@@ -96,8 +118,8 @@ pub(crate) struct Egress {
     pub loss: LossInjector,
     pub capture: Option<Capture>,
     pub now: Nanos,
-    /// The bytes of this burst so far, which its port's counters get at the end.
-    pub burst_bytes: u64,
+    /// The recipients of the payload that is being sent.
+    pub flows: Vec<Flow>,
 }
 
 impl Egress {
@@ -174,13 +196,45 @@ impl Output for Egress {
         }
     }
 
+    /// This is a function of its own, so that its loop has the registers to itself.
+    #[inline(never)]
+    fn multicast<'a, const N: usize>(
+        &mut self,
+        recipients: impl Iterator<Item = Recipient<'a>>,
+        header: [u8; N],
+        body: &[u8],
+    ) {
+        let len = Ethernet::HEADER_LEN + Datagram::HEADERS_LEN + N + body.len();
+        if let [port] = &mut self.ports[..]
+            && port.shares_payloads
+            && len <= port.direct_limit
+        {
+            self.flows.clear();
+            self.flows.extend(recipients.map(|to| to.template.flow(to.ports)));
+            return port.send_shared(&self.flows, len, &header, body);
+        }
+        for recipient in recipients {
+            recipient.send_copy(self, header, body);
+        }
+    }
+
     fn forward(&mut self, port: PortId, frame: &[u8]) {
         self.transmit_slow_path(port, frame.len(), |copy| copy.copy_from_slice(frame));
     }
 
     #[inline]
-    fn hand_off(&mut self, core: usize, port: PortId, frame: &[u8]) {
-        self.handoff.push(core, port, frame);
+    fn hand_off<'a>(
+        &mut self,
+        core: usize,
+        port: PortId,
+        headers: &[u8],
+        payloads: impl Iterator<Item = &'a [u8]>,
+    ) {
+        self.handoff.push(core, port, headers, payloads);
+    }
+
+    fn note_unsummed(&mut self, port: PortId, frame: &[u8], verdict: Verdict) {
+        self.ports[usize::from(port)].counters.count_unsummed(frame, verdict);
     }
 
     fn to_connection_manager(&mut self, port: PortId, frame: &[u8]) -> bool {

@@ -7,7 +7,7 @@ use std::{io, mem, sync::Arc};
 
 use crossbeam_queue::ArrayQueue;
 use swml_switch::PortId;
-use swml_wire::{Ethernet, MAX_MTU};
+use swml_wire::{Burst, Ethernet, MAX_MTU};
 
 use crate::{BURST, doorbell::Doorbell};
 
@@ -16,24 +16,32 @@ const DEPTH: usize = 8;
 /// A longer frame is no contribution. It is cut, and its owner counts the drop.
 const LONGEST_FRAME: usize = Ethernet::HEADER_LEN + Ethernet::TAG_LEN + MAX_MTU;
 
+/// Frames in the form of a [`Burst::Merged`].
+struct Merged {
+    port: PortId,
+    headers_len: usize,
+    payload_len: usize,
+    len: usize,
+}
+
 pub(crate) struct Batch {
     sender: usize,
-    frames: Vec<(PortId, usize)>,
+    pub frames: usize,
+    runs: Vec<Merged>,
     bytes: Vec<u8>,
 }
 
 impl Batch {
     fn new(sender: usize) -> Self {
         let bytes = Vec::with_capacity(BURST * LONGEST_FRAME);
-        Self { sender, frames: Vec::with_capacity(BURST), bytes }
+        Self { sender, frames: 0, runs: Vec::with_capacity(BURST), bytes }
     }
 
-    pub fn frames(&self) -> impl ExactSizeIterator<Item = (PortId, &[u8])> {
-        let mut rest = &self.bytes[..];
-        self.frames.iter().map(move |&(port, len)| {
-            let frame;
-            (frame, rest) = rest.split_at(len);
-            (port, frame)
+    pub fn bursts(&mut self) -> impl Iterator<Item = (PortId, Burst<'_>)> {
+        let mut rest = &mut self.bytes[..];
+        self.runs.iter().map_while(move |&Merged { port, headers_len, payload_len, len }| {
+            let bytes = rest.split_off_mut(..len)?;
+            Some((port, Burst::Merged { bytes, headers_len, payload_len }))
         })
     }
 }
@@ -87,21 +95,32 @@ impl Handoff {
 
     /// How many frames can be read now, wherever they turn out to belong.
     pub fn room(&self) -> usize {
-        BURST - self.open.iter().map(|batch| batch.frames.len()).max().unwrap_or(0)
+        BURST - self.open.iter().map(|batch| batch.frames).max().unwrap_or(0)
     }
 
     #[inline]
-    pub fn push(&mut self, owner: usize, port: PortId, frame: &[u8]) {
-        let frame = &frame[..frame.len().min(LONGEST_FRAME)];
+    pub fn push<'a>(
+        &mut self,
+        owner: usize,
+        port: PortId,
+        headers: &[u8],
+        payloads: impl Iterator<Item = &'a [u8]>,
+    ) {
         let batch = &mut self.open[owner];
-        batch.frames.push((port, frame.len()));
-        batch.bytes.extend_from_slice(frame);
+        let (start, headers_len, mut payload_len) = (batch.bytes.len(), headers.len(), 0);
+        batch.bytes.extend_from_slice(headers);
+        for payload in payloads {
+            payload_len = payload.len().min(LONGEST_FRAME - headers_len);
+            batch.bytes.extend_from_slice(&payload[..payload_len]);
+            batch.frames += 1;
+        }
+        batch.runs.push(Merged { port, headers_len, payload_len, len: batch.bytes.len() - start });
     }
 
     /// Sends each open batch that a spare can replace.
     pub fn flush(&mut self) {
         for (open, owner) in self.open.iter_mut().zip(&*self.inboxes) {
-            if !open.frames.is_empty()
+            if open.frames > 0
                 && let Some(spare) = self.inboxes[self.core].spares.pop()
             {
                 push(&owner.incoming, mem::replace(open, spare));
@@ -116,7 +135,8 @@ impl Handoff {
     }
 
     pub fn give_back(&self, mut batch: Batch) {
-        batch.frames.clear();
+        batch.frames = 0;
+        batch.runs.clear();
         batch.bytes.clear();
         push(&self.inboxes[batch.sender].spares, batch);
     }

@@ -3,6 +3,7 @@
 use std::{io, os::fd::BorrowedFd};
 
 use swml_io::{Lane, Receiver, Transmitter};
+use swml_wire::Burst;
 
 use crate::sleep::WakeSources;
 
@@ -28,7 +29,7 @@ impl PortLane {
 struct Closed;
 
 impl Receiver for Closed {
-    fn receive(&mut self, _: usize, _: &mut dyn FnMut(&[u8])) -> usize {
+    fn receive_bursts(&mut self, _: usize, _: &mut dyn FnMut(Burst<'_>)) -> usize {
         0
     }
 

@@ -5,6 +5,7 @@ use std::{mem, sync::Arc};
 
 use swml_io::Receiver;
 use swml_switch::{Nanos, Output, Pipeline, PortId, Settings, Verdict};
+use swml_wire::{Burst, MAX_WORKERS};
 
 use crate::{
     BURST, Capture, Clock, CoreCounters, Loss, PortCounters, PortLane, Punted, TxState,
@@ -62,7 +63,15 @@ impl Core {
             receivers,
             wake_sources,
             ingress_loss,
-            egress: Egress { ports, handoff, punted, loss, capture: None, now: 0, burst_bytes: 0 },
+            egress: Egress {
+                ports,
+                handoff,
+                punted,
+                loss,
+                capture: None,
+                now: 0,
+                flows: Vec::with_capacity(MAX_WORKERS),
+            },
             is_stopping: false,
         }
     }
@@ -115,21 +124,11 @@ impl Core {
             if room == 0 {
                 has_skipped = true;
             } else {
-                let (pipeline, out, loss) = (&mut *pipeline, &mut *egress, &mut *ingress_loss);
-                let count = if out.needs_slow_path(port) || loss.can_lose() {
-                    receiver.receive(room, &mut move |frame| {
-                        out.burst_bytes += frame.len() as u64;
-                        process_slow_path(pipeline, out, port, frame, loss.loses());
-                    })
-                } else {
-                    receiver.receive(room, &mut move |frame| {
-                        out.burst_bytes += frame.len() as u64;
-                        process(pipeline, out, port, frame);
-                    })
-                };
-                let counters = &mut egress.ports[usize::from(port)].counters;
-                counters.rx_packets += count as u64;
-                counters.rx_bytes += mem::take(&mut egress.burst_bytes);
+                let count = receiver.receive_bursts(room, &mut |burst| {
+                    egress.ports[usize::from(port)].counters.rx_bytes += burst.size().1 as u64;
+                    process(pipeline, egress, port, burst, Some(ingress_loss));
+                });
+                egress.ports[usize::from(port)].counters.rx_packets += count as u64;
                 received += count;
             }
             egress.handoff.flush();
@@ -137,11 +136,11 @@ impl Core {
 
         let mut handed_in = 0;
         while handed_in < BURST
-            && let Some(batch) = egress.handoff.take()
+            && let Some(mut batch) = egress.handoff.take()
         {
-            handed_in += batch.frames().len();
-            for (port, frame) in batch.frames() {
-                process_slow_path(pipeline, egress, port, frame, false);
+            handed_in += batch.frames;
+            for (port, burst) in batch.bursts() {
+                process(pipeline, egress, port, burst, None);
             }
             egress.handoff.give_back(batch);
         }
@@ -193,16 +192,26 @@ impl Core {
     }
 }
 
-#[inline(always)]
-fn process(pipeline: &mut Pipeline, egress: &mut Egress, port: PortId, frame: &[u8]) -> Verdict {
-    let verdict = pipeline.process(port, frame, egress);
-    if !verdict.is_contribution() {
-        egress.ports[usize::from(port)].counters.count_unsummed(frame, verdict);
+#[inline(never)]
+fn process(
+    pipeline: &mut Pipeline,
+    egress: &mut Egress,
+    port: PortId,
+    burst: Burst<'_>,
+    loss: Option<&mut LossInjector>,
+) {
+    let mut loss = loss.filter(|loss| loss.can_lose());
+    if egress.needs_slow_path(port) || loss.is_some() {
+        burst.for_each(|frame| {
+            let is_lost = loss.as_mut().is_some_and(|loss| loss.loses());
+            process_slow_path(pipeline, egress, port, frame, is_lost);
+        });
+    } else {
+        pipeline.process_burst(port, burst, egress);
     }
-    verdict
 }
 
-/// As [`process`], for a port that is captured, has simulated loss, or is marked as down.
+/// Takes a frame on a port that is captured, has simulated loss, or is marked as down.
 #[inline(never)]
 fn process_slow_path(
     pipeline: &mut Pipeline,
@@ -219,10 +228,10 @@ fn process_slow_path(
         egress.capture.as_mut().and_then(|capture| capture.record(egress.now, port, frame));
     let verdict = if is_lost {
         pipeline.verdicts.count(Verdict::SimulatedLoss);
-        egress.ports[usize::from(port)].counters.count_unsummed(frame, Verdict::SimulatedLoss);
+        egress.note_unsummed(port, frame, Verdict::SimulatedLoss);
         Verdict::SimulatedLoss
     } else {
-        process(pipeline, egress, port, frame)
+        pipeline.process(port, frame, egress)
     };
     if let (Some(number), Some(capture)) = (captured, &mut egress.capture) {
         capture.set_verdict(number, verdict);

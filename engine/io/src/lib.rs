@@ -17,6 +17,7 @@ mod error;
 #[allow(unsafe_code)]
 pub mod ethtool;
 mod filter;
+pub mod gather;
 #[allow(unsafe_code)]
 pub mod gso;
 mod hazard;

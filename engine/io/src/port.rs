@@ -7,7 +7,7 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use swml_wire::MacAddr;
+use swml_wire::{Burst, Flow, MacAddr};
 
 use crate::{Backend, OpenError};
 
@@ -33,7 +33,12 @@ impl Lane {
 /// Reads the queues whose number, modulo the number of lanes, is this lane's.
 pub trait Receiver: Send {
     /// Calls `deliver` with up to `limit` frames, each with its VLAN tag, and returns how many.
-    fn receive(&mut self, limit: usize, deliver: &mut dyn FnMut(&[u8])) -> usize;
+    fn receive_bursts(&mut self, limit: usize, deliver: &mut dyn FnMut(Burst<'_>)) -> usize;
+
+    /// As [`Receiver::receive_bursts`], one frame at a time.
+    fn receive(&mut self, limit: usize, deliver: &mut dyn FnMut(&[u8])) -> usize {
+        self.receive_bursts(limit, &mut |burst| burst.for_each(&mut *deliver))
+    }
 
     /// Descriptors to sleep on once `receive` has returned 0. There are none if the back end cannot
     /// signal.
@@ -45,6 +50,17 @@ pub trait Transmitter: Send {
     /// Queues a frame of `len` bytes, at most [`PortInfo::max_frame`], which the caller must fill.
     /// `None` means that there is no room until a `flush` makes some.
     fn reserve(&mut self, len: usize) -> Option<&mut [u8]>;
+
+    /// Whether it sends on sockets, and so has [`Transmitter::reserve_shared`].
+    fn shares_payloads(&self) -> bool {
+        false
+    }
+
+    /// As [`Transmitter::reserve`], for a UDP payload that goes to each of `flows`. There are 1 to
+    /// [`MAX_WORKERS`](swml_wire::MAX_WORKERS) of them.
+    fn reserve_shared(&mut self, _flows: &[Flow], _len: usize) -> Option<&mut [u8]> {
+        None
+    }
 
     /// Passes queued frames on, and returns whether it needs calling again: to finish, or because
     /// the device has yet to give any room back.

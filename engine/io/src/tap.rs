@@ -14,7 +14,7 @@ use std::{
 
 use etherparse::checksum::Sum16BitWords;
 use nix::errno::Errno;
-use swml_wire::{Ethernet, Ipv4, MacAddr};
+use swml_wire::{Burst, Ethernet, Ipv4, MacAddr};
 
 use crate::{
     Device, DeviceStatus, Filter, Lane, LinkState, OpenError, Port, PortInfo, Receiver,
@@ -159,9 +159,13 @@ struct TapReceiver {
 }
 
 impl Receiver for TapReceiver {
-    fn receive(&mut self, limit: usize, deliver: &mut dyn FnMut(&[u8])) -> usize {
+    fn receive_bursts(&mut self, limit: usize, deliver: &mut dyn FnMut(Burst<'_>)) -> usize {
         let Some(mut file) = self.file.as_deref() else { return 0 };
-        let read = |_| file.read(&mut self.buffer).map(|len| deliver(&self.buffer[..len])).ok();
+        let read = |_| {
+            file.read(&mut self.buffer)
+                .map(|len| deliver(Burst::Frames(&[&self.buffer[..len]])))
+                .ok()
+        };
         (0..limit).map_while(read).count()
     }
 

@@ -45,17 +45,16 @@ impl Pipeline {
 }
 
 impl Aggregator<'_> {
-    /// Sums the packet, counts it, and has replies follow its path unless it was dropped.
+    /// Sums the packet, and has replies follow its path unless it was dropped.
     #[inline(always)]
     pub fn contribute<O: Output>(
-        self,
+        &mut self,
         pool: &mut Pool,
-        member: &mut Member,
+        members: &mut [Option<Member>],
         transport: Transport,
         Request { arrival, sender, is_cached, packet, sampled_by, index, call }: Request<'_>,
     ) -> Verdict {
         let verdict = pool.contribute(packet, self.now, self.settings.resend_holdoff);
-        member.counters.heard(verdict, self.now);
         if O::MAY_OBSERVE
             && let Some(observer) = self.observer
         {
@@ -73,7 +72,10 @@ impl Aggregator<'_> {
                 verdict,
             });
         }
-        if !is_cached && !verdict.is_drop() {
+        if !is_cached
+            && !verdict.is_drop()
+            && let Some(member) = &mut members[usize::from(sender.rank)]
+        {
             member.learn_flow(arrival, sender, self.flows, self.settings, transport);
         }
         verdict

@@ -7,7 +7,7 @@
 
 use std::ops::AddAssign;
 
-use crate::{Nanos, Setback, Streak, Verdict, Verdicts};
+use crate::{Nanos, Setback, Streak, Verdict, Verdicts, run::Tally};
 
 /// Where an operator sees a counter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -127,6 +127,15 @@ impl MemberCounters {
         self.last_heard = Some(now);
         if !matches!(verdict, Verdict::Added | Verdict::Completed) {
             self.note_setback(verdict, now);
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn heard_run(&mut self, tally: Tally, now: Nanos) {
+        tally.add_to(&mut self.verdicts);
+        self.last_heard = Some(now);
+        if let Some(verdict) = tally.other {
+            self.heard(verdict, now);
         }
     }
 

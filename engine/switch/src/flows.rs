@@ -20,10 +20,19 @@ use crate::{
 const ENTRIES: usize = 1 << 12;
 
 /// The first 16 bytes of a frame, which include any VLAN tag, and the 32 from its inner EtherType on.
-type Headers = [u64; 6];
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Headers([u64; 6]);
+
+impl Headers {
+    /// This goes word by word, since comparing the arrays would take them out of the registers.
+    #[inline(always)]
+    pub fn equals(&self, other: &Self) -> bool {
+        (0..self.0.len()).rev().all(|at| self.0[at] == other.0[at])
+    }
+}
 
 /// Clears the IPv4 id, both checksums, and all after SwitchML's size code or RoCE's opcode.
-const MASK: Headers = [
+const MASK: [u64; 6] = [
     // These two words have the MACs, and the EtherType or the VLAN tag.
     u64::MAX,
     u64::MAX,
@@ -49,10 +58,9 @@ struct Flow {
 }
 
 impl Flow {
-    /// This goes word by word, since comparing the arrays would take `headers` out of the registers.
     #[inline(always)]
     fn matches(&self, key: u64, headers: &Headers) -> bool {
-        (0..headers.len()).rev().all(|at| self.headers[at] == headers[at]) && self.key == key
+        self.headers.equals(headers) && self.key == key
     }
 }
 
@@ -103,7 +111,7 @@ impl Flows {
 
 /// Returns the masked headers, and where the IPv4 header starts.
 #[inline(always)]
-fn headers_of(frame: &[u8]) -> Option<(Headers, usize)> {
+pub(crate) fn headers_of(frame: &[u8]) -> Option<(Headers, usize)> {
     let start = frame.first_chunk::<48>()?;
     let is_tagged = start[12..14] == Ethernet::VLAN.to_be_bytes();
     let link_len = Ethernet::HEADER_LEN + if is_tagged { Ethernet::TAG_LEN } else { 0 };
@@ -111,12 +119,12 @@ fn headers_of(frame: &[u8]) -> Option<(Headers, usize)> {
         let at = if index < 2 { 8 * index } else { link_len - 2 + 8 * (index - 2) };
         u64::from_ne_bytes(*start[at..].first_chunk().expect("it is in `start`")) & MASK[index]
     };
-    Some(([word(0), word(1), word(2), word(3), word(4), word(5)], link_len))
+    Some((Headers([word(0), word(1), word(2), word(3), word(4), word(5)]), link_len))
 }
 
 /// Hashes the last two words, which have the end of the source address, the ports and the length.
 #[inline(always)]
-fn index_of(headers: &Headers) -> usize {
+fn index_of(Headers(headers): &Headers) -> usize {
     let mix = |word: u64| word.wrapping_mul(0x9e37_79b9_7f4a_7c15);
     (mix(headers[4] ^ mix(headers[5]) >> 32) >> (u64::BITS - ENTRIES.ilog2())) as usize
 }

@@ -3,11 +3,11 @@
 //! Each poll core runs one [`Pipeline`], which holds the slots that the core owns. Only
 //! [`Pipeline::new`] and [`Change::prepare`] allocate.
 //!
-//! [`Pipeline::process`] takes a frame to its [`Verdict`]. It looks in the flow cache (`flows`), and
-//! otherwise parses the frame. `udp` or `roce` finds the sender and the slot, `aggregate` has the
-//! slot take the packet, and `udp` or `roce` writes any replies. `native` does all of that
-//! for swml's own protocol. Other frames go to `responder` for
-//! ARP and ping, or to `bridge`.
+//! [`Pipeline::process_burst`] takes each frame to its [`Verdict`], a `run` of one flow at a time. It
+//! looks in the flow cache (`flows`), and otherwise parses the frame. `udp` or `roce` finds the sender
+//! and the slot, `aggregate` has the slot take the packet, and `udp` or `roce` writes any replies.
+//! `native` does all of that for swml's own protocol. Other frames go to `responder` for ARP and
+//! ping, or to `bridge`.
 
 mod aggregate;
 mod arrival;
@@ -32,6 +32,7 @@ mod reading;
 pub mod reduce;
 mod responder;
 mod roce;
+mod run;
 mod settings;
 mod slots;
 mod stale;
@@ -52,7 +53,7 @@ pub use latency::Latencies;
 pub use mac_table::{MacEntry, MacTable};
 pub use member::MemberSpec;
 pub use native::Layout;
-pub use output::Output;
+pub use output::{Output, Recipient};
 pub use pipeline::Pipeline;
 pub use queue_pair::{QueuePairSpec, Reassembly};
 pub use reading::{JobReading, RankReading, SETS_PER_VISIT, SetReading};

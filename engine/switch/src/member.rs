@@ -2,10 +2,10 @@
 
 use std::net::Ipv4Addr;
 
-use swml_wire::{Ethernet, HeaderTemplate, MacAddr, Route, Transport};
+use swml_wire::{Ethernet, HeaderTemplate, MacAddr, Route, Transport, UdpPorts};
 
 use crate::{
-    Address, MemberCounters, Nanos, PortId, Settings, Steering,
+    Address, MemberCounters, Nanos, PortId, Recipient, Settings, Steering,
     arrival::{Arrival, Sender},
     flows::Flows,
     queue_pair::{QueuePair, QueuePairSpec},
@@ -90,7 +90,7 @@ impl Member {
     }
 
     /// Has replies follow the path of `arrival`, and later frames of its flow skip this.
-    #[inline(always)]
+    #[inline(never)]
     pub fn learn_flow(
         &mut self,
         arrival: &Arrival<'_>,
@@ -114,4 +114,21 @@ impl Member {
         self.path = Some(ReturnPath { hop, template: HeaderTemplate::new(&route, transport) });
         settings.mac_table.learn(hop.mac, hop.port);
     }
+}
+
+/// Yields those of `members` that have a path, and counts a reply with `value_bytes` for each.
+/// `ports` has the source and the destination port for each member.
+#[inline(always)]
+pub(crate) fn recipients_among<'a>(
+    members: &'a mut [Option<Member>],
+    ports: &'a [[u16; 2]],
+    value_bytes: usize,
+) -> impl Iterator<Item = Recipient<'a>> {
+    members.iter_mut().zip(ports).filter_map(move |(member, &[source, destination])| {
+        let Some(Member { path: Some(path), counters, .. }) = member else { return None };
+        counters.totals.replies += 1;
+        counters.totals.tx_value_bytes += value_bytes as u64;
+        let ports = UdpPorts { source, destination };
+        Some(Recipient { port: path.hop.port, template: &mut path.template, ports })
+    })
 }

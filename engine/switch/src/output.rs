@@ -1,4 +1,6 @@
-use crate::PortId;
+use swml_wire::{HeaderTemplate, UdpPorts};
+
+use crate::{PortId, Verdict};
 
 /// Where a pipeline's frames go.
 pub trait Output {
@@ -8,14 +10,66 @@ pub trait Output {
     /// Sends a frame of `len` bytes that `write` fills. If the frame is lost, `write` need not run.
     fn transmit(&mut self, port: PortId, len: usize, write: impl FnOnce(&mut [u8]));
 
+    /// Sends each recipient the same UDP payload, which is `header` and then `body`.
+    #[inline(always)]
+    fn multicast<'a, const N: usize>(
+        &mut self,
+        recipients: impl Iterator<Item = Recipient<'a>>,
+        header: [u8; N],
+        body: &[u8],
+    ) {
+        for recipient in recipients {
+            recipient.send_copy(self, header, body);
+        }
+    }
+
     /// Sends a frame that is only passing through, and so may be multicast.
     fn forward(&mut self, port: PortId, frame: &[u8]) {
         self.transmit(port, frame.len(), |copy| copy.copy_from_slice(frame));
     }
 
-    /// Has `core` process a frame that came in on `port`.
-    fn hand_off(&mut self, core: usize, port: PortId, frame: &[u8]);
+    /// Has `core` process frames that came in on `port`. Each is `headers` and one of `payloads`,
+    /// which have one length.
+    fn hand_off<'a>(
+        &mut self,
+        core: usize,
+        port: PortId,
+        headers: &[u8],
+        payloads: impl Iterator<Item = &'a [u8]>,
+    );
 
     /// Returns false if the Connection Manager has no room for the frame.
     fn to_connection_manager(&mut self, port: PortId, frame: &[u8]) -> bool;
+
+    /// Hears of a frame that reached no slot. `frame` may be an earlier one with the same headers.
+    fn note_unsummed(&mut self, _port: PortId, _frame: &[u8], _verdict: Verdict) {}
+}
+
+/// The way to a rank, for one datagram.
+pub struct Recipient<'a> {
+    pub port: PortId,
+    pub template: &'a mut HeaderTemplate,
+    pub ports: UdpPorts,
+}
+
+impl Recipient<'_> {
+    /// Sends it a frame of its own.
+    #[inline(always)]
+    pub fn send_copy<const N: usize>(
+        self,
+        out: &mut (impl Output + ?Sized),
+        header: [u8; N],
+        body: &[u8],
+    ) {
+        out.transmit(
+            self.port,
+            self.template.frame_len(N + body.len()),
+            #[inline(always)]
+            move |frame| {
+                let (start, rest) = self.template.write(self.ports, frame).split_at_mut(N);
+                start.copy_from_slice(&header);
+                rest.copy_from_slice(body);
+            },
+        );
+    }
 }

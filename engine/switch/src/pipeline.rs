@@ -2,7 +2,7 @@
 
 use std::{net::Ipv4Addr, sync::Arc};
 
-use swml_wire::{Ethernet, Ipv4, MacAddr, roce, switchml};
+use swml_wire::{Burst, Ethernet, Ipv4, MacAddr, native, roce, switchml};
 
 use crate::{
     Directory, MAX_JOBS, Nanos, Output, PortId, Settings, Strangers, Verdict, Verdicts,
@@ -13,6 +13,7 @@ use crate::{
     member::Member,
     observe::Observer,
     responder,
+    run::{Run, Tally, slot_of},
 };
 
 /// One core's share of the switch.
@@ -47,22 +48,55 @@ impl Pipeline {
         self.now = now;
     }
 
-    /// Takes one frame to its verdict, and counts it.
+    /// Takes each frame to its verdict, and counts it.
     #[inline(always)]
+    pub fn process_burst(&mut self, port: PortId, mut burst: Burst<'_>, out: &mut impl Output) {
+        while let Some(frame) = burst.first() {
+            let tally = self.process_run(port, frame, &burst, out);
+            burst.advance(tally.frames());
+        }
+    }
+
+    /// Takes one frame to its verdict, and counts it.
+    #[inline(never)]
     pub fn process(&mut self, port: PortId, frame: &[u8], out: &mut impl Output) -> Verdict {
-        let verdict = match self.flows.find(port, frame) {
+        self.process_run(port, frame, &Burst::Frames(&[frame]), out).only()
+    }
+
+    /// `frame` is the burst's first.
+    #[inline(always)]
+    fn process_run(
+        &mut self,
+        port: PortId,
+        frame: &[u8],
+        burst: &Burst<'_>,
+        out: &mut impl Output,
+    ) -> Tally {
+        let tally = match self.flows.find(port, frame) {
             Some((arrival, sender)) if arrival.datagram.ports.destination == roce::PORT => {
-                self.receive_roce(port, frame, arrival.datagram.packet, Some(sender), out)
+                self.receive_roce(port, frame, arrival.datagram.packet, Some(sender), out).into()
             }
-            Some((arrival, sender)) => self.receive_udp(&arrival, Some(sender), out),
-            None => self.classify(port, frame, out),
+            Some((arrival, sender)) => self.receive_run(&arrival, Some(sender), burst, out),
+            None => self.classify(port, frame, burst, out),
         };
-        self.verdicts.count(verdict);
-        verdict
+        tally.add_to(&mut self.verdicts);
+        if let Some(verdict) = tally.other {
+            self.verdicts.count(verdict);
+            if !verdict.is_contribution() {
+                out.note_unsummed(port, frame, verdict);
+            }
+        }
+        tally
     }
 
     #[inline(never)]
-    fn classify(&mut self, port: PortId, frame: &[u8], out: &mut impl Output) -> Verdict {
+    fn classify(
+        &mut self,
+        port: PortId,
+        frame: &[u8],
+        burst: &Burst<'_>,
+        out: &mut impl Output,
+    ) -> Tally {
         if let Ok(link) = Ethernet::parse(frame)
             && link.ether_type == Ethernet::IPV4
             && let Ok(ip) = Ipv4::parse(link.payload)
@@ -71,17 +105,51 @@ impl Pipeline {
             && let Ok(datagram) = ip.datagram()
         {
             if switchml::PORTS.contains(&datagram.ports.destination) {
-                return self.receive_udp(&Arrival { port, frame, datagram }, None, out);
+                return self.receive_run(&Arrival { port, frame, datagram }, None, burst, out);
             }
             if datagram.ports.destination == roce::PORT {
                 let verdict = self.receive_roce(port, frame, datagram.packet, None, out);
                 if datagram.met_congestion() {
                     self.send_cnp(&Arrival { port, frame, datagram }, verdict, out);
                 }
-                return verdict;
+                return verdict.into();
             }
         }
-        self.receive_other(port, frame, out)
+        self.receive_other(port, frame, out).into()
+    }
+
+    /// Takes the run that begins with a datagram for one of the SwitchML ports. `known` is its
+    /// sender, if the flow has passed the checks before.
+    #[inline(always)]
+    fn receive_run(
+        &mut self,
+        arrival: &Arrival<'_>,
+        known: Option<Sender>,
+        burst: &Burst<'_>,
+        out: &mut impl Output,
+    ) -> Tally {
+        let (payload, steering) = (arrival.datagram.payload, self.settings.steering);
+        let is_native = native::is_native(payload);
+        let run = || Run::new(arrival, burst, steering);
+        if steering.cores > 1
+            && let Some(slot) = slot_of(payload)
+            && let owner = steering.owner_of_slot(slot)
+            && owner != steering.core
+        {
+            let mut tally = Tally::default();
+            let payloads = run().inspect(|_| tally.handed_off += 1);
+            out.hand_off(owner, arrival.port, arrival.headers(), payloads);
+            return tally;
+        }
+        match known {
+            Some(_) if is_native => self.receive_native(arrival, known, run(), out),
+            None if is_native => self.receive_native(arrival, None, Run::one(arrival), out),
+            Some(sender) => self.receive_udp(arrival, sender, true, run(), out),
+            None => match self.admit_udp(arrival) {
+                Ok(sender) => self.receive_udp(arrival, sender, false, Run::one(arrival), out),
+                Err(verdict) => verdict.into(),
+            },
+        }
     }
 
     /// Where the kernel has the switch's IP, it answers ARP with the MAC of the port that asked.

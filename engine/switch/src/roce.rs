@@ -57,7 +57,7 @@ impl Pipeline {
         if let Some(owner) = qpn.map(|qpn| self.settings.steering.owner_of_queue(qpn.queue))
             && owner != self.settings.steering.core
         {
-            out.hand_off(owner, port, frame);
+            out.hand_off(owner, port, &[], std::iter::once(frame));
             return Verdict::HandedOff;
         }
         if self.settings.check_icrc && !icrc::is_valid(packet) {
@@ -108,7 +108,7 @@ impl Pipeline {
             Some(sender) => sender.job,
             None => self.roce_job(source, bth.partition).ok_or(Verdict::UnknownWorker)?,
         };
-        let (Some(Job { spec, members, format: Format::Roce { pool, replies } }), aggregator) =
+        let (Some(Job { spec, members, format: Format::Roce { pool, replies } }), mut aggregator) =
             self.job_and_aggregator(id)
         else {
             return Err(Verdict::UnknownWorker);
@@ -162,7 +162,9 @@ impl Pipeline {
             index,
             call,
         };
-        let verdict = aggregator.contribute::<O>(pool, member, Transport::Roce, request);
+        let verdict = aggregator.contribute::<O>(pool, members, Transport::Roce, request);
+        let member = members[usize::from(qpn.rank)].as_mut().expect("it has been checked");
+        member.counters.heard(verdict, aggregator.now);
         if verdict.is_drop() {
             return Ok(verdict);
         }

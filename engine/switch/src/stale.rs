@@ -77,8 +77,10 @@ impl StaleFilter {
     #[inline(always)]
     pub fn note(&mut self, calls: &CurrentCalls, rank: u8, header: &Header, passed: Passed) {
         self.0[usize::from(header.slot)][usize::from(header.set)] = [passed.call, header.tsi];
-        if header.tsi == 0 {
-            calls.0[usize::from(rank) % MAX_WORKERS].store(passed.call, Relaxed);
+        let current = &calls.0[usize::from(rank) % MAX_WORKERS];
+        // Storing only on a change keeps the cores from contending for this cache line.
+        if header.tsi == 0 && current.load(Relaxed) != passed.call {
+            current.store(passed.call, Relaxed);
         }
     }
 }

@@ -161,6 +161,11 @@ impl Verdicts {
         self.0[verdict as usize] += 1;
     }
 
+    #[inline(always)]
+    pub(crate) fn add(&mut self, verdict: Verdict, count: u32) {
+        self.0[verdict as usize] += u64::from(count);
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (Verdict, u64)> {
         Verdict::ALL.iter().copied().zip(self.0)
     }

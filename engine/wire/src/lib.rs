@@ -2,6 +2,7 @@
 //!
 //! `docs/protocol.md` and `docs/native-protocol.md` describe every layout.
 
+mod burst;
 pub mod cm;
 mod ethernet;
 pub mod icrc;
@@ -14,11 +15,12 @@ pub mod switchml;
 mod template;
 mod transport;
 
+pub use burst::Burst;
 pub use ethernet::Ethernet;
 pub use ipv4::{Datagram, Ipv4, UdpPorts};
 pub use mac::{InvalidMac, MacAddr};
 pub use size::PayloadSize;
-pub use template::{HeaderTemplate, Route};
+pub use template::{Flow, HeaderTemplate, Route};
 pub use transport::Transport;
 
 /// Ranks that a job can have: the QPN has seven bits for one.

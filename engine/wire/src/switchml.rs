@@ -13,7 +13,7 @@ pub const OVERHEAD: usize = Datagram::HEADERS_LEN + HEADER_LEN;
 const TYPE_AND_SIZE: usize = 0;
 const JOB_NUMBER: usize = 1;
 const TSI: usize = 2;
-const POOL_INDEX: usize = 6;
+pub const POOL_INDEX: usize = 6;
 const EXPONENTS: usize = 8;
 
 /// The message type of results. The stock worker gives its requests the same.

@@ -1,6 +1,6 @@
 use std::net::Ipv4Addr;
 
-use crate::{Datagram, Ethernet, Ipv4, MacAddr, Transport, UdpPorts, be16, ipv4, put};
+use crate::{Datagram, Ethernet, Ipv4, MacAddr, Transport, UdpPorts, be16, field, ipv4, put};
 
 /// The addresses and the class of one direction of a conversation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,6 +11,14 @@ pub struct Route {
     pub source_ip: Ipv4Addr,
     pub destination_ip: Ipv4Addr,
     /// The traffic class, below 64.
+    pub dscp: u8,
+}
+
+/// What a socket must know to send a datagram.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Flow {
+    pub destination: Ipv4Addr,
+    pub ports: UdpPorts,
     pub dscp: u8,
 }
 
@@ -61,6 +69,13 @@ impl HeaderTemplate {
         put(ip, ipv4::FRAGMENT, DONT_FRAGMENT);
         self.partial_sum = sum_of(ip);
         self
+    }
+
+    #[inline(always)]
+    pub fn flow(&self, ports: UdpPorts) -> Flow {
+        let ip = &self.template[self.link_len()..];
+        let destination = field(ip, ipv4::DESTINATION).into();
+        Flow { destination, ports, dscp: ip[ipv4::TOS] >> ipv4::ECN_BITS }
     }
 
     /// Where the IPv4 header starts.

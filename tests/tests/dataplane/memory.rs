@@ -14,7 +14,7 @@ use crossbeam_queue::ArrayQueue;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use swml_io::{Device, DeviceStatus, Filter, Lane, Port, PortInfo, Receiver, Transmitter};
 use swml_tests::wait_until;
-use swml_wire::MacAddr;
+use swml_wire::{Burst, MacAddr};
 
 use crate::cable::{receive_by_lane, reply, request, transmit};
 
@@ -136,14 +136,14 @@ impl Pipe {
 struct MemoryReceiver(Arc<Queue>);
 
 impl Receiver for MemoryReceiver {
-    fn receive(&mut self, limit: usize, deliver: &mut dyn FnMut(&[u8])) -> usize {
+    fn receive_bursts(&mut self, limit: usize, deliver: &mut dyn FnMut(Burst<'_>)) -> usize {
         let Queue { inbound, wakeup, is_signalled, .. } = &*self.0;
         if inbound.full.is_empty() && is_signalled.load(SeqCst) && wakeup.read().is_ok() {
             // A frame that was sent before this swap is drained below, and a later one signals
             // again.
             is_signalled.swap(false, SeqCst);
         }
-        inbound.drain(limit, deliver)
+        inbound.drain(limit, &mut |frame: &[u8]| deliver(Burst::Frames(&[frame])))
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {

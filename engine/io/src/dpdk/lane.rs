@@ -6,11 +6,13 @@ use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
+use swml_wire::Burst;
+
 use super::{
     Ethdev,
     shim::{self, Frame, MAX_BURST},
 };
-use crate::{Receiver, Transmitter, TxProgress};
+use crate::{Receiver, Transmitter, TxProgress, gather::Gather};
 
 /// Vector drivers return nothing when asked for fewer than a few frames, so always ask for this
 /// many.
@@ -68,28 +70,38 @@ impl DpdkReceiver {
 }
 
 impl Receiver for DpdkReceiver {
-    fn receive(&mut self, limit: usize, deliver: &mut dyn FnMut(&[u8])) -> usize {
-        let mut count = 0;
+    fn receive_bursts(&mut self, limit: usize, deliver: &mut dyn FnMut(Burst<'_>)) -> usize {
+        let (mut count, mut frames) = (0, Gather::new(deliver));
         for _ in 0..limit {
-            if self.delivered == self.received && !self.refill() {
-                break;
+            if self.delivered == self.received {
+                frames.flush();
+                if !self.refill() {
+                    break;
+                }
             }
             let frame = &self.frames[self.delivered];
             self.delivered += 1;
             let (mut data, len) = (frame.data.cast_const(), frame.len as usize);
-            let fits = len <= self.joined.len();
-            if fits && data.is_null() {
+            let (fits, is_joined) = (len <= self.joined.len(), data.is_null());
+            if fits && is_joined {
                 // SAFETY: the mbufs are ours, and `joined` has room for all of their bytes.
                 data = unsafe { shim::swml_gather(frame, self.joined.as_mut_ptr()) };
             }
             if !fits || data.is_null() {
                 self.ethdev.too_long.add(1);
-            } else {
-                // SAFETY: `data` points to `len` bytes that are ours until the next frame.
-                deliver(unsafe { slice::from_raw_parts(data, len) });
-                count += 1;
+                continue;
             }
+            // SAFETY: `data` points to `len` bytes. An mbuf is ours until the next `refill`, which
+            // follows a flush, and a joined frame is delivered at once.
+            let bytes = unsafe { slice::from_raw_parts(data, len) };
+            if is_joined {
+                frames.deliver_now(bytes);
+            } else {
+                frames.push(bytes);
+            }
+            count += 1;
         }
+        frames.flush();
         count
     }
 

@@ -6,7 +6,7 @@ use std::{
 };
 
 use socket2::Socket;
-use swml_wire::Ethernet;
+use swml_wire::{Burst, Ethernet};
 
 use super::ring::{BODY, Ring};
 use crate::{Receiver, sys::Counter};
@@ -22,7 +22,7 @@ pub struct PacketReceiver {
 }
 
 impl Receiver for PacketReceiver {
-    fn receive(&mut self, limit: usize, deliver: &mut dyn FnMut(&[u8])) -> usize {
+    fn receive_bursts(&mut self, limit: usize, deliver: &mut dyn FnMut(Burst<'_>)) -> usize {
         let mut count = 0;
         for _ in 0..self.ring.slots() {
             if count == limit || self.ring.status(self.next) & libc::TP_STATUS_USER == 0 {
@@ -32,7 +32,7 @@ impl Receiver for PacketReceiver {
             let (header, body) = unsafe { self.ring.contents(self.next) };
             match frame_with_tag(header, body).filter(|frame| frame.len() <= self.max_frame) {
                 Some(frame) => {
-                    deliver(frame);
+                    deliver(Burst::Frames(&[frame]));
                     count += 1;
                 }
                 None => self.too_long.add(1),

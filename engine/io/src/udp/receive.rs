@@ -1,4 +1,4 @@
-//! Reads datagrams, and shows each to the pipeline as a frame by writing headers in front of it.
+//! Reads datagrams, and shows them to the pipeline as frames by writing headers in front of them.
 
 use std::{
     net::Ipv4Addr,
@@ -7,7 +7,7 @@ use std::{
 };
 
 use nix::sys::epoll::{EpollEvent, EpollFlags, EpollTimeout};
-use swml_wire::{HeaderTemplate, MacAddr, Route, Transport, UdpPorts, switchml::PORTS};
+use swml_wire::{Burst, HeaderTemplate, MacAddr, Route, Transport, UdpPorts, switchml::PORTS};
 
 use super::{HEADERS_LEN, LaneSockets, PORT_COUNT, Shared};
 use crate::{
@@ -90,7 +90,7 @@ impl UdpReceiver {
 }
 
 impl Receiver for UdpReceiver {
-    fn receive(&mut self, limit: usize, deliver: &mut dyn FnMut(&[u8])) -> usize {
+    fn receive_bursts(&mut self, limit: usize, deliver: &mut dyn FnMut(Burst<'_>)) -> usize {
         let mut count = 0;
         let mut reads = 0;
         while count < limit {
@@ -108,19 +108,22 @@ impl Receiver for UdpReceiver {
                 break;
             }
             let len = message.segment_len.min(rest);
+            let datagrams = if len < MIN_PAYLOAD { 1 } else { (rest / len).min(limit - count) };
             if HEADERS_LEN + len > self.max_frame {
-                self.shared.too_long.add(1);
+                self.shared.too_long.add(datagrams);
             } else {
                 // The headers overwrite the end of the previous segment, which has been delivered.
-                let frame =
-                    &mut self.reader.buffer[start - HEADERS_LEN..start + len.max(MIN_PAYLOAD)];
+                let (bytes, payload_len) =
+                    (&mut self.reader.buffer[start - HEADERS_LEN..], len.max(MIN_PAYLOAD));
+                let frame = &mut bytes[..HEADERS_LEN + payload_len];
                 let mut first_bytes = [0; MIN_PAYLOAD];
                 first_bytes.copy_from_slice(&frame[HEADERS_LEN..][..MIN_PAYLOAD]);
                 template.write(*ports, frame)[..MIN_PAYLOAD].copy_from_slice(&first_bytes);
-                deliver(frame);
-                count += 1;
+                let bytes = &mut bytes[..HEADERS_LEN + datagrams * payload_len];
+                deliver(Burst::Merged { bytes, headers_len: HEADERS_LEN, payload_len });
+                count += datagrams;
             }
-            message.bytes.start += len;
+            message.bytes.start += datagrams * len;
             if message.bytes.is_empty() {
                 self.pending.pop();
             }

@@ -1,73 +1,60 @@
-//! Turns the pipeline's frames back into datagrams, and sends those of each flow as one GSO batch.
+//! Sends the datagrams of each flow as one GSO batch, and keeps a result once for all of its ranks.
 //!
-//! The kernel gathers scattered payloads slowly, so each batch is kept in one piece, in its own part
-//! of an arena. To save a copy, the pipeline should write each frame straight to the end of its
-//! batch. But `reserve` has to give out the room before the frame, and so its flow, is known.
-//!
-//! So `reserve` guesses. A slot's result goes to each worker in turn, which makes the order of flows
-//! repeat, and each batch remembers which batch came after it last time. The frame is placed so that
-//! its payload continues that batch. Its headers then cover the end of the previous payload, which
-//! is saved first:
+//! The kernel gathers scattered payloads slowly, so they lie back to back in a *train*, which has
+//! its own part of an arena. Consecutive results go to the same flows, and so the batches of all
+//! those flows point at one train:
 //!
 //! ```text
-//! the batch   | payload 1 | payload 2 |
-//! the frame                 | headers | payload 3 |
+//! the train   | result 1 | result 2 | result 3 |
+//! its batches   to rank 0, to rank 1, to rank 2, to rank 3
 //! ```
 //!
-//! The next `reserve` or `flush` reads the flow from the headers, and puts the saved bytes back. If
-//! the guess was right, the payload is already in place. If not, it is copied to its own flow's
-//! batch. `flush` then sends the batches in the order in which they were begun, which keeps each
-//! flow in order.
+//! `flush` sends the batches in the order in which they were begun, which keeps each flow in order.
 
 use std::{
     mem,
-    net::{Ipv4Addr, SocketAddrV4},
+    net::SocketAddrV4,
     ops::Range,
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
 use nix::errno::Errno;
 use rustc_hash::{FxBuildHasher, FxHashMap};
-use swml_wire::{Datagram, MAX_WORKERS, UdpPorts, switchml::PORTS};
+use swml_wire::{Datagram, Flow, MAX_WORKERS, switchml::PORTS};
 
-use super::{HEADERS_LEN, LaneSockets, Shared};
+use super::{LaneSockets, Shared};
 use crate::{
     Transmitter, TxProgress,
     gso::{GsoBatch, GsoSender},
 };
 
-const MAX_BATCHES: usize = 2 * MAX_WORKERS;
-/// The distance between batches has 17 extra cache lines, so that they start in different cache sets.
-const BATCH_STRIDE: usize = (64 << 10) + 17 * 64;
-/// An index that no batch has.
-const NO_BATCH: usize = usize::MAX;
+const MAX_TRAINS: usize = 2 * MAX_WORKERS;
+const MAX_BATCHES: usize = 8 * MAX_WORKERS;
+/// The distance between trains has 17 extra cache lines, so that they start in different cache sets.
+const TRAIN_STRIDE: usize = (64 << 10) + 17 * 64;
 
-/// The destination, the ports and the DSCP.
-type Flow = (Ipv4Addr, UdpPorts, u8);
-
-struct FlowBatch {
-    flow: Flow,
-    gso: GsoBatch,
-    /// The batch that got the next payload, the last time that this one got one.
-    successor: usize,
+struct Train {
+    /// Its batches, which learn of its end only when it leaves.
+    batches: Range<usize>,
+    end: usize,
+    /// It may grow up to here.
+    limit: usize,
+    payload_len: usize,
 }
 
 pub struct UdpTransmitter {
     sockets: Arc<LaneSockets>,
     sender: GsoSender,
-    /// Room for a frame whose batch cannot be guessed, and then for each batch.
+    /// Room for a whole frame, and then for each train.
     arena: Box<[u8]>,
-    /// The frame that is being written, if there is one.
-    reserved: Option<Range<usize>>,
-    /// The bytes that the reserved frame's headers cover.
-    covered: [u8; HEADERS_LEN],
-    /// The batch that got the latest payload.
-    latest: usize,
-    /// The batch that the reserved frame is expected to belong to.
-    guess: usize,
-    batches: Vec<FlowBatch>,
-    /// The batch that each flow's next payload may be appended to.
-    open_batches: FxHashMap<Flow, usize>,
+    /// The length of the frame that is being written, if there is one.
+    reserved: Option<usize>,
+    trains: Vec<Train>,
+    batches: Vec<GsoBatch>,
+    /// The flow of each batch.
+    flows: Vec<Flow>,
+    /// The train that has each flow's latest payload.
+    latest_trains: FxHashMap<Flow, usize>,
     /// The first batch that has something left to send.
     next_batch: usize,
     /// Whether a socket was full, so that the batches must leave before any more are begun.
@@ -84,13 +71,12 @@ impl UdpTransmitter {
         Self {
             sender: GsoSender::new(&sockets.by_port[0]),
             sockets,
-            arena: vec![0; (1 + MAX_BATCHES) * BATCH_STRIDE].into(),
+            arena: vec![0; (1 + MAX_TRAINS) * TRAIN_STRIDE].into(),
             reserved: None,
-            covered: [0; HEADERS_LEN],
-            latest: 0,
-            guess: NO_BATCH,
+            trains: Vec::with_capacity(MAX_TRAINS),
             batches: Vec::with_capacity(MAX_BATCHES),
-            open_batches: FxHashMap::with_capacity_and_hasher(MAX_BATCHES, FxBuildHasher),
+            flows: Vec::with_capacity(MAX_BATCHES),
+            latest_trains: FxHashMap::with_capacity_and_hasher(MAX_BATCHES, FxBuildHasher),
             next_batch: 0,
             is_blocked: false,
             is_retrying: false,
@@ -99,58 +85,74 @@ impl UdpTransmitter {
         }
     }
 
-    /// Appends the payload of the frame that has been written to its flow's batch.
+    /// Whether another train can be begun for this many flows.
+    fn has_room(&self, flows: usize) -> bool {
+        !self.is_blocked
+            && self.trains.len() < MAX_TRAINS
+            && self.flows.len() + flows <= MAX_BATCHES
+    }
+
+    /// Returns where in the arena a payload for `flows` goes. There must be room.
+    #[inline]
+    fn append(&mut self, flows: &[Flow], len: usize) -> usize {
+        let accepts = |train: &&mut Train| {
+            (train.payload_len, &self.flows[train.batches.clone()]) == (len, flows)
+                && train.end + len <= train.limit
+        };
+        let latest = self.latest_trains.get(&flows[0]).map(|&index| &mut self.trains[index]);
+        let train = match latest.filter(accepts) {
+            Some(train) => train,
+            None => self.begin_train(flows, len),
+        };
+        train.end += len;
+        train.end - len
+    }
+
+    fn begin_train(&mut self, flows: &[Flow], payload_len: usize) -> &mut Train {
+        let (index, first) = (self.trains.len(), self.batches.len());
+        let start = (1 + index) * TRAIN_STRIDE;
+        for &flow in flows {
+            // The flow's old train is closed, or a later payload could join it and overtake this one.
+            if let Some(old) = self.latest_trains.insert(flow, index).filter(|&old| old != index) {
+                self.trains[old].limit = 0;
+            }
+            let to = Some(SocketAddrV4::new(flow.destination, flow.ports.destination));
+            self.batches.push(self.sender.batch(to, flow.dscp, payload_len, start));
+        }
+        self.flows.extend_from_slice(flows);
+        let (batches, limit) = (first..self.batches.len(), start + self.batches[first].capacity);
+        self.trains.push_mut(Train { batches, end: start, limit, payload_len })
+    }
+
+    /// Moves the payload of the frame that has been written to its flow's train.
     #[inline]
     fn append_reserved(&mut self) {
-        let Some(frame) = self.reserved.take() else { return };
-        let datagram = Datagram::in_frame(&self.arena[frame.clone()]).ok();
+        let Some(len) = self.reserved.take() else { return };
+        let datagram = Datagram::in_frame(&self.arena[..len]).ok();
         let is_sendable = |d: &Datagram| PORTS.contains(&d.ports.source) && !d.payload.is_empty();
-        let segment = datagram.filter(is_sendable).map(|datagram| {
-            let start = datagram.payload.as_ptr().addr() - self.arena.as_ptr().addr();
-            ((datagram.destination, datagram.ports, datagram.dscp()), start, datagram.payload.len())
-        });
-        self.arena[frame.start..][..HEADERS_LEN].copy_from_slice(&self.covered);
-        let Some((flow, start, len)) = segment else { return self.shared.tx.lost.add(1) };
-
-        if let Some(batch) = self.batches.get_mut(self.guess)
-            && (batch.flow, batch.gso.bytes.end, batch.gso.segment_len()) == (flow, start, len)
-        {
-            self.latest = self.guess;
-            return batch.gso.bytes.end += len;
-        }
-        let open = self.open_batches.entry(flow).or_insert(NO_BATCH);
-        if !self.batches.get(*open).is_some_and(|batch| batch.gso.accepts(len)) {
-            // The flow's old batch is closed, or a later payload could join it and overtake this
-            // one.
-            self.batches.get_mut(*open).into_iter().for_each(|old| old.gso.capacity = 0);
-            *open = self.batches.len();
-            let (ip, ports, dscp) = flow;
-            let destination = Some(SocketAddrV4::new(ip, ports.destination));
-            let gso = self.sender.batch(destination, dscp, len, (1 + *open) * BATCH_STRIDE);
-            self.batches.push(FlowBatch { flow, gso, successor: NO_BATCH });
-        }
-        self.batches[mem::replace(&mut self.latest, *open)].successor = *open;
-        let bytes = &mut self.batches[*open].gso.bytes;
-        if start != bytes.end {
-            self.arena.copy_within(start..start + len, bytes.end);
-        }
-        bytes.end += len;
+        let Some(datagram @ Datagram { destination, ports, payload, .. }) =
+            datagram.filter(is_sendable)
+        else {
+            return self.shared.tx.lost.add(1);
+        };
+        let (start, len) = (payload.as_ptr().addr() - self.arena.as_ptr().addr(), payload.len());
+        let to = self.append(&[Flow { destination, ports, dscp: datagram.dscp() }], len);
+        self.arena.copy_within(start..start + len, to);
     }
 
     /// Offers the kernel the next messages that share a socket, and returns how many it took. A
     /// message is a whole batch, or one datagram without GSO.
     fn send(&mut self) -> Result<usize, Errno> {
-        let (unsent, port_of) =
-            (&self.batches[self.next_batch..], |(_, ports, _): Flow| ports.source);
-        let port = port_of(unsent[0].flow);
-        let batches = unsent.iter().take_while(|batch| port_of(batch.flow) == port);
+        let flows = &self.flows[self.next_batch..];
+        let port = flows[0].ports.source;
+        let count = flows.iter().take_while(|flow| flow.ports.source == port).count();
         let socket = &self.sockets.by_port[usize::from(port - PORTS.start())];
-        self.sender.send(socket, &self.arena, batches.map(|batch| &batch.gso))
+        self.sender.send(socket, &self.arena, &self.batches[self.next_batch..][..count])
     }
 
     /// Steps past the next message, and returns how many frames it had.
     fn advance(&mut self) -> usize {
-        let batch = &mut self.batches[self.next_batch].gso;
+        let batch = &mut self.batches[self.next_batch];
         let frames = batch.advance();
         self.next_batch += usize::from(batch.bytes.is_empty());
         self.is_retrying = false;
@@ -160,7 +162,7 @@ impl UdpTransmitter {
     /// Arranges to try the next message again, or else counts its frames as lost.
     #[cold]
     fn recover_from(&mut self, error: Errno) {
-        if self.sender.fall_back(&mut self.batches[self.next_batch].gso, error) {
+        if self.sender.fall_back(&mut self.batches[self.next_batch], error) {
             return;
         }
         if error == Errno::ENOBUFS {
@@ -177,15 +179,17 @@ impl UdpTransmitter {
 impl Transmitter for UdpTransmitter {
     fn reserve(&mut self, len: usize) -> Option<&mut [u8]> {
         self.append_reserved();
-        if self.is_blocked || self.batches.len() == MAX_BATCHES {
-            return None;
-        }
-        self.guess = self.batches.get(self.latest).map_or(NO_BATCH, |latest| latest.successor);
-        let guess = self.batches.get(self.guess);
-        let guess = guess.filter(|batch| batch.gso.accepts(len.saturating_sub(HEADERS_LEN)));
-        let start = guess.map_or(0, |batch| batch.gso.bytes.end - HEADERS_LEN);
-        self.covered.copy_from_slice(&self.arena[start..][..HEADERS_LEN]);
-        self.reserved = Some(start..start + len);
+        self.reserved = Some(self.has_room(1).then_some(len)?);
+        Some(&mut self.arena[..len])
+    }
+
+    fn shares_payloads(&self) -> bool {
+        true
+    }
+
+    fn reserve_shared(&mut self, flows: &[Flow], len: usize) -> Option<&mut [u8]> {
+        self.append_reserved();
+        let start = self.has_room(flows.len()).then(|| self.append(flows, len))?;
         Some(&mut self.arena[start..start + len])
     }
 
@@ -195,6 +199,10 @@ impl Transmitter for UdpTransmitter {
         if !self.shared.has_sent.load(Relaxed) {
             self.shared.has_sent.store(true, Relaxed);
         }
+        for Train { batches, end, .. } in self.trains.drain(..) {
+            self.batches[batches].iter_mut().for_each(|batch| batch.bytes.end = end);
+        }
+        self.latest_trains.clear();
         while self.next_batch < self.batches.len() {
             match self.send() {
                 Ok(sent) => self.sent += (0..sent).map(|_| self.advance() as u64).sum::<u64>(),
@@ -206,14 +214,14 @@ impl Transmitter for UdpTransmitter {
             }
         }
         self.batches.clear();
-        self.open_batches.clear();
-        (self.latest, self.next_batch, self.is_blocked) = (0, 0, false);
+        self.flows.clear();
+        (self.next_batch, self.is_blocked) = (0, false);
         false
     }
 
     fn progress(&self) -> Option<TxProgress> {
         let unsent = self.batches[self.next_batch..].iter();
-        let held = unsent.map(|batch| batch.gso.bytes.len() / batch.gso.segment_len()).sum();
+        let held = unsent.map(|batch| batch.bytes.len() / batch.segment_len()).sum();
         Some(TxProgress { sent: self.sent, held })
     }
 }

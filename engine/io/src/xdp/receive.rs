@@ -3,9 +3,10 @@
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use nix::sys::socket::{MsgFlags, recv};
+use swml_wire::Burst;
 
 use super::socket::{Geometry, RxRings};
-use crate::{Receiver, sys::Counter};
+use crate::{Receiver, gather::Gather, sys::Counter};
 
 pub struct XdpReceiver {
     pub queues: Vec<Queue>,
@@ -14,7 +15,7 @@ pub struct XdpReceiver {
 }
 
 impl Receiver for XdpReceiver {
-    fn receive(&mut self, limit: usize, deliver: &mut dyn FnMut(&[u8])) -> usize {
+    fn receive_bursts(&mut self, limit: usize, deliver: &mut dyn FnMut(Burst<'_>)) -> usize {
         self.first = if self.first + 1 < self.queues.len() { self.first + 1 } else { 0 };
         let (before, after) = self.queues.split_at_mut(self.first);
         let queues = after.iter_mut().chain(before);
@@ -47,7 +48,7 @@ impl Queue {
         }
     }
 
-    fn receive(&mut self, limit: usize, deliver: &mut dyn FnMut(&[u8])) -> usize {
+    fn receive(&mut self, limit: usize, deliver: &mut dyn FnMut(Burst<'_>)) -> usize {
         let RxRings { endpoint, fill, rx } = &mut self.rings;
         let mut available = rx.available();
         if available == 0 {
@@ -58,33 +59,35 @@ impl Queue {
             return 0;
         }
 
-        let mut count = 0;
+        let (mut count, mut frames) = (0, Gather::new(deliver));
         while available > 0 && count < limit {
             available -= 1;
             let part = rx.pop();
             fill.push(part.addr & !(self.geometry.chunk as u64 - 1));
             // SAFETY: the chunk is ours until the fill ring is submitted.
-            let mut frame = unsafe { &*endpoint.buffer(part.addr as usize, part.len as usize) };
-            let mut len = frame.len();
+            let bytes = unsafe { &*endpoint.buffer(part.addr as usize, part.len as usize) };
+            let len = self.joined_len + bytes.len();
             let continues = part.options & libc::XDP_PKT_CONTD != 0;
-            if continues || self.joined_len > 0 {
-                len += self.joined_len;
-                if let Some(room) = self.joined.get_mut(self.joined_len..len) {
-                    room.copy_from_slice(frame);
-                    frame = &self.joined[..len];
-                }
-                self.joined_len = if continues { len } else { 0 };
+            let is_joined = continues || self.joined_len > 0;
+            if is_joined && let Some(room) = self.joined.get_mut(self.joined_len..len) {
+                room.copy_from_slice(bytes);
             }
+            self.joined_len = if continues { len } else { 0 };
             if continues {
                 continue;
             }
             if len > self.geometry.max_frame {
                 self.too_long.add(1);
-            } else {
-                deliver(frame);
-                count += 1;
+                continue;
             }
+            if is_joined {
+                frames.deliver_now(&self.joined[..len]);
+            } else {
+                frames.push(bytes);
+            }
+            count += 1;
         }
+        frames.flush();
         fill.submit();
         rx.release();
         count

@@ -18,38 +18,42 @@ use crate::{
     aggregate::recipients,
     arrival::{Arrival, Sender},
     job::{Format, Job},
-    member::Member,
+    member::{Member, recipients_among},
     observe::Observation,
+    run::{Run, Tally},
 };
 
 impl Pipeline {
-    /// `known` is the rank that last sent on this flow.
+    /// `known` is the rank that last sent on this flow. Each packet still says whose it is.
     #[inline(never)]
     pub(crate) fn receive_native<O: Output>(
         &mut self,
         arrival: &Arrival<'_>,
         known: Option<Sender>,
+        run: Run<'_>,
         out: &mut O,
-    ) -> Verdict {
-        let datagram = arrival.datagram.payload;
-        let steering = self.settings.steering;
-        if steering.cores > 1
-            && let Some((header, _)) = Header::parse(datagram)
-            && steering.owner_of_slot(header.slot) != steering.core
-        {
-            out.hand_off(steering.owner_of_slot(header.slot), arrival.port, arrival.frame);
-            return Verdict::HandedOff;
-        }
-        self.serve_native(arrival, datagram, |pipeline, sender, header, body| match header.kind {
-            Kind::Data | Kind::Query => {
-                if known != Some(sender) {
-                    pipeline.follow(arrival, sender);
-                }
-                pipeline.serve_slots(sender, arrival.datagram.ports.swapped(), header, body, out)
+    ) -> Tally {
+        let (mut tally, mut known) = (Tally::default(), known);
+        for datagram in run {
+            let verdict =
+                self.serve_native(arrival, datagram, |pipeline, sender, header, body| match header
+                    .kind
+                {
+                    Kind::Data | Kind::Query => {
+                        if known.replace(sender) != Some(sender) {
+                            pipeline.follow(arrival, sender);
+                        }
+                        let back = arrival.datagram.ports.swapped();
+                        pipeline.serve_slots(sender, back, header, body, out)
+                    }
+                    Kind::Probe => pipeline.echo(arrival, Transport::Udp, header, body, out),
+                    _ => Verdict::BadHeader,
+                });
+            if !tally.count(verdict) {
+                break;
             }
-            Kind::Probe => pipeline.echo(arrival, Transport::Udp, header, body, out),
-            _ => Verdict::BadHeader,
-        })
+        }
+        tally
     }
 
     /// Has `serve` judge a datagram that is intact and from a rank, and counts the verdict.
@@ -148,13 +152,8 @@ impl Pipeline {
 
         let Some(ranks) = recipients(verdict, sender.rank, spec.workers) else { return verdict };
         let (result, ports) = (slots.result(slot), &reply_ports.of_slot(slot)[ranks.clone()]);
-        for (member, &[source, destination]) in members[ranks].iter_mut().zip(ports) {
-            let Some(member) = member else { continue };
-            member.counters.totals.replies += 1;
-            member.counters.totals.tx_value_bytes += (result.len() - HEADER_LEN) as u64;
-            let ports = UdpPorts { source, destination };
-            reply(member, ports, result.len(), out, |datagram| datagram.copy_from_slice(result));
-        }
+        let recipients = recipients_among(&mut members[ranks], ports, result.len() - HEADER_LEN);
+        out.multicast(recipients, [], result);
         verdict
     }
 }

@@ -6,6 +6,7 @@
 
 use std::{cmp::Ordering, io, ops::Range};
 
+use arrayvec::ArrayVec;
 use swml_wire::{
     MAX_WORKERS,
     native::{Block, HEADER_LEN, Header, Kind, Op, RoundState},
@@ -142,16 +143,14 @@ impl NativeSlots {
         let (index, workers) = (usize::from(header.slot), usize::from(self.workers));
         let (parked, result) =
             self.memory[index * self.bytes_per_slot..].split_at_mut(workers * self.stride);
-        let mut inputs = [values; MAX_WORKERS];
-        for (input, room) in inputs.iter_mut().zip(parked.chunks_exact(self.stride)) {
-            *input = &room[..values.len()];
-        }
+        let mut inputs = ArrayVec::<_, MAX_WORKERS>::new();
+        inputs.extend(parked.chunks_exact(self.stride).map(|room| &room[..values.len()]));
         inputs[usize::from(header.rank)] = values;
 
         let result = &mut result[RESULT_START..][..HEADER_LEN + values.len()];
         let (slot, operation) = (&mut self.slots[index], header.block.operation);
         let op = if operation.op == Op::Avg { self.average } else { operation.op };
-        reduce(operation.value_type, op, &inputs[..workers], &mut result[HEADER_LEN..]);
+        reduce(operation.value_type, op, &inputs, &mut result[HEADER_LEN..]);
         Header { kind: Kind::Result, is_congested: slot.is_congested, ..*header }.seal(result);
 
         self.latencies.record(now.saturating_sub(slot.stamp));

@@ -18,7 +18,14 @@ impl Output for Outbox {
         self.sent.push((port, frame));
     }
 
-    fn hand_off(&mut self, core: usize, _: PortId, _: &[u8]) {
+    fn hand_off<'a>(
+        &mut self,
+        core: usize,
+        _: PortId,
+        _: &[u8],
+        run: impl Iterator<Item = &'a [u8]>,
+    ) {
+        assert_eq!(run.count(), 1);
         assert_eq!(self.handed_to.replace(core), None, "a frame was handed off twice");
     }
 
