@@ -194,7 +194,7 @@ impl<const MAY_OBSERVE: bool> Output for Direct<'_, MAY_OBSERVE> {
         self.0.reserve(len).map(write);
     }
 
-    fn hand_off<'a>(&mut self, _: usize, _: PortId, _: &[u8], _: impl Iterator<Item = &'a [u8]>) {}
+    fn hand_off(&mut self, _: usize, _: PortId, _: &[u8], _: &[&[u8]]) {}
 
     fn to_connection_manager(&mut self, _: PortId, _: &[u8]) -> bool {
         false

@@ -7,7 +7,7 @@ use std::{
 
 use swml_io::{Transmitter, TxProgress};
 use swml_switch::{Nanos, Output, PortId, Recipient, Verdict};
-use swml_wire::{Datagram, Ethernet, Flow};
+use swml_wire::{Datagram, Ethernet, Flow, MAX_WORKERS};
 
 use crate::{Capture, PortCounters, Punted, handoff::Handoff, loss::LossInjector};
 
@@ -71,7 +71,7 @@ impl TxPort {
     }
 
     /// Queues one payload for all of `flows`. It counts as a frame of `len` bytes for each.
-    #[inline]
+    #[inline(never)]
     fn send_shared(&mut self, flows: &[Flow], len: usize, header: &[u8], body: &[u8]) {
         let mut waiting_since = None;
         while !flows.is_empty() {
@@ -119,10 +119,24 @@ pub(crate) struct Egress {
     pub capture: Option<Capture>,
     pub now: Nanos,
     /// The recipients of the payload that is being sent.
-    pub flows: Vec<Flow>,
+    flows: Vec<Flow>,
+    /// Room for any frame that cannot go straight out.
+    scratch: Box<[u8]>,
 }
 
 impl Egress {
+    pub fn new(
+        ports: Vec<TxPort>,
+        handoff: Handoff,
+        punted: Arc<Punted>,
+        loss: LossInjector,
+    ) -> Self {
+        let flows = Vec::with_capacity(MAX_WORKERS);
+        let scratch =
+            vec![0; Ethernet::HEADER_LEN + Ethernet::TAG_LEN + usize::from(u16::MAX)].into();
+        Self { ports, handoff, punted, loss, capture: None, now: 0, flows, scratch }
+    }
+
     /// Returns whether anything is still waiting to leave.
     pub fn flush(&mut self) -> bool {
         let mut is_pending = false;
@@ -152,8 +166,8 @@ impl Egress {
 
     #[cold]
     #[inline(never)]
-    fn transmit_slow_path(&mut self, id: PortId, len: usize, write: impl FnOnce(&mut [u8])) {
-        let port = &mut self.ports[usize::from(id)];
+    fn transmit_slow_path(&mut self, id: PortId, frame: &[u8]) {
+        let (port, len) = (&mut self.ports[usize::from(id)], frame.len());
         if !port.is_up || port.max_frame == 0 {
             return port.counters.tx_link_down += 1;
         }
@@ -164,15 +178,14 @@ impl Egress {
             return port.counters.tx_simulated_loss += 1;
         }
         let mut waiting_since = None;
-        let frame = loop {
-            if let Some(frame) = port.transmitter.reserve(len) {
-                break frame;
+        loop {
+            if let Some(room) = port.transmitter.reserve(len) {
+                break room.copy_from_slice(frame);
             }
             if !port.wait(&mut waiting_since) {
                 return;
             }
-        };
-        write(frame);
+        }
         port.counters.count_sent(len);
         port.counters.tx_multicast += u64::from(frame[0] & 1);
         if let Some(capture) = &mut self.capture {
@@ -192,12 +205,15 @@ impl Output for Egress {
             // Saying the length again lets the compiler drop the checks in `write`.
             write(&mut frame[..len]);
         } else {
-            self.transmit_slow_path(id, len, write);
+            // Passing `write` on would have the fast path keep all that it captures in memory.
+            write(&mut self.scratch[..len]);
+            let scratch = std::mem::take(&mut self.scratch);
+            self.transmit_slow_path(id, &scratch[..len]);
+            self.scratch = scratch;
         }
     }
 
-    /// This is a function of its own, so that its loop has the registers to itself.
-    #[inline(never)]
+    #[inline(always)]
     fn multicast<'a, const N: usize>(
         &mut self,
         recipients: impl Iterator<Item = Recipient<'a>>,
@@ -219,17 +235,11 @@ impl Output for Egress {
     }
 
     fn forward(&mut self, port: PortId, frame: &[u8]) {
-        self.transmit_slow_path(port, frame.len(), |copy| copy.copy_from_slice(frame));
+        self.transmit_slow_path(port, frame);
     }
 
     #[inline]
-    fn hand_off<'a>(
-        &mut self,
-        core: usize,
-        port: PortId,
-        headers: &[u8],
-        payloads: impl Iterator<Item = &'a [u8]>,
-    ) {
+    fn hand_off(&mut self, core: usize, port: PortId, headers: &[u8], payloads: &[&[u8]]) {
         self.handoff.push(core, port, headers, payloads);
     }
 

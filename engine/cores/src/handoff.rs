@@ -99,21 +99,13 @@ impl Handoff {
     }
 
     #[inline]
-    pub fn push<'a>(
-        &mut self,
-        owner: usize,
-        port: PortId,
-        headers: &[u8],
-        payloads: impl Iterator<Item = &'a [u8]>,
-    ) {
+    pub fn push(&mut self, owner: usize, port: PortId, headers: &[u8], payloads: &[&[u8]]) {
         let batch = &mut self.open[owner];
-        let (start, headers_len, mut payload_len) = (batch.bytes.len(), headers.len(), 0);
+        let (start, headers_len) = (batch.bytes.len(), headers.len());
+        let payload_len = payloads[0].len().min(LONGEST_FRAME - headers_len);
         batch.bytes.extend_from_slice(headers);
-        for payload in payloads {
-            payload_len = payload.len().min(LONGEST_FRAME - headers_len);
-            batch.bytes.extend_from_slice(&payload[..payload_len]);
-            batch.frames += 1;
-        }
+        payloads.iter().for_each(|payload| batch.bytes.extend_from_slice(&payload[..payload_len]));
+        batch.frames += payloads.len();
         batch.runs.push(Merged { port, headers_len, payload_len, len: batch.bytes.len() - start });
     }
 

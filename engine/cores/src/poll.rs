@@ -5,7 +5,7 @@ use std::{mem, sync::Arc};
 
 use swml_io::Receiver;
 use swml_switch::{Nanos, Output, Pipeline, PortId, Settings, Verdict};
-use swml_wire::{Burst, MAX_WORKERS};
+use swml_wire::Burst;
 
 use crate::{
     BURST, Capture, Clock, CoreCounters, Loss, PortCounters, PortLane, Punted, TxState,
@@ -63,15 +63,7 @@ impl Core {
             receivers,
             wake_sources,
             ingress_loss,
-            egress: Egress {
-                ports,
-                handoff,
-                punted,
-                loss,
-                capture: None,
-                now: 0,
-                flows: Vec::with_capacity(MAX_WORKERS),
-            },
+            egress: Egress::new(ports, handoff, punted, loss),
             is_stopping: false,
         }
     }

@@ -2,24 +2,17 @@
 
 use std::ops::Range;
 
-use swml_wire::Transport;
-
 use crate::{
-    JobId, Nanos, Output, Pipeline, Settings, Verdict,
-    arrival::{Arrival, Sender},
-    flows::Flows,
-    job::{Job, Pool},
-    member::Member,
+    Nanos, Output, Settings, Verdict,
+    arrival::Sender,
+    job::Pool,
     observe::{Observation, Observer},
     slots::Contribution,
 };
 
 /// A packet whose sender and slot are known.
 pub(crate) struct Request<'a> {
-    pub arrival: &'a Arrival<'a>,
     pub sender: Sender,
-    /// Whether the flow cache has its flow, with this sender.
-    pub is_cached: bool,
     pub packet: &'a Contribution<'a>,
     /// The profiler samples by this: UDP's slot, or RoCE's queue.
     pub sampled_by: u16,
@@ -30,33 +23,28 @@ pub(crate) struct Request<'a> {
 
 /// What that step needs of a pipeline besides the job.
 pub(crate) struct Aggregator<'a> {
-    pub settings: &'a Settings,
-    pub now: Nanos,
-    flows: &'a mut Flows,
-    observer: &'a mut Option<Observer>,
+    now: Nanos,
+    resend_holdoff: Nanos,
+    observer: Option<&'a mut Observer>,
 }
 
-impl Pipeline {
+impl<'a> Aggregator<'a> {
     #[inline(always)]
-    pub(crate) fn job_and_aggregator(&mut self, id: JobId) -> (Option<&mut Job>, Aggregator<'_>) {
-        let Self { jobs, settings, now, flows, observer, .. } = self;
-        (jobs[usize::from(id)].as_mut(), Aggregator { settings, now: *now, flows, observer })
+    pub fn new(now: Nanos, settings: &Settings, observer: &'a mut Option<Observer>) -> Self {
+        Self { now, resend_holdoff: settings.resend_holdoff, observer: observer.as_mut() }
     }
-}
 
-impl Aggregator<'_> {
-    /// Sums the packet, and has replies follow its path unless it was dropped.
+    /// Sums the packet, and shows it to the profiler.
     #[inline(always)]
     pub fn contribute<O: Output>(
         &mut self,
         pool: &mut Pool,
-        members: &mut [Option<Member>],
-        transport: Transport,
-        Request { arrival, sender, is_cached, packet, sampled_by, index, call }: Request<'_>,
+        Request { sender, packet, sampled_by, index, call }: Request<'_>,
+        add: impl FnOnce(&mut [u8], &[u8]),
     ) -> Verdict {
-        let verdict = pool.contribute(packet, self.now, self.settings.resend_holdoff);
+        let verdict = pool.contribute(packet, self.now, self.resend_holdoff, add);
         if O::MAY_OBSERVE
-            && let Some(observer) = self.observer
+            && let Some(observer) = &mut self.observer
         {
             observer.record(sampled_by, || Observation {
                 time: self.now,
@@ -71,12 +59,6 @@ impl Aggregator<'_> {
                 is_last: packet.position.is_last(),
                 verdict,
             });
-        }
-        if !is_cached
-            && !verdict.is_drop()
-            && let Some(member) = &mut members[usize::from(sender.rank)]
-        {
-            member.learn_flow(arrival, sender, self.flows, self.settings, transport);
         }
         verdict
     }

@@ -133,10 +133,7 @@ impl MemberCounters {
     #[inline(always)]
     pub(crate) fn heard_run(&mut self, tally: Tally, now: Nanos) {
         tally.add_to(&mut self.verdicts);
-        self.last_heard = Some(now);
-        if let Some(verdict) = tally.other {
-            self.heard(verdict, now);
-        }
+        self.heard(tally.last, now);
     }
 
     #[cold]

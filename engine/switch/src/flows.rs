@@ -20,16 +20,7 @@ use crate::{
 const ENTRIES: usize = 1 << 12;
 
 /// The first 16 bytes of a frame, which include any VLAN tag, and the 32 from its inner EtherType on.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Headers([u64; 6]);
-
-impl Headers {
-    /// This goes word by word, since comparing the arrays would take them out of the registers.
-    #[inline(always)]
-    pub fn equals(&self, other: &Self) -> bool {
-        (0..self.0.len()).rev().all(|at| self.0[at] == other.0[at])
-    }
-}
+type Headers = [u64; 6];
 
 /// Clears the IPv4 id, both checksums, and all after SwitchML's size code or RoCE's opcode.
 const MASK: [u64; 6] = [
@@ -58,9 +49,10 @@ struct Flow {
 }
 
 impl Flow {
+    /// This goes word by word, since comparing the arrays would take `headers` out of the registers.
     #[inline(always)]
     fn matches(&self, key: u64, headers: &Headers) -> bool {
-        self.headers.equals(headers) && self.key == key
+        (0..headers.len()).rev().all(|at| self.headers[at] == headers[at]) && self.key == key
     }
 }
 
@@ -109,9 +101,45 @@ impl Flows {
     }
 }
 
+/// Tells other frames of one frame's flow.
+pub(crate) struct Pattern {
+    start: [u64; 6],
+    /// [`MASK`], for the bytes as they lie in such a frame.
+    mask: [u64; 6],
+}
+
+impl Pattern {
+    const fn mask(link_len: usize) -> [u8; 48] {
+        let (mut mask, mut at) = ([0; 48], 0);
+        while at < link_len - 2 + 32 {
+            let inner = at.saturating_sub(link_len - 2);
+            mask[at] = MASK[2 + inner / 8].to_ne_bytes()[inner % 8];
+            at += 1;
+        }
+        mask
+    }
+
+    #[inline(always)]
+    pub fn of(frame: &[u8]) -> Option<Self> {
+        let mask = match headers_of(frame)?.1 {
+            Ethernet::HEADER_LEN => const { Self::mask(Ethernet::HEADER_LEN) },
+            _ => const { Self::mask(Ethernet::HEADER_LEN + Ethernet::TAG_LEN) },
+        };
+        let start = frame.first_chunk::<48>()?;
+        Some(Self { start: bytemuck::cast(*start), mask: bytemuck::cast(mask) })
+    }
+
+    #[inline(always)]
+    pub fn matches(&self, frame: &[u8]) -> bool {
+        let Some(&start) = frame.first_chunk::<48>() else { return false };
+        let start: [u64; 6] = bytemuck::cast(start);
+        (0..6).fold(0, |bits, at| bits | (start[at] ^ self.start[at]) & self.mask[at]) == 0
+    }
+}
+
 /// Returns the masked headers, and where the IPv4 header starts.
 #[inline(always)]
-pub(crate) fn headers_of(frame: &[u8]) -> Option<(Headers, usize)> {
+fn headers_of(frame: &[u8]) -> Option<(Headers, usize)> {
     let start = frame.first_chunk::<48>()?;
     let is_tagged = start[12..14] == Ethernet::VLAN.to_be_bytes();
     let link_len = Ethernet::HEADER_LEN + if is_tagged { Ethernet::TAG_LEN } else { 0 };
@@ -119,12 +147,12 @@ pub(crate) fn headers_of(frame: &[u8]) -> Option<(Headers, usize)> {
         let at = if index < 2 { 8 * index } else { link_len - 2 + 8 * (index - 2) };
         u64::from_ne_bytes(*start[at..].first_chunk().expect("it is in `start`")) & MASK[index]
     };
-    Some((Headers([word(0), word(1), word(2), word(3), word(4), word(5)]), link_len))
+    Some(([word(0), word(1), word(2), word(3), word(4), word(5)], link_len))
 }
 
 /// Hashes the last two words, which have the end of the source address, the ports and the length.
 #[inline(always)]
-fn index_of(Headers(headers): &Headers) -> usize {
+fn index_of(headers: &Headers) -> usize {
     let mix = |word: u64| word.wrapping_mul(0x9e37_79b9_7f4a_7c15);
     (mix(headers[4] ^ mix(headers[5]) >> 32) >> (u64::BITS - ENTRIES.ilog2())) as usize
 }

@@ -163,9 +163,15 @@ type ReplyPorts = PerRank<[u16; 2]>;
 
 /// A job's slots, and what its replies need besides the result.
 pub(crate) enum Format {
-    Udp { pool: Pool, reply_ports: ReplyPorts, stale: Option<StaleFilter> },
+    Udp(UdpSlots),
     Roce { pool: Pool, replies: RoceReplies },
     Native { slots: NativeSlots, reply_ports: ReplyPorts },
+}
+
+pub(crate) struct UdpSlots {
+    pub pool: Pool,
+    pub reply_ports: ReplyPorts,
+    pub stale: Option<StaleFilter>,
 }
 
 pub(crate) struct RoceReplies {
@@ -196,11 +202,11 @@ impl Job {
                     .summing_averages(spec.has_divided_averages),
                 reply_ports: PerRank::new(layout.slots, spec.workers)?,
             },
-            (None, Transport::Udp) => Format::Udp {
+            (None, Transport::Udp) => Format::Udp(UdpSlots {
                 pool: pool()?,
                 reply_ports: PerRank::new(MAX_SLOTS, spec.workers)?,
                 stale: spec.filters_stale.then(StaleFilter::new).transpose()?,
-            },
+            }),
             (None, Transport::Roce) => {
                 let replies = RoceReplies {
                     packets_per_message: spec.packets_per_message as u32,
@@ -230,8 +236,14 @@ pub(crate) struct Pool {
 impl Pool {
     /// As [`Slots::contribute`], but a rank gets a result at most once in `holdoff`.
     #[inline(always)]
-    pub fn contribute(&mut self, packet: &Contribution<'_>, now: Nanos, holdoff: Nanos) -> Verdict {
-        let verdict = self.slots.contribute(packet, now);
+    pub fn contribute(
+        &mut self,
+        packet: &Contribution<'_>,
+        now: Nanos,
+        holdoff: Nanos,
+        add: impl FnOnce(&mut [u8], &[u8]),
+    ) -> Verdict {
+        let verdict = self.slots.contribute_with(packet, now, add);
         if verdict == Verdict::Resent && holdoff > 0 {
             let resent_at = self.resent_at.of_sender(packet);
             if now < self.slots.result(packet).0.stamp.max(*resent_at) + holdoff {

@@ -30,13 +30,7 @@ pub trait Output {
 
     /// Has `core` process frames that came in on `port`. Each is `headers` and one of `payloads`,
     /// which have one length.
-    fn hand_off<'a>(
-        &mut self,
-        core: usize,
-        port: PortId,
-        headers: &[u8],
-        payloads: impl Iterator<Item = &'a [u8]>,
-    );
+    fn hand_off(&mut self, core: usize, port: PortId, headers: &[u8], payloads: &[&[u8]]);
 
     /// Returns false if the Connection Manager has no room for the frame.
     fn to_connection_manager(&mut self, port: PortId, frame: &[u8]) -> bool;

@@ -13,7 +13,7 @@ use crate::{
     member::Member,
     observe::Observer,
     responder,
-    run::{Run, Tally, slot_of},
+    run::{self, Run, Tally, slot_of},
 };
 
 /// One core's share of the switch.
@@ -52,18 +52,18 @@ impl Pipeline {
     #[inline(always)]
     pub fn process_burst(&mut self, port: PortId, mut burst: Burst<'_>, out: &mut impl Output) {
         while let Some(frame) = burst.first() {
-            let tally = self.process_run(port, frame, &burst, out);
-            burst.advance(tally.frames());
+            let (frames, _) = self.process_run(port, frame, &burst, out);
+            burst.advance(frames);
         }
     }
 
     /// Takes one frame to its verdict, and counts it.
     #[inline(never)]
     pub fn process(&mut self, port: PortId, frame: &[u8], out: &mut impl Output) -> Verdict {
-        self.process_run(port, frame, &Burst::Frames(&[frame]), out).only()
+        self.process_run(port, frame, &Burst::Frames(&[frame]), out).1
     }
 
-    /// `frame` is the burst's first.
+    /// `frame` is the burst's first. It returns how many frames it took, and the last one's verdict.
     #[inline(always)]
     fn process_run(
         &mut self,
@@ -71,51 +71,47 @@ impl Pipeline {
         frame: &[u8],
         burst: &Burst<'_>,
         out: &mut impl Output,
-    ) -> Tally {
-        let tally = match self.flows.find(port, frame) {
+    ) -> (usize, Verdict) {
+        let verdict = match self.flows.find(port, frame) {
             Some((arrival, sender)) if arrival.datagram.ports.destination == roce::PORT => {
-                self.receive_roce(port, frame, arrival.datagram.packet, Some(sender), out).into()
+                self.receive_roce(port, frame, arrival.datagram.packet, Some(sender), out)
             }
-            Some((arrival, sender)) => self.receive_run(&arrival, Some(sender), burst, out),
-            None => self.classify(port, frame, burst, out),
+            Some((arrival, sender)) => return self.receive_run(&arrival, Some(sender), burst, out),
+            None => match self.datagram_for_us(port, frame) {
+                Some(arrival) if switchml::PORTS.contains(&arrival.datagram.ports.destination) => {
+                    return self.receive_run(&arrival, None, burst, out);
+                }
+                Some(arrival) if arrival.datagram.ports.destination == roce::PORT => {
+                    let verdict =
+                        self.receive_roce(port, frame, arrival.datagram.packet, None, out);
+                    if arrival.datagram.met_congestion() {
+                        self.send_cnp(&arrival, verdict, out);
+                    }
+                    verdict
+                }
+                _ => self.receive_other(port, frame, out),
+            },
         };
+        self.count(port, frame, verdict.into(), out);
+        (1, verdict)
+    }
+
+    #[inline(always)]
+    fn count(&mut self, port: PortId, frame: &[u8], tally: Tally, out: &mut impl Output) {
         tally.add_to(&mut self.verdicts);
-        if let Some(verdict) = tally.other {
-            self.verdicts.count(verdict);
-            if !verdict.is_contribution() {
-                out.note_unsummed(port, frame, verdict);
-            }
+        self.verdicts.count(tally.last);
+        if !tally.last.is_contribution() {
+            out.note_unsummed(port, frame, tally.last);
         }
-        tally
     }
 
     #[inline(never)]
-    fn classify(
-        &mut self,
-        port: PortId,
-        frame: &[u8],
-        burst: &Burst<'_>,
-        out: &mut impl Output,
-    ) -> Tally {
-        if let Ok(link) = Ethernet::parse(frame)
-            && link.ether_type == Ethernet::IPV4
-            && let Ok(ip) = Ipv4::parse(link.payload)
-            && ip.destination == self.settings.address.ip
-            && self.is_our_mac(port, link.destination)
-            && let Ok(datagram) = ip.datagram()
-        {
-            if switchml::PORTS.contains(&datagram.ports.destination) {
-                return self.receive_run(&Arrival { port, frame, datagram }, None, burst, out);
-            }
-            if datagram.ports.destination == roce::PORT {
-                let verdict = self.receive_roce(port, frame, datagram.packet, None, out);
-                if datagram.met_congestion() {
-                    self.send_cnp(&Arrival { port, frame, datagram }, verdict, out);
-                }
-                return verdict.into();
-            }
-        }
-        self.receive_other(port, frame, out).into()
+    fn datagram_for_us<'a>(&self, port: PortId, frame: &'a [u8]) -> Option<Arrival<'a>> {
+        let link = Ethernet::parse(frame).ok().filter(|link| link.ether_type == Ethernet::IPV4)?;
+        let ip = Ipv4::parse(link.payload).ok()?;
+        let is_for_us =
+            ip.destination == self.settings.address.ip && self.is_our_mac(port, link.destination);
+        Some(Arrival { port, frame, datagram: ip.datagram().ok().filter(|_| is_for_us)? })
     }
 
     /// Takes the run that begins with a datagram for one of the SwitchML ports. `known` is its
@@ -127,28 +123,31 @@ impl Pipeline {
         known: Option<Sender>,
         burst: &Burst<'_>,
         out: &mut impl Output,
-    ) -> Tally {
-        let (payload, steering) = (arrival.datagram.payload, self.settings.steering);
-        let is_native = native::is_native(payload);
-        let run = || Run::new(arrival, burst, steering);
-        if steering.cores > 1
-            && let Some(slot) = slot_of(payload)
-            && let owner = steering.owner_of_slot(slot)
-            && owner != steering.core
-        {
-            let mut tally = Tally::default();
-            let payloads = run().inspect(|_| tally.handed_off += 1);
-            out.hand_off(owner, arrival.port, arrival.headers(), payloads);
-            return tally;
+    ) -> (usize, Verdict) {
+        let (first, steering) = (arrival.datagram.payload, self.settings.steering);
+        let owner = slot_of(first).map(|slot| steering.owner_of_slot(slot));
+        let other_core = owner.filter(|&owner| owner != steering.core);
+        let mut run = Run::new();
+        run.push(first);
+        if known.is_some() || other_core.is_some() {
+            run::extend(&mut run, arrival, burst, steering);
         }
-        match known {
-            Some(_) if is_native => self.receive_native(arrival, known, run(), out),
-            None if is_native => self.receive_native(arrival, None, Run::one(arrival), out),
-            Some(sender) => self.receive_udp(arrival, sender, true, run(), out),
-            None => match self.admit_udp(arrival) {
-                Ok(sender) => self.receive_udp(arrival, sender, false, Run::one(arrival), out),
-                Err(verdict) => verdict.into(),
-            },
+        if let Some(owner) = other_core {
+            out.hand_off(owner, arrival.port, arrival.headers(), &run);
+            self.verdicts.add(Verdict::HandedOff, run.len());
+            return (run.len(), Verdict::HandedOff);
+        }
+        let mut rest = &run[..];
+        loop {
+            let tally = match native::is_native(first) {
+                true => self.receive_native(arrival, known, rest, out),
+                false => self.receive_udp(arrival, known, rest, out),
+            };
+            self.count(arrival.port, arrival.frame, tally, out);
+            rest = &rest[tally.frames..];
+            if rest.is_empty() {
+                return (run.len(), tally.last);
+            }
         }
     }
 

@@ -9,7 +9,7 @@ use swml_wire::{MacAddr, roce::SwitchQpn};
 
 use crate::{
     JobId, JobSpec, Latencies, MemberCounters, Nanos, Pipeline, PortId, QueuePairCounters, Ranks,
-    job::Format,
+    job::{Format, UdpSlots},
 };
 
 /// These keep a visit under 20 µs, even if nothing that it touches is in the core's cache.
@@ -116,7 +116,9 @@ impl Pipeline {
         }
         if first == 0 {
             reading.latencies += match &job.format {
-                Format::Udp { pool, .. } | Format::Roce { pool, .. } => &pool.slots.latencies,
+                Format::Udp(UdpSlots { pool, .. }) | Format::Roce { pool, .. } => {
+                    &pool.slots.latencies
+                }
                 Format::Native { slots, .. } => &slots.latencies,
             };
         }
@@ -128,7 +130,7 @@ impl Pipeline {
     pub fn read_sets(&self, id: JobId, first: usize, sets: &mut Vec<SetReading>) -> Option<usize> {
         sets.clear();
         match &self.jobs[usize::from(id)].as_ref()?.format {
-            Format::Udp { pool, .. } | Format::Roce { pool, .. } => {
+            Format::Udp(UdpSlots { pool, .. }) | Format::Roce { pool, .. } => {
                 let (range, next) = piece(first, SLOTS_PER_VISIT, pool.slots.used());
                 pool.slots.readings(range).for_each(|set| sets.push(set));
                 next

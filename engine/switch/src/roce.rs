@@ -13,11 +13,12 @@ use swml_wire::{
 
 use crate::{
     Output, Pipeline, PortId, Verdict,
-    aggregate::{Request, recipients},
+    aggregate::{Aggregator, Request, recipients},
     arrival::{Arrival, Sender},
     job::{Format, Job, RdmaTarget},
     member::Member,
     slots::{Contribution, Position},
+    sum,
 };
 
 /// A reply's UDP source port is this plus the rank, as on the Tofino.
@@ -57,7 +58,7 @@ impl Pipeline {
         if let Some(owner) = qpn.map(|qpn| self.settings.steering.owner_of_queue(qpn.queue))
             && owner != self.settings.steering.core
         {
-            out.hand_off(owner, port, &[], std::iter::once(frame));
+            out.hand_off(owner, port, &[], &[frame]);
             return Verdict::HandedOff;
         }
         if self.settings.check_icrc && !icrc::is_valid(packet) {
@@ -108,8 +109,9 @@ impl Pipeline {
             Some(sender) => sender.job,
             None => self.roce_job(source, bth.partition).ok_or(Verdict::UnknownWorker)?,
         };
-        let (Some(Job { spec, members, format: Format::Roce { pool, replies } }), mut aggregator) =
-            self.job_and_aggregator(id)
+        let Self { jobs, settings, flows, observer, .. } = self;
+        let Some(Job { spec, members, format: Format::Roce { pool, replies } }) =
+            &mut jobs[usize::from(id)]
         else {
             return Err(Verdict::UnknownWorker);
         };
@@ -119,7 +121,7 @@ impl Pipeline {
         let member = members.get_mut(usize::from(qpn.rank)).and_then(Option::as_mut);
         let member =
             member.filter(|member| member.ip == source).ok_or(Verdict::UnknownQueuePair)?;
-        let queue = aggregator.settings.steering.index_on_owner(qpn.queue);
+        let queue = settings.steering.index_on_owner(qpn.queue);
         let queue_pair = member.queue_pairs.get_mut(queue).filter(|pair| pair.peer.is_some());
         let queue_pair = queue_pair.ok_or(Verdict::UnknownQueuePair)?;
 
@@ -135,7 +137,7 @@ impl Pipeline {
         let key = match key {
             Ok(key) => key,
             Err(verdict) => {
-                member.counters.heard(verdict, aggregator.now);
+                member.counters.heard(verdict, self.now);
                 return Ok(verdict);
             }
         };
@@ -151,22 +153,16 @@ impl Pipeline {
             values,
         };
         let sender = Sender { job: id, rank: qpn.rank };
-        let (is_cached, call) = (known == Some(sender), immediate.message_id);
-        let index = write.reth.map_or(0, |reth| reth.length);
-        let request = Request {
-            arrival,
-            sender,
-            is_cached,
-            packet: &packet,
-            sampled_by: qpn.queue,
-            index,
-            call,
-        };
-        let verdict = aggregator.contribute::<O>(pool, members, Transport::Roce, request);
-        let member = members[usize::from(qpn.rank)].as_mut().expect("it has been checked");
-        member.counters.heard(verdict, aggregator.now);
+        let (index, call) = (write.reth.map_or(0, |reth| reth.length), immediate.message_id);
+        let request = Request { sender, packet: &packet, sampled_by: qpn.queue, index, call };
+        let verdict =
+            Aggregator::new(self.now, settings, observer).contribute::<O>(pool, request, sum::add);
+        member.counters.heard(verdict, self.now);
         if verdict.is_drop() {
             return Ok(verdict);
+        }
+        if known != Some(sender) {
+            member.learn_flow(arrival, sender, flows, settings, Transport::Roce);
         }
         if let Some(Reth { address, length, .. }) = write.reth {
             *replies.targets.of_sender(&packet) = RdmaTarget { address, length };

@@ -169,6 +169,17 @@ impl Slots {
     /// the result, and after `Resent` the sender is.
     #[inline(always)]
     pub fn contribute(&mut self, packet: &Contribution<'_>, now: Nanos) -> Verdict {
+        self.contribute_with(packet, now, sum::add)
+    }
+
+    /// As [`Slots::contribute`]. `add` is one of those in [`sum`].
+    #[inline(always)]
+    pub(crate) fn contribute_with(
+        &mut self,
+        packet: &Contribution<'_>,
+        now: Nanos,
+        add: impl FnOnce(&mut [u8], &[u8]),
+    ) -> Verdict {
         let offset = self.offset(packet);
         let [even, odd] = &mut self.sets[packet.slot];
         let (set, other) = if packet.set == 0 { (even, odd) } else { (odd, even) };
@@ -213,7 +224,7 @@ impl Slots {
             set.stamp = now;
             self.used = self.used.max(packet.slot + 1);
         } else {
-            sum::add(sums, packet.values);
+            add(sums, packet.values);
             let ([a, b], [c, d]) = (set.exponents, packet.exponents);
             set.exponents = [a.max(c), b.max(d)];
         }

@@ -10,6 +10,12 @@ use multiversion::{multiversion, target::match_target};
 /// Keep this one flat loop: given blocks of a fixed size, LLVM uses AVX-512's slow gathers.
 #[multiversion(targets("x86_64+avx512bw", "x86_64+avx2", "aarch64+neon"))]
 pub fn add(sums: &mut [u8], values: &[u8]) {
+    add_inline(sums, values);
+}
+
+/// As [`add`], with the instruction set of its caller.
+#[inline(always)]
+pub(crate) fn add_inline(sums: &mut [u8], values: &[u8]) {
     debug_assert!(sums.len() == values.len());
     for (sum, value) in sums.as_chunks_mut().0.iter_mut().zip(values.as_chunks().0) {
         *sum = u32::from_be_bytes(*sum).wrapping_add(u32::from_be_bytes(*value)).to_be_bytes();

@@ -1,28 +1,36 @@
 //! The Tofino's format over UDP.
 
-use swml_wire::{Datagram, PayloadSize, Transport, switchml::Header};
+// `multiversion` calls each variant only on a CPU that has its features.
+#![allow(unsafe_code)]
+
+use multiversion::multiversion;
+use swml_wire::{
+    Datagram, PayloadSize, Transport, UdpPorts,
+    switchml::{HEADER_LEN, Header},
+};
 
 use crate::{
-    Output, Pipeline, Verdict,
-    aggregate::{Request, recipients},
+    JobSpec, Output, Pipeline, Verdict,
+    aggregate::{Aggregator, Request, recipients},
     arrival::{Arrival, Sender},
-    job::{Format, Job},
-    member::recipients_among,
-    run::{Run, Tally},
+    job::{Format, Job, UdpSlots},
+    member::{Member, recipients_among},
+    run::Tally,
     slots::{Contribution, Position, Round},
+    sum,
 };
 
 impl Pipeline {
     /// Checks the first frame of a flow, and returns whose it is. An error has been counted.
     #[cold]
-    pub(crate) fn admit_udp(&mut self, arrival: &Arrival<'_>) -> Result<Sender, Verdict> {
+    fn admit_udp(&mut self, arrival: &Arrival<'_>) -> Result<Sender, Verdict> {
         let Datagram { source, ports, payload, .. } = arrival.datagram;
         let Ok((header, values)) = Header::parse(payload) else {
             return Err(self.count_drop(source, Some(ports.source), Verdict::Truncated));
         };
         let sender = self.directory.udp_sender(source, ports.source);
         let job = sender.and_then(|sender| self.jobs[usize::from(sender.job)].as_ref());
-        let (Some(sender), Some(Job { spec, members, format: Format::Udp { .. } })) = (sender, job)
+        let (Some(sender), Some(Job { spec, members, format: Format::Udp(_) })) = (sender, job)
         else {
             return Err(self.count_drop(source, None, Verdict::UnknownWorker));
         };
@@ -37,86 +45,145 @@ impl Pipeline {
         Ok(sender)
     }
 
-    /// Sums a run of a flow that has been admitted.
+    /// `known` is the sender, if the flow has passed the checks before.
     #[inline(always)]
-    pub(crate) fn receive_udp<O: Output>(
+    pub(crate) fn receive_udp(
+        &mut self,
+        arrival: &Arrival<'_>,
+        known: Option<Sender>,
+        run: &[&[u8]],
+        out: &mut impl Output,
+    ) -> Tally {
+        let sender = match known.map_or_else(|| self.admit_udp(arrival), Ok) {
+            Ok(sender) => sender,
+            Err(verdict) => return verdict.into(),
+        };
+        // The stock worker's two sizes get loops that know their lengths.
+        let is_cached = known.is_some();
+        match run[0].len() - HEADER_LEN {
+            256 => self.serve_run::<256, _>(arrival, sender, is_cached, run, out),
+            1024 => self.serve_run::<1024, _>(arrival, sender, is_cached, run, out),
+            _ => self.serve_run::<ANY_SIZE, _>(arrival, sender, is_cached, run, out),
+        }
+    }
+
+    /// Sums, counts and then replies. Each loop is a function, and has the registers to itself.
+    #[inline(always)]
+    fn serve_run<const SIZE: usize, O: Output>(
         &mut self,
         arrival: &Arrival<'_>,
         sender: Sender,
         is_cached: bool,
-        run: Run<'_>,
+        run: &[&[u8]],
         out: &mut O,
     ) -> Tally {
-        let (
-            Some(Job { spec, members, format: Format::Udp { pool, reply_ports, stale } }),
-            mut aggregator,
-        ) = self.job_and_aggregator(sender.job)
+        let Some(Job { spec, members, format: Format::Udp(slots) }) =
+            &mut self.jobs[usize::from(sender.job)]
         else {
             unreachable!("the flow has been admitted");
         };
-        let (rank, ports, mut tally) = (sender.rank, arrival.datagram.ports, Tally::default());
-        for payload in run {
-            let (header, values) = Header::parse(payload).expect("the flow has been admitted");
-            let passed = stale.as_ref().map(|it| it.check(spec.current_calls(), rank, &header));
-            if let Some(None) = passed {
-                tally.count(Verdict::StaleTimer);
-                break;
-            }
-            let mut round = None;
-            if spec.reorder_safe {
-                let Some(call) = spec.newest_call().widen(header.job_number, spec.job_numbers)
-                else {
-                    tally.count(Verdict::LateDuplicate);
-                    break;
-                };
-                round = Some(Round { call, tsi: header.tsi });
-            }
-            let packet = Contribution {
-                rank,
-                slot: header.slot.into(),
-                set: header.set,
-                round,
-                position: Position::ONLY,
-                exponents: header.exponents,
-                values,
-            };
-            let request = Request {
-                arrival,
-                sender,
-                is_cached,
-                packet: &packet,
-                sampled_by: header.slot,
-                index: header.tsi,
-                call: header.job_number.into(),
-            };
-            let verdict = aggregator.contribute::<O>(pool, members, Transport::Udp, request);
-            if let (Verdict::Completed, Some(round)) = (verdict, round) {
-                spec.newest_call().reach(round.call);
-            }
-            if let (Verdict::Added | Verdict::Completed, Some(filter), Some(Some(passed))) =
-                (verdict, &mut *stale, passed)
-            {
-                filter.note(spec.current_calls(), rank, &header, passed);
-            }
-            if !verdict.is_drop() {
-                *reply_ports.of_sender(&packet) = [ports.destination, ports.source];
-            }
-            if let Some(ranks) = recipients(verdict, rank, spec.workers) {
-                let (set, sums) = pool.slots.result(&packet);
-                let reply = Header { exponents: set.exponents, ..header };
-                let ports = &reply_ports.of_slot(packet.slot)[ranks.clone()];
-                out.multicast(
-                    recipients_among(&mut members[ranks], ports, 0),
-                    reply.to_bytes(),
-                    sums,
-                );
-            }
-            if !tally.count(verdict) {
-                break;
-            }
+        let aggregator = Aggregator::new(self.now, &self.settings, &mut self.observer);
+        let tally =
+            sum_run::<SIZE, O>(spec, slots, aggregator, sender, arrival.datagram.ports, run);
+        let member = members[usize::from(sender.rank)].as_mut().expect("it has been admitted");
+        member.counters.heard_run(tally, self.now);
+        if !is_cached && !tally.last.is_drop() {
+            member.learn_flow(arrival, sender, &mut self.flows, &self.settings, Transport::Udp);
         }
-        let member = members[usize::from(rank)].as_mut().expect("the flow has been admitted");
-        member.counters.heard_run(tally, aggregator.now);
+        if tally.owed().next().is_some() {
+            send_results(slots, members, sender.rank, run, tally, out);
+        }
         tally
+    }
+}
+
+const ANY_SIZE: usize = 0;
+
+#[inline(always)]
+fn sized<const SIZE: usize>(payload: &[u8]) -> &[u8] {
+    if SIZE == ANY_SIZE { payload } else { &payload[..HEADER_LEN + SIZE] }
+}
+
+#[inline(always)]
+fn parse(rank: u8, payload: &[u8]) -> (Header, Contribution<'_>) {
+    let (header, values) = Header::parse(payload).expect("the flow has been admitted");
+    let Header { slot, set, exponents, .. } = header;
+    let (slot, position) = (slot.into(), Position::ONLY);
+    (header, Contribution { rank, slot, set, round: None, position, exponents, values })
+}
+
+#[multiversion(targets("x86_64+avx512bw", "x86_64+avx2", "aarch64+neon"))]
+fn sum_run<const SIZE: usize, O: Output>(
+    spec: &JobSpec,
+    slots: &mut UdpSlots,
+    mut aggregator: Aggregator<'_>,
+    sender: Sender,
+    ports: UdpPorts,
+    run: &[&[u8]],
+) -> Tally {
+    Tally::of(
+        run,
+        #[inline(always)]
+        |payload| {
+            sum_packet::<O>(spec, slots, &mut aggregator, sender, ports, sized::<SIZE>(payload))
+        },
+    )
+}
+
+#[inline(always)]
+fn sum_packet<O: Output>(
+    spec: &JobSpec,
+    UdpSlots { pool, reply_ports, stale }: &mut UdpSlots,
+    aggregator: &mut Aggregator<'_>,
+    sender: Sender,
+    ports: UdpPorts,
+    payload: &[u8],
+) -> Verdict {
+    let (header, mut packet) = parse(sender.rank, payload);
+    let passed = stale.as_ref().map(|it| it.check(spec.current_calls(), sender.rank, &header));
+    if let Some(None) = passed {
+        return Verdict::StaleTimer;
+    }
+    if spec.reorder_safe {
+        let Some(call) = spec.newest_call().widen(header.job_number, spec.job_numbers) else {
+            return Verdict::LateDuplicate;
+        };
+        packet.round = Some(Round { call, tsi: header.tsi });
+    }
+    let (index, call) = (header.tsi, header.job_number.into());
+    let request = Request { sender, packet: &packet, sampled_by: header.slot, index, call };
+    let verdict = aggregator.contribute::<O>(pool, request, sum::add_inline);
+    if verdict.is_drop() {
+        return verdict;
+    }
+    if let (Verdict::Completed, Some(round)) = (verdict, packet.round) {
+        spec.newest_call().reach(round.call);
+    }
+    if let (Verdict::Added | Verdict::Completed, Some(filter), Some(Some(passed))) =
+        (verdict, stale, passed)
+    {
+        filter.note(spec.current_calls(), sender.rank, &header, passed);
+    }
+    *reply_ports.of_sender(&packet) = [ports.destination, ports.source];
+    verdict
+}
+
+#[inline(never)]
+fn send_results<O: Output>(
+    slots: &UdpSlots,
+    members: &mut [Option<Member>],
+    rank: u8,
+    run: &[&[u8]],
+    tally: Tally,
+    out: &mut O,
+) {
+    let UdpSlots { pool, reply_ports, .. } = slots;
+    for (index, verdict) in tally.owed() {
+        let (header, packet) = parse(rank, run[index]);
+        let Some(ranks) = recipients(verdict, rank, members.len() as u8) else { continue };
+        let (set, sums) = pool.slots.result(&packet);
+        let reply = Header { exponents: set.exponents, ..header }.to_bytes();
+        let ports = &reply_ports.of_slot(packet.slot)[ranks.clone()];
+        out.multicast(recipients_among(&mut members[ranks], ports, 0), reply, sums);
     }
 }

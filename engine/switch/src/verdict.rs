@@ -162,8 +162,8 @@ impl Verdicts {
     }
 
     #[inline(always)]
-    pub(crate) fn add(&mut self, verdict: Verdict, count: u32) {
-        self.0[verdict as usize] += u64::from(count);
+    pub(crate) fn add(&mut self, verdict: Verdict, count: usize) {
+        self.0[verdict as usize] += count as u64;
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Verdict, u64)> {

@@ -25,7 +25,7 @@ const RANK: usize = 2;
 const FLAGS: usize = 3;
 const CHECK: usize = 4;
 const KEY: usize = 8;
-pub const SLOT_AND_ROUND: usize = 16;
+const SLOT_AND_ROUND: usize = 16;
 const CALL: usize = 24;
 const BLOCK: usize = 28;
 const TYPE: usize = 32;
@@ -42,6 +42,12 @@ pub const fn payload_within(mtu: usize) -> usize {
 #[inline(always)]
 pub fn is_native(datagram: &[u8]) -> bool {
     datagram.first() == Some(&MARKER)
+}
+
+/// The slot of a datagram that has not been checked.
+#[inline(always)]
+pub fn slot_of(datagram: &[u8]) -> Option<u16> {
+    Some(u16::from_le_bytes(field(datagram.first_chunk::<HEADER_LEN>()?, SLOT_AND_ROUND)))
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

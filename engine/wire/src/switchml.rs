@@ -13,7 +13,7 @@ pub const OVERHEAD: usize = Datagram::HEADERS_LEN + HEADER_LEN;
 const TYPE_AND_SIZE: usize = 0;
 const JOB_NUMBER: usize = 1;
 const TSI: usize = 2;
-pub const POOL_INDEX: usize = 6;
+const POOL_INDEX: usize = 6;
 const EXPONENTS: usize = 8;
 
 /// The message type of results. The stock worker gives its requests the same.
@@ -53,11 +53,14 @@ impl Header {
 
     #[inline(always)]
     pub fn to_bytes(&self) -> [u8; HEADER_LEN] {
+        let pool_index = (u16::from(self.set) << 15 | self.slot).swap_bytes();
+        // A copy of the header would stall on bytes that had been stored one by one.
+        let word = u64::from(MESSAGE_TYPE << 4 | self.size_code) << (8 * TYPE_AND_SIZE)
+            | u64::from(self.job_number) << (8 * JOB_NUMBER)
+            | u64::from(self.tsi) << (8 * TSI)
+            | u64::from(pool_index) << (8 * POOL_INDEX);
         let mut bytes = [0; HEADER_LEN];
-        bytes[TYPE_AND_SIZE] = MESSAGE_TYPE << 4 | self.size_code;
-        bytes[JOB_NUMBER] = self.job_number;
-        put(&mut bytes, TSI, self.tsi.to_le_bytes());
-        put(&mut bytes, POOL_INDEX, (u16::from(self.set) << 15 | self.slot).to_be_bytes());
+        put(&mut bytes, 0, word.to_le_bytes());
         put(&mut bytes, EXPONENTS, self.exponents.map(i8::cast_unsigned));
         bytes
     }

@@ -20,7 +20,7 @@ use crate::{
     job::{Format, Job},
     member::{Member, recipients_among},
     observe::Observation,
-    run::{Run, Tally},
+    run::Tally,
 };
 
 impl Pipeline {
@@ -29,31 +29,30 @@ impl Pipeline {
     pub(crate) fn receive_native<O: Output>(
         &mut self,
         arrival: &Arrival<'_>,
-        known: Option<Sender>,
-        run: Run<'_>,
+        mut known: Option<Sender>,
+        run: &[&[u8]],
         out: &mut O,
     ) -> Tally {
-        let (mut tally, mut known) = (Tally::default(), known);
-        for datagram in run {
-            let verdict =
-                self.serve_native(arrival, datagram, |pipeline, sender, header, body| match header
-                    .kind
-                {
+        Tally::of(run, |datagram| {
+            self.serve_native(arrival, datagram, |pipeline, sender, header, body| {
+                match header.kind {
                     Kind::Data | Kind::Query => {
                         if known.replace(sender) != Some(sender) {
                             pipeline.follow(arrival, sender);
                         }
-                        let back = arrival.datagram.ports.swapped();
-                        pipeline.serve_slots(sender, back, header, body, out)
+                        pipeline.serve_slots(
+                            sender,
+                            arrival.datagram.ports.swapped(),
+                            header,
+                            body,
+                            out,
+                        )
                     }
                     Kind::Probe => pipeline.echo(arrival, Transport::Udp, header, body, out),
                     _ => Verdict::BadHeader,
-                });
-            if !tally.count(verdict) {
-                break;
-            }
-        }
-        tally
+                }
+            })
+        })
     }
 
     /// Has `serve` judge a datagram that is intact and from a rank, and counts the verdict.

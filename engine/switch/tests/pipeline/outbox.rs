@@ -18,14 +18,7 @@ impl Output for Outbox {
         self.sent.push((port, frame));
     }
 
-    fn hand_off<'a>(
-        &mut self,
-        core: usize,
-        _: PortId,
-        _: &[u8],
-        run: impl Iterator<Item = &'a [u8]>,
-    ) {
-        assert_eq!(run.count(), 1);
+    fn hand_off(&mut self, core: usize, _: PortId, _: &[u8], _: &[&[u8]]) {
         assert_eq!(self.handed_to.replace(core), None, "a frame was handed off twice");
     }
 
