@@ -9,7 +9,7 @@ use std::{
 use memmap2::MmapMut;
 use socket2::Socket;
 use swml_switch::reduce::reduce_part;
-use swml_wire::native::{HEADER_LEN, Header, MAX_PAYLOAD, Operation};
+use swml_wire::native::{HEADER_LEN, Header, MAX_PAYLOAD, Operation, ValueType};
 
 use super::link::{self, CALL_ENDED, HostKey, STILL_PROGRESSING};
 use crate::{Error, error::failed_to, protocol::native::Part, tensor::Tensor};
@@ -113,6 +113,23 @@ impl Followers {
             self.followers.iter().map(|it| &it.buffers[it.calls[part.call].1][part.bytes.clone()]);
         let inputs: Vec<_> = [&*own_values].into_iter().chain(others).collect();
         reduce_part(value_type, op, &inputs, ranks, wire);
+    }
+
+    /// As [`Followers::read`], but it fills `room` only if the values are not in `own` as they travel.
+    #[inline]
+    pub fn view<'a>(
+        &mut self,
+        own: &'a mut (dyn Tensor + '_),
+        part: Part,
+        room: &'a mut [u8],
+    ) -> &'a [u8] {
+        if self.ranks.is_none() && part.operation.value_type != ValueType::F32AsBf16 {
+            let (input, output) = own.buffers();
+            return &input.unwrap_or(output)[part.bytes];
+        }
+        let room = &mut room[..part.bytes.len()];
+        self.read(own, part, room);
+        room
     }
 
     #[inline]

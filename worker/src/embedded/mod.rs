@@ -8,6 +8,7 @@ mod follower;
 mod leader;
 mod link;
 mod meeting_point;
+mod server;
 mod share;
 
 use std::{fs, os::unix::fs::MetadataExt};
@@ -16,6 +17,7 @@ pub use follower::FollowerEngine;
 pub use leader::Followers;
 pub use link::HostKey;
 pub use meeting_point::MeetingPoint;
+pub use server::JOB;
 pub use share::EmbeddedShare;
 
 use crate::{Error, error::failed_to};

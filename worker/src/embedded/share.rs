@@ -1,44 +1,107 @@
-//! A share inside a worker's process: the daemon's own poll core, on one ordinary socket.
+//! A share inside a worker's process, and who serves it when.
+//!
+//! During a call the leader does, between its own packets, and so its values reach the slots with no
+//! socket and no other thread in between. At other times a thread stands in, since other hosts may
+//! be ahead, or may have lost a result.
 
 use std::{
     io,
-    net::{Ipv4Addr, UdpSocket},
-    time::Duration,
+    net::UdpSocket,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    thread::{self, JoinHandle},
 };
 
-use swml_cores::{CorePlan, Dataplane, PortLane};
-use swml_switch::{Change, JobId, JobSpec, MemberSpec, Settings};
-use swml_wire::{Ethernet, MAX_MTU, MacAddr};
+use nix::{
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::eventfd::{EfdFlags, EventFd},
+};
+use swml_switch::JobSpec;
 
-/// The frames that the back end makes up need addresses, which never reach the network.
-const MAC: MacAddr = MacAddr::from_u64(0x0200_0000_0001);
-const IP: Ipv4Addr = Ipv4Addr::LOCALHOST;
+use super::server::Server;
 
-/// It knows one job's key, and drops everything else. Dropping it stops its thread.
+/// The thread stands in once the leader has been away for this many milliseconds.
+const PATIENCE: u8 = 1;
+
+/// Dropping it stops its thread.
 pub struct EmbeddedShare {
-    core: Dataplane,
-    job: JobSpec,
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    server: Mutex<Server>,
+    /// Whether the leader has served since the thread last looked.
+    has_leader_served: AtomicBool,
+    packets: OwnedFd,
+    /// The thread signals this when it has left replies for the leader. Nobody reads it.
+    replies: EventFd,
+    stop: EventFd,
 }
 
 impl EmbeddedShare {
-    pub const JOB: JobId = 0;
-
     pub fn start(socket: UdpSocket, job: &JobSpec) -> io::Result<Self> {
-        let packets = job.layout.map_or(0, |layout| layout.slots) * usize::from(job.workers);
-        let lane = swml_io::udp_lane(socket, MAC, IP, packets)?;
-        let ports = vec![PortLane::new(lane, Ethernet::HEADER_LEN + MAX_MTU)?];
-        // The CPUs are the training's, so the core is not pinned and sleeps whenever it is idle.
-        let plan = CorePlan { cpu: None, settings: Settings::new(MAC, IP), ports };
-        let core = Dataplane::start(vec![plan], Duration::ZERO)?;
-        let member = |host| Change::Member(Self::JOB, host, Some(MemberSpec::udp(IP)));
-        let changes = [Change::Job(Self::JOB, Some(job.clone()))].into_iter();
-        core.apply(&changes.chain((0..job.workers).map(member)).collect::<Vec<_>>())?;
-        Ok(Self { core, job: job.clone() })
+        let event = || EventFd::from_flags(EfdFlags::EFD_CLOEXEC);
+        let packets = socket.as_fd().try_clone_to_owned()?;
+        let shared = Arc::new(Shared {
+            server: Mutex::new(Server::new(socket, job)?),
+            has_leader_served: false.into(),
+            packets,
+            replies: event()?,
+            stop: event()?,
+        });
+        let of_thread = shared.clone();
+        let thread = thread::Builder::new().name("swml-share".into());
+        Ok(Self { shared, thread: Some(thread.spawn(move || of_thread.stand_in())?) })
     }
 
-    /// The hosts that some unfinished slot waits for.
-    pub fn missing_hosts(&self) -> impl Iterator<Item = usize> {
-        let hosts = self.core.read_job(Self::JOB, &self.job, None).ranks.into_iter().enumerate();
-        hosts.filter_map(|(host, reading)| reading.owed_since.map(|_| host))
+    /// Takes the server for one of the leader's turns.
+    pub fn server(&self) -> MutexGuard<'_, Server> {
+        self.shared.has_leader_served.store(true, Relaxed);
+        self.shared.lock()
+    }
+
+    /// This is readable while packets wait.
+    pub fn packets(&self) -> BorrowedFd<'_> {
+        self.shared.packets.as_fd()
+    }
+
+    /// This has an edge whenever replies have been left for the leader.
+    pub fn replies(&self) -> BorrowedFd<'_> {
+        self.shared.replies.as_fd()
+    }
+}
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, Server> {
+        self.server.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn stand_in(&self) {
+        let mut watched =
+            [self.stop.as_fd(), self.packets.as_fd()].map(|it| PollFd::new(it, PollFlags::POLLIN));
+        while watched[0].any() != Some(true) {
+            if self.has_leader_served.swap(false, Relaxed) {
+                poll(&mut watched[..1], PATIENCE).ok();
+                continue;
+            }
+            let mut server = self.lock();
+            let is_busy = server.serve();
+            if server.has_replies_for_leader() {
+                self.replies.write(1).ok();
+            }
+            drop(server);
+            poll(&mut watched, if is_busy { PollTimeout::ZERO } else { PollTimeout::NONE }).ok();
+        }
+    }
+}
+
+impl Drop for EmbeddedShare {
+    fn drop(&mut self) {
+        self.shared.stop.write(1).ok();
+        self.thread.take().map(JoinHandle::join);
     }
 }

@@ -45,7 +45,8 @@ impl Peers {
         let silent = self.shares.iter().zip(waits()).filter(|(_, wait)| wait.1 >= STUCK_AFTER);
         let silent: Vec<_> = silent.map(name).take(4).collect();
         let text = if silent.is_empty() {
-            let mut hosts = self.own_share.as_ref()?.missing_hosts().peekable();
+            let mut hosts =
+                self.own_share.as_ref()?.server().missing_hosts().into_iter().peekable();
             hosts.peek()?;
             let ranks = ranks_in_words(hosts.map(|host| self.leaders[host]));
             format!("serves a share that waits for the host of {ranks}")

@@ -3,27 +3,36 @@
 use std::{
     collections::VecDeque,
     os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
     time::Duration,
 };
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
-use swml_wire::native::Operation;
+use swml_wire::native::{self, Operation};
 
 use super::{Account, Engine, Peers};
 use crate::{
     Error, Statistics,
     datapath::Sockets,
-    embedded::Followers,
+    embedded::{EmbeddedShare, Followers},
     error::failed_to,
-    protocol::native::{Failure, Shares},
+    protocol::native::{Body, Failure, Shares},
     tensor::Tensors,
 };
+
+/// The way to a share.
+pub enum Path {
+    Sockets(Sockets),
+    Own(Arc<EmbeddedShare>),
+}
 
 pub struct NativeEngine {
     shares: Shares,
     payload: usize,
-    /// The sockets of each share, and one descriptor that says which of them have anything.
-    sockets: Vec<Sockets>,
+    /// Room for values that go to this rank's own share.
+    room: Vec<u8>,
+    /// The path to each share, and one descriptor that says which of them have anything.
+    paths: Vec<Path>,
     epoll: Epoll,
     events: Vec<EpollEvent>,
     followers: Followers,
@@ -40,24 +49,38 @@ pub struct NativeEngine {
 impl NativeEngine {
     pub fn new(
         shares: Shares,
-        sockets: Vec<Sockets>,
+        paths: Vec<Path>,
         followers: Followers,
         peers: Peers,
         timeout: Duration,
     ) -> Result<Self, Error> {
         let epoll =
             Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(failed_to("make an epoll set"))?;
-        for (share, sockets) in (0..).zip(&sockets).filter(|_| sockets.len() > 1) {
-            let watch = |socket| epoll.add(socket, EpollEvent::new(EpollFlags::EPOLLIN, share));
-            sockets.descriptors().try_for_each(watch).map_err(failed_to("watch a socket"))?;
+        let mut watched = 0;
+        for (share, path) in (0..).zip(&paths) {
+            let mut watch = |descriptor, flags| {
+                watched += 1;
+                epoll.add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN | flags, share))
+            };
+            let level = EpollFlags::empty();
+            match path {
+                // Every packet would have the kernel tell the set as well.
+                Path::Sockets(_) if paths.len() == 1 => Ok(()),
+                Path::Sockets(sockets) => sockets.descriptors().try_for_each(|it| watch(it, level)),
+                Path::Own(own) => {
+                    watch(own.packets(), level).and(watch(own.replies(), EpollFlags::EPOLLET))
+                }
+            }
+            .map_err(failed_to("watch a socket"))?;
         }
-        let events = vec![EpollEvent::new(EpollFlags::EPOLLIN, 0); sockets.len()];
+        let events = vec![EpollEvent::new(EpollFlags::EPOLLIN, 0); watched.max(1)];
         let payload = shares.payload();
         let (awaited, waiting_since, last_report) = Default::default();
         Ok(Self {
             shares,
             payload,
-            sockets,
+            room: vec![0; payload],
+            paths,
             epoll,
             events,
             followers,
@@ -71,25 +94,38 @@ impl NativeEngine {
 
     /// Returns whether any datagram came, and whether any result did.
     fn receive(&mut self, calls: &mut Tensors<'_>, now: Duration) -> Result<(bool, bool), Error> {
-        let Self { shares, sockets, epoll, events, followers, peers, timeout, .. } = self;
-        // With one share it is quicker to read than to ask first.
-        let ready = if sockets.len() == 1 {
-            1
-        } else {
-            epoll.wait(events, EpollTimeout::ZERO).unwrap_or(0)
+        let Self { shares, paths, epoll, events, followers, peers, timeout, .. } = self;
+        let ready = match paths[..] {
+            // With one daemon it is quicker to read than to ask first.
+            [Path::Sockets(_)] => 1,
+            _ => epoll.wait(events, EpollTimeout::ZERO).unwrap_or(0),
         };
         let (mut has_received, mut has_result) = (false, false);
+        let mut take = |share, is_own: bool, datagram: &[u8]| {
+            let is_intact = |datagram: &[u8]| is_own || native::is_intact(datagram);
+            let result = shares.handle_if(is_intact, share, datagram, now);
+            if let Some((part, values)) =
+                result.map_err(|failure| explain(failure, &peers.leaders, *timeout))?
+            {
+                followers.write(&mut *calls[part.call], part, values);
+                has_result = true;
+            }
+            Ok(())
+        };
         for share in events[..ready].iter().map(|event| event.data() as usize) {
-            has_received |= sockets[share].receive(|datagram| {
-                let result = shares.handle(share, datagram, now);
-                if let Some((part, values)) =
-                    result.map_err(|failure| explain(failure, &peers.leaders, *timeout))?
-                {
-                    followers.write(&mut *calls[part.call], part, values);
-                    has_result = true;
+            has_received |= match &mut paths[share] {
+                Path::Sockets(sockets) => {
+                    sockets.receive(|datagram| take(share, false, datagram))?
                 }
-                Ok(())
-            })?;
+                Path::Own(own) => own.server().serve(),
+            };
+        }
+        for (share, path) in paths.iter().enumerate() {
+            if let Path::Own(own) = path {
+                let mut server = own.server();
+                has_received |= server.has_replies_for_leader();
+                server.take_replies(|datagram| take(share, true, datagram))?;
+            }
         }
         Ok((has_received, has_result))
     }
@@ -112,19 +148,37 @@ impl NativeEngine {
         }
     }
 
-    fn send(&mut self, calls: &mut Tensors<'_>, now: Duration) -> Result<(), Error> {
-        let Self { shares, followers, .. } = self;
-        for (share, sockets) in self.sockets.iter_mut().enumerate() {
-            while let Some(transmit) = shares.poll_transmit(share, now) {
-                let datagram =
-                    sockets.append(transmit.header.slot.into(), transmit.datagram_len())?;
-                shares.write(&transmit, datagram, |part, wire| {
-                    followers.read(&mut *calls[part.call], part, wire)
-                });
+    /// Returns whether this rank's own share has replied already.
+    fn send(&mut self, calls: &mut Tensors<'_>, now: Duration) -> Result<bool, Error> {
+        let Self { shares, followers, room, .. } = self;
+        let mut has_replies = false;
+        for (share, path) in self.paths.iter_mut().enumerate() {
+            match path {
+                Path::Sockets(sockets) => {
+                    while let Some(transmit) = shares.poll_transmit(share, now) {
+                        let datagram =
+                            sockets.append(transmit.header.slot.into(), transmit.datagram_len())?;
+                        shares.write(&transmit, datagram, |part, wire| {
+                            followers.read(&mut *calls[part.call], part, wire)
+                        });
+                    }
+                    sockets.flush()?;
+                }
+                Path::Own(own) => {
+                    let mut server = own.server();
+                    while let Some(transmit) = shares.poll_transmit(share, now) {
+                        let body = match shares.body(&transmit) {
+                            Body::Ready(body) => body,
+                            Body::Input(part) => followers.view(&mut *calls[part.call], part, room),
+                        };
+                        server.serve_leader(&transmit.header, body);
+                    }
+                    server.flush();
+                    has_replies = server.has_replies_for_leader();
+                }
             }
-            sockets.flush()?;
         }
-        Ok(())
+        Ok(has_replies)
     }
 }
 
@@ -150,8 +204,7 @@ impl Engine for NativeEngine {
         self.shares
             .tick(now)
             .map_err(|failure| explain(failure, &self.peers.leaders, self.timeout))?;
-        self.send(calls, now)?;
-        Ok(has_received)
+        Ok(self.send(calls, now)? || has_received)
     }
 
     fn finished(&mut self) -> bool {
@@ -174,8 +227,8 @@ impl Engine for NativeEngine {
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        let mut descriptors = match &self.sockets[..] {
-            [only] => only.descriptors().collect(),
+        let mut descriptors = match &self.paths[..] {
+            [Path::Sockets(only)] => only.descriptors().collect(),
             _ => vec![self.epoll.0.as_fd()],
         };
         if !self.awaited.is_empty() {

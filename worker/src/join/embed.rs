@@ -64,7 +64,7 @@ impl Candidate {
         let (options, terms, hosts) =
             (session.options, formed.terms.unwrap_or_default(), formed.hosts.len());
         let host_key = HostKey { launch: formed.launch, secret: formed.secret };
-        let key = job_key(EmbeddedShare::JOB, formed.secret);
+        let key = job_key(embedded::JOB, formed.secret);
         let slots = (WINDOW_OF_HOST / hosts).min(terms.window as usize);
         let routes = routes(session, first, formed)?;
         let mut reach = Reach { hosts: vec![true; hosts], payload: terms.payload };
@@ -117,6 +117,7 @@ impl Candidate {
                 );
                 continue;
             }
+            let is_own = host.leader as usize == options.rank;
             let sockets = Sockets::bind(
                 options,
                 Some(&DescribeResponse::default()),
@@ -124,7 +125,7 @@ impl Candidate {
                 terms.payload as usize,
                 &mut { slots },
             )?;
-            destinations.push(Destination { name, route, port, sockets, key, slots });
+            destinations.push(Destination { name, route, port, sockets, key, slots, is_own });
         }
         if destinations.is_empty() && formed.daemons.is_empty() {
             let general =

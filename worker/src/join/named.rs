@@ -20,7 +20,7 @@ use crate::{
     datapath::{Sockets, UdpProbes},
     discovery::Found,
     embedded::{EmbeddedShare, Followers},
-    engine::{Engine, NativeEngine, Peers},
+    engine::{Engine, NativeEngine, Path, Peers},
     interrupts::Interrupts,
     membership::{Duties, Memberships, Watcher},
     offer,
@@ -88,6 +88,8 @@ pub struct Destination {
     pub sockets: Sockets,
     pub key: u64,
     pub slots: usize,
+    /// Whether this rank serves it.
+    pub is_own: bool,
 }
 
 fn join_over_udp(session: &mut Session<'_>, daemons: Vec<Daemon>) -> Result<Member, Error> {
@@ -131,6 +133,7 @@ fn join_over_udp(session: &mut Session<'_>, daemons: Vec<Daemon>) -> Result<Memb
             sockets: sockets[*index].take().expect("each daemon has formed once"),
             key: daemons[*index].key,
             slots: formed.terms.unwrap_or_default().window as usize,
+            is_own: false,
         });
     }
     let (role, embedded, payload) = match candidate {
@@ -166,8 +169,10 @@ fn join_over_udp(session: &mut Session<'_>, daemons: Vec<Daemon>) -> Result<Memb
     let leaders: Vec<_> = formed.hosts.iter().map(|host| host.leader).collect();
     let (rank, workers) =
         (formed.host as u8, if options.embed { leaders.len() } else { options.workers });
-    let (mut exchanges, mut all_sockets) = (Vec::new(), Vec::new());
-    for Destination { route: (ip, attachment), port, mut sockets, key, slots, .. } in destinations {
+    let (mut exchanges, mut paths) = (Vec::new(), Vec::new());
+    for Destination { route: (ip, attachment), port, mut sockets, key, slots, is_own, .. } in
+        destinations
+    {
         sockets.connect(
             &attachment,
             SocketAddrV4::new(ip, port),
@@ -178,11 +183,11 @@ fn join_over_udp(session: &mut Session<'_>, daemons: Vec<Daemon>) -> Result<Memb
             Plan { key, rank, workers, payload, slots, run: sockets.run() },
             timeout,
         ));
-        all_sockets.push(sockets);
+        paths.push(share.clone().filter(|_| is_own).map_or(Path::Sockets(sockets), Path::Own));
     }
     let engine = NativeEngine::new(
         Shares::new(exchanges, from_daemons),
-        all_sockets,
+        paths,
         followers,
         Peers { shares: agreement.shares.clone(), leaders, own_share: share.clone() },
         timeout,

@@ -3,6 +3,7 @@
 //! A packet names its sender by key and rank, so the directory of addresses plays no part. The way
 //! back is wherever the rank's data and queries come from, which lets NAT stand in between.
 
+mod own;
 mod probe;
 mod slots;
 

@@ -282,9 +282,20 @@ impl Exchange {
         datagram: &'a [u8],
         now: Duration,
     ) -> Result<Option<(Block, &'a [u8])>, Failure> {
+        self.handle_if(native::is_intact, datagram, now)
+    }
+
+    /// As [`Exchange::handle`], with another check than the datagram's own.
+    #[inline]
+    pub fn handle_if<'a>(
+        &mut self,
+        is_intact: impl FnOnce(&[u8]) -> bool,
+        datagram: &'a [u8],
+        now: Duration,
+    ) -> Result<Option<(Block, &'a [u8])>, Failure> {
         let is_ours = |(header, _): &(Header, _)| header.key == self.plan.key;
         if let Some((header, body)) = Header::parse(datagram).filter(is_ours)
-            && native::is_intact(datagram)
+            && is_intact(datagram)
         {
             let (slot, theirs) = (usize::from(header.slot), header.block);
             match (header.kind, self.awaited(slot, header.round).map(|sent| sent.block)) {

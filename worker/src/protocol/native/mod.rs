@@ -16,7 +16,7 @@ mod shares;
 mod split;
 
 pub use exchange::{Exchange, Failure, Transmit};
-pub use shares::{Part, Shares};
+pub use shares::{Body, Part, Shares};
 
 /// What a rank knows of its job on one switch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

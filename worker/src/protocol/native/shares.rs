@@ -5,7 +5,7 @@
 
 use std::{collections::VecDeque, ops::Range, time::Duration};
 
-use swml_wire::native::{Block, Op, Operation, ValueType};
+use swml_wire::native::{self, Block, Kind, MAX_PAYLOAD, Op, Operation, ValueType};
 
 use super::{
     Exchange, Failure, Transmit,
@@ -24,6 +24,11 @@ pub struct Part {
     pub call: usize,
     pub operation: Operation,
     pub bytes: Range<usize>,
+}
+
+pub enum Body<'a> {
+    Ready(&'a [u8]),
+    Input(Part),
 }
 
 #[derive(Debug)]
@@ -134,13 +139,25 @@ impl Shares {
         datagram: &mut [u8],
         read: impl FnOnce(Part, &mut [u8]),
     ) {
-        let block = transmit.header.block;
-        transmit.write(datagram, |body| match &self.report {
-            Some(report) if report.call == block.call => {
-                body.copy_from_slice(&bytemuck::cast_slice(&report.values)[transmit.body.clone()]);
-            }
-            _ => read(self.part(block), body),
+        transmit.write(datagram, |body| match self.body(transmit) {
+            Body::Ready(bytes) => body.copy_from_slice(bytes),
+            Body::Input(part) => read(part, body),
         });
+    }
+
+    /// Says where the body of a datagram is to be found.
+    #[inline]
+    pub fn body(&self, transmit: &Transmit) -> Body<'_> {
+        let (block, bytes) = (transmit.header.block, transmit.body.clone());
+        match &self.report {
+            _ if transmit.header.kind != Kind::Data => {
+                Body::Ready(&const { [0; MAX_PAYLOAD] }[bytes])
+            }
+            Some(report) if report.call == block.call => {
+                Body::Ready(&bytemuck::cast_slice(&report.values)[bytes])
+            }
+            _ => Body::Input(self.part(block)),
+        }
     }
 
     /// Takes in any datagram from a share. It returns each part of a call's output, once.
@@ -151,9 +168,21 @@ impl Shares {
         datagram: &'a [u8],
         now: Duration,
     ) -> Result<Option<(Part, &'a [u8])>, Failure> {
+        self.handle_if(native::is_intact, share, datagram, now)
+    }
+
+    /// As [`Shares::handle`], with another check than the datagram's own.
+    #[inline]
+    pub fn handle_if<'a>(
+        &mut self,
+        is_intact: impl FnOnce(&[u8]) -> bool,
+        share: usize,
+        datagram: &'a [u8],
+        now: Duration,
+    ) -> Result<Option<(Part, &'a [u8])>, Failure> {
         let result = self.shares[share]
             .exchange
-            .handle(datagram, now)
+            .handle_if(is_intact, datagram, now)
             .map_err(|failure| self.unmask(failure))?;
         let Some((block, values)) = result else { return Ok(None) };
         let part = self.part(block);
@@ -331,7 +360,7 @@ fn progress(shares: &[Share], numbers: &[Range<u64>], count: fn(&Exchange) -> u6
 
 #[cfg(test)]
 mod tests {
-    use swml_wire::native::{Header, Kind};
+    use swml_wire::native::Header;
 
     use super::{super::Plan, *};
 
