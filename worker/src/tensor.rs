@@ -24,13 +24,33 @@ pub type Tensors<'a> = VecDeque<Box<dyn Tensor + 'a>>;
 impl dyn Tensor + '_ {
     /// Fills `wire` with the input's `bytes`, which count as they are on the wire.
     #[inline]
-    pub fn read(&mut self, value_type: ValueType, bytes: Range<usize>, wire: &mut [u8]) {
-        let (input, output) = self.buffers();
-        let input = input.unwrap_or(output);
+    pub fn copy_to(&mut self, value_type: ValueType, bytes: Range<usize>, wire: &mut [u8]) {
         match value_type {
-            ValueType::F32AsBf16 => bf16::narrow(cast_slice(&input[doubled(bytes)]), wire),
-            _ => wire.copy_from_slice(&input[bytes]),
+            ValueType::F32AsBf16 => bf16::narrow(cast_slice(&self.input()[doubled(bytes)]), wire),
+            _ => wire.copy_from_slice(&self.input()[bytes]),
         }
+    }
+
+    /// Returns those bytes, and copies them to `room` only if they must be converted.
+    #[inline]
+    #[must_use]
+    pub fn read<'a>(
+        &'a mut self,
+        value_type: ValueType,
+        bytes: Range<usize>,
+        room: &'a mut [u8],
+    ) -> &'a [u8] {
+        if value_type != ValueType::F32AsBf16 {
+            return &self.input()[bytes];
+        }
+        let room = &mut room[..bytes.len()];
+        self.copy_to(value_type, bytes, room);
+        room
+    }
+
+    fn input(&mut self) -> &[u8] {
+        let (input, output) = self.buffers();
+        input.unwrap_or(output)
     }
 
     #[inline]

@@ -103,6 +103,7 @@ fn reduce_with(
         (Type::Bf16 | Type::F32AsBf16, Op::Max) => {
             run(lanewise::maximum(BF16_INFINITY), inputs, result)
         }
+        (Type::F32, Op::Sum) if inputs.len() == 2 => run(lanewise::sum_of_two(), inputs, result),
         (Type::F32, Op::Sum | Op::Avg) => run(WidenedSum::new(F32, divisor), inputs, result),
         (Type::F32, Op::Min) => run(lanewise::minimum(F32_INFINITY), inputs, result),
         (Type::F32, Op::Max) => run(lanewise::maximum(F32_INFINITY), inputs, result),

@@ -243,9 +243,12 @@ impl Completion<'_> {
                 move |frame| {
                     let link_len = path.template.link_len();
                     let payload = path.template.write(ports, frame);
-                    reply.write(peer.qpn, peer.psn, payload).copy_from_slice(self.sums);
+                    reply.write(peer.qpn, peer.psn, payload);
                     Bth::set_partition(payload, self.partition);
                     self.icrc_writer.seal(&mut frame[link_len..], self.crc);
+                    // The copy comes last, and runs while the CPU waits for the headers' CRC.
+                    let end = frame.len() - icrc::LEN;
+                    frame[end - self.sums.len()..end].copy_from_slice(self.sums);
                 },
             );
         }

@@ -139,25 +139,44 @@ impl Header {
         is_native(bytes).then_some((header, body))
     }
 
+    /// The header's bytes, with zeros for the check.
+    #[inline(always)]
+    fn unsealed(&self) -> [u8; HEADER_LEN] {
+        let Block { call, index, operation: Operation { value_type, op, len } } = self.block;
+        let (flags, mut bytes) = (if self.is_congested { CONGESTED } else { 0 }, [0; HEADER_LEN]);
+        put(&mut bytes, 0, [MARKER, self.kind as u8, self.rank, flags]);
+        put(&mut bytes, KEY, self.key.to_le_bytes());
+        put(&mut bytes, SLOT_AND_ROUND, (self.round << 16 | u64::from(self.slot)).to_le_bytes());
+        put(&mut bytes, CALL, call.to_le_bytes());
+        put(&mut bytes, BLOCK, index.to_le_bytes());
+        put(&mut bytes, TYPE, (len << 16 | (op as u64) << 8 | value_type as u64).to_le_bytes());
+        bytes
+    }
+
     /// Writes the header and the check in front of a body that is already in `datagram`.
     #[inline(always)]
     pub fn seal(&self, datagram: &mut [u8]) {
-        let Block { call, index, operation: Operation { value_type, op, len } } = self.block;
-        let flags = if self.is_congested { CONGESTED } else { 0 };
-        put(datagram, 0, [MARKER, self.kind as u8, self.rank, flags, 0, 0, 0, 0]);
-        put(datagram, KEY, self.key.to_le_bytes());
-        put(datagram, SLOT_AND_ROUND, (self.round << 16 | u64::from(self.slot)).to_le_bytes());
-        put(datagram, CALL, call.to_le_bytes());
-        put(datagram, BLOCK, index.to_le_bytes());
-        put(datagram, TYPE, (len << 16 | (op as u64) << 8 | value_type as u64).to_le_bytes());
+        put(datagram, 0, self.unsealed());
         let check = crc32fast::hash(datagram);
         put(datagram, CHECK, check.to_le_bytes());
     }
 
+    /// Fills `datagram` with the header, the check and `body`.
+    #[inline(always)]
+    pub fn write(&self, body: &[u8], datagram: &mut [u8]) {
+        put(datagram, 0, self.unsealed());
+        // The check comes first. It is slow enough to hide the wait for a body that is not cached.
+        let mut crc = crc32fast::Hasher::new();
+        crc.update(&datagram[..HEADER_LEN]);
+        crc.update(body);
+        datagram[HEADER_LEN..].copy_from_slice(body);
+        put(datagram, CHECK, crc.finalize().to_le_bytes());
+    }
+
     /// A new datagram around `body`, for code that is in no hurry.
     pub fn wrap(&self, body: &[u8]) -> Vec<u8> {
-        let mut datagram = [&[0; HEADER_LEN], body].concat();
-        self.seal(&mut datagram);
+        let mut datagram = vec![0; HEADER_LEN + body.len()];
+        self.write(body, &mut datagram);
         datagram
     }
 }

@@ -18,7 +18,7 @@ use swml_switch::{
 };
 use swml_wire::{
     Datagram, HeaderTemplate, MacAddr, Route, Transport, UdpPorts,
-    native::{self, Block, HEADER_LEN, Header, Op, Operation, ValueType},
+    native::{self, Block, HEADER_LEN, Header, Kind, Op, Operation, ValueType},
     roce, switchml,
 };
 use swml_worker::protocol::native::{Exchange, Plan};
@@ -189,8 +189,9 @@ impl<'a> World<'a> {
             let Some(exchange) = exchange else { continue };
             exchange.tick(self.now).unwrap();
             while let Some(transmit) = exchange.poll_transmit(self.now) {
-                let mut datagram = vec![0; transmit.datagram_len()];
-                transmit.write(&mut datagram, |body| body.fill(byte(rank, transmit.header.block)));
+                let is_data = transmit.header.kind == Kind::Data;
+                let byte = if is_data { byte(rank, transmit.header.block) } else { 0 };
+                let datagram = transmit.header.wrap(&vec![byte; transmit.body.len()]);
                 self.packets.push(Packet { rank, is_for_switch: true, datagram });
             }
         }

@@ -70,7 +70,7 @@ impl FollowerEngine {
             file = Some(new);
         }
         let call = &mut calls[self.ended + self.with_leader.len()];
-        call.read(operation.value_type, 0..len, &mut self.buffers[index][..len]);
+        call.copy_to(operation.value_type, 0..len, &mut self.buffers[index][..len]);
         self.with_leader.push_back((operation, index));
 
         let header = Header {

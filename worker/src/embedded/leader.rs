@@ -9,7 +9,7 @@ use std::{
 use memmap2::MmapMut;
 use socket2::Socket;
 use swml_switch::reduce::reduce_part;
-use swml_wire::native::{HEADER_LEN, Header, MAX_PAYLOAD, Operation, ValueType};
+use swml_wire::native::{HEADER_LEN, Header, MAX_PAYLOAD, Operation};
 
 use super::link::{self, CALL_ENDED, HostKey, STILL_PROGRESSING};
 use crate::{Error, error::failed_to, protocol::native::Part, tensor::Tensor};
@@ -102,33 +102,23 @@ impl Followers {
         self.followers.iter().filter(move |it| it.calls.len() <= earlier).map(|it| it.rank)
     }
 
-    /// Fills `wire` with the host's values for a part of a call.
+    /// The host's values for a part of a call. They are put in `room` unless `own` has them as they
+    /// travel.
     #[inline]
-    pub fn read(&mut self, own: &mut (dyn Tensor + '_), part: Part, wire: &mut [u8]) {
-        let Operation { value_type, op, .. } = part.operation;
-        let Some(ranks) = self.ranks else { return own.read(value_type, part.bytes, wire) };
-        let own_values = &mut self.own_values[..wire.len()];
-        own.read(value_type, part.bytes.clone(), own_values);
-        let others =
-            self.followers.iter().map(|it| &it.buffers[it.calls[part.call].1][part.bytes.clone()]);
-        let inputs: Vec<_> = [&*own_values].into_iter().chain(others).collect();
-        reduce_part(value_type, op, &inputs, ranks, wire);
-    }
-
-    /// As [`Followers::read`], but it fills `room` only if the values are not in `own` as they travel.
-    #[inline]
-    pub fn view<'a>(
+    pub fn read<'a>(
         &mut self,
         own: &'a mut (dyn Tensor + '_),
         part: Part,
         room: &'a mut [u8],
     ) -> &'a [u8] {
-        if self.ranks.is_none() && part.operation.value_type != ValueType::F32AsBf16 {
-            let (input, output) = own.buffers();
-            return &input.unwrap_or(output)[part.bytes];
-        }
-        let room = &mut room[..part.bytes.len()];
-        self.read(own, part, room);
+        let Operation { value_type, op, .. } = part.operation;
+        let Some(ranks) = self.ranks else { return own.read(value_type, part.bytes, room) };
+        let own_values = own.read(value_type, part.bytes.clone(), &mut self.own_values);
+        let others =
+            self.followers.iter().map(|it| &it.buffers[it.calls[part.call].1][part.bytes.clone()]);
+        let inputs: Vec<_> = [own_values].into_iter().chain(others).collect();
+        let room = &mut room[..own_values.len()];
+        reduce_part(value_type, op, &inputs, ranks, room);
         room
     }
 

@@ -8,7 +8,7 @@ use std::{
 };
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
-use swml_wire::native::{self, Operation};
+use swml_wire::native::{self, HEADER_LEN, Header, Operation};
 
 use super::{Account, Engine, Peers};
 use crate::{
@@ -29,7 +29,7 @@ pub enum Path {
 pub struct NativeEngine {
     shares: Shares,
     payload: usize,
-    /// Room for values that go to this rank's own share.
+    /// Room for values that do not travel as they are in the tensor.
     room: Vec<u8>,
     /// The path to each share, and one descriptor that says which of them have anything.
     paths: Vec<Path>,
@@ -153,26 +153,30 @@ impl NativeEngine {
         let Self { shares, followers, room, .. } = self;
         let mut has_replies = false;
         for (share, path) in self.paths.iter_mut().enumerate() {
+            let mut send_all = |send: &mut dyn FnMut(&Header, &[u8]) -> Result<(), Error>| {
+                while let Some(transmit) = shares.poll_transmit(share, now) {
+                    let body = match shares.body(&transmit) {
+                        Body::Ready(body) => body,
+                        Body::Input(part) => followers.read(&mut *calls[part.call], part, room),
+                    };
+                    send(&transmit.header, body)?;
+                }
+                Ok::<_, Error>(())
+            };
             match path {
                 Path::Sockets(sockets) => {
-                    while let Some(transmit) = shares.poll_transmit(share, now) {
-                        let datagram =
-                            sockets.append(transmit.header.slot.into(), transmit.datagram_len())?;
-                        shares.write(&transmit, datagram, |part, wire| {
-                            followers.read(&mut *calls[part.call], part, wire)
-                        });
-                    }
+                    send_all(&mut |header, body| {
+                        let datagram = sockets.append(header.slot.into(), HEADER_LEN + body.len());
+                        datagram.map(|datagram| header.write(body, datagram))
+                    })?;
                     sockets.flush()?;
                 }
                 Path::Own(own) => {
                     let mut server = own.server();
-                    while let Some(transmit) = shares.poll_transmit(share, now) {
-                        let body = match shares.body(&transmit) {
-                            Body::Ready(body) => body,
-                            Body::Input(part) => followers.view(&mut *calls[part.call], part, room),
-                        };
-                        server.serve_leader(&transmit.header, body);
-                    }
+                    send_all(&mut |header, body| {
+                        server.serve_leader(header, body);
+                        Ok(())
+                    })?;
                     server.flush();
                     has_replies = server.has_replies_for_leader();
                 }

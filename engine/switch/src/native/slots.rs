@@ -15,7 +15,7 @@ use swml_wire::{
 use crate::{Latencies, Nanos, Ranks, SetReading, Verdict, reduce::reduce, zeroed::Zeroed};
 
 const CACHE_LINE: usize = 64;
-/// A result's header starts this far into its room, so that its values start a cache line.
+/// A result's header starts this far into a cache line, so that its values start the next.
 const RESULT_START: usize = CACHE_LINE - HEADER_LEN;
 
 /// The size of a native job's slots, which is nothing until the job has formed.
@@ -41,6 +41,8 @@ struct Slot {
     round: u64,
     seen: Ranks,
     parked: u8,
+    /// The parking room that it holds while `parked` is above 0.
+    room: u16,
     is_congested: bool,
     /// When the round's first values came or, while it has none, when the last round completed.
     stamp: Nanos,
@@ -59,9 +61,11 @@ pub(crate) struct NativeSlots {
     /// The distance between two ranks' parked values.
     stride: usize,
     slots: Box<[Slot]>,
-    /// Each slot has room for all ranks' values, and then for its result.
-    memory: Zeroed<u8>,
-    bytes_per_slot: usize,
+    /// Each room holds all ranks' values. There are as many as slots, but the one that was freed
+    /// last is used next, so that few of them pass through the cache.
+    rooms: Zeroed<u8>,
+    free_rooms: Vec<u16>,
+    results: Zeroed<u8>,
     /// What an average takes here.
     average: Op,
     pub latencies: Latencies,
@@ -69,14 +73,15 @@ pub(crate) struct NativeSlots {
 
 impl NativeSlots {
     pub fn new(Layout { payload, slots }: Layout, workers: u8) -> io::Result<Self> {
-        let bytes_per_slot = Layout::bytes_per_slot(payload, workers);
+        let stride = payload.next_multiple_of(CACHE_LINE);
         Ok(Self {
             workers,
             payload,
-            stride: payload.next_multiple_of(CACHE_LINE),
+            stride,
             slots: vec![Slot::default(); slots].into(),
-            memory: Zeroed::new(slots * bytes_per_slot)?,
-            bytes_per_slot,
+            rooms: Zeroed::new(slots * usize::from(workers) * stride)?,
+            free_rooms: (0..slots).rev().map(|room| room as u16).collect(),
+            results: Zeroed::new(slots * (CACHE_LINE + stride))?,
             average: Op::Avg,
             latencies: Latencies::default(),
         })
@@ -116,6 +121,7 @@ impl NativeSlots {
 
         if slot.parked == 0 {
             (slot.first, slot.len, slot.stamp) = ((rank, block), values.len(), now);
+            slot.room = self.free_rooms.pop().expect("there is a room for each slot");
         } else if block != slot.first.1 || slot.dissenter.is_some() {
             slot.dissenter.get_or_insert((rank, block));
             return Verdict::CallMismatch;
@@ -132,8 +138,8 @@ impl NativeSlots {
         }
         slot.seen.insert(rank);
         slot.parked += 1;
-        let at = usize::from(header.slot) * self.bytes_per_slot + usize::from(rank) * self.stride;
-        self.memory[at..][..values.len()].copy_from_slice(values);
+        let place = usize::from(slot.room) * usize::from(self.workers) + usize::from(rank);
+        self.rooms[place * self.stride..][..values.len()].copy_from_slice(values);
         Verdict::Added
     }
 
@@ -141,13 +147,15 @@ impl NativeSlots {
     #[inline(never)]
     fn complete(&mut self, header: &Header, values: &[u8], now: Nanos) {
         let (index, workers) = (usize::from(header.slot), usize::from(self.workers));
-        let (parked, result) =
-            self.memory[index * self.bytes_per_slot..].split_at_mut(workers * self.stride);
+        let room = self.slots[index].room;
+        let parked =
+            &self.rooms[usize::from(room) * workers * self.stride..][..workers * self.stride];
         let mut inputs = ArrayVec::<_, MAX_WORKERS>::new();
         inputs.extend(parked.chunks_exact(self.stride).map(|room| &room[..values.len()]));
         inputs[usize::from(header.rank)] = values;
 
-        let result = &mut result[RESULT_START..][..HEADER_LEN + values.len()];
+        let start = self.result_start(index);
+        let result = &mut self.results[start..][..HEADER_LEN + values.len()];
         let (slot, operation) = (&mut self.slots[index], header.block.operation);
         let op = if operation.op == Op::Avg { self.average } else { operation.op };
         reduce(operation.value_type, op, &inputs, &mut result[HEADER_LEN..]);
@@ -156,13 +164,18 @@ impl NativeSlots {
         self.latencies.record(now.saturating_sub(slot.stamp));
         let (round, resends, result_len) = (slot.round + 1, slot.resends, result.len());
         *slot = Slot { round, resends, result_len, stamp: now, ..Slot::default() };
+        self.free_rooms.push(room);
+    }
+
+    #[inline(always)]
+    fn result_start(&self, slot: usize) -> usize {
+        slot * (CACHE_LINE + self.stride) + RESULT_START
     }
 
     /// The datagram with the slot's latest result, which is the same for all ranks.
     #[inline(always)]
     pub fn result(&self, slot: usize) -> &[u8] {
-        let start = slot * self.bytes_per_slot + usize::from(self.workers) * self.stride;
-        &self.memory[start + RESULT_START..][..self.slots[slot].result_len]
+        &self.results[self.result_start(slot)..][..self.slots[slot].result_len]
     }
 
     /// The two ranks that were first found to differ in the slot's current round.

@@ -1,4 +1,4 @@
-//! The operators that need no wider type: all of the integers', and the floats' min and max.
+//! The operators that need no wider type: all of the integers', the floats' min and max, and one addition.
 
 use std::{convert::identity, marker::PhantomData};
 
@@ -34,6 +34,17 @@ pub fn maximum<T: Lane>(infinity: T) -> impl Reduction {
         enter: move |bits: T| bits.total_order().rotate_down(infinity),
         combine: T::max,
         leave: move |key: T| key.rotate_up(infinity).total_order().canonical(infinity),
+        lane: PhantomData,
+    }
+}
+
+/// One addition of `f32` is rounded once already, and gives the same bits as a wider one.
+#[inline(always)]
+pub fn sum_of_two() -> impl Reduction {
+    Lanewise {
+        enter: identity::<i32>,
+        combine: |a: i32, b: i32| cast::<f32, i32>(cast::<_, f32>(a) + cast::<_, f32>(b)),
+        leave: |bits: i32| bits.canonical(F32_INFINITY),
         lane: PhantomData,
     }
 }

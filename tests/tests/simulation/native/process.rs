@@ -5,7 +5,7 @@ use std::{collections::VecDeque, net::SocketAddrV4, time::Duration};
 use swml_proto::{Claim, Embedding, Leave, Offer, Terms, job_news::News, join_step::Step};
 use swml_switch::Nanos;
 use swml_wire::{Datagram, switchml};
-use swml_worker::protocol::native::{Exchange, Failure, Shares};
+use swml_worker::protocol::native::{Body, Exchange, Failure, Shares};
 
 use super::{
     calls::Calls,
@@ -328,10 +328,11 @@ impl<'a> Process<'a> {
         while let Some(shares) = &mut self.shares
             && let Some(transmit) = shares.poll_transmit(share, now)
         {
-            let mut datagram = vec![0xa5; transmit.datagram_len()];
-            shares.write(&transmit, &mut datagram, |part, body| {
-                let input = &calls.inputs[self.rank][self.finishes.len() + part.call];
-                body.copy_from_slice(&input.bytes[part.bytes]);
+            let datagram = transmit.header.wrap(match shares.body(&transmit) {
+                Body::Ready(body) => body,
+                Body::Input(part) => {
+                    &calls.inputs[self.rank][self.finishes.len() + part.call].bytes[part.bytes]
+                }
             });
             let Destination { switch, cores, plan } = self.destinations[share];
             let socket = usize::from(transmit.header.slot) / plan.run % self.spec().sockets;

@@ -10,7 +10,7 @@
 
 use std::{collections::VecDeque, ops::Range, time::Duration};
 
-use swml_wire::native::{self, Block, HEADER_LEN, Header, Kind, Operation, RoundState};
+use swml_wire::native::{self, Block, Header, Kind, Operation, RoundState};
 
 use super::{Plan, query_timer::QueryTimer};
 use crate::{Statistics, protocol::congestion::CongestionWindow};
@@ -47,22 +47,6 @@ pub struct Transmit {
     pub header: Header,
     /// For data, these are the bytes of its call as that is on the wire. A query has as many zeros.
     pub body: Range<usize>,
-}
-
-impl Transmit {
-    pub fn datagram_len(&self) -> usize {
-        HEADER_LEN + self.body.len()
-    }
-
-    /// Fills `datagram`. For data, `read` must fill the body.
-    #[inline]
-    pub fn write(&self, datagram: &mut [u8], read: impl FnOnce(&mut [u8])) {
-        match self.header.kind {
-            Kind::Data => read(&mut datagram[HEADER_LEN..]),
-            _ => datagram.fill(0),
-        }
-        self.header.seal(datagram);
-    }
 }
 
 /// The latest block that went to a slot.

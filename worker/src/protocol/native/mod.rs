@@ -6,7 +6,7 @@
 //! 1. It gives [`Shares::begin`] each call, as early as it likes.
 //! 2. It gives each datagram that arrives to [`Shares::handle`], and stores the results.
 //! 3. It calls [`Shares::tick`], by [`Shares::next_tick`] at the latest.
-//! 4. It takes each [`Shares::poll_transmit`], has [`Shares::write`] fill it in, and sends it.
+//! 4. It takes each [`Shares::poll_transmit`], and sends it with its [`Shares::body`].
 //! 5. It learns from [`Shares::finished`] which calls are done.
 
 mod exchange;

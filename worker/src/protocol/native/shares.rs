@@ -131,20 +131,6 @@ impl Shares {
         self.shares[share].exchange.poll_transmit(now)
     }
 
-    /// Fills `datagram`. `read` must copy a part of a call's input, if it is called.
-    #[inline]
-    pub fn write(
-        &self,
-        transmit: &Transmit,
-        datagram: &mut [u8],
-        read: impl FnOnce(Part, &mut [u8]),
-    ) {
-        transmit.write(datagram, |body| match self.body(transmit) {
-            Body::Ready(bytes) => body.copy_from_slice(bytes),
-            Body::Input(part) => read(part, body),
-        });
-    }
-
     /// Says where the body of a datagram is to be found.
     #[inline]
     pub fn body(&self, transmit: &Transmit) -> Body<'_> {

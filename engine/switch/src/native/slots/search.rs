@@ -59,7 +59,9 @@ impl Search {
 
     fn restore(&mut self, world: &World) {
         self.slots.slots[0] = Slot::default();
-        self.slots.memory.fill(0);
+        self.slots.free_rooms = vec![0];
+        self.slots.rooms.fill(0);
+        self.slots.results.fill(0);
         for &(rank, round) in &world.history {
             self.contribute(rank, round);
         }
@@ -67,7 +69,8 @@ impl Search {
 
     /// All that decides what the slot does next. Stale values are part of it.
     fn snapshot(&self) -> (String, Vec<u8>) {
-        (format!("{:?}", Slot { resends: 0, ..self.slots.slots[0] }), self.slots.memory.to_vec())
+        let NativeSlots { slots, rooms, results, .. } = &self.slots;
+        (format!("{:?}", Slot { resends: 0, ..slots[0] }), [&rooms[..], results].concat())
     }
 
     /// Returns `None` if the packet changes nothing.
