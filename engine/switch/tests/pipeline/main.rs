@@ -1,5 +1,6 @@
 //! The pipeline in memory. These tests also run under qemu-user, so they need few crates.
 
+mod bursts;
 mod congestion;
 mod flows;
 mod job_numbers;

@@ -10,8 +10,8 @@ use swml_wire::{
 use crate::outbox::Outbox;
 
 pub const SIZE: PayloadSize = PayloadSize::MIN;
-const SWITCH_MAC: MacAddr = MacAddr::from_u64(0x0200_0000_00fe);
-const SWITCH_IP: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 254);
+pub const SWITCH_MAC: MacAddr = MacAddr::from_u64(0x0200_0000_00fe);
+pub const SWITCH_IP: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 254);
 
 pub fn ip(rank: u8) -> Ipv4Addr {
     Ipv4Addr::new(198, 18, 1, rank)
