@@ -76,7 +76,8 @@ impl SwitchPort {
 
     pub fn log_opening(&self) {
         let PortInfo { name, mode, slower_because, mtu, queues, ring_size, .. } = &self.info;
-        info!(mode, mtu, queues, ring = ring_size, slower_because, "port {name} is open");
+        let with = Some(self.info.features.join(",")).filter(|list| !list.is_empty());
+        info!(mode, with, mtu, queues, ring = ring_size, slower_because, "port {name} is open");
         self.info.warnings.iter().for_each(|warning| warn!("{warning}"));
     }
 }

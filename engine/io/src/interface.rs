@@ -106,6 +106,13 @@ impl Interface {
         shlex::try_quote(&self.name).expect("a name has no zero byte").into()
     }
 
+    /// Whether its driver leaves interrupts off for a while after each poll.
+    pub fn defers_interrupts(&self) -> bool {
+        let read = |name| std::fs::read_to_string(format!("/sys/class/net/{}/{name}", self.name));
+        let is_set = |name| read(name).is_ok_and(|value| value.trim() != "0");
+        is_set("napi_defer_hard_irqs") && is_set("gro_flush_timeout")
+    }
+
     /// Finds an interface that a port can open on.
     pub(crate) fn find_enabled(name: &str) -> Result<Self, OpenError> {
         let interface = Self::find(name)?;
@@ -146,6 +153,7 @@ impl Interface {
             ring_size,
             shares_frames: false,
             slower_because: None,
+            features: Vec::new(),
             warnings: (self.link == LinkState::Down).then_some(no_carrier).into_iter().collect(),
         }
     }

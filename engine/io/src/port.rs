@@ -110,6 +110,8 @@ pub struct PortInfo {
     pub mode: String,
     /// Why the port did not get the fastest mode, in the driver's words where it gave any.
     pub slower_because: Option<String>,
+    /// What else makes it fast, such as `busy-poll`.
+    pub features: Vec<&'static str>,
     pub mac: MacAddr,
     /// The largest IP packet that the link and the back end both carry.
     pub mtu: usize,

@@ -57,6 +57,7 @@ impl Pipeline {
         let qpn = SwitchQpn::from_number(bth.qpn);
         if let Some(owner) = qpn.map(|qpn| self.settings.steering.owner_of_queue(qpn.queue))
             && owner != self.settings.steering.core
+            && bth.opcode != opcode::UC_SEND_ONLY
         {
             out.hand_off(owner, port, &[], &[frame]);
             return Verdict::HandedOff;

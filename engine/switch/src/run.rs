@@ -14,7 +14,7 @@ const MAX_RUN: usize = u64::BITS as usize;
 /// The UDP payloads of a run, which have one length.
 pub(crate) type Run<'a> = ArrayVec<&'a [u8], MAX_RUN>;
 
-/// The slot in a UDP payload of either format, if it is long enough to have one.
+/// The slot in a UDP payload of either format, if it has one.
 #[inline(always)]
 pub(crate) fn slot_of(payload: &[u8]) -> Option<u16> {
     match native::is_native(payload) {

@@ -44,10 +44,11 @@ pub fn is_native(datagram: &[u8]) -> bool {
     datagram.first() == Some(&MARKER)
 }
 
-/// The slot of a datagram that has not been checked.
+/// The slot of a datagram that has not been checked. A probe has none.
 #[inline(always)]
 pub fn slot_of(datagram: &[u8]) -> Option<u16> {
-    Some(u16::from_le_bytes(field(datagram.first_chunk::<HEADER_LEN>()?, SLOT_AND_ROUND)))
+    let header = datagram.first_chunk::<HEADER_LEN>()?;
+    (header[KIND] != Kind::Probe as u8).then(|| u16::from_le_bytes(field(header, SLOT_AND_ROUND)))
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -106,6 +107,7 @@ pub struct Header {
     pub is_congested: bool,
     /// Names the job.
     pub key: u64,
+    /// In an echo, this is the core that the probe arrived on.
     pub slot: u16,
     /// How often the slot has been used before. It has 48 bits.
     pub round: u64,

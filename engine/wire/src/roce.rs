@@ -79,6 +79,9 @@ pub mod send {
     }
 }
 
+/// The UDP ports that RoCE sends from.
+pub const SOURCE_PORTS: std::ops::RangeInclusive<u16> = 0xc000..=0xffff;
+
 const MIG_REQ: u8 = 0x40;
 
 #[inline(always)]

@@ -26,6 +26,7 @@ pub fn open(name: &str, mtu: usize, lanes: usize, ring_size: usize) -> io::Resul
         kernel_index: None,
         mode: "memory".into(),
         slower_because: None,
+        features: Vec::new(),
         mac: MacAddr::default(),
         mtu,
         queues: lanes,

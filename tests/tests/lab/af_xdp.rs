@@ -43,6 +43,33 @@ fn e1000e_on_the_newest_kernel() {
     runs(Nic::E1000e, Newest, "generic", "generic");
 }
 
+#[test]
+fn the_doctors_settings_lead_to_busy_polling_and_free_hugepages_are_used() {
+    require_guest!();
+    let rig = Rig::new(Hardware { nics: &[Nic::Igb], ..Hardware::default() });
+    rig.address("eth0");
+    let daemon = rig.serve_in_mode("eth0", "zero-copy");
+    assert!(!daemon.log().contains("with="), "{}", daemon.log());
+    daemon.stop().success();
+
+    rig.sh("swml doctor --interface eth0 | sed -n 's/^ *$ echo/echo/p' | sh -e");
+    rig.sh("echo 32 >/proc/sys/vm/nr_hugepages");
+    let daemon = rig.serve_in_mode("eth0", "zero-copy");
+    daemon.wait_for_log("busy-poll,hugepages");
+    rig.sums_verify(1024);
+    rig.sums_verify_across("udp", |up| rig.set_link(0, up));
+    let counters = rig.sh("grep TcpExt /proc/net/netstat");
+    let [names, values] = [0, 1].map(|line| counters.lines().nth(line).unwrap().split(' '));
+    let (_, polled) = names.zip(values).find(|(name, _)| *name == "BusyPollRxPackets").unwrap();
+    assert_ne!(polled, "0");
+    assert_ne!(rig.sh("cat /sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages").trim(), "32");
+    daemon.stop().success();
+
+    // The guest's only CPU takes the interrupts, and would not poll.
+    let report = rig.try_sh("swml doctor --interface eth0 --cores 1").stdout;
+    assert!(report.contains("none of the NIC's can go to a poll core"), "{report}");
+}
+
 fn runs(nic: Nic, kernel: Kernel, mode: &str, jumbo_mode: &str) {
     require_guest!();
     let rig = Rig::new(Hardware { kernel, nics: &[nic], ..Hardware::default() });

@@ -33,7 +33,6 @@ use crate::{
 /// The least size of the receive ring, which also gets the replies to other ranks on the same
 /// interface.
 const RING_SIZE: usize = 4096;
-const PROBE_PORT: u16 = 0xc000;
 const BURST: usize = 64;
 /// A transmit ring that stays full for this long loses the frame, as a link that is down would.
 const SEND_TIMEOUT: Duration = Duration::from_millis(10);
@@ -90,7 +89,11 @@ impl RocePath {
 
     pub fn probes(&mut self, switch: &DescribeResponse) -> Result<RoceProbes<'_>, Error> {
         let route = self.route(switch.ipv4.into(), MacAddr::from_u64(switch.mac))?;
-        Ok(RoceProbes { path: self, route })
+        Ok(self.probes_on(route))
+    }
+
+    pub fn probes_on(&mut self, route: Route) -> RoceProbes<'_> {
+        RoceProbes { path: self, route, port: *roce::SOURCE_PORTS.start() }
     }
 
     /// Gets ready for a job whose switch tells its queue pairs by their numbers alone.
@@ -100,13 +103,14 @@ impl RocePath {
         route: Route,
         own: Registration,
         partition: u16,
+        steered: &[Option<u16>],
     ) {
         let peers = (0..plan.channels as u16).map(|queue| Connection {
             qpn: SwitchQpn { rank: self.rank as u8, queue }.number(),
             psn: 0,
             partition,
         });
-        self.queues = Some(Queues::new(plan, route, own, peers));
+        self.queues = Some(Queues::new(plan, route, own, peers).with_ports(steered));
         self.reply_partition = partition;
     }
 
@@ -242,6 +246,7 @@ impl DataPath for RocePath {
 pub struct RoceProbes<'a> {
     path: &'a mut RocePath,
     pub route: Route,
+    pub port: u16,
 }
 
 impl Probes for RoceProbes<'_> {
@@ -261,7 +266,7 @@ impl Probes for RoceProbes<'_> {
     fn send(&mut self, probe: &[u8]) {
         let mut template = HeaderTemplate::new(&self.route, Transport::Roce);
         let mut frame = vec![0; template.frame_len(roce::send::OVERHEAD + probe.len())];
-        let ports = UdpPorts { source: PROBE_PORT, destination: roce::PORT };
+        let ports = UdpPorts { source: self.port, destination: roce::PORT };
         let qpn = SwitchQpn { rank: self.path.rank as u8, queue: 0 }.number();
         roce::send::write(&mut template, ports, qpn, &mut frame, |body| {
             body.copy_from_slice(probe)

@@ -41,13 +41,15 @@ pub struct Sockets {
 }
 
 impl Sockets {
-    /// Unless the options set the window, this cuts `window` to what the kernel will hold.
+    /// Unless the options set the window, this cuts `window` to what the kernel will hold. `steered`
+    /// has the ports that are known to lead to the switch's cores.
     pub fn bind(
         options: &Options,
         switch: Option<&DescribeResponse>,
         ip: Ipv4Addr,
         payload: usize,
         window: &mut usize,
+        steered: &[Option<u16>],
     ) -> Result<Self, Error> {
         let (stripe, cores) = match switch {
             Some(switch) if switch.cores > 1 => {
@@ -56,7 +58,11 @@ impl Sockets {
             _ => (window.next_power_of_two(), 1),
         };
         let count = options.ports.unwrap_or(cores.min(window.div_ceil(stripe)));
-        let sockets = (0..count).map(|index| bind_for_core(ip, index % cores, cores));
+        let sockets = (0..count).map(|index| {
+            let known = steered.get(index).and_then(|&port| UdpSocket::bind((ip, port?)).ok());
+            let socket = known.map_or_else(|| bind_for_core(ip, index % cores, cores), Ok)?;
+            socket.set_write_timeout(Some(SEND_TIMEOUT)).map(|()| socket)
+        });
         let sockets: Vec<_> =
             sockets.collect::<Result<_, _>>().map_err(failed_to(&format!("send from {ip}")))?;
         let room = sockets.iter().map(|socket| make_room(socket, *window, payload)).min();
@@ -163,7 +169,6 @@ fn bind_for_core(ip: Ipv4Addr, core: usize, cores: usize) -> io::Result<UdpSocke
         }
         socket = UdpSocket::bind((ip, 0))?;
     }
-    socket.set_write_timeout(Some(SEND_TIMEOUT))?;
     Ok(socket)
 }
 

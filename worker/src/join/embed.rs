@@ -124,6 +124,7 @@ impl Candidate {
                 route.1.ip,
                 terms.payload as usize,
                 &mut { slots },
+                &[],
             )?;
             destinations.push(Destination { name, route, port, sockets, key, slots, is_own });
         }

@@ -5,6 +5,7 @@ mod named;
 mod path;
 mod roce;
 mod session;
+mod steering;
 mod tofino;
 
 use std::{

@@ -14,10 +14,11 @@ use super::{
     path::Target,
     roce,
     session::{Daemon, Route, Session, keep_any},
+    steering,
 };
 use crate::{
     Error, Options,
-    datapath::{Sockets, UdpProbes},
+    datapath::{Probes, Sockets, UdpProbes},
     discovery::Found,
     embedded::{EmbeddedShare, Followers},
     engine::{Engine, NativeEngine, Path, Peers},
@@ -114,6 +115,7 @@ fn join_over_udp(session: &mut Session<'_>, daemons: Vec<Daemon>) -> Result<Memb
             daemon.routes[0].1.ip,
             payload,
             &mut window,
+            &steered_ports(session, daemon),
         )?));
         let terms =
             Terms { payload: payload as u32, window: window as u32, packets_per_message: 1 };
@@ -193,6 +195,17 @@ fn join_over_udp(session: &mut Session<'_>, daemons: Vec<Daemon>) -> Result<Memb
         timeout,
     )?;
     Ok(Member { engine: Box::new(engine), agreement, duties, share })
+}
+
+/// The `udp` back end needs no search, since it picks a core by the port itself.
+fn steered_ports(session: &Session<'_>, daemon: &Daemon) -> Vec<Option<u16>> {
+    let (ip, attachment) = &daemon.routes[0];
+    let cores = if daemon.switch.raw_frames { daemon.switch.cores as usize } else { 1 };
+    steering::search(cores, daemon.key, session.sender(), |attempt| {
+        let switch = SocketAddrV4::new(*ip, *switchml::PORTS.start());
+        let mut probes = UdpProbes::open(attachment, switch).ok()?;
+        Some((probes.ends().0.port(), attempt.core_of(&mut probes)?))
+    })
 }
 
 /// Returns the daemons whose echoes come back, each with only the route that works, and the

@@ -1,13 +1,13 @@
 //! Joins a named job whose packets are RoCE's.
 
 use swml_proto::Formed;
-use swml_wire::Transport;
+use swml_wire::{Transport, roce::SOURCE_PORTS};
 
 use super::{
     Agreement,
     path::Target,
     session::{Daemon, Session},
-    tofino,
+    steering, tofino,
 };
 use crate::{
     Error,
@@ -31,6 +31,13 @@ pub fn join(
         return Err(session.give_up_on(&daemon, &target[0])?);
     };
 
+    let mut probes = path.probes_on(route);
+    let steered =
+        steering::search(switch.cores as usize, daemon.key, session.sender(), |attempt| {
+            probes.port = fastrand::u16(SOURCE_PORTS);
+            Some((probes.port, attempt.core_of(&mut probes)?))
+        });
+
     let own = path.registration();
     let offer = swml_proto::Offer {
         terms: Some(Offer::new(options, Some(&switch), mtu)?.into()),
@@ -44,7 +51,7 @@ pub fn join(
     let agreed =
         agreed.ok_or_else(|| Error::Refused("it settled on packets that RoCE lacks".into()))?;
     let plan = agreed.plan(options.workers);
-    path.connect_to_named_job(plan, route, own, partition as u16);
+    path.connect_to_named_job(plan, route, own, partition as u16, &steered);
     let reducer = tofino::reducer(options, Some(&switch), plan);
     let engine = TofinoEngine::new(Box::new(path), reducer, "RoCE has no other: use UDP", None);
     Ok((Box::new(engine), tofino::agreement(plan, daemon.address)))

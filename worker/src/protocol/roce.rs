@@ -10,9 +10,6 @@ use swml_wire::{
 use super::{Plan, Reducer, Request, Tag, Values};
 use crate::Error;
 
-/// Queue pairs send from ports of their own, from this one up, so that RSS spreads them.
-const FIRST_SOURCE_PORT: u16 = 0xc000;
-
 /// What a rank tells the switch about its queue pairs.
 #[derive(Clone, Copy, Debug)]
 pub struct Registration {
@@ -51,6 +48,7 @@ pub struct Queues {
 
 struct Queue {
     peer: Connection,
+    source_port: u16,
     expected_psn: u32,
     /// The sums of the message that is arriving. It is empty between messages, and after a gap.
     message: Vec<u8>,
@@ -67,15 +65,32 @@ impl Queues {
         own: Registration,
         peers: impl Iterator<Item = Connection>,
     ) -> Self {
-        let queue = |peer| Queue {
+        // Queue pairs send from ports of their own, so that RSS spreads them.
+        let queue = |(peer, source_port)| Queue {
             peer,
+            source_port,
             expected_psn: own.first_psn,
             message: Vec::with_capacity(plan.block_bytes()),
             round: None,
             is_complete: false,
         };
         let template = HeaderTemplate::new(&route, Transport::Roce);
-        Self { plan, route, template, own, queues: peers.map(queue).collect(), frame: Vec::new() }
+        Self {
+            plan,
+            route,
+            template,
+            own,
+            queues: peers.zip(roce::SOURCE_PORTS).map(queue).collect(),
+            frame: Vec::new(),
+        }
+    }
+
+    /// `by_core` has a port that leads to each core of the switch. They own the queues in turn.
+    pub fn with_ports(mut self, by_core: &[Option<u16>]) -> Self {
+        for (queue, port) in self.queues.iter_mut().zip(by_core.iter().cycle()) {
+            queue.source_port = port.unwrap_or(queue.source_port);
+        }
+        self
     }
 
     /// Calls `send` with each frame of a request.
@@ -90,9 +105,8 @@ impl Queues {
         let packets = self.plan.packets_per_message;
         let reth = self.reth(tag, Reth::pool_key((channel * packets) as u16, tag.set));
         let immediate = Immediate { message_id: tag.tsi as u16, exponents };
-        let ports =
-            UdpPorts { source: FIRST_SOURCE_PORT + channel as u16, destination: roce::PORT };
-        let peer = &mut self.queues[channel].peer;
+        let Queue { peer, source_port, .. } = &mut self.queues[channel];
+        let ports = UdpPorts { source: *source_port, destination: roce::PORT };
         for packet in 0..request.packets {
             let is_last = packet + 1 == packets;
             let write = Write {

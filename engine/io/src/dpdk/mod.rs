@@ -201,6 +201,7 @@ impl Candidate {
                 .map(|it| it.index),
             mode: self.driver.clone(),
             slower_because: None,
+            features: Vec::new(),
             mac: MacAddr(self.description.mac),
             mtu: self.mtu_and_buffer_len().0,
             queues: setup.rx_queues.into(),

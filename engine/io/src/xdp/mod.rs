@@ -59,11 +59,22 @@ pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
     let hardware_ring = ethtool.rx_ring().map_or(0, |ring| ring.size);
     let binder = Binder { interface: &interface, cores, hardware_ring };
     let (mode, bound) = binder.bind(why_generic, &mut info)?;
+    let endpoints: Vec<_> = bound.iter().map(|(rx, _)| rx.endpoint.clone()).collect();
+    // Unless interrupts are deferred they still come, and the system calls would be in vain.
+    let polls = mode.zero_copy
+        && interface.defers_interrupts()
+        && endpoints.iter().all(|endpoint| endpoint.prefer_busy_polling().is_ok());
+    if polls {
+        info.features.push("busy-poll");
+    }
+    if endpoints.iter().all(|endpoint| endpoint.has_hugepages) {
+        info.features.push("hugepages");
+    }
 
     let mut device = XdpDevice {
         attachment,
         sockets,
-        endpoints: bound.iter().map(|(rx, _)| rx.endpoint.clone()).collect(),
+        endpoints,
         promiscuity: Promiscuity::new(&interface)?,
         monitor: Monitor::open(&interface)?,
         too_long: Counter::default(),
@@ -74,7 +85,11 @@ pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
     for (queue, endpoint) in device.endpoints.iter().enumerate() {
         device.sockets.insert(queue, &**endpoint).during("give the XDP filter its sockets")?;
     }
-    Ok(Port { info, lanes: make_lanes(bound, mode, cores, &device), device: Box::new(device) })
+    Ok(Port {
+        info,
+        lanes: make_lanes(bound, mode, polls, cores, &device),
+        device: Box::new(device),
+    })
 }
 
 /// The queues that frames arrive on, and the interface that sets them. A frame reaches a bond on
@@ -121,8 +136,14 @@ fn load(filter: &Filter) -> Result<(SocketMap, Program), OpenError> {
     loaded.map_err(io::Error::from).map_err(failed("load an XDP filter"))
 }
 
-/// Gives queue `q` to the lane `q % cores`.
-fn make_lanes(bound: Bound, mode: Mode, cores: usize, device: &XdpDevice) -> Vec<Lane> {
+/// Gives queue `q` to the lane `q % cores`. With `polls`, the lanes run the driver themselves.
+fn make_lanes(
+    bound: Bound,
+    mode: Mode,
+    polls: bool,
+    cores: usize,
+    device: &XdpDevice,
+) -> Vec<Lane> {
     let mut receivers: Vec<_> =
         (0..cores).map(|_| XdpReceiver { queues: vec![], first: 0 }).collect();
     let mut transmitters = Vec::new();
@@ -130,11 +151,10 @@ fn make_lanes(bound: Bound, mode: Mode, cores: usize, device: &XdpDevice) -> Vec
         receivers[queue % cores].queues.push(Queue::new(
             rx,
             mode.geometry,
+            polls,
             device.too_long.clone(),
         ));
-        transmitters.extend(
-            tx.map(|tx| XdpTransmitter::new(tx, mode.geometry, mode.zero_copy, device.tx.clone())),
-        );
+        transmitters.extend(tx.map(|tx| XdpTransmitter::new(tx, mode, polls, device.tx.clone())));
     }
     receivers.into_iter().zip(transmitters).map(|(rx, tx)| Lane::new(rx, tx)).collect()
 }

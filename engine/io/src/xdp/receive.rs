@@ -30,6 +30,7 @@ impl Receiver for XdpReceiver {
 pub struct Queue {
     rings: RxRings,
     geometry: Geometry,
+    polls: bool,
     /// A frame that spans chunks is joined here.
     joined: Box<[u8]>,
     /// That frame's length so far, which may be more than `joined` holds.
@@ -38,10 +39,11 @@ pub struct Queue {
 }
 
 impl Queue {
-    pub fn new(rings: RxRings, geometry: Geometry, too_long: Counter) -> Self {
+    pub fn new(rings: RxRings, geometry: Geometry, polls: bool, too_long: Counter) -> Self {
         Self {
             rings,
             geometry,
+            polls,
             joined: vec![0; geometry.max_frame].into(),
             joined_len: 0,
             too_long,
@@ -52,8 +54,8 @@ impl Queue {
         let RxRings { endpoint, fill, rx } = &mut self.rings;
         let mut available = rx.available();
         if available == 0 {
-            if fill.needs_wakeup() {
-                // The call wakes the driver. It has no data or error to give.
+            if self.polls || fill.needs_wakeup() {
+                // The call wakes or runs the driver. It has no data or error to give.
                 let _ = recv(endpoint.as_fd().as_raw_fd(), &mut [], MsgFlags::MSG_DONTWAIT);
             }
             return 0;

@@ -7,7 +7,7 @@ use std::{
 };
 
 use libc::{SOL_XDP, xdp_desc};
-use memmap2::{Advice, MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapMut, MmapOptions, MmapRaw};
 use nix::errno::Errno;
 use socket2::{Domain, Socket, Type};
 
@@ -22,6 +22,7 @@ const SPARE_CHUNKS: usize = 64;
 pub const TX_BUFFERS: usize = 2048;
 /// The longest frame that fits one chunk.
 pub const SINGLE_BUFFER_FRAME: usize = 4096 - HEADROOM;
+const HUGEPAGE_BITS: u8 = 21;
 const XDP_MAX_TX_SKB_BUDGET: i32 = 9;
 
 /// How a socket's memory is cut up: receive chunks, then transmit buffers of one or more chunks.
@@ -71,6 +72,7 @@ impl Geometry {
 pub struct Endpoint {
     socket: Socket,
     memory: MmapRaw,
+    pub has_hugepages: bool,
 }
 
 impl Endpoint {
@@ -79,6 +81,19 @@ impl Endpoint {
     pub fn buffer(&self, address: usize, len: usize) -> *mut [u8] {
         assert!(address + len <= self.memory.len());
         std::ptr::slice_from_raw_parts_mut(self.memory.as_mut_ptr().wrapping_add(address), len)
+    }
+
+    /// Has each system call on the socket run the driver, in place of an interrupt.
+    pub fn prefer_busy_polling(&self) -> io::Result<()> {
+        // The time only has to be above 0, since no call waits. The budget is a burst.
+        let options = [
+            (libc::SO_PREFER_BUSY_POLL, 1),
+            (libc::SO_BUSY_POLL_BUDGET, 64),
+            (libc::SO_BUSY_POLL, 20),
+        ];
+        options
+            .iter()
+            .try_for_each(|(name, value)| sys::set_option(self, libc::SOL_SOCKET, *name, value))
     }
 
     pub fn was_unbound(&self) -> bool {
@@ -115,18 +130,20 @@ pub fn new_socket() -> io::Result<Socket> {
 /// Creates an unbound socket whose fill ring holds every receive chunk.
 pub fn create(geometry: &Geometry, transmits: bool) -> io::Result<(RxRings, Option<TxRings>)> {
     let socket = new_socket()?;
-    let memory = MmapRaw::from(MmapOptions::new().len(geometry.bytes(transmits)).map_anon()?);
-    // Huge pages only save TLB misses, so a kernel without them is fine.
-    let _ = memory.advise(Advice::HugePage);
-    let region = libc::xdp_umem_reg {
-        addr: memory.as_mut_ptr().expose_provenance() as u64,
-        len: memory.len() as u64,
-        chunk_size: geometry.chunk as u32,
-        headroom: 0,
-        flags: 0,
-        tx_metadata_len: 0,
-    };
-    sys::set_option(&socket, SOL_XDP, libc::XDP_UMEM_REG, &region)?;
+    let len = geometry.bytes(transmits);
+    // Hugepages save misses in the TLB and the IOMMU's, so a host that has none free is fine.
+    let huge = MmapOptions::new()
+        .len(len.next_multiple_of(1 << HUGEPAGE_BITS))
+        .huge(Some(HUGEPAGE_BITS))
+        .map_anon();
+    let huge = huge.and_then(|memory| register(&socket, memory, len, geometry.chunk));
+    let has_hugepages = huge.is_ok();
+    let memory = huge.or_else(|_| {
+        // The kernel aligns a mapping for transparent hugepages only if it is whole ones.
+        let memory = MmapMut::map_anon(len.next_multiple_of(1 << HUGEPAGE_BITS))?;
+        let _ = memory.advise(Advice::HugePage);
+        register(&socket, memory, len, geometry.chunk)
+    })?;
 
     let fill_entries = geometry.rx_chunks.next_power_of_two();
     let tx_chunks = if transmits { TX_BUFFERS * geometry.tx_stride() / geometry.chunk } else { 1 };
@@ -144,7 +161,7 @@ pub fn create(geometry: &Geometry, transmits: bool) -> io::Result<(RxRings, Opti
     }
 
     let layout: libc::xdp_mmap_offsets = sys::option(&socket, SOL_XDP, libc::XDP_MMAP_OFFSETS)?;
-    let endpoint = Arc::new(Endpoint { socket, memory });
+    let endpoint = Arc::new(Endpoint { socket, memory, has_hugepages });
     let fd = endpoint.as_fd();
     let mut fill = Ring::map(fd, libc::XDP_UMEM_PGOFF_FILL_RING, layout.fr, fill_entries)?;
     (0..geometry.rx_chunks).for_each(|chunk| fill.push((chunk * geometry.chunk) as u64));
@@ -159,6 +176,20 @@ pub fn create(geometry: &Geometry, transmits: bool) -> io::Result<(RxRings, Opti
     };
     let tx = transmits.then(tx_rings).transpose()?;
     Ok((RxRings { endpoint, fill, rx }, tx))
+}
+
+/// Shares the first `len` bytes of `memory` with the kernel, which pins them.
+fn register(socket: &Socket, memory: MmapMut, len: usize, chunk: usize) -> io::Result<MmapRaw> {
+    let memory = MmapRaw::from(memory);
+    let region = libc::xdp_umem_reg {
+        addr: memory.as_mut_ptr().expose_provenance() as u64,
+        len: len as u64,
+        chunk_size: chunk as u32,
+        headroom: 0,
+        flags: 0,
+        tx_metadata_len: 0,
+    };
+    sys::set_option(socket, SOL_XDP, libc::XDP_UMEM_REG, &region).map(|()| memory)
 }
 
 pub fn bind(socket: &Endpoint, interface: u32, queue: usize, flags: u16) -> Result<(), Errno> {

@@ -7,7 +7,10 @@
 use libc::xdp_desc;
 use nix::errno::Errno;
 
-use super::socket::{Geometry, TX_BUFFERS, TxRings};
+use super::{
+    mode::Mode,
+    socket::{Geometry, TX_BUFFERS, TxRings},
+};
 use crate::{
     Transmitter, TxProgress,
     sys::{self, TxCounters},
@@ -17,6 +20,7 @@ pub struct XdpTransmitter {
     rings: TxRings,
     geometry: Geometry,
     zero_copy: bool,
+    polls: bool,
     /// The numbers of the free buffers. The latest to come back is used first, while it is still in
     /// the cache.
     free: Vec<u32>,
@@ -32,12 +36,18 @@ pub struct XdpTransmitter {
 }
 
 impl XdpTransmitter {
-    pub fn new(rings: TxRings, geometry: Geometry, zero_copy: bool, counters: TxCounters) -> Self {
+    pub fn new(
+        rings: TxRings,
+        Mode { zero_copy, geometry }: Mode,
+        polls: bool,
+        counters: TxCounters,
+    ) -> Self {
         let (free, lent_chunks) = ((0..TX_BUFFERS as u32).collect(), vec![0; TX_BUFFERS].into());
         Self {
             rings,
             geometry,
             zero_copy,
+            polls,
             free,
             lent_chunks,
             live_entries: 0,
@@ -111,7 +121,7 @@ impl Transmitter for XdpTransmitter {
         self.rings.tx.submit();
         let mut unsent = self.rings.tx.unconsumed();
         // In copy mode each call sends a few frames, so call for as long as that helps.
-        while unsent > 0 && (!self.zero_copy || self.rings.tx.needs_wakeup()) {
+        while unsent > 0 && (!self.zero_copy || self.polls || self.rings.tx.needs_wakeup()) {
             match sys::kick(&*self.rings.endpoint) {
                 Err(Errno::EBUSY) if !self.zero_copy => {
                     self.counters.reported.add(1);

@@ -38,7 +38,8 @@ impl Pipeline {
         let mut template = HeaderTemplate::new(&route, transport).without_fragments();
         let write = |datagram: &mut [u8]| {
             datagram[HEADER_LEN..].copy_from_slice(body);
-            Header { kind: Kind::Echo, ..*probe }.seal(datagram);
+            Header { kind: Kind::Echo, slot: self.settings.steering.core as u16, ..*probe }
+                .seal(datagram);
         };
         let len = template.frame_len(arrival.datagram.payload.len());
         out.transmit(hop.port, len, |frame| match transport {

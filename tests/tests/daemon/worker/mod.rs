@@ -16,6 +16,7 @@ mod named_jobs;
 mod nat;
 mod paths;
 mod shares;
+mod steering;
 mod sums;
 pub mod tampering;
 mod tofino;

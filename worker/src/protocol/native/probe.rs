@@ -58,7 +58,8 @@ impl PathSearch {
     /// Takes in any datagram, and returns whether it ends the current volley.
     pub fn handle(&mut self, datagram: &[u8]) -> bool {
         let Some((echo, _)) = Header::parse(datagram) else { return false };
-        let expected = Header { kind: Kind::Echo, round: echo.round, ..self.header };
+        let expected =
+            Header { kind: Kind::Echo, round: echo.round, slot: echo.slot, ..self.header };
         if echo != expected || datagram.len() > self.longest || !native::is_intact(datagram) {
             return false;
         }

@@ -17,6 +17,7 @@ use super::{
     attached::{self, Attached},
     drivers::Traits,
     files::{core_list, entries, field, name_of, read},
+    interrupts::Interrupt,
     pci::Pci,
 };
 
@@ -66,6 +67,8 @@ pub struct Nic {
     pub changeable: Offloads,
     pub sends_pauses: Option<bool>,
     pub has_pfc: bool,
+    pub interrupts: Vec<Interrupt>,
+    pub defers_interrupts: bool,
 }
 
 #[derive(Default)]
@@ -125,6 +128,12 @@ impl Facts {
         })
     }
 
+    /// The daemon's own choice is the last core.
+    pub fn poll_cores(&self) -> &[usize] {
+        let last = self.online_cores.len().saturating_sub(1);
+        if self.cores.is_empty() { &self.online_cores[last..] } else { &self.cores }
+    }
+
     pub fn core_count(&self) -> usize {
         self.cores.len().max(1)
     }
@@ -167,8 +176,11 @@ impl Nic {
         let virtio_features =
             read::<String>(format!("/sys/class/net/{}/device/features", interface.name))
                 .filter(|_| driver.name == "virtio_net");
+        let pci = Pci::gather(&driver.bus);
         Ok(Self {
-            pci: Pci::gather(&driver.bus),
+            interrupts: pci.as_ref().map(Interrupt::all).unwrap_or_default(),
+            defers_interrupts: interface.defers_interrupts(),
+            pci,
             xdp: XdpFeatures::of(interface.index),
             programs: attached::programs(interface.index)?,
             bypasses_dma_api: virtio_features

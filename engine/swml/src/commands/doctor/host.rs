@@ -111,10 +111,7 @@ fn numa(facts: &Facts) -> Option<Finding> {
     let Some((node, local)) = facts.pci.as_ref().and_then(|pci| pci.node.as_ref()) else {
         return Some(Fine.of("numa", "the device is on no particular node"));
     };
-    // The daemon's own choice is the last core.
-    let mut cores =
-        facts.cores.iter().chain(facts.online_cores.last().filter(|_| facts.cores.is_empty()));
-    Some(match cores.find(|core| !local.contains(core)) {
+    Some(match facts.poll_cores().iter().find(|core| !local.contains(core)) {
         None => Fine.of("numa", format!("the poll cores are on node {node}, with the NIC")),
         Some(core) => {
             let better = local[local.len().saturating_sub(facts.core_count())..]

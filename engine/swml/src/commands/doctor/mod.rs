@@ -1,7 +1,7 @@
 //! `swml doctor`: looks at a host and an interface, changes nothing, and says what to fix.
 //!
-//! It first reads all [`facts`]. The checks in [`host`], [`dpdk`], [`nic`] and [`xdp`] are
-//! functions of those alone, and each makes at most one [`finding`].
+//! It first reads all [`facts`]. The checks in [`host`], [`dpdk`], [`nic`], [`xdp`] and
+//! [`interrupts`] are functions of those alone, and each makes at most one [`finding`].
 
 mod attached;
 mod dpdk;
@@ -10,6 +10,7 @@ mod facts;
 mod files;
 mod finding;
 mod host;
+mod interrupts;
 mod mode;
 mod nic;
 mod pci;

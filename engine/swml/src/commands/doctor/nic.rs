@@ -33,6 +33,10 @@ pub fn examine<'a>(facts: &'a Facts, nic: &'a Nic) -> Vec<Finding> {
         run(owners, &[Subject::queues, Subject::steering]);
     }
     run(hardware, &[Subject::offloads, Subject::veth, Subject::rx_ring, Subject::pauses]);
+    if facts.backend == Backend::AfXdp {
+        run(&port, &[Subject::busy_poll]);
+    }
+    run(hardware, &[Subject::interrupts]);
     let warn = |hazard: &Hazard| Warning.of(hazard.check, &hazard.detail).fixes(hazard.fix.clone());
     findings.extend(facts.hazards.iter().map(warn));
     findings

@@ -10,6 +10,7 @@ use super::{
     attached::Attached,
     examine,
     facts::{Hugepages, Nic, Pool},
+    interrupts::Interrupt,
     pci::{Iommu, Pci},
     predicted_mode,
 };
@@ -70,6 +71,8 @@ fn healthy() -> Facts {
             },
             sends_pauses: Some(true),
             has_pfc: false,
+            interrupts: vec![Interrupt { number: 40, cores: vec![0] }],
+            defers_interrupts: true,
         }),
         is_stacked: false,
         has_address: false,
@@ -261,6 +264,16 @@ fn steering_rules_spread_the_stock_threads_over_the_cores() {
     assert_eq!(with(|nic| nic.steering_rules = 4), [""; 0]);
     assert_eq!(with(|nic| nic.changeable.ntuple = false), [""; 0]);
     assert_eq!(with(|nic| nic.driver.name = "igb".into()), [""; 0]);
+}
+
+#[test]
+fn interrupts_move_to_the_other_cores_of_the_nics_node() {
+    let on = |number, cores: &[usize]| Interrupt { number, cores: cores.into() };
+    let interrupts = vec![on(40, &[2]), on(41, &[5]), on(42, &[0, 1, 2, 3])];
+    assert_eq!(
+        fixes(|facts| nic(facts).interrupts = interrupts.clone()),
+        ["echo 0 >/proc/irq/40/smp_affinity_list", "echo 1 >/proc/irq/42/smp_affinity_list"]
+    );
 }
 
 #[test]

@@ -150,7 +150,7 @@ impl Subject<'_> {
             return None;
         }
         if !(nic.offloads.ntuple || nic.changeable.ntuple) || nic.traits().has(Quirk::NoUdpRules) {
-            let detail = "the device has no rules for UDP ports, so cores will hand packets over";
+            let detail = "the device has no rules for UDP ports, so cores will hand stock workers' packets over";
             return Some(Note.of("steering", detail));
         }
         if nic.steering_rules > 0 {
