@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, UdpSocket};
 use nix::sys::socket::{setsockopt, sockopt};
 use swml_io::{Backend, Filter, PortOptions};
 use swml_tests::{TIMEOUT, require_root, wait_until};
-use swml_wire::{Datagram, Route, UdpPorts};
+use swml_wire::{Datagram, Flow, Route, UdpPorts};
 
 use crate::cable::*;
 
@@ -74,6 +74,41 @@ fn interleaved_replies_leave_as_few_messages_as_fit() {
         let payloads: Vec<_> = (first..40).step_by(2).map(|at| payload(at, 4106)).collect();
         assert!(next_message(worker) == payloads[..15].concat());
         assert!(next_message(worker) == payloads[15..].concat());
+    }
+}
+
+#[test]
+fn shared_payloads_and_single_frames_keep_each_workers_order() {
+    require_root!();
+    enter_private_netns();
+    let mut port = swml_io::open(&on_loopback(LOCAL)).unwrap();
+    let transmitter = &mut port.lanes[0].transmitter;
+    let workers = [4000, 4001, 4002].map(worker);
+    let flows = [4000, 4001, 4002].map(|destination| {
+        let ports = UdpPorts { source: 0xbee0, destination };
+        Flow { destination: LOCAL, ports, dscp: 0 }
+    });
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut expected = [const { Vec::new() }; 3];
+    for at in 0..200 {
+        let (values, one) = (payload(at, 1034), random.usize(..3));
+        let ranks = [0..3, 0..3, 0..3, 0..2, one..one + 1][random.usize(..5)].clone();
+        if ranks.len() == 1 {
+            let frame = to_worker(LOCAL, 4000 + one as u16, &values);
+            transmitter.reserve(frame.len()).unwrap().copy_from_slice(&frame);
+        } else {
+            let room = transmitter.reserve_shared(&flows[ranks.clone()], values.len());
+            room.unwrap().copy_from_slice(&values);
+        }
+        expected[ranks].iter_mut().for_each(|bytes| bytes.extend_from_slice(&values));
+    }
+    assert!(!transmitter.flush());
+    for (worker, expected) in workers.iter().zip(expected) {
+        let mut received = Vec::new();
+        while received.len() < expected.len() {
+            received.extend(next_message(worker));
+        }
+        assert!(received == expected);
     }
 }
 

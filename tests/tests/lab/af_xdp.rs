@@ -46,13 +46,17 @@ fn e1000e_on_the_newest_kernel() {
 #[test]
 fn the_doctors_settings_lead_to_busy_polling_and_free_hugepages_are_used() {
     require_guest!();
-    let rig = Rig::new(Hardware { nics: &[Nic::Igb], ..Hardware::default() });
+    let rig = Rig::new(Hardware { nics: &[Nic::Igb], cpus: 2, ..Hardware::default() });
     rig.address("eth0");
     let daemon = rig.serve_in_mode("eth0", "zero-copy");
     assert!(!daemon.log().contains("with="), "{}", daemon.log());
     daemon.stop().success();
 
+    let spares_poll_cores =
+        || rig.try_sh("swml doctor --interface eth0").stdout.contains("none of the NIC's can go");
+    assert!(!spares_poll_cores());
     rig.sh("swml doctor --interface eth0 | sed -n 's/^ *$ echo/echo/p' | sh -e");
+    assert!(spares_poll_cores());
     rig.sh("echo 32 >/proc/sys/vm/nr_hugepages");
     let daemon = rig.serve_in_mode("eth0", "zero-copy");
     daemon.wait_for_log("busy-poll,hugepages");
@@ -64,10 +68,6 @@ fn the_doctors_settings_lead_to_busy_polling_and_free_hugepages_are_used() {
     assert_ne!(polled, "0");
     assert_ne!(rig.sh("cat /sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages").trim(), "32");
     daemon.stop().success();
-
-    // The guest's only CPU takes the interrupts, and would not poll.
-    let report = rig.try_sh("swml doctor --interface eth0 --cores 1").stdout;
-    assert!(report.contains("none of the NIC's can go to a poll core"), "{report}");
 }
 
 fn runs(nic: Nic, kernel: Kernel, mode: &str, jumbo_mode: &str) {
