@@ -194,7 +194,7 @@ fn a_job_that_is_forming_echoes_probes_and_takes_no_data() {
     let spec = JobSpec::native(2, key(JOB), Layout::default());
     rig.add_named_job(JOB, &spec, &[MemberSpec::udp(ip(0))]);
     let (probe, body) = (Header { kind: Kind::Probe, ..data(0, 7) }, vec![7; 1400]);
-    let echo = (at(5), Header { kind: Kind::Echo, ..probe }, body.clone());
+    let echo = (at(5), Header { kind: Kind::Echo, slot: 0, ..probe }, body.clone());
     assert_eq!(send_from(rig, at(5), &probe.wrap(&body)), (Verdict::Probed, vec![echo]));
     let has_dont_fragment = rig.send(&frame(at(0), &probe.wrap(&body))).1[0][20] & 0x40 != 0;
     assert!(has_dont_fragment);
