@@ -20,6 +20,8 @@ use crate::{
     tensor::Tensors,
 };
 
+type SendDatagram<'a> = &'a mut dyn FnMut(&Header, &[u8]) -> Result<(), Error>;
+
 /// The way to a share.
 pub enum Path {
     Sockets(Sockets),
@@ -153,7 +155,7 @@ impl NativeEngine {
         let Self { shares, followers, room, .. } = self;
         let mut has_replies = false;
         for (share, path) in self.paths.iter_mut().enumerate() {
-            let mut send_all = |send: &mut dyn FnMut(&Header, &[u8]) -> Result<(), Error>| {
+            let mut send_all = |send: SendDatagram<'_>| {
                 while let Some(transmit) = shares.poll_transmit(share, now) {
                     let body = match shares.body(&transmit) {
                         Body::Ready(body) => body,
