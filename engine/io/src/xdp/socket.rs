@@ -131,16 +131,14 @@ pub fn new_socket() -> io::Result<Socket> {
 pub fn create(geometry: &Geometry, transmits: bool) -> io::Result<(RxRings, Option<TxRings>)> {
     let socket = new_socket()?;
     let len = geometry.bytes(transmits);
+    // The kernel aligns a mapping for transparent hugepages, too, only if it is whole ones.
+    let mapped_len = len.next_multiple_of(1 << HUGEPAGE_BITS);
     // Hugepages save misses in the TLB and the IOMMU's, so a host that has none free is fine.
-    let huge = MmapOptions::new()
-        .len(len.next_multiple_of(1 << HUGEPAGE_BITS))
-        .huge(Some(HUGEPAGE_BITS))
-        .map_anon();
+    let huge = MmapOptions::new().len(mapped_len).huge(Some(HUGEPAGE_BITS)).map_anon();
     let huge = huge.and_then(|memory| register(&socket, memory, len, geometry.chunk));
     let has_hugepages = huge.is_ok();
     let memory = huge.or_else(|_| {
-        // The kernel aligns a mapping for transparent hugepages only if it is whole ones.
-        let memory = MmapMut::map_anon(len.next_multiple_of(1 << HUGEPAGE_BITS))?;
+        let memory = MmapMut::map_anon(mapped_len)?;
         let _ = memory.advise(Advice::HugePage);
         register(&socket, memory, len, geometry.chunk)
     })?;
