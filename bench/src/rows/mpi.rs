@@ -22,9 +22,10 @@ use crate::turns::{self, Comparison, Spread};
 const CALLS: i32 = 3;
 const TURNS: usize = 3;
 
-/// The fastest of Open MPI's six algorithms here. Its own choice faults in a large buffer each call.
+/// The fastest of Open MPI's six algorithms here, with the fastest segments from 128 KiB to 8 MiB.
+/// Its own choice faults in a large buffer each call.
 const SEGMENTED_RING: &str = "--mca coll_tuned_use_dynamic_rules 1 \
-    --mca coll_tuned_allreduce_algorithm 5 --mca coll_tuned_allreduce_algorithm_segmentsize 524288";
+    --mca coll_tuned_allreduce_algorithm 5 --mca coll_tuned_allreduce_algorithm_segmentsize 2097152";
 
 fn median_rate(seconds: Vec<f64>) -> f64 {
     ELEMENTS as f64 / Spread::of(seconds).median
