@@ -2,31 +2,18 @@
 
 use std::{
     sync::{Arc, Mutex, PoisonError},
-    thread,
     time::{Duration, Instant},
-};
-
-use nix::{
-    errno::Errno,
-    poll::{PollFd, PollFlags, ppoll},
 };
 
 use crate::{
     Error, Statistics,
     engine::{Account, Engine},
-    error::failed_to,
+    idle::{self, Spinner},
     interrupts::Interrupts,
     stop,
     tensor::{Tensor, Tensors},
 };
 
-/// How long a call polls after a reply. The next is likely to come sooner than a thread can sleep
-/// and wake.
-const SPIN_FOR: Duration = Duration::from_micros(300);
-/// A yield that takes this long shows that a busy thread shares the CPU. Each yield then loses a
-/// time slice, whereas a thread that wakes runs first, so calls stop polling for [`CONTENDED_FOR`].
-const LONG_YIELD: Duration = Duration::from_millis(2);
-const CONTENDED_FOR: Duration = Duration::from_secs(1);
 /// Once a rank has left, a call has this long to fetch results that the switch may already have.
 const DEPARTURE_GRACE: Duration = Duration::from_secs(1);
 /// While a call gets no packet, the daemons are told so this often.
@@ -38,8 +25,7 @@ pub struct Driver {
     /// The engine's counts, as of the last call that ended.
     statistics: Arc<Mutex<Statistics>>,
     joined: Instant,
-    /// Until then, the CPU is taken to be shared with a busy thread.
-    contended_until: Duration,
+    spinner: Spinner,
     /// The error that names a rank which has left, and the end of the current call's grace.
     departure: Option<(Error, Duration)>,
     /// When the daemons were last told that a call has no answer.
@@ -60,7 +46,7 @@ impl Driver {
             interrupts,
             statistics,
             joined: Instant::now(),
-            contended_until: Duration::ZERO,
+            spinner: Spinner::default(),
             departure: None,
             last_complaint: Duration::ZERO,
             wants_diagnosis,
@@ -161,28 +147,14 @@ impl Driver {
 
     /// Yields, or sleeps until a packet, a timer or an interrupt.
     fn wait(&mut self, silence: Duration, now: Duration) -> Result<(), Error> {
-        if silence < SPIN_FOR && now >= self.contended_until {
-            let before = Instant::now();
-            thread::yield_now();
-            if before.elapsed() > LONG_YIELD {
-                self.contended_until = now + CONTENDED_FOR;
-            }
+        if self.spinner.spin(silence, now) {
             return Ok(());
         }
         self.complain_if_stuck(silence, now);
         let grace_end = self.departure.as_ref().map(|&(_, deadline)| deadline);
         let latest = now + stop::CHECK_EVERY;
         let wake = self.engine.next_tick().into_iter().chain(grace_end).fold(latest, Duration::min);
-        let timeout = Some(wake.saturating_sub(self.joined.elapsed()).into());
-        let descriptors =
-            [self.interrupts.descriptor()].into_iter().chain(self.engine.descriptors());
-        let mut descriptors: Vec<_> =
-            descriptors.map(|it| PollFd::new(it, PollFlags::POLLIN)).collect();
-        match ppoll(&mut descriptors, timeout, None) {
-            Ok(_) if descriptors[0].any() == Some(true) => self.interrupts.silence(),
-            Ok(_) | Err(Errno::EINTR) => {}
-            Err(errno) => return Err(failed_to("wait for the switch")(errno)),
-        }
-        Ok(())
+        let timeout = wake.saturating_sub(self.joined.elapsed());
+        idle::sleep(&self.interrupts, self.engine.descriptors(), Some(timeout))
     }
 }

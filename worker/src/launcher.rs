@@ -45,6 +45,12 @@ pub fn workers(env: Env) -> Result<Option<usize>, Error> {
     number(env, Launcher::innermost(env).and_then(Launcher::size_variable))
 }
 
+/// How many ranks the launcher has started on this host. Slurm tells that only of the first host.
+pub fn ranks_on_host(env: Env) -> Option<usize> {
+    let told = text(env, Launcher::innermost(env)?.local_size_variable()?)?;
+    told.split(['(', ',']).next()?.parse().ok().filter(|&count| count > 0)
+}
+
 /// A name that is the same on all `workers` ranks of a launch, and if possible on no others.
 ///
 /// A launch of another size is only a part of the job, so its identity is left out.
@@ -93,6 +99,16 @@ impl Launcher {
             Self::Pmi => Some("PMI_SIZE"),
             Self::Pmix => None,
             Self::Srun => Some("SLURM_STEP_NUM_TASKS"),
+        }
+    }
+
+    fn local_size_variable(self) -> Option<&'static str> {
+        match self {
+            Self::Torchrun => Some("LOCAL_WORLD_SIZE"),
+            Self::OpenMpi => Some("OMPI_COMM_WORLD_LOCAL_SIZE"),
+            Self::Pmi => Some("MPI_LOCALNRANKS"),
+            Self::Pmix => None,
+            Self::Srun => Some("SLURM_STEP_TASKS_PER_NODE"),
         }
     }
 

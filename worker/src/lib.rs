@@ -27,6 +27,7 @@ mod engine;
 mod error;
 mod fork;
 mod host;
+mod idle;
 mod interrupts;
 mod join;
 mod launcher;

@@ -5,7 +5,7 @@ use swml_wire::{MAX_WORKERS, PayloadSize, Transport, native, roce, switchml};
 
 use crate::{Error, Options, protocol::Plan};
 
-/// Values in flight per core of the switch. More only pushes them out of the CPU caches.
+/// Values in flight per core of the switch, or per thread. More only pushes them out of the CPU caches.
 const WINDOW_BYTES: usize = 512 << 10;
 /// The stock worker's window, which the switch's default ring is sized for.
 const WINDOW_PACKETS: usize = 256;
@@ -28,7 +28,7 @@ impl Offer {
     ) -> Result<Self, Error> {
         let payload = largest_payload(options, switch, mtu)?;
         let (window, packets_per_message) =
-            (window(options, switch, payload.bytes()), options.packets_per_message);
+            (window(options, switch, payload.bytes(), 1), options.packets_per_message);
         Ok(Self { payload, window, packets_per_message })
     }
 
@@ -57,7 +57,7 @@ impl Offer {
     pub fn from_number(number: u64) -> Option<Self> {
         let payload = PayloadSize::from_code((number >> 32) as u32 ^ 1 << 8)?.bytes() as u32;
         let [window, packets_per_message] = [number >> 16, number].map(|n| u32::from(n as u16));
-        Self::from_terms(Terms { payload, window, packets_per_message })
+        Self::from_terms(Terms { payload, window, packets_per_message, threads: 1 })
     }
 
     pub fn from_terms(terms: Terms) -> Option<Self> {
@@ -76,16 +76,26 @@ impl From<Offer> for Terms {
     fn from(Offer { payload, window, packets_per_message }: Offer) -> Self {
         let [payload, window, packets_per_message] =
             [payload.bytes(), window, packets_per_message].map(|number| number as u32);
-        Self { payload, window, packets_per_message }
+        Self { payload, window, packets_per_message, threads: 1 }
     }
 }
 
 /// The most packets that this rank would have in flight, if its buffers were no limit.
-pub fn window(options: &Options, switch: Option<&DescribeResponse>, payload: usize) -> usize {
-    let per_core = (WINDOW_BYTES / payload).min(WINDOW_PACKETS);
-    let fitting = switch.map_or(per_core, |switch| {
+pub fn window(
+    options: &Options,
+    switch: Option<&DescribeResponse>,
+    payload: usize,
+    threads: usize,
+) -> usize {
+    let mut per_core = (WINDOW_BYTES / payload).min(WINDOW_PACKETS);
+    if threads > 1 {
+        per_core = per_core.next_power_of_two();
+    }
+    let fitting = switch.map_or(per_core * threads, |switch| {
         let share_of_ring = switch.ring_size as usize / options.workers.min(MAX_WORKERS);
-        (per_core * switch.cores as usize).min(share_of_ring).min(switch.max_slots as usize)
+        (per_core * threads.max(switch.cores as usize))
+            .min(share_of_ring)
+            .min(switch.max_slots as usize)
     });
     options.window.unwrap_or(fitting.max(options.packets_per_message))
 }

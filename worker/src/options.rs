@@ -1,7 +1,7 @@
 use std::{net::Ipv4Addr, time::Duration};
 
 use nix::unistd::gethostname;
-use swml_limits::{MAX_RANKS, check_job_name};
+use swml_limits::{MAX_RANKS, MAX_THREADS, check_job_name};
 use swml_wire::{MAX_SLOTS, MAX_WORKERS, PayloadSize, Transport};
 
 use crate::{Error, launcher, stop::StopFlag};
@@ -9,8 +9,8 @@ use crate::{Error, launcher, stop::StopFlag};
 const MAX_PORTS: usize = 64;
 const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
-/// How to join a job. Where ranks differ in `payload`, `window` or `packets_per_message`, all of
-/// them use the smallest.
+/// How to join a job. Where ranks differ in `payload`, `window`, `threads` or
+/// `packets_per_message`, all of them use the smallest.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
@@ -33,8 +33,12 @@ pub struct Options {
     pub payload: Option<usize>,
     /// The most packets in flight. By default they fit the switch's ring and this host's socket buffers.
     pub window: Option<usize>,
-    /// UDP ports to send from. By default one for each of the switch's cores that the window uses.
+    /// UDP ports that a thread sends from. By default one for each of the switch's cores that its
+    /// slots are on.
     pub ports: Option<usize>,
+    /// The most threads that send a long call in the native protocol. By default it is
+    /// `SWML_THREADS`, or else follows from the link's speed and the CPUs.
+    pub threads: Option<usize>,
     /// Packets in a RoCE message: a power of two.
     pub packets_per_message: usize,
     /// How long to wait for the daemon, and for the other ranks to join.
@@ -73,6 +77,7 @@ impl Options {
             payload: None,
             window: None,
             ports: None,
+            threads: None,
             packets_per_message: 1,
             timeout: Duration::from_secs(60),
             call_timeout: None,
@@ -129,6 +134,26 @@ impl Options {
         self.rendezvous.clone().or_else(|| launcher::rendezvous(&variable))
     }
 
+    /// The number of threads, if somebody has chosen one.
+    pub(crate) fn chosen_threads(&self) -> Result<Option<usize>, Error> {
+        let from_variable = || variable("SWML_THREADS").filter(|text| !text.trim().is_empty());
+        let (origin, text) = match (self.threads, from_variable()) {
+            (Some(count), _) => ("", count.to_string()),
+            (None, Some(text)) => (": correct SWML_THREADS, or unset it", text),
+            (None, None) => return Ok(None),
+        };
+        let count = text.trim().parse().ok().filter(|count| (1..=MAX_THREADS).contains(count));
+        count.map(Some).ok_or_else(|| {
+            let text = text.escape_debug();
+            Error::Invalid(format!("a rank has 1 to {MAX_THREADS} threads, not {text}{origin}"))
+        })
+    }
+
+    /// The ranks that send on this host's link, as far as the launcher tells.
+    pub(crate) fn senders_on_host(&self) -> usize {
+        if self.embed { 1 } else { launcher::ranks_on_host(&variable).unwrap_or(1) }
+    }
+
     pub(crate) fn call_timeout(&self) -> Duration {
         self.call_timeout.unwrap_or(self.timeout)
     }
@@ -163,7 +188,7 @@ impl Options {
         } else if let Err(refusal) = check_job_name(&self.job_name()) {
             refusal.text
         } else {
-            return Ok(());
+            return self.chosen_threads().map(drop);
         };
         Err(Error::Invalid(problem))
     }

@@ -187,6 +187,11 @@ impl Worker {
         self.agreement.window
     }
 
+    /// The threads that send a long call, as the ranks agreed.
+    pub fn threads(&self) -> usize {
+        self.agreement.threads
+    }
+
     /// The daemons and embedded shares that the job uses, and how it splits its calls among them.
     pub fn shares(&self) -> Vec<Share> {
         let share = |(&(address, is_embedded), &fraction)| Share { address, is_embedded, fraction };

@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use swml_wire::native::{Header, Kind, Operation, RoundState};
-use swml_worker::protocol::native::{Exchange, Failure, Plan};
+use swml_worker::protocol::native::{Exchange, Failure, Plan, Thread};
 
 const NOW: Duration = Duration::from_secs(1);
 
 /// Rank 0, with the headers of its only block and of a query about it, made after a rank has left.
 fn waiting() -> (Exchange, Header, Header) {
-    let plan = Plan { key: 7, rank: 0, workers: 3, payload: 128, slots: 4, run: 4 };
+    let plan =
+        Plan { key: 7, rank: 0, workers: 3, payload: 128, slots: 4, run: 4, thread: Thread::ONLY };
     let mut exchange = Exchange::new(plan, Duration::from_secs(60));
     exchange.submit(0, Operation::default(), 0..1);
     let data = exchange.poll_transmit(Duration::ZERO).unwrap().header;

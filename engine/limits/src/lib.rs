@@ -19,6 +19,8 @@ pub const MAX_JOB_MEMORY: usize = 16 << 20;
 pub const MAX_RANKS: usize = 1024;
 /// The daemons that one job can use.
 pub const MAX_DAEMONS: usize = 64;
+/// The threads that one rank can send with.
+pub const MAX_THREADS: usize = 16;
 pub const MAX_JOB_NAME_LEN: usize = 128;
 pub const MAX_INTERFACES: usize = 64;
 /// The most frames that a receive ring can be asked to hold.

@@ -1,7 +1,7 @@
 //! What a job's offers say of its hosts, and of the daemons that all of its ranks reach.
 
 use swml_limits::{Refusal, require};
-use swml_proto::{Host, Offer};
+use swml_proto::{Embedding, Host, Offer};
 use swml_wire::MAX_WORKERS;
 
 /// Returns the hosts in the order of their lowest ranks, and the host of each rank. Unless the job
@@ -9,7 +9,7 @@ use swml_wire::MAX_WORKERS;
 pub(crate) fn group(offers: &[Offer]) -> Result<(Vec<Host>, Vec<u8>), Refusal> {
     let (mut hosts, mut ids, mut places) = (Vec::new(), Vec::new(), Vec::new());
     for (leader, offer) in (0..).zip(offers) {
-        let id = offer.embedding.map(|embedding| embedding.host_id);
+        let id = offer.embedding.as_ref().map(|embedding| embedding.host_id);
         let place = ids.iter().position(|known| id.is_some() && *known == id).unwrap_or(ids.len());
         if place == ids.len() {
             require!(
@@ -18,8 +18,9 @@ pub(crate) fn group(offers: &[Offer]) -> Result<(Vec<Host>, Vec<u8>), Refusal> {
                 "its ranks are on more than {MAX_WORKERS} hosts, which is the limit; ranks in \
                  separate network namespaces count as separate hosts"
             );
-            let share = offer.embedding.unwrap_or_default();
-            hosts.push(Host { leader, ipv4: share.ipv4, port: share.port });
+            let Embedding { ipv4, port, more_ports, .. } =
+                offer.embedding.clone().unwrap_or_default();
+            hosts.push(Host { leader, ipv4, port, more_ports });
             ids.push(id);
         }
         places.push(place as u8);

@@ -1,7 +1,8 @@
 //! What a rank may offer, and what a job settles on.
 
 use swml_limits::{
-    MAX_DAEMONS, MAX_JOB_MEMORY, Refusal, check_payload, check_queues, refusal, require,
+    MAX_DAEMONS, MAX_JOB_MEMORY, MAX_THREADS, Refusal, check_payload, check_queues, refusal,
+    require,
 };
 use swml_proto::{Offer, Terms};
 use swml_switch::{JobSpec, Layout, QueuePairSpec};
@@ -16,7 +17,7 @@ const ROCE_BYTES_PER_RANK: usize = 96;
 
 /// `mtu` is the smallest of the switch's ports.
 pub(crate) fn check(offer: &Offer, transport: Transport, mtu: usize) -> Result<(), Refusal> {
-    let Terms { payload, window, packets_per_message } = offer.terms.unwrap_or_default();
+    let Terms { payload, window, packets_per_message, threads } = offer.terms.unwrap_or_default();
     let (payload, window) = (payload as usize, window as usize);
     require!(
         (1..=MAX_SLOTS).contains(&window),
@@ -27,6 +28,13 @@ pub(crate) fn check(offer: &Offer, transport: Transport, mtu: usize) -> Result<(
         offer.daemons.len() <= MAX_DAEMONS,
         OverLimit,
         "a job uses at most {MAX_DAEMONS} daemons"
+    );
+    let threads = threads.max(1) as usize;
+    require!(threads <= MAX_THREADS, OverLimit, "a rank has at most {MAX_THREADS} threads");
+    require!(
+        offer.embedding.as_ref().is_none_or(|share| 1 + share.more_ports.len() == threads),
+        Invalid,
+        "an embedded share has a port for each thread"
     );
     if transport == Transport::Udp {
         let largest = native::payload_within(mtu);
@@ -66,7 +74,8 @@ pub(crate) fn settle(offers: &[Offer], senders: usize, transport: Transport) -> 
     };
     let window = least(|terms| terms.window).min((MAX_JOB_MEMORY / bytes_per_slot) as u32);
     let packets_per_message = least(|terms| terms.packets_per_message).min(1 << window.ilog2());
-    Terms { payload, window: window - window % packets_per_message, packets_per_message }
+    let (window, threads) = (window - window % packets_per_message, least(|terms| terms.threads));
+    Terms { payload, window, packets_per_message, threads }
 }
 
 /// The job that a forming one becomes.

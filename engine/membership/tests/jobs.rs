@@ -80,7 +80,7 @@ fn claim(name: &str, rank: u32, num_workers: u32) -> Claim {
 }
 
 fn terms(payload: usize, window: usize, packets_per_message: u32) -> Terms {
-    Terms { payload: payload as u32, window: window as u32, packets_per_message }
+    Terms { payload: payload as u32, window: window as u32, packets_per_message, threads: 1 }
 }
 
 impl Rig {

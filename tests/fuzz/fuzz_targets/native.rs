@@ -21,7 +21,7 @@ use swml_wire::{
     native::{self, Block, HEADER_LEN, Header, Kind, Op, Operation, ValueType},
     roce, switchml,
 };
-use swml_worker::protocol::native::{Exchange, Plan};
+use swml_worker::protocol::native::{Exchange, Plan, Thread};
 
 const MAC: MacAddr = MacAddr::from_u64(0x0200_0000_00fe);
 const IP: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 254);
@@ -137,7 +137,7 @@ impl<'a> World<'a> {
         }
         let exchange = |rank| {
             let (Layout { payload, slots }, workers) = (LAYOUT, WORKERS.into());
-            let plan = Plan { key: KEY, rank, workers, payload, slots, run: STRIPE };
+            let plan = Plan { key: KEY, rank, workers, payload, slots, run: STRIPE, thread: Thread::ONLY };
             Some(Exchange::new(plan, Duration::from_secs(3600)))
         };
         let ranks = (0..WORKERS).map(exchange).collect();

@@ -6,6 +6,7 @@
 use std::{
     io,
     net::{Ipv4Addr, SocketAddrV4, UdpSocket},
+    ops::Range,
     os::fd::{AsFd, BorrowedFd},
     time::Duration,
 };
@@ -35,22 +36,24 @@ pub struct Sockets {
     inbox: GroReader,
     /// How many consecutive slots one core of the switch owns.
     stripe: usize,
+    first_slot: usize,
     run: usize,
     /// Whether the switch reads from UDP sockets, rather than whole frames.
     switch_has_sockets: bool,
 }
 
 impl Sockets {
-    /// Unless the options set the window, this cuts `window` to what the kernel will hold. `steered`
-    /// has the ports that are known to lead to the switch's cores.
+    /// Opens the sockets for `slots`. Unless the options set the window, it cuts those to what the
+    /// kernel will hold. `steered` has the ports that are known to lead to the switch's cores.
     pub fn bind(
         options: &Options,
         switch: Option<&DescribeResponse>,
         ip: Ipv4Addr,
         payload: usize,
-        window: &mut usize,
+        slots: &mut Range<usize>,
         steered: &[Option<u16>],
     ) -> Result<Self, Error> {
+        let (first_slot, window) = (slots.start, slots.len());
         let (stripe, cores) = match switch {
             Some(switch) if switch.cores > 1 => {
                 (switch.stripe.max(1) as usize, switch.cores as usize)
@@ -59,19 +62,20 @@ impl Sockets {
         };
         let count = options.ports.unwrap_or(cores.min(window.div_ceil(stripe)));
         let sockets = (0..count).map(|index| {
-            let known = steered.get(index).and_then(|&port| UdpSocket::bind((ip, port?)).ok());
-            let socket = known.map_or_else(|| bind_for_core(ip, index % cores, cores), Ok)?;
+            let core = (first_slot / stripe + index) % cores;
+            let known = steered.get(core).and_then(|&port| UdpSocket::bind((ip, port?)).ok());
+            let socket = known.map_or_else(|| bind_for_core(ip, core, cores), Ok)?;
             socket.set_write_timeout(Some(SEND_TIMEOUT)).map(|()| socket)
         });
         let sockets: Vec<_> =
             sockets.collect::<Result<_, _>>().map_err(failed_to(&format!("send from {ip}")))?;
-        let room = sockets.iter().map(|socket| make_room(socket, *window, payload)).min();
+        let room = sockets.iter().map(|socket| make_room(socket, window, payload)).min();
         if options.window.is_none() {
-            *window = room.unwrap_or(0).clamp(1, *window);
+            slots.end = first_slot + room.unwrap_or(0).clamp(1, window);
         }
         let switch_has_sockets = switch.is_some_and(|switch| !switch.raw_frames);
         let (outboxes, inbox) = (Vec::new(), GroReader::new(0, 0));
-        Ok(Self { sockets, outboxes, inbox, stripe, run: stripe, switch_has_sockets })
+        Ok(Self { sockets, outboxes, inbox, stripe, first_slot, run: stripe, switch_has_sockets })
     }
 
     pub fn ports(&self) -> Result<Vec<u16>, Error> {
@@ -118,7 +122,8 @@ impl Sockets {
     /// Queues a datagram for `slot`, which the caller must fill.
     #[inline]
     pub fn append(&mut self, slot: usize, len: usize) -> Result<&mut [u8], Error> {
-        let index = if self.sockets.len() == 1 { 0 } else { slot / self.run % self.sockets.len() };
+        let count = self.sockets.len();
+        let index = if count == 1 { 0 } else { (slot - self.first_slot) / self.run % count };
         if !self.outboxes[index].has_room(len) {
             self.flush_one(index)?;
         }

@@ -34,8 +34,9 @@ impl UdpPath {
         let mtu = host::mtu_of(&host::route_to(peer, attachment.source())?)?;
         let mut offer = Offer::new(options, switch, mtu)?;
         let payload = offer.payload.bytes();
-        let sockets =
-            Sockets::bind(options, switch, attachment.ip, payload, &mut offer.window, &[])?;
+        let mut slots = 0..offer.window;
+        let sockets = Sockets::bind(options, switch, attachment.ip, payload, &mut slots, &[])?;
+        offer.window = slots.len();
         // A wrong route is best found before registering replaces the job. A Tofino names its
         // address only then.
         if switch.is_some() {

@@ -1,24 +1,29 @@
-//! A leader's followers: their calls, and the reduction of the host's values.
+//! A leader's followers, and their calls.
 
 use std::{
     collections::VecDeque,
     io,
     os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
 };
 
-use memmap2::MmapMut;
+use memmap2::MmapRaw;
 use socket2::Socket;
-use swml_switch::reduce::reduce_part;
-use swml_wire::native::{HEADER_LEN, Header, MAX_PAYLOAD, Operation};
+use swml_wire::native::{HEADER_LEN, Header, Operation};
 
-use super::link::{self, CALL_ENDED, HostKey, STILL_PROGRESSING};
-use crate::{Error, error::failed_to, protocol::native::Part, tensor::Tensor};
+use super::{
+    HostValues,
+    link::{self, CALL_ENDED, HostKey, STILL_PROGRESSING},
+};
+use crate::{Error, error::failed_to};
+
+const SHARE_MEMORY: &str = "share memory with the ranks on this host";
 
 struct Follower {
     rank: u32,
     /// It is gone once the follower has closed it. The job's controller then says why.
     socket: Option<Socket>,
-    buffers: Vec<MmapMut>,
+    buffers: Vec<Arc<MmapRaw>>,
     /// Its unfinished calls, each with the index of its buffer.
     calls: VecDeque<(Operation, usize)>,
 }
@@ -27,9 +32,8 @@ struct Follower {
 #[derive(Default)]
 pub struct Followers {
     followers: Vec<Follower>,
-    /// The ranks of the job, if any host has several. Each host then divides its part of an average.
+    /// The ranks of the job, if any host has several.
     ranks: Option<usize>,
-    own_values: Vec<u8>,
 }
 
 impl Followers {
@@ -65,7 +69,7 @@ impl Followers {
             }
         }
         followers.sort_by_key(|follower| follower.rank);
-        Ok(Self { followers, ranks: job_ranks, own_values: vec![0; MAX_PAYLOAD] })
+        Ok(Self { followers, ranks: job_ranks })
     }
 
     /// Whether every follower has made the call that has `earlier` unfinished ones before it.
@@ -73,9 +77,7 @@ impl Followers {
         let mut have_all = true;
         for follower in &mut self.followers {
             if follower.calls.len() <= earlier {
-                follower
-                    .take_calls()
-                    .map_err(failed_to("share memory with the ranks on this host"))?;
+                follower.take_calls().map_err(failed_to(SHARE_MEMORY))?;
             }
             match follower.calls.get(earlier) {
                 Some(&(theirs, _)) if theirs != ours => {
@@ -102,32 +104,11 @@ impl Followers {
         self.followers.iter().filter(move |it| it.calls.len() <= earlier).map(|it| it.rank)
     }
 
-    /// The host's values for a part of a call. They are put in `room` unless `own` has them as they
-    /// travel.
-    #[inline]
-    pub fn read<'a>(
-        &mut self,
-        own: &'a mut (dyn Tensor + '_),
-        part: Part,
-        room: &'a mut [u8],
-    ) -> &'a [u8] {
-        let Operation { value_type, op, .. } = part.operation;
-        let Some(ranks) = self.ranks else { return own.read(value_type, part.bytes, room) };
-        let own_values = own.read(value_type, part.bytes.clone(), &mut self.own_values);
-        let others =
-            self.followers.iter().map(|it| &it.buffers[it.calls[part.call].1][part.bytes.clone()]);
-        let inputs: Vec<_> = [own_values].into_iter().chain(others).collect();
-        let room = &mut room[..own_values.len()];
-        reduce_part(value_type, op, &inputs, ranks, room);
-        room
-    }
-
-    #[inline]
-    pub fn write(&mut self, own: &mut (dyn Tensor + '_), part: Part, wire: &[u8]) {
-        for follower in &mut self.followers {
-            follower.buffers[follower.calls[part.call].1][part.bytes.clone()].copy_from_slice(wire);
-        }
-        own.write(part.operation.value_type, part.bytes, wire);
+    /// Their values for that call, which all of them have made.
+    pub fn values(&mut self, earlier: usize, operation: Operation) -> Result<HostValues, Error> {
+        let buffers = self.followers.iter_mut().map(|it| &mut it.buffers[it.calls[earlier].1]);
+        HostValues::new(operation, buffers, self.ranks)
+            .ok_or_else(|| failed_to(SHARE_MEMORY)(io::ErrorKind::InvalidData))
     }
 
     /// Gives the followers the buffers of their oldest call back.
@@ -162,15 +143,11 @@ impl Follower {
                 break;
             };
             let (index, operation) = (usize::from(header.slot), header.block.operation);
-            match buffer {
+            match buffer.map(|buffer| Arc::new(buffer.into())) {
                 Some(buffer) if index < self.buffers.len() => self.buffers[index] = buffer,
                 buffer => self.buffers.extend(buffer),
             }
-            if self
-                .buffers
-                .get(index)
-                .is_none_or(|buffer| (buffer.len() as u64) < operation.wire_len())
-            {
+            if index >= self.buffers.len() {
                 return Err(io::ErrorKind::InvalidData.into());
             }
             self.calls.push_back((operation, index));

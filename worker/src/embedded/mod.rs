@@ -10,6 +10,7 @@ mod link;
 mod meeting_point;
 mod server;
 mod share;
+mod values;
 
 use std::{fs, os::unix::fs::MetadataExt};
 
@@ -19,6 +20,7 @@ pub use link::HostKey;
 pub use meeting_point::MeetingPoint;
 pub use server::JOB;
 pub use share::EmbeddedShare;
+pub use values::HostValues;
 
 use crate::{Error, error::failed_to};
 

@@ -9,6 +9,7 @@ use crate::{embedded::EmbeddedShare, protocol::native::Shares};
 /// A share that is there answers a waiting rank's queries four times a second.
 const STUCK_AFTER: Duration = Duration::from_millis(600);
 
+#[derive(Clone)]
 pub struct Account {
     pub waited: Duration,
     /// It completes a sentence that begins with the rank.

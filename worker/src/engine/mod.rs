@@ -7,7 +7,7 @@ mod tofino;
 use std::{os::fd::BorrowedFd, time::Duration};
 
 pub use account::{Account, Peers};
-pub use native::{NativeEngine, Path};
+pub use native::{Lane, NativeEngine, Path};
 use swml_wire::native::Operation;
 pub use tofino::TofinoEngine;
 

@@ -6,51 +6,56 @@ use std::{
     time::{Duration, Instant},
 };
 
-use swml_proto::{DescribeResponse, Embedding, Formed, Reach, job_news::News, join_step::Step};
+use swml_proto::{Embedding, Formed, Reach, job_news::News, join_step::Step};
 use swml_switch::{JobSpec, Layout, job_key};
 use swml_wire::native;
 
 use super::{
-    named::Destination,
+    lanes::{Destination, Server},
     path::Target,
     session::{Daemon, Route, Session},
 };
 use crate::{
     Error,
-    datapath::{Sockets, UdpProbes},
+    datapath::UdpProbes,
     embedded::{self, EmbeddedShare, FollowerEngine, Followers, HostKey},
     error::failed_to,
     host::Attachment,
     membership::rank_left,
 };
 
-/// A host has this many packets in flight at most, over all embedded shares.
-const WINDOW_OF_HOST: usize = 512;
+/// A thread has this many packets in flight at most, over all embedded shares.
+const WINDOW_OF_THREAD: usize = 512;
 const RETRY_PAUSE: Duration = Duration::from_millis(5);
 
 pub enum Role {
-    Leader(Followers, Option<EmbeddedShare>),
+    /// It has a share for each thread.
+    Leader(Followers, Vec<EmbeddedShare>),
     Follower(FollowerEngine),
 }
 
 /// A rank that does not know yet whether it will lead its host.
 pub struct Candidate {
-    socket: UdpSocket,
+    sockets: Vec<UdpSocket>,
     pub embedding: Embedding,
 }
 
 impl Candidate {
     /// The share is offered on the address by which this host reaches `daemon`.
-    pub fn new(daemon: &Daemon) -> Result<Self, Error> {
+    pub fn new(daemon: &Daemon, threads: usize) -> Result<Self, Error> {
         let ip = daemon.routes[0].1.ip;
         // A rank on the controller's own host cannot know by which address the others reach it.
-        let socket =
-            UdpSocket::bind((if ip.is_loopback() { Ipv4Addr::UNSPECIFIED } else { ip }, 0));
-        let bound = socket.and_then(|socket| io::Result::Ok((socket.local_addr()?.port(), socket)));
-        let (port, socket) = bound.map_err(failed_to(&format!("serve a share on {ip}")))?;
-        let embedding =
-            Embedding { host_id: embedded::host_id()?, ipv4: ip.into(), port: port.into() };
-        Ok(Self { socket, embedding })
+        let bind = |_| {
+            let ip = if ip.is_loopback() { Ipv4Addr::UNSPECIFIED } else { ip };
+            let socket = UdpSocket::bind((ip, 0))?;
+            Ok((u32::from(socket.local_addr()?.port()), socket))
+        };
+        let bound: io::Result<(Vec<_>, _)> = (0..threads).map(bind).collect();
+        let (mut more_ports, sockets) =
+            bound.map_err(failed_to(&format!("serve a share on {ip}")))?;
+        let (host_id, port) = (embedded::host_id()?, more_ports.remove(0));
+        let embedding = Embedding { host_id, ipv4: ip.into(), port, more_ports };
+        Ok(Self { sockets, embedding })
     }
 
     /// Returns this rank's role, the embedded shares that all hosts reach, and the job's payload.
@@ -60,50 +65,50 @@ impl Candidate {
         session: &mut Session<'_>,
         first: &Daemon,
         formed: &Formed,
+        threads: usize,
     ) -> Result<(Role, Vec<Destination>, usize), Error> {
         let (options, terms, hosts) =
             (session.options, formed.terms.unwrap_or_default(), formed.hosts.len());
         let host_key = HostKey { launch: formed.launch, secret: formed.secret };
         let key = job_key(embedded::JOB, formed.secret);
-        let slots = (WINDOW_OF_HOST / hosts).min(terms.window as usize);
+        let slots = (WINDOW_OF_THREAD / hosts).min(terms.window as usize / threads);
         let routes = routes(session, first, formed)?;
         let mut reach = Reach { hosts: vec![true; hosts], payload: terms.payload };
 
-        let (role, agreed, trouble) =
-            if formed.hosts[formed.host as usize].leader as usize == options.rank {
-                let followers = formed.local_ranks.get(1..).unwrap_or_default();
-                let listener = Followers::listen(host_key, followers.len())?;
-                let mut job = JobSpec::native(
-                    hosts as u8,
-                    key,
-                    Layout { payload: terms.payload as usize, slots },
-                );
-                job.has_divided_averages = hosts < options.workers;
-                let share =
-                    EmbeddedShare::start(self.socket, &job).map_err(failed_to("serve a share"))?;
-                let trouble = probe(session, &routes, key, formed.host as u8, &mut reach)?;
-                let agreed = agree(session, first, reach)?;
-                let ranks = job.has_divided_averages.then_some(options.workers);
-                (
-                    Role::Leader(
-                        Followers::accept(&listener, host_key, followers, ranks)?,
-                        Some(share),
-                    ),
-                    agreed,
-                    trouble,
-                )
-            } else {
-                let engine = loop {
-                    match FollowerEngine::connect(host_key, options.rank, options.call_timeout()) {
-                        Err(_) if Instant::now() < session.deadline => {
-                            session.news_until(Instant::now() + RETRY_PAUSE)?;
-                            check_nobody_left(session, first)?;
-                        }
-                        outcome => break outcome?,
+        let (role, agreed, trouble) = if formed.hosts[formed.host as usize].leader as usize
+            == options.rank
+        {
+            let followers = formed.local_ranks.get(1..).unwrap_or_default();
+            let listener = Followers::listen(host_key, followers.len())?;
+            let mut job = JobSpec::native(
+                hosts as u8,
+                key,
+                Layout { payload: terms.payload as usize, slots: slots * threads },
+            );
+            job.has_divided_averages = hosts < options.workers;
+            let sockets = self.sockets.into_iter().take(threads);
+            let shares = sockets.map(|socket| EmbeddedShare::start(socket, &job));
+            let shares = shares.collect::<Result<_, _>>().map_err(failed_to("serve a share"))?;
+            let trouble = probe(session, &routes, key, formed.host as u8, &mut reach)?;
+            let agreed = agree(session, first, reach)?;
+            let ranks = job.has_divided_averages.then_some(options.workers);
+            (
+                Role::Leader(Followers::accept(&listener, host_key, followers, ranks)?, shares),
+                agreed,
+                trouble,
+            )
+        } else {
+            let engine = loop {
+                match FollowerEngine::connect(host_key, options.rank, options.call_timeout()) {
+                    Err(_) if Instant::now() < session.deadline => {
+                        session.news_until(Instant::now() + RETRY_PAUSE)?;
+                        check_nobody_left(session, first)?;
                     }
-                };
-                (Role::Follower(engine), agree(session, first, reach)?, None)
+                    outcome => break outcome?,
+                }
             };
+            (Role::Follower(engine), agree(session, first, reach)?, None)
+        };
 
         let mut destinations = Vec::new();
         for (((route, port), host), is_reached) in
@@ -118,15 +123,10 @@ impl Candidate {
                 continue;
             }
             let is_own = host.leader as usize == options.rank;
-            let sockets = Sockets::bind(
-                options,
-                Some(&DescribeResponse::default()),
-                route.1.ip,
-                terms.payload as usize,
-                &mut { slots },
-                &[],
-            )?;
-            destinations.push(Destination { name, route, port, sockets, key, slots, is_own });
+            let ports =
+                [port].into_iter().chain(host.more_ports.iter().map(|&it| it as u16)).collect();
+            let server = Server::Embedded { ports, slots, is_own };
+            destinations.push(Destination { name, route, key, server });
         }
         if destinations.is_empty() && formed.daemons.is_empty() {
             let general =
@@ -138,7 +138,7 @@ impl Candidate {
     }
 }
 
-/// The way to each host's share, and its UDP port.
+/// The way to each host's share, and its first UDP port.
 fn routes(
     session: &Session<'_>,
     first: &Daemon,

@@ -1,11 +1,13 @@
 //! Finds out what the switches speak, and joins a job in that way.
 
 mod embed;
+mod lanes;
 mod named;
 mod path;
 mod roce;
 mod session;
 mod steering;
+mod threads;
 mod tofino;
 
 use std::{
@@ -41,6 +43,7 @@ pub struct Joined {
 pub struct Agreement {
     pub payload: usize,
     pub window: usize,
+    pub threads: usize,
     /// The address of each share, and whether it is embedded.
     pub shares: Vec<(SocketAddr, bool)>,
 }
@@ -49,7 +52,7 @@ pub struct Agreement {
 #[derive(Default)]
 pub struct Services {
     _watcher: Option<Watcher>,
-    _share: Option<Arc<EmbeddedShare>>,
+    _own_shares: Vec<Arc<EmbeddedShare>>,
     meeting_point: Option<MeetingPoint>,
 }
 

@@ -1,31 +1,29 @@
 //! Joins a named job: claim a rank with each daemon, probe the paths, offer, and connect.
 
-use std::{
-    net::{SocketAddr, SocketAddrV4},
-    sync::Arc,
-};
+use std::{net::SocketAddrV4, sync::Arc};
 
-use swml_proto::{Offer, Terms};
+use swml_proto::{Formed, Offer, Terms};
 use swml_wire::{Transport, native, switchml};
 
 use super::{
     Agreement, Joined, Services,
     embed::{Candidate, Role},
+    lanes::{self, Destination, Lanes, Server},
     path::Target,
     roce,
     session::{Daemon, Route, Session, keep_any},
-    steering,
+    threads,
 };
 use crate::{
     Error, Options,
-    datapath::{Probes, Sockets, UdpProbes},
+    datapath::{Sockets, UdpProbes},
     discovery::Found,
     embedded::{EmbeddedShare, Followers},
-    engine::{Engine, NativeEngine, Path, Peers},
+    engine::{Engine, NativeEngine},
     interrupts::Interrupts,
     membership::{Duties, Memberships, Watcher},
     offer,
-    protocol::native::{Exchange, Plan, Shares},
+    protocol::native::Thread,
 };
 
 pub fn join(
@@ -51,18 +49,22 @@ pub fn join(
         Transport::Udp => join_over_udp(&mut session, daemons),
         Transport::Roce => {
             let (engine, agreement) = roce::join(&mut session, daemons.remove(0))?;
-            Ok(Member { engine, agreement, duties: Duties::default(), share: None })
+            Ok(Member { engine, agreement, duties: Duties::default(), own_shares: Vec::new() })
         }
     });
     match outcome {
-        Ok(Member { engine, agreement, duties, share }) => {
+        Ok(Member { engine, agreement, duties, own_shares }) => {
             // The watcher begins by telling the daemons their parts.
             interrupts.publish_split(engine.fractions());
             let watcher = Some(Watcher::start(memberships, duties, interrupts)?);
             Ok(Joined {
                 engine,
                 agreement,
-                services: Services { _watcher: watcher, _share: share, meeting_point: None },
+                services: Services {
+                    _watcher: watcher,
+                    _own_shares: own_shares,
+                    meeting_point: None,
+                },
             })
         }
         Err(error) => {
@@ -77,74 +79,49 @@ struct Member {
     engine: Box<dyn Engine>,
     agreement: Agreement,
     duties: Duties,
-    share: Option<Arc<EmbeddedShare>>,
-}
-
-/// A share that this host can send to, before its sockets are connected.
-pub struct Destination {
-    /// A daemon's controller, or an embedded share's socket.
-    pub name: SocketAddr,
-    pub route: Route,
-    pub port: u16,
-    pub sockets: Sockets,
-    pub key: u64,
-    pub slots: usize,
-    /// Whether this rank serves it.
-    pub is_own: bool,
+    own_shares: Vec<Arc<EmbeddedShare>>,
 }
 
 fn join_over_udp(session: &mut Session<'_>, daemons: Vec<Daemon>) -> Result<Member, Error> {
     let options = session.options;
     let (daemons, payload) = find_paths(session, daemons)?;
-    let candidate = options.embed.then(|| Candidate::new(&daemons[0])).transpose()?;
+    let threads = threads::wanted(options, &daemons[0].routes[0].1)?;
+    let candidate = options.embed.then(|| Candidate::new(&daemons[0], threads)).transpose()?;
     let switches = daemons.iter().filter(|daemon| !daemon.switch.is_meeting_point);
     let common = Offer {
         daemons: switches.map(|daemon| daemon.switch.instance).collect(),
         launch: fastrand::u64(..),
         secret: fastrand::u64(..),
-        embedding: candidate.as_ref().map(|candidate| candidate.embedding),
+        embedding: candidate.as_ref().map(|candidate| candidate.embedding.clone()),
         ..Offer::default()
     };
-    let (mut offers, mut sockets) = (Vec::new(), Vec::new());
-    for daemon in &daemons {
-        let switch = Some(&daemon.switch).filter(|switch| !switch.is_meeting_point);
-        let mut window = offer::window(options, switch, payload);
-        sockets.push(Some(Sockets::bind(
-            options,
-            switch,
-            daemon.routes[0].1.ip,
-            payload,
-            &mut window,
-            &steered_ports(session, daemon),
-        )?));
-        let terms =
-            Terms { payload: payload as u32, window: window as u32, packets_per_message: 1 };
-        offers.push((daemon, Offer { terms: Some(terms), ..common.clone() }));
-    }
+    let offer = |daemon| {
+        let terms = Some(terms(options, daemon, payload, threads)?);
+        Ok((daemon, Offer { terms, ..common.clone() }))
+    };
+    let offers = daemons.iter().map(offer).collect::<Result<Vec<_>, Error>>()?;
     let settled = session.settle(&offers)?;
 
     let (first, formed) = (&daemons[settled[0].0], &settled[0].1);
-    let mut destinations = Vec::new();
-    for (index, formed) in
-        settled.iter().filter(|(index, _)| !daemons[*index].switch.is_meeting_point)
-    {
-        destinations.push(Destination {
-            name: daemons[*index].address,
-            route: daemons[*index].routes[0].clone(),
-            port: *switchml::PORTS.start(),
-            sockets: sockets[*index].take().expect("each daemon has formed once"),
-            key: daemons[*index].key,
-            slots: formed.terms.unwrap_or_default().window as usize,
-            is_own: false,
-        });
-    }
+    let agreed = formed.terms.unwrap_or_default();
+    let window = |formed: &Formed| formed.terms.unwrap_or_default().window as usize;
+    let threads = threads::usable(
+        agreed.threads as usize,
+        settled.iter().map(|(_, formed)| window(formed)).min().unwrap_or_default(),
+        settled.len() + formed.hosts.len(),
+    );
+    let destination = |(index, formed): &(usize, Formed)| {
+        let Daemon { address, switch, ref routes, key, .. } = daemons[*index];
+        let server = Server::Daemon { switch, window: window(formed) };
+        let destination = Destination { name: address, route: routes[0].clone(), key, server };
+        (!switch.is_meeting_point).then_some(destination)
+    };
+    let mut destinations: Vec<_> = settled.iter().filter_map(destination).collect();
     let (role, embedded, payload) = match candidate {
-        Some(candidate) => candidate.finish(session, first, formed)?,
-        None => (
-            Role::Leader(Followers::default(), None),
-            Vec::new(),
-            formed.terms.unwrap_or_default().payload as usize,
-        ),
+        Some(candidate) => candidate.finish(session, first, formed, threads)?,
+        None => {
+            (Role::Leader(Followers::default(), Vec::new()), Vec::new(), agreed.payload as usize)
+        }
     };
     // One host has nothing to gain from the network.
     if formed.hosts.len() == 1 && !embedded.is_empty() {
@@ -157,55 +134,42 @@ fn join_over_udp(session: &mut Session<'_>, daemons: Vec<Daemon>) -> Result<Memb
     let portions = portions
         .map(|(share, (index, _))| (daemons[*index].call, (share < from_daemons).then_some(share)));
     let mut duties = Duties { portions: portions.collect(), linger: None };
-    let names = destinations.iter().enumerate().map(|(share, it)| (it.name, share >= from_daemons));
-    let agreement = Agreement { payload, window: destinations[0].slots, shares: names.collect() };
-    let (followers, share) = match role {
-        Role::Leader(followers, share) => (followers, share.map(Arc::new)),
+    let (window, shares) = (threads * destinations[0].slots(threads), lanes::names(&destinations));
+    let agreement = Agreement { payload, window, threads, shares };
+    let (followers, own_shares): (_, Vec<_>) = match role {
+        Role::Leader(followers, shares) => (followers, shares.into_iter().map(Arc::new).collect()),
         Role::Follower(engine) => {
             let engine = Box::new(engine.with_shares(destinations.len()));
-            return Ok(Member { engine, agreement, duties, share: None });
+            return Ok(Member { engine, agreement, duties, own_shares: Vec::new() });
         }
     };
-    duties.linger = share.as_ref().map(|_| timeout);
+    duties.linger = options.embed.then_some(timeout);
 
     let leaders: Vec<_> = formed.hosts.iter().map(|host| host.leader).collect();
-    let (rank, workers) =
+    let (sender, senders) =
         (formed.host as u8, if options.embed { leaders.len() } else { options.workers });
-    let (mut exchanges, mut paths) = (Vec::new(), Vec::new());
-    for Destination { route: (ip, attachment), port, mut sockets, key, slots, is_own, .. } in
-        destinations
-    {
-        sockets.connect(
-            &attachment,
-            SocketAddrV4::new(ip, port),
-            native::HEADER_LEN + payload,
-            slots,
-        )?;
-        exchanges.push(Exchange::new(
-            Plan { key, rank, workers, payload, slots, run: sockets.run() },
-            timeout,
-        ));
-        paths.push(share.clone().filter(|_| is_own).map_or(Path::Sockets(sockets), Path::Own));
-    }
-    let engine = NativeEngine::new(
-        Shares::new(exchanges, from_daemons),
-        paths,
-        followers,
-        Peers { shares: agreement.shares.clone(), leaders, own_share: share.clone() },
-        timeout,
-    )?;
-    Ok(Member { engine: Box::new(engine), agreement, duties, share })
+    let lanes = Lanes { session, destinations: &destinations, sender, senders, payload, leaders };
+    let open = |thread: Thread| lanes.open(thread, own_shares.get(thread.index).cloned());
+    let lanes = Thread::all(threads).map(open).collect::<Result<_, _>>()?;
+    let engine = Box::new(NativeEngine::new(lanes, followers, timeout, session.interrupts)?);
+    Ok(Member { engine, agreement, duties, own_shares })
 }
 
-/// The `udp` back end needs no search, since it picks a core by the port itself.
-fn steered_ports(session: &Session<'_>, daemon: &Daemon) -> Vec<Option<u16>> {
-    let (ip, attachment) = &daemon.routes[0];
-    let cores = if daemon.switch.raw_frames { daemon.switch.cores as usize } else { 1 };
-    steering::search(cores, daemon.key, session.sender(), |attempt| {
-        let switch = SocketAddrV4::new(*ip, *switchml::PORTS.start());
-        let mut probes = UdpProbes::open(attachment, switch).ok()?;
-        Some((probes.ends().0.port(), attempt.core_of(&mut probes)?))
-    })
+/// The most that this rank can do with `daemon`.
+fn terms(
+    options: &Options,
+    daemon: &Daemon,
+    payload: usize,
+    threads: usize,
+) -> Result<Terms, Error> {
+    let switch = Some(&daemon.switch).filter(|switch| !switch.is_meeting_point);
+    let window = offer::window(options, switch, payload, threads);
+    // Only a socket can tell how much the kernel will hold for a thread.
+    let mut held = 0..window;
+    Sockets::bind(options, switch, daemon.routes[0].1.ip, payload, &mut held, &[])?;
+    let [payload, window, threads] =
+        [payload, window.min(held.len() * threads), threads].map(|number| number as u32);
+    Ok(Terms { payload, window, packets_per_message: 1, threads })
 }
 
 /// Returns the daemons whose echoes come back, each with only the route that works, and the

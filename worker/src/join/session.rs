@@ -2,11 +2,12 @@
 
 use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
 use swml_proto::{
-    Claim, DescribeResponse, Formed, Inquiry, Left, Offer, job_news::News, join_step::Step,
+    Claim, DescribeResponse, Formed, Host, Inquiry, Left, Offer, job_news::News, join_step::Step,
 };
 use swml_wire::{MAX_SLOTS, MAX_WORKERS, Transport, native};
 
@@ -41,7 +42,7 @@ pub struct Daemon {
 pub struct Session<'a> {
     pub options: &'a Options,
     pub memberships: &'a mut Memberships,
-    pub interrupts: &'a Interrupts,
+    pub interrupts: &'a Arc<Interrupts>,
     pub deadline: Instant,
     /// The ranks that have been seen to leave, each with the call that said so.
     pub departures: Vec<(usize, Left)>,
@@ -189,10 +190,13 @@ pub fn keep_any<T>(mut outcomes: Vec<Result<T, Error>>) -> Result<Vec<T>, Error>
 
 fn is_possible(formed: &Formed, offer: &Offer) -> bool {
     let (terms, most) = (formed.terms.unwrap_or_default(), offer.terms.unwrap_or_default());
+    let has_ports = |host: &Host| 1 + host.more_ports.len() >= terms.threads as usize;
     (native::MIN_PAYLOAD as u32..=most.payload).contains(&terms.payload)
         && (terms.payload as usize).is_multiple_of(native::PAYLOAD_STEP)
         && (1..=MAX_SLOTS as u32).contains(&terms.window)
+        && terms.threads <= most.threads
         && formed.hosts.len() <= MAX_WORKERS
+        && formed.hosts.iter().all(has_ports)
         && (offer.embedding.is_none() || (formed.host as usize) < formed.hosts.len())
 }
 

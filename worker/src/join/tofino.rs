@@ -77,6 +77,7 @@ pub fn agreement(plan: Plan, controller: SocketAddr) -> Agreement {
     Agreement {
         payload: plan.payload.bytes(),
         window: plan.window(),
+        threads: 1,
         shares: vec![(controller, false)],
     }
 }

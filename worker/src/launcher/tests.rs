@@ -102,3 +102,14 @@ fn rank_0_is_on_the_first_node_of_a_slurm_list() {
     let lists = ["gpu[03-05,08],cpu1", "a,b[1-2]", "r[2,4]n[7-9].lab", "solo"];
     assert_eq!(lists.map(first_node), ["gpu03", "a", "r2n7.lab", "solo"]);
 }
+
+#[test]
+fn the_innermost_launcher_counts_the_ranks_on_a_host() {
+    let step = srun(20) + " SLURM_STEP_TASKS_PER_NODE=8(x2),4";
+    let count = |layers: &[&str]| ranks_on_host(&env(layers));
+    assert_eq!(
+        [count(&[&step]), count(&[&step, TORCHRUN, "LOCAL_WORLD_SIZE=4"])],
+        [Some(8), Some(4)]
+    );
+    assert_eq!([count(&[]), count(&[TORCHRUN, "LOCAL_WORLD_SIZE=0"])], [None; 2]);
+}

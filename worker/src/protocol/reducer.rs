@@ -28,6 +28,17 @@ pub struct Statistics {
     pub queries: u64,
 }
 
+impl Statistics {
+    pub(crate) fn plus(self, other: Self) -> Self {
+        Self {
+            packets_sent: self.packets_sent + other.packets_sent,
+            retransmissions: self.retransmissions + other.retransmissions,
+            ignored_replies: self.ignored_replies + other.ignored_replies,
+            queries: self.queries + other.queries,
+        }
+    }
+}
+
 /// The name of a round. All ranks give a round the same tag, and a channel's tags only rise.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Tag {

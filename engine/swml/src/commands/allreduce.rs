@@ -56,9 +56,12 @@ pub struct Args {
     /// The most packets in flight [default: what the switch's ring and the socket buffers hold]
     #[arg(long, value_name = "N")]
     window: Option<usize>,
-    /// UDP ports to send from [default: one for each of the switch's cores]
+    /// UDP ports that a thread sends from [default: one for each of the switch's cores]
     #[arg(long, value_name = "N")]
     ports: Option<usize>,
+    /// The most threads that send a long call [default: SWML_THREADS, or what fills the link]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
     /// RoCE uses a packet socket, and needs CAP_NET_RAW but no RDMA device
     #[arg(long, default_value = "udp")]
     transport: Transport,
@@ -96,6 +99,7 @@ struct Report {
     transport: Transport,
     payload: usize,
     window: usize,
+    threads: usize,
     packets_sent: u64,
     retransmissions: u64,
     queries: u64,
@@ -126,9 +130,11 @@ pub fn run(args: Args) -> Result<()> {
     let Options { rank, workers, transport, .. } = options;
     let mut workload = Workload::join(&options)?;
     let (payload, window) = (workload.worker.payload(), workload.worker.window());
+    let threads = workload.worker.threads();
     let mut text: Box<dyn Write> =
         if args.json { Box::new(io::sink()) } else { Box::new(io::stdout()) };
-    writeln!(text, "rank {rank} of {workers}: {payload} B payloads, {window} in flight")?;
+    let from = if threads > 1 { format!(" from {threads} threads") } else { String::new() };
+    writeln!(text, "rank {rank} of {workers}: {payload} B payloads, {window} in flight{from}")?;
 
     let mut results = Vec::new();
     for (r#type, op) in args.types.iter().flat_map(|&it| args.ops.iter().map(move |&op| (it, op))) {
@@ -172,6 +178,7 @@ pub fn run(args: Args) -> Result<()> {
             transport,
             payload,
             window,
+            threads,
             packets_sent,
             retransmissions,
             queries,
@@ -199,6 +206,7 @@ impl Args {
         options.payload = self.payload;
         options.window = self.window;
         options.ports = self.ports;
+        options.threads = self.threads;
         options.packets_per_message = self.packets_per_message;
         options.timeout = self.timeout;
         Ok(options)

@@ -19,6 +19,7 @@ mod shares;
 mod steering;
 mod sums;
 pub mod tampering;
+mod threads;
 mod tofino;
 mod types;
 

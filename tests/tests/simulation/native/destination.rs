@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use swml_membership::Host;
 use swml_proto::Formed;
 use swml_switch::{Change, JobId, JobSpec, Layout, MemberSpec, job_key};
-use swml_worker::protocol::native::Plan;
+use swml_worker::protocol::native::{Plan, Thread};
 
 use super::{
     cores::Cores,
@@ -39,7 +39,11 @@ impl Destination {
         let is_one_stripe = cores == 1 || slots <= stripe;
         let run = if is_one_stripe { per_socket } else { stripe.min(1 << per_socket.ilog2()) };
         let (rank, workers) = (formed.host as u8, launch.workers);
-        Self { switch, cores, plan: Plan { key, rank, workers, payload, slots, run } }
+        Self {
+            switch,
+            cores,
+            plan: Plan { key, rank, workers, payload, slots, run, thread: Thread::ONLY },
+        }
     }
 
     /// There is one for each host, unless the job embeds no shares.
@@ -48,8 +52,15 @@ impl Destination {
         formed.hosts.iter().map(move |host| {
             let (key, rank) = (job_key(EMBEDDED_JOB, formed.secret), formed.host as u8);
             let slots = (WINDOW_OF_HOST / workers).min(terms.window as usize);
-            let plan =
-                Plan { key, rank, workers, payload: terms.payload as usize, slots, run: slots };
+            let plan = Plan {
+                key,
+                rank,
+                workers,
+                payload: terms.payload as usize,
+                slots,
+                run: slots,
+                thread: Thread::ONLY,
+            };
             Self { switch: switch::at(host.ipv4.into()), cores: 1, plan }
         })
     }

@@ -248,10 +248,19 @@ impl<'a> Process<'a> {
         let window = (self.spec().window + self.rank % 2) as u32;
         let daemons = self.sessions.iter().filter(|session| session.switch < self.scenario.daemons);
         let ipv4 = switch::ip_of(self.own_switch()).into();
-        let embedding =
-            Embedding { host_id: self.id as u64, ipv4, port: (*switchml::PORTS.start()).into() };
+        let embedding = Embedding {
+            host_id: self.id as u64,
+            ipv4,
+            port: (*switchml::PORTS.start()).into(),
+            more_ports: Vec::new(),
+        };
         Offer {
-            terms: Some(Terms { payload: payload as u32, window, packets_per_message: 1 }),
+            terms: Some(Terms {
+                payload: payload as u32,
+                window,
+                packets_per_message: 1,
+                threads: 1,
+            }),
             daemons: daemons.map(|session| session.switch as u64).collect(),
             launch: network.rng.u64(..),
             secret: network.rng.u64(..),

@@ -61,7 +61,7 @@ struct Sent {
     order: u64,
 }
 
-/// One rank's traffic with one switch. Times are from any fixed start. After a [`Failure`] it must
+/// One thread's traffic with one switch. Times are from any fixed start. After a [`Failure`] it must
 /// not be used again.
 #[derive(Debug)]
 pub struct Exchange {
@@ -116,7 +116,7 @@ impl Exchange {
             order: 0,
             timer: QueryTimer::default(),
             is_query_due: false,
-            window: CongestionWindow::new(plan.workers, plan.slots),
+            window: CongestionWindow::new(plan.windows(), plan.slots),
             is_window_full: false,
             long_queue: LONG_QUEUE,
             is_congested: false,
@@ -279,9 +279,10 @@ impl Exchange {
     ) -> Result<Option<(Block, &'a [u8])>, Failure> {
         let is_ours = |(header, _): &(Header, _)| header.key == self.plan.key;
         if let Some((header, body)) = Header::parse(datagram).filter(is_ours)
+            && let Some(slot) = usize::from(header.slot).checked_sub(self.plan.first_slot())
             && is_intact(datagram)
         {
-            let (slot, theirs) = (usize::from(header.slot), header.block);
+            let (header, theirs) = (Header { slot: slot as u16, ..header }, header.block);
             match (header.kind, self.awaited(slot, header.round).map(|sent| sent.block)) {
                 (Kind::Result, Some(ours))
                     if ours == theirs
@@ -336,7 +337,7 @@ impl Exchange {
     #[inline]
     fn is_queue_long(&self) -> bool {
         self.timer.queueing() > self.long_queue
-            && self.window.packets() > FAIR_WINDOW.div_ceil(self.plan.workers)
+            && self.window.packets() > FAIR_WINDOW.div_ceil(self.plan.windows())
     }
 
     fn take_status(
@@ -420,7 +421,7 @@ impl Exchange {
 
     #[inline]
     fn header(&self, slot: usize, round: u64, block: Block) -> Header {
-        let Plan { key, rank, .. } = self.plan;
-        Header { kind: Kind::Data, rank, is_congested: false, key, slot: slot as u16, round, block }
+        let (Plan { key, rank, .. }, slot) = (self.plan, (self.plan.first_slot() + slot) as u16);
+        Header { kind: Kind::Data, rank, is_congested: false, key, slot, round, block }
     }
 }

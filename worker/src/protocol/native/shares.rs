@@ -8,7 +8,7 @@ use std::{collections::VecDeque, ops::Range, time::Duration};
 use swml_wire::native::{self, Block, Kind, MAX_PAYLOAD, Op, Operation, ValueType};
 
 use super::{
-    Exchange, Failure, Transmit,
+    Exchange, Failure, Thread, Transmit,
     split::{Size, Split, Timing},
 };
 use crate::Statistics;
@@ -41,6 +41,7 @@ struct Share {
 
 #[derive(Debug)]
 struct Running {
+    call: u32,
     size: Size,
     /// The numbers that its blocks have in each share's exchange.
     numbers: Vec<Range<u64>>,
@@ -65,11 +66,12 @@ pub struct Shares {
     shares: Vec<Share>,
     daemons: usize,
     payload: usize,
+    thread: Thread,
     split: Split,
     /// The calls that have yet to be cut, and before them those that have been.
-    queued: VecDeque<Operation>,
+    queued: VecDeque<(u32, Operation)>,
     running: VecDeque<Running>,
-    oldest_call: u32,
+    next_call: u32,
     report: Option<Report>,
     /// The latest large call, until it has been reported.
     unreported: Option<Running>,
@@ -88,9 +90,10 @@ impl Shares {
             shares: exchanges.into_iter().map(share).collect(),
             daemons,
             payload: plan.payload,
+            thread: plan.thread,
             queued: VecDeque::new(),
             running: VecDeque::new(),
-            oldest_call: 0,
+            next_call: 0,
             report: None,
             unreported: None,
         }
@@ -104,23 +107,29 @@ impl Shares {
         self.split.fractions()
     }
 
-    /// The calls that have begun and not [finished](Self::finished).
-    pub fn calls(&self) -> usize {
-        self.running.len() + self.queued.len()
-    }
-
-    /// Queues a call of at most `u32::MAX` blocks. The next [`Shares::tick`] may start it.
+    /// Queues this thread's blocks of a call of at most `u32::MAX`. The next [`Shares::tick`] may
+    /// start it.
     pub fn begin(&mut self, operation: Operation) {
-        self.queued.push_back(operation);
+        self.queued.push_back((self.next_call, operation));
+        self.next_call = self.next_call.wrapping_add(1);
     }
 
-    /// Forgets the oldest call if it has all of its results, and returns whether it had.
+    /// Gives the next call its number, since this thread has had no part in those before it.
+    pub fn skip_to(&mut self, call: u32) {
+        self.next_call = call;
+    }
+
+    /// Whether the oldest call has all of its results.
+    pub fn is_oldest_done(&self) -> bool {
+        self.shares.iter().all(|share| share.finished > 0)
+    }
+
+    /// Forgets the oldest call if that is done, and returns whether it was.
     pub fn finished(&mut self) -> bool {
-        if self.shares.iter().any(|share| share.finished == 0) {
+        if !self.is_oldest_done() {
             return false;
         }
         self.shares.iter_mut().for_each(|share| share.finished -= 1);
-        self.oldest_call = self.oldest_call.wrapping_add(1);
         let call = self.running.pop_front().filter(|call| call.size != Size::Short);
         self.unreported = call.or(self.unreported.take());
         true
@@ -169,22 +178,24 @@ impl Shares {
         let result = self.shares[share]
             .exchange
             .handle_if(is_intact, datagram, now)
-            .map_err(|failure| self.unmask(failure))?;
+            .map_err(|failure| self.fail(failure, now))?;
         let Some((block, values)) = result else { return Ok(None) };
-        let part = self.part(block);
         match &mut self.report {
             Some(report) if report.call == block.call => {
-                bytemuck::cast_slice_mut(&mut report.values)[part.bytes].copy_from_slice(values);
+                let bytes = block.operation.bytes_of(block.index, self.payload);
+                bytemuck::cast_slice_mut(&mut report.values)[bytes].copy_from_slice(values);
                 Ok(None)
             }
-            _ => Ok(Some((part, values))),
+            _ => Ok(Some((self.part(block), values))),
         }
     }
 
-    /// A report that meets a user's call stands for a call that was larger.
     #[cold]
-    fn unmask(&self, failure: Failure) -> Failure {
+    fn fail(&mut self, failure: Failure, now: Duration) -> Failure {
+        // Calls whose last results came just before it still end well.
+        self.note_finished(now);
         match failure {
+            // A report that meets a user's call stands for a call that was larger.
             Failure::Mismatch { ours, theirs, .. } if ours.call ^ theirs.call == REPORT => {
                 Failure::LengthsDiffer
             }
@@ -194,7 +205,8 @@ impl Shares {
 
     #[inline]
     fn part(&self, Block { call, index, operation }: Block) -> Part {
-        let call = call.wrapping_sub(self.oldest_call) as usize;
+        let age = |call: u32| call.wrapping_sub(self.running[0].call);
+        let call = self.running.partition_point(|running| age(running.call) < age(call));
         Part { call, operation, bytes: operation.bytes_of(index, self.payload) }
     }
 
@@ -206,9 +218,9 @@ impl Shares {
         }
         self.note_finished(now);
         while self.may_cut()
-            && let Some(operation) = self.queued.pop_front()
+            && let Some((call, operation)) = self.queued.pop_front()
         {
-            self.cut(operation, now);
+            self.cut(call, operation, now);
         }
         self.hold_embedded_back(now);
         self.keep_embedded_together();
@@ -236,9 +248,10 @@ impl Shares {
         self.report.is_none() && !is_calibrating
     }
 
-    fn cut(&mut self, operation: Operation, now: Duration) {
-        let call = self.oldest_call.wrapping_add(self.running.len() as u32);
-        let (size, ranges) = self.split.cut(operation.blocks(self.payload) as u32);
+    fn cut(&mut self, call: u32, operation: Operation, now: Duration) {
+        // A thread that has the links to itself would measure another rate than with the others.
+        let may_time = self.thread.all_take_part(operation);
+        let (size, ranges) = self.split.cut(self.thread.blocks(operation, self.payload), may_time);
         if size != Size::Short {
             self.submit_report(call ^ REPORT);
         }
@@ -247,7 +260,7 @@ impl Shares {
         let numbers =
             pieces.map(|(share, blocks)| share.exchange.submit(call, operation, blocks)).collect();
         let is_paced = size != Size::Short && self.daemons < self.shares.len();
-        self.running.push_back(Running { size, numbers, began: now, timings, is_paced });
+        self.running.push_back(Running { call, size, numbers, began: now, timings, is_paced });
     }
 
     fn submit_report(&mut self, call: u32) {
@@ -323,14 +336,7 @@ impl Shares {
     }
 
     pub fn statistics(&self) -> Statistics {
-        let mut total = Statistics::default();
-        for counts in self.shares.iter().map(|share| share.exchange.statistics()) {
-            total.packets_sent += counts.packets_sent;
-            total.retransmissions += counts.retransmissions;
-            total.ignored_replies += counts.ignored_replies;
-            total.queries += counts.queries;
-        }
-        total
+        self.exchanges().map(Exchange::statistics).fold(Statistics::default(), Statistics::plus)
     }
 }
 
@@ -352,7 +358,8 @@ mod tests {
 
     #[test]
     fn an_embedded_share_waits_for_one_that_has_fallen_behind() {
-        let plan = Plan { key: 1, rank: 0, workers: 2, slots: 8, run: 8, payload: 64 };
+        let thread = Thread::ONLY;
+        let plan = Plan { key: 1, rank: 0, workers: 2, slots: 8, run: 8, payload: 64, thread };
         let exchange = || Exchange::new(plan, Duration::from_secs(1));
         let (mut shares, now) = (Shares::new(vec![exchange(), exchange()], 0), Duration::ZERO);
         shares.begin(Operation { value_type: ValueType::I32, op: Op::Sum, len: 16 * 256 });

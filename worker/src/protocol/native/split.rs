@@ -96,9 +96,9 @@ impl Split {
     }
 
     /// Returns the blocks of the next call for each share.
-    pub fn cut(&mut self, blocks: u32) -> (Size, Vec<Range<u32>>) {
-        let (shares, lead) = (self.fractions.len(), self.lead());
-        let can_adapt = shares > 1 && !self.daemons.is_empty();
+    pub fn cut(&mut self, all: Range<u32>, may_time: bool) -> (Size, Vec<Range<u32>>) {
+        let (shares, lead, blocks) = (self.fractions.len(), self.lead(), all.len() as u32);
+        let can_adapt = may_time && shares > 1 && !self.daemons.is_empty();
         let is_large = can_adapt && blocks >= LARGE_CALL.max(LARGE_CALL_PER_SHARE * shares as u32);
         let least = |share| match share < self.daemons.len() && is_large {
             true => LEAST_BLOCKS,
@@ -112,11 +112,11 @@ impl Split {
             false => 0,
         };
         let free = blocks - (0..shares).map(least).sum::<u32>();
-        let (mut fraction, mut reserved, mut start) = (0.0, 0, 0);
+        let (mut fraction, mut reserved, mut start) = (0.0, all.start, all.start);
         let ranges = self.fractions.iter().enumerate().map(|(share, &own)| {
             (fraction, reserved) = (fraction + f64::from(own), reserved + least(share));
             let end = reserved + free.min((fraction * f64::from(free) + 0.5) as u32);
-            let end = if share + 1 == shares { blocks } else { end };
+            let end = if share + 1 == shares { all.end } else { end };
             replace(&mut start, end)..end
         });
         let ranges = ranges.collect();
@@ -217,7 +217,7 @@ mod tests {
                 split.report(None).iter().map(|_| rng.f32().powi(9) * 1e6).collect();
             split.learn(&report);
             let blocks = rng.u32(1..=u32::MAX) >> rng.u32(..32) | 1;
-            let (lead, (_, ranges)) = (split.lead(), split.cut(blocks));
+            let (lead, (_, ranges)) = (split.lead(), split.cut(0..blocks, true));
             assert!(ranges.windows(2).all(|pair| pair[0].end == pair[1].start), "{ranges:?}");
             assert_eq!(ranges.iter().map(|range| range.len()).sum::<usize>(), blocks as usize);
             assert!(ranges[lead].len() >= if blocks <= SMALL_CALL { blocks as usize } else { 1 });
@@ -231,7 +231,7 @@ mod tests {
         split.learn(&[900.0, 1000.0, 0.0]);
         for _ in 0..100 {
             let daemon = split.fractions()[0];
-            split.cut(1000);
+            split.cut(0..1000, true);
             split.learn(&[1000.0 * daemon / (daemon + 1.75 * (1.0 - daemon)), 0.0, 1000.0]);
         }
         assert_eq!(split.fractions()[0], 1.0);
@@ -242,7 +242,7 @@ mod tests {
         for odd in [[600.0, 0.0, 600.0], [1000.0, 0.0, 1500.0]] {
             let mut split = Split::new(1, 8, 8);
             for report in [[1000.0, 1000.0, 0.0], [1000.0, 0.0, 1000.0], odd] {
-                split.cut(1000);
+                split.cut(0..1000, true);
                 split.learn(&report);
             }
             assert_eq!(split.fractions()[0], 1.0, "after {odd:?}");
@@ -262,7 +262,7 @@ mod tests {
         for (daemons, best) in [(1, 0.2), (4, 0.636), (8, 1.0)] {
             let mut split = Split::new(daemons, 8, 8);
             let report = [vec![1000.0; daemons], vec![0.0, 8000.0]].concat();
-            split.cut(1000);
+            split.cut(0..1000, true);
             (0..3).for_each(|_| split.learn(&report));
             let given: f32 = split.fractions()[..daemons].iter().sum();
             assert!((given - best).abs() < 0.015, "{given} for {daemons}");

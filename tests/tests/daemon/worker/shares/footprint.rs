@@ -18,7 +18,8 @@ fn cpu_time(process: &Process) -> u64 {
 fn idle_ranks_spin_no_core() {
     require_root!();
     let lan = Lan::new(2);
-    let ranks = start(&lan, &[0, 0, 1], "--embed --rendezvous 198.18.0.1 --delay 600000");
+    let arguments = "--embed --rendezvous 198.18.0.1 --threads 2 --delay 600000";
+    let ranks = start(&lan, &[0, 0, 1], arguments);
     wait_until_joined(&ranks);
     let total = || ranks.iter().map(cpu_time).sum::<u64>();
     let before = total();

@@ -10,6 +10,7 @@ mod paths;
 mod results;
 mod scale;
 mod stalls;
+mod threads;
 mod views;
 
 use swml_tests::{Daemon, Lan, Netns, Process, TIMEOUT, wait_until};

@@ -1,4 +1,4 @@
-//! Calls in the native protocol, whose packets follow each other without a gap.
+//! One thread's share of a rank's traffic: its slots on each share, and its own way to each.
 
 use std::{
     collections::VecDeque,
@@ -10,11 +10,11 @@ use std::{
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use swml_wire::native::{self, HEADER_LEN, Header, Operation};
 
-use super::{Account, Engine, Peers};
 use crate::{
     Error, Statistics,
     datapath::Sockets,
-    embedded::{EmbeddedShare, Followers},
+    embedded::{EmbeddedShare, HostValues},
+    engine::{Account, Peers},
     error::failed_to,
     protocol::native::{Body, Failure, Shares},
     tensor::Tensors,
@@ -28,31 +28,25 @@ pub enum Path {
     Own(Arc<EmbeddedShare>),
 }
 
-pub struct NativeEngine {
+/// Its methods are given this rank's own piece of each call that has not [finished](Self::finished).
+pub struct Lane {
     shares: Shares,
-    payload: usize,
     /// Room for values that do not travel as they are in the tensor.
     room: Vec<u8>,
     /// The path to each share, and one descriptor that says which of them have anything.
     paths: Vec<Path>,
     epoll: Epoll,
     events: Vec<EpollEvent>,
-    followers: Followers,
+    /// The rest of the host's values, for each of those calls.
+    hosts: VecDeque<HostValues>,
     peers: Peers,
-    /// The calls that some follower has yet to make.
-    awaited: VecDeque<Operation>,
     timeout: Duration,
-    /// Since when this rank has done nothing but wait for its followers.
-    waiting_since: Option<Duration>,
-    /// When the followers were last told of progress.
-    last_report: Duration,
 }
 
-impl NativeEngine {
+impl Lane {
     pub fn new(
         shares: Shares,
         paths: Vec<Path>,
-        followers: Followers,
         peers: Peers,
         timeout: Duration,
     ) -> Result<Self, Error> {
@@ -76,27 +70,28 @@ impl NativeEngine {
             .map_err(failed_to("watch a socket"))?;
         }
         let events = vec![EpollEvent::new(EpollFlags::EPOLLIN, 0); watched.max(1)];
-        let payload = shares.payload();
-        let (awaited, waiting_since, last_report) = Default::default();
-        Ok(Self {
-            shares,
-            payload,
-            room: vec![0; payload],
-            paths,
-            epoll,
-            events,
-            followers,
-            peers,
-            awaited,
-            timeout,
-            waiting_since,
-            last_report,
-        })
+        let (room, hosts) = (vec![0; 2 * shares.payload()], VecDeque::new());
+        Ok(Self { shares, room, paths, epoll, events, hosts, peers, timeout })
+    }
+
+    pub fn payload(&self) -> usize {
+        self.shares.payload()
+    }
+
+    /// Queues this lane's piece of the rank's call number `call`.
+    pub fn begin(&mut self, call: u32, operation: Operation, host: HostValues) {
+        self.shares.skip_to(call);
+        self.shares.begin(operation);
+        self.hosts.push_back(host);
     }
 
     /// Returns whether any datagram came, and whether any result did.
-    fn receive(&mut self, calls: &mut Tensors<'_>, now: Duration) -> Result<(bool, bool), Error> {
-        let Self { shares, paths, epoll, events, followers, peers, timeout, .. } = self;
+    pub fn receive(
+        &mut self,
+        calls: &mut Tensors<'_>,
+        now: Duration,
+    ) -> Result<(bool, bool), Error> {
+        let Self { shares, paths, epoll, events, hosts, peers, timeout, .. } = self;
         let ready = match paths[..] {
             // With one daemon it is quicker to read than to ask first.
             [Path::Sockets(_)] => 1,
@@ -109,7 +104,7 @@ impl NativeEngine {
             if let Some((part, values)) =
                 result.map_err(|failure| explain(failure, &peers.leaders, *timeout))?
             {
-                followers.write(&mut *calls[part.call], part, values);
+                hosts[part.call].write(&mut *calls[part.call], part, values);
                 has_result = true;
             }
             Ok(())
@@ -132,34 +127,20 @@ impl NativeEngine {
         Ok((has_received, has_result))
     }
 
-    /// Begins the calls that the whole host has made.
-    fn gather(&mut self, now: Duration) -> Result<(), Error> {
-        while let Some(&operation) = self.awaited.front()
-            && self.followers.have_made(self.shares.calls(), operation)?
-        {
-            self.awaited.pop_front();
-            self.shares.begin(operation);
-        }
-        let is_waiting = self.shares.calls() == 0 && !self.awaited.is_empty();
-        self.waiting_since = is_waiting.then(|| self.waiting_since.unwrap_or(now));
-        match self.waiting_since {
-            Some(since) if now >= since + self.timeout => {
-                Err(Error::Stalled { waited: self.timeout })
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// Returns whether this rank's own share has replied already.
-    fn send(&mut self, calls: &mut Tensors<'_>, now: Duration) -> Result<bool, Error> {
-        let Self { shares, followers, room, .. } = self;
+    /// Looks at the timers, and sends what is due. It returns whether this rank's own share has
+    /// replied already.
+    pub fn send(&mut self, calls: &mut Tensors<'_>, now: Duration) -> Result<bool, Error> {
+        let Self { shares, hosts, room, peers, timeout, .. } = self;
+        shares.tick(now).map_err(|failure| explain(failure, &peers.leaders, *timeout))?;
         let mut has_replies = false;
         for (share, path) in self.paths.iter_mut().enumerate() {
             let mut send_all = |send: SendDatagram<'_>| {
                 while let Some(transmit) = shares.poll_transmit(share, now) {
                     let body = match shares.body(&transmit) {
                         Body::Ready(body) => body,
-                        Body::Input(part) => followers.read(&mut *calls[part.call], part, room),
+                        Body::Input(part) => {
+                            hosts[part.call].read(&mut *calls[part.call], part, room)
+                        }
                     };
                     send(&transmit.header, body)?;
                 }
@@ -186,68 +167,40 @@ impl NativeEngine {
         }
         Ok(has_replies)
     }
-}
 
-impl Engine for NativeEngine {
-    fn begin(&mut self, operation: Operation) -> Result<(), Error> {
-        if operation.blocks(self.payload) > u32::MAX.into() {
-            return Err(Error::Invalid(format!(
-                "a call has at most {} packets: split the slice",
-                u32::MAX
-            )));
-        }
-        self.awaited.push_back(operation);
-        Ok(())
+    pub fn is_oldest_done(&self) -> bool {
+        self.shares.is_oldest_done()
     }
 
-    fn poll(&mut self, calls: &mut Tensors<'_>, now: Duration) -> Result<bool, Error> {
-        let (has_received, has_result) = self.receive(calls, now)?;
-        if has_result && now >= self.last_report + self.timeout / 8 {
-            self.last_report = now;
-            self.followers.report_progress();
-        }
-        self.gather(now)?;
-        self.shares
-            .tick(now)
-            .map_err(|failure| explain(failure, &self.peers.leaders, self.timeout))?;
-        Ok(self.send(calls, now)? || has_received)
+    /// Forgets the oldest call if this lane is done with it, and returns whether it was.
+    pub fn finished(&mut self) -> bool {
+        self.shares.finished().then(|| self.hosts.pop_front()).is_some()
     }
 
-    fn finished(&mut self) -> bool {
-        self.shares.finished().then(|| self.followers.end_call(self.shares.fractions())).is_some()
-    }
-
-    fn note_departure(&mut self, now: Duration) {
+    pub fn note_departure(&mut self, now: Duration) {
         self.shares.note_departure(now);
     }
 
-    fn next_tick(&self) -> Option<Duration> {
-        self.waiting_since.map(|since| since + self.timeout).or(self.shares.next_tick())
+    pub fn next_tick(&self) -> Option<Duration> {
+        self.shares.next_tick()
     }
 
-    fn account(&self, now: Duration) -> Option<Account> {
-        match self.waiting_since {
-            Some(since) => Peers::late_followers(now - since, self.followers.late_ranks(0)),
-            None => self.peers.account(&self.shares, now),
-        }
+    pub fn account(&self, now: Duration) -> Option<Account> {
+        self.peers.account(&self.shares, now)
     }
 
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        let mut descriptors = match &self.paths[..] {
+    pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        match &self.paths[..] {
             [Path::Sockets(only)] => only.descriptors().collect(),
             _ => vec![self.epoll.0.as_fd()],
-        };
-        if !self.awaited.is_empty() {
-            descriptors.extend(self.followers.awaited(self.shares.calls()));
         }
-        descriptors
     }
 
-    fn statistics(&self) -> Statistics {
+    pub fn statistics(&self) -> Statistics {
         self.shares.statistics()
     }
 
-    fn fractions(&self) -> &[f32] {
+    pub fn fractions(&self) -> &[f32] {
         self.shares.fractions()
     }
 }
