@@ -2,7 +2,7 @@
 
 use crc32fast::Hasher;
 
-use crate::{Datagram, PayloadSize, ipv4, roce};
+use crate::{Datagram, PayloadSize, crc, ipv4, roce};
 
 pub const LEN: usize = 4;
 
@@ -20,46 +20,15 @@ const MUTABLE_BYTES: [usize; 7] = [
     Datagram::HEADERS_LEN + 4,
 ];
 
-const POLYNOMIAL: u32 = 0xedb8_8320;
+/// The CRC before a packet's first byte. The first four ones clear its state, and the rest set it.
+const AFTER_LRH: u32 = !crc::after_zeros(u32::MAX, 8 * (LRH_LEN - 4));
 
-/// The CRC's state before a packet's first byte.
-const AFTER_LRH: u32 = {
-    let (mut state, mut bit) = (u32::MAX, 0);
-    while bit < 8 * LRH_LEN {
-        state = (state >> 1) ^ if state & 1 == 0 { POLYNOMIAL } else { 0 };
-        bit += 1;
-    }
-    !state
-};
-
-/// For each mutable byte and each of its values, the change to the starting state that acts as
-/// turning that byte into ones. A CRC is linear, so a packet can then be read in place, in one pass.
-static AS_ONES: [[u32; 256]; MUTABLE_BYTES.len()] = {
-    let (mut tables, mut entry) = ([[0; 256]; MUTABLE_BYTES.len()], 0);
-    while entry < 256 * tables.len() {
-        let (byte, value) = (entry / 256, entry % 256);
-        // Runs the CRC backwards, from that byte to the start.
-        let (mut state, mut bit) = (0xff ^ value as u32, 0);
-        while bit < 8 * MUTABLE_BYTES[byte] {
-            state = if state >> 31 == 0 { state << 1 } else { (state ^ POLYNOMIAL) << 1 | 1 };
-            bit += 1;
-        }
-        tables[byte][value] = state;
-        entry += 1;
-    }
-    tables
-};
+static AS_ONES: crc::Replacement<7> = crc::Replacement::new(MUTABLE_BYTES, 0xff);
 
 /// The CRC of the start of a packet, at least up to the end of its BTH.
 #[inline(always)]
 fn checksum(bytes: &[u8]) -> u32 {
-    let headers = &bytes[..MASKED_LEN];
-    let changes =
-        AS_ONES.iter().zip(MUTABLE_BYTES).map(|(table, at)| table[usize::from(headers[at])]);
-    let mut hasher =
-        Hasher::new_with_initial(changes.fold(AFTER_LRH, |state, change| state ^ change));
-    hasher.update(bytes);
-    hasher.finalize()
+    crc::update(AS_ONES.start(AFTER_LRH, &bytes[..MASKED_LEN]), bytes)
 }
 
 #[inline]
@@ -78,7 +47,7 @@ pub fn seal(packet: &mut [u8]) {
 /// The CRC of a result's values, which all of its copies share.
 #[inline]
 pub fn of_values(values: &[u8]) -> u32 {
-    crc32fast::hash(values)
+    crc::update(0, values)
 }
 
 /// Seals packets without reading their values again.

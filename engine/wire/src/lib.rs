@@ -4,6 +4,7 @@
 
 mod burst;
 pub mod cm;
+pub mod crc;
 mod ethernet;
 pub mod icrc;
 mod ipv4;

@@ -4,7 +4,7 @@ mod operation;
 
 pub use operation::{Op, Operation, ValueType};
 
-use crate::{Datagram, MAX_MTU, field, put};
+use crate::{Datagram, MAX_MTU, crc, field, put};
 
 /// The version that `Describe` announces.
 pub const VERSION: u32 = 1;
@@ -159,7 +159,7 @@ impl Header {
     #[inline(always)]
     pub fn seal(&self, datagram: &mut [u8]) {
         put(datagram, 0, self.unsealed());
-        let check = crc32fast::hash(datagram);
+        let check = crc::update(0, datagram);
         put(datagram, CHECK, check.to_le_bytes());
     }
 
@@ -167,12 +167,9 @@ impl Header {
     #[inline(always)]
     pub fn write(&self, body: &[u8], datagram: &mut [u8]) {
         put(datagram, 0, self.unsealed());
-        // The check comes first. It is slow enough to hide the wait for a body that is not cached.
-        let mut crc = crc32fast::Hasher::new();
-        crc.update(&datagram[..HEADER_LEN]);
-        crc.update(body);
-        datagram[HEADER_LEN..].copy_from_slice(body);
-        put(datagram, CHECK, crc.finalize().to_le_bytes());
+        let (header, room) = datagram.split_at_mut(HEADER_LEN);
+        let check = crc::update_and_copy(crc::update(0, header), body, room);
+        put(header, CHECK, check.to_le_bytes());
     }
 
     /// A new datagram around `body`, for code that is in no hurry.
@@ -183,16 +180,14 @@ impl Header {
     }
 }
 
+static AS_ZEROS: crc::Replacement<4> =
+    crc::Replacement::new([CHECK, CHECK + 1, CHECK + 2, CHECK + 3], 0);
+
 /// Whether the datagram has the check that its sender gave it.
 #[inline]
 pub fn is_intact(datagram: &[u8]) -> bool {
-    let Some((start, rest)) = datagram.split_first_chunk::<KEY>() else { return false };
-    let mut unsealed = *start;
-    put(&mut unsealed, CHECK, [0; 4]);
-    let mut crc = crc32fast::Hasher::new();
-    crc.update(&unsealed);
-    crc.update(rest);
-    crc.finalize().to_le_bytes() == field(start, CHECK)
+    let Some(start) = datagram.first_chunk::<KEY>() else { return false };
+    crc::update(AS_ZEROS.start(0, start), datagram).to_le_bytes() == field(start, CHECK)
 }
 
 #[cfg(test)]
