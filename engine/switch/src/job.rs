@@ -159,7 +159,7 @@ pub(crate) struct RdmaTarget {
 }
 
 /// The source and destination port of each reply.
-type ReplyPorts = PerRank<[u16; 2]>;
+pub(crate) type ReplyPorts = PerRank<[u16; 2]>;
 
 /// A job's slots, and what its replies need besides the result.
 pub(crate) enum Format {

@@ -3,57 +3,93 @@
 //! A packet names its sender by key and rank, so the directory of addresses plays no part. The way
 //! back is wherever the rank's data and queries come from, which lets NAT stand in between.
 
+mod contributor;
 mod own;
 mod probe;
 mod slots;
 
+use contributor::Contributor;
 pub use slots::Layout;
 pub(crate) use slots::NativeSlots;
 use swml_wire::{
     Transport, UdpPorts,
-    native::{self, HEADER_LEN, Header, Kind, RoundState},
+    native::{self, HEADER_LEN, Header, Kind},
 };
 
 use crate::{
-    JobId, Output, Pipeline, Setback, Verdict,
-    aggregate::recipients,
+    JobId, Output, Pipeline, Verdict,
     arrival::{Arrival, Sender},
-    job::{Format, Job},
-    member::{Member, recipients_among},
-    observe::Observation,
+    job::Format,
     run::Tally,
 };
 
+/// This much is still in the core's cache after all of it has been checked.
+const CACHED_BYTES: usize = 96 << 10;
+
 impl Pipeline {
-    /// `known` is the rank that last sent on this flow. Each packet still says whose it is.
+    /// Takes the start of a run. `known` is the rank that last sent on its flow, but each packet
+    /// still says whose it is.
     #[inline(never)]
     pub(crate) fn receive_native<O: Output>(
         &mut self,
         arrival: &Arrival<'_>,
-        mut known: Option<Sender>,
+        known: Option<Sender>,
         run: &[&[u8]],
         out: &mut O,
     ) -> Tally {
-        Tally::of(run, |datagram| {
-            self.serve_native(arrival, datagram, |pipeline, sender, header, body| {
-                match header.kind {
-                    Kind::Data | Kind::Query => {
-                        if known.replace(sender) != Some(sender) {
-                            pipeline.follow(arrival, sender);
-                        }
-                        pipeline.serve_slots(
-                            sender,
-                            arrival.datagram.ports.swapped(),
-                            header,
-                            body,
-                            out,
-                        )
+        let back = arrival.datagram.ports.swapped();
+        if let Some(tally) = known.and_then(|sender| self.receive_data(sender, back, run, out)) {
+            return tally;
+        }
+        let verdict = self.serve_native(arrival, run[0], |pipeline, sender, header, body| {
+            match header.kind {
+                Kind::Data | Kind::Query => {
+                    if known != Some(sender) {
+                        pipeline.follow(arrival, sender);
                     }
-                    Kind::Probe => pipeline.echo(arrival, Transport::Udp, header, body, out),
-                    _ => Verdict::BadHeader,
+                    pipeline.serve_slots(sender, back, header, body, out)
                 }
+                Kind::Probe => pipeline.echo(arrival, Transport::Udp, header, body, out),
+                _ => Verdict::BadHeader,
+            }
+        });
+        verdict.into()
+    }
+
+    /// Checks, parks and then answers the start of a run, as far as that is the intact data of
+    /// `sender`. In loops of their own, the CPU works on several packets at once.
+    #[inline(always)]
+    fn receive_data<O: Output>(
+        &mut self,
+        sender: Sender,
+        back: UdpPorts,
+        run: &[&[u8]],
+        out: &mut O,
+    ) -> Option<Tally> {
+        let (key, mut rank) = Contributor::of(self, sender, back)?;
+        let is_data = |datagram: &[u8]| {
+            Header::parse(datagram).is_some_and(|(header, _)| {
+                (header.kind, header.key, header.rank) == (Kind::Data, key, sender.rank)
             })
-        })
+        };
+        let cached = run.iter().take(CACHED_BYTES.div_ceil(run[0].len()));
+        let count = cached.take_while(|it| is_data(it) && native::is_intact(it)).count();
+        let parse = |datagram| Header::parse(datagram).expect("it has been parsed before");
+        let tally = (count > 0).then(|| {
+            Tally::of(&run[..count], |datagram| {
+                let (header, body) = parse(datagram);
+                rank.contribute::<O>(&header, body)
+            })
+        })?;
+        for (index, verdict) in tally.owed() {
+            rank.send_result(parse(run[index]).0.slot, verdict, out);
+        }
+        if tally.last == Verdict::CallMismatch {
+            rank.send_mismatch(&parse(run[tally.frames - 1]).0, out);
+        }
+        let now = rank.now;
+        rank.member().counters.heard_run(tally, now);
+        Some(tally)
     }
 
     /// Has `serve` judge a datagram that is intact and from a rank, and counts the verdict.
@@ -108,88 +144,18 @@ impl Pipeline {
         body: &[u8],
         out: &mut O,
     ) -> Verdict {
-        let Some(Job { spec, members, format: Format::Native { slots, reply_ports } }) =
-            &mut self.jobs[usize::from(sender.job)]
-        else {
+        let Some((_, mut rank)) = Contributor::of(self, sender, back) else {
             return Verdict::BadHeader;
         };
-        let (slot, rank) = (usize::from(header.slot), usize::from(sender.rank));
-        let member = members[rank].as_mut().expect("it has been checked");
         if header.kind == Kind::Query {
-            reply(member, back, HEADER_LEN + body.len(), out, |datagram| {
-                for (slot, state) in (slot..).zip(&mut datagram[HEADER_LEN..]) {
-                    *state = slots.state(slot, header.round, sender.rank) as u8;
-                }
-                Header { kind: Kind::Status, ..*header }.seal(datagram);
-            });
-            // A query begins at the oldest block that its rank lacks the result of.
-            match slots.state(slot, header.round, sender.rank) {
-                RoundState::Complete => member.counters.asked(Setback::ResultLost, self.now),
-                RoundState::Missing => member.counters.asked(Setback::DataLost, self.now),
-                RoundState::Waiting | RoundState::Mismatched => {}
-            }
+            rank.send_status(header, body.len(), out);
             return Verdict::Queried;
         }
-
-        let verdict = slots.contribute(header, body, self.now);
-        if O::MAY_OBSERVE
-            && let Some(observer) = &mut self.observer
-        {
-            observer.record(header.slot, || observation(self.now, sender, header, body, verdict));
+        let verdict = rank.contribute::<O>(header, body);
+        match verdict {
+            Verdict::CallMismatch => rank.send_mismatch(header, out),
+            _ => rank.send_result(header.slot, verdict, out),
         }
-        if verdict == Verdict::CallMismatch
-            && let Some([first, dissenter]) = slots.disagreement(slot)
-        {
-            let (rank, block) = if header.block == first.1 { dissenter } else { first };
-            let notice = Header { kind: Kind::Mismatch, rank, block, ..*header };
-            reply(member, back, HEADER_LEN, out, |datagram| notice.seal(datagram));
-        }
-        if verdict.is_drop() {
-            return verdict;
-        }
-        member.counters.totals.rx_value_bytes += body.len() as u64;
-        *reply_ports.get_mut(slot, sender.rank) = [back.source, back.destination];
-
-        let Some(ranks) = recipients(verdict, sender.rank, spec.workers) else { return verdict };
-        let (result, ports) = (slots.result(slot), &reply_ports.of_slot(slot)[ranks.clone()]);
-        let recipients = recipients_among(&mut members[ranks], ports, result.len() - HEADER_LEN);
-        out.multicast(recipients, [], result);
         verdict
-    }
-}
-
-/// Sends the rank a datagram of `len` bytes, which `write` fills.
-#[inline(always)]
-fn reply(
-    member: &mut Member,
-    ports: UdpPorts,
-    len: usize,
-    out: &mut impl Output,
-    write: impl FnOnce(&mut [u8]),
-) {
-    let Some(path) = &mut member.path else { return };
-    let len = path.template.frame_len(len);
-    out.transmit(path.hop.port, len, |frame| write(path.template.write(ports, frame)));
-}
-
-fn observation(
-    time: crate::Nanos,
-    Sender { job, rank }: Sender,
-    header: &Header,
-    values: &[u8],
-    verdict: Verdict,
-) -> Observation {
-    Observation {
-        time,
-        index: header.block.index,
-        call: header.block.call as u16,
-        slot: header.slot,
-        bytes: values.len() as u16,
-        job,
-        rank,
-        set: header.round as u8 & 1,
-        is_first: true,
-        is_last: true,
-        verdict,
     }
 }

@@ -1,0 +1,131 @@
+//! What one rank's data and queries do to its job, and the replies to them.
+
+use swml_wire::{
+    UdpPorts,
+    native::{HEADER_LEN, Header, Kind, RoundState},
+};
+
+use super::NativeSlots;
+use crate::{
+    Nanos, Output, Pipeline, Setback, Verdict,
+    aggregate::recipients,
+    arrival::Sender,
+    job::{Format, Job, ReplyPorts},
+    member::{Member, recipients_among},
+    observe::{Observation, Observer},
+};
+
+/// A rank and its job, looked up once for a run of its packets.
+pub(super) struct Contributor<'a> {
+    sender: Sender,
+    /// The ports of a reply to those packets.
+    back: UdpPorts,
+    pub now: Nanos,
+    members: &'a mut [Option<Member>],
+    slots: &'a mut NativeSlots,
+    reply_ports: &'a mut ReplyPorts,
+    observer: Option<&'a mut Observer>,
+}
+
+impl<'a> Contributor<'a> {
+    /// Returns the job's key as well, if that is a native job which has the rank.
+    #[inline(always)]
+    pub fn of(pipeline: &'a mut Pipeline, sender: Sender, back: UdpPorts) -> Option<(u64, Self)> {
+        let Some(Job { spec, members, format: Format::Native { slots, reply_ports } }) =
+            &mut pipeline.jobs[usize::from(sender.job)]
+        else {
+            return None;
+        };
+        members.get(usize::from(sender.rank))?.as_ref()?;
+        let (now, observer) = (pipeline.now, pipeline.observer.as_mut());
+        Some((spec.key?, Self { sender, back, now, members, slots, reply_ports, observer }))
+    }
+
+    #[inline(always)]
+    pub fn member(&mut self) -> &mut Member {
+        self.members[usize::from(self.sender.rank)].as_mut().expect("it has been checked")
+    }
+
+    #[inline(always)]
+    pub fn contribute<O: Output>(&mut self, header: &Header, values: &[u8]) -> Verdict {
+        let (Sender { job, rank }, time) = (self.sender, self.now);
+        let verdict = self.slots.contribute(header, values, time);
+        if O::MAY_OBSERVE
+            && let Some(observer) = &mut self.observer
+        {
+            observer.record(header.slot, || Observation {
+                time,
+                index: header.block.index,
+                call: header.block.call as u16,
+                slot: header.slot,
+                bytes: values.len() as u16,
+                job,
+                rank,
+                set: header.round as u8 & 1,
+                is_first: true,
+                is_last: true,
+                verdict,
+            });
+        }
+        if !verdict.is_drop() {
+            self.member().counters.totals.rx_value_bytes += values.len() as u64;
+            let ports = [self.back.source, self.back.destination];
+            *self.reply_ports.get_mut(header.slot.into(), rank) = ports;
+        }
+        verdict
+    }
+
+    /// Sends the slot's result to whoever is owed it after `verdict`.
+    #[inline(always)]
+    pub fn send_result(&mut self, slot: u16, verdict: Verdict, out: &mut impl Output) {
+        let Some(ranks) = recipients(verdict, self.sender.rank, self.members.len() as u8) else {
+            return;
+        };
+        let (result, ports) =
+            (self.slots.result(slot.into()), self.reply_ports.of_slot(slot.into()));
+        let (members, ports) = (&mut self.members[ranks.clone()], &ports[ranks]);
+        out.multicast(recipients_among(members, ports, result.len() - HEADER_LEN), [], result);
+    }
+
+    #[cold]
+    pub fn send_mismatch(&mut self, data: &Header, out: &mut impl Output) {
+        let Some([first, dissenter]) = self.slots.disagreement(data.slot.into()) else { return };
+        let (rank, block) = if data.block == first.1 { dissenter } else { first };
+        let notice = Header { kind: Kind::Mismatch, rank, block, ..*data };
+        self.reply(HEADER_LEN, out, |_, datagram| notice.seal(datagram));
+    }
+
+    /// Answers a query about `count` slots.
+    pub fn send_status(&mut self, query: &Header, count: usize, out: &mut impl Output) {
+        let (first, rank, now) = (usize::from(query.slot), self.sender.rank, self.now);
+        self.reply(HEADER_LEN + count, out, |slots, datagram| {
+            for (slot, state) in (first..).zip(&mut datagram[HEADER_LEN..]) {
+                *state = slots.state(slot, query.round, rank) as u8;
+            }
+            Header { kind: Kind::Status, ..*query }.seal(datagram);
+        });
+        // A query begins at the oldest block that its rank lacks the result of.
+        match self.slots.state(first, query.round, rank) {
+            RoundState::Complete => self.member().counters.asked(Setback::ResultLost, now),
+            RoundState::Missing => self.member().counters.asked(Setback::DataLost, now),
+            RoundState::Waiting | RoundState::Mismatched => {}
+        }
+    }
+
+    /// Sends the rank a datagram of `len` bytes, which `write` fills.
+    fn reply(
+        &mut self,
+        len: usize,
+        out: &mut impl Output,
+        write: impl FnOnce(&NativeSlots, &mut [u8]),
+    ) {
+        let Some(Member { path: Some(path), .. }) =
+            &mut self.members[usize::from(self.sender.rank)]
+        else {
+            return;
+        };
+        out.transmit(path.hop.port, path.template.frame_len(len), |frame| {
+            write(self.slots, path.template.write(self.back, frame));
+        });
+    }
+}
