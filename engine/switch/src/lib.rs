@@ -27,6 +27,7 @@ mod native;
 pub mod observe;
 mod output;
 mod pipeline;
+mod prefetch;
 mod queue_pair;
 mod reading;
 pub mod reduce;

@@ -15,6 +15,7 @@ use crate::{
     arrival::{Arrival, Sender},
     job::{Format, Job, UdpSlots},
     member::{Member, recipients_among},
+    prefetch::prefetch,
     run::Tally,
     slots::{Contribution, Position, Round},
     sum,
@@ -121,10 +122,15 @@ fn sum_run<const SIZE: usize, O: Output>(
     ports: UdpPorts,
     run: &[&[u8]],
 ) -> Tally {
+    let mut later = run.iter().skip(2);
     Tally::of(
         run,
         #[inline(always)]
         |payload| {
+            // Packets of 256 B are only slowed by it.
+            if let (1024, Some(later)) = (SIZE, later.next()) {
+                prefetch(sized::<SIZE>(later));
+            }
             sum_packet::<O>(spec, slots, &mut aggregator, sender, ports, sized::<SIZE>(payload))
         },
     )
