@@ -7,6 +7,7 @@ mod loads;
 mod memory;
 pub mod mpi;
 mod native;
+mod threads;
 mod traffic;
 mod unsteered;
 mod visits;
@@ -57,6 +58,7 @@ const ROWS: &[(&str, f64, &str, Needs, Measure)] = &[
     ("versus_mpi_tcp",     1.0,  "elements", Needs::Mpi,     mpi::untuned),
     ("versus_mpi_tuned",   1.0,  "elements", Needs::Mpi,     mpi::tuned),
     ("versus_gloo",        1.0,  "elements", Needs::PyTorch, gloo::compare),
+    ("threads_2",          1.6,  "elements", Needs::Root,    threads::two),
     ("dpdk_memif_1024",    0.9,  "packets",  Needs::Dpdk,    echo::memif),
 ];
 
