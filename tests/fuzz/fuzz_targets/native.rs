@@ -137,7 +137,8 @@ impl<'a> World<'a> {
         }
         let exchange = |rank| {
             let (Layout { payload, slots }, workers) = (LAYOUT, WORKERS.into());
-            let plan = Plan { key: KEY, rank, workers, payload, slots, run: STRIPE, thread: Thread::ONLY };
+            let plan =
+                Plan { key: KEY, rank, workers, payload, slots, run: STRIPE, thread: Thread::ONLY };
             Some(Exchange::new(plan, Duration::from_secs(3600)))
         };
         let ranks = (0..WORKERS).map(exchange).collect();
