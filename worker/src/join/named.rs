@@ -105,9 +105,11 @@ fn join_over_udp(session: &mut Session<'_>, daemons: Vec<Daemon>) -> Result<Memb
     let (first, formed) = (&daemons[settled[0].0], &settled[0].1);
     let agreed = formed.terms.unwrap_or_default();
     let window = |formed: &Formed| formed.terms.unwrap_or_default().window as usize;
+    let senders = if options.embed { formed.hosts.len() } else { options.workers };
     let threads = threads::usable(
         agreed.threads as usize,
         settled.iter().map(|(_, formed)| window(formed)).min().unwrap_or_default(),
+        senders,
         settled.len() + formed.hosts.len(),
     );
     let destination = |(index, formed): &(usize, Formed)| {
@@ -146,8 +148,7 @@ fn join_over_udp(session: &mut Session<'_>, daemons: Vec<Daemon>) -> Result<Memb
     duties.linger = options.embed.then_some(timeout);
 
     let leaders: Vec<_> = formed.hosts.iter().map(|host| host.leader).collect();
-    let (sender, senders) =
-        (formed.host as u8, if options.embed { leaders.len() } else { options.workers });
+    let sender = formed.host as u8;
     let lanes = Lanes { session, destinations: &destinations, sender, senders, payload, leaders };
     let open = |thread: Thread| lanes.open(thread, own_shares.get(thread.index).cloned());
     let lanes = Thread::all(threads).map(open).collect::<Result<_, _>>()?;

@@ -13,6 +13,9 @@ const MAX_BY_DEFAULT: usize = 8;
 const LEAST_SLOTS: usize = 8;
 /// Each thread has a socket for each share, and a process often has only 1,024 descriptors.
 const MAX_PATHS: usize = 256;
+/// This many threads fill a port of 400 Gbit/s. More would only overflow its queue, since each keeps
+/// a packet in flight.
+const THREADS_PER_SHARE: usize = 32;
 
 /// What a rank offers, if it sends by `attachment`.
 pub fn wanted(options: &Options, attachment: &Attachment) -> Result<usize, Error> {
@@ -30,8 +33,9 @@ fn filling(megabits: usize, cpus: usize) -> usize {
 }
 
 /// How many of the `agreed` threads a job uses. All ranks have the same arguments.
-pub fn usable(agreed: usize, least_window: usize, shares: usize) -> usize {
-    agreed.min(least_window / LEAST_SLOTS).min(MAX_PATHS / shares).max(1)
+pub fn usable(agreed: usize, least_window: usize, senders: usize, shares: usize) -> usize {
+    let filling_the_shares = THREADS_PER_SHARE * shares / senders;
+    agreed.min(least_window / LEAST_SLOTS).min(MAX_PATHS / shares).min(filling_the_shares).max(1)
 }
 
 /// The slots of each thread. As a power of two, they never straddle a stripe of the switch.
@@ -48,5 +52,11 @@ mod tests {
         let links = [0, 10_000, 25_000, 40_000, 100_000, 400_000];
         assert_eq!(links.map(|link| filling(link, 64)), [1, 1, 2, 3, 8, 8]);
         assert_eq!([1, 2, 4, 12].map(|cpus| filling(100_000, cpus)), [1, 1, 2, 6]);
+    }
+
+    #[test]
+    fn many_senders_to_few_shares_have_fewer_threads() {
+        assert_eq!([2, 8, 16, 32, 128].map(|senders| usable(8, 1024, senders, 1)), [8, 4, 2, 1, 1]);
+        assert_eq!([2, 8, 32, 128].map(|shares| usable(8, 1024, 32, shares)), [2, 8, 8, 2]);
     }
 }
