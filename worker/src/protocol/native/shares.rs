@@ -9,7 +9,7 @@ use swml_wire::native::{self, Block, Kind, MAX_PAYLOAD, Op, Operation, ValueType
 
 use super::{
     Exchange, Failure, Thread, Transmit,
-    split::{Size, Split, Timing},
+    split::{LARGE_CALL, Size, Split, Timing},
 };
 use crate::Statistics;
 
@@ -250,7 +250,8 @@ impl Shares {
 
     fn cut(&mut self, call: u32, operation: Operation, now: Duration) {
         // A thread that has the links to itself would measure another rate than with the others.
-        let may_time = self.thread.all_take_part(operation);
+        let may_time =
+            self.thread.all_take_part(operation) && operation.blocks(self.payload) >= LARGE_CALL;
         let (size, ranges) = self.split.cut(self.thread.blocks(operation, self.payload), may_time);
         if size != Size::Short {
             self.submit_report(call ^ REPORT);

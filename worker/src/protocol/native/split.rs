@@ -7,8 +7,9 @@ use std::{mem::replace, ops::Range};
 
 /// A call of up to this many blocks goes to one share.
 const SMALL_CALL: u32 = 4;
-/// A call says something about speed once it has this many blocks, and this many for each share.
-const LARGE_CALL: u32 = 64;
+/// A call says something about speed once it has this many blocks in all.
+pub const LARGE_CALL: u64 = 64;
+/// Each thread's piece of it must also have this many for each share.
 const LARGE_CALL_PER_SHARE: u32 = 8;
 /// A daemon gets this many blocks of every large call, so that its recovery would be noticed.
 const LEAST_BLOCKS: u32 = 2;
@@ -99,7 +100,7 @@ impl Split {
     pub fn cut(&mut self, all: Range<u32>, may_time: bool) -> (Size, Vec<Range<u32>>) {
         let (shares, lead, blocks) = (self.fractions.len(), self.lead(), all.len() as u32);
         let can_adapt = may_time && shares > 1 && !self.daemons.is_empty();
-        let is_large = can_adapt && blocks >= LARGE_CALL.max(LARGE_CALL_PER_SHARE * shares as u32);
+        let is_large = can_adapt && blocks >= LARGE_CALL_PER_SHARE * shares as u32;
         let least = |share| match share < self.daemons.len() && is_large {
             true => LEAST_BLOCKS,
             false if share == lead => {

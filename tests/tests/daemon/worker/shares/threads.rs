@@ -1,6 +1,6 @@
 //! Leaders with several threads, each of which serves a share of its own.
 
-use swml_tests::{Lan, require_root};
+use swml_tests::{Lan, Loopback, require_root};
 use swml_worker::{Op, Reduction, Worker};
 
 use super::{super::tampering::Rule, SWITCH, check_sums, in_parallel, options, serve};
@@ -35,4 +35,24 @@ fn each_thread_reduces_its_piece_of_the_hosts_values() {
         });
         in_parallel(workers, |_, worker| drop(worker));
     }
+}
+
+#[test]
+fn work_leaves_a_slow_daemon_although_each_thread_has_few_blocks() {
+    let places = [Loopback::claim(), Loopback::claim()];
+    let daemons = places.each_ref().map(|place| place.serve("--idle-sleep 0"));
+    let [fast, slow] = places.each_ref().map(Loopback::controller_address);
+    let mut workers = in_parallel(0..2, |rank, _| {
+        let mut options = options(&format!("{fast},{slow}"), rank, 2, false);
+        (options.threads, options.payload, options.window) = (Some(4), Some(2048), Some(64));
+        Worker::join(&options).unwrap()
+    });
+    assert_eq!(workers[0].threads(), 4);
+    daemons[1].try_admin("set loss --ingress 0.3 --egress 0.3 --seed 7").success();
+    let has_left = |_| {
+        // Each thread has 32 of these 128 blocks.
+        check_sums(&mut workers, &[64 << 10]);
+        workers[0].shares().iter().any(|it| it.address == slow && it.fraction < 0.3)
+    };
+    assert!((0..100).any(has_left), "{:?}", workers[0].shares());
 }
