@@ -60,6 +60,9 @@ fn the_doctors_settings_lead_to_busy_polling_and_free_hugepages_are_used() {
     rig.sh("echo 32 >/proc/sys/vm/nr_hugepages");
     let daemon = rig.serve_in_mode("eth0", "zero-copy");
     daemon.wait_for_log("busy-poll,hugepages");
+    // Busy polling does not run this queue. With one packet in flight, every reply must wake it.
+    rig.sh("grep eth0-tx-0 /proc/interrupts");
+    rig.verify(rig.start_job("--payload 1024 --window 1 --iterations 50"));
     rig.sums_verify(1024);
     rig.sums_verify_across("udp", |up| rig.set_link(0, up));
     let counters = rig.sh("grep TcpExt /proc/net/netstat");

@@ -4,8 +4,13 @@
 //! for each chunk. The buffer is free again once the completion ring has returned all of its
 //! chunks.
 
+use std::os::fd::AsFd;
+
 use libc::xdp_desc;
-use nix::errno::Errno;
+use nix::{
+    errno::Errno,
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+};
 
 use super::{
     mode::Mode,
@@ -78,6 +83,13 @@ impl XdpTransmitter {
         completion.release();
     }
 
+    /// Busy polling runs only the receive queue's NAPI context, and keeps `send` from waking any
+    /// other. Some drivers, such as igb with few queues, transmit in another, which `poll` wakes.
+    fn wake_driver(&self) {
+        let socket = PollFd::new(self.rings.endpoint.as_fd(), PollFlags::empty());
+        let _ = poll(&mut [socket], PollTimeout::ZERO);
+    }
+
     /// Frames cannot be taken back from the ring, and would leave when the interface comes up
     /// again, where a later launch could take them for its results. So they are wiped.
     #[cold]
@@ -138,6 +150,9 @@ impl Transmitter for XdpTransmitter {
             if unsent == before || self.zero_copy {
                 break;
             }
+        }
+        if unsent > 0 && self.polls && self.rings.tx.needs_wakeup() {
+            self.wake_driver();
         }
         self.reclaim();
         unsent > 0 || self.free.is_empty()
