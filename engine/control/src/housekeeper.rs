@@ -39,7 +39,6 @@ fn run(switch: &Switch, is_stopping: &dyn Fn() -> bool) {
                 }
             }
             switch.send(state.cm.tick(now, &mut state.jobs));
-            state.jobs.with_named(|named, now, host| named.tick(now, host));
             warn_of_misplaced_macs(switch);
             if let Some(limit) = settings.job_expiry.filter(|_| expiry.is_due(now)) {
                 state.jobs.expire(limit);

@@ -12,9 +12,7 @@
 mod access;
 mod addressing;
 mod background;
-mod caller;
 mod cm;
-mod connection;
 mod drain;
 mod grpc;
 mod host_port;
@@ -39,8 +37,8 @@ mod start;
 mod start_error;
 mod switch;
 mod tx_watchdog;
+mod venue;
 
-pub use caller::Role;
 pub use job_name::JobName;
 pub use jobs::ACTIVE_FOR;
 pub use listeners::{ListenError, Listeners};
@@ -54,3 +52,4 @@ pub use snapshot::{CoreSnapshot, JobSnapshot, LaunchSnapshot, PortSnapshot, Snap
 pub use start::Running;
 pub use start_error::StartError;
 pub use switch::{CommandError, Diagnoses, Switch};
+pub use swml_rpc::Role;

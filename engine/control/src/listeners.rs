@@ -1,38 +1,13 @@
-//! The controller's TCP ports, and the limits on what connects to them.
+//! The controller's TCP ports.
 
 use std::{
-    convert::Infallible,
     io,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
-    sync::Arc,
-    time::Duration,
 };
 
 use socket2::{Domain, Socket, Type};
-use swml_proto::{
-    diagnosis_server::DiagnosisServer, jobs_server::JobsServer, keepalive,
-    session_server::SessionServer, switch_server::SwitchServer, sync_server::SyncServer,
-};
-use tokio::{
-    net::TcpListener,
-    sync::{Semaphore, mpsc},
-};
-use tokio_stream::wrappers::ReceiverStream;
-use tonic::transport::Server;
 
-use crate::{
-    Switch,
-    caller::Caller,
-    connection::{Connection, Peer},
-    grpc::Controller,
-};
-
-/// These limits hold for each port. Peers that are not admitted have their own, so they crowd nobody out.
-const MAX_CONNECTIONS: usize = 8192;
-const MAX_UNADMITTED: usize = 16;
-const MAX_CALLS_PER_CONNECTION: u32 = 256;
-/// A registration of one queue pair for each slot takes at most 160 KiB.
-const MAX_MESSAGE: usize = 256 << 10;
+use crate::{Switch, venue::Controller};
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot listen on {address}: {cause}; {}", match cause.kind() {
@@ -62,29 +37,10 @@ impl Listeners {
     /// Opens the ports, and serves them on the current Tokio runtime.
     pub fn serve(self, switch: &Switch) -> Result<(), ListenError> {
         for (job, (address, socket)) in (0..).zip(self.0) {
-            let listening = socket.listen(MAX_CONNECTIONS as i32);
-            let listener = listening.and_then(|()| TcpListener::from_std(socket.into()));
-            let listener = listener.map_err(|cause| ListenError { address, cause })?;
-            let (accepted, connections) = mpsc::channel(1);
-            tokio::spawn(accept(listener, switch.clone(), accepted));
-
             let controller = Controller { switch: switch.clone(), job };
-            let server = Server::builder()
-                .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
-                .add_service(
-                    JobsServer::new(controller.clone()).max_decoding_message_size(MAX_MESSAGE),
-                )
-                .add_service(
-                    SessionServer::new(controller.clone()).max_decoding_message_size(MAX_MESSAGE),
-                )
-                .add_service(
-                    SyncServer::new(controller.clone()).max_decoding_message_size(MAX_MESSAGE),
-                )
-                .add_service(
-                    DiagnosisServer::new(controller.clone()).max_decoding_message_size(MAX_MESSAGE),
-                )
-                .add_service(SwitchServer::new(controller).max_decoding_message_size(MAX_MESSAGE));
-            tokio::spawn(server.serve_with_incoming(ReceiverStream::new(connections)));
+            let stock_services = controller.stock_services();
+            let serving = swml_rpc::serve(socket.into(), controller, stock_services);
+            tokio::spawn(serving.map_err(|cause| ListenError { address, cause })?);
         }
         Ok(())
     }
@@ -102,42 +58,6 @@ fn bind(address: SocketAddr) -> io::Result<(SocketAddr, Socket)> {
         socket.set_only_v6(false)?;
     }
     socket.set_reuse_address(true)?;
-    socket.set_nonblocking(true)?;
     socket.bind(&address.into())?;
     Ok((address, socket))
-}
-
-async fn accept(
-    listener: TcpListener,
-    switch: Switch,
-    accepted: mpsc::Sender<Result<Connection, Infallible>>,
-) {
-    let [admitted, unadmitted] =
-        [MAX_CONNECTIONS, MAX_UNADMITTED].map(|n| Arc::new(Semaphore::new(n)));
-    loop {
-        let (stream, address) = match listener.accept().await {
-            Ok(connection) => connection,
-            Err(cause) => {
-                tracing::warn!("the controller cannot accept a connection: {cause}");
-                tokio::time::sleep(Duration::from_secs(1)).await;
-                continue;
-            }
-        };
-        let ip = address.ip();
-        let admission = switch.state().jobs.access.admit(ip);
-        let places = if admission.is_ok() { &admitted } else { &unadmitted };
-        let Ok(place) = places.clone().try_acquire_owned() else {
-            let limit = format!("the port has {MAX_CONNECTIONS} connections, which is its limit");
-            switch.state().jobs.refusals.log(ip, &admission.err().map_or(limit, |why| why.text));
-            continue;
-        };
-        // These fail only on a connection that has already ended.
-        stream.set_nodelay(true).and_then(|()| keepalive::enable(&stream)).ok();
-        let address = SocketAddr::new(ip.to_canonical(), address.port());
-        let local = stream.local_addr().ok();
-        let peer = Peer { address, local, admission, caller: Caller::new(address.ip()) };
-        if accepted.send(Ok(Connection::new(stream, peer, place))).await.is_err() {
-            return;
-        }
-    }
 }

@@ -1,25 +1,18 @@
-//! Serves the `Join` calls of named jobs, and joins their state machine to the cores and the log.
+//! Joins the state machine of named jobs to the cores and the log, and makes the daemon's own checks.
 
-use std::{io, net::Ipv4Addr, time::Duration};
+use std::{io, net::Ipv4Addr};
 
 use swml_cores::Dataplane;
-use swml_limits::{Refusal, check_job_name, refusal, require};
-use swml_membership::{Event, Host, NamedJob, NamedJobs, SETTLE_TIME, Ticket};
-use swml_proto::{Claim, JobNews, JoinStep, Report, join_step::Step};
+use swml_limits::{Refusal, require};
+use swml_membership::{Event, Host, NamedJob, NamedJobs, Ticket};
+use swml_proto::{Claim, Report, join_step::Step};
+use swml_rpc::{Peer, Place, token_matches};
 use swml_switch::{Change, Nanos, Verdict};
 use swml_wire::MAX_WORKERS;
-use tokio::{
-    sync::mpsc,
-    time::{sleep, timeout},
-};
-use tonic::Streaming;
 
 use crate::{
-    JobName, Notice, Role, Switch, connection::Peer, jobs::Jobs, join_request::require_raw_frames,
-    notice::Notices,
+    JobName, Notice, Switch, jobs::Jobs, join_request::require_raw_frames, notice::Notices,
 };
-
-const CLAIM_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) struct Daemon<'a> {
     dataplane: &'a Dataplane,
@@ -44,13 +37,13 @@ impl Host for Daemon<'_> {
 }
 
 impl Jobs {
-    /// Runs `action` on the named jobs, with the time and their host.
+    /// Runs `action` on the named jobs, with the time and what they act on.
     pub fn with_named<T>(
         &mut self,
         action: impl FnOnce(&mut NamedJobs, Nanos, &mut Daemon<'_>) -> T,
     ) -> T {
-        let mut host = Daemon { dataplane: &self.dataplane, notices: &self.notices };
-        action(&mut self.named, self.dataplane.clock().now(), &mut host)
+        let mut daemon = Daemon { dataplane: &self.dataplane, notices: &self.notices };
+        action(&mut self.named, self.dataplane.clock().now(), &mut daemon)
     }
 
     fn report_to(&mut self, ticket: Ticket, diagnosis: String) {
@@ -63,43 +56,28 @@ impl Jobs {
 }
 
 impl Switch {
-    /// Takes a rank's claim, follows its further steps in a task, and returns its news.
-    pub(crate) async fn join(
-        &self,
-        port: u16,
-        mut steps: Streaming<JoinStep>,
-        peer: Peer,
-    ) -> Result<mpsc::Receiver<JobNews>, Refusal> {
-        let Ok(Ok(Some(JoinStep { step: Some(Step::Claim(claim)) }))) =
-            timeout(CLAIM_TIMEOUT, steps.message()).await
-        else {
-            return Err(refusal!(Invalid, "a Join call must begin with a claim"));
-        };
-        let name = check_job_name(&claim.name).map(|()| claim.name.clone());
-        *peer.caller.role() =
-            name.ok().map(|name| Role { port, name: Some(name), rank: claim.rank });
-        self.check_token(&claim)?;
+    pub(crate) fn claim(&self, port: u16, claim: &Claim, peer: &Peer) -> Result<Place, Refusal> {
+        self.check_token(claim)?;
         let jobs = &mut self.state().jobs;
         jobs.check_not_draining()?;
         if claim.roce {
             require_raw_frames(&jobs.limits)?;
         }
         // Behind NAT, a rank's own address says nothing about where it is.
-        let (ip, caller) = (Ipv4Addr::from(claim.ipv4), peer.address.ip());
-        if jobs.limits.has_raw_frames && (caller == ip || caller.is_loopback()) {
+        let (ip, origin) = (Ipv4Addr::from(claim.ipv4), peer.address.ip());
+        if jobs.limits.has_raw_frames && (origin == ip || origin.is_loopback()) {
             jobs.access.check_reachable(ip)?;
         }
-        let (ticket, news) =
-            jobs.with_named(|named, now, host| named.claim(port, &claim, peer.address, now, host))?;
-        peer.caller.role().iter().for_each(|role| jobs.refusals.forget(role));
-        tokio::spawn(self.clone().follow_rank(ticket, steps));
-        Ok(news)
+        let place = jobs
+            .with_named(|named, now, daemon| named.claim(port, claim, peer.address, now, daemon))?;
+        peer.client.role().iter().for_each(|role| jobs.refusals.forget(role));
+        Ok(place)
     }
 
     fn check_token(&self, claim: &Claim) -> Result<(), Refusal> {
         let Some(token) = &self.settings().token else { return Ok(()) };
         require!(
-            token.matches(&claim.token),
+            token_matches(token.secret(), &claim.token),
             Forbidden,
             "this switch needs a token, and {}: set SWML_TOKEN to what its --token-file holds",
             if claim.token.is_empty() { "this worker has none" } else { "this worker's is wrong" }
@@ -107,26 +85,12 @@ impl Switch {
         Ok(())
     }
 
-    async fn follow_rank(self, ticket: Ticket, mut steps: Streaming<JoinStep>) {
-        while let Ok(Some(JoinStep { step })) = steps.message().await {
-            let jobs = &mut self.state().jobs;
-            match step {
-                Some(Step::Inquiry(_)) => jobs.report_to(ticket, self.diagnosis(ticket.job)),
-                Some(step) => {
-                    if matches!(step, Step::Offer(_)) {
-                        tokio::spawn(self.clone().tick_once_settled());
-                    }
-                    let mtu = jobs.limits.mtu;
-                    jobs.with_named(|named, now, host| named.step(ticket, step, mtu, now, host));
-                }
-                None => {}
-            }
+    pub(crate) fn step(&self, ticket: Ticket, step: Step) {
+        let jobs = &mut self.state().jobs;
+        if let Step::Inquiry(_) = step {
+            return jobs.report_to(ticket, self.diagnosis(ticket.job));
         }
-        self.state().jobs.with_named(|named, _, host| named.leave(ticket, None, host));
-    }
-
-    async fn tick_once_settled(self) {
-        sleep(SETTLE_TIME).await;
-        self.state().jobs.with_named(|named, now, host| named.tick(now, host));
+        let mtu = jobs.limits.mtu;
+        jobs.with_named(|named, now, daemon| named.step(ticket, step, mtu, now, daemon));
     }
 }

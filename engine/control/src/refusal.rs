@@ -1,4 +1,4 @@
-//! What becomes of a refusal: its gRPC status, its line in the log, and its part in a diagnosis.
+//! What becomes of a refusal: its line in the log, and its part in a diagnosis.
 
 use std::{
     collections::VecDeque,
@@ -6,23 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use swml_limits::{Refusal, RefusalKind::*};
 use swml_switch::Nanos;
-use tonic::Status;
 
 use crate::Role;
-
-pub(crate) fn status_of(Refusal { kind, text }: Refusal) -> Status {
-    match kind {
-        Forbidden => Status::permission_denied(text),
-        Invalid | OverLimit => Status::invalid_argument(text),
-        Taken => Status::already_exists(text),
-        Full => Status::resource_exhausted(text),
-        Unsuitable | PacketSize(_) | NoSuchJob | Transport | Stale | ClassVersion => {
-            Status::failed_precondition(text)
-        }
-    }
-}
 
 /// A worker that was sent away, and that its job may now be waiting for.
 #[derive(Clone, Debug)]

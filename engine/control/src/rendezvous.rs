@@ -23,12 +23,11 @@ use std::{
 };
 
 use swml_limits::{Refusal, require};
+use swml_rpc::Client;
 use tokio::{
     sync::{Notify, oneshot},
     time::{Instant, timeout},
 };
-
-use crate::caller::Caller;
 
 /// The limit on waiting Broadcast calls, and on values that not every rank has taken.
 const MAX_PENDING: usize = 1024;
@@ -70,7 +69,7 @@ struct AtBarrier {
     workers: u8,
     /// The call has no rank, so this is from its connection's earlier calls, if it had any.
     rank: Option<u8>,
-    caller: Caller,
+    client: Client,
     since: Instant,
     release: oneshot::Sender<()>,
 }
@@ -81,7 +80,7 @@ struct Offer {
     value: u64,
     /// The ranks that have not taken it.
     owed: Vec<u8>,
-    caller: Caller,
+    client: Client,
     /// Whether the root has since registered or entered a barrier. It is cleared when one opens.
     is_in_setup: bool,
 }
@@ -90,7 +89,7 @@ struct Offer {
 struct Taker {
     group: Group,
     rank: u8,
-    caller: Caller,
+    client: Client,
     since: Instant,
     /// This dies with the call's future.
     call: Weak<()>,
@@ -106,24 +105,24 @@ struct State {
 impl State {
     fn withdraw_stale(&mut self) {
         for cancelled in self.barrier.extract_if(.., |call| call.release.is_closed()) {
-            self.offers.retain(|offer| !(offer.is_in_setup && offer.caller.is(&cancelled.caller)));
+            self.offers.retain(|offer| !(offer.is_in_setup && offer.client.is(&cancelled.client)));
         }
         self.takers.retain(|taker| taker.call.strong_count() > 0);
         self.offers.retain(|offer| {
             let may_stay = |gone_for| !offer.is_in_setup && gone_for < ORPHAN_LIFETIME;
-            !offer.owed.is_empty() && offer.caller.gone_for().is_none_or(may_stay)
+            !offer.owed.is_empty() && offer.client.gone_for().is_none_or(may_stay)
         });
     }
 
-    fn enter_setup(&mut self, caller: &Caller) {
-        let theirs = self.offers.iter_mut().filter(|offer| offer.caller.is(caller));
+    fn enter_setup(&mut self, client: &Client) {
+        let theirs = self.offers.iter_mut().filter(|offer| offer.client.is(client));
         theirs.for_each(|offer| offer.is_in_setup = true);
     }
 
     /// Gives `rank` the oldest value from a living root, or else an orphan's if `accepts_orphan`.
     fn take(&mut self, group: Group, rank: u8, accepts_orphan: bool) -> Option<u64> {
         let is_ours = |offer: &Offer| offer.group == group && offer.owed.contains(&rank);
-        let living = |offer: &Offer| is_ours(offer) && offer.caller.gone_for().is_none();
+        let living = |offer: &Offer| is_ours(offer) && offer.client.gone_for().is_none();
         let orphan = || self.offers.iter().position(is_ours).filter(|_| accepts_orphan);
         let chosen = self.offers.iter().position(living).or_else(orphan)?;
         // Orphans that were passed over must not turn up in a later broadcast.
@@ -147,19 +146,19 @@ impl Rendezvous {
         state
     }
 
-    pub fn note_registration(&self, caller: &Caller) {
-        self.state().enter_setup(caller);
+    pub fn note_registration(&self, client: &Client) {
+        self.state().enter_setup(client);
     }
 
-    pub async fn barrier(&self, workers: u8, caller: &Caller) -> Result<(), Refusal> {
+    pub async fn barrier(&self, workers: u8, client: &Client) -> Result<(), Refusal> {
         let (release, released) = oneshot::channel();
         {
             let mut state = self.state();
             check_count(workers, state.barrier.first().map(|call| call.workers))?;
-            state.enter_setup(caller);
-            let (caller, since) = (caller.clone(), Instant::now());
-            let rank = caller.role().as_ref().and_then(|role| role.rank.try_into().ok());
-            state.barrier.push(AtBarrier { workers, rank, caller, since, release });
+            state.enter_setup(client);
+            let (client, since) = (client.clone(), Instant::now());
+            let rank = client.role().as_ref().and_then(|role| role.rank.try_into().ok());
+            state.barrier.push(AtBarrier { workers, rank, client, since, release });
             if state.barrier.len() == workers.into() {
                 state.offers.iter_mut().for_each(|offer| offer.is_in_setup = false);
                 state.barrier.drain(..).for_each(|call| _ = call.release.send(()));
@@ -169,7 +168,7 @@ impl Rendezvous {
         Ok(())
     }
 
-    pub fn offer(&self, group: Group, value: u64, caller: &Caller) -> Result<(), Refusal> {
+    pub fn offer(&self, group: Group, value: u64, client: &Client) -> Result<(), Refusal> {
         let mut state = self.state();
         // A root that broadcasts again has started over.
         state.offers.retain(|offer| !(offer.is_in_setup && offer.group.root == group.root));
@@ -179,13 +178,13 @@ impl Rendezvous {
             "{MAX_PENDING} broadcasts, the limit, are waiting for ranks that have not called"
         );
         let owed = group.ranks().filter(|&rank| rank != group.root).collect();
-        let offer = Offer { group, value, owed, caller: caller.clone(), is_in_setup: false };
+        let offer = Offer { group, value, owed, client: client.clone(), is_in_setup: false };
         state.offers.push_back(offer);
         self.offered.notify_waiters();
         Ok(())
     }
 
-    pub async fn take(&self, group: Group, rank: u8, caller: &Caller) -> Result<u64, Refusal> {
+    pub async fn take(&self, group: Group, rank: u8, client: &Client) -> Result<u64, Refusal> {
         let (call, since) = (Arc::new(()), Instant::now());
         {
             let mut state = self.state();
@@ -197,7 +196,7 @@ impl Rendezvous {
             state.takers.push(Taker {
                 group,
                 rank,
-                caller: caller.clone(),
+                client: client.clone(),
                 since,
                 call: Arc::downgrade(&call),
             });
@@ -225,9 +224,9 @@ impl Rendezvous {
         let at_barrier = state.barrier.iter().map(|call| (call.since, call.workers));
         let takers = state.takers.iter().map(|taker| (taker.since, taker.group.workers));
         let (since, workers) = at_barrier.chain(takers).min()?;
-        let in_calls = state.barrier.iter().filter_map(|call| Some((call.rank?, &call.caller)));
+        let in_calls = state.barrier.iter().filter_map(|call| Some((call.rank?, &call.client)));
         let present: Vec<_> =
-            in_calls.chain(state.takers.iter().map(|taker| (taker.rank, &taker.caller))).collect();
+            in_calls.chain(state.takers.iter().map(|taker| (taker.rank, &taker.client))).collect();
         let (in_barrier, in_broadcast) = (state.barrier.len(), state.takers.len());
         let are_all_known = present.len() == in_barrier + in_broadcast;
         // Nobody reaches a barrier before the root has offered, and an offer lasts until all have it.
@@ -237,13 +236,13 @@ impl Rendezvous {
         let (mut absent_ranks, mut stopped_ranks, mut contested_ranks) = (vec![], vec![], vec![]);
         for rank in 0..workers {
             let theirs = present.iter().filter(|(theirs, _)| *theirs == rank);
-            let mut callers: Vec<_> = theirs.map(|&(_, caller)| caller).collect();
-            callers.dedup_by(|a, b| a.is(b));
-            match callers.len() {
+            let mut clients: Vec<_> = theirs.map(|&(_, client)| client).collect();
+            clients.dedup_by(|a, b| a.is(b));
+            match clients.len() {
                 0 if !has_begun(rank) => absent_ranks.push(rank),
                 0 if are_all_known => stopped_ranks.push(rank),
                 0 | 1 => {}
-                _ => contested_ranks.push((rank, callers.into_iter().map(Caller::ip).collect())),
+                _ => contested_ranks.push((rank, clients.into_iter().map(Client::ip).collect())),
             }
         }
         Some(SetupWait {

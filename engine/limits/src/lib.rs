@@ -76,3 +76,9 @@ pub fn check_host_port_name(name: &str) -> Result<(), String> {
         "{name:?} cannot name an interface: give --host-port 1 to 15 letters, digits, '-', '_' or '.'"
     ))
 }
+
+/// A token counts without what surrounds it, since `SWML_TOKEN=$(cat FILE)` keeps a file's
+/// byte-order mark and its CR.
+pub fn trim_token(text: &str) -> &str {
+    text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
+}

@@ -7,14 +7,14 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use subtle::ConstantTimeEq;
+use swml_limits::trim_token;
 
 use crate::ConfigError;
 
 const MAX_BYTES: u64 = 4096;
 const RECIPE: &str = "write one line of text to it, such as the output of `openssl rand -hex 32`";
 
-/// It never shows its secret, and neither does an error in reading it.
+/// Printing it never shows its secret, and neither does an error in reading it.
 #[derive(Clone, PartialEq)]
 pub struct Token {
     pub(crate) path: PathBuf,
@@ -35,7 +35,7 @@ impl Token {
             })?;
         // This goes by a byte-order mark, if there is one.
         let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-        let secret = trim(&text);
+        let secret = trim_token(&text);
         let problem = if bytes.len() as u64 > MAX_BYTES {
             &format!("has over {MAX_BYTES} bytes")
         } else if secret.is_empty() {
@@ -50,9 +50,8 @@ impl Token {
         Err(refuse(problem, RECIPE))
     }
 
-    /// The time that this takes tells nothing of the secret but its length.
-    pub fn matches(&self, offered: &str) -> bool {
-        self.secret.as_bytes().ct_eq(trim(offered).as_bytes()).into()
+    pub fn secret(&self) -> &str {
+        &self.secret
     }
 }
 
@@ -60,9 +59,4 @@ impl fmt::Debug for Token {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.debug_struct("Token").field("path", &self.path).finish_non_exhaustive()
     }
-}
-
-/// `SWML_TOKEN=$(cat FILE)` keeps a file's byte-order mark and its CR.
-fn trim(text: &str) -> &str {
-    text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
 }

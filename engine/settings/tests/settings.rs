@@ -164,11 +164,7 @@ fn a_token_loads_as_people_save_it_and_is_never_shown() {
         let settings = with_token(bytes).unwrap();
         let shown = format!("{settings:?} {:?}", settings.summary());
         assert!(shown.contains("token-file") && !shown.contains("sesame"), "{shown}");
-        let token = settings.token.unwrap();
-        assert!(token.matches("open sesame") && token.matches(saved));
-        for wrong in ["", "open", "open sesamE", "open sesame!"] {
-            assert!(!token.matches(wrong), "{wrong}");
-        }
+        assert_eq!(settings.token.unwrap().secret(), "open sesame");
     }
     assert_eq!(flags("--interface a").unwrap().token, None);
 }

@@ -40,7 +40,8 @@ pub fn start(settings: &Settings) -> Log {
 /// Sends what a worker has to say, such as what it waits for, to standard error.
 pub fn start_for_worker() {
     let layer = fmt::layer().with_writer(stderr).with_ansi(false).with_target(false).without_time();
-    let filter = Targets::new().with_target("swml_worker", Level::INFO);
+    let filter =
+        Targets::new().with_targets([("swml_worker", Level::INFO), ("swml_rpc", Level::INFO)]);
     // It would panic in reporting that standard error is closed.
     let layer = layer.with_level(false).log_internal_errors(false);
     tracing_subscriber::registry().with(filter).with(layer).init();

@@ -4,10 +4,10 @@ use super::*;
 
 const PAIR: Group = Group { workers: 2, root: 0 };
 
-static OTHER: LazyLock<Caller> = LazyLock::new(stranger);
+static OTHER: LazyLock<Client> = LazyLock::new(stranger);
 
-fn stranger() -> Caller {
-    Caller::new(Ipv4Addr::LOCALHOST.into())
+fn stranger() -> Client {
+    Client::new(Ipv4Addr::LOCALHOST.into())
 }
 
 /// What a call returns within a minute of virtual time. After that it is cancelled.
@@ -17,10 +17,10 @@ async fn outcome<T>(call: impl Future<Output = Result<T, Refusal>>) -> Option<T>
 
 #[tokio::test(start_paused = true)]
 async fn a_cancelled_barrier_call_does_not_count() {
-    let (meeting, caller) = (Rendezvous::default(), stranger());
-    assert_eq!(outcome(meeting.barrier(2, &caller)).await, None);
-    assert_eq!(outcome(meeting.barrier(2, &caller)).await, None);
-    let both = tokio::join!(meeting.barrier(2, &caller), meeting.barrier(2, &caller));
+    let (meeting, client) = (Rendezvous::default(), stranger());
+    assert_eq!(outcome(meeting.barrier(2, &client)).await, None);
+    assert_eq!(outcome(meeting.barrier(2, &client)).await, None);
+    let both = tokio::join!(meeting.barrier(2, &client), meeting.barrier(2, &client));
     assert_eq!(both, (Ok(()), Ok(())));
 }
 

@@ -1,9 +1,19 @@
 //! Jobs without a daemon, whose ranks meet at rank 0.
 
-use swml_tests::{Lan, Netns, Process, require_root};
+use std::{
+    fs,
+    io::{ErrorKind, Read, Write},
+    net::TcpStream,
+    thread,
+    time::Duration,
+};
+
+use swml_tests::{Lan, Netns, Process, require_root, wait_until};
 use swml_worker::MeetingPoint;
 
 use super::{check_sums, join, share_ips};
+
+const POINT: &str = "198.18.0.1:7000";
 
 fn start(host: &Netns, variables: &[(&str, &str)], arguments: &str) -> Process {
     let calls = "--elements 30000 --iterations 3 --timeout 60";
@@ -58,5 +68,69 @@ fn a_rank_of_another_job_or_without_the_token_is_refused() {
     }
     start(0, "sesame", "theirs").wait().failure(&["TCP port 7000", "in use"]);
     start(1, "sesame", "ours").wait().success();
+    first.wait().success();
+}
+
+/// Starts rank 0 of two, in a process that may have `descriptors`, and waits until it listens.
+fn start_first_rank(host: &Netns, descriptors: usize) -> Process {
+    let first = start(host, &[], &format!("--rendezvous {POINT} --rank 0 --workers 2"));
+    wait_until("the meeting point", || host.run(|| TcpStream::connect(POINT).is_ok()));
+    limit_descriptors(host, &first, descriptors);
+    first
+}
+
+fn limit_descriptors(host: &Netns, process: &Process, soft: usize) {
+    host.sh(&format!("prlimit --pid {} --nofile={soft}:", process.id()));
+}
+
+fn start_second_rank(host: &Netns) -> Process {
+    start(host, &[], &format!("--rendezvous {POINT} --rank 1 --workers 2"))
+}
+
+#[test]
+fn silent_clients_are_closed_and_leave_rank_0_its_descriptors() {
+    require_root!();
+    let lan = Lan::new(2);
+    let mut first = start_first_rank(&lan.workers[0], 128);
+    let connect = |index| {
+        let mut client = TcpStream::connect(POINT).unwrap();
+        // Half of them begin HTTP/2, but never make a request.
+        if index % 2 == 1 {
+            client.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0").unwrap();
+        }
+        client
+    };
+    let silent: Vec<_> = lan.workers[1].run(|| (0..150).map(connect).collect());
+    for mut client in &silent[..50] {
+        client.set_read_timeout(Some(Duration::from_secs(8))).unwrap();
+        let outcome = client.read_to_end(&mut Vec::new()).map_err(|error| error.kind());
+        assert!(matches!(outcome, Ok(_) | Err(ErrorKind::ConnectionReset)), "{outcome:?}");
+        assert!(first.open_descriptors() < 64);
+    }
+    start_second_rank(&lan.workers[1]).wait().success();
+    first.wait().success();
+}
+
+#[test]
+fn a_meeting_point_without_descriptors_rests_until_some_are_free() {
+    require_root!();
+    let lan = Lan::new(2);
+    let mut first = start_first_rank(&lan.workers[0], 128);
+    // Rank 0 has opened all of its own sockets once it says whom it waits for.
+    first.wait_for_log("rank 1");
+    limit_descriptors(&lan.workers[0], &first, 3);
+    let mut second = start_second_rank(&lan.workers[1]);
+    first.wait_for_log("cannot accept a connection");
+
+    let cpu_ticks = || -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/stat", first.id())).unwrap();
+        status.split(' ').skip(13).take(2).map(|ticks| ticks.parse::<u64>().unwrap()).sum()
+    };
+    let before = cpu_ticks();
+    thread::sleep(Duration::from_secs(1));
+    assert!(cpu_ticks() - before < 20, "it spins");
+
+    limit_descriptors(&lan.workers[0], &first, 128);
+    second.wait().success();
     first.wait().success();
 }

@@ -1,11 +1,10 @@
-//! A TCP connection to the controller.
+//! A TCP connection that has been accepted.
 
 use std::{
     io,
     net::SocketAddr,
     pin::Pin,
-    task::{Context, Poll, ready},
-    time::Duration,
+    task::{Context, Poll},
 };
 
 use swml_limits::Refusal;
@@ -13,49 +12,58 @@ use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
     net::TcpStream,
     sync::OwnedSemaphorePermit,
-    time::{Sleep, sleep},
 };
 use tonic::transport::server::Connected;
 
-use crate::caller::Caller;
+use crate::{
+    Client,
+    handshake::{Dismissal, Handshake},
+};
 
-/// How long a peer may stay without having sent the HTTP/2 preface, or at all if it is not admitted.
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-const PREFACE_LEN: usize = 24;
-
+/// The other end of a connection.
 #[derive(Clone)]
-pub(crate) struct Peer {
+pub struct Peer {
     pub address: SocketAddr,
     /// The address of this host on which the connection arrived.
     pub local: Option<SocketAddr>,
+    pub client: Client,
     /// A peer that is not admitted is still answered, so that it learns why.
-    pub admission: Result<(), Refusal>,
-    pub caller: Caller,
+    pub(crate) admission: Result<(), Refusal>,
+    pub(crate) handshake: Handshake,
 }
 
 pub(crate) struct Connection {
     stream: TcpStream,
     peer: Peer,
-    bytes_read: usize,
-    handshake_timer: Pin<Box<Sleep>>,
+    /// It is `None` once it has completed.
+    dismissal: Option<Dismissal>,
     _place: OwnedSemaphorePermit,
 }
 
 impl Connection {
-    pub fn new(stream: TcpStream, peer: Peer, place: OwnedSemaphorePermit) -> Self {
-        Self {
-            stream,
-            peer,
-            bytes_read: 0,
-            handshake_timer: Box::pin(sleep(HANDSHAKE_TIMEOUT)),
-            _place: place,
+    pub fn new(
+        stream: TcpStream,
+        peer: Peer,
+        dismissal: Dismissal,
+        place: OwnedSemaphorePermit,
+    ) -> Self {
+        Self { stream, peer, dismissal: Some(dismissal), _place: place }
+    }
+
+    /// Fails after a dismissal. Writing checks too, since a client may also refuse to read.
+    fn stream(&mut self, context: &mut Context<'_>) -> io::Result<Pin<&mut TcpStream>> {
+        self.dismissal.take_if(|dismissal| dismissal.as_mut().poll(context).is_ready());
+        match self.dismissal {
+            Some(_) => Ok(Pin::new(&mut self.stream)),
+            None => Err(io::ErrorKind::TimedOut.into()),
         }
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        self.peer.caller.hang_up();
+        self.peer.handshake.end();
+        self.peer.client.hang_up();
     }
 }
 
@@ -73,14 +81,7 @@ impl AsyncRead for Connection {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let is_timed = self.bytes_read < PREFACE_LEN || self.peer.admission.is_err();
-        if is_timed && self.handshake_timer.as_mut().poll(context).is_ready() {
-            return Poll::Ready(Err(io::ErrorKind::TimedOut.into()));
-        }
-        let before = buffer.filled().len();
-        ready!(Pin::new(&mut self.stream).poll_read(context, buffer))?;
-        self.bytes_read += buffer.filled().len() - before;
-        Poll::Ready(Ok(()))
+        self.stream(context)?.poll_read(context, buffer)
     }
 }
 
@@ -90,7 +91,7 @@ impl AsyncWrite for Connection {
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut self.stream).poll_write(context, bytes)
+        self.stream(context)?.poll_write(context, bytes)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -1,4 +1,4 @@
-//! What the controller knows of the worker at the other end of a connection.
+//! What the server knows of the worker at the other end of a connection.
 
 use std::{
     net::IpAddr,
@@ -19,17 +19,17 @@ pub struct Role {
 
 /// Stands for a client's connection.
 #[derive(Clone, Debug)]
-pub(crate) struct Caller(Arc<Known>);
+pub struct Client(Arc<Known>);
 
 #[derive(Debug)]
 struct Known {
     ip: IpAddr,
     closed: OnceLock<Instant>,
-    /// It is from the latest call that gave a rank, which a Barrier call does not.
+    /// It is from the latest request that gave a rank, which a Barrier request does not.
     role: Mutex<Option<Role>>,
 }
 
-impl Caller {
+impl Client {
     pub fn new(ip: IpAddr) -> Self {
         Self(Arc::new(Known { ip, closed: OnceLock::new(), role: Mutex::default() }))
     }
