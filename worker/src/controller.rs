@@ -2,25 +2,20 @@
 
 use std::{
     io,
-    net::{SocketAddr, TcpStream},
+    net::SocketAddr,
     pin::pin,
     sync::Arc,
-    thread,
     time::{Duration, Instant},
 };
 
 use hyper_util::rt::TokioIo;
 use swml_proto::{
-    BarrierRequest, BroadcastRequest, DescribeRequest, DescribeResponse, Inquiry, JobNews,
-    JoinStep, RdmaSessionRequest, RdmaSessionResponse, UdpSessionRequest, UdpSessionResponse,
-    diagnosis_client::DiagnosisClient, jobs_client::JobsClient, keepalive,
-    session_client::SessionClient, switch_client::SwitchClient, sync_client::SyncClient,
+    BarrierRequest, BroadcastRequest, DescribeRequest, DescribeResponse, JobNews, JoinStep,
+    RdmaSessionRequest, RdmaSessionResponse, UdpSessionRequest, UdpSessionResponse,
+    jobs_client::JobsClient, keepalive, session_client::SessionClient, switch_client::SwitchClient,
+    sync_client::SyncClient,
 };
-use tokio::{
-    net::TcpSocket,
-    runtime::{Builder, Runtime},
-    sync::mpsc::UnboundedReceiver,
-};
+use tokio::{net::TcpSocket, runtime::Runtime, sync::mpsc::UnboundedReceiver};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{
     Code, Response, Status, Streaming,
@@ -31,7 +26,6 @@ use crate::{Error, Options, fork, stop::StopFlag};
 
 /// This lets TCP send its first packet twice.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(2500);
-const PROBE_TIMEOUT: Duration = Duration::from_millis(100);
 /// How long a rank that has timed out waits for the daemon's diagnosis.
 pub const INQUIRY_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -99,12 +93,7 @@ impl Controller {
     /// Makes a request that is answered when other ranks have made theirs.
     fn rendezvous<T>(&self, call: impl Future<Output = Reply<T>>) -> Result<T, Error> {
         let workers = self.num_workers as usize;
-        // The call stays open meanwhile, or the daemon would find this rank missing too.
-        let mut call = pin!(call);
-        self.wait_for(&mut call)?.ok_or_else(|| {
-            let error = Error::RanksMissing { workers, waited: self.timeout };
-            error.diagnosed(None, || diagnosis(self.address))
-        })
+        self.wait_for(call)?.ok_or(Error::RanksMissing { workers, waited: self.timeout })
     }
 
     /// Waits for the reply, and returns `None` if the deadline comes first.
@@ -122,27 +111,6 @@ impl Controller {
 }
 
 type Reply<T> = Result<Response<T>, Status>;
-
-/// Whether the controller's host says that nothing listens there.
-pub fn has_stopped(address: SocketAddr) -> bool {
-    TcpStream::connect_timeout(&address, PROBE_TIMEOUT)
-        .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
-}
-
-/// Asks why the job without a name waits. The text is empty if the controller cannot say.
-pub fn diagnosis(address: SocketAddr) -> String {
-    let inquire = async move {
-        let mut client = DiagnosisClient::connect(format!("http://{address}")).await.ok()?;
-        client.inquire(Inquiry {}).await.ok()
-    };
-    let ask = move || {
-        let runtime = Builder::new_current_thread().enable_all().build().ok()?;
-        runtime.block_on(async { tokio::time::timeout(INQUIRY_TIMEOUT, inquire).await.ok()? })
-    };
-    // A runtime cannot start on a thread that already has one.
-    let report = thread::Builder::new().spawn(ask).ok().and_then(|thread| thread.join().ok()?);
-    report.map(|report| printable(&report.get_ref().diagnosis)).unwrap_or_default()
-}
 
 /// Connects, and asks for the switch's description. A Tofino's controller lacks that method.
 pub async fn dial(

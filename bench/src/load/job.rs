@@ -72,14 +72,12 @@ impl Job {
             for (rank, &port) in (0..).zip(ports) {
                 switch = match self.transport {
                     Transport::Udp => {
-                        let (source_ports, window) = (vec![port.into()], self.slots.into());
                         let request = UdpSessionRequest {
                             rank,
                             num_workers,
                             ipv4,
                             packet_size,
-                            source_ports,
-                            window,
+                            source_ports: vec![port.into()],
                             ..Default::default()
                         };
                         let reply = client.udp_session(request).await?.into_inner();

@@ -35,4 +35,4 @@ mod waiting;
 
 pub use client::{ClientError, Replies};
 pub use daemon::{Admin, Endpoints, StartError};
-pub use protocol::{JobSelector, Request};
+pub use protocol::Request;

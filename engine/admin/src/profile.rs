@@ -14,7 +14,7 @@ use swml_profile::{
 use swml_switch::{MAX_JOBS, RankReading, Verdict, observe::Observer};
 use swml_wire::{PayloadSize, native};
 
-use crate::{JobSelector, connection::Connection, report::seconds};
+use crate::{connection::Connection, report::seconds};
 
 const TICK: Duration = Duration::from_millis(50);
 /// Beyond this many observations a second, fewer slots are followed.
@@ -34,8 +34,8 @@ pub enum Scope {
 }
 
 impl Scope {
-    pub fn find(switch: &Switch, job: Option<JobSelector>) -> Result<Self, CommandError> {
-        let Some(text) = job.map(|job| job.to_string()) else { return Ok(Self::All) };
+    pub fn find(switch: &Switch, job: Option<String>) -> Result<Self, CommandError> {
+        let Some(text) = job else { return Ok(Self::All) };
         let found = &switch.find_jobs(&text)?[0];
         Ok(if found.name.as_ref() == Some(&text) {
             Self::Name(text)

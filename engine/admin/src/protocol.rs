@@ -1,7 +1,7 @@
 //! A client sends one [`Request`] as a line of JSON, and gets lines of [`Reply`] until the daemon
 //! hangs up. Empty lines only show that the daemon is alive.
 
-use std::{fmt, net::Ipv4Addr};
+use std::net::Ipv4Addr;
 
 use serde::{Deserialize, Serialize};
 use swml_config::{SwitchIp, UnicastMac};
@@ -13,6 +13,7 @@ pub const MAX_REQUEST_LEN: usize = 4096;
 /// A good reply that is a list begins like this. Both ends take the longest a row at a time.
 pub const ROWS_START: &[u8] = br#"{"ok":["#;
 
+/// A `job` stands for the jobs of that name, or else for all on that controller port.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "request", rename_all = "snake_case", deny_unknown_fields)]
 pub enum Request {
@@ -22,7 +23,7 @@ pub enum Request {
     Forwarding,
     /// Without a job, this resets all of them. It is answered with their controller ports.
     Reset {
-        job: Option<JobSelector>,
+        job: Option<String>,
     },
     SetAddress {
         mac: MacAddr,
@@ -30,40 +31,14 @@ pub enum Request {
     },
     SetLoss(Loss),
     /// This is answered with `null` once the capture is on, and then with this many frames.
-    #[serde(rename = "tap")]
     Capture {
         frames: u64,
     },
     /// This is answered with ticks until the client hangs up. Each is followed by its observations,
     /// in binary.
     Profile {
-        job: Option<JobSelector>,
+        job: Option<String>,
     },
-}
-
-/// The jobs that have this name, or else all on this controller port.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(untagged, expecting = "a job is a name or a controller port")]
-pub enum JobSelector {
-    /// Daemons from before named jobs take only this.
-    Number(u16),
-    Text(String),
-}
-
-impl From<&str> for JobSelector {
-    fn from(text: &str) -> Self {
-        let number = text.parse().ok().filter(|number: &u16| number.to_string() == text);
-        number.map_or_else(|| Self::Text(text.into()), Self::Number)
-    }
-}
-
-impl fmt::Display for JobSelector {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Number(number) => number.fmt(out),
-            Self::Text(text) => text.fmt(out),
-        }
-    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -117,20 +92,10 @@ mod tests {
     }
 
     #[test]
-    fn a_port_travels_as_a_number_and_a_name_as_it_is() {
-        for (job, sent) in [("50099", "50099"), ("007", r#""007""#), ("70000", r#""70000""#)] {
-            let request = Request::Reset { job: Some(job.into()) };
-            let expected = format!("{{\"request\":\"reset\",\"job\":{sent}}}\n");
-            assert_eq!(line(&request), expected.as_bytes());
-            assert_eq!(Request::parse(expected.as_bytes()), Ok(request));
-        }
-    }
-
-    #[test]
     fn a_request_that_would_do_harm_is_refused() {
         for (text, complaint) in [
             (r#"{"request":"reset","jobs":7}"#, "unknown field"),
-            (r#"{"request":"reset","job":-1}"#, "a name or a controller port"),
+            (r#"{"request":"reset","job":-1}"#, "expected a string"),
             (r#"{"request":"set_loss","ingress":2,"egress":0,"seed":0}"#, "from 0 to 1"),
             (r#"{"request":"set_address","mac":"ff:ff:ff:ff:ff:ff","ip":"1.1.1.1"}"#, "unicast"),
             (r#"{"request":"set_address","mac":"02:00:00:00:00:01","ip":"0.0.0.0"}"#, "0.0.0.0"),

@@ -36,7 +36,6 @@ pub struct Status {
     /// Jobs whose ranks wait at the controller, before any packet.
     pub setting_up: Vec<Waiting>,
     /// Trouble that may hang workers although no job is seen to wait.
-    #[serde(default)]
     pub hints: Vec<String>,
 }
 
@@ -101,12 +100,10 @@ pub struct Job {
     pub started_seconds: f64,
     pub state: JobState,
     pub transport: Transport,
-    #[serde(default)]
     pub format: Format,
     pub workers: usize,
     pub registered: usize,
     /// The part of each large call that goes to this daemon, from 0 to 1.
-    #[serde(default)]
     pub share: f32,
     /// If the job registered without a size, this is unknown until its first packet.
     pub payload_bytes: Option<usize>,
@@ -131,7 +128,6 @@ pub struct Worker {
     pub job: JobLabel,
     pub rank: usize,
     pub transport: Transport,
-    #[serde(default)]
     pub format: Format,
     pub ip: Ipv4Addr,
     /// The address that its packets come from and its replies go to, which differs behind NAT.
@@ -151,7 +147,6 @@ pub struct Worker {
     pub last_heard_seconds: Option<f64>,
     /// The same without probes and queries. Among those it may be up to a second too low.
     pub last_data_seconds: Option<f64>,
-    #[serde(default)]
     pub queries: u64,
     pub retransmissions: u64,
     #[serde(flatten)]
@@ -197,7 +192,6 @@ pub struct Waiting {
     /// Whether the job has waited for longer than `--stall-after`.
     pub stalled: bool,
     pub waiting_seconds: f64,
-    #[serde(default)]
     pub in_setup: bool,
     pub unfinished_slots: usize,
     /// These two are set if the fault is the switch's own. No rank is listed then.

@@ -11,7 +11,7 @@ use std::{
 use swml_control::{CommandError, Switch};
 
 use crate::{
-    JobSelector, Request,
+    Request,
     accept::{Acceptor, MAX_CONNECTIONS},
     capture,
     connection::Connection,
@@ -73,8 +73,7 @@ fn take_turn(turn: &Mutex<()>) -> Option<MutexGuard<'_, ()>> {
 }
 
 /// Returns the controller ports of the jobs that it has reset.
-fn reset(switch: &Switch, job: Option<JobSelector>) -> Result<Vec<u16>, CommandError> {
-    let text = job.map(|job| job.to_string());
+fn reset(switch: &Switch, text: Option<String>) -> Result<Vec<u16>, CommandError> {
     let found = text.as_deref().map(|text| switch.find_jobs(text)).transpose()?;
     switch.reset(text.as_deref())?;
     let ports = switch.settings().listen.iter().map(|address| address.port());

@@ -129,7 +129,7 @@ fn workers(
                 mac: path.map_or(member.mac, |(_, mac, _)| mac),
                 vlan: path.and_then(|(.., tag)| Some(tag? & 0xfff)),
                 dscp: reading.dscp,
-                stock: member.window.is_none() && launch.spec.key.is_none(),
+                stock: member.is_stock,
                 own_numbering: launch.spec.filters_late && !launch.spec.is_reorder_safe(rank as u8),
                 left: launch.departure(rank).map(String::from),
                 last_heard_seconds: counters.last_heard.map(|heard| seconds(snapshot.time - heard)),

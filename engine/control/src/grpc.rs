@@ -2,9 +2,8 @@
 
 use swml_limits::{Refusal, check_rank, check_workers, require};
 use swml_proto::{
-    BarrierRequest, BarrierResponse, BroadcastRequest, BroadcastResponse, Inquiry,
-    RdmaSessionRequest, RdmaSessionResponse, Report, UdpSessionRequest, UdpSessionResponse,
-    diagnosis_server,
+    BarrierRequest, BarrierResponse, BroadcastRequest, BroadcastResponse, RdmaSessionRequest,
+    RdmaSessionResponse, UdpSessionRequest, UdpSessionResponse,
     session_server::{self, SessionServer},
     sync_server::{self, SyncServer},
 };
@@ -22,7 +21,6 @@ use crate::{
 impl Controller {
     pub fn stock_services(&self) -> Routes {
         Routes::new(SessionServer::new(self.clone()).max_decoding_message_size(MAX_MESSAGE))
-            .add_service(diagnosis_server::DiagnosisServer::new(self.clone()))
             .add_service(SyncServer::new(self.clone()).max_decoding_message_size(MAX_MESSAGE))
     }
 
@@ -120,13 +118,5 @@ impl sync_server::Sync for Controller {
             Ok(BroadcastResponse { value })
         };
         answer(self, request, method).await
-    }
-}
-
-#[tonic::async_trait]
-impl diagnosis_server::Diagnosis for Controller {
-    async fn inquire(&self, request: Request<Inquiry>) -> Reply<Report> {
-        let diagnosis = self.switch.diagnosis(self.job);
-        answer(self, request, |_, _| async { Ok(Report { probes: 0, diagnosis }) }).await
     }
 }

@@ -122,7 +122,9 @@ impl Jobs {
         let launch = Launch { replaced, ..Launch::new(request, self.dataplane.clock().now()) };
         self.registry.0[usize::from(id)].launch = Some(launch);
 
-        let window = request.member.window.unwrap_or(STOCK_WINDOW);
+        // Our own UDP worker fits its window to the ring, and has no queue pairs to count here.
+        let roce_window = request.job.queues * request.job.packets_per_message;
+        let window = if request.member.is_stock { STOCK_WINDOW } else { roce_window };
         let (workers, ring_size) = (usize::from(request.job.workers), self.ring_size);
         if workers * window > ring_size {
             tracing::warn!(

@@ -97,7 +97,7 @@ impl JoinRequest {
             caller: None,
             spec: MemberSpec { source_ports, ..MemberSpec::udp(ip) },
             mac: MacAddr::from_u64(request.mac),
-            window: (request.window > 0).then_some(request.window as usize),
+            is_stock: !request.reorder_safe && request.source_ports.is_empty(),
         };
         Ok(Self { launch_id: request.session_id, rank, job, member })
     }
@@ -129,7 +129,7 @@ impl JoinRequest {
             caller: None,
             spec: MemberSpec { rkey: request.rkey, queue_pairs, ..MemberSpec::udp(ip) },
             mac: MacAddr::from_u64(request.mac),
-            window: Some(queues * packets),
+            is_stock: false,
         };
         let mut job =
             limits.guard(JobSpec::roce(workers, size, packets, queues, request.reorder_safe));
@@ -151,7 +151,7 @@ impl JoinRequest {
             caller: None,
             spec: MemberSpec { rkey: join.rkey, queue_pairs, ..MemberSpec::udp(request.ip) },
             mac: request.mac,
-            window: Some(queues * packets),
+            is_stock: false,
         };
         let workers = join.workers as u8;
         let job = limits.guard(JobSpec::roce(workers, request.packet_size, packets, queues, false));

@@ -23,8 +23,8 @@ pub struct Member {
     pub spec: MemberSpec,
     /// The MAC that it registered. Replies go to the one that its packets come from.
     pub mac: MacAddr,
-    /// How many packets it keeps in flight. A stock UDP worker does not say.
-    pub window: Option<usize>,
+    /// Whether it registered for UDP with the Tofino's fields alone, as a stock worker does.
+    pub is_stock: bool,
 }
 
 impl Member {

@@ -107,7 +107,7 @@ impl LaunchSnapshot {
             caller: Some(member.peer.ip()),
             spec: MemberSpec::udp(member.spec.ip),
             mac: member.mac,
-            window: job.window,
+            is_stock: false,
         };
         let probing = job.present().filter(|(_, member)| member.offer.is_none());
         let members = (0..).zip(&job.members);

@@ -24,10 +24,8 @@ pub fn check_native_version(worker: u32, daemon: u32) -> Result<(), Refusal> {
     require!(
         worker == daemon,
         Unsuitable,
-        "the worker speaks version {} of swml's protocol, and the daemon version {daemon}: install \
-         the same release on both",
-        // A claim of the first version has no such field.
-        worker.max(1)
+        "the worker speaks version {worker} of swml's protocol, and the daemon version {daemon}: \
+         install the same release on both"
     );
     Ok(())
 }

@@ -59,7 +59,6 @@ pub struct JobInfo {
     /// The controller port, which a capture does not tell.
     pub port: Option<u16>,
     pub transport: Transport,
-    #[serde(default)]
     pub format: Format,
     /// Each rank's address, or an empty string where it is unknown.
     pub addresses: Vec<String>,

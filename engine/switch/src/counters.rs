@@ -50,6 +50,7 @@ macro_rules! counters {
     ) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
+        // Counters that are not JSON keys are never sent, so a reader takes them as 0.
         #[serde(default)]
         pub struct $name {
             $($(#[doc = $help])+ pub $field: u64,)+

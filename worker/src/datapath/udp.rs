@@ -55,7 +55,6 @@ impl DataPath for UdpPath {
             packet_size: plan.payload.code().into(),
             source_ports: self.sockets.ports()?.into_iter().map(u32::from).collect(),
             reorder_safe: true,
-            window: plan.window() as u32,
             ..Default::default()
         })?;
         let (ip, len) = (Ipv4Addr::from(switch.ipv4), udp::datagram_len(plan.payload));

@@ -1,43 +1,31 @@
 //! Calls in the Tofino's format, which take turns, and are sums of `i32` or `f32`.
 
-use std::{collections::VecDeque, net::SocketAddr, os::fd::BorrowedFd, time::Duration};
+use std::{collections::VecDeque, os::fd::BorrowedFd, time::Duration};
 
 use bytemuck::cast_slice_mut;
 use swml_wire::native::{Op, Operation, ValueType};
 
 use super::Engine;
 use crate::{
-    Error, Statistics, controller,
+    Error, Statistics,
     datapath::DataPath,
     protocol::{Reducer, Values},
     tensor::Tensors,
 };
-
-/// How long a call goes without a result before each look at whether the daemon still runs.
-const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct TofinoEngine {
     path: Box<dyn DataPath>,
     reducer: Reducer,
     /// Says why this format is in use, and so what to change for the other types and operators.
     limitation: &'static str,
-    /// The controller of a daemon that would not tell this rank if it stopped. A Tofino runs on.
-    daemon: Option<SocketAddr>,
-    last_probe: Duration,
     /// The types of the unfinished calls, and whether the reducer has begun the first.
     queue: VecDeque<ValueType>,
     has_begun: bool,
 }
 
 impl TofinoEngine {
-    pub fn new(
-        path: Box<dyn DataPath>,
-        reducer: Reducer,
-        limitation: &'static str,
-        daemon: Option<SocketAddr>,
-    ) -> Self {
-        let (last_probe, queue) = Default::default();
-        Self { path, reducer, limitation, daemon, last_probe, queue, has_begun: false }
+    pub fn new(path: Box<dyn DataPath>, reducer: Reducer, limitation: &'static str) -> Self {
+        Self { path, reducer, limitation, queue: VecDeque::new(), has_begun: false }
     }
 }
 
@@ -65,22 +53,12 @@ impl Engine for TofinoEngine {
         };
         if !self.has_begun {
             self.reducer.begin(values, now)?;
-            (self.has_begun, self.last_probe) = (true, now);
+            self.has_begun = true;
         }
 
         let has_received = self.path.receive(&mut self.reducer, values, now)?;
-        let diagnosis = || self.daemon.map(controller::diagnosis).unwrap_or_default();
-        self.reducer.tick(now).map_err(|error| error.diagnosed(None, diagnosis))?;
+        self.reducer.tick(now)?;
         self.path.send(&mut self.reducer, values, now)?;
-        if has_received {
-            self.last_probe = now;
-        } else if let Some(address) = self.daemon.filter(|_| now - self.last_probe > PROBE_INTERVAL)
-        {
-            self.last_probe = now;
-            if controller::has_stopped(address) {
-                return Err(Error::SwitchStopped { address });
-            }
-        }
         Ok(has_received)
     }
 

@@ -155,9 +155,8 @@ fn join_unnamed(options: &Options, Found { controller, switch }: &Found) -> Resu
     Options { embed: false, ..options.clone() }.check()?;
     let (path, plan) = tofino::join(options, controller, switch.as_ref())?;
     let reducer = tofino::reducer(options, switch.as_ref(), plan);
-    let daemon = switch.map(|_| controller.address);
     Ok(Joined {
-        engine: Box::new(TofinoEngine::new(path, reducer, limitation, daemon)),
+        engine: Box::new(TofinoEngine::new(path, reducer, limitation)),
         agreement: tofino::agreement(plan, controller.address),
         services: Services::default(),
     })

@@ -53,6 +53,6 @@ pub fn join(
     let plan = agreed.plan(options.workers);
     path.connect_to_named_job(plan, route, own, partition as u16, &steered);
     let reducer = tofino::reducer(options, Some(&switch), plan);
-    let engine = TofinoEngine::new(Box::new(path), reducer, "RoCE has no other: use UDP", None);
+    let engine = TofinoEngine::new(Box::new(path), reducer, "RoCE has no other: use UDP");
     Ok((Box::new(engine), tofino::agreement(plan, daemon.address)))
 }

@@ -28,7 +28,7 @@ impl Diagnosis<'_> {
         let now = self.snapshot.address;
         // A kernel finds a new MAC by ARP, but these workers keep the one that they were given.
         let keeps_mac = launch.spec.transport == Transport::Roce
-            || launch.members.iter().flatten().any(|member| member.window.is_none());
+            || launch.members.iter().flatten().any(|member| member.is_stock);
         let is_lost = ip != now.ip || (mac != now.mac && keeps_mac);
         let text = format!(
             "The switch's address has changed under the job, from {ip} at {mac} to {} at {}. Its \

@@ -11,7 +11,7 @@ use nix::sys::{
     signal::{SigSet, Signal},
     signalfd::{SfdFlags, SignalFd},
 };
-use swml_admin::{ClientError, JobSelector, Replies, Request};
+use swml_admin::{ClientError, Replies, Request};
 use swml_profile::{
     Output, Profile, capture,
     live::{OBSERVATION_LEN, Recording, Tick},
@@ -55,7 +55,7 @@ pub fn run(args: Args) -> Result<()> {
         Some(path) => (capture::profile(path).context(format!("cannot profile {path:?}"))?, Ok(())),
         None => {
             let socket = args.admin_socket.unwrap_or_else(swml_config::default_admin_socket);
-            record(&socket, args.job.as_deref().map(JobSelector::from), args.seconds)?
+            record(&socket, args.job.clone(), args.seconds)?
         }
     };
     // The findings are worth having even if the disk is full.
@@ -75,7 +75,7 @@ pub fn run(args: Args) -> Result<()> {
 /// Once recording has begun there is a profile, whatever ends it.
 fn record(
     socket: &Path,
-    job: Option<JobSelector>,
+    job: Option<String>,
     length: Duration,
 ) -> Result<(Profile, Result<(), ClientError>)> {
     let mut replies = Replies::to(socket, &Request::Profile { job })?;

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde_json::json;
-use swml_admin::{JobSelector, Request};
+use swml_admin::Request;
 
 use crate::admin_client::Daemon;
 
@@ -19,7 +19,7 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 pub fn reset(daemon: &Daemon, job: Option<&str>) -> Result<()> {
-    let ports: Vec<u16> = daemon.ask(&Request::Reset { job: job.map(JobSelector::from) })?;
+    let ports: Vec<u16> = daemon.ask(&Request::Reset { job: job.map(String::from) })?;
     // A number that is not the port which was reset was a job's name.
     if let Some(name) = job.filter(|job| !job.parse().is_ok_and(|port: u16| ports == [port])) {
         let object = json!({ "reset": ports, "job_name": name });

@@ -16,32 +16,25 @@ fn diagnosed(mut attempt: impl FnMut() -> Error) -> Error {
 
 #[test]
 fn a_timeout_names_the_rank_that_the_daemon_waits_for() {
-    for tofino_format in [false, true] {
-        let loopback = Loopback::claim();
-        let _daemon = loopback.serve("--stall-after 0.1 --idle-sleep 1");
-        let (controller, host) = (loopback.controller_address(), Netns::machine());
-        let absent = diagnosed(|| {
-            let joined = try_join(&host, controller, (0, 2), |options| {
-                (options.timeout, options.tofino_format, options.diagnose) =
-                    (TIMEOUT, tofino_format, true);
-            });
-            joined.unwrap_err()
+    let loopback = Loopback::claim();
+    let _daemon = loopback.serve("--stall-after 0.1 --idle-sleep 1");
+    let (controller, host) = (loopback.controller_address(), Netns::machine());
+    let absent = diagnosed(|| {
+        let joined = try_join(&host, controller, (0, 2), |options| {
+            (options.timeout, options.diagnose) = (TIMEOUT, true);
         });
-        assert_says(&absent, &["not all 2 ranks joined", "Rank 1, awaited", "never registered"]);
+        joined.unwrap_err()
+    });
+    assert_says(&absent, &["not all 2 ranks joined", "Rank 1, awaited", "never registered"]);
 
-        let stall = |diagnose| {
-            let mut workers = join(&[host.clone(), host.clone()], controller, |options| {
-                (options.call_timeout, options.tofino_format) = (Some(TIMEOUT), tofino_format);
-                options.diagnose = diagnose;
-            });
-            workers[0].allreduce(&mut [1; 10]).unwrap_err()
-        };
-        assert_says(
-            &diagnosed(|| stall(true)),
-            &["no result", "1 unfinished slot", "Rank 1 (127."],
-        );
-        assert!(matches!(stall(false), Error::Stalled { waited: TIMEOUT }));
-    }
+    let stall = |diagnose| {
+        let mut workers = join(&[host.clone(), host.clone()], controller, |options| {
+            (options.call_timeout, options.diagnose) = (Some(TIMEOUT), diagnose);
+        });
+        workers[0].allreduce(&mut [1; 10]).unwrap_err()
+    };
+    assert_says(&diagnosed(|| stall(true)), &["no result", "1 unfinished slot", "Rank 1 (127."]);
+    assert!(matches!(stall(false), Error::Stalled { waited: TIMEOUT }));
 }
 
 #[test]

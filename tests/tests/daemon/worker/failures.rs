@@ -23,14 +23,19 @@ fn a_killed_daemon_is_named_and_its_successor_can_be_joined() {
     for (backend, way) in on_sockets.into_iter().chain(WAYS.map(|way| ("af-xdp", way))) {
         let mut daemon = lan.serve(&format!("--backend {backend}"));
         let mut workers = join(&lan.workers, lan.controller_address(), |options| {
-            (options.transport, options.tofino_format) = way
+            (options.transport, options.tofino_format) = way;
+            options.call_timeout = way.1.then_some(10 * CALL_TIMEOUT).or(options.call_timeout);
         });
         check_sums(&mut workers, &[1000]);
         daemon.stop(Signal::SIGKILL);
         in_parallel(workers.iter_mut().zip(&lan.workers), |_, (worker, host)| {
             host.enter();
             let error = worker.allreduce(&mut [1; 1000]).unwrap_err();
-            assert!(matches!(error, Error::SwitchStopped { .. }), "{error}");
+            // The Tofino's set-up keeps no stream open, so its ranks only miss their results.
+            match way {
+                (_, true) => assert!(matches!(error, Error::Stalled { .. }), "{error}"),
+                _ => assert!(matches!(error, Error::SwitchStopped { .. }), "{error}"),
+            }
             assert_poisoned(worker);
         });
     }

@@ -26,9 +26,8 @@ struct Relay(Channel);
 #[tonic::async_trait]
 impl Session for Relay {
     async fn udp_session(&self, request: Request<UdpSessionRequest>) -> Reply<UdpSessionResponse> {
-        let (source_ports, reorder_safe, window) = Default::default();
-        let stock =
-            UdpSessionRequest { source_ports, reorder_safe, window, ..request.into_inner() };
+        let (source_ports, reorder_safe) = Default::default();
+        let stock = UdpSessionRequest { source_ports, reorder_safe, ..request.into_inner() };
         SessionClient::new(self.0.clone()).udp_session(stock).await
     }
 
