@@ -14,15 +14,17 @@ use swml_switch::{MacTable, Nanos, PortId, Steering};
 
 use crate::{
     Ports, StartError,
-    access::Access,
     background::Background,
     housekeeper,
     jobs::Jobs,
-    join_request::Limits,
     notice::Notices,
-    port_monitor,
-    registry::{Job, Registry},
-    rendezvous::Rendezvous,
+    ports::monitor,
+    rpc::access::Access,
+    stock::{
+        join_request::Limits,
+        registry::{Job, Registry},
+        sync::Rendezvous,
+    },
     switch::{Shared, State, Switch},
 };
 
@@ -112,7 +114,7 @@ impl Switch {
                 ports,
             }),
         }));
-        let threads = [port_monitor::start(switch.clone())?, housekeeper::start(switch.clone())?];
+        let threads = [monitor::start(switch.clone())?, housekeeper::start(switch.clone())?];
         Ok((switch, Running { _threads: threads }))
     }
 }

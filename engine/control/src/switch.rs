@@ -15,10 +15,12 @@ use swml_switch::{Address, JobId, JobReading, MacTable, Nanos, PortId};
 
 use crate::{
     JobName, Notice,
-    addressing::{AddressPlan, Addressing},
     jobs::Jobs,
-    port::SwitchPort,
-    rendezvous::Rendezvous,
+    ports::{
+        addressing::{AddressPlan, Addressing},
+        port::SwitchPort,
+    },
+    stock::sync::Rendezvous,
 };
 
 #[derive(Debug, thiserror::Error)]

@@ -13,9 +13,11 @@ use swml_wire::roce::{DEFAULT_PARTITION, SwitchQpn};
 use tonic::{Request, service::Routes};
 
 use crate::{
-    join_request::{JoinRequest, Limits},
-    rendezvous::{Group, Rendezvous},
-    venue::Controller,
+    rpc::controller::Controller,
+    stock::{
+        join_request::{JoinRequest, Limits},
+        sync::{Group, Rendezvous},
+    },
 };
 
 impl Controller {

@@ -1,4 +1,8 @@
-//! Keeps the registry and the cores in step.
+//! Holds the jobs of both kinds, and keeps the registry and the cores in step.
+
+mod drain;
+pub(crate) mod member;
+pub(crate) mod name;
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,13 +14,14 @@ use swml_wire::roce::SwitchQpn;
 
 use crate::{
     JobName,
-    access::Access,
-    join_request::{JoinRequest, Limits},
-    member::Via,
+    jobs::member::Via,
     notice::{Notice, Notices},
-    port::SwitchPort,
-    refusal::RefusalLog,
-    registry::{Launch, Place, Registry},
+    ports::port::SwitchPort,
+    rpc::{access::Access, refusal::RefusalLog},
+    stock::{
+        join_request::{JoinRequest, Limits},
+        registry::{Launch, Place, Registry},
+    },
 };
 
 /// How long after its last frame or registration a job keeps its workers' addresses to itself, and

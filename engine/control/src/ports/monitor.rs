@@ -20,9 +20,11 @@ use tracing::{error, info, warn};
 use crate::{
     Notice, Switch,
     background::{Background, Timer},
-    port,
+    ports::{
+        port,
+        tx_watchdog::{TxHealth, TxWatchdog},
+    },
     privileges::with_capabilities,
-    tx_watchdog::{TxHealth, TxWatchdog},
 };
 
 const LINK_CHECK_EVERY: Duration = Duration::from_millis(100);

@@ -8,9 +8,11 @@ use swml_wire::{PayloadSize, switchml};
 
 use crate::{
     StartError,
-    addressing::{AddressPlan, Addressing, Nic},
-    host_port,
-    port::SwitchPort,
+    ports::{
+        addressing::{AddressPlan, Addressing, Nic},
+        host_port,
+        port::SwitchPort,
+    },
 };
 
 const DEFAULT_HOST_PORT: &str = "swml0";

@@ -7,7 +7,7 @@ use std::{
 
 use socket2::{Domain, Socket, Type};
 
-use crate::{Switch, venue::Controller};
+use crate::{Switch, rpc::controller::Controller};
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot listen on {address}: {cause}; {}", match cause.kind() {

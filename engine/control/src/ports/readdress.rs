@@ -10,7 +10,9 @@ use swml_wire::{Ethernet, MacAddr};
 use tracing::{info, warn};
 
 use crate::{
-    CommandError, Switch, addressing::Addressing, host_port, privileges::with_capabilities,
+    CommandError, Switch,
+    ports::{addressing::Addressing, host_port},
+    privileges::with_capabilities,
     switch::State,
 };
 

@@ -15,7 +15,7 @@ use swml_proto::{RdmaSessionRequest, UdpSessionRequest};
 use swml_switch::{JobNumbers, JobSpec, MemberSpec, QueuePairSpec};
 use swml_wire::{MacAddr, PayloadSize, Transport, roce};
 
-use crate::member::{Member, Via};
+use crate::jobs::member::{Member, Via};
 
 const MAX_SOURCE_PORTS: usize = 256;
 

@@ -8,8 +8,8 @@ use swml_wire::Transport;
 
 use crate::{
     JobName,
-    join_request::JoinRequest,
-    member::{Member, Via},
+    jobs::member::{Member, Via},
+    stock::join_request::JoinRequest,
 };
 
 /// One start of a job's ranks. A job has one launch at a time.

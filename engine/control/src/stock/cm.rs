@@ -7,7 +7,7 @@ use swml_limits::{Refusal, refusal};
 use swml_switch::JobId;
 use swml_wire::{PayloadSize, Transport, roce::SwitchQpn};
 
-use crate::{jobs::Jobs, join_request::JoinRequest};
+use crate::{jobs::Jobs, stock::join_request::JoinRequest};
 
 fn switch_qpn(queue_pair: &QueuePair) -> SwitchQpn {
     SwitchQpn { rank: queue_pair.join.rank as u8, queue: queue_pair.join.queue }

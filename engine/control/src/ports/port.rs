@@ -8,7 +8,7 @@ use swml_io::{
 };
 use tracing::{info, warn};
 
-use crate::addressing::Nic;
+use crate::ports::addressing::Nic;
 
 pub(crate) struct SwitchPort {
     pub info: PortInfo,
