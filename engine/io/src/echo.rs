@@ -5,10 +5,8 @@
 
 use std::io;
 
+pub use crate::port::Echo;
 use crate::{Backend, OpenError, PortOptions, xdp};
-
-/// Each call sends back one burst from the first queue, and returns how many frames that was.
-pub type Echo = Box<dyn FnMut() -> usize + Send>;
 
 pub fn open(options: &PortOptions) -> Result<Echo, OpenError> {
     match options.backend {

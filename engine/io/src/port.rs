@@ -195,3 +195,8 @@ pub struct PortOptions {
     /// The arguments for DPDK's EAL. Only those of the first port that opens are used.
     pub eal_args: Vec<String>,
 }
+
+/// A port as the benchmark's [baseline](crate::echo). Each run sends back one burst from the first
+/// queue, and returns how many frames that was.
+#[cfg(feature = "echo")]
+pub type Echo = Box<dyn FnMut() -> usize + Send>;

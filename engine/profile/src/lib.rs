@@ -11,6 +11,7 @@ pub mod live;
 mod output;
 mod report;
 mod sample;
+mod spread;
 pub mod summary;
 mod text;
 mod trace;

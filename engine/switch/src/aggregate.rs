@@ -5,8 +5,8 @@ use std::ops::Range;
 use crate::{
     Nanos, Output, Settings, Verdict,
     arrival::Sender,
-    job::Pool,
     observe::{Observation, Observer},
+    pool::Pool,
     slots::Contribution,
 };
 

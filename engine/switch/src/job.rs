@@ -9,12 +9,12 @@ use bytemuck::{Pod, Zeroable};
 use swml_wire::{MAX_SLOTS, PayloadSize, Transport, icrc::IcrcWriter, roce::DEFAULT_PARTITION};
 
 use crate::{
-    Nanos, Verdict,
     job_number::{JobNumbers, NewestCall},
-    late::{Insistence, LateFilter, Numbering, Numberings},
+    late::{LateFilter, Numbering, Numberings},
     member::Member,
-    native::{Layout, NativeSlots},
-    slots::{Contribution, Slots},
+    native_slots::{Layout, NativeSlots},
+    per_rank::PerRank,
+    pool::Pool,
     stale::{CurrentCalls, StaleFilter},
     zeroed::Zeroed,
 };
@@ -144,34 +144,6 @@ impl JobSpec {
     }
 }
 
-/// A value for each rank of each slot.
-pub(crate) struct PerRank<T> {
-    workers: usize,
-    table: Zeroed<T>,
-}
-
-impl<T: Pod> PerRank<T> {
-    pub fn new(slots: usize, workers: u8) -> io::Result<Self> {
-        let workers = usize::from(workers);
-        Ok(Self { workers, table: Zeroed::new(slots * workers)? })
-    }
-
-    #[inline(always)]
-    pub fn of_slot(&self, slot: usize) -> &[T] {
-        &self.table[slot * self.workers..][..self.workers]
-    }
-
-    #[inline(always)]
-    pub fn get_mut(&mut self, slot: usize, rank: u8) -> &mut T {
-        &mut self.table[slot * self.workers + usize::from(rank)]
-    }
-
-    #[inline(always)]
-    pub fn of_sender(&mut self, packet: &Contribution<'_>) -> &mut T {
-        self.get_mut(packet.slot, packet.rank)
-    }
-}
-
 /// Where in a worker's memory a message's result goes.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, packed(4))]
@@ -215,18 +187,13 @@ pub(crate) struct Job {
 impl Job {
     pub fn new(spec: &JobSpec) -> io::Result<Self> {
         let largest = spec.size().unwrap_or(PayloadSize::MAX);
-        let pool = || -> io::Result<_> {
-            let slots = Slots::new(MAX_SLOTS, largest, spec.workers)?;
-            let insistence = PerRank::new(MAX_SLOTS, spec.workers)?;
-            Ok(Pool { slots, insistence, resent_at: PerRank::new(MAX_SLOTS, spec.workers)? })
-        };
         let format = match (spec.layout, spec.transport) {
             (Some(layout), _) => Format::Native {
                 slots: NativeSlots::new(layout, spec.workers)?.for_parts(spec.ranks_in_parts),
                 reply_ports: PerRank::new(layout.slots, spec.workers)?,
             },
             (None, Transport::Udp) => Format::Udp(UdpSlots {
-                pool: pool()?,
+                pool: Pool::new(largest, spec.workers)?,
                 reply_ports: PerRank::new(MAX_SLOTS, spec.workers)?,
                 stale: spec.filters_stale.then(StaleFilter::new).transpose()?,
                 late: spec.filters_late.then(|| LateFilter::new(spec.workers)).transpose()?,
@@ -238,7 +205,7 @@ impl Job {
                     crcs: Zeroed::new(MAX_SLOTS)?,
                     icrc_writer: Box::new(IcrcWriter::new(largest)),
                 };
-                Format::Roce { pool: pool()?, replies }
+                Format::Roce { pool: Pool::new(largest, spec.workers)?, replies }
             }
         };
         let members = (0..spec.workers).map(|_| None).collect();
@@ -248,34 +215,5 @@ impl Job {
     #[inline(always)]
     pub fn member(&mut self, rank: u8) -> Option<&mut Member> {
         self.members.get_mut(usize::from(rank))?.as_mut()
-    }
-}
-
-/// The slots, behind the resend hold-off.
-pub(crate) struct Pool {
-    pub slots: Slots,
-    pub insistence: PerRank<Insistence>,
-    resent_at: PerRank<Nanos>,
-}
-
-impl Pool {
-    /// As [`Slots::contribute`], but a rank gets a result at most once in `holdoff`.
-    #[inline(always)]
-    pub fn contribute(
-        &mut self,
-        packet: &Contribution<'_>,
-        now: Nanos,
-        holdoff: Nanos,
-        add: impl FnOnce(&mut [u8], &[u8]),
-    ) -> Verdict {
-        let verdict = self.slots.contribute_with(packet, now, add);
-        if verdict == Verdict::Resent && holdoff > 0 {
-            let resent_at = self.resent_at.of_sender(packet);
-            if now < self.slots.result(packet).0.stamp.max(*resent_at) + holdoff {
-                return Verdict::HeldOff;
-            }
-            *resent_at = now;
-        }
-        verdict
     }
 }

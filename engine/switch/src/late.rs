@@ -6,7 +6,8 @@
 //! shows that the rank numbers in another way, and from then on it is served as on the Tofino.
 //!
 //! A rank that starts its numbers again and sends the very same bytes cannot be told from a network
-//! that repeats them. Only its retransmissions give it away: see [`Insistence`].
+//! that repeats them. Only its retransmissions give it away: see
+//! [`Insistence`](crate::insistence::Insistence).
 
 mod psns;
 mod rounds;
@@ -16,7 +17,6 @@ use std::{
     sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
 };
 
-use bytemuck::{Pod, Zeroable};
 use rustc_hash::FxBuildHasher;
 use swml_wire::{MAX_WORKERS, icrc};
 
@@ -24,7 +24,6 @@ pub(crate) use self::{
     psns::{Psns, RoceSuspect},
     rounds::{LateFilter, UdpSuspect},
 };
-use crate::Nanos;
 
 /// The stock worker spends a job number on each empty call, and a packet can overtake the one that
 /// begins its call. So this many numbers after a rank's current one count as new.
@@ -76,33 +75,6 @@ impl Numbering {
 
     fn distrust(&self) {
         self.reach(Self::UNLIKE);
-    }
-}
-
-/// Counts how often a rank's packet has been dropped as a copy, with nothing new from it between.
-///
-/// A network's copies soon stop coming. A sender that waits for an answer goes on.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct Insistence {
-    counted_at: Nanos,
-    packet: u32,
-    count: u32,
-}
-
-impl Insistence {
-    /// Copies that come closer together count once, so it takes a second to convince.
-    const SPACING: Nanos = 250_000_000;
-    const CONVINCING: u32 = 5;
-
-    /// `packet` is a hash of the packet and of how far its rank has come.
-    pub fn convinces(&mut self, packet: u32, now: Nanos) -> bool {
-        if self.count == 0 || self.packet != packet {
-            *self = Self { counted_at: now, packet, count: 1 };
-        } else if now >= self.counted_at + Self::SPACING {
-            (self.counted_at, self.count) = (now, self.count + 1);
-        }
-        self.count >= Self::CONVINCING
     }
 }
 

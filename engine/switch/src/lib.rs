@@ -6,7 +6,7 @@
 //! [`Pipeline::process_burst`] takes each frame to its [`Verdict`], a `run` of one flow at a time. It
 //! looks in the flow cache (`flows`), and otherwise parses the frame. `udp` or `roce` finds the sender
 //! and the slot, `aggregate` has the slot take the packet, and `udp` or `roce` writes any replies.
-//! `native` does all of that for swml's own protocol. Other frames go to `responder` for ARP and
+//! `native` does all of that for swml's own protocol, on `native_slots`. Other frames go to `responder` for ARP and
 //! ping, or to `bridge`.
 
 mod aggregate;
@@ -17,6 +17,7 @@ mod congestion;
 mod counters;
 mod directory;
 mod flows;
+mod insistence;
 mod job;
 mod job_number;
 mod keys;
@@ -25,9 +26,12 @@ mod latency;
 mod mac_table;
 mod member;
 mod native;
+mod native_slots;
 pub mod observe;
 mod output;
+mod per_rank;
 mod pipeline;
+mod pool;
 mod prefetch;
 mod queue_pair;
 mod reading;
@@ -54,7 +58,7 @@ pub use keys::{job_key, job_partition};
 pub use latency::Latencies;
 pub use mac_table::{MacEntry, MacTable};
 pub use member::MemberSpec;
-pub use native::Layout;
+pub use native_slots::Layout;
 pub use output::{Output, Recipient};
 pub use pipeline::Pipeline;
 pub use queue_pair::{QueuePairSpec, Reassembly};

@@ -2,14 +2,13 @@
 
 use crc32fast::Hasher;
 
-use crate::{Datagram, PayloadSize, crc, ipv4, roce};
-
-pub const LEN: usize = 4;
+pub use crate::roce_lengths::ICRC_LEN as LEN;
+use crate::{Datagram, PayloadSize, crc, ipv4, roce_lengths::BTH_LEN};
 
 /// Eight bytes of ones stand in for InfiniBand's local route header.
 const LRH_LEN: usize = 8;
 /// The headers that hold fields which routers may change: IPv4, UDP and the BTH.
-const MASKED_LEN: usize = Datagram::HEADERS_LEN + roce::BTH_LEN;
+const MASKED_LEN: usize = Datagram::HEADERS_LEN + BTH_LEN;
 const MUTABLE_BYTES: [usize; 7] = [
     ipv4::TOS,
     ipv4::TTL,

@@ -11,6 +11,7 @@ mod ipv4;
 mod mac;
 pub mod native;
 pub mod roce;
+mod roce_lengths;
 mod size;
 pub mod switchml;
 mod template;

@@ -1,14 +1,10 @@
 //! RoCEv2: the base transport header, and RDMA WRITE on an unreliable connection.
 
-use crate::{Datagram, Malformed, be16, be32, field, icrc, put};
+pub use crate::roce_lengths::{BTH_LEN, IMMEDIATE_LEN, OVERHEAD, RETH_LEN};
+use crate::{Malformed, be16, be32, field, icrc, put};
 
 pub const PORT: u16 = 4791;
 pub const DEFAULT_PARTITION: u16 = 0xffff;
-pub const BTH_LEN: usize = 12;
-pub const RETH_LEN: usize = 16;
-pub const IMMEDIATE_LEN: usize = 4;
-/// Bytes of an IP packet that are not values, at most.
-pub const OVERHEAD: usize = Datagram::HEADERS_LEN + BTH_LEN + RETH_LEN + IMMEDIATE_LEN + icrc::LEN;
 
 /// PSNs and QPNs have 24 bits.
 pub const MASK_24: u32 = 0xff_ffff;

@@ -4,7 +4,7 @@ use super::{
     Candidate, eal,
     shim::{self, Frame, MAX_BURST},
 };
-use crate::{OpenError, PortOptions, echo::Echo};
+use crate::{Echo, OpenError, PortOptions};
 
 pub fn open(options: &PortOptions) -> Result<Echo, OpenError> {
     let port = super::open(options)?;

@@ -4,9 +4,7 @@ use super::{
     Binder, attach, load,
     socket::{RxRings, TX_BUFFERS, TxRings},
 };
-use crate::{
-    OpenError, PortOptions, echo::Echo, error::During, host::Host, interface::Interface, sys,
-};
+use crate::{Echo, OpenError, PortOptions, error::During, host::Host, interface::Interface, sys};
 
 const BURST: usize = 64;
 

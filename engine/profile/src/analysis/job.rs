@@ -10,8 +10,8 @@ use super::losses::Losses;
 use super::native_calls::NativeCalls;
 use super::rounds::{Round, Rounds};
 use super::timeline::{CallSpan, RoundSpan};
-use crate::live::Spread;
 use crate::sample::{Counts, Format, JobInfo, Nanos, Sample, seconds};
+use crate::spread::Spread;
 use crate::units::ratio;
 
 const CALLS_KEPT: usize = 64 * BLOCK_LEN;

@@ -23,8 +23,8 @@ pub use bounded::{BLOCK_LEN, Distribution};
 use job::JobAnalysis;
 pub use timeline::{CallSpan, RoundSpan, Timeline};
 
-use crate::live::Spread;
 use crate::sample::{Counts, JobInfo, Nanos, Sample, seconds};
+use crate::spread::Spread;
 use crate::summary::{FORMAT_VERSION, Sampling, Summary};
 use crate::units::count;
 

@@ -30,7 +30,8 @@ pub(crate) struct RoceSuspect<'a> {
 }
 
 impl Psns {
-    /// Whether the packet may go to its slot. `insists` is [`super::Insistence::convinces`].
+    /// Whether the packet may go to its slot. `insists` is
+    /// [`convinces`](crate::insistence::Insistence::convinces).
     #[inline(always)]
     pub fn admits(&mut self, packet: RoceSuspect<'_>, insists: impl FnOnce(u32) -> bool) -> bool {
         let ahead = roce::psn_distance(packet.psn, self.newest);

@@ -10,11 +10,7 @@ use bytemuck::{Pod, Zeroable};
 use swml_wire::{MAX_SLOTS, switchml::Header};
 
 use super::{CALLS_AHEAD, Numbering, fingerprint};
-use crate::{
-    Nanos,
-    job::{PerRank, Pool},
-    zeroed::Zeroed,
-};
+use crate::{Nanos, per_rank::PerRank, pool::Pool, zeroed::Zeroed};
 
 /// Openings are kept for this many pairs of slot and rank, which is all that the Tofino has.
 const MOST_HISTORIES: usize = 8192 * 32;

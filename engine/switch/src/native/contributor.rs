@@ -5,13 +5,13 @@ use swml_wire::{
     native::{HEADER_LEN, Header, Kind, RoundState},
 };
 
-use super::NativeSlots;
 use crate::{
     Nanos, Output, Pipeline, Setback, Verdict,
     aggregate::recipients,
     arrival::Sender,
     job::{Format, Job, ReplyPorts},
     member::{Member, recipients_among},
+    native_slots::NativeSlots,
     observe::{Observation, Observer},
 };
 

@@ -6,11 +6,8 @@
 mod contributor;
 mod own;
 mod probe;
-mod slots;
 
 use contributor::Contributor;
-pub use slots::Layout;
-pub(crate) use slots::NativeSlots;
 use swml_wire::{
     Transport, UdpPorts,
     native::{self, HEADER_LEN, Header, Kind},

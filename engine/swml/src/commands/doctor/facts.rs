@@ -17,7 +17,7 @@ use super::{
     attached::{self, Attached},
     drivers::Traits,
     files::{core_list, entries, field, name_of, read},
-    interrupts::Interrupt,
+    irq::Interrupt,
     pci::Pci,
 };
 

@@ -11,6 +11,7 @@ mod files;
 mod finding;
 mod host;
 mod interrupts;
+mod irq;
 mod mode;
 mod nic;
 mod pci;

@@ -10,7 +10,7 @@ use super::{
     attached::Attached,
     examine,
     facts::{Hugepages, Nic, Pool},
-    interrupts::Interrupt,
+    irq::Interrupt,
     pci::{Iommu, Pci},
     predicted_mode,
 };
