@@ -8,7 +8,7 @@ use std::{
 };
 
 use nix::sys::socket::{getsockopt, sockopt};
-use swml_io::{host::Host, interface::Interface, route::KernelRoute};
+use swml_io::{interface::Interface, interfaces::Interfaces, route::KernelRoute};
 use swml_wire::switchml;
 
 use crate::{Error, Options, error::failed_to};
@@ -22,7 +22,7 @@ const PASS_THROUGH_KINDS: [&str; 3] = ["bond", "team", "vlan"];
 /// The interface and the address with which this rank reaches the switch.
 #[derive(Clone)]
 pub struct Attachment {
-    host: Arc<Host>,
+    host: Arc<Interfaces>,
     pub interface: Interface,
     /// Whether the options name `interface`.
     is_named: bool,
@@ -34,8 +34,8 @@ pub struct Attachment {
 impl Attachment {
     /// Takes what the options say, and the rest from the route to `peer`.
     pub fn find(options: &Options, peer: IpAddr) -> Result<Self, Error> {
-        let host = Host::read().map_err(failed_to("list the interfaces"))?;
-        let owner_of = |ip| host.interfaces.iter().find(|interface| has_address(interface, ip));
+        let host = Interfaces::read().map_err(failed_to("list the interfaces"))?;
+        let owner_of = |ip| host.list.iter().find(|interface| has_address(interface, ip));
         let interface = match (&options.interface, options.ip.and_then(owner_of)) {
             (Some(name), _) => host.find(name).map_err(|_| {
                 Error::Invalid(format!("there is no interface {name:?}: `ip link` lists them"))
@@ -91,7 +91,7 @@ impl Attachment {
 }
 
 fn sends_only_through(
-    host: &Host,
+    host: &Interfaces,
     interface: &Interface,
     is_nic: &dyn Fn(&Interface) -> bool,
 ) -> bool {
@@ -169,8 +169,8 @@ mod tests {
             (interface.master, interface.parent) = (master, parent);
             interface
         });
-        let host = Host { interfaces: interfaces.collect() };
-        for (interface, (.., expected)) in host.interfaces.iter().zip(rows) {
+        let host = Interfaces { list: interfaces.collect() };
+        for (interface, (.., expected)) in host.list.iter().zip(rows) {
             let answer = sends_only_through(&host, interface, &|nic| nic.kind.is_none());
             assert_eq!(answer, expected, "row {}", interface.index);
         }

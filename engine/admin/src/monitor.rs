@@ -110,7 +110,7 @@ impl MonitorThread {
     }
 
     fn forget_stalls(&mut self, job: JobLabel) {
-        // The set-up calls of a job without a name outlast its launches.
+        // The set-up requests of a job without a name outlast its launches.
         if job.name.is_some() {
             self.stalled.remove(&(job.clone(), true));
         }

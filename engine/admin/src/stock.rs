@@ -8,7 +8,7 @@ use tracing::warn;
 use crate::report::{JobLabel, Status, Worker};
 
 const STALE: &str = "a stock UDP worker's stale timers are firing. That is no loss: any finite \
-                     `timeout` leaves timers running after a short call. The switch drops their \
+                     `timeout` leaves timers running after a short call. The daemon drops their \
                      packets as stale_timer, but cannot recognise all, and the rest give wrong \
                      sums. On a network that reorders frames, copies from earlier calls count too";
 const RETRANSMITTED: &str = "a stock UDP worker has retransmitted, so its results are at risk: it \

@@ -26,7 +26,7 @@ fn find_job(
     let (space, port) = PortSpace::split(service_id)
         .ok_or_else(|| refusal!(NoSuchJob, "service id {service_id:#x} is not a librdmacm port"))?;
     let largest = jobs.largest_payload(port).ok_or_else(|| {
-        refusal!(NoSuchJob, "no job is served on port {port}: use a port of the switch's --listen")
+        refusal!(NoSuchJob, "no job is served on port {port}: use a port of the daemon's --listen")
     })?;
     Ok((space, port, largest))
 }
@@ -36,7 +36,7 @@ pub(crate) fn examine(req: &Req, back: &Route, jobs: &impl Jobs) -> Result<Queue
     let (space, job_port, largest) = find_job(back.destination_ip, req.service_id, jobs)?;
     // With RDMA_PS_TCP, Linux says RC whatever queue pair the program has made for itself.
     let is_uc = matches!((space, req.transport), (_, Req::UC) | (PortSpace::Tcp, Req::RC));
-    require!(is_uc, Transport, "the switch needs a UC queue pair: use IBV_QPT_UC");
+    require!(is_uc, Transport, "the daemon needs a UC queue pair: use IBV_QPT_UC");
     let key = req.partition;
     require!(
         key | FULL_MEMBER == roce::DEFAULT_PARTITION,

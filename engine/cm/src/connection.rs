@@ -111,7 +111,7 @@ impl Connection {
             subject: subject::OTHER,
             reason: reason::TIMEOUT,
             info_len: 8,
-            private_data: cm::text("the switch got neither an RTU nor data in answer to its REP"),
+            private_data: cm::text("the daemon got neither an RTU nor data in answer to its REP"),
             ..Rej::default()
         };
         rej.info[..8].copy_from_slice(&self.local_guid.to_be_bytes());

@@ -260,7 +260,7 @@ impl ConnectionManager {
         let connection = self.find((peer, lap.local_id), lap.remote_id);
         let (status, text) = match connection.filter(Connection::is_in_job) {
             Some(_) => (Apr::UNSUPPORTED, "replies follow the path of the worker's own packets"),
-            None => (Apr::INVALID_ID, "the switch has no such connection"),
+            None => (Apr::INVALID_ID, "the daemon has no such connection"),
         };
         let (local_id, remote_id) = (lap.remote_id, lap.local_id);
         Apr { local_id, remote_id, status, private_data: cm::text(text), ..Apr::default() }

@@ -49,7 +49,7 @@ fn run(switch: &Switch, is_stopping: &dyn Fn() -> bool) {
             state.cm.next_deadline().into_iter().fold(now + WAKE_EVERY, Instant::min)
         });
     }
-    switch.send(switch.state().cm.disconnect_all(Instant::now(), "the switch is stopping"));
+    switch.send(switch.state().cm.disconnect_all(Instant::now(), "the daemon is stopping"));
 }
 
 fn warn_of_misplaced_macs(switch: &Switch) {

@@ -54,7 +54,7 @@ pub struct CoreSnapshot {
 #[derive(Clone, Debug)]
 pub struct JobSnapshot {
     pub name: JobName,
-    /// The Barrier and Broadcast calls that wait, in a job without a name.
+    /// The Barrier and Broadcast requests that wait, in a job without a name.
     pub setup: Option<SetupWait>,
     pub launch: Option<LaunchSnapshot>,
 }
@@ -104,7 +104,7 @@ impl LaunchSnapshot {
         senders.iter().zip(by_sender).for_each(|(&rank, counts)| reading.ranks[rank] = counts);
         let member = |member: &swml_membership::Member| Member {
             via: Via::Join,
-            caller: Some(member.peer.ip()),
+            origin: Some(member.peer.ip()),
             spec: MemberSpec::udp(member.spec.ip),
             mac: member.mac,
             is_stock: false,
@@ -182,7 +182,7 @@ impl Switch {
             let reading = shared.dataplane.read_job(id, spec, state.readings.get(&(id, started)));
             readings.entry((id, started)).or_insert(reading).clone()
         };
-        let unnamed = (0..).zip(&shared.rendezvous).map(|(id, rendezvous)| {
+        let unnamed = (0..).zip(&shared.synchronizers).map(|(id, synchronizer)| {
             let launch = jobs.registry.launch(id).map(|launch| LaunchSnapshot {
                 started: launch.started,
                 spec: launch.spec.clone(),
@@ -197,7 +197,7 @@ impl Switch {
                 probing: None,
                 departures: Vec::new(),
             });
-            JobSnapshot { name: jobs.registry.name(id), setup: rendezvous.waiting(), launch }
+            JobSnapshot { name: jobs.registry.name(id), setup: synchronizer.waiting(), launch }
         });
         let mut all: Vec<_> = unnamed.collect();
         let named = jobs.named.iter().map(|job| {

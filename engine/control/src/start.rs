@@ -23,7 +23,7 @@ use crate::{
     stock::{
         join_request::Limits,
         registry::{Job, Registry},
-        sync::Rendezvous,
+        sync::Synchronizer,
     },
     switch::{Shared, State, Switch},
 };
@@ -97,7 +97,7 @@ impl Switch {
             cpus,
             port_names: ports.iter().map(|port| port.info.name.clone()).collect(),
             host_port,
-            rendezvous: job_ports.iter().map(|_| Rendezvous::default()).collect(),
+            synchronizers: job_ports.iter().map(|_| Synchronizer::default()).collect(),
             job_ports,
             mac_table,
             notices: notice_receiver,

@@ -20,7 +20,7 @@ use crate::{
         addressing::{AddressPlan, Addressing},
         port::SwitchPort,
     },
-    stock::sync::Rendezvous,
+    stock::sync::Synchronizer,
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -34,7 +34,7 @@ pub enum CommandError {
     #[error("port {port} cannot take that address: {cause}")]
     Port { port: String, cause: io::Error },
     #[error("cannot list the interfaces: {0}")]
-    Host(io::Error),
+    Interfaces(io::Error),
 }
 
 /// A handle to the running switch. Its methods block for a few bursts of each core.
@@ -50,8 +50,8 @@ pub(crate) struct Shared {
     pub host_port: Option<PortId>,
     pub job_ports: Vec<u16>,
     pub mac_table: Arc<MacTable>,
-    /// The set-up calls of each job.
-    pub rendezvous: Vec<Rendezvous>,
+    /// The set-up requests of each job.
+    pub synchronizers: Vec<Synchronizer>,
     pub notices: Receiver<Notice>,
     pub diagnoses: Mutex<Diagnoses>,
     // This comes before `state`, so that the cores stop before their devices close.

@@ -98,7 +98,7 @@ impl Dataplane {
     ) -> S {
         let running = &self.cores[core];
         let _turn = running.turn.lock().expect("no caller panics");
-        running.mailbox.call(&self.inboxes[core].doorbell, state, function)
+        running.mailbox.send(&self.inboxes[core].doorbell, state, function)
     }
 
     /// As [`run_on`](Self::run_on), with one core after the other.

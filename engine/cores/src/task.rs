@@ -11,12 +11,12 @@ trait Task<C>: Any + Send {
     fn run(&mut self, core: &mut C);
 }
 
-struct Call<S, C> {
+struct Errand<S, C> {
     state: S,
     function: fn(&mut S, &mut C),
 }
 
-impl<S: Send + 'static, C: 'static> Task<C> for Call<S, C> {
+impl<S: Send + 'static, C: 'static> Task<C> for Errand<S, C> {
     fn run(&mut self, core: &mut C) {
         (self.function)(&mut self.state, core);
     }
@@ -36,18 +36,18 @@ impl<C: 'static> Mailbox<C> {
     }
 
     /// Callers must take turns.
-    pub fn call<S: Send + 'static>(
+    pub fn send<S: Send + 'static>(
         &self,
         core: &Doorbell,
         state: S,
         function: fn(&mut S, &mut C),
     ) -> S {
-        assert!(self.asked.push(Box::new(Call { state, function })).is_ok());
+        assert!(self.asked.push(Box::new(Errand { state, function })).is_ok());
         core.ring();
         loop {
             if let Some(task) = self.answered.pop() {
                 let task: Box<dyn Any> = task;
-                return task.downcast::<Call<S, C>>().expect("the task that was sent").state;
+                return task.downcast::<Errand<S, C>>().expect("the task that was sent").state;
             }
             self.caller.wait(Duration::MAX, || !self.answered.is_empty());
         }

@@ -108,7 +108,7 @@ pub enum OpenError {
 
     #[error(
         "DPDK would take the host's own traffic on {interface}, where it has the address {ip}: \
-         remove that and give the switch --host-port, or use --backend af-xdp"
+         remove that and give the daemon --host-port, or use --backend af-xdp"
     )]
     HostUsesDpdkPort { interface: String, ip: Ipv4Addr },
 

@@ -2,7 +2,7 @@
 
 use std::{fmt, fs, net::Ipv4Addr};
 
-use crate::{Backend, LinkState, ethtool::Ethtool, host::Host, interface::Interface};
+use crate::{Backend, LinkState, ethtool::Ethtool, interface::Interface, interfaces::Interfaces};
 
 /// A set-up that loses frames, with its fix. `swml serve` logs these, and `swml doctor` lists them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,7 +24,7 @@ impl fmt::Display for Hazard {
     }
 }
 
-impl Host {
+impl Interfaces {
     /// The hazards of a port on `port`. `ip` is the switch's address, by default the port's own.
     pub fn hazards(&self, port: &Interface, backend: Backend, ip: Option<Ipv4Addr>) -> Vec<Hazard> {
         // Sockets get a datagram whichever way it comes in.
@@ -92,7 +92,7 @@ impl Host {
     }
 
     fn address_elsewhere(&self, port: &Interface, ip: Ipv4Addr) -> Option<Hazard> {
-        let mut holders = self.interfaces.iter().filter(|interface| interface.holds(ip));
+        let mut holders = self.list.iter().filter(|interface| interface.holds(ip));
         let holder = &self.holder(ip).filter(|_| holders.all(|it| self.is_apart(port, it)))?.name;
         let detail = format!(
             "{ip} is the host's address on {holder}, and frames that arrive there do not reach the \
@@ -121,7 +121,7 @@ impl Host {
                 && !is_silent
                 && setting("arp_filter") == 0
         };
-        let Interface { name: other, ipv4, .. } = self.interfaces.iter().find(may_answer)?;
+        let Interface { name: other, ipv4, .. } = self.list.iter().find(may_answer)?;
         let relation = if ipv4.is_empty() { "may be on the segment" } else { "is in the subnet" };
         let detail = format!(
             "{other} {relation} of {ip} too and may answer ARP for it, so that workers send \

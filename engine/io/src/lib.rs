@@ -5,7 +5,7 @@
 //! defines these, and each back end implements them in a module of its own: `xdp`, `packet`, `udp`
 //! and `dpdk`, which `docs/backends.md` compares, and [`tap`] for the host port.
 //!
-//! [`host`], [`interface`], [`route`], [`ethtool`] and [`netlink`] ask the kernel about the host's
+//! [`interfaces`], [`interface`], [`route`], [`ethtool`] and [`netlink`] ask the kernel about the host's
 //! network. [`gso`] moves UDP datagrams in batches, for the worker too.
 
 #[cfg(feature = "dpdk")]
@@ -21,8 +21,8 @@ pub mod gather;
 #[allow(unsafe_code)]
 pub mod gso;
 mod hazard;
-pub mod host;
 pub mod interface;
+pub mod interfaces;
 mod monitor;
 pub mod netlink;
 #[allow(unsafe_code)]

@@ -7,10 +7,10 @@
 #![allow(unsafe_code)]
 
 mod compensated;
+mod elementwise;
 #[cfg(test)]
 mod exact;
 mod f16;
-mod lanewise;
 mod parts;
 #[cfg(test)]
 mod tests;
@@ -22,8 +22,8 @@ use swml_wire::native::{Op, ValueType};
 pub use self::parts::{make_part, reduce_parts};
 use self::{
     compensated::CompensatedSum,
+    elementwise::{BF16_INFINITY, F16_INFINITY, F32_INFINITY, F64_INFINITY},
     f16::F16,
-    lanewise::{BF16_INFINITY, F16_INFINITY, F32_INFINITY, F64_INFINITY},
     widened::{Bf16, F32, WidenedSum},
 };
 
@@ -77,31 +77,31 @@ fn reduce_with(
     use ValueType as Type;
     let divisor = (op == Op::Avg).then_some(ranks as f32);
     match (value_type, op) {
-        (Type::I32, Op::Sum) => run(lanewise::integers(i32::wrapping_add), inputs, result),
-        (Type::I32, Op::Min) => run(lanewise::integers(i32::min), inputs, result),
-        (Type::I32, Op::Max) => run(lanewise::integers(i32::max), inputs, result),
-        (Type::I64, Op::Sum) => run(lanewise::integers(i64::wrapping_add), inputs, result),
-        (Type::I64, Op::Min) => run(lanewise::integers(i64::min), inputs, result),
-        (Type::I64, Op::Max) => run(lanewise::integers(i64::max), inputs, result),
+        (Type::I32, Op::Sum) => run(elementwise::integers(i32::wrapping_add), inputs, result),
+        (Type::I32, Op::Min) => run(elementwise::integers(i32::min), inputs, result),
+        (Type::I32, Op::Max) => run(elementwise::integers(i32::max), inputs, result),
+        (Type::I64, Op::Sum) => run(elementwise::integers(i64::wrapping_add), inputs, result),
+        (Type::I64, Op::Min) => run(elementwise::integers(i64::min), inputs, result),
+        (Type::I64, Op::Max) => run(elementwise::integers(i64::max), inputs, result),
         (Type::F16, Op::Sum | Op::Avg) => run(WidenedSum::new(F16(f16), divisor), inputs, result),
-        (Type::F16, Op::Min) => run(lanewise::minimum(F16_INFINITY), inputs, result),
-        (Type::F16, Op::Max) => run(lanewise::maximum(F16_INFINITY), inputs, result),
+        (Type::F16, Op::Min) => run(elementwise::minimum(F16_INFINITY), inputs, result),
+        (Type::F16, Op::Max) => run(elementwise::maximum(F16_INFINITY), inputs, result),
         (Type::Bf16 | Type::F32AsBf16, Op::Sum | Op::Avg) => {
             run(WidenedSum::new(Bf16, divisor), inputs, result)
         }
         (Type::Bf16 | Type::F32AsBf16, Op::Min) => {
-            run(lanewise::minimum(BF16_INFINITY), inputs, result)
+            run(elementwise::minimum(BF16_INFINITY), inputs, result)
         }
         (Type::Bf16 | Type::F32AsBf16, Op::Max) => {
-            run(lanewise::maximum(BF16_INFINITY), inputs, result)
+            run(elementwise::maximum(BF16_INFINITY), inputs, result)
         }
-        (Type::F32, Op::Sum) if inputs.len() == 2 => run(lanewise::sum_of_two(), inputs, result),
+        (Type::F32, Op::Sum) if inputs.len() == 2 => run(elementwise::sum_of_two(), inputs, result),
         (Type::F32, Op::Sum | Op::Avg) => run(WidenedSum::new(F32, divisor), inputs, result),
-        (Type::F32, Op::Min) => run(lanewise::minimum(F32_INFINITY), inputs, result),
-        (Type::F32, Op::Max) => run(lanewise::maximum(F32_INFINITY), inputs, result),
+        (Type::F32, Op::Min) => run(elementwise::minimum(F32_INFINITY), inputs, result),
+        (Type::F32, Op::Max) => run(elementwise::maximum(F32_INFINITY), inputs, result),
         (Type::F64, Op::Sum | Op::Avg) => run(CompensatedSum { divisor }, inputs, result),
-        (Type::F64, Op::Min) => run(lanewise::minimum(F64_INFINITY), inputs, result),
-        (Type::F64, Op::Max) => run(lanewise::maximum(F64_INFINITY), inputs, result),
+        (Type::F64, Op::Min) => run(elementwise::minimum(F64_INFINITY), inputs, result),
+        (Type::F64, Op::Max) => run(elementwise::maximum(F64_INFINITY), inputs, result),
         _ => {}
     }
 }

@@ -24,9 +24,9 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run the switch and its controller
+    /// Run the daemon: a switch and its controller
     Serve(Box<swml_config::ServeArgs>),
-    /// Run a switch and some workers on this machine, and check their sums
+    /// Run a daemon and some workers on this machine, and check their sums
     Demo(commands::demo::Args),
     #[command(hide = true)]
     DemoDaemon(Box<commands::demo::daemon::Args>),

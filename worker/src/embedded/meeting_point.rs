@@ -6,7 +6,7 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use swml_io::host::Host;
+use swml_io::interfaces::Interfaces;
 use tokio::{runtime, sync::oneshot};
 
 use crate::{Error, error::failed_to, fork, options::token};
@@ -42,8 +42,8 @@ impl MeetingPoint {
         let listener =
             TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)).inspect(fork::close_in_children)?;
         let port = listener.local_addr()?.port();
-        let host = Host::read()?;
-        let cabled = host.interfaces.iter().filter(|interface| !interface.is_loopback);
+        let host = Interfaces::read()?;
+        let cabled = host.list.iter().filter(|interface| !interface.is_loopback);
         let mut ips: Vec<_> = cabled.flat_map(|it| &it.ipv4).map(|net| net.addr()).collect();
         ips.extend(ips.is_empty().then_some(Ipv4Addr::LOCALHOST));
         let addresses: Vec<_> = ips.iter().map(|ip| format!("{ip}:{port}")).collect();

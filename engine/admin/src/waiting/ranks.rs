@@ -138,12 +138,12 @@ impl Rank<'_> {
 
     /// Finds that its packets come from where its registration did, which it did not register.
     fn translation(&self) -> Option<Finding> {
-        let caller = self.launch.members[self.worker.rank].as_ref()?.caller?;
+        let origin = self.launch.members[self.worker.rank].as_ref()?.origin?;
         let mut strangers = self.diagnosis.unknown_workers(self.launch);
         let is_translated = self.worker.last_heard_seconds.is_none()
-            && strangers.any(|ip| IpAddr::V4(ip) == caller);
+            && strangers.any(|ip| IpAddr::V4(ip) == origin);
         let text = format!(
-            "sends from {caller}, which is not the address that it registered, so its frames are \
+            "sends from {origin}, which is not the address that it registered, so its frames are \
              dropped as unknown_worker. NAT is in the way, or worker_ip in its switchml.cfg is \
              wrong. Give it a route without NAT, or use swml's own worker library."
         );
@@ -170,7 +170,7 @@ impl Rank<'_> {
         let stale_timers = match self.reading.counters.verdicts[Verdict::StaleTimer] {
             0 => String::new(),
             count => format!(
-                " The switch has dropped {count} of its packets as stale_timer: a stock worker \
+                " The daemon has dropped {count} of its packets as stale_timer: a stock worker \
                  cannot repair a loss in a call's first window."
             ),
         };

@@ -12,13 +12,13 @@ use super::{
 use crate::report::{Cause, MissingRank, Waiting};
 
 impl Diagnosis<'_> {
-    /// Returns `None` unless a Barrier or Broadcast call waits.
+    /// Returns `None` unless a Barrier or Broadcast request waits.
     pub(super) fn at_controller(&self, job: &JobSnapshot) -> Option<Waiting> {
         let setup @ SetupWait { workers, in_barrier, in_broadcast, .. } = job.setup.as_ref()?;
         let waited = setup.waited.as_secs_f64();
         let absent = |&rank: &u8| (rank, self.unregistered(&job.name, rank.into(), waited));
         let stopped = |&rank: &u8| {
-            let text = "began the set-up, but is in no call now. It has ended or is stopped: see \
+            let text = "began the set-up, but has no request open now. It has ended or is stopped: see \
                         its output, and start all ranks again.";
             let refusal = self.refusal(&job.name, rank.into(), waited);
             (rank, refusal.unwrap_or(Finding::new(Cause::GoneSilent, text)))
@@ -79,7 +79,10 @@ impl Diagnosis<'_> {
             (role.port, &role.name, role.rank as usize) == (job.port, &job.name, rank)
                 && self.ago(*time) <= waited + HEAD_START
         })?;
-        Some(Finding::new(Cause::Refused, format!("called from {peer}, and was refused: {text}.")))
+        Some(Finding::new(
+            Cause::Refused,
+            format!("connected from {peer}, and was refused: {text}."),
+        ))
     }
 
     fn probing(&self, launch: &LaunchSnapshot, counters: &MemberCounters) -> Finding {
@@ -98,11 +101,11 @@ impl Diagnosis<'_> {
     }
 }
 
-fn claimed_twice(callers: &[IpAddr]) -> Finding {
-    let callers: Vec<_> = callers.iter().map(IpAddr::to_string).collect();
+fn claimed_twice(origins: &[IpAddr]) -> Finding {
+    let origins: Vec<_> = origins.iter().map(IpAddr::to_string).collect();
     let text = format!(
         "claimed by several workers, from {}. Give each its own rank, and start all again.",
-        callers.join(" and ")
+        origins.join(" and ")
     );
     Finding::new(Cause::ClaimedTwice, text)
 }

@@ -1,4 +1,4 @@
-//! Draining: the switch takes no new job, so that it can stop once the running ones are over.
+//! Draining: the daemon takes no new job, so that it can stop once the running ones are over.
 
 use swml_limits::{Refusal, require};
 
@@ -7,7 +7,7 @@ use crate::{
     jobs::{ACTIVE_FOR, Jobs},
 };
 
-const DRAINING: &str = "the switch is draining, and takes no new job: use another, or wait until \
+const DRAINING: &str = "the daemon is draining, and takes no new job: use another, or wait until \
                         it has restarted";
 
 impl Jobs {

@@ -10,15 +10,15 @@ use swml_wire::MacAddr;
 pub enum Via {
     Grpc,
     ConnectionManager,
-    /// The `Join` call of a named job.
+    /// The `Join` stream of a named job.
     Join,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Member {
     pub via: Via,
-    /// Where its gRPC call came from. Behind NAT, its packets come from there too.
-    pub caller: Option<IpAddr>,
+    /// Where its gRPC request came from. Behind NAT, its packets come from there too.
+    pub origin: Option<IpAddr>,
     /// What the cores know of it.
     pub spec: MemberSpec,
     /// The MAC that it registered. Replies go to the one that its packets come from.

@@ -112,7 +112,7 @@ impl Jobs {
     fn start_launch(&mut self, id: JobId, request: &JoinRequest) -> Result<(), Refusal> {
         // The new job has no members, so the old directory leads nobody into it.
         self.dataplane.apply(&[Change::Job(id, Some(request.job.clone()))]).map_err(|cause| {
-            refusal!(Full, "the switch cannot map memory for the job's slots: {cause}")
+            refusal!(Full, "the daemon cannot map memory for the job's slots: {cause}")
         })?;
         let (port, why) = (self.port(id), "a new launch replaced the job");
         let earlier = self.registry.launch(id).into_iter().flat_map(Launch::joined);

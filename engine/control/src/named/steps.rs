@@ -35,7 +35,7 @@ impl Switch {
         require!(
             token_matches(token.secret(), &claim.token),
             Forbidden,
-            "this switch needs a token, and {}: set SWML_TOKEN to what its --token-file holds",
+            "this daemon needs a token, and {}: set SWML_TOKEN to what its --token-file holds",
             if claim.token.is_empty() { "this worker has none" } else { "this worker's is wrong" }
         );
         Ok(())

@@ -8,7 +8,7 @@ use std::{
 
 use ipnet::Ipv4Net;
 use swml_config::Settings;
-use swml_io::{Backend, Filter, Hazard, host::Host, interface::Interface};
+use swml_io::{Backend, Filter, Hazard, interface::Interface, interfaces::Interfaces};
 use swml_switch::Address;
 use swml_wire::MacAddr;
 
@@ -58,15 +58,15 @@ impl Addressing {
     /// The address to start with. `interfaces` are those of the ports, as far as they are known.
     pub fn first_subnet(
         &self,
-        host: &Host,
-        interfaces: &[&Interface],
+        interfaces: &Interfaces,
+        of_ports: &[&Interface],
     ) -> Result<Ipv4Net, StartError> {
         // The settings have an address unless there is one port, and the kernel has its interface.
         let own =
-            || interfaces[0].ipv4.first().copied().ok_or_else(|| no_address(host, interfaces[0]));
+            || of_ports[0].ipv4.first().copied().ok_or_else(|| no_address(interfaces, of_ports[0]));
         let subnet = self.ip.map_or_else(own, Ok)?;
         let ip = subnet.addr();
-        let mut above_ports = interfaces.iter().flat_map(|interface| host.stack(interface));
+        let mut above_ports = of_ports.iter().flat_map(|interface| interfaces.stack(interface));
         match above_ports.find(|upper| self.is_bridge && upper.holds(ip)) {
             Some(holder) => Err(StartError::AddressInUse { ip, interface: holder.name.clone() }),
             None => Ok(subnet),
@@ -74,20 +74,20 @@ impl Addressing {
     }
 
     /// `current` stays the switch's address unless the settings or its interface have another.
-    pub fn plan(&self, host: &Host, nics: &[Nic<'_>], current: Ipv4Net) -> AddressPlan {
+    pub fn plan(&self, interfaces: &Interfaces, nics: &[Nic<'_>], current: Ipv4Net) -> AddressPlan {
         let first = nics[0].interface;
         // An interface that joins a bridge or a bond leaves its addresses to that.
-        let held = || successors(first, |it| host.master(it)).flat_map(|it| &it.ipv4);
+        let held = || successors(first, |it| interfaces.master(it)).flat_map(|it| &it.ipv4);
         let successor = held().find(|net| net.addr() == current.addr()).or(held().next());
         let subnet = self.ip.or(successor.copied()).unwrap_or(current);
         let ip = subnet.addr();
         // An address that the switch has borrowed never becomes its own, even if the host drops it.
         let is_shared = self.backend == Backend::Udp
             || self.ip.is_none()
-            || !self.is_bridge && first.is_some() && host.holder(ip).is_some();
+            || !self.is_bridge && first.is_some() && interfaces.holder(ip).is_some();
 
         let kernel_mac = |nic: &Nic<'_>| match nic.interface {
-            Some(interface) if is_shared => host.answering_mac(interface, ip),
+            Some(interface) if is_shared => interfaces.answering_mac(interface, ip),
             _ => nic.mac,
         };
         let mac = self.mac.unwrap_or(kernel_mac(&nics[0]));
@@ -97,7 +97,7 @@ impl Addressing {
             Filter::OwnAddress { ip, mac }
         };
         let ports = if self.is_bridge {
-            let bridged = nics.iter().map(|nic| (bridge_filter(host, nic, ip), nic.mac));
+            let bridged = nics.iter().map(|nic| (bridge_filter(interfaces, nic, ip), nic.mac));
             bridged.chain([(own_filter, mac)]).collect()
         } else {
             vec![(own_filter, kernel_mac(&nics[0]))]
@@ -105,15 +105,16 @@ impl Addressing {
 
         // A bridge's address is on the host port, where it belongs.
         let contested = if self.is_bridge { Ipv4Addr::UNSPECIFIED } else { ip };
-        let lost = (self.ip.is_none() && host.holder(ip).is_none()).then(|| Hazard {
+        let lost = (self.ip.is_none() && interfaces.holder(ip).is_none()).then(|| Hazard {
             check: "address",
             detail: format!(
                 "the host no longer has the switch's address, {ip}: give its interface one"
             ),
             fix: Vec::new(),
         });
-        let interfaces = nics.iter().filter_map(|nic| nic.interface);
-        let hazards = interfaces.flat_map(|port| host.hazards(port, self.backend, Some(contested)));
+        let of_ports = nics.iter().filter_map(|nic| nic.interface);
+        let hazards =
+            of_ports.flat_map(|port| interfaces.hazards(port, self.backend, Some(contested)));
         AddressPlan {
             address: Address { mac, ip, is_shared },
             subnet,
@@ -123,15 +124,15 @@ impl Addressing {
     }
 }
 
-fn bridge_filter(host: &Host, nic: &Nic<'_>, switch: Ipv4Addr) -> Filter {
-    let mut kept = nic.interface.map(|it| host.addresses_behind(it)).unwrap_or_default();
+fn bridge_filter(interfaces: &Interfaces, nic: &Nic<'_>, switch: Ipv4Addr) -> Filter {
+    let mut kept = nic.interface.map(|it| interfaces.addresses_behind(it)).unwrap_or_default();
     kept.retain(|&ip| ip != IpAddr::V4(switch));
     if kept.is_empty() { Filter::Everything } else { Filter::AllExcept(kept) }
 }
 
-fn no_address(host: &Host, interface: &Interface) -> StartError {
+fn no_address(interfaces: &Interfaces, interface: &Interface) -> StartError {
     let name = interface.name.clone();
-    match host.stack(interface).into_iter().find(|upper| !upper.ipv4.is_empty()) {
+    match interfaces.stack(interface).into_iter().find(|upper| !upper.ipv4.is_empty()) {
         Some(upper) => StartError::AddressIsAbove { name, upper: upper.name.clone() },
         None => StartError::NoAddress(name),
     }

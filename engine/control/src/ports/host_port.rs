@@ -3,12 +3,12 @@
 use std::fs;
 
 use ipnet::Ipv4Net;
-use swml_io::{host::Host, route};
+use swml_io::{interfaces::Interfaces, route};
 
 /// The kernel prefers any other interface in the host port's subnet, so that the host keeps its own
 /// traffic there. What it sends from the switch's address then needs a route of its own.
-pub(crate) fn keep_route(host: &Host, host_port: u32, address: Ipv4Net) {
-    let mut others = host.interfaces.iter().filter(|interface| interface.index != host_port);
+pub(crate) fn keep_route(interfaces: &Interfaces, host_port: u32, address: Ipv4Net) {
+    let mut others = interfaces.list.iter().filter(|interface| interface.index != host_port);
     let Some(other) = others.find(|it| it.ipv4.iter().any(|net| net.contains(&address.addr())))
     else {
         return;

@@ -12,7 +12,7 @@ use std::{
 use swml_cores::PortLane;
 use swml_io::{
     LinkState, OpenError,
-    host::{Host, HostChanges},
+    interfaces::{InterfaceChanges, Interfaces},
 };
 use swml_switch::PortId;
 use tracing::{error, info, warn};
@@ -36,7 +36,7 @@ const FIRST_RESET_DELAY: Duration = Duration::from_secs(2);
 const MAX_RESET_DELAY: Duration = Duration::from_secs(60);
 
 pub(crate) fn start(switch: Switch) -> io::Result<Background> {
-    let mut changes = HostChanges::subscribe()?;
+    let mut changes = InterfaceChanges::subscribe()?;
     let watch = |id| PortWatch::new(switch.clone(), id as PortId);
     let mut ports: Vec<_> = (0..switch.port_names().len()).map(watch).collect();
     Background::start("swml-ports", move |is_stopping| {
@@ -59,9 +59,9 @@ pub(crate) fn start(switch: Switch) -> io::Result<Background> {
 }
 
 fn follow_host(switch: &Switch) {
-    match Host::read().map(|host| switch.follow(&host)) {
+    match Interfaces::read().map(|interfaces| switch.follow(&interfaces)) {
         Ok(Ok(())) => {}
-        Ok(Err(cause)) => warn!("the switch cannot follow its interface's address: {cause}"),
+        Ok(Err(cause)) => warn!("the daemon cannot follow its interface's address: {cause}"),
         Err(cause) => warn!("cannot list the interfaces: {cause}"),
     }
 }
@@ -180,10 +180,10 @@ impl PortWatch {
 
     fn reopen(&mut self) {
         let dataplane = self.switch.dataplane();
-        let host = Host::read().ok();
+        let interfaces = Interfaces::read().ok();
         dataplane.replace_lanes(self.id, iter::repeat_with(PortLane::closed));
         let (mut device, options) =
-            self.with_port(|port| (port.take_device(), port.current_options(host.as_ref())));
+            self.with_port(|port| (port.take_device(), port.current_options(interfaces.as_ref())));
         let outcome = with_capabilities(|| port::reopen(&mut device, &options));
         let outcome = outcome.and_then(|(info, lanes)| {
             let lanes = lanes.into_iter().map(|lane| PortLane::new(lane, info.max_frame()));

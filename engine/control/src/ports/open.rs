@@ -2,7 +2,8 @@
 
 use swml_config::Settings;
 use swml_io::{
-    Backend, Filter, Lane, OpenError, Port, PortInfo, PortOptions, host::Host, interface::Interface,
+    Backend, Filter, Lane, OpenError, Port, PortInfo, PortOptions, interface::Interface,
+    interfaces::Interfaces,
 };
 use swml_wire::{PayloadSize, switchml};
 
@@ -35,13 +36,13 @@ impl Ports {
         let cpus = choose_cpus(settings.cores.as_deref())?;
         let addressing = Addressing::new(settings, job_ports.clone());
         let failed = |action| move |cause| OpenError::System { action, cause };
-        let host = Host::read().map_err(failed("list the interfaces"))?;
-        let interfaces = find_interfaces(settings, &host)?;
-        let subnet = addressing.first_subnet(&host, &interfaces)?;
+        let interfaces = Interfaces::read().map_err(failed("list the interfaces"))?;
+        let of_ports = find_interfaces(settings, &interfaces)?;
+        let subnet = addressing.first_subnet(&interfaces, &of_ports)?;
 
         // What is behind a DPDK port is known only once it is open, so its filter comes later.
-        let nics: Vec<Nic<'_>> = interfaces.into_iter().map(Nic::from).collect();
-        let early_plan = (!nics.is_empty()).then(|| addressing.plan(&host, &nics, subnet));
+        let nics: Vec<Nic<'_>> = of_ports.into_iter().map(Nic::from).collect();
+        let early_plan = (!nics.is_empty()).then(|| addressing.plan(&interfaces, &nics, subnet));
         let options = |interface: &str, filter| PortOptions {
             backend: settings.backend,
             interface: interface.into(),
@@ -60,8 +61,8 @@ impl Ports {
             open.push((SwitchPort::new(info, options, device), lanes));
         }
 
-        let nics: Vec<_> = open.iter().map(|(port, _)| port.nic(&host)).collect();
-        let plan = addressing.plan(&host, &nics, subnet);
+        let nics: Vec<_> = open.iter().map(|(port, _)| port.nic(&interfaces)).collect();
+        let plan = addressing.plan(&interfaces, &nics, subnet);
         for (((port, _), (filter, _)), nic) in open.iter_mut().zip(&plan.ports).zip(nics) {
             if *filter != port.options.filter {
                 port.set_filter(filter).map_err(failed("give a port the switch's address"))?;
@@ -101,11 +102,11 @@ impl Ports {
 /// The kernel interface of each port, or none for DPDK, which has its own names.
 fn find_interfaces<'a>(
     settings: &Settings,
-    host: &'a Host,
+    interfaces: &'a Interfaces,
 ) -> Result<Vec<&'a Interface>, StartError> {
     let mut found: Vec<&Interface> = Vec::new();
     for name in settings.interfaces.iter().filter(|_| settings.backend != Backend::Dpdk) {
-        let interface = host.find(name)?;
+        let interface = interfaces.find(name)?;
         if let Some(earlier) = found.iter().position(|other| other.index == interface.index) {
             return Err(StartError::SameInterface(
                 settings.interfaces[earlier].clone(),

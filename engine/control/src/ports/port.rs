@@ -4,7 +4,7 @@ use std::io;
 
 use swml_io::{
     Device, DeviceStatus, Filter, Lane, LinkState, OpenError, Port, PortInfo, PortOptions,
-    host::Host,
+    interfaces::Interfaces,
 };
 use tracing::{info, warn};
 
@@ -44,9 +44,10 @@ impl SwitchPort {
     }
 
     /// An interface that has been created again has a new index, and its last or its first name.
-    pub fn nic<'a>(&self, host: &'a Host) -> Nic<'a> {
-        let by_name = || host.find(&self.info.name).or(host.find(&self.options.interface)).ok();
-        let find = |index| host.by_index(index).or_else(by_name);
+    pub fn nic<'a>(&self, interfaces: &'a Interfaces) -> Nic<'a> {
+        let by_name =
+            || interfaces.find(&self.info.name).or(interfaces.find(&self.options.interface)).ok();
+        let find = |index| interfaces.by_index(index).or_else(by_name);
         let interface = self.info.kernel_index.and_then(find);
         interface.map_or(Nic { interface: None, mac: self.info.mac }, Nic::from)
     }
@@ -57,8 +58,8 @@ impl SwitchPort {
     }
 
     /// How to open it again. An interface that has been renamed still has its index.
-    pub fn current_options(&self, host: Option<&Host>) -> PortOptions {
-        let interface = host.and_then(|host| self.nic(host).interface);
+    pub fn current_options(&self, interfaces: Option<&Interfaces>) -> PortOptions {
+        let interface = interfaces.and_then(|interfaces| self.nic(interfaces).interface);
         let name = interface.map_or(&self.options.interface, |interface| &interface.name);
         PortOptions { interface: name.clone(), ..self.options.clone() }
     }

@@ -4,7 +4,7 @@ use std::{net::Ipv4Addr, time::Instant};
 
 use ipnet::Ipv4Net;
 use swml_cm::ConnectionManager;
-use swml_io::{Filter, PortInfo, host::Host, interface};
+use swml_io::{Filter, PortInfo, interface, interfaces::Interfaces};
 use swml_switch::{Address, Change, PortId};
 use swml_wire::{Ethernet, MacAddr};
 use tracing::{info, warn};
@@ -24,22 +24,22 @@ impl Switch {
         if mac.is_multicast() || ip.is_unspecified() || ip.is_multicast() || ip.is_broadcast() {
             return Err(CommandError::BadAddress(format!("{mac} {ip}")));
         }
-        let host = Host::read().map_err(CommandError::Host)?;
+        let interfaces = Interfaces::read().map_err(CommandError::Interfaces)?;
         let mut state = self.state();
         let mut addressing = state.addressing.clone();
         addressing.ip = Some(Ipv4Net::new_assert(ip, state.plan.subnet.prefix_len()));
         addressing.mac = Some(mac);
-        self.readdress(&mut state, &host, addressing)
+        self.readdress(&mut state, &interfaces, addressing)
     }
 
     /// Brings the switch in line with the interfaces and addresses that its host has now.
-    pub(crate) fn follow(&self, host: &Host) -> Result<(), CommandError> {
+    pub(crate) fn follow(&self, interfaces: &Interfaces) -> Result<(), CommandError> {
         let mut state = self.state();
         let (before, addressing) = (state.plan.address, state.addressing.clone());
-        self.readdress(&mut state, host, addressing)?;
+        self.readdress(&mut state, interfaces, addressing)?;
         let Address { mac, ip, .. } = state.plan.address;
         if let Some(index) = self.host_port_index(&state) {
-            with_capabilities(|| host_port::keep_route(host, index, state.plan.subnet));
+            with_capabilities(|| host_port::keep_route(interfaces, index, state.plan.subnet));
         }
         // Workers would send to the old MAC until their ARP entries ran out.
         if mac != before.mac && state.jobs.limits.has_raw_frames {
@@ -56,12 +56,15 @@ impl Switch {
     fn readdress(
         &self,
         state: &mut State,
-        host: &Host,
+        interfaces: &Interfaces,
         addressing: Addressing,
     ) -> Result<(), CommandError> {
-        let nics: Vec<_> = state.ports.iter().map(|port| port.nic(host)).collect();
-        let plan =
-            addressing.plan(host, &nics[..self.settings().interfaces.len()], state.plan.subnet);
+        let nics: Vec<_> = state.ports.iter().map(|port| port.nic(interfaces)).collect();
+        let plan = addressing.plan(
+            interfaces,
+            &nics[..self.settings().interfaces.len()],
+            state.plan.subnet,
+        );
         for (id, (port, (filter, mac))) in state.ports.iter_mut().zip(&plan.ports).enumerate() {
             // A NIC's new MAC can change the need for promiscuous mode. The host port gets its MAC
             // from the filter, and udev gives it another soon after it is created.

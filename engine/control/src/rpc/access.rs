@@ -4,8 +4,8 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::{IpNet, Ipv4Net};
 use swml_io::{
-    host::Host,
     interface::{Interface, host_addresses},
+    interfaces::Interfaces,
 };
 use swml_limits::{Refusal, require};
 
@@ -26,7 +26,7 @@ impl Access {
             Some(allowed) => require!(
                 holds_peer(allowed),
                 Forbidden,
-                "{peer} is in no subnet that this switch's --allow lists: add one that holds it"
+                "{peer} is in no subnet that this daemon's --allow lists: add one that holds it"
             ),
             // Addresses come and go, so they are looked up each time.
             None => require!(
@@ -34,7 +34,7 @@ impl Access {
                     || holds_peer(&[self.switch.into()])
                     || holds_peer(&host_addresses().unwrap_or_default()),
                 Forbidden,
-                "{peer} is not on a subnet attached to this switch: start it with --allow CIDR"
+                "{peer} is not on a subnet attached to this daemon: start it with --allow CIDR"
             ),
         }
         Ok(())
@@ -43,39 +43,41 @@ impl Access {
     /// Only a switch that reads frames needs this. It refuses a worker on this host or in one of its containers,
     /// unless a cable leads from another of the host's interfaces to the switch's.
     pub fn check_reachable(&self, worker: Ipv4Addr) -> Result<(), Refusal> {
-        let Ok(host) = Host::read() else { return Ok(()) };
+        let Ok(interfaces) = Interfaces::read() else { return Ok(()) };
         let switch = self.switch.addr();
         let is_on_port = |interface: &Interface| {
-            let mut ports = self.ports.iter().filter_map(|&index| host.by_index(index));
-            ports.any(|port| host.leads_to(port, interface))
+            let mut ports = self.ports.iter().filter_map(|&index| interfaces.by_index(index));
+            ports.any(|port| interfaces.leads_to(port, interface))
         };
         let has_cable = |interface: &Interface| {
             !interface.is_loopback
                 && !is_on_port(interface)
                 && interface.ipv4.iter().any(|net| net.contains(&switch))
-                && host.holder(switch).is_none()
+                && interfaces.holder(switch).is_none()
         };
         require!(
-            !worker.is_loopback() && worker != switch && host.holder(worker).is_none_or(has_cable),
+            !worker.is_loopback()
+                && worker != switch
+                && interfaces.holder(worker).is_none_or(has_cable),
             Unsuitable,
-            "{worker} is on the switch's own host, whose packets never reach its port: run the \
-             worker elsewhere, or start the switch with --backend udp"
+            "{worker} is on the daemon's own host, whose packets never reach its port: run the \
+             worker elsewhere, or start the daemon with --backend udp"
         );
 
         // In the switch's own subnet, the route back says nothing about the way in.
-        let elsewhere = host.link_to(worker).filter(|link| {
+        let elsewhere = interfaces.link_to(worker).filter(|link| {
             !is_on_port(link)
                 && !self.switch.contains(&worker)
-                && !host.interfaces.iter().any(has_cable)
+                && !interfaces.list.iter().any(has_cable)
         });
         let Some(link) = elsewhere else { return Ok(()) };
         let is_virtual =
             |device: &&Interface| ["veth", "tun", "netkit"].iter().any(|kind| device.is(kind));
         require!(
-            !host.receiving_devices(link).iter().all(is_virtual),
+            !interfaces.receiving_devices(link).iter().all(is_virtual),
             Unsuitable,
-            "{worker} is behind {0} on the switch's own host, so its packets never reach the \
-             switch's port: start the switch with --backend udp, or with --interface {0}",
+            "{worker} is behind {0} on the daemon's own host, so its packets never reach the \
+             switch's port: start the daemon with --backend udp, or with --interface {0}",
             link.name
         );
         tracing::warn!(

@@ -94,7 +94,7 @@ impl JoinRequest {
         }
         let member = Member {
             via: Via::Grpc,
-            caller: None,
+            origin: None,
             spec: MemberSpec { source_ports, ..MemberSpec::udp(ip) },
             mac: MacAddr::from_u64(request.mac),
             is_stock: !request.reorder_safe && request.source_ports.is_empty(),
@@ -126,7 +126,7 @@ impl JoinRequest {
         let queue_pairs = request.qpns.iter().zip(&request.psns).map(connect).collect();
         let member = Member {
             via: Via::Grpc,
-            caller: None,
+            origin: None,
             spec: MemberSpec { rkey: request.rkey, queue_pairs, ..MemberSpec::udp(ip) },
             mac: MacAddr::from_u64(request.mac),
             is_stock: false,
@@ -148,7 +148,7 @@ impl JoinRequest {
             Some(QueuePairSpec { qpn: request.qpn, psn: request.psn });
         let member = Member {
             via: Via::ConnectionManager,
-            caller: None,
+            origin: None,
             spec: MemberSpec { rkey: join.rkey, queue_pairs, ..MemberSpec::udp(request.ip) },
             mac: request.mac,
             is_stock: false,
@@ -163,7 +163,7 @@ pub(crate) fn require_raw_frames(limits: &Limits) -> Result<(), Refusal> {
     require!(
         limits.has_raw_frames,
         Unsuitable,
-        "this switch runs the udp back end, which cannot serve RoCE: start it with --backend \
+        "this daemon runs the udp back end, which cannot serve RoCE: start it with --backend \
          af-xdp, af-packet or dpdk"
     );
     Ok(())

@@ -100,7 +100,7 @@ impl Launch {
             }
             return Ok(Place::Member);
         };
-        if member.via == Via::Grpc && *known == (Member { caller: known.caller, ..member.clone() })
+        if member.via == Via::Grpc && *known == (Member { origin: known.origin, ..member.clone() })
         {
             return Ok(Place::Repeated);
         }
@@ -141,7 +141,7 @@ pub(crate) enum Place {
     Member,
     /// It adds a queue pair to a member.
     Queue(u16),
-    /// It is a member already, and has repeated its call.
+    /// It is a member already, and has repeated its request.
     Repeated,
 }
 

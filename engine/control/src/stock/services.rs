@@ -16,7 +16,7 @@ use crate::{
     rpc::controller::Controller,
     stock::{
         join_request::{JoinRequest, Limits},
-        sync::{Group, Rendezvous},
+        sync::{Group, Synchronizer},
     },
 };
 
@@ -34,16 +34,16 @@ impl Controller {
         self.switch.state().jobs.limits
     }
 
-    fn rendezvous(&self) -> &Rendezvous {
-        &self.switch.0.rendezvous[usize::from(self.job)]
+    fn synchronizer(&self) -> &Synchronizer {
+        &self.switch.0.synchronizers[usize::from(self.job)]
     }
 
     /// Returns the switch's address and the launch's partition key.
     ///
     /// This blocks for a few bursts of each core. Registrations are rare and take turns anyway.
     fn register(&self, mut request: JoinRequest, peer: &Peer) -> Result<(Address, u16), Refusal> {
-        request.member.caller = Some(peer.client.ip());
-        self.rendezvous().note_registration(&peer.client);
+        request.member.origin = Some(peer.client.ip());
+        self.synchronizer().note_registration(&peer.client);
         self.switch.change(|state| {
             state.jobs.join(self.job, request)?;
             peer.client.role().iter().for_each(|role| state.jobs.refusals.forget(role));
@@ -96,7 +96,7 @@ impl session_server::Session for Controller {
 impl sync_server::Sync for Controller {
     async fn barrier(&self, request: Request<BarrierRequest>) -> Reply<BarrierResponse> {
         let method = |request: BarrierRequest, peer: Peer| async move {
-            self.rendezvous().barrier(check_workers(request.num_workers)?, &peer.client).await?;
+            self.synchronizer().barrier(check_workers(request.num_workers)?, &peer.client).await?;
             Ok(BarrierResponse {})
         };
         answer(self, request, method).await
@@ -113,9 +113,9 @@ impl sync_server::Sync for Controller {
             );
             let group = Group { workers, root: root as u8 };
             let value = if rank == group.root {
-                self.rendezvous().offer(group, value, &peer.client).map(|()| value)?
+                self.synchronizer().offer(group, value, &peer.client).map(|()| value)?
             } else {
-                self.rendezvous().take(group, rank, &peer.client).await?
+                self.synchronizer().take(group, rank, &peer.client).await?
             };
             Ok(BroadcastResponse { value })
         };

@@ -1,15 +1,15 @@
-//! The Barrier and Broadcast calls of one job, which keep its workers in step during set-up.
+//! The Barrier and Broadcast requests of one job, which keep its workers in step during set-up.
 //!
 //! The stock worker's set-up goes like this:
 //!
-//! 1. Rank 0, the *root*, broadcasts a session id. Its call returns at once, and leaves an [`Offer`].
-//!    Each other rank's call waits, as a [`Taker`], until it can take that value.
+//! 1. Rank 0, the *root*, broadcasts a session id. Its request returns at once, and leaves an [`Offer`].
+//!    Each other rank's request waits, as a [`Taker`], until it can take that value.
 //! 2. Rank 0 registers, and all ranks meet at a barrier.
 //! 3. The other ranks register, and all meet at a second barrier.
 //!
-//! The calls carry no launch id, so the hard part is to keep a launch that died half-way from
-//! confusing the next. A call that waits is simply withdrawn when its future is dropped. An offer
-//! outlives its call, so its fate depends on what its root does next:
+//! The requests carry no launch id, so the hard part is to keep a launch that died half-way from
+//! confusing the next. A request that waits is simply withdrawn when its future is dropped. An offer
+//! outlives its request, so its fate depends on what its root does next:
 //!
 //! - If the root goes on with set-up and then dies or starts over, the offer is withdrawn.
 //! - If the root just closes its connection, it may have finished in good order. The offer is then
@@ -29,13 +29,13 @@ use tokio::{
     time::{Instant, timeout},
 };
 
-/// The limit on waiting Broadcast calls, and on values that not every rank has taken.
+/// The limit on waiting Broadcast requests, and on values that not every rank has taken.
 const MAX_PENDING: usize = 1024;
 /// How long a rank waits for a living root before it takes the value of one that has gone.
 const ORPHAN_DELAY: Duration = Duration::from_secs(1);
 const ORPHAN_LIFETIME: Duration = Duration::from_secs(10);
 
-/// Broadcast calls belong together if they agree in these.
+/// Broadcast requests belong together if they agree in these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Group {
     pub workers: u8,
@@ -56,18 +56,18 @@ pub struct SetupWait {
     pub waited: Duration,
     pub in_barrier: usize,
     pub in_broadcast: usize,
-    /// Ranks that have not called at all.
+    /// Ranks that have not asked at all.
     pub absent_ranks: Vec<u8>,
-    /// Ranks that began the set-up, and are in no call now.
+    /// Ranks that began the set-up, and have no request open now.
     pub stopped_ranks: Vec<u8>,
-    /// Ranks that several workers wait as, with where their calls come from.
+    /// Ranks that several workers wait as, with where their requests come from.
     pub contested_ranks: Vec<(u8, Vec<IpAddr>)>,
 }
 
-/// A Barrier call that waits for the others.
+/// A Barrier request that waits for the others.
 struct AtBarrier {
     workers: u8,
-    /// The call has no rank, so this is from its connection's earlier calls, if it had any.
+    /// The request has no rank, so this is from its connection's earlier requests, if it had any.
     rank: Option<u8>,
     client: Client,
     since: Instant,
@@ -85,14 +85,14 @@ struct Offer {
     is_in_setup: bool,
 }
 
-/// A Broadcast call that waits for its root's value.
+/// A Broadcast request that waits for its root's value.
 struct Taker {
     group: Group,
     rank: u8,
     client: Client,
     since: Instant,
-    /// This dies with the call's future.
-    call: Weak<()>,
+    /// This dies with the request's future.
+    request: Weak<()>,
 }
 
 #[derive(Default)]
@@ -104,10 +104,10 @@ struct State {
 
 impl State {
     fn withdraw_stale(&mut self) {
-        for cancelled in self.barrier.extract_if(.., |call| call.release.is_closed()) {
+        for cancelled in self.barrier.extract_if(.., |request| request.release.is_closed()) {
             self.offers.retain(|offer| !(offer.is_in_setup && offer.client.is(&cancelled.client)));
         }
-        self.takers.retain(|taker| taker.call.strong_count() > 0);
+        self.takers.retain(|taker| taker.request.strong_count() > 0);
         self.offers.retain(|offer| {
             let may_stay = |gone_for| !offer.is_in_setup && gone_for < ORPHAN_LIFETIME;
             !offer.owed.is_empty() && offer.client.gone_for().is_none_or(may_stay)
@@ -134,12 +134,12 @@ impl State {
 }
 
 #[derive(Default)]
-pub(crate) struct Rendezvous {
+pub(crate) struct Synchronizer {
     state: Mutex<State>,
     offered: Notify,
 }
 
-impl Rendezvous {
+impl Synchronizer {
     fn state(&self) -> MutexGuard<'_, State> {
         let mut state = self.state.lock().expect("no holder panics");
         state.withdraw_stale();
@@ -154,14 +154,14 @@ impl Rendezvous {
         let (release, released) = oneshot::channel();
         {
             let mut state = self.state();
-            check_count(workers, state.barrier.first().map(|call| call.workers))?;
+            check_count(workers, state.barrier.first().map(|request| request.workers))?;
             state.enter_setup(client);
             let (client, since) = (client.clone(), Instant::now());
             let rank = client.role().as_ref().and_then(|role| role.rank.try_into().ok());
             state.barrier.push(AtBarrier { workers, rank, client, since, release });
             if state.barrier.len() == workers.into() {
                 state.offers.iter_mut().for_each(|offer| offer.is_in_setup = false);
-                state.barrier.drain(..).for_each(|call| _ = call.release.send(()));
+                state.barrier.drain(..).for_each(|request| _ = request.release.send(()));
             }
         }
         released.await.ok();
@@ -175,7 +175,7 @@ impl Rendezvous {
         require!(
             state.offers.len() < MAX_PENDING,
             Full,
-            "{MAX_PENDING} broadcasts, the limit, are waiting for ranks that have not called"
+            "{MAX_PENDING} broadcasts, the limit, are waiting for ranks that have not asked"
         );
         let owed = group.ranks().filter(|&rank| rank != group.root).collect();
         let offer = Offer { group, value, owed, client: client.clone(), is_in_setup: false };
@@ -185,20 +185,20 @@ impl Rendezvous {
     }
 
     pub async fn take(&self, group: Group, rank: u8, client: &Client) -> Result<u64, Refusal> {
-        let (call, since) = (Arc::new(()), Instant::now());
+        let (request, since) = (Arc::new(()), Instant::now());
         {
             let mut state = self.state();
             require!(
                 state.takers.len() < MAX_PENDING,
                 Full,
-                "{MAX_PENDING} Broadcast calls, the limit, are already waiting"
+                "{MAX_PENDING} Broadcast requests, the limit, are already waiting"
             );
             state.takers.push(Taker {
                 group,
                 rank,
                 client: client.clone(),
                 since,
-                call: Arc::downgrade(&call),
+                request: Arc::downgrade(&request),
             });
         }
         loop {
@@ -221,12 +221,14 @@ impl Rendezvous {
 
     pub fn waiting(&self) -> Option<SetupWait> {
         let state = self.state();
-        let at_barrier = state.barrier.iter().map(|call| (call.since, call.workers));
+        let at_barrier = state.barrier.iter().map(|request| (request.since, request.workers));
         let takers = state.takers.iter().map(|taker| (taker.since, taker.group.workers));
         let (since, workers) = at_barrier.chain(takers).min()?;
-        let in_calls = state.barrier.iter().filter_map(|call| Some((call.rank?, &call.client)));
-        let present: Vec<_> =
-            in_calls.chain(state.takers.iter().map(|taker| (taker.rank, &taker.client))).collect();
+        let in_requests =
+            state.barrier.iter().filter_map(|request| Some((request.rank?, &request.client)));
+        let present: Vec<_> = in_requests
+            .chain(state.takers.iter().map(|taker| (taker.rank, &taker.client)))
+            .collect();
         let (in_barrier, in_broadcast) = (state.barrier.len(), state.takers.len());
         let are_all_known = present.len() == in_barrier + in_broadcast;
         // Nobody reaches a barrier before the root has offered, and an offer lasts until all have it.

@@ -9,8 +9,8 @@ use std::{
 use crate::{
     OpenError,
     error::During,
-    host::Host,
     interface::Interface,
+    interfaces::Interfaces,
     netlink::{Netlink, attribute, u32_at},
 };
 
@@ -31,8 +31,9 @@ pub struct QueueDrops {
 
 impl QueueDrops {
     pub fn open(interface: &Interface) -> Result<Self, OpenError> {
-        let host = Host::read().during("list the interfaces")?;
-        let interfaces = host.interfaces.iter().filter(|lower| host.leads_to(lower, interface));
+        let interfaces = Interfaces::read().during("list the interfaces")?;
+        let interfaces =
+            interfaces.list.iter().filter(|lower| interfaces.leads_to(lower, interface));
         let mut drops = Self {
             netlink: Netlink::open().during("open a netlink socket")?,
             interfaces: interfaces.map(|interface| interface.index).collect(),

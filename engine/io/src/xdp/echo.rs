@@ -4,15 +4,17 @@ use super::{
     Binder, attach, load,
     socket::{RxRings, TX_BUFFERS, TxRings},
 };
-use crate::{Echo, OpenError, PortOptions, error::During, host::Host, interface::Interface, sys};
+use crate::{
+    Echo, OpenError, PortOptions, error::During, interface::Interface, interfaces::Interfaces, sys,
+};
 
 const BURST: usize = 64;
 
 pub fn open(options: &PortOptions) -> Result<Echo, OpenError> {
     let interface = Interface::find_ethernet(&options.interface)?;
     let (sockets, program) = load(&options.filter)?;
-    let host = Host::read().during("list the interfaces")?;
-    let (attachment, why_generic) = attach(&program, &host, &interface)?;
+    let interfaces = Interfaces::read().during("list the interfaces")?;
+    let (attachment, why_generic) = attach(&program, &interfaces, &interface)?;
     let binder = Binder { interface: &interface, cores: 1, hardware_ring: 0 };
     let (_, mut bound) =
         binder.bind(why_generic, &mut interface.port_info("", 1, options.ring_size))?;

@@ -31,8 +31,8 @@ use crate::{
     Device, DeviceStatus, Filter, Lane, OpenError, Port, PortOptions,
     error::During,
     ethtool::{Channels, Ethtool},
-    host::Host,
     interface::Interface,
+    interfaces::Interfaces,
     monitor::Monitor,
     packet::Promiscuity,
     sys::{Counter, TxCounters},
@@ -42,9 +42,9 @@ const CAPABILITIES: &str = "cap_net_admin,cap_net_raw,cap_bpf,cap_ipc_lock";
 
 pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
     let interface = Interface::find_ethernet(&options.interface)?;
-    let host = Host::read().during("list the interfaces")?;
+    let interfaces = Interfaces::read().during("list the interfaces")?;
     let (sockets, program) = load(&options.filter)?;
-    let (attachment, why_generic) = attach(&program, &host, &interface)?;
+    let (attachment, why_generic) = attach(&program, &interfaces, &interface)?;
 
     // The queues are counted only now, because attaching changes some drivers' queues.
     let (owner, channels) = channels_of(&interface).during("count the queues")?;
@@ -100,8 +100,8 @@ fn channels_of(interface: &Interface) -> io::Result<(String, Channels)> {
     if !(interface.is("bond") || interface.is("team")) {
         return own(interface);
     }
-    let host = Host::read()?;
-    let members = host.receiving_devices(interface).into_iter().map(own);
+    let interfaces = Interfaces::read()?;
+    let members = interfaces.receiving_devices(interface).into_iter().map(own);
     let members: Vec<_> = members.collect::<io::Result<_>>()?;
     let widest = members.into_iter().max_by_key(|(_, channels)| channels.rx);
     let (name, channels) = widest.expect("an interface without members is its own device");

@@ -14,14 +14,14 @@ use crate::{
     OpenError, PortInfo,
     error::{During, retry_while_held},
     ethtool::XdpFeatures,
-    host::Host,
     interface::Interface,
+    interfaces::Interfaces,
 };
 
 /// Attaches in the driver if that works. If not, also returns why.
 pub fn attach(
     program: &Program,
-    host: &Host,
+    interfaces: &Interfaces,
     interface: &Interface,
 ) -> Result<(Attachment, Option<String>), OpenError> {
     let is_taken = |error: &Errno| matches!(error, Errno::EBUSY | Errno::EEXIST);
@@ -30,7 +30,7 @@ pub fn attach(
         attached => Ok(attached),
     };
     let mut log = KernelLog::open();
-    let why_generic = match host.needs_generic_xdp(interface) {
+    let why_generic = match interfaces.needs_generic_xdp(interface) {
         Some(why) => why,
         None => match on(Hook::Driver)? {
             Ok(attachment) => return Ok((attachment, None)),

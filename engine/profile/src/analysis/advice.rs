@@ -160,7 +160,7 @@ fn saturated_core(core: &Load, job: &Job, sums: &JobSums) -> Option<Finding> {
         headline: format!("Poll core {} is saturated.", core.name),
         evidence: format!("Under traffic it was busy {} of the time.", percent(core.busy_share)),
         advice: format!(
-            "Give the switch more cores with --cores, keep other work off them, or {last_resort}."
+            "Give the daemon more cores with --cores, keep other work off them, or {last_resort}."
         ),
     })
 }

@@ -4,8 +4,8 @@ use bytemuck::cast;
 
 use super::{HEADROOM, Reduction, TILE, Tile, widened::all_finite};
 
-const LANES: usize = TILE / 8;
-type Lanes = [f64; LANES];
+const ELEMENTS: usize = TILE / 8;
+type Elements = [f64; ELEMENTS];
 
 const CANONICAL_NAN: u64 = 0x7ff8 << 48;
 
@@ -22,8 +22,8 @@ impl Reduction for CompensatedSum {
         }
         std::hint::cold_path();
         let (sums, small) = self.scaled(HEADROOM.recip().into(), tiles);
-        let mut bits = [0; LANES];
-        for at in 0..LANES {
+        let mut bits = [0; ELEMENTS];
+        for at in 0..ELEMENTS {
             // Now only an input can make a sum infinite. Its error is then NaN, and means nothing.
             let redone = if sums[at].is_finite() { small[at] } else { sums[at] };
             let redone = redone * f64::from(HEADROOM);
@@ -37,27 +37,27 @@ impl Reduction for CompensatedSum {
 impl CompensatedSum {
     /// The plain sums and the compensated results, for the values times `scale`.
     #[inline(always)]
-    fn scaled(&self, scale: f64, mut tiles: impl Iterator<Item = Tile>) -> (Lanes, Lanes) {
-        let mut sums: Lanes = cast(tiles.next().unwrap_or([0; TILE]));
-        let mut excesses = [0.0; LANES];
+    fn scaled(&self, scale: f64, mut tiles: impl Iterator<Item = Tile>) -> (Elements, Elements) {
+        let mut sums: Elements = cast(tiles.next().unwrap_or([0; TILE]));
+        let mut excesses = [0.0; ELEMENTS];
         for sum in &mut sums {
             *sum *= scale;
         }
         for tile in tiles {
-            let values: Lanes = cast(tile);
-            for at in 0..LANES {
+            let values: Elements = cast(tile);
+            for at in 0..ELEMENTS {
                 let (sum, excess) = two_sum(sums[at], values[at] * scale);
                 sums[at] = sum;
                 excesses[at] += excess;
             }
         }
-        let mut results = [0.0; LANES];
+        let mut results = [0.0; ELEMENTS];
         if let Some(divisor) = self.divisor {
-            for at in 0..LANES {
+            for at in 0..ELEMENTS {
                 results[at] = divide(sums[at], excesses[at], divisor.into());
             }
         } else {
-            for at in 0..LANES {
+            for at in 0..ELEMENTS {
                 results[at] = sums[at] - excesses[at];
             }
         }

@@ -26,23 +26,23 @@ pub struct F16<C>(pub C);
 
 impl<C: Convert> Format for F16<C> {
     type Wide = f32;
-    type Lanes = [f32; TILE / 2];
+    type Elements = [f32; TILE / 2];
 
     #[inline(always)]
-    fn widen(&self, tile: Tile) -> Self::Lanes {
-        let mut lanes = Self::Lanes::zeroed();
+    fn widen(&self, tile: Tile) -> Self::Elements {
+        let mut elements = Self::Elements::zeroed();
         let vectors = bytemuck::cast_slice::<_, C::Narrow>(&tile);
-        for (wide, &narrow) in bytemuck::cast_slice_mut(&mut lanes).iter_mut().zip(vectors) {
+        for (wide, &narrow) in bytemuck::cast_slice_mut(&mut elements).iter_mut().zip(vectors) {
             *wide = self.0.widen(narrow);
         }
-        lanes
+        elements
     }
 
     #[inline(always)]
-    fn narrow(&self, lanes: Self::Lanes) -> Tile {
+    fn narrow(&self, elements: Self::Elements) -> Tile {
         let mut canonical = [0; TILE / 2];
-        for (bits, &lane) in canonical.iter_mut().zip(&lanes) {
-            *bits = canonical_bits(lane);
+        for (bits, &element) in canonical.iter_mut().zip(&elements) {
+            *bits = canonical_bits(element);
         }
         let mut tile = [0; TILE];
         let vectors = bytemuck::cast_slice::<_, C::Wide>(&canonical);

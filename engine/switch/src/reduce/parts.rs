@@ -16,7 +16,7 @@ use swml_wire::{
 use super::{
     HEADROOM,
     compensated::{divide, two_sum},
-    lanewise::{BF16_INFINITY, F16_INFINITY, F32_INFINITY, F64_INFINITY, Lane},
+    elementwise::{BF16_INFINITY, Element, F16_INFINITY, F32_INFINITY, F64_INFINITY},
     reduce, reduce_on_this_cpu,
 };
 
@@ -170,9 +170,9 @@ fn encode(value_type: ValueType, value: f64, bytes: &mut [u8]) {
 fn has_infinity(value_type: ValueType, values: &[u8]) -> bool {
     /// Unlike `any`, this has no early exit, and so vectorises.
     #[inline(always)]
-    fn find<T: Lane>(infinity: T, values: &[u8]) -> bool {
-        let lanes = values.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned::<T>);
-        lanes.fold(false, |is_found, bits| is_found | (bits.magnitude() == infinity))
+    fn find<T: Element>(infinity: T, values: &[u8]) -> bool {
+        let elements = values.chunks_exact(size_of::<T>()).map(bytemuck::pod_read_unaligned::<T>);
+        elements.fold(false, |is_found, bits| is_found | (bits.magnitude() == infinity))
     }
     match value_type {
         ValueType::I32 | ValueType::I64 => false,

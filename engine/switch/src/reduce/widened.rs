@@ -9,13 +9,13 @@ use super::{HEADROOM, Reduction, TILE, Tile};
 pub trait Format {
     type Wide: Wide;
     /// A tile's values, in any order that `narrow` undoes.
-    type Lanes: Zeroable + AsRef<[Self::Wide]> + AsMut<[Self::Wide]>;
+    type Elements: Zeroable + AsRef<[Self::Wide]> + AsMut<[Self::Wide]>;
     /// Whether a sum of finite values can overflow the wide type.
     const CAN_OVERFLOW: bool = false;
 
-    fn widen(&self, tile: Tile) -> Self::Lanes;
+    fn widen(&self, tile: Tile) -> Self::Elements;
     /// Rounds to nearest even, and makes NaNs canonical.
-    fn narrow(&self, lanes: Self::Lanes) -> Tile;
+    fn narrow(&self, elements: Self::Elements) -> Tile;
 }
 
 pub trait Wide:
@@ -50,8 +50,8 @@ impl<F: Format> WidenedSum<F> {
 
     /// The wide result for the values times `scale`.
     #[inline(always)]
-    fn scaled(&self, scale: f32, tiles: impl Iterator<Item = Tile>) -> F::Lanes {
-        let mut sums = F::Lanes::zeroed();
+    fn scaled(&self, scale: f32, tiles: impl Iterator<Item = Tile>) -> F::Elements {
+        let mut sums = F::Elements::zeroed();
         // Adding to -0 changes no value, whereas adding to +0 would lose the sign of -0.
         sums.as_mut().fill((-0.0).into());
         for tile in tiles {
@@ -105,22 +105,22 @@ pub struct F32;
 
 impl Format for F32 {
     type Wide = f64;
-    type Lanes = [f64; TILE / 4];
+    type Elements = [f64; TILE / 4];
 
     #[inline(always)]
-    fn widen(&self, tile: Tile) -> Self::Lanes {
-        let mut lanes = Self::Lanes::zeroed();
-        for (lane, &value) in lanes.iter_mut().zip(&cast::<_, [f32; TILE / 4]>(tile)) {
-            *lane = value.into();
+    fn widen(&self, tile: Tile) -> Self::Elements {
+        let mut elements = Self::Elements::zeroed();
+        for (element, &value) in elements.iter_mut().zip(&cast::<_, [f32; TILE / 4]>(tile)) {
+            *element = value.into();
         }
-        lanes
+        elements
     }
 
     #[inline(always)]
-    fn narrow(&self, lanes: Self::Lanes) -> Tile {
+    fn narrow(&self, elements: Self::Elements) -> Tile {
         let mut values = [0; TILE / 4];
-        for (value, &lane) in values.iter_mut().zip(&lanes) {
-            *value = canonical_bits(lane as f32);
+        for (value, &element) in values.iter_mut().zip(&elements) {
+            *value = canonical_bits(element as f32);
         }
         cast(values)
     }
@@ -134,28 +134,28 @@ const UPPER_HALF: u32 = 0xffff_0000;
 
 impl Format for Bf16 {
     type Wide = f32;
-    type Lanes = [f32; 2 * PAIRS];
+    type Elements = [f32; 2 * PAIRS];
     const CAN_OVERFLOW: bool = true;
 
     #[inline(always)]
-    fn widen(&self, tile: Tile) -> Self::Lanes {
-        let mut lanes = Self::Lanes::zeroed();
+    fn widen(&self, tile: Tile) -> Self::Elements {
+        let mut elements = Self::Elements::zeroed();
         for (at, &pair) in cast::<_, [u32; PAIRS]>(tile).iter().enumerate() {
-            lanes[at] = f32::from_bits(pair << 16);
-            lanes[PAIRS + at] = f32::from_bits(pair & UPPER_HALF);
+            elements[at] = f32::from_bits(pair << 16);
+            elements[PAIRS + at] = f32::from_bits(pair & UPPER_HALF);
         }
-        lanes
+        elements
     }
 
     #[inline(always)]
-    fn narrow(&self, lanes: Self::Lanes) -> Tile {
-        let round = |lane: f32| {
-            let bits = canonical_bits(lane);
+    fn narrow(&self, elements: Self::Elements) -> Tile {
+        let round = |element: f32| {
+            let bits = canonical_bits(element);
             bits.wrapping_add(0x7fff + (bits >> 16 & 1))
         };
         let mut pairs = [0; PAIRS];
         for (at, pair) in pairs.iter_mut().enumerate() {
-            *pair = round(lanes[at]) >> 16 | round(lanes[PAIRS + at]) & UPPER_HALF;
+            *pair = round(elements[at]) >> 16 | round(elements[PAIRS + at]) & UPPER_HALF;
         }
         cast(pairs)
     }

@@ -15,8 +15,8 @@ const MILLISECOND: Nanos = 1_000_000;
 struct Exchange {
     rank: u8,
     /// Its slot or its queue pair.
-    lane: usize,
-    /// From here on, the rank's earlier packets on this lane are late.
+    channel: usize,
+    /// From here on, the rank's earlier packets on this channel are late.
     supersedes: bool,
     frame: Vec<u8>,
     outcome: (Verdict, Vec<Vec<u8>>),
@@ -51,8 +51,9 @@ impl Job {
                 else {
                     unreachable!("the range is not empty")
                 };
-                let supersedes =
-                    |new: &Exchange| new.supersedes && (new.rank, new.lane) == (old.rank, old.lane);
+                let supersedes = |new: &Exchange| {
+                    new.supersedes && (new.rank, new.channel) == (old.rank, old.channel)
+                };
                 if copied.contains(&old.rank) && since.iter().any(supersedes) {
                     let (verdict, _) = self.rig.send(&old.frame);
                     assert!(verdict.is_drop(), "seed {seed}, after request {at}: {verdict:?}");

@@ -53,10 +53,10 @@ pub struct Args {
     /// Bytes of values in a packet, a power of two from 128 to 4096 [default: the most that fits]
     #[arg(long, value_name = "BYTES")]
     payload: Option<usize>,
-    /// The most packets in flight [default: what the switch's ring and the socket buffers hold]
+    /// The most packets in flight [default: what the daemon's ring and the socket buffers hold]
     #[arg(long, value_name = "N")]
     window: Option<usize>,
-    /// UDP ports that a thread sends from [default: one for each of the switch's cores]
+    /// UDP ports that a thread sends from [default: one for each of the daemon's cores]
     #[arg(long, value_name = "N")]
     ports: Option<usize>,
     /// The most threads that send a long call [default: SWML_THREADS, or what fills the link]

@@ -38,7 +38,7 @@ pub fn run(args: &ServeArgs) -> Result<()> {
 
     let (switch, _running) = Switch::start(&settings, ports)?;
     let (Address { mac, ip, .. }, cpus) = (switch.address(), switch.cpus());
-    info!(%mac, %ip, ?cpus, sum = sum::instruction_set(), "switch started");
+    info!(%mac, %ip, ?cpus, sum = sum::instruction_set(), "daemon started");
     let _admin = endpoints.serve(&switch)?;
     // Whoever sees that the daemon is ready can then read the warnings from its start.
     log::flush();

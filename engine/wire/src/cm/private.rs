@@ -47,7 +47,7 @@ layouts! {
 pub enum NotSwml {
     #[error("the private data does not start with \"SWML\": see docs/roce.md for its format")]
     Magic,
-    #[error("the private data has version {0}, and this switch reads version {VERSION}")]
+    #[error("the private data has version {0}, and this daemon reads version {VERSION}")]
     Version(u8),
 }
 

@@ -20,7 +20,7 @@ const fn power(exponent: usize) -> u64 {
     (after_zeros(1 << 31, exponent) as u64) << 1
 }
 
-/// These move the two words of a 128-bit lane one block on.
+/// These move the two words of a 128-bit part one block on.
 const FOLD: [[u64; 2]; 4] = [[power(8 * BLOCK + 32), power(8 * BLOCK - 32)]; 4];
 
 /// These move each word of the last block past its end, where their sum has 96 bits.
@@ -101,7 +101,7 @@ fn fold<const COPIES: bool>(crc: u32, bytes: &[u8], copy: &mut [u8]) -> u32 {
     !cast::<_, [u32; 4]>(rest)[2]
 }
 
-/// Multiplies each word with its factor, and adds both products of each lane to `addend`.
+/// Multiplies each word with its factor, and adds both products of each part to `addend`.
 #[target_feature(enable = "avx512bw,vpclmulqdq")]
 #[inline]
 fn multiply(words: __m512i, factors: __m512i, addend: __m512i) -> __m512i {

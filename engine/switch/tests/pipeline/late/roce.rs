@@ -56,13 +56,13 @@ fn trace(seed: u64, packets: u32, numberings: [Numbering; RANKS as usize]) -> Ve
     let mut tofino = Rig::new(1, &spec, &members);
     let mut sent = [[(0, 0); QUEUES as usize]; RANKS as usize];
     for (round, queue) in (0..ROUNDS).flat_map(|round| (0..QUEUES).map(move |it| (round, it))) {
-        let (lane, mut has_result) = (usize::from(queue), [false; RANKS as usize]);
+        let (channel, mut has_result) = (usize::from(queue), [false; RANKS as usize]);
         if round % 4 == 0 {
-            sent.iter_mut().for_each(|of_rank| of_rank[lane].1 = 0);
+            sent.iter_mut().for_each(|of_rank| of_rank[channel].1 = 0);
         }
         while has_result.contains(&false) {
             let rank = random.u8(..RANKS);
-            let (in_all, in_call) = &mut sent[usize::from(rank)][lane];
+            let (in_all, in_call) = &mut sent[usize::from(rank)][channel];
             let psn = numberings[usize::from(rank)](*in_all, *in_call);
             let is_lossy = *in_call > 0 && round > 1;
             // The first message, sent again with its own PSNs or those just before, is a copy.
@@ -81,7 +81,7 @@ fn trace(seed: u64, packets: u32, numberings: [Numbering; RANKS as usize]) -> Ve
                     has_result[usize::from(reply.destination.octets()[3])] |=
                         Write::parse(bth.opcode, body).unwrap().0.is_last;
                 }
-                trace.push(Exchange { rank, lane, supersedes: true, frame, outcome });
+                trace.push(Exchange { rank, channel, supersedes: true, frame, outcome });
             }
         }
     }

@@ -98,7 +98,7 @@ fn trace(seed: u64, calls: usize, numberings: [Numbering; RANKS as usize]) -> Ve
             }
         }
         let supersedes = matches!(outcome.0, Added | Completed);
-        trace.push(Exchange { rank, lane: header.slot.into(), supersedes, frame, outcome });
+        trace.push(Exchange { rank, channel: header.slot.into(), supersedes, frame, outcome });
     }
     trace
 }

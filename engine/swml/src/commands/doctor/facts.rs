@@ -9,8 +9,8 @@ use swml_config::DEFAULT_RING_SIZE;
 use swml_io::{
     Backend, Hazard,
     ethtool::{Channels, Driver, Ethtool, Offloads, RxRing, XdpFeatures},
-    host::Host,
     interface::Interface,
+    interfaces::Interfaces,
 };
 
 use super::{
@@ -89,16 +89,16 @@ pub struct Pool {
 
 impl Facts {
     pub fn gather(name: &str, backend: Backend, cores: Vec<usize>) -> Result<Self> {
-        let host = Host::read()?;
-        let (interface, device) = match host.find(name) {
+        let interfaces = Interfaces::read()?;
+        let (interface, device) = match interfaces.find(name) {
             Err(_) if backend == Backend::Dpdk => {
                 let pci = Pci::gather(name);
-                (pci.as_ref().and_then(|pci| interface_of(&host, pci)), pci)
+                (pci.as_ref().and_then(|pci| interface_of(&interfaces, pci)), pci)
             }
             found => (Some(found?), None),
         };
         let nic = interface.map(Nic::gather).transpose()?;
-        let lower = interface.iter().flat_map(|it| host.receiving_devices(it));
+        let lower = interface.iter().flat_map(|it| interfaces.receiving_devices(it));
         let lower = lower.filter(|&lower| Some(lower) != interface).map(Nic::gather);
         let pci = device.or_else(|| nic.as_ref()?.pci.clone());
         Ok(Self {
@@ -115,14 +115,15 @@ impl Facts {
             memlock_bytes: getrlimit(Resource::RLIMIT_MEMLOCK)?.0,
             rmem_max: read("/proc/sys/net/core/rmem_max"),
             hugepages: Hugepages::gather(pci.as_ref().and_then(|pci| Some(pci.node.as_ref()?.0))),
-            bridge_filters: host.interfaces.iter().any(|link| link.is("bridge"))
+            bridge_filters: interfaces.list.iter().any(|link| link.is("bridge"))
                 && read("/proc/sys/net/bridge/bridge-nf-call-iptables") == Some(1),
             lower_nics: lower.collect::<Result<_>>()?,
-            is_stacked: interface
-                .is_some_and(|it| host.stack(it).len() > 1 || !host.below(it).is_empty()),
-            has_address: interface.is_some_and(|it| !host.addresses_behind(it).is_empty()),
-            needs_generic_xdp: interface.and_then(|it| host.needs_generic_xdp(it)),
-            hazards: interface.map(|it| host.hazards(it, backend, None)).unwrap_or_default(),
+            is_stacked: interface.is_some_and(|it| {
+                interfaces.stack(it).len() > 1 || !interfaces.below(it).is_empty()
+            }),
+            has_address: interface.is_some_and(|it| !interfaces.addresses_behind(it).is_empty()),
+            needs_generic_xdp: interface.and_then(|it| interfaces.needs_generic_xdp(it)),
+            hazards: interface.map(|it| interfaces.hazards(it, backend, None)).unwrap_or_default(),
             nic,
             pci,
         })
@@ -164,9 +165,9 @@ impl Facts {
     }
 }
 
-fn interface_of<'a>(host: &'a Host, pci: &Pci) -> Option<&'a Interface> {
+fn interface_of<'a>(interfaces: &'a Interfaces, pci: &Pci) -> Option<&'a Interface> {
     let driver = |interface: &Interface| Ethtool::open(&interface.name).ok()?.driver();
-    host.interfaces.iter().find(|it| driver(it).is_some_and(|driver| driver.bus == pci.address))
+    interfaces.list.iter().find(|it| driver(it).is_some_and(|driver| driver.bus == pci.address))
 }
 
 impl Nic {

@@ -13,7 +13,7 @@ pub enum Level {
     Note,
     /// Some traffic will be lost or slow.
     Warning,
-    /// The switch will not start, or nothing will reach it.
+    /// The daemon will not start, or nothing will reach it.
     Problem,
 }
 

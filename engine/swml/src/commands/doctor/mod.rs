@@ -68,7 +68,7 @@ pub fn run(args: DoctorArgs) -> Result<()> {
     } else {
         findings.iter().try_for_each(|finding| write!(out, "{finding}"))?;
     }
-    ensure!(problems == 0, "the switch will not work here until each problem above is fixed");
+    ensure!(problems == 0, "the daemon will not work here until each problem above is fixed");
     Ok(())
 }
 

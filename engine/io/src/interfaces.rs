@@ -14,27 +14,27 @@ use swml_wire::MacAddr;
 use crate::{OpenError, interface::Interface, netlink, route::KernelRoute};
 
 /// The interfaces of the calling thread's network namespace, as they were when it was read.
-pub struct Host {
-    pub interfaces: Vec<Interface>,
+pub struct Interfaces {
+    pub list: Vec<Interface>,
 }
 
-impl Host {
+impl Interfaces {
     pub fn read() -> io::Result<Self> {
-        Interface::all().map(|interfaces| Self { interfaces })
+        Interface::all().map(|list| Self { list })
     }
 
     /// Finds an interface by name. It takes alternative names too, as `ip` and `ethtool` do.
     pub fn find(&self, name: &str) -> Result<&Interface, OpenError> {
-        Interface::named(&self.interfaces, name)
+        Interface::named(&self.list, name)
     }
 
     pub fn by_index(&self, index: u32) -> Option<&Interface> {
-        self.interfaces.iter().find(|interface| interface.index == index)
+        self.list.iter().find(|interface| interface.index == index)
     }
 
     /// An interface that has the address `ip`.
     pub fn holder(&self, ip: Ipv4Addr) -> Option<&Interface> {
-        self.interfaces.iter().find(|interface| interface.holds(ip))
+        self.list.iter().find(|interface| interface.holds(ip))
     }
 
     /// The bond or bridge that `interface` is a member of.
@@ -45,7 +45,7 @@ impl Host {
 
     /// `interface` itself, and then everything above it.
     pub fn stack<'a>(&'a self, interface: &'a Interface) -> Vec<&'a Interface> {
-        let children = self.interfaces.iter().filter(|it| it.parent == Some(interface.index));
+        let children = self.list.iter().filter(|it| it.parent == Some(interface.index));
         let above = self.master(interface).into_iter().chain(children);
         std::iter::once(interface).chain(above.flat_map(|upper| self.stack(upper))).collect()
     }
@@ -60,7 +60,7 @@ impl Host {
         let is_below = |lower: &&Interface| {
             lower.master == Some(interface.index) || interface.parent == Some(lower.index)
         };
-        self.interfaces.iter().filter(is_below).collect()
+        self.list.iter().filter(is_below).collect()
     }
 
     /// The NICs at the bottom of a bond, bridge or VLAN. For a NIC, that is the NIC itself.
@@ -97,7 +97,7 @@ impl Host {
         if own.iter().all(|ip| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())) {
             return Vec::new();
         }
-        let all = self.interfaces.iter().flat_map(Interface::ips);
+        let all = self.list.iter().flat_map(Interface::ips);
         let others: Vec<_> = all.filter(|ip| !ip.is_loopback() && !own.contains(ip)).collect();
         [own, others].concat()
     }
@@ -109,10 +109,10 @@ impl Host {
     }
 }
 
-/// Tells when the host's interfaces or addresses have changed, so that [`Host`] is read only then.
-pub struct HostChanges(Socket);
+/// Tells when the host's interfaces or addresses have changed, so that [`Interfaces`] is read only then.
+pub struct InterfaceChanges(Socket);
 
-impl HostChanges {
+impl InterfaceChanges {
     pub fn subscribe() -> io::Result<Self> {
         let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
         netlink::subscribe(groups as u32).map(Self)

@@ -12,51 +12,51 @@ pub const BF16_INFINITY: i16 = 0x7f80;
 pub const F32_INFINITY: i32 = f32::INFINITY.to_bits() as i32;
 pub const F64_INFINITY: i64 = f64::INFINITY.to_bits() as i64;
 
-pub fn integers<T: Lane>(combine: impl Fn(T, T) -> T) -> impl Reduction {
-    Lanewise { enter: identity::<T>, combine, leave: identity::<T>, lane: PhantomData }
+pub fn integers<T: Element>(combine: impl Fn(T, T) -> T) -> impl Reduction {
+    Elementwise { enter: identity::<T>, combine, leave: identity::<T>, element: PhantomData }
 }
 
 /// IEEE 754-2019's `minimum`. The keys are rotated so that NaNs of both signs are the least.
 #[inline(always)]
-pub fn minimum<T: Lane>(infinity: T) -> impl Reduction {
-    Lanewise {
+pub fn minimum<T: Element>(infinity: T) -> impl Reduction {
+    Elementwise {
         enter: move |bits: T| bits.total_order().rotate_up(infinity),
         combine: T::min,
         leave: move |key: T| key.rotate_down(infinity).total_order().canonical(infinity),
-        lane: PhantomData,
+        element: PhantomData,
     }
 }
 
 /// IEEE 754-2019's `maximum`. The keys are rotated so that NaNs of both signs are the greatest.
 #[inline(always)]
-pub fn maximum<T: Lane>(infinity: T) -> impl Reduction {
-    Lanewise {
+pub fn maximum<T: Element>(infinity: T) -> impl Reduction {
+    Elementwise {
         enter: move |bits: T| bits.total_order().rotate_down(infinity),
         combine: T::max,
         leave: move |key: T| key.rotate_up(infinity).total_order().canonical(infinity),
-        lane: PhantomData,
+        element: PhantomData,
     }
 }
 
 /// One addition of `f32` is rounded once already, and gives the same bits as a wider one.
 #[inline(always)]
 pub fn sum_of_two() -> impl Reduction {
-    Lanewise {
+    Elementwise {
         enter: identity::<i32>,
         combine: |a: i32, b: i32| cast::<f32, i32>(cast::<_, f32>(a) + cast::<_, f32>(b)),
         leave: |bits: i32| bits.canonical(F32_INFINITY),
-        lane: PhantomData,
+        element: PhantomData,
     }
 }
 
-struct Lanewise<T, Enter, Combine, Leave> {
+struct Elementwise<T, Enter, Combine, Leave> {
     enter: Enter,
     combine: Combine,
     leave: Leave,
-    lane: PhantomData<T>,
+    element: PhantomData<T>,
 }
 
-impl<T: Lane, Enter, Combine, Leave> Reduction for Lanewise<T, Enter, Combine, Leave>
+impl<T: Element, Enter, Combine, Leave> Reduction for Elementwise<T, Enter, Combine, Leave>
 where
     Enter: Fn(T) -> T,
     Combine: Fn(T, T) -> T,
@@ -64,12 +64,12 @@ where
 {
     #[inline(always)]
     fn reduce(&self, mut tiles: impl Iterator<Item = Tile>) -> Tile {
-        let mut partials: T::Lanes = cast(tiles.next().unwrap_or([0; TILE]));
+        let mut partials: T::Elements = cast(tiles.next().unwrap_or([0; TILE]));
         for partial in partials.as_mut() {
             *partial = (self.enter)(*partial);
         }
         for tile in tiles {
-            let values: T::Lanes = cast(tile);
+            let values: T::Elements = cast(tile);
             for (partial, &value) in partials.as_mut().iter_mut().zip(values.as_ref()) {
                 *partial = (self.combine)(*partial, (self.enter)(value));
             }
@@ -82,8 +82,8 @@ where
 }
 
 /// A signed integer, which may hold the bits of a float.
-pub trait Lane: Pod + Ord {
-    type Lanes: Pod + AsRef<[Self]> + AsMut<[Self]>;
+pub trait Element: Pod + Ord {
+    type Elements: Pod + AsRef<[Self]> + AsMut<[Self]>;
 
     /// Maps a float to an integer that sorts as IEEE 754's `totalOrder` does, and back.
     fn total_order(self) -> Self;
@@ -96,10 +96,10 @@ pub trait Lane: Pod + Ord {
     fn canonical(self, infinity: Self) -> Self;
 }
 
-macro_rules! lanes {
-    ($($lane:ty),*) => {$(
-        impl Lane for $lane {
-            type Lanes = [Self; TILE / size_of::<Self>()];
+macro_rules! elements {
+    ($($element:ty),*) => {$(
+        impl Element for $element {
+            type Elements = [Self; TILE / size_of::<Self>()];
 
             #[inline(always)]
             fn total_order(self) -> Self {
@@ -128,4 +128,4 @@ macro_rules! lanes {
         }
     )*};
 }
-lanes!(i16, i32, i64);
+elements!(i16, i32, i64);
