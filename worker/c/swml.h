@@ -96,7 +96,7 @@ typedef enum swml_counter {
     SWML_IGNORED_REPLIES = 3
 } swml_counter;
 
-/* The library's release, such as "0.1.0". */
+/* The library's release, such as "0.2.0". */
 const char *swml_version(void);
 
 /* The text of this thread's latest failure. It is valid until the next. */
