@@ -32,11 +32,10 @@ pub struct QueueDrops {
 impl QueueDrops {
     pub fn open(interface: &Interface) -> Result<Self, OpenError> {
         let interfaces = Interfaces::read().during("list the interfaces")?;
-        let interfaces =
-            interfaces.list.iter().filter(|lower| interfaces.leads_to(lower, interface));
+        let below = interfaces.list.iter().filter(|lower| interfaces.leads_to(lower, interface));
         let mut drops = Self {
             netlink: Netlink::open().during("open a netlink socket")?,
-            interfaces: interfaces.map(|interface| interface.index).collect(),
+            interfaces: below.map(|interface| interface.index).collect(),
             latest: (0, Instant::now()),
             total: 0,
         };
