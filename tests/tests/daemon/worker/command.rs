@@ -55,14 +55,18 @@ fn it_says_what_is_wrong() {
 #[test]
 fn it_fails_clearly_when_the_daemon_is_killed_during_the_calls() {
     let loopback = Loopback::claim();
-    for format in ["", "--tofino-format"] {
+    // The Tofino's set-up keeps no stream open, so its ranks only miss their results.
+    for (format, phrases) in [
+        ("", &["the switch has stopped", "swml serve"][..]),
+        ("--tofino-format --call-timeout 3", &["no result"]),
+    ] {
         let mut daemon = loopback.serve("");
         let job = format!("--workers 2 --elements 100000 --iterations 1000000 {format}");
         let ranks = [0, 1].map(|rank| allreduce(&loopback, &format!("{job} --rank {rank}")));
         wait_until("both to join", || ranks.iter().all(|rank| rank.stdout().contains("in flight")));
         daemon.stop(Signal::SIGKILL);
         for mut rank in ranks {
-            rank.wait().failure(&["the switch has stopped", "swml serve"]);
+            rank.wait().failure(phrases);
             assert!(!rank.stdout().contains("verified"));
         }
     }

@@ -81,6 +81,7 @@ fn a_rank_left_over_from_the_last_launch_changes_no_sum() {
         })
     };
     let mut leftover = launch().remove(1);
+    let canceller = leftover.canceller();
     let mut workers = launch();
     thread::scope(|scope| {
         scope.spawn(|| {
@@ -93,7 +94,7 @@ fn a_rank_left_over_from_the_last_launch_changes_no_sum() {
             let mut values = [1; 100];
             worker.allreduce(&mut values).map(|()| values).ok()
         });
-        daemon.signal(Signal::SIGKILL);
+        canceller.cancel();
         assert_eq!(sums, [Some([2; 100]); 2]);
     });
 }
