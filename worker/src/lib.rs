@@ -1,4 +1,4 @@
-//! Allreduce through a SwitchML switch: every rank passes a slice and gets the sum of all of them.
+//! Allreduce through SwitchML switches: every rank passes a slice and gets the sum of all of them.
 //!
 //! ```no_run
 //! use swml_worker::{Options, Worker};
@@ -10,46 +10,37 @@
 //! # Ok::<(), swml_worker::Error>(())
 //! ```
 //!
-//! [`Worker::join`] meets the other ranks at the switch's controller, over gRPC. After that,
-//! [`Worker::allreduce`] exchanges packets with the switch on the calling thread, and
-//! [`Worker::start`] on a thread of the worker's own. What a rank waits for is logged through
-//! `tracing`. `docs/worker.md` has the defaults, the errors and the architecture.
+//! [`Worker::join`] meets the other ranks at the daemon's controller, over gRPC. After that,
+//! [`Worker::allreduce`] exchanges packets on the calling thread, and [`Worker::start`] on a thread
+//! of the worker's own. What a rank waits for is logged through `tracing`. `docs/reference/rust.md`
+//! has the defaults and the errors.
 
 #![warn(missing_docs)]
 
-mod call;
-mod controller;
-mod datapath;
-mod discovery;
-mod driver;
-mod embedded;
-mod engine;
-mod error;
-mod float_mode;
-mod fork;
-mod host;
-mod idle;
-mod interrupts;
-mod join;
-mod launcher;
-mod membership;
-mod offer;
-mod options;
-mod progress;
-#[doc(hidden)]
-pub mod protocol;
-mod stop;
-mod tensor;
-mod value;
-mod worker;
+// This crate gives the state machines of `swml-worker-core` their sockets, threads and clock. A
+// module imports only from those that are declared after it.
+mod api;
 
-pub use call::Call;
-pub use embedded::MeetingPoint;
-pub use error::Error;
+mod control;
+
+mod tofino;
+
+mod transport;
+
+mod host;
+mod run;
+
+mod options;
+
+mod sys;
+
+pub use api::{Call, Canceller, Element, Introduction, Number, Reduction, Share, Worker};
+pub use control::MeetingPoint;
 pub use half::{bf16, f16};
-pub use interrupts::Canceller;
 pub use options::Options;
-pub use protocol::{Element, Statistics, float_error_bound};
-pub use swml_wire::{Transport, native::Op};
-pub use value::{Number, Reduction};
-pub use worker::{Share, Worker};
+pub use swml_wire::{
+    Transport,
+    native::{Op, ValueType},
+};
+pub use swml_worker_core::{Collective, Error, Statistics, tofino::float_error_bound};
+pub use sys::Environment;

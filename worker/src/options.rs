@@ -1,16 +1,12 @@
-use std::{
-    net::Ipv4Addr,
-    time::{Duration, Instant},
-};
+//! What a program can choose, and the defaults that its environment gives.
+
+use std::{net::Ipv4Addr, time::Duration};
 
 use swml_limits::{MAX_RANKS, MAX_THREADS, check_job_name};
 use swml_wire::{MAX_SLOTS, MAX_WORKERS, PayloadSize, Transport};
+use swml_worker_core::Error;
 
-use crate::{
-    Error,
-    launcher::{self, Launch},
-    stop::StopFlag,
-};
+use crate::sys::{Environment, launcher::Launch};
 
 const MAX_PORTS: usize = 64;
 const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -47,7 +43,8 @@ pub struct Options {
     pub threads: Option<usize>,
     /// Packets in a RoCE message: a power of two.
     pub packets_per_message: usize,
-    /// How long to wait for the daemon, and for the other ranks to join.
+    /// How long to wait for the daemon, and for the other ranks to join. By default it is
+    /// `SWML_TIMEOUT`, or else 60 s.
     pub timeout: Duration,
     /// How long a call waits for any progress, by default as long as `timeout`. In a named job it
     /// can be long, since a rank that dies is reported at once.
@@ -59,27 +56,28 @@ pub struct Options {
     /// The name if nothing gives one, for a program that checks every sum itself.
     #[doc(hidden)]
     pub fallback_job: Option<String>,
-    /// Whether to use the Tofino's set-up and format even with a daemon that has better. This lets
-    /// a rank share a job with those of release 0.1.0.
+    /// Whether to use the Tofino's set-up and format even with a daemon that has better.
     pub tofino_format: bool,
     /// Whether each host serves a share of every call, and its ranks first reduce among themselves.
-    /// All ranks must say the same.
+    /// All ranks must say the same. By default it is `SWML_EMBED`, or else off.
     pub embed: bool,
-    /// Whether `embed` is only a front end's default, which gives way to a Tofino.
+    /// Whether `embed` is only a default, which gives way to RoCE and a Tofino.
     #[doc(hidden)]
     pub is_embed_optional: bool,
     /// Rank 0's address, as `HOST` or `HOST:PORT`, at which a job that embeds shares meets if it
     /// has no controller. By default it is `SWML_RENDEZVOUS`, or else from torchrun or Slurm.
     pub rendezvous: Option<String>,
-    /// Whether a timeout is returned as [`Error::Diagnosed`] if the daemon knows its cause. Without
-    /// this the cause is only logged, so that programs can match on [`Error::Stalled`].
-    pub diagnose: bool,
-    pub(crate) stop: StopFlag,
+    pub(crate) is_introduced: bool,
+    pub(crate) environment: Environment,
 }
 
 impl Options {
     /// Returns the default options for rank `rank` of a job with `workers` ranks.
     pub fn new(controller: impl Into<String>, rank: usize, workers: usize) -> Self {
+        let environment = Environment::read();
+        // Joining reports a variable that is malformed.
+        let (embed, timeout) =
+            (environment.embed.clone().ok().flatten(), environment.timeout.clone().ok().flatten());
         Self {
             controller: controller.into(),
             rank,
@@ -92,16 +90,16 @@ impl Options {
             ports: None,
             threads: None,
             packets_per_message: 1,
-            timeout: Duration::from_secs(60),
+            timeout: timeout.unwrap_or(Duration::from_secs(60)),
             call_timeout: None,
             job: None,
             fallback_job: None,
             tofino_format: false,
-            embed: false,
-            is_embed_optional: false,
+            embed: embed.unwrap_or(false),
+            is_embed_optional: embed == Some(true),
             rendezvous: None,
-            diagnose: false,
-            stop: StopFlag::default(),
+            is_introduced: false,
+            environment,
         }
     }
 
@@ -133,59 +131,54 @@ impl Options {
         Ok(Self::new(controller, rank, workers))
     }
 
+    /// For a front end: sets `embed` to the program's choice, or else to `SWML_EMBED`, or else to `default`.
+    #[doc(hidden)]
+    pub fn choose_embed(&mut self, chosen: Option<bool>, default: bool) {
+        self.embed = overrule(&mut self.environment.embed, chosen).unwrap_or(default);
+        self.is_embed_optional = chosen.is_none();
+    }
+
+    /// For a front end: sets `timeout` to the program's choice, or else to `SWML_TIMEOUT`, or else to `default`.
+    #[doc(hidden)]
+    pub fn choose_timeout(&mut self, chosen: Option<Duration>, default: Duration) {
+        self.timeout = overrule(&mut self.environment.timeout, chosen).unwrap_or(default);
+    }
+
+    /// Fills in what the variables say, and checks the whole.
+    pub(crate) fn completed(&self) -> Result<Self, Error> {
+        let environment = &self.environment;
+        environment.embed.clone().and(environment.timeout.clone()).and(environment.log.clone())?;
+        let controller = Some(self.controller.trim().into()).filter(|it: &String| !it.is_empty());
+        let gives_way =
+            self.is_embed_optional && (self.tofino_format || self.transport != Transport::Udp);
+        let completed = Self {
+            controller: controller.or(environment.controller.clone()).unwrap_or_default(),
+            rendezvous: self.rendezvous.clone().or(environment.rendezvous.clone()),
+            threads: if self.threads.is_some() {
+                self.threads
+            } else {
+                environment.threads.clone()?
+            },
+            embed: self.embed && !gives_way,
+            ..self.clone()
+        };
+        completed.check().map(|()| completed)
+    }
+
     /// The job's name, if somebody has chosen one.
-    pub(crate) fn chosen_job(&self) -> Option<String> {
-        let from_variable = || variable("SWML_JOB").map(|name| name.trim().to_owned());
-        self.job.clone().or_else(|| from_variable().filter(|name| !name.is_empty()))
+    pub(crate) fn chosen_job(&self) -> Option<&str> {
+        self.job.as_deref().or(self.environment.job.as_deref())
     }
 
-    /// Under torchrun this waits for the other ranks, and gives another identity each time.
-    pub(crate) fn identify_job(&self, deadline: Instant) -> Result<JobIdentity, Error> {
-        let of_launch = |label| Launch::of_this_process().name(label, self, deadline);
-        let (name, launch) = match self.chosen_job() {
-            // A single rank can mix with nobody.
-            None if self.workers == 1 => (Some(format!("single-{:016x}", swml_io::random())), None),
-            None => (of_launch(None)?.or_else(|| self.fallback_job.clone()), None),
-            // A variable stays set through restarts, and for the shell's next launch.
-            Some(name) if self.job.is_none() && self.workers > 1 => {
-                (Some(name.clone()), of_launch(Some(&name))?)
-            }
-            chosen => (chosen, None),
-        };
-        let name = name.ok_or_else(|| {
-            Error::Invalid(format!(
-                "this job has no name, and nothing tells its {} ranks from another launch's: draw \
-                 one for each launch, as with `SWML_JOB=$(cat /proc/sys/kernel/random/uuid)`, and \
-                 give it to all ranks in that variable or the option `job`. Ranks need none if \
-                 torchrun, srun or Open MPI 4's mpirun has started exactly these",
-                self.workers
-            ))
-        })?;
-        Ok(JobIdentity { name, launch: launch.unwrap_or_default() })
-    }
-
-    pub(crate) fn controllers(&self) -> String {
-        let own = Some(self.controller.clone()).filter(|text| !text.trim().is_empty());
-        own.or_else(|| variable("SWML_CONTROLLER")).unwrap_or_default()
-    }
-
-    pub(crate) fn rendezvous(&self) -> Option<String> {
-        self.rendezvous.clone().or_else(launcher::rendezvous)
-    }
-
-    /// The number of threads, if somebody has chosen one.
-    pub(crate) fn chosen_threads(&self) -> Result<Option<usize>, Error> {
-        let from_variable = || variable("SWML_THREADS").filter(|text| !text.trim().is_empty());
-        let (origin, text) = match (self.threads, from_variable()) {
-            (Some(count), _) => ("", count.to_string()),
-            (None, Some(text)) => (": correct SWML_THREADS, or unset it", text),
-            (None, None) => return Ok(None),
-        };
-        let count = text.trim().parse().ok().filter(|count| (1..=MAX_THREADS).contains(count));
-        count.map(Some).ok_or_else(|| {
-            let text = text.escape_debug();
-            Error::Invalid(format!("a rank has 1 to {MAX_THREADS} threads, not {text}{origin}"))
-        })
+    /// The error of a job that has no daemon, and no other place to meet.
+    pub(crate) fn nowhere(&self) -> Error {
+        Error::Invalid(match (self.embed, &self.environment.embed) {
+            (true, _) => "without a daemon, the ranks need rank 0's address to meet at: give it as the \
+                          rendezvous, or in SWML_RENDEZVOUS",
+            (false, Ok(Some(false))) => "SWML_EMBED=0 leaves nothing to reduce on: name a daemon in \
+                                     SWML_CONTROLLER, or set SWML_EMBED=1",
+            (false, _) => "no controller is named: give HOST or HOST:PORT, set SWML_CONTROLLER, or embed shares",
+        }.into())
     }
 
     /// The ranks that send on this host's link, as far as the launcher tells.
@@ -224,27 +217,21 @@ impl Options {
             .any(|t| t.is_zero() || *t > MAX_TIMEOUT)
         {
             "a timeout must be above zero, and at most a year".into()
-        } else if let Some(Err(refusal)) = self.chosen_job().map(|name| check_job_name(&name)) {
+        } else if let Some(Err(refusal)) = self.chosen_job().map(check_job_name) {
             refusal.text
+        } else if let Some(threads) = self.threads.filter(|n| !(1..=MAX_THREADS).contains(n)) {
+            format!("a rank has 1 to {MAX_THREADS} threads, not {threads}")
         } else {
-            return self.chosen_threads().map(drop);
+            return Ok(());
         };
         Err(Error::Invalid(problem))
     }
 }
 
-/// Ranks meet if they have both of these in common.
-#[derive(Clone)]
-pub(crate) struct JobIdentity {
-    pub name: String,
-    /// The launcher's name for the launch, if that is not the job's name already.
-    pub launch: String,
-}
-
-pub(crate) fn token() -> String {
-    variable("SWML_TOKEN").unwrap_or_default().trim().into()
-}
-
-fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok()
+/// Returns the program's choice, in which case the variable does not count at all, or else its value.
+fn overrule<T: Copy>(variable: &mut Result<Option<T>, Error>, chosen: Option<T>) -> Option<T> {
+    if chosen.is_some() {
+        *variable = Ok(None);
+    }
+    chosen.or(variable.clone().ok().flatten())
 }

@@ -18,9 +18,8 @@ pub(crate) fn group(offers: &[Offer]) -> Result<(Vec<Host>, Vec<u8>), Refusal> {
                 "its ranks are on more than {MAX_WORKERS} hosts, which is the limit; ranks in \
                  separate network namespaces count as separate hosts"
             );
-            let Embedding { ipv4, port, more_ports, .. } =
-                offer.embedding.clone().unwrap_or_default();
-            hosts.push(Host { leader, ipv4, port, more_ports });
+            let Embedding { ipv4, ports, .. } = offer.embedding.clone().unwrap_or_default();
+            hosts.push(Host { leader, ipv4, ports });
             ids.push(id);
         }
         places.push(place as u8);

@@ -2,13 +2,13 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use swml_proto::{JobNews, Offer, Reach, job_news::News};
+use swml_proto::{JobNews, Left, Offer, Reach, job_news::News};
 use swml_switch::{JobId, JobSpec, MemberSpec, Nanos};
 use swml_wire::MacAddr;
 use tokio::sync::mpsc;
 
 /// A rank's channel holds this much news. Half is kept for what must arrive, of which a rank gets
-/// five items at most.
+/// six items at most.
 pub(crate) const NEWS_CAPACITY: usize = 16;
 
 /// A rank that has claimed its place.
@@ -81,8 +81,12 @@ pub struct NamedJob {
     pub members: Vec<Option<Member>>,
     /// The rank that last left the forming job, and why, until that rank is claimed again.
     pub lost: Option<(u16, String)>,
-    /// The channels of ranks that have left, and wait for the job to end.
-    pub(crate) lingering: Vec<mpsc::Sender<JobNews>>,
+    /// The ranks that have finished, and serve their shares until the job ends, by their serials.
+    pub(crate) lingering: Vec<(u64, mpsc::Sender<JobNews>)>,
+    /// Whether the ranks have been told that one of them has failed.
+    pub(crate) has_failure: bool,
+    /// Whether no other launch can have its name.
+    pub(crate) is_introduced: bool,
     pub last_offer: Nanos,
     /// When its ranks were last told who is missing, and what they were told.
     pub(crate) awaited: (Nanos, String),
@@ -115,6 +119,16 @@ impl NamedJob {
             payload: reaches.iter().map(|reach| reach.payload).min().unwrap_or_default(),
         };
         self.present().for_each(|(_, member)| member.tell(News::Agreed(agreed.clone())));
+    }
+
+    /// Tells the others of the first departure, and of the first failure. Later ones are mostly
+    /// their consequence.
+    pub(crate) fn announce(&mut self, left: Left) {
+        let is_first = self.present().count() + 1 == self.members.len();
+        if !self.has_failure && (is_first || left.has_failed) {
+            self.has_failure = left.has_failed;
+            self.present().for_each(|(_, other)| other.tell(News::Left(left.clone())));
+        }
     }
 
     /// Says why the job has not formed.

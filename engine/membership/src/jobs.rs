@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use swml_limits::{
-    MAX_CONTROLLER_PORTS, MAX_JOB_NAME_LEN, MAX_NAMED_JOBS, MAX_RANKS, Refusal, check_job_name,
-    check_native_version, check_rank, refusal, require,
+    MAX_CONTROLLER_PORTS, MAX_JOB_NAME_LEN, MAX_NAMED_JOBS, MAX_RANKS, Refusal, RefusalKind,
+    check_job_name, check_native_version, check_rank, refusal, require,
 };
 use swml_proto::{
     Admitted, Awaited, Claim, Ended, Formed, JobNews, Leave, Left, Offer, Portion, Report,
@@ -14,11 +14,13 @@ use swml_switch::{Change, JobId, JobSpec, Layout, MemberSpec, Nanos, job_key, jo
 use swml_wire::{MAX_WORKERS, MacAddr, Transport, native};
 use tokio::sync::mpsc;
 
-use crate::{Event, Host, Member, NamedJob, Silence, hosts, job::NEWS_CAPACITY, terms};
+use crate::{Event, Member, NamedJob, Silence, Switch, hosts, job::NEWS_CAPACITY, terms};
 
 /// Two launches with one name may start together, and the first ranks to arrive would be a
 /// mixture of both. So a job forms only after this time, in which a second claim can fail it.
 pub const SETTLE_TIME: Duration = Duration::from_millis(100);
+/// Why a rank is gone that has not said so.
+pub const BROKEN_STREAM: &str = "its process has ended, or its host is unreachable";
 const AWAITED_EVERY: Nanos = 1_000_000_000;
 /// A rank's own account of why it left is cut to this many characters.
 const MAX_ERROR_LEN: usize = 1000;
@@ -57,7 +59,7 @@ impl NamedJobs {
         claim: &Claim,
         peer: SocketAddr,
         now: Nanos,
-        host: &mut impl Host,
+        switch: &mut impl Switch,
     ) -> Result<(Ticket, mpsc::Receiver<JobNews>), Refusal> {
         check_native_version(claim.native_version, native::VERSION)?;
         check_job_name(&claim.name)?;
@@ -69,7 +71,7 @@ impl NamedJobs {
         let forming = self.iter().filter(is_sought).find(|job| !job.has_formed());
         let id = match forming {
             Some(job) => check_agreement(job, claim).map(|()| job.id)?,
-            None => self.start(port, claim, now, host)?,
+            None => self.start(port, claim, now, switch)?,
         };
         let job = self.jobs.get_mut(&id).expect("it has just been found or made");
         if let Some(first) = &job.members[usize::from(rank)] {
@@ -78,7 +80,7 @@ impl NamedJobs {
                  worker its own rank, and each job that starts at the same time its own name",
                 job.name, first.peer
             );
-            self.end(id, &why, host);
+            self.end(id, &why, switch);
             return Err(refusal!(Taken, "{why}"));
         }
 
@@ -97,10 +99,10 @@ impl NamedJobs {
             serial: self.claims,
             channel: Some(channel),
         });
-        apply(host, Change::Member(id, member.sender, Some(member.spec.clone())));
+        apply(switch, Change::Member(id, member.sender, Some(member.spec.clone())));
         member.tell(News::Admitted(Admitted { key: job.spec.key.unwrap_or_default() }));
         job.lost.take_if(|(lost, _)| *lost == rank);
-        host.record(job, Event::Joined { rank, ip: claim.ipv4.into() });
+        switch.record(job, Event::Joined { rank, ip: claim.ipv4.into() });
         Ok((Ticket { job: id, rank, serial: self.claims }, news))
     }
 
@@ -110,12 +112,12 @@ impl NamedJobs {
         port: u16,
         claim: &Claim,
         now: Nanos,
-        host: &mut impl Host,
+        switch: &mut impl Switch,
     ) -> Result<JobId, Refusal> {
         require!(
             self.jobs.len() < MAX_NAMED_JOBS,
             Full,
-            "the switch has {MAX_NAMED_JOBS} named jobs, which is its limit: wait for one to end, \
+            "the daemon has {MAX_NAMED_JOBS} named jobs, which is its limit: wait for one to end, \
              or see them with `swml show jobs`"
         );
         let id = loop {
@@ -129,7 +131,7 @@ impl NamedJobs {
         let mut spec = JobSpec::native(senders, job_key(id, (self.random)()), Layout::default());
         spec.transport = if claim.roce { Transport::Roce } else { Transport::Udp };
         spec.partition = job_partition(id, self.launches / MAX_NAMED_JOBS as u64);
-        host.apply(&[Change::Job(id, Some(spec.clone()))]).map_err(no_memory)?;
+        switch.apply(&[Change::Job(id, Some(spec.clone()))]).map_err(no_memory)?;
         let job = NamedJob {
             id,
             port,
@@ -143,6 +145,8 @@ impl NamedJobs {
             members: (0..claim.num_workers).map(|_| None).collect(),
             lost: None,
             lingering: Vec::new(),
+            has_failure: false,
+            is_introduced: claim.is_introduced,
             last_offer: now,
             awaited: (now, String::new()),
         };
@@ -157,15 +161,16 @@ impl NamedJobs {
         step: Step,
         mtu: usize,
         now: Nanos,
-        host: &mut impl Host,
+        switch: &mut impl Switch,
     ) {
         let Some(job) = self.job_of(ticket) else { return };
         match step {
-            Step::Offer(offer) => self.offer(ticket, offer, mtu, now, host),
-            Step::Leave(Leave { error, lingers }) => {
+            Step::Offer(offer) => self.offer(ticket, offer, mtu, now, switch),
+            Step::Leave(Leave { error, lingers, is_mismatch }) => {
                 let channel = job.member(ticket.rank).channel.clone().filter(|_| lingers);
-                job.lingering.extend(channel.filter(|_| job.has_formed()));
-                self.leave(ticket, Some(&error), host);
+                job.lingering
+                    .extend(channel.filter(|_| job.has_formed()).map(|it| (ticket.serial, it)));
+                self.depart(ticket, Some(&error), is_mismatch, switch);
             }
             Step::Reach(reach) if job.has_formed() && job.member(ticket.rank).reach.is_none() => {
                 job.member(ticket.rank).reach = Some(reach);
@@ -190,17 +195,17 @@ impl NamedJobs {
         offer: Offer,
         mtu: usize,
         now: Nanos,
-        host: &mut impl Host,
+        switch: &mut impl Switch,
     ) {
         let Some(job) = self.job_of(ticket).filter(|job| !job.has_formed()) else { return };
         let (transport, member) = (job.spec.transport, job.member(ticket.rank));
         if let Err(Refusal { text, .. }) = terms::check(&offer, transport, mtu) {
-            member.tell(News::Ended(Ended { reason: text.clone() }));
-            return self.leave(ticket, Some(&text), host);
+            member.tell(News::Ended(Ended { reason: text.clone(), is_over_limit: false }));
+            return self.leave(ticket, Some(&text), switch);
         }
         member.offer = Some(offer);
         job.last_offer = now;
-        self.form_if_ready(ticket.job, now, host);
+        self.form_if_ready(ticket.job, now, switch);
     }
 
     pub fn report(&mut self, ticket: Ticket, report: Report) {
@@ -210,16 +215,35 @@ impl NamedJobs {
         }
     }
 
-    /// `error` is what the rank said in leaving, or `None` if its call simply broke.
-    pub fn leave(&mut self, ticket: Ticket, error: Option<&str>, host: &mut impl Host) {
+    /// `error` is what the rank said in leaving, or `None` if its stream simply broke.
+    pub fn leave(&mut self, ticket: Ticket, error: Option<&str>, switch: &mut impl Switch) {
+        // A rank that dies while it lingers takes its share with it.
+        if let Some(job) = self.jobs.get_mut(&ticket.job)
+            && job.lingering.iter().any(|(serial, _)| *serial == ticket.serial)
+        {
+            let (rank, address) =
+                (ticket.rank.into(), job.member(ticket.rank).peer.ip().to_string());
+            let reason = BROKEN_STREAM.into();
+            job.announce(Left { rank, address, reason, has_failed: true, is_mismatch: false });
+        }
+        self.depart(ticket, error, false, switch);
+    }
+
+    fn depart(
+        &mut self,
+        ticket: Ticket,
+        error: Option<&str>,
+        is_mismatch: bool,
+        switch: &mut impl Switch,
+    ) {
         let Some(job) = self.job_of(ticket) else { return };
         let Ticket { job: id, rank, .. } = ticket;
         let why = match error {
-            None => "its process has ended, or its host is unreachable".into(),
+            None => BROKEN_STREAM.into(),
             Some("") => "it has finished".into(),
             Some(error) => format!("it failed: {}", one_line(error)),
         };
-        let is_first = job.present().count() == job.members.len();
+        let has_failed = error != Some("");
         let member = job.member(rank);
         let (ip, address, sender) = (member.ip(), member.peer.ip().to_string(), member.sender);
         (member.departure, member.channel) = (Some(why.clone()), None);
@@ -227,35 +251,43 @@ impl NamedJobs {
             job.members[usize::from(rank)] = None;
             job.lost = Some((rank, why.clone()));
             if !job.present().any(|(_, other)| other.sender == sender) {
-                apply(host, Change::Member(id, sender, None));
+                apply(switch, Change::Member(id, sender, None));
             }
-        } else if is_first {
-            // Later departures are mostly the first one's consequence.
-            let left = Left { rank: rank.into(), address, reason: why.clone() };
-            job.present().for_each(|(_, other)| other.tell(News::Left(left.clone())));
+        } else {
+            job.announce(Left {
+                rank: rank.into(),
+                address,
+                reason: why.clone(),
+                has_failed,
+                is_mismatch,
+            });
         }
-        host.record(job, Event::Left { rank, ip, why: &why, is_failure: error != Some("") });
+        switch.record(job, Event::Left { rank, ip, why: &why, is_failure: has_failed });
         if job.present().next().is_none() {
-            self.end(id, "its last rank left", host);
+            self.end(id, "its last rank left", switch);
         }
     }
 
     /// Ends a job for all of its ranks, and frees its slots.
-    pub fn end(&mut self, id: JobId, why: &str, host: &mut impl Host) {
-        let Some(job) = self.jobs.remove(&id) else { return };
-        apply(host, Change::Job(id, None));
+    pub fn end(&mut self, id: JobId, why: &str, switch: &mut impl Switch) {
+        self.end_with(id, Ended { reason: why.into(), is_over_limit: false }, switch);
+    }
+
+    fn end_with(&mut self, id: JobId, ended: Ended, switch: &mut impl Switch) {
+        let (Some(job), why) = (self.jobs.remove(&id), &*ended.reason) else { return };
+        apply(switch, Change::Job(id, None));
         for (rank, member) in job.present() {
-            member.tell(News::Ended(Ended { reason: why.into() }));
-            host.record(&job, Event::Left { rank, ip: member.ip(), why, is_failure: false });
+            member.tell(News::Ended(ended.clone()));
+            switch.record(&job, Event::Left { rank, ip: member.ip(), why, is_failure: false });
         }
-        host.record(&job, Event::Ended { why });
+        switch.record(&job, Event::Ended { why });
     }
 
     /// Forms the jobs that have settled, and tells the ranks of the others who is missing.
-    pub fn tick(&mut self, now: Nanos, host: &mut impl Host) {
+    pub fn tick(&mut self, now: Nanos, switch: &mut impl Switch) {
         let forming = self.iter().filter(|job| !job.has_formed());
         for id in forming.map(|job| job.id).collect::<Vec<_>>() {
-            self.form_if_ready(id, now, host);
+            self.form_if_ready(id, now, switch);
         }
         for job in self.jobs.values_mut().filter(|job| !job.has_formed()) {
             if now >= job.awaited.0 + AWAITED_EVERY
@@ -270,16 +302,17 @@ impl NamedJobs {
         }
     }
 
-    fn form_if_ready(&mut self, id: JobId, now: Nanos, host: &mut impl Host) {
+    fn form_if_ready(&mut self, id: JobId, now: Nanos, switch: &mut impl Switch) {
         let job = self.jobs.get_mut(&id).expect("the caller has found it");
         let is_ready =
             job.members.iter().all(|it| it.as_ref().is_some_and(|it| it.offer.is_some()));
         let has_settled = now >= job.last_offer + SETTLE_TIME.as_nanos() as Nanos;
         if is_ready
-            && (has_settled || job.members.len() == 1)
-            && let Err(refusal) = form(job, host)
+            && (has_settled || job.is_introduced || job.members.len() == 1)
+            && let Err(refusal) = form(job, switch)
         {
-            self.end(id, &refusal.text, host);
+            let is_over_limit = refusal.kind == RefusalKind::OverLimit;
+            self.end_with(id, Ended { reason: refusal.text, is_over_limit }, switch);
         }
     }
 
@@ -293,7 +326,7 @@ impl NamedJobs {
 }
 
 /// Gives the job its slots, and tells its ranks. All of them have offered.
-fn form(job: &mut NamedJob, host: &mut impl Host) -> Result<(), Refusal> {
+fn form(job: &mut NamedJob, switch: &mut impl Switch) -> Result<(), Refusal> {
     let offers: Vec<_> = job.present().filter_map(|(_, member)| member.offer.clone()).collect();
     let (hosts, places) = hosts::group(&offers)?;
     let terms = terms::settle(&offers, hosts.len(), job.spec.transport);
@@ -312,7 +345,7 @@ fn form(job: &mut NamedJob, host: &mut impl Host) -> Result<(), Refusal> {
             Some(job.member(leader.leader as u16).spec.clone()),
         ));
     }
-    host.apply(&changes).map_err(no_memory)?;
+    switch.apply(&changes).map_err(no_memory)?;
 
     let formed = Formed {
         terms: Some(terms),
@@ -370,12 +403,12 @@ fn check_agreement(job: &NamedJob, claim: &Claim) -> Result<(), Refusal> {
     Ok(())
 }
 
-fn apply(host: &mut impl Host, change: Change) {
-    host.apply(&[change]).expect("only a new job's memory can fail");
+fn apply(switch: &mut impl Switch, change: Change) {
+    switch.apply(&[change]).expect("only a new job's memory can fail");
 }
 
 fn no_memory(cause: std::io::Error) -> Refusal {
-    refusal!(Full, "the switch cannot map memory for the job's slots: {cause}")
+    refusal!(Full, "the daemon cannot map memory for the job's slots: {cause}")
 }
 
 /// Makes a rank's own words fit for the log and for other ranks.

@@ -13,11 +13,11 @@ mod terms;
 use std::{io, net::Ipv4Addr};
 
 pub use job::{Member, NamedJob, Silence, rank_list};
-pub use jobs::{NamedJobs, SETTLE_TIME, Ticket};
+pub use jobs::{BROKEN_STREAM, NamedJobs, SETTLE_TIME, Ticket};
 use swml_switch::Change;
 
 /// What named jobs act on.
-pub trait Host {
+pub trait Switch {
     /// Returns once every core has made the changes. Only a new job's memory can fail.
     fn apply(&mut self, changes: &[Change]) -> io::Result<()>;
 

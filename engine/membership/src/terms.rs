@@ -29,10 +29,14 @@ pub(crate) fn check(offer: &Offer, transport: Transport, mtu: usize) -> Result<(
         OverLimit,
         "a job uses at most {MAX_DAEMONS} daemons"
     );
-    let threads = threads.max(1) as usize;
-    require!(threads <= MAX_THREADS, OverLimit, "a rank has at most {MAX_THREADS} threads");
+    let threads = threads as usize;
     require!(
-        offer.embedding.as_ref().is_none_or(|share| 1 + share.more_ports.len() == threads),
+        (1..=MAX_THREADS).contains(&threads),
+        OverLimit,
+        "a rank has 1 to {MAX_THREADS} threads"
+    );
+    require!(
+        offer.embedding.as_ref().is_none_or(|share| share.ports.len() == threads),
         Invalid,
         "an embedded share has a port for each thread"
     );

@@ -7,7 +7,7 @@ use std::{
 };
 
 use swml_limits::{MAX_JOB_MEMORY, MAX_JOB_NAME_LEN, MAX_NAMED_JOBS, Refusal, RefusalKind};
-use swml_membership::{Event, Host, NamedJob, NamedJobs, SETTLE_TIME, Ticket};
+use swml_membership::{Event, NamedJob, NamedJobs, SETTLE_TIME, Switch, Ticket};
 use swml_proto::{Claim, JobNews, Offer, Report, Terms, job_news::News};
 use swml_switch::{Change, JobId, JobSpec, Layout, Nanos};
 use swml_wire::{
@@ -27,7 +27,7 @@ struct Cores {
     is_out_of_memory: bool,
 }
 
-impl Host for Cores {
+impl Switch for Cores {
     fn apply(&mut self, changes: &[Change]) -> io::Result<()> {
         for change in changes {
             match change {
@@ -259,7 +259,7 @@ fn a_claim_that_disagrees_with_the_forming_job_is_refused_and_ends_nothing() {
 fn a_claim_in_another_version_is_told_both_versions() {
     let refusal = Rig::new().refusal(&Claim { native_version: 0, ..claim("job", 0, 2) }).text;
     let daemon = format!("daemon version {}", native::VERSION);
-    assert!(refusal.contains("speaks version 1") && refusal.contains(&daemon), "{refusal}");
+    assert!(refusal.contains("speaks version 0") && refusal.contains(&daemon), "{refusal}");
 }
 
 #[test]

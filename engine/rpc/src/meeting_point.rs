@@ -137,7 +137,7 @@ impl Venue for Arc<MeetingPoint> {
 /// There are no cores to change, and the ranks have logs of their own.
 struct NoSwitch;
 
-impl swml_membership::Host for NoSwitch {
+impl swml_membership::Switch for NoSwitch {
     fn apply(&mut self, _: &[Change]) -> io::Result<()> {
         Ok(())
     }

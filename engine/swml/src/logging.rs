@@ -7,6 +7,7 @@ use std::{
 
 use swml_admin::log;
 use swml_config::{LogFormat, Settings};
+use swml_worker::Environment;
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
@@ -40,8 +41,8 @@ pub fn start(settings: &Settings) -> Log {
 /// Sends what a worker has to say, such as what it waits for, to standard error.
 pub fn start_for_worker() {
     let layer = fmt::layer().with_writer(stderr).with_ansi(false).with_target(false).without_time();
-    let filter =
-        Targets::new().with_targets([("swml_worker", Level::INFO), ("swml_rpc", Level::INFO)]);
+    // Joining reports a variable that is malformed.
+    let filter = Environment::read().log_filter(Level::INFO.into());
     // It would panic in reporting that standard error is closed.
     let layer = layer.with_level(false).log_internal_errors(false);
     tracing_subscriber::registry().with(filter).with(layer).init();

@@ -21,7 +21,7 @@ use swml_wire::{
     native::{self, Block, HEADER_LEN, Header, Kind, Op, Operation, ValueType},
     roce, switchml,
 };
-use swml_worker::protocol::native::{Exchange, Plan, Thread};
+use swml_worker_core::native::{Exchange, Plan, Thread};
 
 const MAC: MacAddr = MacAddr::from_u64(0x0200_0000_00fe);
 const IP: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 254);

@@ -1,7 +1,7 @@
 //! The values of a call, and what their sums must be.
 
 use fastrand::Rng;
-use swml_worker::{float_error_bound, protocol::Values};
+use swml_worker_core::tofino::{Values, float_error_bound};
 
 use crate::scenario::{Scenario, pick};
 

@@ -9,10 +9,10 @@ use swml_wire::{
     roce::{MASK_24, SwitchQpn},
     switchml,
 };
-use swml_worker::{
+use swml_worker_core::{
     Error,
-    protocol::{
-        Reducer,
+    tofino::{
+        Exchange,
         roce::{Connection, Queues, Registration},
         udp,
     },
@@ -34,7 +34,7 @@ enum Framing {
 }
 
 pub struct Rank {
-    pub reducer: Reducer,
+    pub exchange: Exchange,
     framing: Framing,
     /// The values of the current call, or else of the last.
     pub slice: Slice,
@@ -72,31 +72,31 @@ impl Rank {
             Framing::Udp { template, ports: member.source_ports.clone() }
         };
         let timeout = if scenario.trouble.is_some() { SHORT_TIMEOUT } else { TIMEOUT };
-        let mut reducer = Reducer::new(plan, timeout);
-        reducer.set_cores(scenario.cores, if scenario.is_roce { 1 } else { scenario.stripe });
-        (Self { reducer, framing, slice: Slice::Integers(Vec::new()) }, member)
+        let mut exchange = Exchange::new(plan, timeout);
+        exchange.set_cores(scenario.cores, if scenario.is_roce { 1 } else { scenario.stripe });
+        (Self { exchange, framing, slice: Slice::Integers(Vec::new()) }, member)
     }
 
     pub fn begin(&mut self, input: &Slice, now: Duration) -> Result<(), Error> {
         self.slice = input.clone();
-        self.reducer.begin(&self.slice.values(), now)
+        self.exchange.begin(&self.slice.values(), now)
     }
 
     /// The frames to send now, each with the number of its flow.
     pub fn due_frames(&mut self, now: Duration) -> Vec<(usize, Vec<u8>)> {
         let (values, mut frames) = (self.slice.values(), Vec::new());
-        while let Some(request) = self.reducer.next_request(&values, now) {
+        while let Some(request) = self.exchange.next_request(&values, now) {
             match &mut self.framing {
                 Framing::Udp { template, ports } => {
                     let flow = request.channel % ports.len();
-                    let mut datagram = vec![0; udp::datagram_len(self.reducer.plan().payload)];
-                    udp::write(&self.reducer, &request, &values, &mut datagram);
+                    let mut datagram = vec![0; udp::datagram_len(self.exchange.plan().payload)];
+                    udp::write(&self.exchange, &request, &values, &mut datagram);
                     let (source, destination) = (ports[flow], *switchml::PORTS.start());
                     frames.push((flow, template.wrap(UdpPorts { source, destination }, &datagram)));
                 }
                 Framing::Roce(queues) => {
                     let send = &mut |frame: &[u8]| frames.push((request.channel, frame.to_vec()));
-                    queues.write(&self.reducer, &request, &values, send);
+                    queues.write(&self.exchange, &request, &values, send);
                 }
             }
         }
@@ -107,10 +107,10 @@ impl Rank {
     pub fn receive(&mut self, frame: &[u8], now: Duration) -> Result<(), Error> {
         let values = &mut self.slice.values();
         match &mut self.framing {
-            Framing::Roce(queues) => queues.read(&mut self.reducer, frame, values, now),
+            Framing::Roce(queues) => queues.read(&mut self.exchange, frame, values, now),
             Framing::Udp { ports, .. } => match Datagram::in_frame(frame).unwrap() {
                 datagram if ports.contains(&datagram.ports.destination) => {
-                    udp::read(&mut self.reducer, datagram.payload, values, now)
+                    udp::read(&mut self.exchange, datagram.payload, values, now)
                 }
                 _ => Ok(()),
             },

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use swml_switch::Nanos;
 use swml_wire::PayloadSize;
-use swml_worker::protocol::Plan;
+use swml_worker_core::tofino::Plan;
 
 use crate::{links::Shaping, network::Faults};
 

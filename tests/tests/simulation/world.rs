@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use swml_switch::{Nanos, Verdict};
-use swml_worker::{Error, Statistics};
+use swml_worker_core::{Error, Statistics};
 
 use crate::{
     call::Call,
@@ -61,7 +61,7 @@ impl<'a> World<'a> {
     /// As [`World::play`], but returns when the last rank finished, and what each has counted.
     pub fn measure(scenario: &'a Scenario) -> (Nanos, Vec<Statistics>) {
         let world = Self::played(scenario);
-        let counts = world.processes.iter().map(|process| process.rank.reducer.statistics());
+        let counts = world.processes.iter().map(|process| process.rank.exchange.statistics());
         (world.finished_at, counts.collect())
     }
 
@@ -184,11 +184,11 @@ impl<'a> World<'a> {
             self.network.reach(process.call);
             process.rank.begin(&self.calls[call].inputs[rank], now)?;
         }
-        process.rank.reducer.tick(now)?;
+        process.rank.exchange.tick(now)?;
         self.send(rank);
 
         let process = &mut self.processes[rank];
-        let is_done = process.rank.reducer.is_done();
+        let is_done = process.rank.exchange.is_done();
         let is_at_risk = rank == self.victim && process.call == self.troubled_call;
         if is_at_risk && (is_done || self.rng.u8(..8) == 0) {
             self.switch.is_down |= self.scenario.trouble == Some(Trouble::SwitchCrashes);
@@ -202,7 +202,7 @@ impl<'a> World<'a> {
             process.call += 1;
             self.compute(rank);
         } else {
-            let next_tick = process.rank.reducer.next_tick().as_nanos() as Nanos;
+            let next_tick = process.rank.exchange.next_tick().as_nanos() as Nanos;
             self.wake(rank, next_tick);
         }
         Ok(())

@@ -76,7 +76,6 @@ pub unsafe fn read(raw: *const RawOptions) -> Result<Options, Failure> {
     options.call_timeout = duration(raw.call_timeout_ms);
     options.payload = number(raw.payload);
     options.window = number(raw.window);
-    options.diagnose = true;
     options.is_embed_optional = raw.flags & (EMBED | EMBED_IF_ABLE | ROCE) == EMBED_IF_ABLE;
     options.embed = raw.flags & EMBED != 0 || options.is_embed_optional;
     options.tofino_format = raw.flags & TOFINO_FORMAT != 0;

@@ -40,7 +40,7 @@ impl From<Error> for Failure {
             Invalid(_) => Status::Invalid,
             Unreachable { .. } | PathBlocked(_) => Status::Unreachable,
             Refused(_) => Status::Refused,
-            RanksMissing { .. } | Stalled { .. } | Diagnosed { .. } => Status::Timeout,
+            RanksMissing { .. } | Stalled { .. } => Status::Timeout,
             Mismatch => Status::Mismatch,
             RankLeft { .. } | JobEnded(_) | SwitchStopped { .. } => Status::JobEnded,
             Cancelled => Status::Cancelled,

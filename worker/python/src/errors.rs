@@ -8,9 +8,7 @@ pub fn exception(py: Python<'_>, error: &Error) -> PyErr {
         Error::Invalid(text) => return PyValueError::new_err(text.clone()),
         Error::Unreachable { .. } | Error::PathBlocked(_) => "UnreachableError",
         Error::Refused(_) => "RefusedError",
-        Error::RanksMissing { .. } | Error::Stalled { .. } | Error::Diagnosed { .. } => {
-            "StalledError"
-        }
+        Error::RanksMissing { .. } | Error::Stalled { .. } => "StalledError",
         // A host's leader tells its followers of a mismatch only by leaving.
         Error::RankLeft { reason, .. } if reason.contains(&Error::Mismatch.to_string()) => {
             "MismatchError"

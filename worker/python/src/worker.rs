@@ -156,7 +156,6 @@ impl Settings {
         options.interface = self.interface;
         options.timeout = duration(self.timeout);
         options.call_timeout = self.call_timeout.map(duration);
-        options.diagnose = true;
         Ok(options)
     }
 }

@@ -3,7 +3,7 @@
 use std::io;
 
 use swml_cores::Dataplane;
-use swml_membership::{Event, Host, NamedJob, NamedJobs};
+use swml_membership::{Event, NamedJob, NamedJobs, Switch};
 use swml_switch::{Change, Nanos};
 
 use crate::{JobName, Notice, jobs::Jobs, notice::Notices};
@@ -13,7 +13,7 @@ pub(crate) struct Daemon<'a> {
     notices: &'a Notices,
 }
 
-impl Host for Daemon<'_> {
+impl Switch for Daemon<'_> {
     fn apply(&mut self, changes: &[Change]) -> io::Result<()> {
         self.dataplane.apply(changes)
     }

@@ -74,9 +74,9 @@ pub struct Args {
     /// The address to send from [default: the interface's]
     #[arg(long, value_name = "A")]
     ip: Option<Ipv4Addr>,
-    /// Seconds to wait for the daemon, and for the other ranks to join
-    #[arg(long, value_name = "S", default_value = "30", value_parser = seconds)]
-    timeout: Duration,
+    /// Seconds to wait for the daemon, and for the other ranks to join [default: SWML_TIMEOUT, or 30]
+    #[arg(long, value_name = "S", value_parser = seconds)]
+    timeout: Option<Duration>,
     /// Seconds that a call waits for any progress [default: as --timeout]
     #[arg(long, value_name = "S", value_parser = seconds)]
     call_timeout: Option<Duration>,
@@ -195,11 +195,11 @@ impl Args {
         let controller = self.controller.clone().unwrap_or_default();
         let mut options = Options::or_from_launcher(controller, self.rank, self.workers)
             .context("--rank or --workers is missing")?;
-        (options.embed, options.rendezvous) = (self.embed, self.rendezvous.clone());
+        options.choose_embed(self.embed.then_some(true), false);
+        options.rendezvous = self.rendezvous.clone();
         options.job = self.job.clone();
         // Every sum is checked, so ranks of two launches that meet do no harm.
         options.fallback_job = Some("default".into());
-        options.diagnose = true;
         options.call_timeout = self.call_timeout;
         options.tofino_format = self.tofino_format;
         options.transport = self.transport;
@@ -210,7 +210,7 @@ impl Args {
         options.ports = self.ports;
         options.threads = self.threads;
         options.packets_per_message = self.packets_per_message;
-        options.timeout = self.timeout;
+        options.choose_timeout(self.timeout, Duration::from_secs(30));
         Ok(options)
     }
 }

@@ -113,7 +113,7 @@ fn a_daemon_that_dies_or_is_absent_is_an_error() {
     let mut waiting = Process::spawn(case("wait_for_ever", &loopback));
     waiting.wait_for_log("waiting");
     daemon.stop(Signal::SIGKILL);
-    waiting.wait().failure(&["status 6", "the switch has stopped"]);
+    waiting.wait().failure(&["status 6", "the daemon has stopped"]);
 
     for (name, value, phrase) in [
         ("SWML_TIMEOUT", "0.2", "status 2: no answer from the controller"),

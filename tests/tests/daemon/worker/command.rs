@@ -57,7 +57,7 @@ fn it_fails_clearly_when_the_daemon_is_killed_during_the_calls() {
     let loopback = Loopback::claim();
     // The Tofino's set-up keeps no stream open, so its ranks only miss their results.
     for (format, phrases) in [
-        ("", &["the switch has stopped", "swml serve"][..]),
+        ("", &["the daemon has stopped", "swml serve"][..]),
         ("--tofino-format --call-timeout 3", &["no result"]),
     ] {
         let mut daemon = loopback.serve("");

@@ -95,7 +95,7 @@ fn a_rank_whose_call_times_out_tells_the_others_why() {
         assert!(matches!(error, Error::Stalled { .. }), "{error}");
         // The switch may still have what rank 0 sent for the first.
         let error = (0..2).find_map(|_| workers[1].allreduce(&mut [1; 10]).err()).unwrap();
-        assert_says(&error, &["rank 0 at 198.18.0.1", "no result from the switch for 100ms"]);
+        assert_says(&error, &["rank 0 at 198.18.0.1", "no result for 100ms"]);
     }
 }
 
@@ -117,6 +117,6 @@ fn a_reset_and_a_stopped_daemon_say_so() {
             assert_says(&workers[1].allreduce(&mut [1; 1000]).unwrap_err(), &[phrase]);
         };
         check(&mut || drop(daemon.try_admin("reset").success()), "ended the job: it was reset");
-        check(&mut || drop(daemon.stop(Signal::SIGTERM).success()), "the switch has stopped");
+        check(&mut || drop(daemon.stop(Signal::SIGTERM).success()), "the daemon has stopped");
     }
 }

@@ -11,7 +11,7 @@ const TIMEOUT: Duration = Duration::from_millis(700);
 
 /// Repeats `attempt` if it ends before the daemon has had a look, as on a loaded machine.
 fn diagnosed(mut attempt: impl FnMut() -> Error) -> Error {
-    wait_for("a diagnosis", || Some(attempt()).filter(|it| matches!(it, Error::Diagnosed { .. })))
+    wait_for("a diagnosis", || Some(attempt()).filter(|it| it.to_string().contains("daemon says")))
 }
 
 #[test]
@@ -21,20 +21,20 @@ fn a_timeout_names_the_rank_that_the_daemon_waits_for() {
     let (controller, host) = (loopback.controller_address(), Netns::machine());
     let absent = diagnosed(|| {
         let joined = try_join(&host, controller, (0, 2), |options| {
-            (options.timeout, options.diagnose) = (TIMEOUT, true);
+            options.timeout = TIMEOUT;
         });
         joined.unwrap_err()
     });
     assert_says(&absent, &["not all 2 ranks joined", "Rank 1, awaited", "never registered"]);
 
-    let stall = |diagnose| {
+    let stall = || {
         let mut workers = join(&[host.clone(), host.clone()], controller, |options| {
-            (options.call_timeout, options.diagnose) = (Some(TIMEOUT), diagnose);
+            options.call_timeout = Some(TIMEOUT);
         });
         workers[0].allreduce(&mut [1; 10]).unwrap_err()
     };
-    assert_says(&diagnosed(|| stall(true)), &["no result", "1 unfinished slot", "Rank 1 (127."]);
-    assert!(matches!(stall(false), Error::Stalled { waited: TIMEOUT }));
+    assert_says(&diagnosed(stall), &["no result", "1 unfinished slot", "Rank 1 (127."]);
+    assert!(matches!(stall(), Error::Stalled { waited: TIMEOUT, .. }));
 }
 
 #[test]
@@ -44,7 +44,7 @@ fn a_refusal_is_forgotten_once_its_rank_has_joined() {
     let (controller, host) = (loopback.controller_address(), Netns::machine());
     let attempt = |rank, workers| {
         try_join(&host, controller, (rank, workers), |options| {
-            (options.timeout, options.diagnose) = (TIMEOUT, true);
+            options.timeout = TIMEOUT;
         })
     };
     thread::scope(|scope| {

@@ -51,7 +51,7 @@ fn a_call_that_another_rank_never_makes_ends_at_the_deadline() {
             (options.call_timeout, options.tofino_format) = (Some(CALL_TIMEOUT), tofino_format);
         });
         let error = workers[0].allreduce(&mut [1.0; 10]).unwrap_err();
-        assert!(matches!(error, Error::Stalled { waited: CALL_TIMEOUT }), "{error}");
+        assert!(matches!(error, Error::Stalled { waited: CALL_TIMEOUT, .. }), "{error}");
         assert_poisoned(&mut workers[0]);
     }
 }

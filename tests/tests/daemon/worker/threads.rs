@@ -119,7 +119,7 @@ fn the_count_comes_from_the_option_or_else_the_variable() {
     assert_eq!(run(" 3\r\n", "").json()["threads"], 3);
     assert_eq!(run("many", "--threads 2").json()["threads"], 2);
     assert_eq!(run("", "").json()["threads"], 1);
-    run("many", "").failure(&["1 to 16 threads, not many", "SWML_THREADS"]);
+    run("many", "").failure(&["1 to 16 threads", "SWML_THREADS is \"many\""]);
     run("2", "--threads 17").failure(&["1 to 16 threads, not 17"]);
 }
 
@@ -143,7 +143,7 @@ fn a_call_waits_for_its_last_thread_and_fails_with_it() {
     let _daemon = lan.serve("--backend af-packet --idle-sleep 0");
     let mut worker = try_join(&lan.workers[0], lan.controller_address(), (0, 1), |options| {
         two_threads(options);
-        (options.call_timeout, options.diagnose) = (Some(Duration::from_secs(4)), true);
+        options.call_timeout = Some(Duration::from_secs(4));
     })
     .unwrap();
     let blocked = || Rule::add(&lan, "worker0", &format!("{SECOND_THREAD} drop"));

@@ -100,7 +100,7 @@ fn a_killed_daemon_is_named_by_every_rank_and_a_relaunch_runs_on_the_rest() {
     jobs.iter().for_each(|ranks| wait_until_joined(ranks));
     victim.stop(Signal::SIGKILL);
     for mut rank in jobs.into_iter().flatten() {
-        rank.wait().failure(&["the switch has stopped", "198.18.0.3:50099"]);
+        rank.wait().failure(&["the daemon has stopped", "198.18.0.3:50099"]);
     }
     for mut rank in launch(SHORT).into_iter().flatten() {
         assert_eq!(daemons_of(&mut rank), ["198.18.0.254:50099"]);

@@ -66,7 +66,7 @@ fn without_a_daemon_the_error_names_the_late_rank() {
         let mut workers = in_parallel(places, |rank, host| {
             lan.workers[host].enter();
             let mut options = options("", rank, 2, true);
-            (options.call_timeout, options.diagnose) = (Some(Duration::from_secs(2)), true);
+            options.call_timeout = Some(Duration::from_secs(2));
             Worker::join(&options).unwrap()
         });
         assert_says(&workers[0].allreduce(&mut [1]).unwrap_err(), &["This rank", words]);

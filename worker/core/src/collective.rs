@@ -1,0 +1,186 @@
+//! The one descriptor of a call, and the piece of its memory that a thread works on.
+
+// A call outlives the function that starts it, so the compiler cannot check its borrows.
+#![allow(unsafe_code)]
+
+use std::{collections::VecDeque, ops::Range, ptr::NonNull, slice};
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use swml_wire::native::{Op, Operation, ValueType};
+
+use crate::{Error, bf16};
+
+/// Values are copied into packets as they are.
+const _: () = assert!(cfg!(target_endian = "little"));
+
+/// What a call does, and to which memory. Whatever exists of this type has been checked.
+#[derive(Debug)]
+pub struct Collective {
+    operation: Operation,
+    input: *const u8,
+    output: *mut u8,
+    bytes: usize,
+}
+
+// SAFETY: its maker has lent the memory to the call, whichever threads run that.
+unsafe impl Send for Collective {}
+
+impl Collective {
+    /// Describes an allreduce of `count` elements, which is in place if the pointers are equal.
+    ///
+    /// # Safety
+    ///
+    /// Each pointer must be null, or have `count` elements until the call has ended. Meanwhile,
+    /// nothing but the same worker's calls may write either buffer or read the output.
+    pub unsafe fn allreduce(
+        input: *const u8,
+        output: *mut u8,
+        count: usize,
+        value_type: ValueType,
+        op: Op,
+    ) -> Result<Self, Error> {
+        let operation = Operation { value_type, op, len: count as u64 };
+        let (size, nothing) = (size_in_memory(value_type), NonNull::<u64>::dangling().as_ptr());
+        let (input, output) = if count == 0 {
+            (nothing.cast_const().cast(), nothing.cast())
+        } else {
+            (input, output)
+        };
+        let bytes = count.saturating_mul(size);
+        for (name, start) in [("input", input), ("output", output.cast_const())] {
+            let problem = if start.is_null() {
+                "must not be NULL".into()
+            } else if !start.addr().is_multiple_of(size) {
+                format!("must be aligned to {size} bytes")
+            } else if start.addr().saturating_add(bytes) > isize::MAX as usize {
+                format!("cannot have {count} elements: check the count")
+            } else {
+                continue;
+            };
+            return Err(Error::Invalid(format!("`{name}` {problem}")));
+        }
+        let problem = if !operation.is_defined() {
+            format!("avg is for floats, not {value_type}: take the sum, and divide")
+        } else if (1..bytes).contains(&input.addr().abs_diff(output.addr())) {
+            "`input` and `output` overlap: pass the same buffer, or separate ones".into()
+        } else {
+            return Ok(Self { operation, input, output, bytes });
+        };
+        Err(Error::Invalid(problem))
+    }
+
+    /// The length of each buffer.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub(crate) fn operation(&self) -> Operation {
+        self.operation
+    }
+
+    /// Whether either call writes what the other reads or writes.
+    #[inline]
+    pub(crate) fn conflicts_with(&self, other: &Self) -> bool {
+        let overlap = |own: usize, its: usize| own < its + other.bytes && its < own + self.bytes;
+        overlap(self.output.addr(), other.output.addr())
+            | overlap(self.output.addr(), other.input.addr())
+            | overlap(self.input.addr(), other.output.addr())
+    }
+
+    /// `wire` counts bytes as they are on the wire.
+    ///
+    /// # Safety
+    ///
+    /// The piece must be dropped before the call ends, and no other piece that exists may write
+    /// its memory or read its output.
+    pub(crate) unsafe fn piece(&self, call: u64, wire: Range<usize>) -> Piece {
+        assert!(wire.end as u64 <= self.operation.wire_len());
+        Piece { call, operation: self.operation, wire, input: self.input, output: self.output }
+    }
+}
+
+fn size_in_memory(value_type: ValueType) -> usize {
+    if value_type == ValueType::F32AsBf16 { size_of::<f32>() } else { value_type.wire_size() }
+}
+
+/// A thread's pieces of the calls that it has not finished, the oldest first.
+pub type Pieces = VecDeque<Piece>;
+
+/// Consecutive values of a call. Its methods count bytes as they are on the wire, from the call's start.
+pub struct Piece {
+    pub(crate) call: u64,
+    operation: Operation,
+    wire: Range<usize>,
+    input: *const u8,
+    output: *mut u8,
+}
+
+// SAFETY: a piece stands for a shared and an exclusive reference to bytes.
+unsafe impl Send for Piece {}
+
+impl Piece {
+    pub fn operation(&self) -> Operation {
+        self.operation
+    }
+
+    #[inline]
+    pub(crate) fn copy_to(&self, bytes: Range<usize>, wire: &mut [u8]) {
+        match self.operation.value_type {
+            ValueType::F32AsBf16 => bf16::narrow(cast_slice(self.input(bytes)), wire),
+            _ => wire.copy_from_slice(self.input(bytes)),
+        }
+    }
+
+    /// Returns the input's bytes, and copies them to `room` only if they must be converted.
+    #[inline]
+    pub(crate) fn read<'a>(&'a self, bytes: Range<usize>, room: &'a mut [u8]) -> &'a [u8] {
+        if self.operation.value_type != ValueType::F32AsBf16 {
+            return self.input(bytes);
+        }
+        let room = &mut room[..bytes.len()];
+        self.copy_to(bytes, room);
+        room
+    }
+
+    #[inline]
+    pub(crate) fn write(&mut self, bytes: Range<usize>, wire: &[u8]) {
+        match self.operation.value_type {
+            ValueType::F32AsBf16 => bf16::widen(wire, cast_slice_mut(self.output_at(bytes))),
+            _ => self.output_at(bytes).copy_from_slice(wire),
+        }
+    }
+
+    /// Returns the output. The first time, it gets a copy of the input.
+    pub fn in_place(&mut self) -> &mut [u8] {
+        if self.input != self.output {
+            let Range { start, end } = self.in_memory(self.wire.clone());
+            // SAFETY: the bytes are this piece's, and the buffers are apart.
+            unsafe {
+                self.input.add(start).copy_to_nonoverlapping(self.output.add(start), end - start)
+            };
+            self.input = self.output;
+        }
+        self.output_at(self.wire.clone())
+    }
+
+    #[inline]
+    fn input(&self, bytes: Range<usize>) -> &[u8] {
+        let Range { start, end } = self.in_memory(bytes);
+        // SAFETY: the bytes are this piece's, which nobody else writes.
+        unsafe { slice::from_raw_parts(self.input.add(start), end - start) }
+    }
+
+    #[inline]
+    fn output_at(&mut self, bytes: Range<usize>) -> &mut [u8] {
+        let Range { start, end } = self.in_memory(bytes);
+        // SAFETY: the bytes are this piece's, which nobody else reads or writes.
+        unsafe { slice::from_raw_parts_mut(self.output.add(start), end - start) }
+    }
+
+    #[inline]
+    fn in_memory(&self, Range { start, end }: Range<usize>) -> Range<usize> {
+        assert!(self.wire.start <= start && start <= end && end <= self.wire.end);
+        let widening = 1 + usize::from(self.operation.value_type == ValueType::F32AsBf16);
+        widening * start..widening * end
+    }
+}

@@ -1,0 +1,198 @@
+//! One thread's way through the calls: it takes its pieces, polls its [`Role`], and gives up in time.
+
+use std::{sync::Arc, time::Duration};
+
+use swml_wire::native::Operation;
+
+use crate::{Account, Calls, Error, Pieces, Statistics, calls::Outlook};
+
+/// A rank that has failed may have taken results with it, and then nothing but silence says so.
+const DEPARTURE_GRACE: Duration = Duration::from_secs(1);
+/// While a call gets nowhere, the daemons are told so this often.
+const COMPLAIN_EVERY: Duration = Duration::from_secs(1);
+
+/// What a poll has brought.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Activity {
+    Silence,
+    Datagrams,
+    Progress,
+}
+
+/// What a thread does with its pieces. After an error, it is only asked what it has finished.
+pub trait Role {
+    /// Queues the piece of a call behind the others.
+    fn begin(&mut self, call: u32, operation: Operation);
+
+    /// Takes in what has arrived, looks at the timers, and sends what is due, all without waiting.
+    ///
+    /// `now` is from before the sockets are read, so that a process which was not scheduled for a
+    /// while does not take unread replies for lost ones.
+    fn poll(&mut self, pieces: &mut Pieces, now: Duration) -> Result<Activity, Error>;
+
+    /// Forgets the oldest piece if that is done, and returns whether it was.
+    fn finished(&mut self) -> bool;
+
+    /// A rank has left. Returns whether a piece that needs it will now fail as `Stalled` by itself.
+    fn note_departure(&mut self, now: Duration) -> bool;
+
+    /// It will not be polled again.
+    fn stop(&mut self, _is_mismatch: bool) {}
+
+    /// When to poll again, even if nothing arrives.
+    fn next_tick(&self) -> Option<Duration>;
+
+    /// What a piece that has made no progress for `stuck` waits for, if no daemon can know that.
+    fn account(&self, _stuck: Duration, _now: Duration) -> Option<Account> {
+        None
+    }
+
+    fn statistics(&self) -> Statistics;
+
+    /// The part of a large call that goes to each share.
+    fn fractions(&self) -> &[f32];
+}
+
+/// When a driver wants its next poll.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Next {
+    Now,
+    /// When something arrives, its waker is woken, or [`Driver::rest`] says.
+    OnArrival,
+    /// It has no piece, so only its waker matters.
+    OnWake,
+    Never,
+}
+
+/// It must always be given the same role.
+pub struct Driver {
+    calls: Arc<Calls>,
+    thread: usize,
+    timeout: Duration,
+    outlook: Outlook,
+    pieces: Pieces,
+    /// Once a rank has left, this says whether the role finds out what follows from that.
+    is_role_watchful: Option<bool>,
+    grace_from: Option<Duration>,
+    last_progress: Duration,
+    last_arrival: Duration,
+    last_complaint: Duration,
+    has_stopped: bool,
+}
+
+impl Driver {
+    /// A piece fails when it has made no progress for `timeout`.
+    pub fn new(calls: Arc<Calls>, thread: usize, timeout: Duration) -> Self {
+        Self {
+            calls,
+            thread,
+            timeout,
+            outlook: Outlook::default(),
+            pieces: Pieces::new(),
+            is_role_watchful: None,
+            grace_from: None,
+            last_progress: Duration::ZERO,
+            last_arrival: Duration::ZERO,
+            last_complaint: Duration::ZERO,
+            has_stopped: false,
+        }
+    }
+
+    pub fn poll(&mut self, role: &mut dyn Role, now: Duration) -> Next {
+        if self.has_stopped {
+            return Next::Never;
+        }
+        self.take_news(role, now);
+        // Results that have arrived count, whatever has happened since.
+        let outcome =
+            if self.is_idle() { Ok(Activity::Silence) } else { role.poll(&mut self.pieces, now) };
+        let mut activity = *outcome.as_ref().unwrap_or(&Activity::Silence);
+        while role.finished() {
+            let call = self.pieces.pop_front().expect("the role has begun it").call;
+            self.calls.finish(self.thread, call, role.statistics(), role.fractions());
+            activity = Activity::Progress;
+        }
+        if activity == Activity::Progress {
+            self.last_progress = now;
+        }
+        if activity != Activity::Silence {
+            self.last_arrival = now;
+        }
+
+        let is_late = !self.is_idle() && now >= self.deadline();
+        match outcome.err().or_else(|| is_late.then(|| Error::stalled(self.timeout))) {
+            Some(mut error) => {
+                let account = role.account(now - self.last_progress, now);
+                if let Some((diagnosis, account)) = error.diagnosis().zip(account) {
+                    *diagnosis = format!("This rank {}.", account.text);
+                }
+                self.stop(role, Some(error))
+            }
+            None if self.outlook.fails_from.is_some_and(|call| call <= self.oldest()) => {
+                self.stop(role, None)
+            }
+            None if self.is_idle() => Next::OnWake,
+            None if activity == Activity::Silence => Next::OnArrival,
+            None => Next::Now,
+        }
+    }
+
+    fn take_news(&mut self, role: &mut dyn Role, now: Duration) {
+        let known = self.pieces.len();
+        self.calls.look(self.thread, &mut self.outlook, &mut self.pieces);
+        if known == 0 && !self.is_idle() {
+            (self.last_progress, self.last_arrival) = (now, now);
+        }
+        self.pieces.range(known..).for_each(|it| role.begin(it.call as u32, it.operation()));
+        // A rank that has finished still serves its share, so a mere pause must not end the call.
+        if self.outlook.has_rank_left
+            && (!*self.is_role_watchful.get_or_insert_with(|| role.note_departure(now))
+                || self.outlook.has_rank_failed)
+        {
+            self.grace_from.get_or_insert(now);
+        }
+    }
+
+    /// Lets go of the pieces. With an `error`, the oldest of them fails with that.
+    pub fn stop(&mut self, role: &mut dyn Role, error: Option<Error>) -> Next {
+        if !std::mem::replace(&mut self.has_stopped, true) {
+            role.stop(matches!(error, Some(Error::Mismatch)));
+            let failure = error.map(|error| (error, self.oldest()));
+            self.pieces.clear();
+            self.calls.stop(self.thread, role.statistics(), failure);
+        }
+        Next::Never
+    }
+
+    /// The thread is about to sleep. Returns when it must poll at the latest.
+    pub fn rest(&mut self, role: &dyn Role, now: Duration) -> Duration {
+        let waited = self.silence(now);
+        let unanswered =
+            (waited >= COMPLAIN_EVERY).then(|| Account { waited, text: String::new() });
+        if now - self.last_complaint >= COMPLAIN_EVERY
+            && let Some(account) = role.account(now - self.last_progress, now).or(unanswered)
+        {
+            self.last_complaint = now;
+            self.calls.complain(account);
+        }
+        role.next_tick().unwrap_or(Duration::MAX).min(self.deadline())
+    }
+
+    /// For how long nothing has arrived.
+    pub fn silence(&self, now: Duration) -> Duration {
+        now - self.last_arrival
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.pieces.is_empty()
+    }
+
+    fn oldest(&self) -> u64 {
+        self.pieces.front().map_or(self.outlook.next, |piece| piece.call)
+    }
+
+    fn deadline(&self) -> Duration {
+        let grace_end = self.grace_from.map(|from| from.max(self.last_progress) + DEPARTURE_GRACE);
+        grace_end.unwrap_or(Duration::MAX).min(self.last_progress + self.timeout)
+    }
+}

@@ -1,0 +1,31 @@
+//! A worker's state machines. They have no sockets, threads or clock, so `swml-worker` and the
+//! simulation run the same code. This is not a stable interface.
+//!
+//! ```text
+//! Membership ── departures, ends ──► Calls ◄── submit, wait ── the program
+//!     │      ◄── leave, diagnose ──    │ a piece of each call
+//!     ▼                                ▼
+//!  System, Paths                    Driver, one for each thread
+//!                                      │
+//!                                    Role: native::Sender, host::Follower or the Tofino's
+//! ```
+//!
+//! Times are durations from any fixed start.
+
+mod bf16;
+mod calls;
+mod collective;
+pub mod congestion;
+mod driver;
+mod error;
+pub mod host;
+pub mod membership;
+pub mod native;
+mod statistics;
+pub mod tofino;
+
+pub use calls::{Account, Calls, Format, Owner};
+pub use collective::{Collective, Piece, Pieces};
+pub use driver::{Activity, Driver, Next, Role};
+pub use error::{Error, failed_to, printable};
+pub use statistics::Statistics;

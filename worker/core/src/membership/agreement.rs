@@ -1,0 +1,164 @@
+//! What the ranks of a job have settled on, and what follows from that for each thread.
+
+use std::{net::SocketAddr, time::Duration};
+
+use swml_proto::{DescribeResponse, Formed, Terms};
+use swml_switch::{JobId, JobSpec, job_key};
+
+use super::{Config, Route, controllers::Controller};
+use crate::{
+    Format,
+    host::{Follower, Layout, Link},
+    native::{Plan, Thread},
+};
+
+/// The only job of an embedded share's pipeline.
+pub const EMBEDDED_JOB: JobId = 0;
+/// A thread has this many packets in flight at most, over all embedded shares.
+const WINDOW_OF_THREAD: usize = 512;
+/// With fewer slots than this, a thread would spend its time on system calls.
+const LEAST_SLOTS: usize = 8;
+/// Each thread has a socket for each share, and a process often has only 1,024 descriptors.
+const MAX_PATHS: usize = 256;
+/// This many threads fill a port of 400 Gbit/s. More would only overflow its queue, since each keeps
+/// a packet in flight.
+const THREADS_PER_SHARE: usize = 32;
+
+/// A share that this host can send to.
+#[derive(Clone, Debug)]
+pub struct Destination {
+    /// A daemon's controller, or an embedded share's first socket.
+    pub address: SocketAddr,
+    pub route: Route,
+    pub key: u64,
+    /// The slots that each thread has there.
+    pub slots: usize,
+    pub server: Server,
+}
+
+#[derive(Clone, Debug)]
+pub enum Server {
+    Daemon(DescribeResponse),
+    /// It has a port for each thread.
+    Embedded {
+        ports: Vec<u16>,
+        is_own: bool,
+    },
+}
+
+impl Destination {
+    pub fn is_embedded(&self) -> bool {
+        matches!(self.server, Server::Embedded { .. })
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Agreement {
+    pub payload: usize,
+    pub threads: usize,
+    /// The daemons come first. All hosts have the same order.
+    pub shares: Vec<Destination>,
+    /// The rank in this host's packets, and how many ranks send.
+    pub sender: u8,
+    pub senders: usize,
+    /// The rank that sends for each host, if the job embeds shares.
+    pub leaders: Vec<u32>,
+    /// The ranks of this host, the leader first, and this rank's place among them.
+    pub local_ranks: Vec<u32>,
+    pub place: usize,
+    pub call_timeout: Duration,
+    /// For RoCE: what the daemon has settled on, and the job's partition key.
+    pub terms: Terms,
+    pub partition: u16,
+}
+
+impl Agreement {
+    /// It has no embedded shares yet. Each of `controllers` has formed the job.
+    pub(super) fn new(config: &Config, controllers: &[Controller], formed: &Formed) -> Self {
+        let window = |it: &Controller| {
+            it.heard.formed.as_ref().and_then(|it| it.terms).map_or(0, |it| it.window as usize)
+        };
+        let (claim, terms) = (&config.claim, formed.terms.unwrap_or_default());
+        let senders = if claim.embed { formed.hosts.len() } else { claim.num_workers as usize };
+        let least_window = controllers.iter().map(window).min().unwrap_or_default();
+        let shares = controllers.len() + formed.hosts.len();
+        let threads = usable_threads(terms.threads as usize, least_window, senders, shares);
+        let destination = |it: &Controller| Destination {
+            address: it.address,
+            route: it.routes[0],
+            key: it.key(),
+            // As a power of two, a thread's slots never straddle a stripe of the switch.
+            slots: if threads == 1 { window(it) } else { 1 << (window(it) / threads).ilog2() },
+            server: Server::Daemon(it.description),
+        };
+        Self {
+            payload: terms.payload as usize,
+            threads,
+            shares: controllers.iter().filter(|it| it.is_daemon()).map(destination).collect(),
+            sender: formed.host as u8,
+            senders,
+            leaders: formed.hosts.iter().map(|host| host.leader).collect(),
+            local_ranks: formed.local_ranks.clone(),
+            place: formed.local_ranks.iter().position(|&rank| rank == claim.rank).unwrap_or(0),
+            call_timeout: config.call_timeout,
+            terms,
+            partition: formed.partition as u16,
+        }
+    }
+
+    /// The slots that each thread has on each embedded share, and the job that those serve.
+    pub(super) fn embedded_job(&self, formed: &Formed, ranks: usize) -> (usize, JobSpec) {
+        let slots =
+            (WINDOW_OF_THREAD / self.senders).min(self.terms.window as usize / self.threads);
+        let layout = swml_switch::Layout {
+            payload: self.terms.payload as usize,
+            slots: slots * self.threads,
+        };
+        let key = job_key(EMBEDDED_JOB, formed.secret);
+        (slots, JobSpec::native(self.senders as u8, key, layout).with_ranks(ranks))
+    }
+
+    pub fn format(&self) -> Format {
+        Format { block: self.payload, tofino: None }
+    }
+
+    pub fn plan(&self, share: usize, thread: Thread, run: usize) -> Plan {
+        let Destination { key, slots, .. } = self.shares[share];
+        Plan {
+            key,
+            rank: self.sender,
+            workers: self.senders,
+            payload: self.payload,
+            slots,
+            run: run.min(slots),
+            thread,
+        }
+    }
+
+    /// The memory that each thread shares with the host's other ranks, if there are any.
+    pub fn layout(&self) -> Layout {
+        Layout::new(self.local_ranks.len(), self.payload, self.shares.iter().map(|it| it.slots))
+    }
+
+    /// The role of a thread of a rank whose place is not the first.
+    pub fn follower(&self, link: Box<dyn Link>) -> Follower {
+        Follower::new(self.layout(), link, self.place, self.local_ranks[0])
+    }
+}
+
+/// How many of the `agreed` threads a job uses. All ranks have the same arguments.
+fn usable_threads(agreed: usize, least_window: usize, senders: usize, shares: usize) -> usize {
+    let filling_the_shares = THREADS_PER_SHARE * shares / senders;
+    agreed.min(least_window / LEAST_SLOTS).min(MAX_PATHS / shares).min(filling_the_shares).max(1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::usable_threads as usable;
+
+    #[test]
+    fn many_senders_to_few_shares_have_fewer_threads() {
+        assert_eq!([2, 8, 16, 32, 128].map(|senders| usable(8, 1024, senders, 1)), [8, 4, 2, 1, 1]);
+        assert_eq!([2, 8, 32, 128].map(|shares| usable(8, 1024, 32, shares)), [2, 8, 8, 2]);
+    }
+}

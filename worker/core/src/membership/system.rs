@@ -1,0 +1,102 @@
+//! What membership needs from the machine that it runs on. No method waits for another machine.
+
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+
+use swml_proto::{Claim, DescribeResponse, Offer, job_news::News, join_step::Step};
+use swml_switch::JobSpec;
+
+use super::Name;
+use crate::Error;
+
+/// Stands for one `Join` stream. No number is used twice.
+pub type Stream = usize;
+
+/// The answers to what a [`System`] was asked. Each may come at any later time, or never.
+#[derive(Debug)]
+pub enum Event {
+    /// The addresses of the name with this index.
+    Resolved(usize, Result<Vec<SocketAddr>, Error>),
+    /// A Tofino's controller gives no description.
+    Described(SocketAddr, Result<Option<DescribeResponse>, Error>),
+    News(Stream, News),
+    /// The stream's last event. It has an error unless the other end has simply closed it.
+    Closed(Stream, Option<Error>),
+    /// The number that the ranks which share this rank's memory have in common.
+    Host(Result<u64, Error>),
+    /// A datagram has come by the [`Path`] with this id.
+    Echo(usize, Vec<u8>),
+}
+
+pub trait System {
+    fn resolve(&mut self, index: usize, name: &Name);
+
+    fn describe(&mut self, controller: SocketAddr);
+
+    /// Opens a stream to a controller that has been described.
+    fn claim(&mut self, controller: SocketAddr, claim: Claim) -> Stream;
+
+    fn send(&mut self, stream: Stream, step: Step);
+
+    /// Finds the ranks on this host that give the same `key`, which is a secret.
+    fn find_host(&mut self, key: u64, threads: usize);
+
+    /// Returns a UDP port for each thread, on which this rank could serve a share.
+    fn reserve_ports(&mut self, ip: Ipv4Addr, threads: usize) -> Result<Vec<u32>, Error>;
+
+    /// Starts a share on each of the first `threads` of those ports.
+    fn serve(&mut self, job: &JobSpec, threads: usize) -> Result<(), Error>;
+
+    /// Drops the paths, the ports and the host of an attempt that has failed.
+    fn start_over(&mut self);
+
+    fn random(&mut self) -> u64;
+
+    fn paths(&mut self) -> &mut dyn Paths;
+}
+
+/// The ways that packets can take, over UDP or RoCE.
+pub trait Paths {
+    /// `daemon` describes what is there, unless that is a rank.
+    fn route(&mut self, to: Ipv4Addr, daemon: Option<&DescribeResponse>) -> Result<Route, Error>;
+
+    /// Opens a path for probes, to a share that takes IP packets of up to `mtu` bytes.
+    fn open(&mut self, route: Route, port: u16, mtu: usize) -> Result<Path, Error>;
+
+    /// Whatever goes wrong is a loss.
+    fn probe(&mut self, path: usize, datagram: &[u8]);
+
+    /// What the kernel last said against a probe.
+    fn last_error(&self, _path: usize) -> Option<&'static str> {
+        None
+    }
+
+    /// The most that this rank can do with a controller's job that has `key`, over a path with `mtu`.
+    fn offer(
+        &mut self,
+        controller: &DescribeResponse,
+        key: u64,
+        route: Route,
+        mtu: usize,
+    ) -> Result<Offer, Error>;
+}
+
+/// An address at which a share may be, and this host's end of the way there.
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    pub to: Ipv4Addr,
+    pub from: Ipv4Addr,
+    pub mac: u64,
+    pub mtu: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Path {
+    pub id: usize,
+    pub from: SocketAddrV4,
+    pub to: SocketAddrV4,
+    /// The longest IP packet that this host would send, and the longest that is of any use.
+    pub mtu: usize,
+    pub most: usize,
+    /// The bytes of an IP packet around a probe.
+    pub overhead: usize,
+}

@@ -1,0 +1,444 @@
+//! Decides which block to send, which result counts, and when to ask or give up.
+//!
+//! A rank numbers its blocks through all of its calls, and the number gives the slot and the round:
+//!
+//! ```text
+//!        oldest        answered      next       answered + window
+//! ─────────┼──────────────┼────────────┼───────────────┼──────────
+//!   done     with holes     in flight     may be sent
+//! ```
+
+use std::{collections::VecDeque, ops::Range, time::Duration};
+
+use swml_wire::native::{self, Block, Header, Kind, Operation, RoundState};
+
+use super::{Plan, query_timer::QueryTimer};
+use crate::{Statistics, congestion::CongestionWindow};
+
+const LONG_QUEUE: Duration = Duration::from_millis(4);
+/// However many shares a host has, its queue may be only this many times as long.
+const MAX_QUEUES: usize = 4;
+/// The packets in flight, over all ranks, that a job may always work up to.
+const FAIR_WINDOW: usize = 56;
+
+/// A batch is this part of the window, and at most this many blocks.
+const BATCHES_PER_WINDOW: u64 = 3;
+const MAX_BATCH: u64 = 8;
+
+/// Why an exchange cannot go on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// In the same round, `rank` sent another block than this rank did.
+    Mismatch {
+        ours: Block,
+        rank: u8,
+        theirs: Block,
+    },
+    /// One rank's call is large enough to be timed, and another's is not.
+    LengthsDiffer,
+    /// The oldest round lacks a rank's data, and a rank has left.
+    Abandoned,
+    Stalled,
+}
+
+/// A datagram to send.
+#[derive(Clone, Debug)]
+pub struct Transmit {
+    pub header: Header,
+    /// For data, these are the bytes of its call as that is on the wire. A query has as many zeros.
+    pub body: Range<usize>,
+}
+
+/// The latest block that went to a slot.
+#[derive(Clone, Copy, Debug, Default)]
+struct Sent {
+    block: Block,
+    round: u64,
+    is_awaited: bool,
+    /// It is forgotten when the block is sent again, since either copy may be the one answered.
+    first_sent: Option<Duration>,
+    /// [`Exchange::order`] when it last left, or the greatest number while it waits to leave again.
+    order: u64,
+}
+
+/// One thread's traffic with one share. After a [`Failure`] it must
+/// not be used again.
+#[derive(Debug)]
+pub struct Exchange {
+    plan: Plan,
+    timeout: Duration,
+    /// The blocks that have never been sent: a call's next, and the index after its last.
+    unsent: VecDeque<(Block, u32)>,
+    submitted: u64,
+    limit: u64,
+    /// The blocks below this number have all of the host's values.
+    supplied: u64,
+    /// The blocks below this number are leaving now.
+    batch_end: u64,
+    sent: Vec<Sent>,
+    /// The numbers in the diagram. `answered` is one past the highest that has its result.
+    oldest: u64,
+    answered: u64,
+    next: u64,
+    /// The slots whose blocks must be sent again.
+    lost: VecDeque<usize>,
+    /// Counts datagrams. A status is evidence only about those that left before its query.
+    order: u64,
+    timer: QueryTimer,
+    is_query_due: bool,
+    window: CongestionWindow,
+    is_window_full: bool,
+    long_queue: Duration,
+    /// This rank has found a loss, and says so in its data until a result has told everybody.
+    is_congested: bool,
+    /// Losses before this number belong to the congestion that the window last shrank for.
+    recovery_end: u64,
+    /// [`Exchange::order`] when a rank was known to have left.
+    abandoned_at: Option<u64>,
+    last_progress: Duration,
+    last_status: Duration,
+    statistics: Statistics,
+}
+
+impl Exchange {
+    /// It fails when it has awaited results for `timeout` and got none.
+    pub fn new(plan: Plan, timeout: Duration) -> Self {
+        Self {
+            plan,
+            timeout,
+            unsent: VecDeque::new(),
+            limit: u64::MAX,
+            supplied: u64::MAX,
+            batch_end: 0,
+            submitted: 0,
+            sent: vec![Sent::default(); plan.slots],
+            oldest: 0,
+            answered: 0,
+            next: 0,
+            lost: VecDeque::new(),
+            order: 0,
+            timer: QueryTimer::default(),
+            is_query_due: false,
+            window: CongestionWindow::new(plan.windows(), plan.slots),
+            is_window_full: false,
+            long_queue: LONG_QUEUE,
+            is_congested: false,
+            recovery_end: 0,
+            abandoned_at: None,
+            last_progress: Duration::ZERO,
+            last_status: Duration::ZERO,
+            statistics: Statistics::default(),
+        }
+    }
+
+    pub fn plan(&self) -> Plan {
+        self.plan
+    }
+
+    pub fn statistics(&self) -> Statistics {
+        self.statistics
+    }
+
+    /// Queues `blocks` of a call behind all earlier ones, and returns the numbers that they get.
+    pub fn submit(&mut self, call: u32, operation: Operation, blocks: Range<u32>) -> Range<u64> {
+        if !blocks.is_empty() {
+            self.unsent.push_back((Block { call, index: blocks.start, operation }, blocks.end));
+        }
+        let end = self.submitted + blocks.len() as u64;
+        std::mem::replace(&mut self.submitted, end)..end
+    }
+
+    /// All blocks below this number have their results.
+    pub fn done(&self) -> u64 {
+        self.oldest
+    }
+
+    /// All blocks below this number have been sent.
+    pub fn sent(&self) -> u64 {
+        self.next
+    }
+
+    pub fn submitted(&self) -> u64 {
+        self.submitted
+    }
+
+    pub fn supplied(&self) -> u64 {
+        self.supplied
+    }
+
+    /// Says that only the blocks below this number can be sent. Returns whether that is news.
+    pub fn supply(&mut self, supplied: u64) -> bool {
+        std::mem::replace(&mut self.supplied, supplied) != supplied
+    }
+
+    /// The host has this many exchanges on its link, each of which may add its own queue there.
+    pub fn share_link(&mut self, exchanges: usize) {
+        self.long_queue = LONG_QUEUE * exchanges.min(MAX_QUEUES) as u32;
+    }
+
+    /// Holds the blocks from this number on back.
+    pub fn set_limit(&mut self, limit: u64) {
+        self.limit = limit;
+    }
+
+    /// Lowers the limit to two windows past this number.
+    pub fn stay_near(&mut self, number: u64) {
+        self.limit = self.limit.min(number + 2 * self.window.packets() as u64);
+    }
+
+    /// From now on, a round that is found to be incomplete never will be.
+    pub fn note_departure(&mut self, now: Duration) {
+        self.abandoned_at.get_or_insert(self.order);
+        self.timer.restart(now);
+    }
+
+    /// The next datagram to send, which from now on counts as sent.
+    #[inline]
+    pub fn poll_transmit(&mut self, now: Duration) -> Option<Transmit> {
+        let Some(slot) = self.next_lost().or_else(|| self.next_new(now)) else {
+            return std::mem::take(&mut self.is_query_due).then(|| self.query(now))?;
+        };
+        self.order += 1;
+        self.statistics.packets_sent += 1;
+        let sent = &mut self.sent[slot];
+        sent.order = self.order;
+        let Sent { block, round, .. } = *sent;
+        let header = Header { is_congested: self.is_congested, ..self.header(slot, round, block) };
+        Some(Transmit { header, body: block.operation.bytes_of(block.index, self.plan.payload) })
+    }
+
+    /// A lost block has left the network, so it goes again whatever the window.
+    #[inline]
+    fn next_lost(&mut self) -> Option<usize> {
+        loop {
+            let slot = self.lost.pop_front()?;
+            // Its result may have come after all.
+            if self.sent[slot].is_awaited {
+                self.statistics.retransmissions += 1;
+                return Some(slot);
+            }
+        }
+    }
+
+    #[inline]
+    fn next_new(&mut self, now: Duration) -> Option<usize> {
+        if self.next == self.batch_end && !self.begin_batch() {
+            return None;
+        }
+        let (unsent, end) = self.unsent.front_mut()?;
+        let block = *unsent;
+        unsent.index += 1;
+        if unsent.index == *end {
+            self.unsent.pop_front();
+        }
+        if self.is_idle() {
+            self.last_progress = now;
+            self.timer.restart(now);
+        }
+        let (slot, round) = self.place(self.next);
+        self.sent[slot] = Sent { block, round, is_awaited: true, first_sent: Some(now), order: 0 };
+        self.next += 1;
+        Some(slot)
+    }
+
+    /// Blocks wait until a few can leave together, which costs both ends far less than one by one.
+    #[inline]
+    fn begin_batch(&mut self) -> bool {
+        let window = self.window.packets() as u64;
+        let available = self.submitted.min(self.supplied);
+        let (open, wanted) = (self.answered + window, self.limit.min(available));
+        let end = open.min(wanted).min(self.oldest + self.plan.slots as u64);
+        self.is_window_full = open < wanted;
+        let least = if self.is_idle() || end == available {
+            1
+        } else {
+            (window / BATCHES_PER_WINDOW).clamp(1, MAX_BATCH)
+        };
+        self.batch_end = if end >= self.next + least { end } else { self.next };
+        self.batch_end > self.next
+    }
+
+    /// Asks about the oldest block without a result, and those after it in its run. Every rank does
+    /// so, and therefore the block that holds the job up is always asked about.
+    fn query(&mut self, now: Duration) -> Option<Transmit> {
+        if self.is_idle() {
+            return None;
+        }
+        let Plan { slots, run, payload, .. } = self.plan;
+        let (slot, round) = self.place(self.oldest);
+        let in_run = (run - slot % run).min(slots - slot);
+        let count = in_run.min((self.next - self.oldest) as usize).min(payload);
+        self.order += 1;
+        self.statistics.queries += 1;
+        self.timer.on_query(now);
+        let block = Block { call: self.order as u32, ..Block::default() };
+        let header = Header { kind: Kind::Query, ..self.header(slot, round, block) };
+        Some(Transmit { header, body: 0..count })
+    }
+
+    /// Takes in any datagram from the switch. It returns each block's result, once.
+    #[inline]
+    pub fn handle<'a>(
+        &mut self,
+        datagram: &'a [u8],
+        now: Duration,
+    ) -> Result<Option<(Block, &'a [u8])>, Failure> {
+        self.handle_if(native::is_intact, datagram, now)
+    }
+
+    /// As [`Exchange::handle`], with another check than the datagram's own.
+    #[inline]
+    pub fn handle_if<'a>(
+        &mut self,
+        is_intact: impl FnOnce(&[u8]) -> bool,
+        datagram: &'a [u8],
+        now: Duration,
+    ) -> Result<Option<(Block, &'a [u8])>, Failure> {
+        let is_ours = |(header, _): &(Header, _)| header.key == self.plan.key;
+        if let Some((header, body)) = Header::parse(datagram).filter(is_ours)
+            && let Some(slot) = usize::from(header.slot).checked_sub(self.plan.first_slot())
+            && is_intact(datagram)
+        {
+            let (header, theirs) = (Header { slot: slot as u16, ..header }, header.block);
+            match (header.kind, self.awaited(slot, header.round).map(|sent| sent.block)) {
+                (Kind::Result, Some(ours))
+                    if ours == theirs
+                        && body.len()
+                            == ours.operation.bytes_of(ours.index, self.plan.payload).len() =>
+                {
+                    self.take_result(&header, now);
+                    return Ok(Some((ours, body)));
+                }
+                // Behind NAT, a reply that was meant for another rank can arrive here.
+                (Kind::Mismatch, Some(ours)) if ours != theirs => {
+                    return Err(Failure::Mismatch { ours, rank: header.rank, theirs });
+                }
+                (Kind::Status, _) if header.rank == self.plan.rank => {
+                    return self.take_status(&header, body, now).map(|()| None);
+                }
+                _ => {}
+            }
+        }
+        self.statistics.ignored_replies += 1;
+        Ok(None)
+    }
+
+    #[inline]
+    fn take_result(&mut self, header: &Header, now: Duration) {
+        let sent = &mut self.sent[usize::from(header.slot)];
+        sent.is_awaited = false;
+        self.timer.on_result(sent.first_sent.map(|then| now.saturating_sub(then)), now);
+        self.last_progress = now;
+
+        let number = self.number(header.slot.into(), header.round);
+        self.answered = self.answered.max(number + 1);
+        while self.oldest < self.answered && !self.sent[self.place(self.oldest).0].is_awaited {
+            self.oldest += 1;
+        }
+        let has_hole = self.oldest < self.answered;
+        self.is_query_due = has_hole && self.timer.may_query(now);
+        if header.is_congested && number >= self.recovery_end {
+            self.window.shrink();
+            // Other ranks go on setting the flag until they have this result too.
+            self.recovery_end = self.next + self.window.packets() as u64;
+            self.is_congested = false;
+        } else if self.is_queue_long() {
+            self.window.ease();
+        } else if self.is_window_full && !has_hole && !self.is_congested {
+            self.window.grow();
+        }
+    }
+
+    /// A longer queue adds no speed, and delays the end of every call. But it may be another
+    /// flow's, so a small window grows regardless.
+    #[inline]
+    fn is_queue_long(&self) -> bool {
+        self.timer.queueing() > self.long_queue
+            && self.window.packets() > FAIR_WINDOW.div_ceil(self.plan.windows())
+    }
+
+    fn take_status(
+        &mut self,
+        header: &Header,
+        states: &[u8],
+        now: Duration,
+    ) -> Result<(), Failure> {
+        self.last_status = now;
+        let age = (self.order as u32).wrapping_sub(header.block.call);
+        let asked_at = self.order.saturating_sub(age.into());
+        let is_after_departure = self.abandoned_at.is_some_and(|order| order < asked_at);
+        let (lost_before, mut is_waiting) = (self.lost.len(), false);
+        for (slot, &code) in (usize::from(header.slot)..).zip(states) {
+            let is_covered = self.awaited(slot, header.round).is_some_and(|it| it.order < asked_at);
+            let Some(state) = RoundState::from_code(code).filter(|_| is_covered) else { continue };
+            let number = self.number(slot, header.round);
+            match state {
+                RoundState::Missing | RoundState::Waiting
+                    if is_after_departure && number == self.oldest =>
+                {
+                    return Err(Failure::Abandoned);
+                }
+                RoundState::Waiting => is_waiting = true,
+                // Data is answered with the result, or with how the ranks differ.
+                RoundState::Missing | RoundState::Complete | RoundState::Mismatched => {
+                    (self.sent[slot].order, self.sent[slot].first_sent) = (u64::MAX, None);
+                    self.lost.push_back(slot);
+                    self.is_congested |= number >= self.recovery_end;
+                }
+            }
+        }
+        if self.lost.len() > lost_before {
+            self.timer.restart(now);
+        } else if is_waiting {
+            self.timer.on_late_peer();
+        }
+        Ok(())
+    }
+
+    /// If it awaits results, returns for how long it has had none, and had no answer at all.
+    pub fn waited(&self, now: Duration) -> Option<(Duration, Duration)> {
+        let since = |time| now.saturating_sub(time);
+        let last_answer = self.last_progress.max(self.last_status);
+        (!self.is_idle()).then(|| (since(self.last_progress), since(last_answer)))
+    }
+
+    /// When [`Exchange::tick`] next has something to do.
+    pub fn next_tick(&self) -> Option<Duration> {
+        (!self.is_idle()).then(|| self.timer.silence_ends().min(self.last_progress + self.timeout))
+    }
+
+    pub fn tick(&mut self, now: Duration) -> Result<(), Failure> {
+        if self.is_idle() {
+            return Ok(());
+        }
+        self.is_query_due |= now >= self.timer.silence_ends();
+        if now < self.last_progress + self.timeout { Ok(()) } else { Err(Failure::Stalled) }
+    }
+
+    fn is_idle(&self) -> bool {
+        self.oldest == self.next
+    }
+
+    #[inline]
+    fn awaited(&self, slot: usize, round: u64) -> Option<&Sent> {
+        self.sent.get(slot).filter(|sent| sent.is_awaited && sent.round == round)
+    }
+
+    /// The slot and the round of a block's number.
+    #[inline]
+    fn place(&self, number: u64) -> (usize, u64) {
+        let slots = self.plan.slots as u64;
+        ((number % slots) as usize, number / slots)
+    }
+
+    #[inline]
+    fn number(&self, slot: usize, round: u64) -> u64 {
+        round * self.plan.slots as u64 + slot as u64
+    }
+
+    #[inline]
+    fn header(&self, slot: usize, round: u64, block: Block) -> Header {
+        let (Plan { key, rank, .. }, slot) = (self.plan, (self.plan.first_slot() + slot) as u16);
+        Header { kind: Kind::Data, rank, key, slot, round, block, ..Header::default() }
+    }
+}

@@ -1,0 +1,41 @@
+//! A rank's side of the native protocol, which `docs/native-protocol.md` specifies.
+//!
+//! A [`Sender`] moves values between a thread's pieces and its [`Transport`]. Within it, `Shares`
+//! cuts each piece into a range for each share, and an [`Exchange`] carries each range.
+
+mod exchange;
+mod query_timer;
+mod sender;
+mod shares;
+mod split;
+mod thread;
+
+pub use exchange::{Exchange, Failure, Transmit};
+pub use sender::{Append, Sender, Transport};
+pub(crate) use shares::{Body, Part, Shares};
+pub use thread::Thread;
+
+/// What one thread of a rank knows of its job on one share.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Plan {
+    pub key: u64,
+    pub rank: u8,
+    pub workers: usize,
+    pub payload: usize,
+    /// Each thread has this many slots, behind those of the one before.
+    pub slots: usize,
+    /// Runs of this many slots share a socket and a core of the switch, and so keep their order.
+    pub run: usize,
+    pub thread: Thread,
+}
+
+impl Plan {
+    pub fn first_slot(&self) -> usize {
+        self.thread.index * self.slots
+    }
+
+    /// The windows that together compete as one flow.
+    fn windows(&self) -> usize {
+        self.workers * self.thread.count
+    }
+}

@@ -1,0 +1,106 @@
+//! Turns a program's options into what its membership needs: where to meet, and under which name.
+
+use std::time::Instant;
+
+use swml_proto::Claim;
+use swml_wire::{Transport, native};
+use swml_worker_core::{
+    Error,
+    membership::{Config, Name},
+};
+
+use super::MeetingPoint;
+use crate::{
+    options::Options,
+    sys::launcher::{self, Joiner, Launch},
+};
+
+/// Jobs meet on a port that follows from their name, above those that Linux gives out.
+const MEETING_PORTS: std::ops::Range<u16> = 61000..65000;
+
+/// Rank 0 opens the meeting point here, if the job needs one and has none.
+pub fn configure(
+    options: &Options,
+    meeting_point: &mut Option<MeetingPoint>,
+    is_cancelled: &dyn Fn() -> bool,
+) -> Result<Config, Error> {
+    let Options { rank, workers, timeout, .. } = *options;
+    let (mut names, roce) =
+        (Name::parse_list(&options.controller)?, options.transport == Transport::Roce);
+    let rendezvous =
+        options.rendezvous.clone().or_else(launcher::first_host).filter(|_| options.embed);
+    let is_rendezvous = names.is_empty();
+    if names.len() > 1 && (options.tofino_format || roce) {
+        return Err(Error::Invalid(
+            "RoCE and the Tofino's format use one switch: name only one".into(),
+        ));
+    } else if is_rendezvous && rendezvous.is_none() {
+        return Err(options.nowhere());
+    }
+
+    let joiner = Joiner { rank, workers, timeout, began: Instant::now(), is_cancelled };
+    let identity =
+        if options.tofino_format { Ok(Default::default()) } else { identify(options, &joiner) };
+    let ((name, launch), namelessness) = match identity {
+        Err(error @ (Error::Invalid(_) | Error::Io { .. })) if !is_rendezvous => {
+            (Default::default(), Some(error))
+        }
+        identity => (identity?, None),
+    };
+    if let Some(rendezvous) = rendezvous.filter(|_| is_rendezvous) {
+        let port = MEETING_PORTS.start
+            + (crc32fast::hash(name.as_bytes()) % MEETING_PORTS.len() as u32) as u16;
+        names.push(Name::parse(rendezvous.trim(), port)?);
+        *meeting_point =
+            (rank == 0).then(|| MeetingPoint::open_on(names[0].port, &name)).transpose()?;
+    }
+    let claim = Claim {
+        name,
+        launch,
+        rank: rank as u32,
+        num_workers: workers as u32,
+        token: options.environment.token.clone().unwrap_or_default(),
+        roce,
+        embed: options.embed,
+        native_version: native::VERSION,
+        is_introduced: options.is_introduced,
+        ..Claim::default()
+    };
+    Ok(Config {
+        names,
+        is_rendezvous,
+        claim,
+        namelessness,
+        wants_tofino_format: options.tofino_format,
+        has_own_address: options.interface.is_some() || options.ip.is_some(),
+        deadline: timeout,
+        timeout,
+        call_timeout: options.call_timeout(),
+    })
+}
+
+/// Returns the job's name, and the launcher's for the launch if that is another. Ranks meet if they
+/// have both in common. Under torchrun this waits for the other ranks, and gives new names each time.
+fn identify(options: &Options, joiner: &Joiner<'_>) -> Result<(String, String), Error> {
+    let of_launch = |label| Launch::of_this_process().name(label, joiner);
+    let (name, launch) = match options.chosen_job() {
+        // A single rank can mix with nobody.
+        None if options.workers == 1 => (Some(format!("single-{:016x}", swml_io::random())), None),
+        None => (of_launch(None)?.or_else(|| options.fallback_job.clone()), None),
+        // A variable stays set through restarts, and for the shell's next launch.
+        Some(name) if options.job.is_none() && options.workers > 1 => {
+            (Some(name.into()), of_launch(Some(name))?)
+        }
+        chosen => (chosen.map(String::from), None),
+    };
+    let name = name.ok_or_else(|| {
+        Error::Invalid(format!(
+            "this job has no name, and nothing tells its {} ranks from another launch's: draw \
+             one for each launch, as with `SWML_JOB=$(cat /proc/sys/kernel/random/uuid)`, and \
+             give it to all ranks in that variable or the option `job`. Ranks need none if \
+             torchrun, srun or Open MPI 4's mpirun has started exactly these",
+            options.workers
+        ))
+    })?;
+    Ok((name, launch.unwrap_or_default()))
+}

@@ -1,0 +1,190 @@
+//! The control thread. It runs the rank's [`Membership`], and owns its other threads and its share.
+
+mod config;
+mod machine;
+mod meeting_point;
+
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{
+        Arc, Mutex,
+        mpsc::{self, RecvTimeoutError::Timeout},
+    },
+    task::{Wake, Waker},
+    thread::JoinHandle,
+    time::{Duration, Instant},
+};
+
+use machine::Machine;
+pub use meeting_point::MeetingPoint;
+use swml_worker_core::{
+    Calls, Error, failed_to,
+    membership::{Agreement, Joined, Membership},
+};
+use tokio::{
+    runtime::{self, Runtime},
+    sync::Notify,
+    time::sleep_until,
+};
+
+use crate::{
+    options::Options,
+    run::{CHECK_EVERY, Opened, Turns},
+    sys, tofino,
+};
+
+/// A join that was stopped has this long to withdraw its claim, before the caller goes on without it.
+const WITHDRAWAL_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// What the ranks have settled on, and the first thread's loop.
+type Ready = (Arc<Agreement>, Arc<Turns>);
+
+#[derive(Default)]
+struct Signals {
+    /// The calls have something for the membership to do.
+    errand: Notify,
+    /// The program will not wait for the other ranks any longer.
+    abort: Notify,
+}
+
+impl Wake for Signals {
+    fn wake(self: Arc<Self>) {
+        self.errand.notify_one();
+    }
+}
+
+/// The program's end of the thread.
+pub struct Control {
+    pub calls: Arc<Calls>,
+    signals: Arc<Signals>,
+    /// It gets one message if joining ends well, and is closed when the thread has nothing left.
+    progress: Mutex<mpsc::Receiver<Ready>>,
+}
+
+impl Control {
+    pub fn join(
+        options: Options,
+        meeting_point: Option<MeetingPoint>,
+        mut should_stop: impl FnMut() -> bool,
+    ) -> Result<(Self, Ready), Error> {
+        let (signals, (ready, progress)) = (Arc::<Signals>::default(), mpsc::channel());
+        let calls = Calls::new(signals.clone().into(), options.embed);
+        let (for_thread, of_thread) = (calls.clone(), signals.clone());
+        sys::spawn("swml-control", move || {
+            let run = || run(&options, meeting_point, &for_thread, &of_thread, &ready);
+            let outcome = catch_unwind(AssertUnwindSafe(run)).unwrap_or(Err(Error::Bug));
+            outcome.unwrap_or_else(|error| for_thread.end(error));
+        })?;
+        loop {
+            match progress.recv_timeout(CHECK_EVERY) {
+                Ok(ready) => {
+                    return Ok((Self { calls, signals, progress: Mutex::new(progress) }, ready));
+                }
+                Err(Timeout) if should_stop() => {
+                    calls.end(Error::Cancelled);
+                    progress.recv_timeout(WITHDRAWAL_TIMEOUT).ok();
+                    return Err(Error::Cancelled);
+                }
+                Err(Timeout) => {}
+                Err(_) => return Err(calls.failure().unwrap_or(Error::Bug)),
+            }
+        }
+    }
+
+    /// The calls must have been closed.
+    pub fn wait_until_gone(&self, mut should_stop: impl FnMut() -> bool) {
+        let wait = || self.progress.lock().expect("no holder panics").recv_timeout(CHECK_EVERY);
+        while matches!(wait(), Err(Timeout)) {
+            if should_stop() {
+                self.signals.abort.notify_one();
+            }
+        }
+    }
+}
+
+/// The thread's whole life.
+fn run(
+    options: &Options,
+    mut meeting_point: Option<MeetingPoint>,
+    calls: &Arc<Calls>,
+    signals: &Signals,
+    ready: &mpsc::Sender<Ready>,
+) -> Result<(), Error> {
+    let started = Instant::now();
+    let config = config::configure(options, &mut meeting_point, &|| calls.failure().is_some())?;
+    let runtime = runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.map_err(failed_to("start the gRPC client"))?;
+    let (mut membership, mut threads) =
+        (Membership::new(config, calls.clone(), started.elapsed()), Vec::new());
+    let mut machine = Machine::new(options);
+    while let Some(joined) =
+        runtime.block_on(follow(&mut membership, &mut machine, signals, started))
+    {
+        let opened = match joined {
+            Joined::Named(agreement) => machine.connect(agreement),
+            Joined::Stock((address, daemon)) => {
+                let (channel, deadline) = (machine.channel(address), started + options.timeout);
+                // Until there are calls, the only errand is to give up.
+                let (runtime, cancellation) = (&runtime, &signals.errand);
+                let controller = tofino::Controller {
+                    address,
+                    channel,
+                    runtime,
+                    options,
+                    deadline,
+                    cancellation,
+                };
+                tofino::set_up(options, &controller, daemon.as_ref())
+            }
+        };
+        match opened.and_then(|opened| start_threads(opened, calls, &mut threads)) {
+            Ok(opened) => _ = ready.send(opened),
+            Err(error) => calls.end(error),
+        }
+    }
+    threads.into_iter().for_each(|thread| _ = thread.join());
+    drop(machine);
+    // A name server may still owe an answer.
+    Runtime::shutdown_background(runtime);
+    Ok(())
+}
+
+/// Runs the membership until it has joined, or is gone.
+async fn follow(
+    membership: &mut Membership,
+    machine: &mut Machine<'_>,
+    signals: &Signals,
+    started: Instant,
+) -> Option<Joined> {
+    loop {
+        let joined = membership.poll(started.elapsed(), machine);
+        if joined.is_some() || membership.is_gone() {
+            return joined;
+        }
+        let tick = membership.next_tick();
+        tokio::select! {
+            event = machine.next_event() => membership.handle(event, started.elapsed(), machine),
+            () = sleep_until((started + tick.unwrap_or_default()).into()), if tick.is_some() => {}
+            () = signals.errand.notified() => {}
+            () = signals.abort.notified() => return None,
+        }
+    }
+}
+
+fn start_threads(
+    Opened { agreement, format, roles }: Opened,
+    calls: &Arc<Calls>,
+    threads: &mut Vec<JoinHandle<()>>,
+) -> Result<Ready, Error> {
+    let (mut loops, mut wakers) = (Vec::new(), Vec::new());
+    let started = roles.into_iter().enumerate().try_for_each(|(index, (role, doorbell))| {
+        let (turns, thread) = Turns::start(calls, index, role, &doorbell, agreement.call_timeout)?;
+        threads.push(thread);
+        loops.push(turns);
+        wakers.push(Waker::from(doorbell));
+        Ok(())
+    });
+    // After a failure too, since only the calls can stop the threads that have started.
+    calls.open(format, agreement.shares.len(), wakers.into_iter());
+    started.map(|()| (agreement, loops.remove(0)))
+}

@@ -1,0 +1,96 @@
+//! The Tofino's format over UDP sockets.
+
+use std::{
+    net::{IpAddr, Ipv4Addr, SocketAddrV4},
+    os::fd::BorrowedFd,
+    time::Duration,
+};
+
+use swml_proto::{DescribeResponse, UdpSessionRequest};
+use swml_wire::switchml;
+use swml_worker_core::{
+    Error,
+    tofino::{Exchange, Plan, Values, udp},
+};
+
+use super::{Controller, DataPath, offer::Offer};
+use crate::{
+    options::Options,
+    sys::routes::{self, Attachment},
+    transport::Sockets,
+};
+
+pub struct UdpPath {
+    attachment: Attachment,
+    sockets: Sockets,
+}
+
+impl UdpPath {
+    pub fn open(
+        options: &Options,
+        switch: Option<&DescribeResponse>,
+        attachment: Attachment,
+        peer: IpAddr,
+    ) -> Result<(Self, Offer), Error> {
+        let peer = if let IpAddr::V4(peer) = peer { peer } else { attachment.ip };
+        let mtu = routes::mtu_of(&routes::route_to(peer, attachment.source())?)?;
+        let mut offer = Offer::new(options, switch, mtu)?;
+        let payload = offer.payload.bytes();
+        let mut slots = 0..offer.window;
+        let sockets = Sockets::bind(options, switch, attachment.ip, payload, &mut slots, vec![])?;
+        offer.window = slots.len();
+        // A wrong route is best found before registering replaces the job. A Tofino names its
+        // address only then.
+        if switch.is_some() {
+            attachment.egress(peer)?;
+        }
+        Ok((Self { attachment, sockets }, offer))
+    }
+}
+
+impl DataPath for UdpPath {
+    fn register(&mut self, controller: &Controller, session: u64, plan: Plan) -> Result<(), Error> {
+        let switch = controller.udp_session(UdpSessionRequest {
+            session_id: session,
+            mac: self.attachment.interface.mac.to_u64(),
+            ipv4: self.attachment.ip.into(),
+            packet_size: plan.payload.code().into(),
+            source_ports: self.sockets.ports()?.into_iter().map(u32::from).collect(),
+            reorder_safe: true,
+            ..Default::default()
+        })?;
+        let (ip, len) = (Ipv4Addr::from(switch.ipv4), udp::datagram_len(plan.payload));
+        self.sockets.connect(
+            &self.attachment,
+            SocketAddrV4::new(ip, *switchml::PORTS.start()),
+            len,
+            plan.channels,
+        )
+    }
+
+    fn send(
+        &mut self,
+        exchange: &mut Exchange,
+        values: &Values,
+        now: Duration,
+    ) -> Result<(), Error> {
+        let len = udp::datagram_len(exchange.plan().payload);
+        while let Some(request) = exchange.next_request(values, now) {
+            udp::write(exchange, &request, values, self.sockets.append(request.channel, len)?);
+        }
+        self.sockets.flush()
+    }
+
+    fn receive(
+        &mut self,
+        exchange: &mut Exchange,
+        values: &mut Values,
+        now: Duration,
+    ) -> Result<bool, Error> {
+        self.sockets.receive(|datagram| udp::read(exchange, datagram, values, now))
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.sockets.descriptors().collect()
+    }
+}

@@ -1,0 +1,188 @@
+//! The paths of a rank that joins over UDP: a socket for each.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    net::{Ipv4Addr, SocketAddrV4, UdpSocket},
+    os::fd::{AsFd, BorrowedFd},
+    sync::Arc,
+};
+
+use nix::errno::Errno;
+use swml_io::gso;
+use swml_proto::{DescribeResponse, Offer, Terms};
+use swml_wire::{Datagram, MAX_MTU, native, switchml};
+use swml_worker_core::{
+    Error, failed_to,
+    host::Link,
+    membership::{Agreement, Destination, Path, Paths, Route, Server},
+    native::{Sender, Thread},
+};
+
+use super::{
+    EmbeddedShare, Probes, Sockets, steering, terms,
+    udp::{Udp, Way},
+};
+use crate::{
+    options::Options,
+    run::Pollable,
+    sys::routes::{self, Attachment},
+};
+
+pub struct UdpProbes<'a> {
+    options: &'a Options,
+    /// This host's ends of the routes, by their addresses.
+    attachments: BTreeMap<Ipv4Addr, Attachment>,
+    /// Each path's socket, and what the kernel last said against a probe on it.
+    sockets: Vec<(UdpSocket, Option<Errno>)>,
+    threads: Option<usize>,
+}
+
+impl<'a> UdpProbes<'a> {
+    pub fn new(options: &'a Options) -> Self {
+        Self { options, attachments: BTreeMap::new(), sockets: Vec::new(), threads: None }
+    }
+
+    /// Returns the new path's id.
+    fn add(&mut self, from: Ipv4Addr, to: SocketAddrV4) -> Result<usize, Error> {
+        let socket = UdpSocket::bind((from, 0)).map_err(failed_to(&format!("send from {from}")))?;
+        socket.connect(to).map_err(routes::no_route(*to.ip()))?;
+        socket.set_nonblocking(true).map_err(failed_to("set up a socket"))?;
+        self.sockets.push((socket, None));
+        Ok(self.sockets.len() - 1)
+    }
+
+    fn connect_to(
+        &mut self,
+        share: &Destination,
+        agreement: &Agreement,
+        thread: Thread,
+    ) -> Result<Sockets, Error> {
+        let (daemon, port) = match &share.server {
+            Server::Daemon(daemon) => (*daemon, *switchml::PORTS.start()),
+            Server::Embedded { ports, .. } => (Default::default(), ports[thread.index]),
+        };
+        let (from, to) = (share.route.from, SocketAddrV4::new(share.route.to, port));
+        // The `udp` back end needs no search, since it picks a core by the port itself.
+        let cores = if daemon.raw_frames { daemon.cores as usize } else { 1 };
+        let steered = steering::search(cores, share.key, agreement.sender, |attempt| {
+            let path = self.add(from, to).ok()?;
+            let core = attempt.core_of(self, path);
+            // The socket is kept for data. Once closed, its port could not be bound while a fork had a copy.
+            let (socket, _) = self.sockets.pop()?;
+            socket.set_nonblocking(false).ok().and(core).map(|core| (socket, core))
+        });
+        let (payload, first) = (agreement.payload, thread.index * share.slots);
+        let slots = &mut (first..first + share.slots);
+        let mut sockets =
+            Sockets::bind(self.options, Some(&daemon), from, payload, slots, steered)?;
+        sockets.connect(&self.attachments[&from], to, native::HEADER_LEN + payload, share.slots)?;
+        Ok(sockets)
+    }
+}
+
+impl Paths for UdpProbes<'_> {
+    fn route(&mut self, to: Ipv4Addr, _: Option<&DescribeResponse>) -> Result<Route, Error> {
+        let attachment =
+            Attachment::find(self.options.interface.as_deref(), self.options.ip, to.into())?;
+        attachment.egress(to)?;
+        let route = attachment.route(to);
+        self.attachments.insert(route.from, attachment);
+        Ok(route)
+    }
+
+    fn open(&mut self, route: Route, port: u16, mtu: usize) -> Result<Path, Error> {
+        self.attachments[&route.from].egress(route.to)?;
+        let to = SocketAddrV4::new(route.to, port);
+        let id = self.add(route.from, to)?;
+        let (socket, _) = &self.sockets[id];
+        gso::forbid_fragments(socket).map_err(failed_to("set up a socket"))?;
+        let own = socket.local_addr().map_err(failed_to("set up a socket"))?;
+        let payload = native::payload_within(mtu).min(self.options.payload.unwrap_or(usize::MAX));
+        let (from, most) = (SocketAddrV4::new(route.from, own.port()), payload + native::OVERHEAD);
+        Ok(Path {
+            id,
+            from,
+            to,
+            mtu: routes::mtu_of(socket)?,
+            most,
+            overhead: Datagram::HEADERS_LEN,
+        })
+    }
+
+    fn probe(&mut self, path: usize, datagram: &[u8]) {
+        let (socket, last_error) = &mut self.sockets[path];
+        // The first error may be ICMP's news of an earlier probe.
+        if let Err(error) = socket.send(datagram) {
+            note(&error, last_error);
+            socket.send(datagram).ok();
+        }
+    }
+
+    fn last_error(&self, path: usize) -> Option<&'static str> {
+        self.sockets[path].1.map(Errno::desc)
+    }
+
+    fn offer(
+        &mut self,
+        controller: &DescribeResponse,
+        _: u64,
+        route: Route,
+        mtu: usize,
+    ) -> Result<Offer, Error> {
+        let (options, daemon) = (self.options, Some(controller).filter(|it| !it.is_meeting_point));
+        let payload = terms::payload(options, daemon.map_or(mtu, |it| it.mtu as usize), mtu)?;
+        // Every daemon must be offered the same number, so the first route decides.
+        let threads = *self
+            .threads
+            .get_or_insert_with(|| terms::threads(options, &self.attachments[&route.from]));
+        let window = terms::window(options, daemon, payload, threads);
+        // Only a socket can tell how much the kernel will hold for a thread.
+        let mut held = 0..window;
+        Sockets::bind(options, daemon, route.from, payload, &mut held, vec![])?;
+        let [payload, window, threads] =
+            [payload, window.min(held.len() * threads), threads].map(|it| it as u32);
+        Ok(Offer {
+            terms: Some(Terms { payload, window, packets_per_message: 1, threads }),
+            ..Offer::default()
+        })
+    }
+}
+
+impl Probes for UdpProbes<'_> {
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.sockets.iter().map(|(socket, _)| socket.as_fd()).collect()
+    }
+
+    fn receive(&mut self, take: &mut dyn FnMut(usize, &[u8])) {
+        let mut buffer = [0; MAX_MTU];
+        for (path, (socket, last_error)) in self.sockets.iter_mut().enumerate() {
+            match socket.recv(&mut buffer) {
+                Ok(len) => take(path, &buffer[..len]),
+                Err(error) => note(&error, last_error),
+            }
+        }
+    }
+
+    fn connect(
+        &mut self,
+        agreement: &Arc<Agreement>,
+        thread: Thread,
+        own_share: Option<&Arc<EmbeddedShare>>,
+        link: Option<Box<dyn Link>>,
+    ) -> Result<Box<dyn Pollable>, Error> {
+        self.sockets.clear();
+        let way = |share: &Destination| match (&share.server, own_share) {
+            (Server::Embedded { is_own: true, .. }, Some(own)) => Ok(Way::Own(own.clone())),
+            _ => self.connect_to(share, agreement, thread).map(Way::Sockets),
+        };
+        let ways = agreement.shares.iter().map(way).collect::<Result<_, _>>()?;
+        let transport = Udp::new(ways, own_share.cloned()).map_err(failed_to("watch a socket"))?;
+        Ok(Box::new(Sender::new(agreement.clone(), thread, transport, link)))
+    }
+}
+
+fn note(error: &io::Error, last_error: &mut Option<Errno>) {
+    let errno = error.raw_os_error().map(Errno::from_raw);
+    *last_error = errno.filter(|&errno| errno != Errno::EAGAIN).or(*last_error);
+}

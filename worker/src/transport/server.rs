@@ -1,0 +1,156 @@
+//! What serves an embedded share: the daemon's own pipeline, on one ordinary socket.
+
+use std::{
+    io,
+    net::{Ipv4Addr, UdpSocket},
+    time::Instant,
+};
+
+use swml_io::{Lane, Receiver, Transmitter};
+use swml_switch::{JobReading, JobSpec, MemberSpec, Output, Pipeline, PortId, Recipient, Settings};
+use swml_wire::{
+    Burst, Datagram, Flow, MacAddr,
+    native::{self, Header},
+};
+use swml_worker_core::membership::EMBEDDED_JOB;
+
+/// The frames that the back end makes up need addresses, which never reach the network.
+const MAC: MacAddr = MacAddr::from_u64(0x0200_0000_0001);
+const IP: Ipv4Addr = Ipv4Addr::LOCALHOST;
+
+const SOCKET: PortId = 0;
+/// The port that leads to this host's leader.
+const OWN: PortId = 1;
+const BURST: usize = 64;
+
+/// It knows one job's key, and drops everything else.
+pub struct Server {
+    pipeline: Pipeline,
+    job: JobSpec,
+    receiver: Box<dyn Receiver>,
+    replies: Replies,
+    started: Instant,
+}
+
+/// A reply that finds the socket full is lost, and its rank asks again.
+struct Replies {
+    transmitter: Box<dyn Transmitter>,
+    flows: Vec<Flow>,
+    for_leader: Vec<Reply>,
+}
+
+enum Reply {
+    /// The result is still in this slot.
+    Result(u16),
+    Frame(Vec<u8>),
+}
+
+impl Server {
+    pub fn new(socket: UdpSocket, job: &JobSpec) -> io::Result<Self> {
+        let packets = job.layout.map_or(0, |layout| layout.slots) * usize::from(job.workers);
+        let Lane { receiver, transmitter } = swml_io::udp_lane(socket, MAC, IP, packets)?;
+        let members = vec![MemberSpec::udp(IP); job.workers.into()];
+        Ok(Self {
+            pipeline: Pipeline::with_job(Settings::new(MAC, IP), job, &members)?,
+            job: job.clone(),
+            receiver,
+            replies: Replies { transmitter, flows: Vec::new(), for_leader: Vec::new() },
+            started: Instant::now(),
+        })
+    }
+
+    /// Answers a burst from the other hosts, and returns whether there was one.
+    pub fn serve(&mut self) -> bool {
+        let Self { pipeline, receiver, replies, .. } = self;
+        pipeline.set_time(self.started.elapsed().as_nanos() as u64);
+        let mut take = |burst: Burst<'_>| pipeline.process_burst(SOCKET, burst, replies);
+        let count = receiver.receive_bursts(BURST, &mut take);
+        self.flush();
+        count > 0
+    }
+
+    /// Takes the leader's data or query. What that has for the other hosts waits for a flush.
+    pub fn serve_leader(&mut self, header: &Header, body: &[u8]) {
+        self.pipeline.serve_own(OWN, header, body, &mut self.replies);
+    }
+
+    pub fn flush(&mut self) {
+        self.replies.transmitter.flush();
+    }
+
+    pub fn has_replies_for_leader(&self) -> bool {
+        !self.replies.for_leader.is_empty()
+    }
+
+    /// Gives `take` each datagram for the leader.
+    pub fn take_replies<E>(
+        &mut self,
+        mut take: impl FnMut(&[u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        self.replies.for_leader.drain(..).try_for_each(|reply| {
+            let datagram = match &reply {
+                Reply::Result(slot) => self.pipeline.native_result(EMBEDDED_JOB, *slot),
+                Reply::Frame(frame) => Datagram::in_frame(frame).ok().map(|it| it.payload),
+            };
+            datagram.map_or(Ok(()), &mut take)
+        })
+    }
+
+    /// The hosts that some unfinished slot waits for.
+    pub fn missing_hosts(&self) -> Vec<usize> {
+        let (mut reading, mut sets, mut next) = (JobReading::new(&self.job), Vec::new(), Some(0));
+        while let Some(first) = next {
+            next = self.pipeline.read_sets(EMBEDDED_JOB, first, &mut sets);
+            reading.add_sets(&sets);
+        }
+        let hosts = reading.ranks.iter().enumerate();
+        hosts.filter_map(|(host, reading)| reading.owed_since.map(|_| host)).collect()
+    }
+}
+
+impl Output for Replies {
+    const MAY_OBSERVE: bool = false;
+
+    fn transmit(&mut self, port: PortId, len: usize, write: impl FnOnce(&mut [u8])) {
+        if port == OWN {
+            let mut frame = vec![0; len];
+            write(&mut frame);
+            self.for_leader.push(Reply::Frame(frame));
+        } else if let Some(frame) = self.transmitter.reserve(len) {
+            write(frame);
+        }
+    }
+
+    fn multicast<'a, const N: usize>(
+        &mut self,
+        recipients: impl Iterator<Item = Recipient<'a>>,
+        _: [u8; N],
+        result: &[u8],
+    ) {
+        self.flows.clear();
+        for to in recipients {
+            match to.port {
+                OWN => self.for_leader.extend(native::slot_of(result).map(Reply::Result)),
+                _ => self.flows.push(to.template.flow(to.ports)),
+            }
+        }
+        // A flush makes room, unless the socket is full.
+        for _ in 0..2 {
+            if self.flows.is_empty() {
+                return;
+            }
+            match self.transmitter.reserve_shared(&self.flows, result.len()) {
+                Some(payload) => return payload.copy_from_slice(result),
+                None => self.transmitter.flush(),
+            };
+        }
+    }
+
+    fn hand_off(&mut self, _: usize, _: PortId, _: &[u8], _: &[&[u8]]) {
+        unreachable!("there is one core");
+    }
+
+    fn to_connection_manager(&mut self, _: PortId, _: &[u8]) -> bool {
+        false
+    }
+}
