@@ -1,4 +1,4 @@
-# swml with the DPDK back end. docs/deployment.md gives the capabilities that each back end needs.
+# swml with the DPDK back end. docs/guides/backends.md gives the capabilities that each back end needs.
 #
 #   docker build -t swml .
 #   docker run --rm --network host --cap-drop ALL \

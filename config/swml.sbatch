@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Starts a daemon on each spare node of the allocation, runs a command, and stops the daemons.
-# docs/slurm.md has the details.
+# docs/guides/slurm.md has the details.
 #
 #   sbatch --nodes=10 swml.sbatch --spare 2 srun swml allreduce --embed
 #   sbatch --nodes=8 --partition=gpu : --nodes=2 --partition=cpu swml.sbatch srun swml allreduce --embed

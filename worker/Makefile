@@ -1,4 +1,4 @@
-# Builds and installs the worker's libraries for C, C++ and MPI. See docs/c.md and docs/mpi.md.
+# Builds and installs the worker's libraries for C, C++ and MPI. See docs/reference/c.md and docs/guides/mpi.md.
 #
 #   make -C worker install PREFIX=DIR [DESTDIR=DIR] [MPICC=PROGRAM] [PROFILE=dev]
 PREFIX ?= /usr/local

@@ -1,4 +1,4 @@
-//! Measures the engine in turns with baselines. `docs/performance.md` gives the method.
+//! Measures the engine in turns with baselines. `docs/reference/performance.md` gives the method.
 //!
 //! `rows` has each comparison and its target, and `turns` runs its two sides alternately. `load` is
 //! the generator that drives a running daemon. `cluster` has whole jobs on shaped links.

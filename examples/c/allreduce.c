@@ -3,7 +3,7 @@
  *   cc allreduce.c $(pkg-config --cflags --libs swml) -o allreduce
  *   SWML_CONTROLLER=HOST srun ./allreduce      # or Open MPI 4's mpirun
  *
- * Ranks that start in another way need a name that no other launch has (docs/worker.md#jobs):
+ * Ranks that start in another way need a name that no other launch has (docs/concepts/jobs.md):
  *
  *   SWML_CONTROLLER=HOST SWML_JOB=try-1 RANK=0 WORLD_SIZE=2 ./allreduce */
 #include <err.h>

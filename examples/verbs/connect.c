@@ -1,4 +1,4 @@
-/* Joins a job through the Connection Manager. docs/roce.md describes the private data. */
+/* Joins a job through the Connection Manager. docs/tofino/roce.md describes the private data. */
 #include <poll.h>
 #include <string.h>
 

@@ -1,4 +1,4 @@
-//! Frames built and read with `etherparse`, from the layouts in `docs/protocol.md`.
+//! Frames built and read with `etherparse`, from the layouts in `docs/tofino/protocol.md`.
 //!
 //! The builders fill in what the switch does, so they make expected replies as well as requests.
 

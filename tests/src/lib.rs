@@ -1,4 +1,4 @@
-//! The harness that the suites in `tests/tests` share. `docs/testing.md` shows how to use it.
+//! The harness that the suites in `tests/tests` share. `docs/internals/testing.md` shows how to use it.
 //!
 //! It shares no packet code with the engine, so that one mistake cannot be made on both sides.
 //! Everything here panics on failure, and everything it starts ends with the test.

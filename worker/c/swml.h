@@ -2,7 +2,7 @@
  *
  * Every rank must make the same calls in the same order, with the same type, operator and count.
  * All ranks get the same bits. Any thread may call any function, and a process may have many
- * workers. A forked child cannot use its parent's. docs/c.md has the rest.
+ * workers. A forked child cannot use its parent's. docs/reference/c.md has the rest.
  *
  * SPDX-License-Identifier: Apache-2.0 */
 #ifndef SWML_H
@@ -57,7 +57,7 @@ typedef enum swml_op { SWML_SUM = 0, SWML_MIN = 1, SWML_MAX = 2, SWML_AVG = 3 } 
 /* Begin with swml_default_options. NULL and 0 stand for the defaults, which are in brackets.
  *
  * A job of several ranks needs a name that no other launch has, unless torchrun, srun or Open MPI
- * 4's mpirun has started exactly these ranks. A Tofino takes none. See docs/worker.md#jobs. */
+ * 4's mpirun has started exactly these ranks. A Tofino takes none. See docs/concepts/jobs.md. */
 typedef struct swml_options {
     size_t size;              /* of this struct, as the program was compiled */
     const char *controller;   /* HOST[:PORT], or several with commas [SWML_CONTROLLER] */

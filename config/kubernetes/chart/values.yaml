@@ -6,7 +6,7 @@ imagePullSecrets: []
 # A daemon adds its node's link to every job, so run one for each spare node.
 replicas: 2
 
-# Flags of `swml serve`, as docs/configuration.md lists them. The chart sets listen, metrics and
+# Flags of `swml serve`, as docs/reference/configuration.md lists them. The chart sets listen, metrics and
 # token-file itself.
 settings:
   backend: udp

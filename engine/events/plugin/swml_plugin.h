@@ -2,7 +2,7 @@
  *
  * A plugin defines the four symbols at the end of this file. The daemon calls them from one
  * thread that belongs to the plugin alone. A plugin that blocks delays nothing else, but loses
- * events once it is 4096 behind. docs/events-and-metrics.md lists the events and their fields.
+ * events once it is 4096 behind. docs/reference/events-and-metrics.md lists the events and their fields.
  *
  * SPDX-License-Identifier: Apache-2.0 */
 #ifndef SWML_PLUGIN_H

@@ -3,7 +3,7 @@
 //! [`open`] gives a [`Port`]: a [`Lane`] for each poll core, which receives and transmits, and a
 //! [`Device`], through which the controller watches the link and changes the [`Filter`]. `port.rs`
 //! defines these, and each back end implements them in a module of its own: `xdp`, `packet`, `udp`
-//! and `dpdk`, which `docs/backends.md` compares, and [`tap`] for the host port.
+//! and `dpdk`, which `docs/guides/backends.md` compares, and [`tap`] for the host port.
 //!
 //! [`interfaces`], [`interface`], [`route`], [`ethtool`] and [`netlink`] ask the kernel about the host's
 //! network. [`gso`] moves UDP datagrams in batches, for the worker too.

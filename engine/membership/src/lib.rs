@@ -1,5 +1,5 @@
 //! Named jobs: how ranks form one, and what the others are told when one leaves. It has no I/O or
-//! clock, so the simulation runs it too. `docs/native-protocol.md` has the rules.
+//! clock, so the simulation runs it too. `docs/internals/native-protocol.md` has the rules.
 //!
 //! The caller turns each rank's `Join` call into [`NamedJobs::claim`], [`NamedJobs::step`] and
 //! [`NamedJobs::leave`], and forwards the news that arrives in the rank's channel. It calls

@@ -2,7 +2,7 @@
 //!
 //! A source ([`capture`] or [`live`]) feeds packets to one streaming analysis, which yields a
 //! [`Profile`]. An [`Output`] writes that as a summary, a trace and a report.
-//! `docs/profiling.md` gives the rules and the formats.
+//! `docs/guides/profiling.md` gives the rules and the formats.
 
 mod analysis;
 mod baseline;

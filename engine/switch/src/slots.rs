@@ -4,7 +4,7 @@
 //! turn, so that one can collect the next sum while the other keeps the last result as a *shadow
 //! copy*, for a rank that has lost it. A set has a bit for each rank, which tells a retransmission
 //! from new data. The bit is cleared when that rank sends to the other set, since it does so only
-//! once it has this set's result. `docs/protocol.md` has a diagram of the states.
+//! once it has this set's result. `docs/tofino/protocol.md` has a diagram of the states.
 //!
 //! That rule fails if a copy of a packet arrives after its sender's next. A reorder-safe job has a
 //! [`Round`] in each packet, and a set is then cleared by the first packet of a later round. In

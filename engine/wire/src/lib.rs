@@ -1,6 +1,6 @@
 //! Frames as checked views. Each `parse` checks lengths once and copies no payload.
 //!
-//! `docs/protocol.md` and `docs/native-protocol.md` describe every layout.
+//! `docs/tofino/protocol.md` and `docs/internals/native-protocol.md` describe every layout.
 
 mod burst;
 pub mod cm;

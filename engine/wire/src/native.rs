@@ -1,4 +1,4 @@
-//! The packets of swml's own protocol, which `docs/native-protocol.md` specifies.
+//! The packets of swml's own protocol, which `docs/internals/native-protocol.md` specifies.
 
 mod operation;
 

@@ -1,4 +1,4 @@
-//! The unit under systemd and udev, installed by the commands in `docs/deployment.md`.
+//! The unit under systemd and udev, installed by the commands in `docs/guides/deployment.md`.
 
 use std::fs;
 
@@ -9,7 +9,7 @@ use crate::{
     rig::Rig,
 };
 
-const DEPLOYMENT: &str = include_str!("../../../docs/deployment.md");
+const DEPLOYMENT: &str = include_str!("../../../docs/guides/deployment.md");
 /// Runs beside each test, so that a failure prints the daemon's log.
 const JOURNAL: &str = "journalctl --follow --lines all --unit swml";
 

@@ -1,4 +1,4 @@
-// The settings of switchml.cfg. docs/c.md says which of them have an effect.
+// The settings of switchml.cfg. docs/reference/c.md says which of them have an effect.
 //
 // SPDX-License-Identifier: Apache-2.0
 #pragma once

@@ -1,4 +1,4 @@
-// SwitchML's C++ interface, on swml's worker. docs/c.md lists the differences.
+// SwitchML's C++ interface, on swml's worker. docs/reference/c.md lists the differences.
 //
 // Programs that were written for it do not look for failures, and would take a failed job's output
 // for a sum. So a failure prints its cause, and ends the process with status 1.

@@ -18,7 +18,7 @@ fn a_bad_req_gets_the_right_reason_and_whole_readable_text() {
         (Req { partition: 0x8001, ..good }, CONSUMER, "0x8001"),
         (Req { path_mtu: 0, ..good }, INVALID_MTU, "code 0"),
         (Req { path_mtu: 5, ..good }, INVALID_MTU, "4096 B do not fit"),
-        (Req { private_data: [0; 56], ..good }, CONSUMER, "docs/roce.md"),
+        (Req { private_data: [0; 56], ..good }, CONSUMER, "docs/tofino/roce.md"),
         (newer, CONSUMER, "version 2"),
         (req(0, Join { message_size: 3072, ..JOIN }), CONSUMER, "power-of-two number of packets"),
         (req(0, Join { message_size: 0, ..JOIN }), CONSUMER, "0 B"),

@@ -1,4 +1,4 @@
-//! swml's own protocol, which `docs/native-protocol.md` specifies.
+//! swml's own protocol, which `docs/internals/native-protocol.md` specifies.
 //!
 //! A packet names its sender by key and rank, so the directory of addresses plays no part. The way
 //! back is wherever the rank's data and queries come from, which lets NAT stand in between.

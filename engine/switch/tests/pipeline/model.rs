@@ -21,7 +21,7 @@ struct Set {
     exponents: [i8; 2],
 }
 
-/// "Slots" in `docs/protocol.md`, step by step. Returns who is sent the set.
+/// "Slots" in `docs/tofino/protocol.md`, step by step. Returns who is sent the set.
 fn model(slot: &mut [Set; 2], workers: u8, rank: u8, header: &Header, values: &[i32]) -> Vec<u8> {
     let b = usize::from(header.set);
     let before = slot[b].seen.clone();

@@ -1,4 +1,4 @@
-//! What swml puts in the CM's private data. `docs/roce.md` describes it for workers' authors.
+//! What swml puts in the CM's private data. `docs/tofino/roce.md` describes it for workers' authors.
 //!
 //! A structure opens with "SWML" and a version byte. Text stands alone and ends with a NUL.
 
@@ -45,7 +45,9 @@ layouts! {
 /// Why private data cannot be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum NotSwml {
-    #[error("the private data does not start with \"SWML\": see docs/roce.md for its format")]
+    #[error(
+        "the private data does not start with \"SWML\": see docs/tofino/roce.md for its format"
+    )]
     Magic,
     #[error("the private data has version {0}, and this daemon reads version {VERSION}")]
     Version(u8),

@@ -1,4 +1,4 @@
-//! One suite for every back end, from `docs/protocol.md`.
+//! One suite for every back end, from `docs/tofino/protocol.md`.
 
 mod congestion;
 mod junk;

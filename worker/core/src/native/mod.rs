@@ -1,4 +1,4 @@
-//! A rank's side of the native protocol, which `docs/native-protocol.md` specifies.
+//! A rank's side of the native protocol, which `docs/internals/native-protocol.md` specifies.
 //!
 //! A [`Sender`] moves values between a thread's pieces and its [`Transport`]. Within it, `Shares`
 //! cuts each piece into a range for each share, and an [`Exchange`] carries each range.

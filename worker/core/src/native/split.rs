@@ -1,4 +1,4 @@
-//! How much of each call goes to each share. `docs/native-protocol.md` gives the reasons.
+//! How much of each call goes to each share. `docs/internals/native-protocol.md` gives the reasons.
 //!
 //! Every host keeps a [`Split`] and feeds it the same reports, so all cut each call alike. It uses
 //! only the four operations of IEEE 754, which give the same bits everywhere.
