@@ -45,6 +45,8 @@ struct Signals {
     errand: Notify,
     /// The program will not wait for the other ranks any longer.
     abort: Notify,
+    /// The program is done with the worker.
+    release: Notify,
 }
 
 impl Wake for Signals {
@@ -82,6 +84,7 @@ impl Control {
                 }
                 Err(Timeout) if should_stop() => {
                     calls.end(Error::Cancelled);
+                    signals.release.notify_one();
                     progress.recv_timeout(WITHDRAWAL_TIMEOUT).ok();
                     return Err(Error::Cancelled);
                 }
@@ -93,6 +96,7 @@ impl Control {
 
     /// The calls must have been closed.
     pub fn wait_until_gone(&self, mut should_stop: impl FnMut() -> bool) {
+        self.signals.release.notify_one();
         let wait = || self.progress.lock().expect("no holder panics").recv_timeout(CHECK_EVERY);
         while matches!(wait(), Err(Timeout)) {
             if should_stop() {
@@ -116,7 +120,7 @@ fn run(
     let runtime = runtime.map_err(failed_to("start the gRPC client"))?;
     let (mut membership, mut threads) =
         (Membership::new(config, calls.clone(), started.elapsed()), Vec::new());
-    let mut machine = Machine::new(options);
+    let (mut machine, mut has_joined) = (Machine::new(options), false);
     while let Some(joined) =
         runtime.block_on(follow(&mut membership, &mut machine, signals, started))
     {
@@ -138,11 +142,15 @@ fn run(
             }
         };
         match opened.and_then(|opened| start_threads(opened, calls, &mut threads)) {
-            Ok(opened) => _ = ready.send(opened),
+            Ok(opened) => has_joined = ready.send(opened).is_ok(),
             Err(error) => calls.end(error),
         }
     }
     threads.into_iter().for_each(|thread| _ = thread.join());
+    if has_joined {
+        // After a failure too, the other ranks can finish earlier calls for as long as the share is up.
+        runtime.block_on(signals.release.notified());
+    }
     drop(machine);
     // A name server may still owe an answer.
     Runtime::shutdown_background(runtime);

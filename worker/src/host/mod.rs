@@ -12,7 +12,10 @@ use std::{
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     io::{self, ErrorKind, IoSlice, IoSliceMut, Write},
     os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
-    sync::{Arc, atomic::AtomicU64},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
     time::Duration,
 };
 
@@ -35,6 +38,8 @@ use tokio::{
 
 use crate::sys::fork;
 
+/// The words before the rings. The first says which job has them.
+const HEADER: usize = 8;
 const RETRY_PAUSE: Duration = Duration::from_millis(1);
 const SHARE_MEMORY: &str = "share memory with the ranks on this host";
 
@@ -118,15 +123,19 @@ impl Host {
     ) -> Result<(Box<dyn Link>, BorrowedFd<'_>), Error> {
         let link = || -> io::Result<_> {
             // That is a whole number of pages on any CPU.
-            let len = (8 * agreement.layout().words()).next_multiple_of(64 << 10);
+            let len = (8 * (HEADER + agreement.layout().words())).next_multiple_of(64 << 10);
             self.files[0].set_len((agreement.threads * len) as u64)?;
             let memory = MmapOptions::new()
                 .offset((thread * len) as u64)
                 .len(len)
                 .map_raw(&self.files[0])?;
             let (pair, own) = (&self.files[1 + 2 * thread..], usize::from(agreement.place > 0));
-            let others = pair[1 - own].try_clone()?;
-            Ok((Box::new(Mapping { memory, others }) as _, pair[own].as_fd()))
+            let mapping = Mapping { memory, others: pair[1 - own].try_clone()? };
+            // Launches of one name can overlap at a daemon that neither uses in the end.
+            match mapping.all()[0].compare_exchange(0, agreement.launch, SeqCst, SeqCst) {
+                Err(other) if other != agreement.launch => Err(ErrorKind::ResourceBusy.into()),
+                _ => Ok((Box::new(mapping) as _, pair[own].as_fd())),
+            }
         };
         link().map_err(failed_to(SHARE_MEMORY))
     }
@@ -143,11 +152,17 @@ struct Mapping {
     others: File,
 }
 
-impl Link for Mapping {
+impl Mapping {
     #[inline]
-    fn words(&self) -> &[AtomicU64] {
+    fn all(&self) -> &[AtomicU64] {
         // SAFETY: the mapping is aligned, the file cannot shrink, and others may write atomics.
         unsafe { std::slice::from_raw_parts(self.memory.as_ptr().cast(), self.memory.len() / 8) }
+    }
+}
+
+impl Link for Mapping {
+    fn words(&self) -> &[AtomicU64] {
+        &self.all()[HEADER..]
     }
 
     fn wake_others(&self) {

@@ -141,3 +141,19 @@ fn an_output_of_another_length_is_refused() {
     let error = workers[0].start([1; 4], [0; 5], Op::Sum).wait().unwrap_err();
     assert_says(&error, &["4 elements", "output 5"]);
 }
+
+#[test]
+fn a_panic_during_a_blocking_call_ends_the_call_before_its_memory_goes() {
+    let loopback = Loopback::claim();
+    let _daemon = loopback.serve("--idle-sleep 0");
+    let hosts = [Netns::machine(), Netns::machine()];
+    let mut workers = join(&hosts, loopback.controller_address(), |it| it.threads = Some(2));
+    let mut values = vec![1; 1 << 16];
+    let call = || workers[0].allreduce_unless(&mut values, Op::Sum, || panic!("on purpose"));
+    assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(call)).is_err());
+    assert_says(
+        &workers[1].allreduce(&mut vec![1; 1 << 16]).unwrap_err(),
+        &["rank 0", "cancelled"],
+    );
+    assert!(values.iter().all(|&value| value == 1));
+}

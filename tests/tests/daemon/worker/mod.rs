@@ -40,8 +40,7 @@ const WAYS: [(Transport, bool); 4] = [
 
 /// Joins a rank on each of `hosts`. `adjust` changes the default options.
 ///
-/// The calling thread moves to the first host. A slow call in the Tofino's format connects to the
-/// controller from its own thread, which must therefore not be in the machine's namespace.
+/// The calling thread moves to the first host.
 pub fn join(
     hosts: &[Netns],
     controller: SocketAddr,

@@ -54,6 +54,8 @@ impl Destination {
 
 #[derive(Clone, Debug, Default)]
 pub struct Agreement {
+    /// A random number, which no other job has.
+    pub launch: u64,
     pub payload: usize,
     pub threads: usize,
     /// The daemons come first. All hosts have the same order.
@@ -92,6 +94,7 @@ impl Agreement {
             server: Server::Daemon(it.description),
         };
         Self {
+            launch: formed.launch,
             payload: terms.payload as usize,
             threads,
             shares: controllers.iter().filter(|it| it.is_daemon()).map(destination).collect(),

@@ -1,9 +1,9 @@
 //! Ranks that die or finish while others depend on them.
 
-use std::thread;
+use std::{thread, time::Duration};
 
 use nix::sys::signal::Signal;
-use swml_tests::{Lan, TIMEOUT, require_root, wait_until};
+use swml_tests::{Lan, Process, TIMEOUT, require_root, wait_until};
 use swml_worker::{Op, Worker};
 
 use super::{
@@ -92,4 +92,44 @@ fn a_rank_does_not_wait_for_peers_that_merely_keep_their_workers() {
             assert_says(&worker.allreduce(&mut [1]).unwrap_err(), &["rank 0", "it has finished"]);
         }
     }
+}
+
+#[test]
+fn a_leader_that_is_paused_in_the_last_call_fails_nobody() {
+    require_root!();
+    let lan = Lan::new(2);
+    let _daemon = serve(&lan.switch, "");
+    let mut ranks = [(0, 2000), (1, 0), (1, 0)]
+        .into_iter()
+        .enumerate()
+        .map(|(rank, (host, delay))| {
+            Process::spawn(lan.workers[host].swml(&format!(
+                "allreduce --controller {SWITCH} --embed --rank {rank} --workers 3 --elements 16 \
+             --iterations 1 --delay {delay} --timeout 60"
+            )))
+        })
+        .collect::<Vec<_>>();
+    wait_until_joined(&ranks);
+    thread::sleep(Duration::from_secs(1));
+    ranks[1].signal(Signal::SIGSTOP);
+    // Rank 0 finishes meanwhile, unless the machine is so slow that rank 1 has not sent yet.
+    thread::sleep(Duration::from_millis(3500));
+    ranks[1].signal(Signal::SIGCONT);
+    ranks.iter_mut().for_each(|rank| drop(rank.wait().success()));
+}
+
+#[test]
+fn a_bad_argument_fails_no_earlier_call_on_any_rank() {
+    require_root!();
+    let lan = Lan::new(2);
+    let [mut first, mut second] = join(&lan, &[0, 1], "", true).try_into().unwrap();
+    let valid = first.start_in_place([2], Op::Sum);
+    assert_says(&first.start_in_place([0], Op::Avg).wait().unwrap_err(), &["avg is for floats"]);
+    let later = first.start_in_place([5], Op::Sum);
+    // The second rank loses its result, and must fetch it from the share of the one that has failed.
+    let _rule = Rule::add(&lan, "worker0", "numgen inc mod 1000000 < 2 drop");
+    assert_eq!(second.start_in_place([1], Op::Sum).wait().unwrap(), [3]);
+    assert_eq!(valid.wait().unwrap(), [3]);
+    assert_says(&later.wait().unwrap_err(), &["an earlier call failed"]);
+    assert_says(&second.allreduce(&mut [1]).unwrap_err(), &["rank 0", "bad argument"]);
 }

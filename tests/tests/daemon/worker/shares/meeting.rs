@@ -9,9 +9,9 @@ use std::{
 };
 
 use swml_tests::{Lan, Netns, Process, require_root, wait_until};
-use swml_worker::MeetingPoint;
+use swml_worker::{MeetingPoint, Worker};
 
-use super::{check_sums, join, share_ips};
+use super::{check_sums, in_parallel, join, options, share_ips};
 
 const POINT: &str = "198.18.0.1:7000";
 
@@ -133,4 +133,22 @@ fn a_meeting_point_without_descriptors_rests_until_some_are_free() {
     limit_descriptors(&lan.workers[0], &first, 128);
     second.wait().success();
     first.wait().success();
+}
+
+#[test]
+fn jobs_of_one_name_follow_each_other_though_rank_0_is_slow_to_leave() {
+    require_root!();
+    let lan = Lan::new(2);
+    in_parallel([0, 1, 1], |rank, host| {
+        lan.workers[host].enter();
+        for _ in 0..3 {
+            let mut worker = Worker::join(&options("", rank, 3, true)).unwrap();
+            let mut values = [1];
+            worker.allreduce(&mut values).unwrap();
+            assert_eq!(values, [3]);
+            if rank == 0 {
+                thread::sleep(Duration::from_millis(300));
+            }
+        }
+    });
 }

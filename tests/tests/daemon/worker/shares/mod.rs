@@ -4,6 +4,8 @@ mod asynchronous;
 mod daemons;
 mod departures;
 mod footprint;
+mod hosts;
+mod introductions;
 mod meeting;
 mod mismatches;
 mod paths;
