@@ -25,40 +25,14 @@ use std::{
 };
 
 use swml_limits::MAX_THREADS;
-use swml_wire::native::{Op, Operation, ValueType};
 
-use crate::{Collective, Error, Pieces, Statistics, native::Thread, tofino};
+use crate::{Collective, Error, Format, Pieces, Statistics, native::Thread};
 
 /// Even calls of one packet fill a window with this many, and no work grows with those behind them.
 const MAX_RELEASED: usize = 256;
 
 /// It keeps a call's memory alive until the call has ended.
 pub type Owner = Arc<dyn Send + Sync>;
-
-/// How a job's calls travel, which decides what they can be.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Format {
-    /// The bytes of values in a block.
-    pub block: usize,
-    /// For the Tofino's format, it says why that is in use, and so what to change.
-    pub tofino: Option<&'static str>,
-}
-
-impl Format {
-    fn check(self, operation @ Operation { value_type, op, .. }: Operation) -> Result<(), Error> {
-        let is_plain = op == Op::Sum && matches!(value_type, ValueType::I32 | ValueType::F32);
-        let most = self.tofino.map_or(u32::MAX.into(), |_| tofino::MAX_BLOCKS);
-        Err(Error::Invalid(match self.tofino {
-            Some(why) if !is_plain => format!(
-                "the Tofino's format has only the sum of i32 and f32, not the {op} of {value_type}; {why}"
-            ),
-            _ if operation.blocks(self.block) > most => {
-                format!("a call has at most {most} packets: split the slice")
-            }
-            _ => return Ok(()),
-        }))
-    }
-}
 
 /// What a call that is stuck waits for.
 #[derive(Clone, Debug)]

@@ -8,7 +8,7 @@ use std::{collections::VecDeque, ops::Range, ptr::NonNull, slice};
 use bytemuck::{cast_slice, cast_slice_mut};
 use swml_wire::native::{Op, Operation, ValueType};
 
-use crate::{Error, bf16};
+use crate::{Error, bf16, tofino};
 
 /// Values are copied into packets as they are.
 const _: () = assert!(cfg!(target_endian = "little"));
@@ -101,6 +101,34 @@ impl Collective {
 
 fn size_in_memory(value_type: ValueType) -> usize {
     if value_type == ValueType::F32AsBf16 { size_of::<f32>() } else { value_type.wire_size() }
+}
+
+/// How a job's calls travel, which decides what they can be.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Format {
+    /// The bytes of values in a block.
+    pub block: usize,
+    /// For the Tofino's format, it says why that is in use, and so what to change.
+    pub tofino: Option<&'static str>,
+}
+
+impl Format {
+    pub(crate) fn check(
+        self,
+        operation @ Operation { value_type, op, .. }: Operation,
+    ) -> Result<(), Error> {
+        let is_plain = op == Op::Sum && matches!(value_type, ValueType::I32 | ValueType::F32);
+        let most = self.tofino.map_or(u32::MAX.into(), |_| tofino::MAX_BLOCKS);
+        Err(Error::Invalid(match self.tofino {
+            Some(why) if !is_plain => format!(
+                "the Tofino's format has only the sum of i32 and f32, not the {op} of {value_type}; {why}"
+            ),
+            _ if operation.blocks(self.block) > most => {
+                format!("a call has at most {most} packets: split the slice")
+            }
+            _ => return Ok(()),
+        }))
+    }
 }
 
 /// A thread's pieces of the calls that it has not finished, the oldest first.

@@ -7,7 +7,7 @@
 //!     ▼                                ▼
 //!  System, Paths                    Driver, one for each thread
 //!                                      │
-//!                                    Role: native::Sender, host::Follower or the Tofino's
+//!                                    Role: Sender, host::Follower or the Tofino's
 //! ```
 //!
 //! Times are durations from any fixed start.
@@ -21,11 +21,13 @@ mod error;
 pub mod host;
 pub mod membership;
 pub mod native;
+mod sender;
 mod statistics;
 pub mod tofino;
 
-pub use calls::{Account, Calls, Format, Owner};
-pub use collective::{Collective, Piece, Pieces};
+pub use calls::{Account, Calls, Owner};
+pub use collective::{Collective, Format, Piece, Pieces};
 pub use driver::{Activity, Driver, Next, Role};
 pub use error::{Error, failed_to, printable};
+pub use sender::{Append, Sender, Transport};
 pub use statistics::Statistics;

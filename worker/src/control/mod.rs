@@ -21,11 +21,7 @@ use swml_worker_core::{
     Calls, Error, failed_to,
     membership::{Agreement, Joined, Membership},
 };
-use tokio::{
-    runtime::{self, Runtime},
-    sync::Notify,
-    time::sleep_until,
-};
+use tokio::{runtime, sync::Notify, time::sleep_until};
 
 use crate::{
     options::Options,
@@ -153,7 +149,7 @@ fn run(
     }
     drop(machine);
     // A name server may still owe an answer.
-    Runtime::shutdown_background(runtime);
+    runtime.shutdown_background();
     Ok(())
 }
 
@@ -174,7 +170,7 @@ async fn follow(
             event = machine.next_event() => membership.handle(event, started.elapsed(), machine),
             () = sleep_until((started + tick.unwrap_or_default()).into()), if tick.is_some() => {}
             () = signals.errand.notified() => {}
-            () = signals.abort.notified() => return None,
+            () = signals.abort.notified(), if membership.has_left() => return None,
         }
     }
 }

@@ -13,10 +13,10 @@ use swml_io::gso;
 use swml_proto::{DescribeResponse, Offer, Terms};
 use swml_wire::{Datagram, MAX_MTU, native, switchml};
 use swml_worker_core::{
-    Error, failed_to,
+    Error, Sender, failed_to,
     host::Link,
     membership::{Agreement, Destination, Path, Paths, Route, Server},
-    native::{Sender, Thread},
+    native::Thread,
 };
 
 use super::{

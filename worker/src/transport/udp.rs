@@ -7,10 +7,7 @@ use std::{
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use swml_wire::native::HEADER_LEN;
-use swml_worker_core::{
-    Error,
-    native::{Append, Sender, Transport},
-};
+use swml_worker_core::{Append, Error, Sender, Transport};
 
 use super::{EmbeddedShare, Sockets};
 use crate::run::Pollable;

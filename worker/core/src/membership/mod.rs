@@ -10,6 +10,7 @@
 //! [`Membership::next_tick`]. Whatever fails, in joining or later, becomes the failure of the calls.
 
 mod agreement;
+mod config;
 mod controllers;
 mod discovery;
 mod embedding;
@@ -21,12 +22,13 @@ mod system;
 use std::{sync::Arc, time::Duration};
 
 pub use agreement::{Agreement, Destination, EMBEDDED_JOB, Server};
+pub use config::Config;
 use controllers::Controllers;
 use discovery::Discovery;
 pub use discovery::{Found, Name, QUIET_FOR};
 use embedding::Embedding;
 use forming::Forming;
-use swml_proto::{Claim, Portion, Unanswered, join_step::Step};
+use swml_proto::{Portion, Unanswered, join_step::Step};
 pub use system::{Event, Path, Paths, Route, Stream, System};
 
 use crate::{Account, Calls, Error, calls::Errands};
@@ -36,24 +38,6 @@ const REJOIN_PAUSE: Duration = Duration::from_millis(100);
 const INQUIRY_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long a rank that leaves waits for the daemons to take note, so that it is not thought dead.
 const LEAVE_TIMEOUT: Duration = Duration::from_millis(500);
-
-#[derive(Clone, Debug, Default)]
-pub struct Config {
-    pub names: Vec<Name>,
-    /// Whether the names are rank 0's, which opens a meeting point there for each job.
-    pub is_rendezvous: bool,
-    /// What the rank claims with each controller, but for its addresses.
-    pub claim: Claim,
-    /// Why the claim has no name. That matters only if there is a daemon, as a Tofino has no names.
-    pub namelessness: Option<Error>,
-    pub wants_tofino_format: bool,
-    /// Whether the program has chosen the address to send from.
-    pub has_own_address: bool,
-    /// When joining fails, and how long it has taken by then.
-    pub deadline: Duration,
-    pub timeout: Duration,
-    pub call_timeout: Duration,
-}
 
 /// How joining has ended well.
 #[derive(Debug)]
@@ -124,7 +108,8 @@ impl Membership {
             departures.for_each(|(error, has_failed)| self.calls.note_departure(error, has_failed));
         }
         self.run_errands(now, system);
-        if matches!(self.stage, Stage::Leaving { until } if now >= until || self.controllers.closing.is_empty())
+        if let Stage::Leaving { until } = self.stage
+            && (now >= until || self.controllers.closing.is_empty())
         {
             self.stage = Stage::Gone;
         }
@@ -139,6 +124,11 @@ impl Membership {
             Stage::Leaving { until } => Some(*until),
             Stage::Member { .. } | Stage::Failed | Stage::Gone => None,
         })
+    }
+
+    /// Whether it only waits for others, so that its owner may drop it.
+    pub fn has_left(&self) -> bool {
+        matches!(self.stage, Stage::Leaving { .. } | Stage::Gone)
     }
 
     /// Whether it has nothing more to do. The rank's own share is needed until then.
@@ -226,6 +216,7 @@ impl Membership {
     fn run_errands(&mut self, now: Duration, system: &mut dyn System) {
         let Errands { complaint, has_new_split, needs_diagnosis, farewell } =
             self.calls.take_errands();
+        let farewell = farewell.filter(|_| !self.has_left());
         let Self { config, controllers, calls, .. } = self;
         if let Some(Account { waited, text: account }) = complaint {
             let milliseconds = waited.as_millis().try_into().unwrap_or(u32::MAX);
@@ -255,9 +246,7 @@ impl Membership {
         } else {
             self.inquiry = None;
         }
-        if let Some(outcome) =
-            farewell.filter(|_| !matches!(self.stage, Stage::Leaving { .. } | Stage::Gone))
-        {
+        if let Some(outcome) = farewell {
             // The other ranks may still lack results that only this rank's share has.
             let lingers =
                 outcome.is_ok() && matches!(self.stage, Stage::Member { serves_share: true, .. });
@@ -265,23 +254,5 @@ impl Membership {
             let patience = if lingers { config.call_timeout } else { LEAVE_TIMEOUT };
             self.stage = Stage::Leaving { until: now + patience };
         }
-    }
-}
-
-impl Config {
-    /// Goes on waiting for the other ranks, unless time is up and no probe is on its way.
-    fn wait<T>(&self, next_tick: Option<Duration>, now: Duration) -> Result<Option<T>, Error> {
-        if next_tick.is_some() || now < self.deadline {
-            return Ok(None);
-        }
-        let (workers, diagnosis) = (self.claim.num_workers as usize, String::new());
-        Err(Error::RanksMissing { workers, waited: self.timeout, diagnosis })
-    }
-
-    fn blame(&self, mut error: Error) -> Error {
-        if let (Error::Unreachable { reason, .. }, true) = (&mut error, self.is_rendezvous) {
-            *reason += "; with no daemon named, that is rank 0, so start it and make the rendezvous its address";
-        }
-        error
     }
 }

@@ -1,17 +1,15 @@
 //! A rank's side of the native protocol, which `docs/internals/native-protocol.md` specifies.
 //!
-//! A [`Sender`] moves values between a thread's pieces and its [`Transport`]. Within it, `Shares`
-//! cuts each piece into a range for each share, and an [`Exchange`] carries each range.
+//! `Shares` cuts a thread's piece of each call into a range for each share, and an [`Exchange`]
+//! carries each range. A [`Sender`](crate::Sender) drives them.
 
 mod exchange;
 mod query_timer;
-mod sender;
 mod shares;
 mod split;
 mod thread;
 
 pub use exchange::{Exchange, Failure, Transmit};
-pub use sender::{Append, Sender, Transport};
 pub(crate) use shares::{Body, Part, Shares};
 pub use thread::Thread;
 

@@ -5,11 +5,11 @@ use std::{sync::Arc, time::Duration};
 use swml_membership::rank_list;
 use swml_wire::native::{self, Header, Operation};
 
-use super::{Body, Exchange, Failure, Shares, Thread};
 use crate::{
     Account, Activity, Error, Pieces, Role, Statistics,
     host::{Leader, Link},
     membership::Agreement,
+    native::{Body, Exchange, Failure, Shares, Thread},
 };
 
 /// A share that is there answers a waiting rank's queries four times a second.
