@@ -22,7 +22,7 @@ const PASS_THROUGH_KINDS: [&str; 3] = ["bond", "team", "vlan"];
 /// The interface and the address with which this rank reaches the switch.
 #[derive(Clone)]
 pub struct Attachment {
-    host: Arc<Interfaces>,
+    interfaces: Arc<Interfaces>,
     pub interface: Interface,
     /// Whether the options name `interface`.
     is_named: bool,
@@ -34,10 +34,10 @@ pub struct Attachment {
 impl Attachment {
     /// Takes the interface and the address that are given, and the rest from the route to `peer`.
     pub fn find(named: Option<&str>, ip: Option<Ipv4Addr>, peer: IpAddr) -> Result<Self, Error> {
-        let host = Interfaces::read().map_err(failed_to("list the interfaces"))?;
-        let owner_of = |ip| host.list.iter().find(|interface| has_address(interface, ip));
+        let interfaces = Interfaces::read().map_err(failed_to("list the interfaces"))?;
+        let owner_of = |ip| interfaces.list.iter().find(|interface| has_address(interface, ip));
         let interface = match (named, ip.and_then(owner_of)) {
-            (Some(name), _) => host.find(name).map_err(|_| {
+            (Some(name), _) => interfaces.find(name).map_err(|_| {
                 Error::Invalid(format!("there is no interface {name:?}: `ip link` lists them"))
             })?,
             (None, Some(owner)) => owner,
@@ -53,7 +53,7 @@ impl Attachment {
             is_named: named.is_some(),
             ip,
             is_kernel_address: owner_of(ip).is_some(),
-            host: Arc::new(host),
+            interfaces: Arc::new(interfaces),
         })
     }
 
@@ -73,7 +73,7 @@ impl Attachment {
     pub fn egress(&self, switch: Ipv4Addr) -> Result<&Interface, Error> {
         let route = KernelRoute::find(switch, self.source(), None).map_err(no_route(switch))?;
         let named = &self.interface;
-        let egress = self.host.by_index(route.interface).unwrap_or(named);
+        let egress = self.interfaces.by_index(route.interface).unwrap_or(named);
         if !self.is_named || route.is_local || egress.index == named.index {
             return Ok(egress);
         }
@@ -90,20 +90,20 @@ impl Attachment {
 
     /// Whether what `egress` sends reaches a wire, and so is cut into frames on the way.
     pub fn reaches_wire(&self, egress: &Interface) -> bool {
-        sends_only_through(&self.host, egress, &is_physical)
+        sends_only_through(&self.interfaces, egress, &is_physical)
     }
 }
 
 fn sends_only_through(
-    host: &Interfaces,
+    interfaces: &Interfaces,
     interface: &Interface,
     is_nic: &dyn Fn(&Interface) -> bool,
 ) -> bool {
     if !PASS_THROUGH_KINDS.iter().any(|kind| interface.is(kind)) {
         return is_nic(interface);
     }
-    let below = host.below(interface);
-    !below.is_empty() && below.iter().all(|lower| sends_only_through(host, lower, is_nic))
+    let below = interfaces.below(interface);
+    !below.is_empty() && below.iter().all(|lower| sends_only_through(interfaces, lower, is_nic))
 }
 
 fn is_physical(interface: &Interface) -> bool {
@@ -173,9 +173,9 @@ mod tests {
             (interface.master, interface.parent) = (master, parent);
             interface
         });
-        let host = Interfaces { list: interfaces.collect() };
-        for (interface, (.., expected)) in host.list.iter().zip(rows) {
-            let answer = sends_only_through(&host, interface, &|nic| nic.kind.is_none());
+        let interfaces = Interfaces { list: interfaces.collect() };
+        for (interface, (.., expected)) in interfaces.list.iter().zip(rows) {
+            let answer = sends_only_through(&interfaces, interface, &|nic| nic.kind.is_none());
             assert_eq!(answer, expected, "row {}", interface.index);
         }
     }

@@ -36,35 +36,35 @@ impl Controller<'_> {
 
     pub fn barrier(&self) -> Result<(), Error> {
         let request = BarrierRequest { num_workers: self.workers() };
-        self.rendezvous(SyncClient::new(self.channel.clone()).barrier(request)).map(drop)
+        self.await_others(SyncClient::new(self.channel.clone()).barrier(request)).map(drop)
     }
 
     /// Returns the `value` that rank `root` passed.
     pub fn broadcast(&self, root: usize, value: u64) -> Result<u64, Error> {
         let (rank, num_workers) = (self.rank(), self.workers());
         let request = BroadcastRequest { value, rank, num_workers, root: root as u32 };
-        Ok(self.rendezvous(SyncClient::new(self.channel.clone()).broadcast(request))?.value)
+        Ok(self.await_others(SyncClient::new(self.channel.clone()).broadcast(request))?.value)
     }
 
     /// Makes a request that the controller answers by itself.
-    fn answer<T>(&self, call: impl Future<Output = Reply<T>>) -> Result<T, Error> {
-        self.wait_for(call)?.ok_or_else(|| Error::Unreachable {
+    fn answer<T>(&self, request: impl Future<Output = Reply<T>>) -> Result<T, Error> {
+        self.wait_for(request)?.ok_or_else(|| Error::Unreachable {
             address: self.address,
             reason: format!("silent for {:?}", self.options.timeout),
         })
     }
 
     /// Makes a request that is answered when other ranks have made theirs.
-    fn rendezvous<T>(&self, call: impl Future<Output = Reply<T>>) -> Result<T, Error> {
+    fn await_others<T>(&self, request: impl Future<Output = Reply<T>>) -> Result<T, Error> {
         let (&Options { workers, timeout: waited, .. }, diagnosis) = (self.options, String::new());
-        self.wait_for(call)?.ok_or(Error::RanksMissing { workers, waited, diagnosis })
+        self.wait_for(request)?.ok_or(Error::RanksMissing { workers, waited, diagnosis })
     }
 
     /// Waits for the reply, and returns `None` if the deadline comes first.
-    fn wait_for<T>(&self, call: impl Future<Output = Reply<T>>) -> Result<Option<T>, Error> {
+    fn wait_for<T>(&self, request: impl Future<Output = Reply<T>>) -> Result<Option<T>, Error> {
         self.runtime.block_on(async {
             tokio::select! {
-                reply = call => reply.map(|it| Some(it.into_inner())).map_err(|it| explain(&it, self.address)),
+                reply = request => reply.map(|it| Some(it.into_inner())).map_err(|it| explain(&it, self.address)),
                 () = sleep_until(self.deadline.into()) => Ok(None),
                 () = self.cancellation.notified() => Err(Error::Cancelled),
             }
