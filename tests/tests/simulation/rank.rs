@@ -77,9 +77,9 @@ impl Rank {
         (Self { exchange, framing, slice: Slice::Integers(Vec::new()) }, member)
     }
 
-    pub fn begin(&mut self, input: &Slice, now: Duration) -> Result<(), Error> {
+    pub fn begin(&mut self, input: &Slice, now: Duration) {
         self.slice = input.clone();
-        self.exchange.begin(&self.slice.values(), now)
+        self.exchange.begin(&self.slice.values(), now);
     }
 
     /// The frames to send now, each with the number of its flow.

@@ -182,7 +182,7 @@ impl<'a> World<'a> {
             }
             process.state = State::Reducing;
             self.network.reach(process.call);
-            process.rank.begin(&self.calls[call].inputs[rank], now)?;
+            process.rank.begin(&self.calls[call].inputs[rank], now);
         }
         process.rank.exchange.tick(now)?;
         self.send(rank);

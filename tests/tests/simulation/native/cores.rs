@@ -1,8 +1,8 @@
-//! The real pipelines of a daemon, or of an embedded share.
+//! The real pipelines of a daemon.
 
 use std::io;
 
-use swml_membership::{Event, Host, NamedJob};
+use swml_membership::{Event, NamedJob, Switch};
 use swml_switch::{Change, Pipeline, Settings, Steering, Verdicts};
 use swml_wire::Datagram;
 
@@ -46,7 +46,7 @@ impl Cores {
     }
 }
 
-impl Host for Cores {
+impl Switch for Cores {
     fn apply(&mut self, changes: &[Change]) -> io::Result<()> {
         for (steering, pipeline) in &mut self.pipelines {
             for change in changes {

@@ -5,7 +5,7 @@ use swml_wire::native::{OVERHEAD, payload_within};
 
 use super::{
     network::Faults,
-    process::Process,
+    rank::Process,
     scenario::{Launch, SECOND, Scenario, Start, Trouble},
     world::World,
 };
@@ -50,8 +50,8 @@ pub fn job(workers: usize, port: u64, queue: usize, call_len: usize, calls: usiz
 fn fills(workers: usize, port: u64, queue: usize, call_len: usize, calls: usize) -> bool {
     let scenario = job(workers, port, queue, call_len, calls);
     let ranks = World::play(&scenario).processes;
-    let began = ranks.iter().filter_map(|rank| rank.began).max().unwrap();
-    let time = ranks.iter().map(|rank| rank.finishes[calls - 1]).max().unwrap() - began;
+    let began = ranks.iter().filter_map(|rank| rank.program.began).max().unwrap();
+    let time = ranks.iter().map(|rank| rank.program.finishes[calls - 1]).max().unwrap() - began;
     let rate = RATE as f64 * (port as f64 / workers as f64).min(1.0);
     let share = (calls * call_len) as f64 * 8000.0 / rate / time as f64;
     let needed = workers * calls * (call_len + call_len.div_ceil(PAYLOAD) * (14 + OVERHEAD));
@@ -96,10 +96,10 @@ fn unfairness(workers: [usize; 2], queue: usize, calls_of_all_ranks: usize) -> f
     }
     let processes = World::play(&scenario).processes;
     let jobs = [&processes[0], &processes[workers[0]]];
-    let from = jobs[1].began.unwrap();
-    let to = jobs.iter().map(|job| *job.finishes.last().unwrap()).min().unwrap();
+    let from = jobs[1].program.began.unwrap();
+    let to = jobs.iter().map(|job| *job.program.finishes.last().unwrap()).min().unwrap();
     let [first, second] =
-        jobs.map(|job| (calls_by(job, to) - calls_by(job, from)) * job.spec().workers as f64);
+        jobs.map(|job| (calls_by(job, to) - calls_by(job, from)) * job.spec.workers as f64);
     let factor = (first / second).max(second / first);
     println!("jobs of {workers:?} ranks, queue {} KiB: a factor of {factor:.2}", queue / KIB);
     factor
@@ -121,9 +121,10 @@ fn every_pair_of_jobs_shares_a_port() {
 
 /// The calls that a rank has made by then, with a share of the one that it is in.
 fn calls_by(rank: &Process<'_>, time: Nanos) -> f64 {
-    let done = rank.finishes.partition_point(|&finish| finish < time);
-    let since = if done == 0 { rank.began.unwrap() } else { rank.finishes[done - 1] };
-    done as f64 + (time - since) as f64 / (rank.finishes[done] - since) as f64
+    let done = rank.program.finishes.partition_point(|&finish| finish < time);
+    let since =
+        if done == 0 { rank.program.began.unwrap() } else { rank.program.finishes[done - 1] };
+    done as f64 + (time - since) as f64 / (rank.program.finishes[done] - since) as f64
 }
 
 #[test]

@@ -1,72 +1,124 @@
 //! How each process may end, given what befell its launch.
 
+use swml_switch::Nanos;
 use swml_wire::native::Block;
-use swml_worker::protocol::native::Failure;
+use swml_worker_core::{Error, native::Failure};
 
 use super::{
-    calls::Calls,
-    process::{Ending, Process},
+    rank::{CALL_TIMEOUT, Ending, Process},
     scenario::{Scenario, Start, Trouble},
     switch::peer_of,
+    workload::Workload,
 };
 
 /// Panics unless every process has finished, or failed for the reason that it should give.
-pub fn check(scenario: &Scenario, processes: &[Process<'_>], calls: &[Calls]) {
+pub fn check(scenario: &Scenario, processes: &[Process<'_>], workloads: &[Workload]) {
     // Launches of one name that start together claim each rank twice.
     let has_collision = matches!(
         &scenario.launches[..],
         [first, second] if second.start == Start::Together && second.name == first.name
     );
     for (id, process) in processes.iter().enumerate() {
-        let (launch, calls) = (process.spec(), &calls[process.launch]);
-        let trouble = if has_collision { Some(Trouble::IsClaimedTwice) } else { launch.trouble };
-        let ending = process.ending.as_ref().expect("a process waits for ever");
-        // A share that has gone with its host says nothing, and so only the grace ends the call.
-        let has_lost_peer = *ending == Ending::Failed(Failure::Abandoned)
-            || (launch.embeds && *ending == Ending::OutOfGrace);
-        let is_expected = match (trouble, ending) {
-            (Some(Trouble::IsClaimedTwice), Ending::Dismissed(why)) => {
-                let claimants =
-                    (0..processes.len()).filter(|&id| why.contains(&peer_of(id).to_string()));
-                let ranks: Vec<_> = claimants.map(|id| processes[id].rank).collect();
-                matches!(ranks[..], [one, other] if one == other)
+        let is_prompt = |time| time - process.started < CALL_TIMEOUT.as_nanos() as Nanos;
+        assert!(
+            process.exited.is_some_and(is_prompt),
+            "process {id} hung:\n{}",
+            describe(processes)
+        );
+        let trouble =
+            if has_collision { Some(Trouble::IsClaimedTwice) } else { process.spec.trouble };
+        let is_expected = match (trouble, process.ending.as_ref().expect("it has exited")) {
+            (Some(Trouble::IsClaimedTwice), Ending::Failed(error)) => names_twins(error, processes),
+            (Some(Trouble::IsClaimedTwice | Trouble::IsRefusedIn(_)), Ending::Finished) => false,
+            // Each result has been checked, so a process that lacks another's call cannot finish.
+            (_, Ending::Finished | Ending::Killed) => true,
+            (None, Ending::Failed(_)) => false,
+            (Some(trouble), Ending::Failed(error)) => {
+                is_explained(error, trouble, process, scenario, &workloads[process.launch])
             }
-            (Some(Trouble::IsClaimedTwice), ending) => *ending == Ending::RanksMissing,
-            (_, Ending::Finished) => true,
-            (Some(Trouble::Crashes | Trouble::RestartsInSetUp), Ending::Killed) => true,
-            (Some(Trouble::Crashes | Trouble::LosesDaemon), Ending::RanksMissing) => true,
-            (Some(Trouble::LosesDaemon), Ending::DaemonStopped) => true,
-            // A rank may never have reached that daemon, or hear sooner from another.
-            (Some(Trouble::LosesDaemon), _) => has_lost_peer && scenario.daemons > 1,
-            (Some(Trouble::Crashes), Ending::MixedLaunches) => true,
-            (Some(Trouble::Crashes), _) => has_lost_peer && process.departed == Some(launch.victim),
-            (Some(Trouble::Disagrees), Ending::Failed(Failure::LengthsDiffer)) => {
-                launch.large_calls > 0.0
-            }
-            (Some(Trouble::Disagrees), _) if has_lost_peer => true,
-            (
-                Some(Trouble::Disagrees),
-                &Ending::Failed(Failure::Mismatch { ours, rank, theirs }),
-            ) => {
-                let is_made_by = |rank: usize, block: Block| {
-                    let call = calls.inputs[rank].get(block.call as usize);
-                    // A report has the top bit set, and may meet any call when calls overlap.
-                    block.call >> 31 == 1
-                        || call.is_some_and(|call| call.operation == block.operation)
-                };
-                ours != theirs && is_made_by(process.rank, ours) && is_made_by(rank.into(), theirs)
-            }
-            _ => false,
         };
         assert!(is_expected, "process {id} ended wrongly:\n{}", describe(processes));
     }
 }
 
+fn names_twins(error: &Error, processes: &[Process<'_>]) -> bool {
+    let (Error::Refused(why) | Error::JobEnded(why)) = error else {
+        return matches!(error, Error::RanksMissing { .. });
+    };
+    let claimants = (0..processes.len()).filter(|&id| why.contains(&peer_of(id).to_string()));
+    let ranks: Vec<_> = claimants.map(|id| processes[id].rank).collect();
+    matches!(ranks[..], [one, other] if one == other)
+}
+
+fn is_explained(
+    error: &Error,
+    trouble: Trouble,
+    process: &Process<'_>,
+    scenario: &Scenario,
+    workload: &Workload,
+) -> bool {
+    let (launch, finished) = (process.spec, process.program.finishes.len());
+    // A share that has gone with its host says nothing, and so only the grace ends the call.
+    let lost_peer = match *error {
+        Error::RankLeft { rank, .. } if launch.embeds => Some(rank),
+        Error::RankLeft { rank, .. } if process.failure == Some(Failure::Abandoned) => Some(rank),
+        _ => None,
+    };
+    let has_lost_victim = lost_peer == Some(launch.victim);
+    // A rank that fails takes its share with it, and so the last results of the others.
+    let has_got_to = |call| finished == call || (launch.embeds && finished < call);
+    let has_only_rank_0 = scenario.daemons == 0 && process.agreement.is_none();
+    match (trouble, error) {
+        // Rank 0 closes the meeting point when it gives up.
+        (Trouble::Crashes, Error::Unreachable { .. } | Error::RankLeft { rank: 0, .. })
+            if has_only_rank_0 =>
+        {
+            true
+        }
+        (Trouble::Crashes | Trouble::LosesDaemon, Error::RanksMissing { .. }) => true,
+        (Trouble::LosesDaemon, Error::SwitchStopped { .. }) => true,
+        // A rank may never have reached that daemon, or hear sooner from another.
+        (Trouble::LosesDaemon, _) => lost_peer.is_some() && scenario.daemons > 1,
+        (Trouble::Crashes, Error::Refused(why)) => why.contains("formed another job"),
+        (Trouble::Crashes, _) => has_lost_victim,
+        (Trouble::DiesLingering, _) => lost_peer.is_some(),
+        (Trouble::FinishesEarly, _) => {
+            has_lost_victim && has_got_to(workload.inputs[launch.victim].len())
+        }
+        (Trouble::IsRefusedIn(call), _) if process.suffers().is_some() => {
+            matches!(error, Error::Invalid(_)) && finished == call
+        }
+        (Trouble::IsRefusedIn(call), _) => has_lost_victim && has_got_to(call),
+        (Trouble::Disagrees, Error::Mismatch) => is_true_mismatch(process, workload),
+        (Trouble::Disagrees, _) => lost_peer.is_some(),
+        _ => false,
+    }
+}
+
+fn is_true_mismatch(process: &Process<'_>, workload: &Workload) -> bool {
+    let agreement = process.agreement.as_ref().expect("it has made calls");
+    let is_made_by = |rank: usize, block: Block| {
+        let call = workload.inputs[rank].get(block.call as usize);
+        // A report has the top bit set, and may meet any call when calls overlap.
+        block.call >> 31 == 1 || call.is_some_and(|call| call.operation == block.operation)
+    };
+    match process.failure {
+        Some(Failure::LengthsDiffer) => process.spec.large_calls > 0.0,
+        Some(Failure::Mismatch { ours, rank, theirs }) => {
+            let rank = *agreement.leaders.get(usize::from(rank)).unwrap_or(&rank.into());
+            ours != theirs && is_made_by(process.rank, ours) && is_made_by(rank as usize, theirs)
+        }
+        // Within a host, a mismatch is found or passed on with no exchange.
+        _ => agreement.local_ranks.len() > 1,
+    }
+}
+
 fn describe(processes: &[Process<'_>]) -> String {
-    let line = |(id, Process { launch, rank, finishes, departed, ending, .. }): (_, &Process)| {
-        let calls = finishes.len();
+    let line = |(id, process): (_, &Process)| {
+        let Process { launch, rank, program, ending, failure, exited, .. } = process;
+        let calls = program.finishes.len();
         format!(
-            "{id}: launch {launch}, rank {rank}, {calls} calls, left {departed:?}, {ending:?}\n"
+            "{id}: launch {launch}, rank {rank}, {calls} calls, {ending:?}, {failure:?}, exited at {exited:?}\n"
         )
     };
     processes.iter().enumerate().map(line).collect()

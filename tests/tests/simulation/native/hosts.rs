@@ -8,14 +8,11 @@ use std::{
 use fastrand::Rng;
 use swml_wire::{Datagram, HeaderTemplate, MacAddr, Route, Transport, UdpPorts, switchml};
 
-use super::{
-    network::{Owner, Way},
-    switch,
-};
+use super::{network::Owner, switch};
 use crate::rank::SWITCH_MAC;
 
 /// An owner has this many ports in a row.
-const PORTS: u16 = 4;
+const PORTS: u16 = 16;
 const FIRST_PORT: u16 = 0x5000;
 
 /// Ranks share hosts in pairs, as those in the Tofino's format do.
@@ -68,8 +65,12 @@ impl Hosts {
     }
 }
 
-/// Like RSS, this picks a core with no regard to who owns the slot.
-pub fn frame(from: SocketAddrV4, switch: usize, cores: usize, datagram: &[u8]) -> (Way, Vec<u8>) {
+/// Where a port is among those of its owner.
+pub fn place_of(port: u16) -> u16 {
+    port % PORTS
+}
+
+pub fn frame(from: SocketAddrV4, switch: usize, datagram: &[u8]) -> Vec<u8> {
     let route = Route {
         source_mac: mac_of(*from.ip()),
         destination_mac: SWITCH_MAC,
@@ -79,6 +80,5 @@ pub fn frame(from: SocketAddrV4, switch: usize, cores: usize, datagram: &[u8]) -
         dscp: 0,
     };
     let ports = UdpPorts { source: from.port(), destination: *switchml::PORTS.start() };
-    let way = Way::Up { switch, core: usize::from(from.port()) % cores };
-    (way, HeaderTemplate::new(&route, Transport::Udp).wrap(ports, datagram))
+    HeaderTemplate::new(&route, Transport::Udp).wrap(ports, datagram)
 }

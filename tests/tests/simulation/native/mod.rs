@@ -1,27 +1,44 @@
-//! The native protocol and named jobs: real exchanges, pipelines and membership, in virtual time.
+//! The native protocol and named jobs: real workers, pipelines and membership, in virtual time.
 //!
-//! A `World` plays a `Scenario`. Each `Process` has a `Session` with each `Switch`, and the
-//! `Network` queues what passes between them. `calls` judges every result, `endings` every error,
-//! and `splits` every split. The tests here and in `shares` draw scenarios from seeds, and those in
-//! `costs` and `share_costs` measure time and packets.
+//! A `World` plays a `Scenario`. Each `Process` runs the worker's core, and a `Program` makes its
+//! calls. `machine`, `transport` and `memory` stand in for the kernel and gRPC, the `Scheduler` gives
+//! each thread its turns, and the `Network` queues what passes between processes and switches.
+//! `workload` judges every result, `endings` every error, and `splits` every split.
+//!
+//! The tests here and in `shares`, `followers`, `threads`, `joining`, `leaving` and `queueing` draw
+//! scenarios from seeds. Those in `costs` and `share_costs` measure time and packets.
 
-mod calls;
+mod bound;
+mod chain;
 mod cores;
 mod costs;
-mod destination;
 mod endings;
 #[path = "../../../../engine/switch/src/reduce/exact.rs"]
 mod exact;
+mod features;
+mod followers;
 mod hosts;
+mod joining;
+mod leaving;
+mod machine;
+mod memory;
 mod network;
-mod process;
+mod program;
+mod queueing;
+mod rank;
 mod scenario;
-mod session;
+mod scheduler;
+mod share;
 mod share_costs;
 mod shares;
+mod sockets;
 mod splits;
 mod stock;
 mod switch;
+mod threads;
+mod transport;
+mod trouble;
+mod workload;
 mod world;
 
 use std::{collections::BTreeSet, panic};
@@ -45,8 +62,10 @@ fn simulate(seeds: u64, scenario: impl Fn(u64) -> Scenario, expected: &[&str]) {
         };
         let verdicts = world.verdicts();
         seen.extend(verdicts.iter().filter(|&(_, count)| count > 0).map(|it| format!("{it:?}")));
-        seen.extend(world.processes.iter().map(|process| format!("{:?}", process.ending)));
-        seen.extend(world.processes.iter().flat_map(shares::features).map(String::from));
+        seen.extend(world.processes.iter().map(|it| format!("{:?} {:?}", it.ending, it.failure)));
+        seen.extend(
+            world.processes.iter().flat_map(|it| features::of(it, &world.workloads[it.launch])),
+        );
     }
     for word in expected.iter().filter(|_| chosen_seeds().is_none()) {
         assert!(seen.iter().any(|text| text.contains(word)), "no seed led to {word}");
@@ -72,7 +91,7 @@ fn the_same_inputs_give_the_same_bits_on_any_network_and_cores() {
             let scenario = Scenario::any(3 * seed + other);
             let cores = 1 + other as usize;
             let scenario = Scenario { launches: launch.clone(), cores, ..scenario };
-            World::play(&scenario).calls.remove(0).results
+            World::play(&scenario).workloads.remove(0).results
         };
         let first = results(0);
         assert!(first == results(1) && first == results(2), "seed {seed}");
@@ -111,7 +130,7 @@ fn a_crash_is_named_to_the_others_and_leaves_nothing_for_the_next_launch() {
 #[test]
 fn a_restarted_daemon_takes_no_packet_of_the_old_one() {
     let scenario = |seed| with(Trouble::LosesDaemon)(seed).then(Start::OnceAllHaveEnded, "job");
-    simulate(30, scenario, &["DaemonStopped", "UnknownJob"]);
+    simulate(30, scenario, &["SwitchStopped", "UnknownJob"]);
 }
 
 #[test]

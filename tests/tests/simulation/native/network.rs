@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use swml_proto::{job_news::News, join_step::Step};
+use swml_proto::join_step::Step;
 use swml_switch::Nanos;
 use swml_wire::{Datagram, native};
+use swml_worker_core::membership::{self, Stream};
 
 use super::{
     hosts::Hosts,
+    memory::Listeners,
     scenario::{RateChange, Scenario},
+    scheduler::Task,
 };
 use crate::{
     links::{End, Links},
@@ -43,7 +46,7 @@ pub enum Owner {
     Stock(usize),
 }
 
-/// The daemons come first among the switches, and then each process's embedded share.
+/// The daemons come first among the switches, and then each process's embedded shares, as its cores.
 #[derive(Clone, Copy)]
 pub enum Way {
     Up { switch: usize, core: usize },
@@ -59,20 +62,20 @@ pub enum Event {
         way: Way,
         frame: Vec<u8>,
     },
-    /// These two travel on a `Join` call, where `None` says that it has broken.
-    Step {
+    Describe {
         process: usize,
         switch: usize,
-        step: Option<Step>,
     },
-    News {
-        process: usize,
-        switch: usize,
-        news: Option<News>,
-    },
+    /// `None` says that the stream has broken.
+    Step(Stream, Option<Step>),
+    /// Something reaches the control thread of a process.
+    Control(usize, membership::Event),
     /// A switch's controller looks for jobs that have settled.
     Tick(usize),
-    Turn(Owner),
+    Start(usize),
+    Stop(usize),
+    Turn(usize, Task),
+    StockTurn(usize),
 }
 
 pub struct Network {
@@ -80,9 +83,11 @@ pub struct Network {
     pub rng: Rng,
     pub hosts: Hosts,
     pub faults: Faults,
-    /// A daemon that has died and not come back.
-    pub dead_daemon: Option<usize>,
-    controllers: usize,
+    pub listeners: Listeners,
+    /// The process and the switch of each `Join` stream.
+    pub streams: Vec<(usize, usize)>,
+    pub controllers: usize,
+    pub cores: usize,
     links: Option<Links>,
     rate_changes: Vec<RateChange>,
     /// Events are sorted by time, and then by the order in which they were made.
@@ -104,7 +109,9 @@ impl Network {
             rng: Rng::with_seed(scenario.seed).fork(),
             hosts: Hosts::default(),
             faults: scenario.faults,
-            dead_daemon: None,
+            listeners: Listeners::default(),
+            streams: Vec::new(),
+            cores: scenario.cores,
             controllers: scenario.controllers(),
             links: scenario.shaping.map(Links::new),
             rate_changes: scenario.rate_changes.clone(),
@@ -152,6 +159,20 @@ impl Network {
     /// TCP loses nothing and keeps order, but some connections are slower than others.
     pub fn control_arrival(&self, process: usize, switch: usize) -> Nanos {
         self.now + self.faults.latency + self.faults.jitter * (process % 3 + switch) as Nanos
+    }
+
+    pub fn send_step(&mut self, stream: Stream, step: Option<Step>, delay: Nanos) {
+        let (process, switch) = self.streams[stream];
+        self.schedule(self.control_arrival(process, switch) + delay, Event::Step(stream, step));
+    }
+
+    /// Carries what a controller says on a stream.
+    pub fn tell(&mut self, stream: Stream, event: membership::Event, delay: Nanos) {
+        let (process, switch) = self.streams[stream];
+        self.schedule(
+            self.control_arrival(process, switch) + delay,
+            Event::Control(process, event),
+        );
     }
 
     /// Carries a frame from a switch, if anybody has its address.
@@ -202,7 +223,7 @@ impl Network {
             Way::Up { switch, .. } => [End::Host(link), self.end_of(switch)],
             Way::Down { switch } => [self.end_of(switch), End::Host(link)],
         };
-        // A host reaches its own share without its link.
+        // A host probes its own share without its link.
         if self.links.is_some() && ends[0] != ends[1] {
             self.schedule(time, Event::Queued { hop: 0, ends, way, frame });
         } else {

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use swml_switch::Nanos;
 
-use super::network::Faults;
+use super::{network::Faults, scheduler::Contention};
 use crate::{
     links::Shaping,
     scenario::{MS, US, pick},
@@ -18,6 +18,8 @@ pub enum Start {
     Together,
     OnceItRuns,
     OnceAllHaveEnded,
+    /// Each rank starts once its own process of the launch before has ended.
+    RankByRank,
 }
 
 /// What befalls a launch's victim.
@@ -37,6 +39,16 @@ pub enum Trouble {
     LosesTail,
     /// It computes for this long before its last call.
     IsLate(Nanos),
+    /// It leaves out its last calls.
+    FinishesEarly,
+    /// It has a bad argument in this call.
+    IsRefusedIn(usize),
+    /// Once any rank has finished, its process, its threads or its shares stop for seconds.
+    IsPausedAtTheEnd,
+    /// It is killed once it has finished and said so.
+    DiesLingering,
+    /// Any daemon stops before it has formed the job, and is soon back.
+    DaemonRestartsInSetUp,
 }
 
 /// The processes that are meant to form one job.
@@ -57,8 +69,15 @@ pub struct Launch {
     pub large_calls: f64,
     /// All calls have the full length, and add ones.
     pub has_plain_calls: bool,
-    /// Each rank is a host, and serves a share.
+    /// Every call's buffers lie in one arena, and often overlap those of the calls before.
+    pub is_chained: bool,
+    /// Each host serves a share.
     pub embeds: bool,
+    /// The host of each rank. If it is empty, each rank has its own.
+    pub hosts: Vec<usize>,
+    /// The threads that a rank offers besides its first.
+    pub more_threads: usize,
+    pub is_introduced: bool,
     /// The most calls that a rank has in flight.
     pub depth: usize,
     /// The longest random pause before a call.
@@ -95,6 +114,14 @@ impl Launch {
         }
     }
 
+    pub fn host_of(&self, rank: usize) -> usize {
+        *self.hosts.get(rank).unwrap_or(&rank)
+    }
+
+    pub fn trouble_of(&self, rank: usize) -> Option<Trouble> {
+        self.trouble.filter(|_| rank == self.victim)
+    }
+
     pub fn with_trouble(self, trouble: Trouble) -> Self {
         Self { workers: self.workers.max(2), trouble: Some(trouble), ..self }
     }
@@ -119,6 +146,7 @@ pub struct Scenario {
     pub cores: usize,
     pub stripe: usize,
     pub faults: Faults,
+    pub contention: Contention,
     /// If set, links have a rate and a finite queue.
     pub shaping: Option<Shaping>,
     pub rate_changes: Vec<RateChange>,
@@ -147,6 +175,11 @@ impl Scenario {
             cores: rng.usize(1..=3),
             stripe: pick(rng, [1, 2, 4, 128]),
             faults,
+            contention: Contention {
+                delay: pick(rng, [0, 5 * US, 300 * US]),
+                pausing: pick(rng, [0.0, 0.002, 0.02]),
+                pause: pick(rng, [2 * MS, 20 * MS, 200 * MS]),
+            },
             ..Self::default()
         }
     }
@@ -192,7 +225,44 @@ impl Scenario {
         }
     }
 
-    /// Without a daemon the ranks meet at a controller that gets no share.
+    /// Up to three hosts of up to four ranks, and up to two daemons. A ring has four windows, and
+    /// calls are many times as long.
+    pub fn with_followers(seed: u64) -> Self {
+        let rng = &mut Rng::with_seed(!seed).fork();
+        let sizes = [rng.usize(2..=4), rng.usize(..=4), pick(rng, [0, 0, 1, 2])];
+        let mut hosts: Vec<_> = (0..3).flat_map(|host| vec![host; sizes[host]]).collect();
+        rng.shuffle(&mut hosts);
+        let depth = pick(rng, [1, 1, 2, 7]);
+        let launch = Launch {
+            name: "job",
+            input_seed: rng.u64(..),
+            workers: hosts.len(),
+            payload: pick(rng, [128, 136]),
+            window: pick(rng, [1, 2, 3, 8]),
+            sockets: rng.usize(1..=2),
+            calls: 4 + depth / 2,
+            call_len: pick(rng, [128, 3 * 128, 20 * 128]),
+            large_calls: pick(rng, [0.1, 0.6]),
+            embeds: true,
+            depth,
+            compute: pick(rng, [0, 200 * US, 40 * MS]),
+            victim: rng.usize(..hosts.len()),
+            hosts,
+            ..Launch::default()
+        };
+        Self { launches: vec![launch], daemons: rng.usize(..=2), ..Self::any(seed) }
+    }
+
+    /// Gives the ranks two to four threads, and some calls that are long enough for all of them.
+    pub fn with_threads(self) -> Self {
+        let more_threads = 1 + self.seed as usize % 3;
+        self.with(|launch| {
+            (launch.more_threads, launch.window) = (more_threads, 9 * (1 + more_threads));
+            (launch.payload, launch.calls, launch.large_calls) = (1432, 4, 0.6);
+        })
+    }
+
+    /// Without a daemon the ranks meet at rank 0, whose controller gets no share.
     pub fn controllers(&self) -> usize {
         self.daemons.max(1)
     }

@@ -35,7 +35,7 @@ fn best_rate(daemons: &[u64]) -> f64 {
 /// Returns the part of the best rate on `daemons` that the last calls reach, and their split.
 fn of_best(scenario: &Scenario, daemons: &[u64]) -> (f64, Vec<f32>) {
     let (ranks, launch) = (World::play(scenario).processes, &scenario.launches[0]);
-    let end = |call: usize| ranks.iter().map(|rank| rank.finishes[call]).max().unwrap();
+    let end = |call: usize| ranks.iter().map(|rank| rank.program.finishes[call]).max().unwrap();
     let part = |first: usize, calls: usize| {
         let time = end(first + calls - 1) - end(first - 1);
         (calls * launch.call_len) as f64 * 8000.0 / time as f64 / best_rate(daemons)
@@ -96,7 +96,7 @@ fn a_small_call_takes_one_round_trip_to_one_share() {
         let mut scenario = cluster(daemons, 16, CALLS).with(|launch| launch.compute = 0);
         (scenario.faults.latency, scenario.faults.jitter) = (LATENCY, 0);
         for rank in World::play(&scenario).processes {
-            let time = rank.finishes[CALLS - 1] - rank.began.unwrap();
+            let time = rank.program.finishes[CALLS - 1] - rank.program.began.unwrap();
             assert!(time < CALLS as Nanos * 3 * LATENCY, "the calls took {time} ns");
             assert_eq!(rank.sent.0, CALLS);
         }

@@ -1,35 +1,11 @@
 //! Jobs on several daemons and embedded shares, whose split moves, under every fault and trouble.
 
-use swml_wire::native::Block;
-use swml_worker::protocol::native::Failure;
-
 use super::{
-    calls::LARGE_BLOCKS,
-    process::{Ending, Process},
     scenario::{Scenario, Start, Trouble},
-    simulate, splits,
+    simulate,
     world::World,
 };
 use crate::chosen_seeds;
-
-/// Names what a process went through, so that a test can insist that some seed leads to it.
-pub fn features(process: &Process<'_>) -> impl Iterator<Item = &'static str> + use<> {
-    let is_large =
-        |block: Block| block.operation.blocks(process.spec().payload) >= LARGE_BLOCKS.start as u64;
-    let has_large_mismatch = matches!(
-        process.ending,
-        Some(Ending::Failed(Failure::Mismatch { ours, theirs, .. }))
-            if is_large(ours) && is_large(theirs) && ours.operation.len != theirs.operation.len
-    );
-    let has_gap = process.destinations.first().is_some_and(|first| first.switch > 0);
-    let features = [
-        ("a split that moved", splits::has_moved(process)),
-        ("large calls of two lengths", has_large_mismatch),
-        ("a daemon that was left out", has_gap),
-        ("a death in set-up", process.ending == Some(Ending::Killed) && process.began.is_none()),
-    ];
-    features.into_iter().filter_map(|(name, holds)| holds.then_some(name))
-}
 
 fn with(trouble: Trouble) -> impl Fn(u64) -> Scenario {
     move |seed| Scenario::with_shares(seed).with_trouble(trouble)
@@ -55,7 +31,7 @@ fn the_same_inputs_give_the_same_bits_on_any_shares() {
         let results = |daemons, embeds| {
             let mut scenario = Scenario::with_shares(seed).with(|launch| launch.embeds = embeds);
             (scenario.daemons, scenario.unreached) = (daemons, None);
-            World::play(&scenario).calls.remove(0).results
+            World::play(&scenario).workloads.remove(0).results
         };
         let first = results(1, false);
         for (daemons, embeds) in [(0, true), (2, true), (4, false)] {
@@ -77,7 +53,7 @@ fn a_rank_may_die_with_its_share_at_any_point() {
 
 #[test]
 fn any_daemon_may_die_at_any_point_and_a_relaunch_runs_on_the_rest() {
-    simulate(24, with_relaunch(Trouble::LosesDaemon), &["DaemonStopped", "RanksMissing"]);
+    simulate(24, with_relaunch(Trouble::LosesDaemon), &["SwitchStopped", "a second attempt"]);
 }
 
 #[test]

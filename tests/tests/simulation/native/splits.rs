@@ -1,18 +1,16 @@
 //! What the ranks' splits must have in common, and whether they have moved.
 
-use super::process::{Ending, Process};
+use super::rank::{Ending, Process};
 
 /// Panics unless the ranks of each launch went through the same splits, as far as each got.
 pub fn check(processes: &[Process<'_>]) {
-    for launch in processes.chunk_by(|one, other| one.launch == other.launch) {
-        let longest = &launch.iter().max_by_key(|process| process.splits.len()).unwrap().splits;
-        for Process { rank, splits, ending, .. } in launch {
-            let may_be_behind =
-                launch[0].spec().trouble.is_some() || *ending != Some(Ending::Finished);
-            let is_same =
-                if may_be_behind { longest.starts_with(splits) } else { longest == splits };
-            assert!(is_same, "rank {rank} held {splits:?}, and another {longest:?}");
-        }
+    let senders = || processes.iter().filter(|process| !process.is_follower());
+    for Process { launch, spec, rank, splits, ending, .. } in senders() {
+        let peers = senders().filter(|peer| peer.launch == *launch);
+        let longest = &peers.max_by_key(|peer| peer.splits.len()).unwrap().splits;
+        let may_be_behind = spec.trouble.is_some() || !matches!(ending, Some(Ending::Finished));
+        let is_same = if may_be_behind { longest.starts_with(splits) } else { longest == splits };
+        assert!(is_same, "rank {rank} held {splits:?}, and another {longest:?}");
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use swml_membership::Host;
+use swml_membership::Switch as _;
 use swml_switch::{Change, JobSpec, Nanos};
 
 use super::{
@@ -48,23 +48,23 @@ impl StockJob {
     /// Does all that is due, and returns when it next has something to do. It panics on any error.
     pub fn work(&mut self, number: usize, network: &mut Network) -> Nanos {
         let ((rank, begun), now) = (&mut self.ranks[number], Duration::from_nanos(network.now));
-        while *begun == 0 || rank.reducer.is_done() {
+        while *begun == 0 || rank.exchange.is_done() {
             if *begun > 0 {
                 self.calls[*begun - 1].check(&rank.slice);
             }
             let Some(call) = self.calls.get(*begun) else { return Nanos::MAX };
-            rank.begin(&call.inputs[number], now).unwrap();
+            rank.begin(&call.inputs[number], now);
             *begun += 1;
         }
-        rank.reducer.tick(now).unwrap();
+        rank.exchange.tick(now).unwrap();
         for (flow, frame) in rank.due_frames(now) {
             let way = Way::Up { switch: 0, core: flow % self.cores };
             network.send(Owner::Stock(number), way, frame);
         }
-        rank.reducer.next_tick().as_nanos() as Nanos
+        rank.exchange.next_tick().as_nanos() as Nanos
     }
 
     pub fn has_finished(&self) -> bool {
-        self.ranks.iter().all(|(rank, begun)| *begun == self.calls.len() && rank.reducer.is_done())
+        self.ranks.iter().all(|(rank, begun)| *begun == self.calls.len() && rank.exchange.is_done())
     }
 }

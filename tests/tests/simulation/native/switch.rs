@@ -1,4 +1,4 @@
-//! One daemon: real pipelines, and the real table of named jobs behind its `Join` calls.
+//! A daemon or a meeting point: real pipelines, and the real table of named jobs behind its streams.
 
 use std::{
     collections::BTreeMap,
@@ -7,8 +7,16 @@ use std::{
 
 use swml_limits::MAX_NAMED_JOBS;
 use swml_membership::{NamedJobs, SETTLE_TIME, Ticket};
-use swml_proto::{Claim, Ended, JobNews, job_news::News, join_step::Step};
+use swml_proto::{Claim, DescribeResponse, JobNews, Report, join_step::Step};
 use swml_switch::{JobId, Nanos};
+use swml_wire::native;
+use swml_worker_core::{
+    Error,
+    membership::{
+        Event::{Closed, News},
+        Stream,
+    },
+};
 use tokio::sync::mpsc::Receiver;
 
 use super::{
@@ -19,7 +27,7 @@ use super::{
 use crate::rank::SWITCH_IP;
 
 const CONTROLLER_PORT: u16 = 50099;
-const MTU: usize = 1500;
+pub const MTU: usize = 1500;
 
 pub fn ip_of(switch: usize) -> Ipv4Addr {
     Ipv4Addr::from_bits(SWITCH_IP.to_bits() - switch as u32)
@@ -27,6 +35,10 @@ pub fn ip_of(switch: usize) -> Ipv4Addr {
 
 pub fn at(ip: Ipv4Addr) -> usize {
     (SWITCH_IP.to_bits() - ip.to_bits()) as usize
+}
+
+pub fn address_of(switch: usize) -> SocketAddr {
+    (ip_of(switch), CONTROLLER_PORT).into()
 }
 
 /// Where a process's `Join` call comes from.
@@ -38,39 +50,78 @@ pub struct Switch {
     index: usize,
     pub cores: Cores,
     pub jobs: NamedJobs,
-    /// The open `Join` call of each process.
-    calls: BTreeMap<usize, (Ticket, Receiver<JobNews>)>,
+    description: DescribeResponse,
+    is_up: bool,
+    streams: BTreeMap<Stream, (Ticket, Receiver<JobNews>)>,
     first_job: Option<JobId>,
 }
 
 impl Switch {
-    pub fn new(index: usize, scenario: &Scenario, seed: u64) -> Self {
-        let cores = Cores::new(index, scenario.cores, scenario.stripe);
-        let mut rng = fastrand::Rng::with_seed(seed);
-        let jobs = NamedJobs::new(move || rng.u64(..));
-        Self { index, cores, jobs, calls: BTreeMap::new(), first_job: None }
+    /// It is down until it is started.
+    pub fn new(index: usize, scenario: &Scenario) -> Self {
+        let description = DescribeResponse {
+            ipv4: ip_of(index).into(),
+            cores: scenario.cores as u32,
+            stripe: scenario.stripe as u32,
+            mtu: MTU as u32,
+            native_version: native::VERSION,
+            is_meeting_point: scenario.daemons == 0,
+            ..DescribeResponse::default()
+        };
+        Self::down(index, description)
     }
 
-    /// Does what the controller does with a step of a `Join` call, or with its end.
-    pub fn take_step(&mut self, process: usize, step: Option<Step>, network: &mut Network) {
-        let Self { jobs, cores, calls, first_job, .. } = self;
-        let now = network.now;
-        match (step, calls.get(&process).map(|&(ticket, _)| ticket)) {
-            (Some(Step::Claim(_)), _) if network.dead_daemon == Some(self.index) => {
-                tell(process, self.index, None, network);
+    fn down(index: usize, description: DescribeResponse) -> Self {
+        let cores = Cores::new(index, description.cores as usize, description.stripe as usize);
+        let (jobs, streams) = (NamedJobs::new(|| 0), BTreeMap::new());
+        Self { index, cores, jobs, description, is_up: false, streams, first_job: None }
+    }
+
+    pub fn start(&mut self, network: &mut Network) {
+        let mut rng = network.rng.fork();
+        // Jobs order their daemons by this, and tests find them by their indices.
+        self.description.instance = (self.index as u64 + 1) << 32 | u64::from(rng.u32(..));
+        (self.jobs, self.is_up) = (NamedJobs::new(move || rng.u64(..)), true);
+    }
+
+    /// Forgets every job, and breaks every stream. Each rank notices that within `unnoticed`.
+    pub fn stop(&mut self, unnoticed: Nanos, network: &mut Network) {
+        for &stream in self.streams.keys() {
+            let delay = network.rng.u64(..=unnoticed);
+            network.tell(stream, Closed(stream, None), delay);
+        }
+        *self = Self { first_job: self.first_job, ..Self::down(self.index, self.description) };
+    }
+
+    pub fn describe(&self, is_reached: bool) -> Result<Option<DescribeResponse>, Error> {
+        if self.is_up && is_reached { Ok(Some(self.description)) } else { Err(self.unreachable()) }
+    }
+
+    fn unreachable(&self) -> Error {
+        Error::Unreachable { address: address_of(self.index), reason: "connection refused".into() }
+    }
+
+    /// Does what the controller does with a step of a stream, or with its end.
+    pub fn take_step(&mut self, stream: Stream, step: Option<Step>, network: &mut Network) {
+        let unreachable = (!self.is_up).then(|| self.unreachable());
+        let Self { jobs, cores, streams, first_job, .. } = self;
+        let (now, peer) = (network.now, peer_of(network.streams[stream].0));
+        match (step, streams.get(&stream).map(|&(ticket, _)| ticket)) {
+            (Some(Step::Claim(_)), _) if unreachable.is_some() => {
+                network.tell(stream, Closed(stream, unreachable), 0);
             }
             (Some(Step::Claim(claim)), _) => {
-                match jobs.claim(CONTROLLER_PORT, &claim, peer_of(process), now, cores) {
+                match jobs.claim(CONTROLLER_PORT, &claim, peer, now, cores) {
                     Ok((ticket, channel)) => {
                         first_job.get_or_insert(ticket.job);
-                        calls.insert(process, (ticket, channel));
+                        streams.insert(stream, (ticket, channel));
                     }
                     Err(refusal) => {
-                        let news = News::Ended(Ended { reason: refusal.text });
-                        tell(process, self.index, Some(news), network);
+                        network.tell(stream, Closed(stream, Some(Error::Refused(refusal.text))), 0);
                     }
                 }
             }
+            (Some(Step::Inquiry(_)), Some(ticket)) => jobs.report(ticket, Report::default()),
             (Some(step), Some(ticket)) => {
                 if matches!(step, Step::Offer(_)) {
                     let settled = now + SETTLE_TIME.as_nanos() as Nanos;
@@ -90,22 +141,15 @@ impl Switch {
     }
 
     fn forward_news(&mut self, network: &mut Network) {
-        self.calls.retain(|&process, (_, channel)| {
-            while let Ok(JobNews { news }) = channel.try_recv() {
-                tell(process, self.index, news, network);
+        self.streams.retain(|&stream, (_, channel)| {
+            while let Ok(JobNews { news: Some(news) }) = channel.try_recv() {
+                network.tell(stream, News(stream, news), 0);
             }
             if channel.is_closed() {
-                tell(process, self.index, None, network);
+                network.tell(stream, Closed(stream, None), 0);
             }
             !channel.is_closed()
         });
-    }
-
-    /// Breaks every `Join` call, and forgets every job.
-    pub fn restart(&mut self, scenario: &Scenario, network: &mut Network) {
-        self.calls.keys().for_each(|&process| tell(process, self.index, None, network));
-        let new = Self::new(self.index, scenario, network.rng.u64(..));
-        *self = Self { first_job: self.first_job, ..new };
     }
 
     /// Lets other jobs come and go, until the next job will take the index of the first. Only the
@@ -115,7 +159,7 @@ impl Switch {
         let claim = Claim {
             name: "passing".into(),
             num_workers: 1,
-            native_version: swml_wire::native::VERSION,
+            native_version: native::VERSION,
             ..Claim::default()
         };
         for _ in 0..MAX_NAMED_JOBS {
@@ -127,9 +171,4 @@ impl Switch {
             }
         }
     }
-}
-
-fn tell(process: usize, switch: usize, news: Option<News>, network: &mut Network) {
-    network
-        .schedule(network.control_arrival(process, switch), Event::News { process, switch, news });
 }

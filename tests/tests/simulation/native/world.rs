@@ -1,20 +1,22 @@
-//! Plays one scenario to its end: it starts the launches, passes events on, and makes the trouble.
+//! Plays one scenario to its end: it starts the launches, and passes events on.
 
 use swml_switch::{Nanos, Verdicts};
 use swml_wire::{
     Datagram,
     native::{Header, Kind},
 };
+use swml_worker_core::membership;
 
 use super::{
-    calls::Calls,
     endings,
     network::{Event, Network, Owner, Way},
-    process::{Ending, Process},
+    rank::{Ending, Process},
     scenario::{SECOND, Scenario, Start, Trouble},
+    scheduler::{Scheduler, Task},
     splits,
     stock::StockJob,
-    switch::Switch,
+    switch::{self, Switch},
+    workload::Workload,
 };
 use crate::scenario::{MS, pick};
 
@@ -24,32 +26,37 @@ const MAX_EVENTS: usize = 4_000_000;
 const START_SPREAD: Nanos = 50 * MS;
 /// No step or news is on its way for this long.
 const CONTROL_DELAY: Nanos = 20 * MS;
-/// Keepalive gives a silent host up after this time.
-const KEEPALIVE: Nanos = 11 * SECOND;
 
 pub struct World<'a> {
-    scenario: &'a Scenario,
-    network: Network,
-    switches: Vec<Switch>,
+    pub(super) scenario: &'a Scenario,
+    pub(super) network: Network,
+    pub(super) scheduler: Scheduler,
+    pub(super) switches: Vec<Switch>,
     pub processes: Vec<Process<'a>>,
     /// The calls of each launch that has started.
-    pub calls: Vec<Calls>,
+    pub workloads: Vec<Workload>,
     stock_job: Option<StockJob>,
-    /// The next turn of each process, and of each rank of the stock job.
-    turns: [Vec<Nanos>; 2],
-    /// Once the latest launch's victim has begun this many calls, any turn may be its last.
-    at_risk_from: Option<usize>,
+    /// The next turn of each rank of the stock job.
+    stock_turns: Vec<Nanos>,
+    /// While trouble is to come, this is how many calls its victim begins before that.
+    pub(super) at_risk_from: Option<usize>,
 }
 
 impl<'a> World<'a> {
     /// Panics on a wrong result or a wrong ending.
     pub fn play(scenario: &'a Scenario) -> Self {
-        let mut network = Network::new(scenario);
-        let switch = |index| Switch::new(index, scenario, network.rng.u64(..));
-        let switches = (0..scenario.controllers()).map(switch).collect();
-        let (processes, calls, stock_job, turns, at_risk_from) = Default::default();
-        let mut world =
-            Self { scenario, network, switches, processes, calls, stock_job, turns, at_risk_from };
+        let mut world = Self {
+            scenario,
+            network: Network::new(scenario),
+            scheduler: Scheduler::new(scenario.contention),
+            switches: (0..scenario.controllers()).map(|it| Switch::new(it, scenario)).collect(),
+            processes: Vec::new(),
+            workloads: Vec::new(),
+            stock_job: None,
+            stock_turns: Vec::new(),
+            at_risk_from: None,
+        };
+        world.switches[..scenario.daemons].iter_mut().for_each(|it| it.start(&mut world.network));
         world.start_launches();
         let mut events = 0;
         while let Some(event) = world.network.next_event() {
@@ -58,10 +65,9 @@ impl<'a> World<'a> {
             world.handle(event);
         }
 
-        assert_eq!(world.calls.len(), scenario.launches.len(), "a launch never started");
-        endings::check(scenario, &world.processes, &world.calls);
+        assert_eq!(world.workloads.len(), scenario.launches.len(), "a launch never started");
+        endings::check(scenario, &world.processes, &world.workloads);
         splits::check(&world.processes);
-        assert!(world.processes.iter().all(|it| it.share.is_none()), "a share is left");
         assert!(world.stock_job.as_ref().is_none_or(StockJob::has_finished));
         assert!(world.switches.iter().all(|it| it.jobs.iter().next().is_none()), "a job is left");
         world
@@ -77,17 +83,19 @@ impl<'a> World<'a> {
         let (now, network) = (self.network.now, &mut self.network);
         match event {
             Event::Frame(Way::Up { switch, core }, frame) => {
-                let cores = match switch.checked_sub(self.switches.len()) {
-                    Some(process) => self.processes[process].share.as_mut(),
-                    None => Some(&mut self.switches[switch].cores),
+                let Some(id) = switch.checked_sub(self.switches.len()) else {
+                    return self.switches[switch].cores.receive(core, frame, network);
                 };
-                if let Some(cores) = cores {
-                    cores.receive(core, frame, network);
+                if let Some(share) = self.processes[id].machine.shares.get(core) {
+                    share.borrow_mut().arrived.push(frame);
+                    self.rouse(id, Task::Share(core));
                 }
             }
             Event::Frame(Way::Down { .. }, frame) => match network.hosts.addressee(&frame) {
                 Some(Owner::Process(id)) if !is_lost_tail(&self.processes[id], &frame) => {
-                    self.run(id, |process| process.receive(&frame, now));
+                    if let Some(task) = self.processes[id].receive(&frame) {
+                        self.rouse(id, task);
+                    }
                 }
                 Some(Owner::Stock(rank)) => {
                     self.stock_job.as_mut().unwrap().receive(rank, &frame, now);
@@ -95,85 +103,126 @@ impl<'a> World<'a> {
                 }
                 _ => {}
             },
-            Event::Step { process, switch, step } => {
-                self.switches[switch].take_step(process, step, network);
-                self.start_launches();
+            Event::Describe { process, switch } => {
+                let is_reached =
+                    self.scenario.unreached != Some((self.processes[process].rank, switch));
+                let answer = self.switches[switch].describe(is_reached);
+                let event = membership::Event::Described(switch::address_of(switch), answer);
+                network.schedule(
+                    network.control_arrival(process, switch),
+                    Event::Control(process, event),
+                );
             }
-            Event::News { process, switch, news } => {
-                let has_hung_up = news.is_none();
-                self.run(process, |process| process.hear(switch, news, now));
-                if has_hung_up {
-                    self.processes[process].note_hang_up(switch);
+            Event::Step(stream, step) => {
+                let (_, switch) = network.streams[stream];
+                self.restart_in_set_up(switch, false);
+                self.switches[switch].take_step(stream, step, &mut self.network);
+            }
+            Event::Control(id, event) => {
+                self.processes[id].hear(event, now);
+                self.rouse(id, Task::Control);
+            }
+            Event::Tick(switch) => {
+                self.restart_in_set_up(switch, true);
+                self.switches[switch].tick(&mut self.network);
+            }
+            Event::Start(switch) => self.switches[switch].start(network),
+            Event::Stop(switch) => self.switches[switch].stop(0, network),
+            Event::Turn(id, task) => {
+                if self.scheduler.take_turn(id, task, network) {
+                    self.run(id, task);
                 }
-                self.start_launches();
             }
-            Event::Tick(switch) => self.switches[switch].tick(network),
             // A turn that an earlier one has replaced is still in the queue.
-            Event::Turn(owner) if *self.turn(owner) != now => {}
-            Event::Turn(owner) => {
-                *self.turn(owner) = Nanos::MAX;
-                match owner {
-                    Owner::Process(id) => self.run(id, |_| Ok(())),
-                    Owner::Stock(rank) => self.run_stock(rank),
-                }
+            Event::StockTurn(rank) if self.stock_turns[rank] != now => {}
+            Event::StockTurn(rank) => {
+                self.stock_turns[rank] = Nanos::MAX;
+                self.run_stock(rank);
             }
             Event::Queued { .. } => unreachable!("the network forwards these itself"),
         }
     }
 
-    fn turn(&mut self, owner: Owner) -> &mut Nanos {
-        match owner {
-            Owner::Process(id) => &mut self.turns[0][id],
-            Owner::Stock(rank) => &mut self.turns[1][rank],
+    /// Something has arrived for a task.
+    fn rouse(&mut self, id: usize, task: Task) {
+        if self.scheduler.is_prompt(id, task, self.network.now) {
+            self.run(id, task);
+        } else {
+            self.scheduler.wake(id, task, 0, &mut self.network);
         }
     }
 
-    /// Gives `owner` a turn at `time`, unless it has an earlier one.
-    fn wake(&mut self, owner: Owner, time: Nanos) {
-        let time = time.max(self.network.now);
-        if time < *self.turn(owner) {
-            *self.turn(owner) = time;
-            self.network.schedule(time, Event::Turn(owner));
-        }
-    }
-
-    /// Has a process that is alive take something in, and then do its work.
-    fn run(&mut self, id: usize, take: impl FnOnce(&mut Process<'a>) -> Result<(), Ending>) {
-        let process = &mut self.processes[id];
-        if process.ending.is_some() {
+    fn run(&mut self, id: usize, task: Task) {
+        let Self { processes, workloads, network, scheduler, .. } = self;
+        let process = &mut processes[id];
+        if process.exited.is_some() {
             return;
         }
-        let calls = &mut self.calls[process.launch];
-        match take(process).and_then(|()| process.work(calls, &mut self.network)) {
-            Ok(next) => {
-                self.wake(Owner::Process(id), next);
-                self.make_trouble(id);
-            }
-            Err(ending) => process.end(ending, 0, &mut self.network),
+        let next = process.run(task, &mut workloads[process.launch], network);
+        // A pause in joining could outlast the time to settle, and then launches may mix.
+        if process.agreement.is_some() {
+            scheduler.pause_by_chance(id, task, network);
         }
+        if let Some(time) = next {
+            scheduler.wake(id, task, time, network);
+        }
+        scheduler.answer_bells(network);
+        if process.is_over() {
+            self.exit(id, 0);
+        } else if self.at_risk_from.is_some() {
+            self.make_trouble(id);
+        }
+        if task == Task::Program {
+            self.start_launches();
+        }
+    }
+
+    /// The controllers learn of it after `unnoticed`.
+    pub(super) fn exit(&mut self, id: usize, unnoticed: Nanos) {
+        let (process, network) = (&mut self.processes[id], &mut self.network);
+        process.exit(unnoticed, network);
+        let (launch, rank, mut delay) = (process.launch, process.rank, 0);
+        if self.scenario.daemons == 0 && rank == 0 {
+            if matches!(process.ending, Some(Ending::Finished)) {
+                delay = pick(&mut network.rng, [0, 100 * MS, SECOND]);
+            }
+            network.schedule(network.now + delay, Event::Stop(0));
+        }
+        if self.scenario.launches.get(launch + 1).is_some_and(|it| it.start == Start::RankByRank) {
+            self.spawn(launch + 1, rank, delay);
+        }
+        self.start_launches();
     }
 
     fn run_stock(&mut self, rank: usize) {
         let next = self.stock_job.as_mut().unwrap().work(rank, &mut self.network);
-        self.wake(Owner::Stock(rank), next);
+        self.wake_stock(rank, next);
+    }
+
+    fn wake_stock(&mut self, rank: usize, time: Nanos) {
+        let time = time.max(self.network.now);
+        if time < self.stock_turns[rank] {
+            self.stock_turns[rank] = time;
+            self.network.schedule(time, Event::StockTurn(rank));
+        }
     }
 
     fn start_launches(&mut self) {
-        let is_running = |process: &Process| process.began.is_some();
+        let is_running = |process: &Process| process.program.began.is_some();
         if let Some(job) = &self.scenario.stock_job
             && self.stock_job.is_none()
             && self.processes.iter().any(is_running)
         {
             let job = StockJob::register(job, &mut self.switches[0], &mut self.network);
-            self.turns[1] = vec![Nanos::MAX; job.workers()];
-            (0..job.workers()).for_each(|rank| self.wake(Owner::Stock(rank), 0));
+            self.stock_turns = vec![Nanos::MAX; job.workers()];
+            (0..job.workers()).for_each(|rank| self.wake_stock(rank, 0));
             self.stock_job = Some(job);
         }
-        while let Some(launch) = self.scenario.launches.get(self.calls.len()) {
-            let is_latest = |process: &&Process| process.launch + 1 == self.calls.len();
+        while let Some(launch) = self.scenario.launches.get(self.workloads.len()) {
+            let is_latest = |process: &&Process| process.launch + 1 == self.workloads.len();
             let has_ended = |process: &Process| process.ending.is_some();
             match launch.start {
-                Start::Together => {}
+                Start::Together | Start::RankByRank => {}
                 Start::OnceItRuns if self.processes.iter().filter(is_latest).any(is_running) => {}
                 Start::OnceAllHaveEnded if self.processes.iter().all(has_ended) => {
                     self.switches.iter_mut().for_each(Switch::recycle_index);
@@ -185,18 +234,17 @@ impl<'a> World<'a> {
     }
 
     fn start_launch(&mut self) {
-        let index = self.calls.len();
+        let index = self.workloads.len();
         let launch = &self.scenario.launches[index];
-        self.calls.push(if launch.has_plain_calls {
-            Calls::of_ones(launch)
-        } else {
-            Calls::random(launch)
-        });
+        self.workloads.push(Workload::new(launch));
+        if launch.start == Start::RankByRank {
+            return;
+        }
         let any_call = self.network.rng.usize(..=launch.calls);
         self.at_risk_from = match launch.trouble {
-            Some(Trouble::RestartsInSetUp) => Some(0),
             Some(Trouble::Crashes | Trouble::LosesDaemon) => Some(any_call),
-            _ => self.at_risk_from,
+            Some(_) => Some(0),
+            None => self.at_risk_from,
         };
         let twin = (launch.trouble == Some(Trouble::IsClaimedTwice)).then_some(launch.victim);
         for rank in (0..launch.workers).chain(twin) {
@@ -207,47 +255,26 @@ impl<'a> World<'a> {
         }
     }
 
-    fn spawn(&mut self, launch: usize, rank: usize, delay: Nanos) {
+    pub(super) fn spawn(&mut self, launch: usize, rank: usize, delay: Nanos) {
         let (id, at) = (self.processes.len(), self.network.now + CONTROL_DELAY + delay);
-        self.processes.push(Process::new(id, self.scenario, launch, rank, at));
-        self.turns[0].push(Nanos::MAX);
-        self.wake(Owner::Process(id), at);
-    }
-
-    fn make_trouble(&mut self, id: usize) {
-        let (process, network) = (&mut self.processes[id], &mut self.network);
-        let Some(trouble) = process.suffers() else { return };
-        let is_due = |from: &mut usize| process.calls_begun() >= *from && network.happens(0.4);
-        // A victim that is meant for set-up must not live to see the last rank start.
-        let is_waiting = process.started + SECOND < self.turns[0][id];
-        let is_forced = trouble == Trouble::RestartsInSetUp && is_waiting;
-        if self.at_risk_from.take_if(is_due).or(self.at_risk_from.take_if(|_| is_forced)).is_none()
-        {
-            return;
+        let bells = self.scheduler.bells.clone();
+        self.processes.push(Process::new(id, self.scenario, (launch, rank), at, bells));
+        if self.scenario.daemons == 0 && rank == 0 {
+            self.network.schedule(at, Event::Start(0));
         }
-        if trouble == Trouble::LosesDaemon {
-            let daemon = network.rng.usize(..self.switches.len());
-            let has_spare = self.switches.len() > 1 + self.scenario.unreached.iter().len();
-            network.dead_daemon = has_spare.then_some(daemon);
-            return self.switches[daemon].restart(self.scenario, network);
-        }
-        let unnoticed = pick(&mut network.rng, [0, 0, KEEPALIVE]);
-        process.end(Ending::Killed, unnoticed, network);
-        if trouble == Trouble::RestartsInSetUp || network.rng.bool() {
-            let (launch, rank) = (process.launch, process.rank);
-            self.spawn(launch, rank, unnoticed);
-        }
+        self.scheduler.add_process();
+        self.scheduler.wake(id, Task::Control, at, &mut self.network);
     }
 }
 
 fn is_lost_tail(process: &Process<'_>, frame: &[u8]) -> bool {
     let is_last_result = |(header, _): (Header, _)| {
-        header.kind == Kind::Result && header.block.call as usize + 1 == process.spec().calls
+        header.kind == Kind::Result && header.block.call as usize + 1 == process.spec.calls
             // The others cannot finish unless this rank sends all of its blocks.
             && u64::from(header.block.index) + 1
-                == header.block.operation.blocks(process.spec().payload)
+                == header.block.operation.blocks(process.spec.payload)
     };
     process.suffers() == Some(Trouble::LosesTail)
-        && process.departed.is_none()
+        && process.departure.is_none()
         && Header::parse(Datagram::in_frame(frame).unwrap().payload).is_some_and(is_last_result)
 }

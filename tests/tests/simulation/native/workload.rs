@@ -4,9 +4,11 @@ use std::{ops::Range, rc::Rc};
 
 use fastrand::Rng;
 use swml_wire::native::{Op, Operation, ValueType};
-use swml_worker::float_error_bound;
+use swml_worker_core::tofino::float_error_bound;
 
 use super::{
+    bound,
+    chain::Chain,
     exact::{self, Format},
     scenario::{Launch, Trouble},
 };
@@ -18,22 +20,32 @@ const PERIOD: usize = 251;
 /// A call of this many blocks is large in any scenario that has such calls.
 pub const LARGE_BLOCKS: Range<usize> = 64..90;
 
-/// One rank's part in a call, with its values as they are on the wire.
+/// One rank's part in a call, with its values as they are in memory.
 #[derive(Clone)]
 pub struct Input {
     pub operation: Operation,
     pub bytes: Rc<[u8]>,
 }
 
-pub struct Calls {
+pub struct Workload {
     /// Each rank's calls.
     pub inputs: Vec<Vec<Input>>,
     /// What the first rank to finish each call got, unless that was known beforehand.
     pub results: Vec<Rc<[u8]>>,
+    /// If there is one, it has the values and the results.
+    pub chain: Option<Chain>,
 }
 
-impl Calls {
-    pub fn random(launch: &Launch) -> Self {
+impl Workload {
+    pub fn new(launch: &Launch) -> Self {
+        match launch {
+            Launch { has_plain_calls: true, .. } => Self::of_ones(launch),
+            Launch { is_chained: true, .. } => Self::chained(launch),
+            _ => Self::random(launch),
+        }
+    }
+
+    fn random(launch: &Launch) -> Self {
         let rng = &mut Rng::with_seed(launch.input_seed).fork();
         let mut inputs = vec![Vec::new(); launch.workers];
         for _ in 0..launch.calls {
@@ -44,21 +56,31 @@ impl Calls {
         if launch.trouble == Some(Trouble::Disagrees) {
             make_disagree(&mut inputs[launch.victim], launch, rng);
         }
-        Self { inputs, results: Vec::new() }
+        if launch.trouble == Some(Trouble::FinishesEarly) {
+            inputs[launch.victim].truncate(rng.usize(..launch.calls));
+        }
+        Self { inputs, results: Vec::new(), chain: None }
+    }
+
+    fn chained(launch: &Launch) -> Self {
+        let chain = Chain::random(launch, &mut Rng::with_seed(launch.input_seed).fork());
+        let input = |&(_, len): &(_, usize)| Input { operation: sum_of(len), bytes: Rc::default() };
+        let inputs = vec![chain.calls.iter().map(input).collect(); launch.workers];
+        Self { inputs, results: Vec::new(), chain: Some(chain) }
     }
 
     /// Calls of the full length, which are too long for the exact reference.
-    pub fn of_ones(launch: &Launch) -> Self {
+    fn of_ones(launch: &Launch) -> Self {
         let len = launch.call_len / 4;
         let all = |value: usize| Rc::<[u8]>::from((value as i32).to_le_bytes().repeat(len));
-        let operation = Operation { value_type: ValueType::I32, op: Op::Sum, len: len as u64 };
-        let calls = vec![Input { operation, bytes: all(1) }; launch.calls];
+        let calls = vec![Input { operation: sum_of(len), bytes: all(1) }; launch.calls];
         let results = vec![all(launch.workers); launch.calls];
-        Self { inputs: vec![calls; launch.workers], results }
+        Self { inputs: vec![calls; launch.workers], results, chain: None }
     }
 
-    /// Panics unless all ranks asked for the same in this call, and `result` is right.
-    pub fn check(&mut self, call: usize, result: &[u8]) {
+    /// Panics unless all ranks asked for the same in this call, and `result` is right. If hosts send
+    /// parts, each of those is rounded too.
+    pub fn check(&mut self, call: usize, result: &[u8], is_in_parts: bool) {
         if let Some(first) = self.results.get(call) {
             return assert!(**first == *result, "ranks got different results of call {call}");
         }
@@ -67,18 +89,35 @@ impl Calls {
             inputs.map(|input| (input.operation, &*input.bytes)).unzip();
         assert!(operations.iter().all(|it| *it == operations[0]), "{operations:?} were mixed");
         let Operation { value_type, op, .. } = operations[0];
-        let head = result.len().min(PERIOD * value_type.wire_size());
-        let inputs: Vec<_> = inputs.iter().map(|input| &input[..head]).collect();
-        exact::check(value_type, op, &inputs, &result[..head]);
-        if (value_type, op) == (ValueType::F32, Op::Sum) {
-            check_documented_bound(&inputs, &result[..head]);
+        let is_wide = value_type == ValueType::F32AsBf16;
+        let head = result.len().min(PERIOD * if is_wide { 4 } else { value_type.wire_size() });
+        let on_wire = |bytes: &[u8]| match is_wide {
+            true => bytes[..head].chunks(4).flat_map(|value| [value[2], value[3]]).collect(),
+            false => bytes[..head].to_vec(),
+        };
+        let (inputs, values): (Vec<_>, _) =
+            (inputs.into_iter().map(on_wire).collect(), on_wire(result));
+        let inputs: Vec<_> = inputs.iter().map(Vec::as_slice).collect();
+        assert!(!is_wide || result[..head].chunks(4).all(|value| value[..2] == [0, 0]));
+        if is_in_parts {
+            bound::check(value_type, op, &inputs, &values);
+        } else {
+            exact::check(value_type, op, &inputs, &values);
+            if (value_type, op) == (ValueType::F32, Op::Sum) {
+                check_tofino_bound(&inputs, &values);
+            }
         }
         assert!(result[head..] == result[..result.len() - head], "call {call} has a wrong block");
         self.results.push(result.into());
     }
 }
 
-fn check_documented_bound(inputs: &[&[u8]], sums: &[u8]) {
+fn sum_of(len: usize) -> Operation {
+    Operation { value_type: ValueType::I32, op: Op::Sum, len: len as u64 }
+}
+
+/// The native protocol is never less exact than the Tofino's format.
+fn check_tofino_bound(inputs: &[&[u8]], sums: &[u8]) {
     let read = |bytes: &[u8], index: usize| f32::from_le_bytes(bytes.as_chunks().0[index]);
     for index in 0..sums.len() / 4 {
         let values = inputs.iter().map(|input| read(input, index));
@@ -102,20 +141,31 @@ fn random_operation(launch: &Launch, rng: &mut Rng) -> Operation {
 }
 
 fn large_len(launch: &Launch, rng: &mut Rng) -> usize {
-    rng.usize(LARGE_BLOCKS.start * launch.payload..LARGE_BLOCKS.end * launch.payload)
+    // Some are just too short for all threads to take part.
+    let threads = 1 + launch.more_threads;
+    match threads {
+        1 => rng.usize(LARGE_BLOCKS.start * launch.payload..LARGE_BLOCKS.end * launch.payload),
+        _ => rng.usize(threads * (62 << 10)..threads * (76 << 10)),
+    }
 }
 
 fn random_input(operation: Operation, scale: u64, rng: &mut Rng) -> Input {
-    let size = operation.value_type.wire_size();
+    let (size, is_wide) =
+        (operation.value_type.wire_size(), operation.value_type == ValueType::F32AsBf16);
     let mut bytes = Vec::new();
     for _ in 0..operation.len.min(PERIOD as u64) {
         let bits = match Format::of(operation.value_type) {
             Some(format) => random_float(format, scale, rng),
             None => rng.u64(..),
         };
+        if is_wide {
+            // These lower bits are rounded away. They would turn an infinity into NaN.
+            let is_finite = bits & 0x7f80 != 0x7f80;
+            bytes.extend((u16::from(is_finite) * rng.u16(..0x8000)).to_le_bytes());
+        }
         bytes.extend_from_slice(&bits.to_le_bytes()[..size]);
     }
-    let len = operation.len as usize;
+    let (len, size) = (operation.len as usize, size << u8::from(is_wide));
     Input { operation, bytes: bytes.repeat(len.div_ceil(PERIOD))[..len * size].into() }
 }
 

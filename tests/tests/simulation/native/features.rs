@@ -1,0 +1,84 @@
+//! Names what a process went through, so that a test can insist that some seed leads to it.
+
+use swml_wire::native::Block;
+use swml_worker_core::{
+    Error,
+    native::{Failure, Thread},
+};
+
+use super::{
+    rank::{Ending, Process},
+    scenario::{SECOND, Trouble},
+    splits, switch,
+    workload::{LARGE_BLOCKS, Workload},
+};
+
+pub fn of(process: &Process<'_>, workload: &Workload) -> Vec<String> {
+    let Process { spec, program, ending, agreement, machine, .. } = process;
+    let is_large = |block: Block| block.operation.blocks(spec.payload) >= LARGE_BLOCKS.start as u64;
+    let has_large_mismatch = matches!(
+        process.failure,
+        Some(Failure::Mismatch { ours, theirs, .. })
+            if is_large(ours) && is_large(theirs) && ours.operation.len != theirs.operation.len
+    );
+    let job = agreement.as_deref().cloned().unwrap_or_default();
+    let has_gap = job.shares.first().is_some_and(|first| first.route.to != switch::ip_of(0));
+    let (has_finished, is_killed) =
+        (matches!(ending, Some(Ending::Finished)), matches!(ending, Some(Ending::Killed)));
+    let has_mismatch = matches!(ending, Some(Ending::Failed(Error::Mismatch)));
+    let is_abandoned = matches!(ending, Some(Ending::Failed(Error::RankLeft { .. })));
+    let (is_follower, is_victim) = (process.is_follower(), process.suffers().is_some());
+    let is_leader = !is_follower && job.local_ranks.len() > 1;
+    let has_waited = has_finished
+        && !is_victim
+        && process.departure.is_some_and(|time| program.finishes.last() > Some(&(time + SECOND)));
+    let has_rejoined = has_finished && machine.rejoins > 0;
+    let has_old_departure = process.departure.is_some_and(|time| Some(time) < program.began);
+    let finished =
+        || workload.inputs[process.rank][..program.finishes.len()].iter().map(|it| it.operation);
+    let thread = Thread { index: 0, count: job.threads };
+    let has_used_threads = job.threads > 1 && finished().any(|call| thread.all_take_part(call));
+    let has_dependent_call = workload.chain.as_ref().is_some_and(|chain| {
+        let mut pairs = chain.calls.windows(2).map(|pair| (pair[0].0[1], pair[1].0[0]));
+        program.most_in_flight == spec.calls && pairs.any(|(output, input)| output == input)
+    });
+    let has_late_refusal = matches!(process.suffers(), Some(Trouble::IsRefusedIn(1..)))
+        && program.most_in_flight == spec.calls;
+    let features = [
+        ("a split that moved", splits::has_moved(process)),
+        ("large calls of two lengths", has_large_mismatch),
+        ("a daemon that was left out", has_gap),
+        ("a death in set-up", is_killed && program.began.is_none()),
+        ("a host of four", job.local_ranks.len() == 4),
+        ("a job on one host", is_follower && job.senders == 1),
+        ("a job in parts", is_follower && job.senders > 1),
+        ("a leader whose split moved", is_leader && splits::has_moved(process)),
+        ("a follower that disagreed", is_follower && is_victim && has_mismatch),
+        (
+            "a leader that was told of a mismatch",
+            is_leader && has_mismatch && process.failure.is_none(),
+        ),
+        ("a follower that died", is_follower && is_killed),
+        ("a leader that died", is_leader && is_killed),
+        ("a follower as the victim", is_follower && is_victim),
+        ("a leader as the victim", is_leader && is_victim),
+        ("an abandoned follower", is_follower && is_abandoned),
+        ("an abandoned leader", is_leader && process.failure == Some(Failure::Abandoned)),
+        ("a call on four threads", has_used_threads && job.threads == 4),
+        ("a call on a follower's threads", has_used_threads && is_follower),
+        ("a follower that waited after a departure", is_follower && has_waited),
+        ("a sender that waited after a departure", !is_follower && has_waited),
+        ("a second attempt", has_rejoined),
+        ("a departure in a failed attempt", has_rejoined && has_old_departure),
+        ("over 256 calls in flight", program.most_in_flight > 256),
+        ("a call that read an unfinished output", has_dependent_call),
+        ("a refusal behind unfinished calls", has_late_refusal),
+    ];
+    // A ring has four cells for each slot.
+    let cells = job.shares.iter().map(|share| 4 * share.slots as u64).sum::<u64>();
+    let long_calls = finished().filter(|call| is_follower && call.blocks(job.payload) > 3 * cells);
+    let types =
+        long_calls.map(|it| format!("a follower whose {:?} went round its rings", it.value_type));
+    let names = features.into_iter().filter(|(_, holds)| *holds).map(|(name, _)| name.into());
+    names.chain(types).collect()
+}

@@ -1,0 +1,78 @@
+//! The memory that the ranks of a host have in common, and the wakes that go with it.
+
+use std::{
+    cell::RefCell,
+    collections::BTreeMap,
+    rc::{Rc, Weak},
+    sync::{Arc, Mutex, atomic::AtomicU64},
+    task::Waker,
+};
+
+use fastrand::Rng;
+use swml_worker_core::{host::Link, membership::Agreement};
+
+/// The socket on which the first rank of a host gives the memory to the others.
+pub struct Listener(Rc<Memory>);
+
+/// The listeners, by their machines and their jobs' keys.
+#[derive(Default)]
+pub struct Listeners(BTreeMap<(usize, u64), Weak<Listener>>);
+
+impl Listeners {
+    /// A rank that is the first also gets the listener, which the others find while it keeps that.
+    pub fn find(
+        &mut self,
+        machine: usize,
+        key: u64,
+        rng: &mut Rng,
+    ) -> (Rc<Memory>, Option<Rc<Listener>>) {
+        if let Some(first) = self.0.get(&(machine, key)).and_then(Weak::upgrade) {
+            return (first.0.clone(), None);
+        }
+        let memory = Rc::new(Memory { id: rng.u64(..), regions: RefCell::default() });
+        let listener = Rc::new(Listener(memory.clone()));
+        self.0.insert((machine, key), Rc::downgrade(&listener));
+        (memory, Some(listener))
+    }
+}
+
+pub struct Memory {
+    pub id: u64,
+    /// There is one for each thread.
+    regions: RefCell<BTreeMap<usize, Arc<Region>>>,
+}
+
+struct Region {
+    words: Vec<AtomicU64>,
+    /// These are the leader's waker, and the followers'.
+    wakers: Mutex<[Vec<Waker>; 2]>,
+}
+
+impl Memory {
+    pub fn link(&self, agreement: &Agreement, thread: usize, waker: Waker) -> Box<dyn Link> {
+        let (len, side) = (agreement.layout().words(), usize::from(agreement.place > 0));
+        let new = || {
+            let words = (0..len).map(|_| AtomicU64::new(0)).collect();
+            Arc::new(Region { words, wakers: Mutex::default() })
+        };
+        let region = self.regions.borrow_mut().entry(thread).or_insert_with(new).clone();
+        assert_eq!(region.words.len(), len, "the ranks of a host have different layouts");
+        region.wakers.lock().unwrap()[side].push(waker);
+        Box::new(Mapping { region, side })
+    }
+}
+
+struct Mapping {
+    region: Arc<Region>,
+    side: usize,
+}
+
+impl Link for Mapping {
+    fn words(&self) -> &[AtomicU64] {
+        &self.region.words
+    }
+
+    fn wake_others(&self) {
+        self.region.wakers.lock().unwrap()[1 - self.side].iter().for_each(Waker::wake_by_ref);
+    }
+}
