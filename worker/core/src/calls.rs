@@ -25,6 +25,7 @@ use std::{
 };
 
 use swml_limits::MAX_THREADS;
+use swml_membership::BROKEN_STREAM;
 use swml_wire::native::{Op, Operation, ValueType};
 
 use crate::{Collective, Error, Pieces, Statistics, native::Thread, tofino};
@@ -117,7 +118,7 @@ struct State {
     failure: Option<Failure>,
     /// Whether all calls that have not succeeded have failed, the future ones too.
     is_over: bool,
-    /// The error that names the first rank to leave.
+    /// The error that names the first rank to leave, or one that has died since.
     departure: Option<Error>,
     has_rank_failed: bool,
     fractions: Vec<f32>,
@@ -235,8 +236,8 @@ impl Calls {
     /// Makes the unfinished calls fail, or else the next. The rank leaves as one that has failed.
     pub fn end(&self, error: Error) {
         self.change(|state| {
-            // Rank 0 takes the meeting point with it, even if it only follows another rank out.
-            let is_consequence = matches!(error, Error::RankLeft { .. });
+            // Rank 0 takes the meeting point with it, even if it fails only as another has left.
+            let is_consequence = state.has_rank_failed && matches!(error, Error::RankLeft { .. });
             state.fail(state.departure.clone().filter(|_| is_consequence).unwrap_or(error), 0);
         });
     }
@@ -269,6 +270,10 @@ impl Calls {
     /// A rank has left. Calls that it had made can still end well.
     pub(crate) fn note_departure(&self, error: Error, has_failed: bool) {
         self.change(|state| {
+            // A rank that has finished is not to blame for what a dead one has taken with it.
+            let has_died =
+                matches!(&error, Error::RankLeft { reason, .. } if reason == BROKEN_STREAM);
+            state.departure.take_if(|_| has_died && !state.has_rank_failed);
             state.departure.get_or_insert(error);
             state.has_rank_failed |= has_failed;
             (0..state.threads.len()).for_each(|thread| self.notify(state, thread));

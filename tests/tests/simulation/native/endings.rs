@@ -1,5 +1,6 @@
 //! How each process may end, given what befell its launch.
 
+use swml_membership::BROKEN_STREAM;
 use swml_switch::Nanos;
 use swml_wire::native::Block;
 use swml_worker_core::{Error, native::Failure};
@@ -81,7 +82,9 @@ fn is_explained(
         (Trouble::LosesDaemon, _) => lost_peer.is_some() && scenario.daemons > 1,
         (Trouble::Crashes, Error::Refused(why)) => why.contains("formed another job"),
         (Trouble::Crashes, _) => has_lost_victim,
-        (Trouble::DiesLingering, _) => lost_peer.is_some(),
+        (Trouble::DiesLingering, Error::RankLeft { reason, .. }) => {
+            has_lost_victim && reason == BROKEN_STREAM
+        }
         (Trouble::FinishesEarly, _) => {
             has_lost_victim && has_got_to(workload.inputs[launch.victim].len())
         }
