@@ -7,11 +7,13 @@ use std::{
 };
 
 use swml_limits::{MAX_JOB_MEMORY, MAX_JOB_NAME_LEN, MAX_NAMED_JOBS, Refusal, RefusalKind};
-use swml_membership::{Event, NamedJob, NamedJobs, SETTLE_TIME, Switch, Ticket};
-use swml_proto::{Claim, JobNews, Offer, Report, Terms, job_news::News};
+use swml_membership::{BROKEN_STREAM, Event, NamedJob, NamedJobs, SETTLE_TIME, Switch, Ticket};
+use swml_proto::{
+    Claim, Embedding, JobNews, Leave, Left, Offer, Report, Terms, job_news::News, join_step::Step,
+};
 use swml_switch::{Change, JobId, JobSpec, Layout, Nanos};
 use swml_wire::{
-    MAX_SLOTS,
+    MAX_SLOTS, MAX_WORKERS,
     native::{self, payload_within},
 };
 use tokio::sync::mpsc::Receiver;
@@ -62,6 +64,12 @@ impl Rank {
         let news = self.news();
         assert!(matches!(&news, Some(News::Ended(it)) if it.reason.contains(words)), "{news:?}");
         assert!(self.channel.is_closed());
+    }
+
+    /// The ranks that it has been told of since it was last asked.
+    fn departures(&mut self) -> Vec<Left> {
+        let news = std::iter::from_fn(|| self.channel.try_recv().ok()?.news);
+        news.filter_map(|it| if let News::Left(left) = it { Some(left) } else { None }).collect()
     }
 
     #[track_caller]
@@ -126,6 +134,10 @@ impl Rig {
 
     fn leave(&mut self, rank: &Rank, error: Option<&str>) {
         self.jobs.leave(rank.ticket, error, &mut self.cores);
+    }
+
+    fn say_leave(&mut self, rank: &Rank, leave: Leave) {
+        self.jobs.step(rank.ticket, Step::Leave(leave), MTU, self.now, &mut self.cores);
     }
 
     fn wait(&mut self, time: Nanos) {
@@ -301,6 +313,68 @@ fn the_first_rank_to_leave_is_named_and_the_slots_last_until_the_last() {
     assert_eq!(rig.cores.jobs.len(), 1);
     rig.leave(&ranks[0], Some(""));
     assert!(rig.cores.jobs.is_empty() && rig.jobs.iter().next().is_none());
+}
+
+#[test]
+fn the_first_failure_is_news_although_a_rank_has_finished_before() {
+    let mut rig = Rig::new();
+    let mut ranks = rig.form(false, &[terms(128, 8, 1); 5]);
+    rig.leave(&ranks[1], Some(""));
+    rig.leave(&ranks[2], Some(""));
+    rig.say_leave(
+        &ranks[3],
+        Leave { error: "it differs".into(), is_mismatch: true, lingers: false },
+    );
+    rig.leave(&ranks[4], None);
+    let told = ranks[0].departures().into_iter().map(|it| (it.rank, it.has_failed, it.is_mismatch));
+    assert_eq!(Vec::from_iter(told), [(1, false, false), (3, true, true)]);
+}
+
+#[test]
+fn a_broken_stream_is_a_failure_only_if_its_rank_still_lingers() {
+    let mut rig = Rig::new();
+    let mut ranks = rig.form(false, &[terms(128, 8, 1); 3]);
+    rig.say_leave(&ranks[1], Leave::default());
+    rig.say_leave(&ranks[2], Leave { lingers: true, ..Leave::default() });
+    assert!(ranks[1].channel.is_closed() && !ranks[2].channel.is_closed());
+    rig.leave(&ranks[1], None);
+    assert_eq!(ranks[0].departures().len(), 1);
+    rig.leave(&ranks[2], None);
+    let [left] = &ranks[0].departures()[..] else { panic!("it was not told once") };
+    assert_eq!((left.rank, left.has_failed, &*left.reason), (2, true, BROKEN_STREAM));
+}
+
+#[test]
+fn a_job_on_too_many_hosts_tells_all_ranks_that_it_is_over_a_limit() {
+    let (mut rig, workers) = (Rig::new(), MAX_WORKERS as u32 + 1);
+    let join = |rank| {
+        let member =
+            rig.claim_on(PORT, &Claim { embed: true, ..claim("job", rank, workers) }).unwrap();
+        let embedding = Some(Embedding { host_id: rank.into(), ipv4: 1, ports: vec![1] });
+        let offer = Offer { terms: Some(terms(128, 8, 1)), embedding, ..Offer::default() };
+        rig.jobs.offer(member.ticket, offer, MTU, 0, &mut rig.cores);
+        member
+    };
+    let ranks: Vec<_> = (0..workers).map(join).collect();
+    rig.wait(SETTLE);
+    for mut rank in ranks {
+        assert!(matches!(rank.news(), Some(News::Ended(it)) if it.is_over_limit));
+    }
+
+    let mut other = rig.join("job", 0, 2);
+    rig.jobs.end(other.ticket.job, "it was reset", &mut rig.cores);
+    assert!(matches!(other.news(), Some(News::Ended(it)) if !it.is_over_limit));
+}
+
+#[test]
+fn an_introduced_job_forms_with_its_last_offer() {
+    let (mut rig, offer) = (Rig::new(), terms(128, 8, 1));
+    let introduced = |rank| Claim { is_introduced: true, ..claim("job", rank, 2) };
+    let mut ranks = [0, 1].map(|rank| rig.claim_on(PORT, &introduced(rank)).unwrap());
+    rig.offer(&ranks[0], offer);
+    assert!(matches!(ranks[0].news(), Some(News::Admitted(_))));
+    rig.offer(&ranks[1], offer);
+    assert_eq!(ranks.each_mut().map(Rank::terms), [offer; 2]);
 }
 
 #[test]
