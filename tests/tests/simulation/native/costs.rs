@@ -16,6 +16,7 @@ pub const MIB: usize = 1024 * KIB;
 /// A worker's link, in Mbit/s.
 pub const RATE: u64 = 100;
 const PAYLOAD: usize = payload_within(1500);
+const FRAME: usize = 14 + OVERHEAD + PAYLOAD;
 
 /// Blocking calls that follow each other at once, with the default window. The switch's port is
 /// `port` times as fast as a worker's.
@@ -45,9 +46,9 @@ pub fn job(workers: usize, port: u64, queue: usize, call_len: usize, calls: usiz
     }
 }
 
-/// Returns whether the job's values fill 0.85 of its bottleneck, of which headers take 0.054, and
-/// it sends at most 1.15 times the bytes that it would without any loss or query.
-fn fills(workers: usize, port: u64, queue: usize, call_len: usize, calls: usize) -> bool {
+/// Returns the part of its bottleneck that the job's values fill, of which headers take 0.054, and
+/// how many times the bytes it sends that it would without any loss or query.
+fn measure(workers: usize, port: u64, queue: usize, call_len: usize, calls: usize) -> (f64, f64) {
     let scenario = job(workers, port, queue, call_len, calls);
     let ranks = World::play(&scenario).processes;
     let began = ranks.iter().filter_map(|rank| rank.program.began).max().unwrap();
@@ -62,6 +63,11 @@ fn fills(workers: usize, port: u64, queue: usize, call_len: usize, calls: usize)
         queue / KIB,
         call_len / KIB
     );
+    (share, sent)
+}
+
+fn fills(workers: usize, port: u64, queue: usize, call_len: usize, calls: usize) -> bool {
+    let (share, sent) = measure(workers, port, queue, call_len, calls);
     share >= 0.85 && sent <= 1.15
 }
 
@@ -75,17 +81,33 @@ fn a_job_fills_its_bottleneck_and_sends_little_twice() {
 }
 
 #[test]
-#[ignore = "it takes a minute"]
-fn every_bottleneck_is_filled() {
-    let mut misses = 0;
+fn every_bottleneck_is_filled_if_its_queue_holds_two_packets_of_each_rank() {
     for workers in [4, 8, 16, 32] {
-        for (port, queue) in [1, 2, 4, 8].into_iter().flat_map(|it| [(it, 64), (it, 256)]) {
-            for (call_len, calls) in [(256 * KIB, 16), (4 * MIB, 1)] {
-                misses += usize::from(!fills(workers, port, queue * KIB, call_len, calls));
-            }
+        let links = [(1, 64 * KIB), (2, 256 * KIB), (4, 64 * KIB), (8, 256 * KIB)].into_iter();
+        for (port, queue) in links.filter(|(_, queue)| *queue >= 2 * workers * FRAME) {
+            assert!(fills(workers, port, queue, 256 * KIB, 64 / workers));
         }
     }
-    assert_eq!(misses, 0);
+}
+
+/// The window doubles until it is far longer than the queue of a rank's own link.
+#[test]
+fn slow_start_loses_two_windows_at_most_however_long_the_call() {
+    for call_len in [MIB, 4 * MIB] {
+        let (share, sent) = measure(4, 4, 64 * KIB, call_len, 1);
+        assert!(share >= 0.85 && (sent - 1.0) * (call_len / PAYLOAD) as f64 <= 2.0 * 256.0);
+    }
+}
+
+/// Windows are whole packets. With one, a rank sends nothing while that crosses its own link twice.
+#[test]
+fn a_shorter_queue_costs_no_more_than_waiting_for_each_result() {
+    for port in [1, 8] {
+        // These times are in frames on a worker's link, and the latency is 0.6 of one.
+        let (busy, idle) = (32.0 / port as f64, 2.6);
+        let (share, sent) = measure(32, port, 64 * KIB, 256 * KIB, 2);
+        assert!(share >= 0.85 * busy / (busy + idle) && sent <= 1.15);
+    }
 }
 
 /// Returns how many times more of the port one of two jobs takes than the other, while both run.
@@ -101,7 +123,7 @@ fn unfairness(workers: [usize; 2], queue: usize, calls_of_all_ranks: usize) -> f
     let [first, second] =
         jobs.map(|job| (calls_by(job, to) - calls_by(job, from)) * job.spec.workers as f64);
     let factor = (first / second).max(second / first);
-    println!("jobs of {workers:?} ranks, queue {} KiB: a factor of {factor:.2}", queue / KIB);
+    println!("jobs of {workers:?} ranks, queue {} KiB: {:.2} to 1", queue / KIB, first / second);
     factor
 }
 
@@ -112,11 +134,12 @@ fn two_jobs_share_a_port_within_a_factor_of_two() {
 }
 
 #[test]
-#[ignore = "it takes a minute"]
-fn every_pair_of_jobs_shares_a_port() {
-    let pairs = [[4, 4], [8, 8], [4, 8], [8, 4], [4, 16]].into_iter();
-    let factors = pairs.flat_map(|it| [64, 128, 256].map(|queue| unfairness(it, queue * KIB, 384)));
-    assert!(factors.fold(0.0, f64::max) <= 2.0);
+fn jobs_of_different_sizes_share_a_port_too() {
+    for (workers, queue) in [([8, 4], 64), ([4, 8], 256), ([4, 16], 128)] {
+        assert!(unfairness(workers, queue * KIB, 96) <= 2.0);
+    }
+    // Beside the smaller job, this queue has no room for a second packet of each of the 16 ranks.
+    assert!(unfairness([4, 16], 64 * KIB, 96) <= 2.5);
 }
 
 /// The calls that a rank has made by then, with a share of the one that it is in.
