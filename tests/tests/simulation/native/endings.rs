@@ -62,7 +62,9 @@ fn is_explained(
     // A share that has gone with its host says nothing, and so only the grace ends the call.
     let lost_peer = match *error {
         Error::RankLeft { rank, .. } if launch.embeds => Some(rank),
-        Error::RankLeft { rank, .. } if process.failure == Some(Failure::Abandoned) => Some(rank),
+        Error::RankLeft { rank, .. } if process.failures.contains(&Failure::Abandoned) => {
+            Some(rank)
+        }
         _ => None,
     };
     let has_lost_victim = lost_peer == Some(launch.victim);
@@ -105,23 +107,25 @@ fn is_true_mismatch(process: &Process<'_>, workload: &Workload) -> bool {
         // A report has the top bit set, and may meet any call when calls overlap.
         block.call >> 31 == 1 || call.is_some_and(|call| call.operation == block.operation)
     };
-    match process.failure {
-        Some(Failure::LengthsDiffer) => process.spec.large_calls > 0.0,
-        Some(Failure::Mismatch { ours, rank, theirs }) => {
+    let is_true = |failure: &Failure| match *failure {
+        Failure::LengthsDiffer => process.spec.large_calls > 0.0,
+        Failure::Mismatch { ours, rank, theirs } => {
             let rank = *agreement.leaders.get(usize::from(rank)).unwrap_or(&rank.into());
             ours != theirs && is_made_by(process.rank, ours) && is_made_by(rank as usize, theirs)
         }
-        // Within a host, a mismatch is found or passed on with no exchange.
-        _ => agreement.local_ranks.len() > 1,
-    }
+        _ => false,
+    };
+    let mut found = process.failures.iter().filter(|it| **it != Failure::Abandoned).peekable();
+    // Within a host, a mismatch is found or passed on with no exchange.
+    (found.peek().is_some() || agreement.local_ranks.len() > 1) && found.all(is_true)
 }
 
 fn describe(processes: &[Process<'_>]) -> String {
     let line = |(id, process): (_, &Process)| {
-        let Process { launch, rank, program, ending, failure, exited, .. } = process;
+        let Process { launch, rank, program, ending, failures, exited, .. } = process;
         let calls = program.finishes.len();
         format!(
-            "{id}: launch {launch}, rank {rank}, {calls} calls, {ending:?}, {failure:?}, exited at {exited:?}\n"
+            "{id}: launch {launch}, rank {rank}, {calls} calls, {ending:?}, {failures:?}, exited at {exited:?}\n"
         )
     };
     processes.iter().enumerate().map(line).collect()

@@ -16,11 +16,10 @@ use super::{
 pub fn of(process: &Process<'_>, workload: &Workload) -> Vec<String> {
     let Process { spec, program, ending, agreement, machine, .. } = process;
     let is_large = |block: Block| block.operation.blocks(spec.payload) >= LARGE_BLOCKS.start as u64;
-    let has_large_mismatch = matches!(
-        process.failure,
-        Some(Failure::Mismatch { ours, theirs, .. })
-            if is_large(ours) && is_large(theirs) && ours.operation.len != theirs.operation.len
-    );
+    let has_large_mismatch = process.failures.iter().any(|failure| {
+        matches!(*failure, Failure::Mismatch { ours, theirs, .. }
+            if is_large(ours) && is_large(theirs) && ours.operation.len != theirs.operation.len)
+    });
     let job = agreement.as_deref().cloned().unwrap_or_default();
     let has_gap = job.shares.first().is_some_and(|first| first.route.to != switch::ip_of(0));
     let (has_finished, is_killed) =
@@ -56,14 +55,14 @@ pub fn of(process: &Process<'_>, workload: &Workload) -> Vec<String> {
         ("a follower that disagreed", is_follower && is_victim && has_mismatch),
         (
             "a leader that was told of a mismatch",
-            is_leader && has_mismatch && process.failure.is_none(),
+            is_leader && has_mismatch && process.failures.is_empty(),
         ),
         ("a follower that died", is_follower && is_killed),
         ("a leader that died", is_leader && is_killed),
         ("a follower as the victim", is_follower && is_victim),
         ("a leader as the victim", is_leader && is_victim),
         ("an abandoned follower", is_follower && is_abandoned),
-        ("an abandoned leader", is_leader && process.failure == Some(Failure::Abandoned)),
+        ("an abandoned leader", is_leader && process.failures.contains(&Failure::Abandoned)),
         ("a call on four threads", has_used_threads && job.threads == 4),
         ("a call on a follower's threads", has_used_threads && is_follower),
         ("a follower that waited after a departure", is_follower && has_waited),

@@ -62,7 +62,7 @@ fn simulate(seeds: u64, scenario: impl Fn(u64) -> Scenario, expected: &[&str]) {
         };
         let verdicts = world.verdicts();
         seen.extend(verdicts.iter().filter(|&(_, count)| count > 0).map(|it| format!("{it:?}")));
-        seen.extend(world.processes.iter().map(|it| format!("{:?} {:?}", it.ending, it.failure)));
+        seen.extend(world.processes.iter().map(|it| format!("{:?} {:?}", it.ending, it.failures)));
         seen.extend(
             world.processes.iter().flat_map(|it| features::of(it, &world.workloads[it.launch])),
         );

@@ -63,8 +63,8 @@ pub struct Process<'a> {
     /// What its program has come to, and when its last thread ended.
     pub ending: Option<Ending>,
     pub exited: Option<Nanos>,
-    /// Why the first of its exchanges to fail did so.
-    pub failure: Option<Failure>,
+    /// Why the exchanges of its threads have failed.
+    pub failures: Vec<Failure>,
     /// Each split that its first thread has held, if it sends.
     pub splits: Vec<Vec<f32>>,
     /// When it was first told that a rank had left.
@@ -117,7 +117,7 @@ impl<'a> Process<'a> {
             agreement: None,
             ending: None,
             exited: None,
-            failure: None,
+            failures: Vec::new(),
             splits: Vec::new(),
             departure: None,
             sent: (0, 0),
@@ -242,7 +242,7 @@ impl<'a> Process<'a> {
                 *next = driver.poll(&mut **sender, now);
                 let (count, bytes) = sender.transport.flush(&mut self.machine.sockets, network);
                 self.sent = (self.sent.0 + count, self.sent.1 + bytes);
-                self.failure = self.failure.or(sender.failure);
+                self.failures.extend(sender.failure.take());
                 if index == 0 && self.splits.last().is_none_or(|last| last != sender.fractions()) {
                     self.splits.push(sender.fractions().to_vec());
                 }
