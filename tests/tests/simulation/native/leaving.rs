@@ -26,3 +26,16 @@ fn a_leader_or_its_share_may_pause_for_seconds_once_another_rank_has_finished() 
 fn ranks_that_need_the_share_of_one_that_dies_while_it_lingers_fail() {
     simulate(60, with(Trouble::DiesLingering), &["RankLeft"]);
 }
+
+#[test]
+fn calls_that_a_rank_made_before_it_left_end_well_on_all_daemons() {
+    let scenario = |seed| {
+        let mut scenario = Scenario::with_shares(seed).with(|launch| {
+            (launch.embeds, launch.large_calls, launch.compute) = (false, 0.0, 0);
+            (launch.calls, launch.depth) = (4, 4);
+        });
+        (scenario.daemons, scenario.unreached, scenario.faults.loss) = (4, None, 0.2);
+        scenario.with_trouble(Trouble::FinishesEarly)
+    };
+    simulate(40, scenario, &["Abandoned"]);
+}

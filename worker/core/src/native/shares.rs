@@ -166,10 +166,11 @@ impl Shares {
         datagram: &'a [u8],
         now: Duration,
     ) -> Result<Option<(Part, &'a [u8])>, Failure> {
-        let result = self.shares[share]
-            .exchange
-            .handle_if(is_intact, datagram, now)
-            .map_err(|failure| self.fail(failure, now))?;
+        let result = match self.shares[share].exchange.handle_if(is_intact, datagram, now) {
+            // An earlier call can still end well on other shares. The next query finds this again.
+            Err(Failure::Abandoned) if self.has_finished_oldest(share) => None,
+            result => result.map_err(|failure| self.fail(failure, now))?,
+        };
         let Some((block, values)) = result else { return Ok(None) };
         match &mut self.report {
             Some(report) if report.call == block.call => {
@@ -179,6 +180,11 @@ impl Shares {
             }
             _ => Ok(Some((self.part(share, block), values))),
         }
+    }
+
+    fn has_finished_oldest(&self, share: usize) -> bool {
+        let done = self.shares[share].exchange.done();
+        self.running.front().is_some_and(|call| call.numbers[share].end <= done)
     }
 
     #[cold]
