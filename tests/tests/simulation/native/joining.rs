@@ -27,6 +27,20 @@ fn all_ranks_end_well_if_a_daemon_restarts_while_their_job_forms() {
     simulate(60, scenario, &["a second attempt", "a departure in a failed attempt"]);
 }
 
+/// A rank that misses a daemon waits seconds for it, with the others' descriptions in hand.
+#[test]
+fn ranks_agree_on_their_daemons_although_one_has_restarted_since_it_was_described() {
+    let scenario = |seed: u64| {
+        let scenario = Scenario::with_shares(seed).with(shorten);
+        let scenario = Scenario { daemons: 3, unreached: Some((0, seed as usize % 3)), ..scenario };
+        Scenario {
+            rate_changes: Vec::new(),
+            ..scenario.with_trouble(Trouble::DaemonRestartsInSetUp)
+        }
+    };
+    simulate(30, scenario, &["a second attempt"]);
+}
+
 #[test]
 fn jobs_in_a_row_meet_at_rank_0_although_its_old_meeting_point_closes_late() {
     let scenario = |seed| {

@@ -158,7 +158,9 @@ impl Network {
 
     /// TCP loses nothing and keeps order, but some connections are slower than others.
     pub fn control_arrival(&self, process: usize, switch: usize) -> Nanos {
-        self.now + self.faults.latency + self.faults.jitter * (process % 3 + switch) as Nanos
+        self.now
+            + self.faults.latency
+            + self.faults.jitter * ((process * (switch + 1) + switch) % 5) as Nanos
     }
 
     pub fn send_step(&mut self, stream: Stream, step: Option<Step>, delay: Nanos) {

@@ -59,6 +59,7 @@ impl World<'_> {
     pub(super) fn restart_in_set_up(&mut self, daemon: usize, is_tick: bool) {
         let (switch, network) = (&mut self.switches[daemon], &mut self.network);
         let is_due = self.scenario.launches[0].trouble == Some(Trouble::DaemonRestartsInSetUp)
+            && self.scenario.unreached.is_none_or(|(_, missed)| missed != daemon)
             && switch.jobs.iter().any(|job| !job.has_formed())
             && self
                 .at_risk_from

@@ -250,6 +250,11 @@ fn offer(
 }
 
 fn settle(controllers: &mut Controllers, system: &mut dyn System) -> Result<Option<Formed>, Error> {
+    // A daemon that has restarted since a rank described it forms a job that does not list it.
+    for Controller { heard, description, .. } in &mut controllers.joined {
+        let own = description.instance;
+        heard.formed.take_if(|it| !(it.daemons.is_empty() || it.daemons.contains(&own)));
+    }
     let formed =
         || controllers.joined.iter().filter_map(|it| Some((it, it.heard.formed.as_ref()?)));
     let Some((_, first)) = formed().min_by_key(|(it, _)| it.description.instance) else {
