@@ -118,9 +118,10 @@ impl Membership {
             self.fail(error);
             None
         });
-        if let Stage::Member { .. } = self.stage {
-            let departures =
-                self.controllers.joined.iter_mut().flat_map(|it| it.heard.departures.drain(..));
+        // Ranks follow a departure out, so only one controller's order tells the cause from those.
+        if let (Stage::Member { .. }, [first, ..]) = (&self.stage, &mut self.controllers.joined[..])
+        {
+            let departures = first.heard.departures.drain(..);
             departures.for_each(|(error, has_failed)| self.calls.note_departure(error, has_failed));
         }
         self.run_errands(now, system);
