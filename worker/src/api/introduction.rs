@@ -70,6 +70,11 @@ impl Introduction {
         Self { card, prepared }
     }
 
+    /// For a rank that cannot even make its options. Its card tells the others, and it gets `error`.
+    pub fn failed(rank: usize, error: Error) -> Self {
+        Self { card: Card { rank: rank as u16, ..Card::zeroed() }, prepared: Err(error) }
+    }
+
     /// The 128 bytes that every other rank must get.
     pub fn card(&self) -> &[u8] {
         bytemuck::bytes_of(&self.card)

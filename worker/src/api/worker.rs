@@ -200,6 +200,11 @@ impl Worker {
         Canceller(self.calls.clone())
     }
 
+    /// The job's name. It is empty in the Tofino's set-up.
+    pub fn job(&self) -> &str {
+        &self.agreement.name
+    }
+
     /// Bytes of values in each packet, as the ranks agreed.
     pub fn payload(&self) -> usize {
         self.agreement.payload

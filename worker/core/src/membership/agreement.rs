@@ -54,6 +54,7 @@ impl Destination {
 
 #[derive(Clone, Debug, Default)]
 pub struct Agreement {
+    pub name: String,
     pub payload: usize,
     pub threads: usize,
     /// The daemons come first. All hosts have the same order.
@@ -92,6 +93,7 @@ impl Agreement {
             server: Server::Daemon(it.description),
         };
         Self {
+            name: claim.name.clone(),
             payload: terms.payload as usize,
             threads,
             shares: controllers.iter().filter(|it| it.is_daemon()).map(destination).collect(),
