@@ -200,6 +200,23 @@ def test_calls_on_the_same_memory_keep_their_order(env):
     ranks.run(ordering, 2, env=env)
 
 
+def far_apart(rank, size):
+    with ranks.world(rank, size):
+        tensor, others, go = torch.ones(4), torch.ones(100), ranks.directory() / "go"
+        if rank == 1:
+            ranks.wait_until(go.exists)
+        # A strided view is copied, so the worker cannot see that it shares memory with the others.
+        for part in tensor, *others[:50], tensor[::2], *others[50:], tensor:
+            work = dist.all_reduce(part, async_op=True)
+        go.touch()
+        work.wait()
+        assert tensor.tolist() == [8, 4, 8, 4] and others.eq(size).all()
+
+
+def test_calls_on_the_same_memory_keep_their_order_with_many_between_them():
+    ranks.run(far_apart, 2)
+
+
 def sub_groups(rank, size):
     with ranks.world(rank, size):
         members = [0, 1], [1, 2], [2]

@@ -32,6 +32,7 @@ def refused(rank, size, envs, error, text):
         ([{"SWML_EMBED": "0"}], ValueError, "name a daemon"),
         ([{"SWML_EMBED": "maybe"}], ValueError, "0 or 1"),
         ([{"SWML_CONTROLLER": "127.0.0.1"}, {}], ValueError, "SWML_CONTROLLER differs"),
+        ([{"SWML_TIMEOUT": "1m"}], ValueError, "a number of seconds"),
     ],
 )
 def test_settings_that_cannot_work_are_errors(envs, error, text):

@@ -3,6 +3,7 @@
 import array
 import os
 import re
+import resource
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -93,6 +94,57 @@ def test_calls_on_the_same_memory_take_turns(daemon):
 
     with joined(daemon, 2) as workers:
         assert on_each(reduce, workers) == [[2, 2, 4, 8, 2, 2]] * 2
+
+
+def test_a_start_does_not_wait_for_an_earlier_call_on_its_memory(daemon):
+    with joined(daemon, 2) as workers:
+        values = [np.ones(6, "int32") for _ in workers]
+        # The first worker starts all of its calls before the second starts any.
+        calls = [
+            worker.start(part)
+            for worker, own in zip(workers, values, strict=True)
+            for part in (own[:4], own[2:], own[3:4])
+        ]
+        for call in calls:
+            call.wait()
+        assert [own.tolist() for own in values] == [[2, 2, 4, 8, 2, 2]] * 2
+
+
+def test_the_arguments_win_over_the_variables(daemon, monkeypatch):
+    def embeds(**options):
+        with joined(daemon, 1, **options) as (worker,):
+            return worker.statistics().shares[0].is_embedded
+
+    assert not embeds()
+    monkeypatch.setenv("SWML_EMBED", "1")
+    assert embeds() and not embeds(embed=False)
+    monkeypatch.setenv("SWML_EMBED", "0")
+    assert embeds(embed=True) and not embeds()
+
+    monkeypatch.setenv("SWML_TIMEOUT", "0.2")
+    with pytest.raises(swml.StalledError, match="within 200ms"):
+        swml.Worker(daemon.controller, 0, 2, job="variables")
+    monkeypatch.setenv("SWML_TIMEOUT", "1m")
+    with pytest.raises(ValueError, match='SWML_TIMEOUT is "1m": set it to a number of seconds'):
+        embeds()
+    assert not embeds(timeout=60)
+
+
+def many_calls_with_few_descriptors(rank, size):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+    with swml.Worker(None, rank, size, job="many", embed=True, rendezvous="127.0.0.1") as worker:
+        buffers = [array.array("i", [index]) for index in range(200)]
+        if rank == 0:
+            ranks.wait_until(lambda: len(list(ranks.directory().iterdir())) == size - 1)
+        calls = [worker.start(it) for it in buffers]
+        (ranks.directory() / str(rank)).touch()
+        for call in calls:
+            call.wait()
+        assert [it[0] for it in buffers] == [size * index for index in range(200)]
+
+
+def test_calls_that_wait_for_a_late_leader_take_no_descriptors():
+    ranks.run(many_calls_with_few_descriptors, 8)
 
 
 def test_bad_arguments_are_refused_and_leave_the_worker_usable(daemon):

@@ -38,7 +38,8 @@ typedef enum swml_status {
     SWML_ERROR_CANCELLED = 7,
     SWML_ERROR_POISONED = 8,    /* an earlier call of this worker has failed */
     SWML_ERROR_SYSTEM = 9,      /* a system call has failed */
-    SWML_ERROR_INTERNAL = 10    /* the library has a bug */
+    SWML_ERROR_INTERNAL = 10,   /* the library has a bug */
+    SWML_ERROR_OVER_LIMIT = 11  /* the job has too many hosts; all of its ranks get this */
 } swml_status;
 
 typedef enum swml_type {
@@ -57,7 +58,7 @@ typedef enum swml_op { SWML_SUM = 0, SWML_MIN = 1, SWML_MAX = 2, SWML_AVG = 3 } 
 /* Begin with swml_default_options. NULL and 0 stand for the defaults, which are in brackets.
  *
  * A job of several ranks needs a name that no other launch has, unless torchrun, srun or Open MPI
- * 4's mpirun has started exactly these ranks. A Tofino takes none. See docs/concepts/jobs.md. */
+ * 4's mpirun has started exactly these ranks, or they use swml_join_through. A Tofino takes none. */
 typedef struct swml_options {
     size_t size;              /* of this struct, as the program was compiled */
     const char *controller;   /* HOST[:PORT], or several with commas [SWML_CONTROLLER] */
@@ -70,7 +71,7 @@ typedef struct swml_options {
     uint32_t workers;         /* the number of ranks [the launcher's] */
     uint32_t payload;         /* bytes of values in a packet [what fills the MTU] */
     uint32_t window;          /* the most packets in flight [what the switch and the host hold] */
-    uint32_t flags;           /* a sum of the flags below */
+    uint32_t flags;           /* a sum of the flags below [embedding as the variable says] */
     uint32_t reserved;        /* must be 0 */
 } swml_options;
 
@@ -79,7 +80,8 @@ typedef struct swml_options {
 #define SWML_EMBED 1u         /* each host serves a share, and its ranks first reduce in memory */
 #define SWML_ROCE 2u          /* send RoCE in place of UDP, which needs CAP_NET_RAW */
 #define SWML_TOFINO_FORMAT 4u /* use the Tofino's set-up and format with any switch */
-#define SWML_EMBED_IF_ABLE 8u /* as SWML_EMBED, but it gives way to a Tofino and the two above */
+#define SWML_EMBED_IF_ABLE 8u /* embed, but give way to a Tofino, the two above and SWML_EMBED=0 */
+#define SWML_NO_EMBED 16u     /* do not embed, whatever the variable says */
 
 static inline swml_options swml_default_options(void) {
     swml_options options;
@@ -96,6 +98,12 @@ typedef enum swml_counter {
     SWML_IGNORED_REPLIES = 3
 } swml_counter;
 
+typedef enum swml_variable {
+    SWML_VARIABLE_CONTROLLER = 0, /* it reads as 1 if it is set */
+    SWML_VARIABLE_EMBED = 1,
+    SWML_VARIABLE_MPI_MIN_BYTES = 2
+} swml_variable;
+
 /* The library's release, such as "0.2.0". */
 const char *swml_version(void);
 
@@ -106,11 +114,22 @@ const char *swml_last_error(void);
  * Pinned memory and CUDA's managed memory count as the host's. */
 bool swml_is_host_memory(const void *buffer, size_t bytes);
 
-/* Reads the variable SWML_EMBED, for a program that has embedded shares on unless it is 0. */
-swml_status swml_wants_embed(bool *wanted);
+/* Reads an SWML_ variable as the library does. If that is unset, *value stays as it is. */
+swml_status swml_read_variable(swml_variable variable, uint64_t *value);
 
 /* Returns once every rank has joined. On failure it sets *worker to NULL. */
 swml_status swml_join(const swml_options *options, swml_worker **worker);
+
+/* Writes every rank's `own` bytes to `all`, in rank order, and returns 0 on success. */
+typedef int swml_all_gather(void *context, const void *own, void *all, size_t bytes_each);
+
+/* As swml_join, but the ranks meet through the program's all-gather, and need no name and no
+ * rendezvous. The job's name begins with the option `job`, SWML_JOB or else `label`, if not NULL.
+ *
+ * It calls `all_gather` once, on this thread. So that the others do not wait, it does so even with
+ * bad options, unless those leave the rank or the number of ranks unknown. */
+swml_status swml_join_through(const swml_options *options, const char *label,
+                              swml_all_gather *all_gather, void *context, swml_worker **worker);
 
 /* Cancels the unfinished calls, leaves the job and frees the worker, which may be NULL. No other
  * thread may be using it. The handles of its calls stay valid until swml_wait.
@@ -123,14 +142,14 @@ void swml_leave(swml_worker *worker);
  *
  * The buffers must be in host memory, be aligned for the type, and either be the same or not
  * overlap. If a call fails, even for a bad argument, its output is undefined and the job is over:
- * leave, and join again. */
+ * leave, and join again. A bad argument does not affect the calls that were started before. */
 swml_status swml_allreduce(swml_worker *worker, const void *input, void *output, size_t count,
                            swml_type type, swml_op op);
 
 /* Begins the same on a thread of the worker's own. On failure it sets *call to NULL.
  *
  * Any number of calls can be in progress, and they end in order. The buffers are the call's until
- * swml_wait. Calls may share an input, and any other overlap is refused. */
+ * swml_wait. A call that shares memory with an earlier one gives the result of running after it. */
 swml_status swml_allreduce_start(swml_worker *worker, const void *input, void *output, size_t count,
                                  swml_type type, swml_op op, swml_call **call);
 
@@ -145,6 +164,9 @@ void swml_cancel(swml_worker *worker);
 
 /* Reads a count of packets, from joining until the end of the latest call. */
 swml_status swml_read_counter(swml_worker *worker, swml_counter counter, uint64_t *value);
+
+/* Returns the number of shares. For up to `room`, it stores the part of a large call that each gets. */
+size_t swml_read_split(swml_worker *worker, float *fractions, size_t room);
 
 #ifdef __cplusplus
 }

@@ -13,15 +13,14 @@ swml_worker* Join(const GeneralConfig& general) {
         general.controller_ip_str + ":" + std::to_string(general.controller_port);
     swml_options options = swml_default_options();
     // The variable can name several daemons, which the file cannot.
-    const char* variable = std::getenv("SWML_CONTROLLER");
-    options.controller = variable && *variable ? variable : controller.c_str();
+    uint64_t has_variable = 0;
+    swml_read_variable(SWML_VARIABLE_CONTROLLER, &has_variable);
+    options.controller = has_variable ? nullptr : controller.c_str();
     options.rank = general.rank;
     options.workers = general.num_workers;
     // SwitchML lets a rank be as late as it likes. One that dies is reported at once.
     options.call_timeout_ms = SWML_MAX_TIMEOUT_MS;
-    bool embeds;
-    if (swml_wants_embed(&embeds) != SWML_OK) Fatal(swml_last_error());
-    options.flags = embeds ? SWML_EMBED_IF_ABLE : 0;
+    options.flags = SWML_EMBED_IF_ABLE;
     swml_worker* worker;
     if (swml_join(&options, &worker) != SWML_OK) Fatal(swml_last_error());
     return worker;

@@ -1,7 +1,4 @@
-// Turns jobs into swml's calls.
-//
-// SwitchML runs one job at a time, and programs count on that: its benchmark queues many sums in
-// place on one buffer. swml's calls overlap, so a job waits while an earlier one has its memory.
+// Turns jobs into swml's calls, and gives each job its status when its call ends.
 #pragma once
 
 #include <swml.h>
@@ -29,8 +26,6 @@ class JobQueue {
         swml_call* call;
     };
 
-    // The caller holds the mutex.
-    void StartReadyJobs();
     // The body of the thread.
     void FinishJobs();
 
@@ -38,7 +33,6 @@ class JobQueue {
     Stats& stats_;
     std::mutex mutex_;
     std::condition_variable changed_;
-    std::deque<std::shared_ptr<Job>> queued_;
     std::deque<Started> started_;
     JobId next_id_ = 0;
     bool is_stopping_ = false;

@@ -1,18 +1,20 @@
+#define _GNU_SOURCE
 #include "group.h"
 
-#include <inttypes.h>
+#include <dirent.h>
+#include <errno.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/random.h>
+#include <sys/resource.h>
+#include <time.h>
 #include <unistd.h>
 
-#include "resources.h"
-#include "settings.h"
-
-/* The limits of a job. Without embedded shares, each rank counts as a host. */
-enum { MAX_HOSTS = 128, MAX_RANKS = 1024 };
+/* The most ranks of a job, with embedded shares and without. */
+enum { MAX_RANKS = 1024, MAX_PLAIN_RANKS = 128 };
+enum { DEFAULT_MIN_BYTES = 16384, UNSET = 2 };
 
 /* A probe that finds a message makes no progress, so it asks for one that nobody sends. */
 enum { UNLIKELY_TAG = 32749 };
@@ -44,9 +46,10 @@ static void create_keyval(void) {
     PMPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_comm_free, &keyval, NULL);
 }
 
-/* Says why a communicator's calls stay with the MPI library, once in a process. */
-static void explain(const struct group *group, const char *reason) {
+/* Leaves all of a communicator's calls to the MPI library. It says why once in a process. */
+static void stay_with_mpi(struct group *group, const char *reason) {
     static atomic_flag has_explained = ATOMIC_FLAG_INIT;
+    group->min_bytes = UINT64_MAX;
     if (group->rank == 0 && !atomic_flag_test_and_set(&has_explained))
         fprintf(stderr, "swml: MPI_Allreduce stays with the MPI library, as %s\n", reason);
 }
@@ -68,35 +71,31 @@ const char *is_so_on_any_rank(const struct group *group, bool is_so_here, bool *
     return NULL;
 }
 
-/* Settles the group's `min_bytes`, `embeds` and `id` with the other ranks. */
+/* Settles the group's `min_bytes` with the other ranks. Joining compares their other variables. */
 static const char *agree(struct group *group) {
-    struct settings own = {0};
-    const char *problem = read_settings(&own);
-    if (problem)
-        own = (struct settings){.min_bytes = -1};
-    int64_t id = INT64_MIN;
-    if (group->rank == 0 && getrandom(&id, sizeof id, 0) != sizeof id)
-        return "cannot draw a random name for the job";
+    uint64_t has_controller = 0, embed = UNSET, min_bytes = DEFAULT_MIN_BYTES;
+    bool is_malformed = swml_read_variable(SWML_VARIABLE_CONTROLLER, &has_controller) ||
+                        swml_read_variable(SWML_VARIABLE_EMBED, &embed) ||
+                        swml_read_variable(SWML_VARIABLE_MPI_MIN_BYTES, &min_bytes);
+    const char *obstacle = NULL;
+    if (!has_controller && embed != 1)
+        obstacle = "SWML_CONTROLLER is not set, and SWML_EMBED is not 1";
+    else if (group->size > (embed ? MAX_RANKS : MAX_PLAIN_RANKS))
+        obstacle = "a job has at most 1024 ranks, or 128 with SWML_EMBED=0";
 
     /* The greatest of a number and of its negation tell whether all ranks have the same. */
-    int64_t most[] = {own.has_controller, -own.has_controller, own.embeds, -own.embeds,
-                      own.min_bytes,      -own.min_bytes,      id};
+    int64_t own = obstacle || min_bytes > INT64_MAX ? INT64_MAX : (int64_t)min_bytes;
+    int64_t most[] = {own, -own, is_malformed};
     if (!find_greatest(group, most, sizeof most / sizeof *most))
         return "the MPI library could not compare the ranks' settings";
-    if (problem)
-        return problem;
-    if (most[0] != -most[1] || most[2] != -most[3] || most[4] != -most[5])
+    if (is_malformed)
+        return swml_last_error();
+    if (most[0] != -most[1] || most[2])
         return "the ranks differ in SWML_CONTROLLER, SWML_EMBED or SWML_MPI_MIN_BYTES: give all "
                "the same, as with mpirun -x";
-
-    group->id = most[6];
-    group->embeds = own.embeds;
-    if (!own.has_controller)
-        explain(group, "SWML_CONTROLLER is not set");
-    else if (group->size > (own.embeds ? MAX_RANKS : MAX_HOSTS))
-        explain(group, "a job has at most 1024 ranks, or 128 with SWML_EMBED=0");
-    else
-        group->min_bytes = (uint64_t)own.min_bytes;
+    group->min_bytes = min_bytes;
+    if (obstacle)
+        stay_with_mpi(group, obstacle);
     return NULL;
 }
 
@@ -127,45 +126,73 @@ const char *find_group(MPI_Comm comm, struct group **group) {
     return NULL;
 }
 
-struct attempt {
+/* Joining blocks, while a peer may need this rank's progress to end the all-gather. So it runs on
+ * another thread, which hands the all-gather to the program's, as only that may call MPI. */
+struct joining {
     struct group *group;
+    sem_t has_asked, has_answered;
+    const void *own;
+    void *all;
+    int bytes_each, gather_status;
+    swml_status status;
     char problem[1024];
-    atomic_bool has_ended;
 };
 
-static void *join(void *argument) {
-    struct attempt *attempt = argument;
-    struct group *group = attempt->group;
-    char job[256];
-    snprintf(job, sizeof job, "%.200s-%016" PRIx64, job_prefix(), (uint64_t)group->id);
+static int ask_for_all_gather(void *context, const void *own, void *all, size_t bytes_each) {
+    struct joining *joining = context;
+    joining->own = own;
+    joining->all = all;
+    joining->bytes_each = (int)bytes_each;
+    sem_post(&joining->has_asked);
+    TEMP_FAILURE_RETRY(sem_wait(&joining->has_answered));
+    return joining->gather_status;
+}
 
+static void answer_all_gather(struct joining *joining) {
+    TEMP_FAILURE_RETRY(sem_wait(&joining->has_asked));
+    if (joining->own)
+        joining->gather_status =
+            PMPI_Allgather(joining->own, joining->bytes_each, MPI_BYTE, joining->all,
+                           joining->bytes_each, MPI_BYTE, joining->group->comm);
+    sem_post(&joining->has_answered);
+}
+
+static void *join(void *argument) {
+    struct joining *joining = argument;
+    struct group *group = joining->group;
     swml_options options = swml_default_options();
-    options.job = job;
     options.rank = group->rank;
     options.workers = (uint32_t)group->size;
-    options.flags = group->embeds ? SWML_EMBED : 0;
+    options.flags = SWML_EMBED_IF_ABLE;
     /* MPI lets a rank be as late as it likes. One that dies is reported at once. */
     options.call_timeout_ms = SWML_MAX_TIMEOUT_MS;
-    if (swml_join(&options, &group->worker) != SWML_OK)
-        snprintf(attempt->problem, sizeof attempt->problem, "%s", swml_last_error());
-    attempt->has_ended = true;
+    joining->status =
+        swml_join_through(&options, "mpi", ask_for_all_gather, joining, &group->worker);
+    snprintf(joining->problem, sizeof joining->problem, "%s", swml_last_error());
+    /* It may have failed without asking. */
+    sem_post(&joining->has_asked);
     return NULL;
 }
 
-/* Sets `obstacle` on all ranks or on none. No rank returns before all have come. */
-static const char *find_obstacle(const struct group *group, const char **obstacle) {
-    int hosts = group->size > MAX_HOSTS ? count_hosts(group->comm, group->size) : 0;
-    if (hosts < 0)
-        return "cannot count the ranks' hosts";
-    /* A job takes descriptors for each host, and the program needs some of its own. */
-    bool lacks_descriptors = false;
-    const char *problem = is_so_on_any_rank(group, !has_spare_descriptors(), &lacks_descriptors);
-    if (hosts > MAX_HOSTS)
-        *obstacle = "a job has at most 128 hosts";
-    else if (lacks_descriptors)
-        *obstacle = "a rank has used half of its file descriptors: raise `ulimit -n` to give more "
-                    "communicators a job";
-    return problem;
+static bool ends_soon(pthread_t thread) {
+    struct timespec soon;
+    clock_gettime(CLOCK_REALTIME, &soon);
+    long nanoseconds = soon.tv_nsec + PROGRESS_INTERVAL_US * 1000L;
+    soon = (struct timespec){soon.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
+    return pthread_timedjoin_np(thread, NULL, &soon) != ETIMEDOUT;
+}
+
+/* A job takes descriptors for each host, and the program needs half of them for itself. */
+static bool has_spare_descriptors(void) {
+    struct rlimit limit;
+    DIR *descriptors = getrlimit(RLIMIT_NOFILE, &limit) ? NULL : opendir("/proc/self/fd");
+    if (!descriptors)
+        return false;
+    rlim_t used = 0;
+    while (readdir(descriptors))
+        used++;
+    closedir(descriptors);
+    return used < limit.rlim_cur / 2;
 }
 
 const char *join_group(struct group *group) {
@@ -173,28 +200,28 @@ const char *join_group(struct group *group) {
         return NULL;
     group->has_tried_to_join = true;
 
-    /* Joining has a timeout, so it begins only when every rank is here. */
-    const char *obstacle = NULL, *problem = find_obstacle(group, &obstacle);
-    if (problem)
+    bool lacks_descriptors = false;
+    const char *problem = is_so_on_any_rank(group, !has_spare_descriptors(), &lacks_descriptors);
+    if (lacks_descriptors)
+        stay_with_mpi(group, "a rank has used half of its file descriptors: raise `ulimit -n` to "
+                             "give more communicators a job");
+    if (problem || lacks_descriptors)
         return problem;
-    if (obstacle) {
-        explain(group, obstacle);
-        group->min_bytes = UINT64_MAX;
-        return NULL;
-    }
-    /* It runs on another thread, since a peer may need this one's progress to end the vote. */
-    static _Thread_local struct attempt attempt;
-    attempt.group = group;
-    attempt.has_ended = false;
+
+    static _Thread_local struct joining joining;
+    joining = (struct joining){.group = group};
+    sem_init(&joining.has_asked, 0, 0);
+    sem_init(&joining.has_answered, 0, 0);
     pthread_t thread;
-    if (pthread_create(&thread, NULL, join, &attempt))
+    if (pthread_create(&thread, NULL, join, &joining))
         return "cannot start a thread";
-    while (!attempt.has_ended) {
+    answer_all_gather(&joining);
+    while (!ends_soon(thread))
         make_progress(group);
-        usleep(PROGRESS_INTERVAL_US);
-    }
-    pthread_join(thread, NULL);
-    return group->worker ? NULL : attempt.problem;
+    if (joining.status != SWML_ERROR_OVER_LIMIT)
+        return group->worker ? NULL : joining.problem;
+    stay_with_mpi(group, joining.problem);
+    return NULL;
 }
 
 void make_progress(const struct group *group) {

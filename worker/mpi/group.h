@@ -14,9 +14,6 @@ struct group {
     int rank, size;
     /* Calls with fewer bytes go to the MPI library. It is the same on all ranks. */
     uint64_t min_bytes;
-    bool embeds;
-    /* Rank 0 draws it, so that no two communicators or launches share a job's name. */
-    int64_t id;
     /* Whether any rank had GPU memory in the latest call that swml could have taken. */
     bool had_gpu_memory;
     bool has_tried_to_join;

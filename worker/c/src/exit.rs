@@ -4,25 +4,18 @@
 
 use std::{
     ffi::{c_int, c_void},
-    process,
     ptr::null_mut,
     sync::{
-        Arc, Mutex, MutexGuard, Once, PoisonError, Weak,
+        Arc, Mutex, Once, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
-    thread,
-    time::Duration,
 };
 
 use swml_worker::Worker;
 
 use crate::status::guard;
 
-/// It is empty once the rank has left.
-pub type Slot = Mutex<Option<Worker>>;
-
-/// Each has the id of its process, since a forked child inherits the list.
-static SLOTS: Mutex<Vec<(u32, Weak<Slot>)>> = Mutex::new(Vec::new());
+static WORKERS: Mutex<Vec<Weak<Worker>>> = Mutex::new(Vec::new());
 static HAS_FAILED: AtomicBool = AtomicBool::new(false);
 
 /// This runs after the program's `atexit` handlers and destructors, which may still make calls.
@@ -34,13 +27,18 @@ unsafe extern "C" {
     fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
 }
 
-pub fn leave_at_exit(slot: &Arc<Slot>) {
+/// Makes the handle of a worker, which leaves at exit if it `embeds` shares.
+pub fn watch(worker: Worker, embeds: bool) -> Arc<Worker> {
     static ONCE: Once = Once::new();
-    // SAFETY: The library is never unloaded, so the handler is still there at exit.
-    ONCE.call_once(|| _ = unsafe { on_exit(note_status, null_mut()) });
-    let mut slots = SLOTS.lock().unwrap_or_else(PoisonError::into_inner);
-    slots.retain(|(_, slot)| slot.strong_count() > 0);
-    slots.push((process::id(), Arc::downgrade(slot)));
+    let worker = Arc::new(worker);
+    if embeds {
+        // SAFETY: The library is never unloaded, so the handler is still there at exit.
+        ONCE.call_once(|| _ = unsafe { on_exit(note_status, null_mut()) });
+        let mut workers = WORKERS.lock().expect("no holder panics");
+        workers.retain(|worker| worker.strong_count() > 0);
+        workers.push(Arc::downgrade(&worker));
+    }
+    worker
 }
 
 extern "C" fn note_status(status: c_int, _: *mut c_void) {
@@ -53,19 +51,9 @@ extern "C" fn leave_all() {
         return;
     }
     guard(|| {
-        let slots = lock_soon(&SLOTS).map(|slots| slots.clone()).unwrap_or_default();
-        let own = slots.iter().filter(|(owner, _)| *owner == process::id());
-        for slot in own.filter_map(|(_, slot)| slot.upgrade()) {
-            if let Some(mut worker) = lock_soon(&slot) {
-                *worker = None;
-            }
-        }
+        // A forked child may have inherited the lock held, with no thread that would release it.
+        let workers = WORKERS.try_lock().map(|workers| workers.clone()).unwrap_or_default();
+        workers.iter().filter_map(Weak::upgrade).for_each(|worker| worker.leave_unless(|| false));
         Ok(())
     });
-}
-
-/// A lock may never come free: a blocked call holds its worker's, and a child may inherit one held.
-fn lock_soon<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
-    let pause = |_: &_| thread::sleep(Duration::from_millis(1));
-    (0..100).find_map(|_| mutex.try_lock().inspect_err(pause).ok())
 }

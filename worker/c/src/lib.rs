@@ -5,27 +5,27 @@
 
 #![allow(unsafe_code, reason = "a C interface is made of raw pointers")]
 
-mod buffers;
-mod environment;
 mod exit;
 mod memory;
 mod options;
-mod rank;
-mod reduction;
 mod rocm;
 mod status;
 
 use std::{
-    ffi::{c_char, c_uint, c_void},
+    ffi::{c_char, c_int, c_uint, c_void},
+    io,
     ptr::null_mut,
+    sync::Arc,
     time::Duration,
 };
 
-use buffers::Buffers;
 use options::RawOptions;
-use rank::{Rank, Request, Started};
-use reduction::Kind;
-use status::{Failure, Status, guard, required};
+use status::{Status, choose, guard, required};
+use swml_worker::{Call, Collective, Environment, Error, Introduction, Op, ValueType, Worker};
+
+/// `swml_worker`. The list of workers that leave at exit refers to it too.
+type Rank = Arc<Worker>;
+type AllGather = unsafe extern "C" fn(*mut c_void, *const c_void, *mut c_void, usize) -> c_int;
 
 #[unsafe(no_mangle)]
 extern "C" fn swml_version() -> *const c_char {
@@ -43,10 +43,12 @@ extern "C" fn swml_is_host_memory(buffer: *const c_void, bytes: usize) -> bool {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn swml_wants_embed(wanted: *mut bool) -> Status {
+extern "C" fn swml_read_variable(variable: c_uint, value: Option<&mut u64>) -> Status {
     guard(|| {
-        // SAFETY: The caller passes a place for the answer.
-        *required(unsafe { wanted.as_mut() }, "wanted")? = environment::wants_embed()?;
+        let Environment { controller, embed, mpi_min_bytes, .. } = Environment::read();
+        let all = [Ok(controller.map(|_| 1)), embed.map(|it| it.map(u64::from)), mpi_min_bytes];
+        let value = required(value, "value")?;
+        *value = choose(&all, variable, "swml_variable")??.unwrap_or(*value);
         Ok(())
     })
 }
@@ -54,9 +56,49 @@ unsafe extern "C" fn swml_wants_embed(wanted: *mut bool) -> Status {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn swml_join(options: *const RawOptions, worker: *mut *mut Rank) -> Status {
     let join = || {
-        environment::start_log()?;
         // SAFETY: The caller passes options that began as `swml_default_options`.
-        Rank::join(&unsafe { options::read(options) }?)
+        let options = unsafe { RawOptions::at(options).and_then(|raw| raw.read(raw.place()?)) }?;
+        Ok(exit::watch(Worker::join(&options)?, options.embed))
+    };
+    // SAFETY: The caller passes a place for the handle.
+    guard(|| unsafe { hand_out(worker, "worker", join) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn swml_join_through(
+    options: *const RawOptions,
+    label: *const c_char,
+    all_gather: Option<AllGather>,
+    context: *mut c_void,
+    worker: *mut *mut Rank,
+) -> Status {
+    let join = || {
+        // SAFETY: The caller passes options that began as `swml_default_options`.
+        let raw = unsafe { RawOptions::at(options) }?;
+        let (all_gather, place) = (required(all_gather, "all_gather")?, raw.place()?);
+        let (rank, workers) = (place.rank, place.workers);
+        // SAFETY: The caller passes strings that are null or end with a zero.
+        let (options, label) = unsafe { (raw.read(place), options::text(label, "label")) };
+        let embeds = options.as_ref().is_ok_and(|options| options.embed);
+        let introduction = options
+            .and_then(|options| Ok(Introduction::new(&options, &label?.unwrap_or_default())))
+            .unwrap_or_else(|error| Introduction::failed(rank, error));
+        // Every rank refuses a count as wild as this by itself, so none needs room for it.
+        if u16::try_from(workers).is_err() {
+            return introduction.join(&[]).map(Arc::new);
+        }
+        let own = introduction.card();
+        let mut all = vec![0_u8; workers * own.len()];
+        // SAFETY: The caller's function writes that many bytes for each of the ranks.
+        match unsafe {
+            all_gather(context, own.as_ptr().cast(), all.as_mut_ptr().cast(), own.len())
+        } {
+            0 => Ok(exit::watch(introduction.join(&all)?, embeds)),
+            status => Err(Error::Io {
+                action: "meet through the program's all-gather".into(),
+                cause: io::Error::other(format!("it returned {status}")).into(),
+            }),
+        }
     };
     // SAFETY: The caller passes a place for the handle.
     guard(|| unsafe { hand_out(worker, "worker", join) })
@@ -64,7 +106,10 @@ unsafe extern "C" fn swml_join(options: *const RawOptions, worker: *mut *mut Ran
 
 #[unsafe(no_mangle)]
 extern "C" fn swml_leave(worker: Option<Box<Rank>>) {
-    guard(|| worker.map_or(Ok(()), Rank::leave));
+    guard(|| {
+        drop(worker);
+        Ok(())
+    });
 }
 
 #[unsafe(no_mangle)]
@@ -77,10 +122,10 @@ unsafe extern "C" fn swml_allreduce(
     op: c_uint,
 ) -> Status {
     guard(|| {
-        required(worker, "worker")?.or_cancel(|rank| {
-            // SAFETY: The caller lends the buffers until this function returns.
-            rank.allreduce(unsafe { request(input, output, count, value_type, op) }?)
-        })
+        let worker = required(worker, "worker")?;
+        // SAFETY: The caller lends the buffers until this function returns.
+        let collective = unsafe { describe(input, output, count, value_type, op) };
+        worker.run(collective.inspect_err(|_| worker.refuse())?, || false)
     })
 }
 
@@ -92,40 +137,35 @@ unsafe extern "C" fn swml_allreduce_start(
     count: usize,
     value_type: c_uint,
     op: c_uint,
-    call: *mut *mut Started,
+    call: *mut *mut Call<()>,
 ) -> Status {
     let start = || {
-        required(worker, "worker")?.or_cancel(|rank| {
-            // SAFETY: The caller lends the buffers until `swml_wait` has seen the call end.
-            rank.start(unsafe { request(input, output, count, value_type, op) }?)
-        })
+        // SAFETY: The caller lends the buffers until `swml_wait` has seen the call end.
+        let collective = unsafe { describe(input, output, count, value_type, op) };
+        required(worker, "worker")?.submit(collective?, ())
     };
-    if call.is_null() {
-        swml_cancel(worker);
-    }
     // SAFETY: The caller passes a place for the handle.
-    guard(|| unsafe { hand_out(call, "call", start) })
+    let status = guard(|| unsafe { hand_out(call, "call", start) });
+    if let Some(worker) = worker.filter(|_| status != Status::Ok) {
+        worker.refuse();
+    }
+    status
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn swml_test(call: Option<&Started>, timeout_us: u64) -> bool {
-    // After a failure here, `swml_wait` is the one to report it.
-    let mut has_ended = true;
-    guard(|| {
-        has_ended = required(call, "call")?.wait_for(Duration::from_micros(timeout_us))?;
-        Ok(())
-    });
-    has_ended
+extern "C" fn swml_test(call: Option<&Call<()>>, timeout_us: u64) -> bool {
+    // `swml_wait` is the one to report a null handle.
+    call.is_none_or(|call| call.wait_for(Duration::from_micros(timeout_us)))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn swml_wait(call: Option<Box<Started>>) -> Status {
+extern "C" fn swml_wait(call: Option<Box<Call<()>>>) -> Status {
     guard(|| required(call, "call")?.wait())
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn swml_cancel(worker: Option<&Rank>) {
-    guard(|| worker.map_or(Ok(()), Rank::cancel));
+    worker.inspect(|worker| worker.canceller().cancel());
 }
 
 #[unsafe(no_mangle)]
@@ -135,13 +175,23 @@ unsafe extern "C" fn swml_read_counter(
     value: *mut u64,
 ) -> Status {
     guard(|| {
-        let all = required(worker, "worker")?.statistics()?;
+        let all = required(worker, "worker")?.statistics();
         let counters = [all.packets_sent, all.retransmissions, all.queries, all.ignored_replies];
-        let count = status::choose(&counters, counter, "swml_counter")?;
         // SAFETY: The caller passes a place for the value.
-        *required(unsafe { value.as_mut() }, "value")? = count;
+        *required(unsafe { value.as_mut() }, "value")? =
+            choose(&counters, counter, "swml_counter")?;
         Ok(())
     })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn swml_read_split(worker: Option<&Rank>, to: *mut f32, room: usize) -> usize {
+    let shares = worker.map(|worker| worker.shares()).unwrap_or_default();
+    for (at, share) in shares.iter().take(if to.is_null() { 0 } else { room }).enumerate() {
+        // SAFETY: The caller passes a place for `room` values.
+        unsafe { to.add(at).write(share.fraction) };
+    }
+    shares.len()
 }
 
 /// Stores a new handle in `place`, or null if `make` fails.
@@ -152,8 +202,8 @@ unsafe extern "C" fn swml_read_counter(
 unsafe fn hand_out<T>(
     place: *mut *mut T,
     name: &str,
-    make: impl FnOnce() -> Result<T, Failure>,
-) -> Result<(), Failure> {
+    make: impl FnOnce() -> Result<T, Error>,
+) -> Result<(), Error> {
     // SAFETY: That is this function's condition.
     let place = required(unsafe { place.as_mut() }, name)?;
     *place = null_mut();
@@ -163,16 +213,23 @@ unsafe fn hand_out<T>(
 
 /// # Safety
 ///
-/// The conditions are those of [`Buffers::new`].
-unsafe fn request(
+/// The conditions are those of [`Collective::allreduce`].
+unsafe fn describe(
     input: *const c_void,
     output: *mut c_void,
     count: usize,
     value_type: c_uint,
     op: c_uint,
-) -> Result<Request, Failure> {
-    let (kind, reduction) = Kind::with_reduction(value_type, op)?;
+) -> Result<Collective, Error> {
+    use ValueType::{Bf16, F16, F32, F32AsBf16, F64, I32, I64};
+    let value_type = choose(&[I32, I64, F16, Bf16, F32, F64, F32AsBf16], value_type, "swml_type")?;
+    let op = choose(&[Op::Sum, Op::Min, Op::Max, Op::Avg], op, "swml_op")?;
     // SAFETY: That is this function's condition.
-    let buffers = unsafe { Buffers::new(input, output, count, kind.size()) }?;
-    Ok(Request { buffers, kind, reduction })
+    let collective =
+        unsafe { Collective::allreduce(input.cast(), output.cast(), count, value_type, op) }?;
+    memory::check(input, collective.bytes(), "input")?;
+    if input != output {
+        memory::check(output, collective.bytes(), "output")?;
+    }
+    Ok(collective)
 }

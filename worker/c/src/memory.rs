@@ -6,8 +6,18 @@
 use std::{ffi::c_void, ptr};
 
 use nix::{errno::Errno, libc};
+use swml_worker::Error;
 
 use crate::rocm;
+
+pub fn check(start: *const c_void, bytes: usize, name: &str) -> Result<(), Error> {
+    is_on_host(start, bytes).then_some(()).ok_or_else(|| {
+        Error::Invalid(format!(
+            "`{name}` is GPU memory, or the CPU cannot read its {bytes} bytes: copy the values to \
+             host memory, or check the pointer and the count"
+        ))
+    })
+}
 
 /// An allocation is of one kind throughout, so only the ends are tried.
 pub fn is_on_host(start: *const c_void, bytes: usize) -> bool {

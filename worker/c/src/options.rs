@@ -5,17 +5,16 @@ use std::{
     time::Duration,
 };
 
-use swml_worker::{Options, Transport};
+use swml_worker::{Environment, Error, Options, Transport};
+use tracing::level_filters::LevelFilter;
 
-use crate::{
-    environment,
-    status::{Failure, required},
-};
+use crate::status::required;
 
 const EMBED: u32 = 1;
 const ROCE: u32 = 2;
 const TOFINO_FORMAT: u32 = 4;
 const EMBED_IF_ABLE: u32 = 8;
+const NO_EMBED: u32 = 16;
 
 #[repr(C)]
 pub struct RawOptions {
@@ -34,53 +33,76 @@ pub struct RawOptions {
     reserved: u32,
 }
 
-/// # Safety
-///
-/// `raw` must be null, or have as many bytes as its first field says. Its strings must be null or
-/// end with a zero.
-pub unsafe fn read(raw: *const RawOptions) -> Result<Options, Failure> {
-    // SAFETY: Every release's struct begins with its size.
-    let size = *required(unsafe { raw.cast::<usize>().as_ref() }, "options")?;
-    if size != size_of::<RawOptions>() {
-        return Err(Failure::invalid(format!(
-            "the options have {size} bytes, and this library's have {}: begin with \
-             swml_default_options(), and use a libswml that is as new as swml.h",
-            size_of::<RawOptions>()
-        )));
-    }
-    // SAFETY: It is not null, and has the size of this struct.
-    let raw = unsafe { &*raw };
-    if raw.flags & !(EMBED | ROCE | TOFINO_FORMAT | EMBED_IF_ABLE) != 0 || raw.reserved != 0 {
-        return Err(Failure::invalid("the options have a flag that this release's swml.h lacks"));
-    }
-    let text = |pointer: *const c_char, name: &str| {
-        // SAFETY: That is this function's condition.
-        let text = (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }.to_str());
-        let text = text.transpose().map(|text| text.map(String::from));
-        text.map_err(|_| Failure::invalid(format!("the option `{name}` must be UTF-8")))
-    };
-    let number = |value: u32| (value != 0).then_some(value as usize);
-    let duration = |ms: u64| (ms != 0).then(|| Duration::from_millis(ms));
-    if raw.rank < -1 {
-        return Err(Failure::invalid(format!("ranks count from 0, so {} is none", raw.rank)));
+impl RawOptions {
+    /// # Safety
+    ///
+    /// `raw` must be null, or have as many bytes as its first field says for all of `'a`.
+    pub unsafe fn at<'a>(raw: *const Self) -> Result<&'a Self, Error> {
+        // SAFETY: Every release's struct begins with its size.
+        let size = *required(unsafe { raw.cast::<usize>().as_ref() }, "options")?;
+        if size != size_of::<Self>() {
+            return Err(Error::Invalid(format!(
+                "the options have {size} bytes, and this library's have {}: begin with \
+                 swml_default_options(), and use a libswml that is as new as swml.h",
+                size_of::<Self>()
+            )));
+        }
+        // SAFETY: It is not null, and has the size of this struct.
+        Ok(unsafe { &*raw })
     }
 
-    let controller = text(raw.controller, "controller")?.unwrap_or_default();
-    let mut options =
-        Options::or_from_launcher(controller, raw.rank.try_into().ok(), number(raw.workers))?;
-    options.job = text(raw.job, "job")?;
-    options.interface = text(raw.interface, "interface")?;
-    options.rendezvous = text(raw.rendezvous, "rendezvous")?;
-    options.timeout =
-        duration(raw.timeout_ms).or(environment::timeout()?).unwrap_or(options.timeout);
-    options.call_timeout = duration(raw.call_timeout_ms);
-    options.payload = number(raw.payload);
-    options.window = number(raw.window);
-    options.is_embed_optional = raw.flags & (EMBED | EMBED_IF_ABLE | ROCE) == EMBED_IF_ABLE;
-    options.embed = raw.flags & EMBED != 0 || options.is_embed_optional;
-    options.tofino_format = raw.flags & TOFINO_FORMAT != 0;
-    if raw.flags & ROCE != 0 {
-        options.transport = Transport::Roce;
+    /// Returns the default options for this rank, which are enough to take part in an all-gather.
+    pub fn place(&self) -> Result<Options, Error> {
+        if self.rank < -1 {
+            return Err(Error::Invalid(format!("ranks count from 0, so {} is none", self.rank)));
+        }
+        Options::or_from_launcher("", self.rank.try_into().ok(), number(self.workers))
     }
-    Ok(options)
+
+    /// Adds the other fields to `options`, and starts the log.
+    ///
+    /// # Safety
+    ///
+    /// The strings must be null or end with a zero.
+    pub unsafe fn read(&self, mut options: Options) -> Result<Options, Error> {
+        Environment::read().start_log(LevelFilter::WARN);
+        let has = |flags| self.flags & flags != 0;
+        if has(!(EMBED | ROCE | TOFINO_FORMAT | EMBED_IF_ABLE | NO_EMBED)) || self.reserved != 0 {
+            return Err(Error::Invalid(
+                "the options have a flag that this release's swml.h lacks".into(),
+            ));
+        } else if has(NO_EMBED) && has(EMBED | EMBED_IF_ABLE) {
+            return Err(Error::Invalid("SWML_NO_EMBED contradicts another flag: drop one".into()));
+        }
+        // SAFETY: That is this function's condition.
+        unsafe {
+            options.controller = text(self.controller, "controller")?.unwrap_or_default();
+            options.job = text(self.job, "job")?;
+            options.interface = text(self.interface, "interface")?;
+            options.rendezvous = text(self.rendezvous, "rendezvous")?;
+        }
+        let duration = |ms: u64| (ms != 0).then(|| Duration::from_millis(ms));
+        options.choose_timeout(duration(self.timeout_ms), options.timeout);
+        options.choose_embed(has(EMBED | NO_EMBED).then_some(has(EMBED)), has(EMBED_IF_ABLE));
+        options.call_timeout = duration(self.call_timeout_ms);
+        options.payload = number(self.payload);
+        options.window = number(self.window);
+        options.tofino_format = has(TOFINO_FORMAT);
+        options.transport = if has(ROCE) { Transport::Roce } else { Transport::Udp };
+        Ok(options)
+    }
+}
+
+/// # Safety
+///
+/// `pointer` must be null, or a string that ends with a zero.
+pub unsafe fn text(pointer: *const c_char, name: &str) -> Result<Option<String>, Error> {
+    // SAFETY: That is this function's condition.
+    let text = (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }.to_str());
+    let text = text.transpose().map_err(|_| Error::Invalid(format!("`{name}` must be UTF-8")))?;
+    Ok(text.map(String::from))
+}
+
+fn number(value: u32) -> Option<usize> {
+    (value != 0).then_some(value as usize)
 }

@@ -23,32 +23,26 @@ pub enum Status {
     Poisoned,
     System,
     Internal,
+    OverLimit,
 }
 
-pub struct Failure(Status, String);
-
-impl Failure {
-    pub fn invalid(text: impl Into<String>) -> Self {
-        Self(Status::Invalid, text.into())
-    }
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        use Error::*;
-        let status = match error {
-            Invalid(_) => Status::Invalid,
-            Unreachable { .. } | PathBlocked(_) => Status::Unreachable,
-            Refused(_) => Status::Refused,
-            RanksMissing { .. } | Stalled { .. } => Status::Timeout,
-            Mismatch => Status::Mismatch,
-            RankLeft { .. } | JobEnded(_) | SwitchStopped { .. } => Status::JobEnded,
-            Cancelled => Status::Cancelled,
-            Poisoned => Status::Poisoned,
-            Io { .. } => Status::System,
-            _ => Status::Internal,
-        };
-        Self(status, error.to_string())
+impl From<&Error> for Status {
+    fn from(error: &Error) -> Self {
+        match error {
+            Error::Invalid(_) => Self::Invalid,
+            Error::Unreachable { .. } | Error::PathBlocked(_) => Self::Unreachable,
+            Error::Refused(_) => Self::Refused,
+            Error::OverLimit(_) => Self::OverLimit,
+            Error::RanksMissing { .. } | Error::Stalled { .. } => Self::Timeout,
+            Error::Mismatch | Error::RankLeft { is_mismatch: true, .. } => Self::Mismatch,
+            Error::RankLeft { .. } | Error::JobEnded(_) | Error::SwitchStopped { .. } => {
+                Self::JobEnded
+            }
+            Error::Cancelled => Self::Cancelled,
+            Error::Poisoned => Self::Poisoned,
+            Error::Io { .. } => Self::System,
+            _ => Self::Internal,
+        }
     }
 }
 
@@ -62,29 +56,24 @@ pub fn last_error() -> *const c_char {
 }
 
 /// Runs the body of an exported function.
-pub fn guard(body: impl FnOnce() -> Result<(), Failure>) -> Status {
+pub fn guard(body: impl FnOnce() -> Result<(), Error>) -> Status {
     // A worker that has panicked fails its later calls, so no broken state is used.
-    let Failure(status, text) = match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(Ok(())) => return Status::Ok,
-        Ok(Err(failure)) => failure,
-        Err(_) => Failure(
-            Status::Internal,
-            "libswml has a bug: please report the panic that it printed on standard error".into(),
-        ),
+    let Err(error) = catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Error::Bug)) else {
+        return Status::Ok;
     };
-    let text = CString::new(text.replace('\0', "")).unwrap_or_default();
+    let text = CString::new(error.to_string().replace('\0', "")).unwrap_or_default();
     LAST_ERROR.try_with(|last| last.replace(text)).ok();
-    status
+    Status::from(&error)
 }
 
-pub fn required<T>(pointer: Option<T>, name: &str) -> Result<T, Failure> {
-    pointer.ok_or_else(|| Failure::invalid(format!("`{name}` must not be NULL")))
+pub fn required<T>(pointer: Option<T>, name: &str) -> Result<T, Error> {
+    pointer.ok_or_else(|| Error::Invalid(format!("`{name}` must not be NULL")))
 }
 
 /// Looks up a value of the C enum `name`, whose values are the indices of `meanings`.
-pub fn choose<T: Copy>(meanings: &[T], value: c_uint, name: &str) -> Result<T, Failure> {
-    meanings.get(value as usize).copied().ok_or_else(|| {
-        Failure::invalid(format!("{value} is not a {name}: use one that this release's swml.h has"))
+pub fn choose<T: Clone>(meanings: &[T], value: c_uint, name: &str) -> Result<T, Error> {
+    meanings.get(value as usize).cloned().ok_or_else(|| {
+        Error::Invalid(format!("{value} is not a {name}: use one that this release's swml.h has"))
     })
 }
 

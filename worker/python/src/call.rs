@@ -1,39 +1,26 @@
 //! The handle to a call in progress, for which any number of threads can wait.
 
 use std::{
-    sync::{OnceLock, PoisonError, RwLock},
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
 use pyo3::prelude::*;
-use swml_worker::Error;
 
-use crate::{errors::exception, memory::Memory};
+use crate::errors::exception;
 
 const CHECK_SIGNALS_EVERY: Duration = Duration::from_millis(100);
 
+/// The object that keeps a call's memory. The handle lets go of it once the call has ended.
+pub type Owner = Arc<Mutex<Option<Py<PyAny>>>>;
+
 #[pyclass(frozen, module = "swml._native")]
-pub struct Call {
-    /// It is there until somebody has seen it end.
-    running: RwLock<Option<swml_worker::Call<Memory>>>,
-    outcome: OnceLock<Result<(), Error>>,
-}
-
-impl Call {
-    pub fn new(call: swml_worker::Call<Memory>) -> Self {
-        Self { running: RwLock::new(Some(call)), outcome: OnceLock::new() }
-    }
-
-    fn wait_for(&self, timeout: Duration) -> bool {
-        let running = self.running.read().unwrap_or_else(PoisonError::into_inner);
-        running.as_ref().is_none_or(|call| call.wait_for(timeout))
-    }
-}
+pub struct Call(pub swml_worker::Call<Owner>, pub Owner);
 
 #[pymethods]
 impl Call {
     fn is_done(&self) -> bool {
-        self.wait_for(Duration::ZERO)
+        self.0.is_done()
     }
 
     fn wait_for_end(&self, py: Python<'_>, timeout: f64) -> PyResult<bool> {
@@ -44,7 +31,7 @@ impl Call {
             if left.is_zero() {
                 return Ok(false);
             }
-            py.detach(|| self.wait_for(left.min(CHECK_SIGNALS_EVERY)));
+            py.detach(|| self.0.wait_for(left.min(CHECK_SIGNALS_EVERY)));
             py.check_signals()?;
         }
         Ok(true)
@@ -52,12 +39,10 @@ impl Call {
 
     /// Raises the error of a call that has ended.
     fn check(&self, py: Python<'_>) -> PyResult<()> {
-        // Releasing the memory can run Python code, so that happens once no lock is held.
-        let mut memory = None;
-        let outcome = self.outcome.get_or_init(|| {
-            let call = self.running.write().unwrap_or_else(PoisonError::into_inner).take();
-            call.expect("only this takes it").wait().map(|ended| memory = Some(ended))
-        });
-        outcome.as_ref().copied().map_err(|error| exception(py, error))
+        let Some(outcome) = self.0.outcome(Duration::ZERO) else { return Ok(()) };
+        // Releasing the memory can run Python code, so that happens once the lock is free.
+        let owner = self.1.lock().expect("no holder panics").take();
+        drop(owner);
+        outcome.map_err(|error| exception(py, &error))
     }
 }

@@ -3,27 +3,29 @@
 //! It takes memory by its address, so that neither NumPy nor PyTorch is needed to build it. Every
 //! wait releases the GIL and runs Python's signal handlers.
 
+#![allow(unsafe_code, reason = "Python gives memory by its address")]
+
 mod call;
 mod errors;
-mod meeting_point;
 mod memory;
-mod signals;
 mod worker;
 
 use pyo3::prelude::*;
+use swml_worker::Environment;
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::{filter::Targets, fmt, prelude::*};
+
+#[pyfunction]
+fn has_controller() -> bool {
+    Environment::read().controller.is_some()
+}
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     // Python's logging would need the GIL on the worker's threads, so this writes the lines itself.
-    let lines = fmt::layer().with_writer(std::io::stderr).with_ansi(false).without_time();
-    let level = std::env::var("SWML_LOG").ok().and_then(|level| level.parse().ok());
-    let filter = Targets::new().with_target("swml_worker", level.unwrap_or(LevelFilter::INFO));
-    tracing_subscriber::registry().with(filter).with(lines).try_init().ok();
+    Environment::read().start_log(LevelFilter::INFO);
 
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<call::Call>()?;
-    module.add_class::<meeting_point::MeetingPoint>()?;
+    module.add_function(wrap_pyfunction!(has_controller, module)?)?;
     module.add_class::<worker::Worker>()
 }

@@ -1,53 +1,37 @@
 //! The values of a call, in memory that a Python object owns.
 
-// Python gives the memory by its address.
-#![allow(unsafe_code)]
-
 use pyo3::prelude::*;
-use swml_worker::Number;
+use swml_worker::{Collective, Error, Op, Reduction, ValueType};
 
 /// The tuple `(owner, address, count, type)`, as `_native.pyi` describes it.
 #[derive(FromPyObject)]
-pub struct Memory(
-    #[expect(dead_code, reason = "it keeps the memory")] Py<PyAny>,
-    usize,
-    usize,
-    String,
-);
+pub struct Memory(pub Py<PyAny>, usize, usize, String);
 
 impl Memory {
-    pub fn type_name(&self) -> &str {
-        &self.3
+    /// # Safety
+    ///
+    /// The address must have that many writable values until the call has ended, and nothing but
+    /// the same worker's calls may use them meanwhile.
+    pub unsafe fn allreduce(&self, op: &str, bf16_on_wire: bool) -> Result<Collective, Error> {
+        use ValueType::{Bf16, F16, F32, F64, I32, I64};
+        let (values, count) = (self.1 as *mut u8, self.2);
+        let op = named([Op::Sum, Op::Avg, Op::Min, Op::Max], op, "operator")?;
+        let reduction = if bf16_on_wire { Reduction::bf16_on_wire(op) } else { op.into() };
+        let in_memory = named([I32, I64, F16, Bf16, F32, F64], &self.3, "type")?;
+        // SAFETY: that is this function's condition.
+        unsafe {
+            Collective::allreduce(values, values, count, reduction.value_type(in_memory)?, op)
+        }
     }
 }
 
-impl<T: Number> AsMut<[T]> for Memory {
-    fn as_mut(&mut self) -> &mut [T] {
-        let Self(_, address, count, _) = *self;
-        if count == 0 {
-            return &mut [];
-        }
-        // SAFETY: the package passes only aligned, writable memory with `count` values of the type
-        // that `with_type` chose, which the owner keeps, and which no other unfinished call uses.
-        unsafe { std::slice::from_raw_parts_mut(address as *mut T, count) }
-    }
+fn named<T: ToString + Copy, const N: usize>(
+    all: [T; N],
+    name: &str,
+    what: &str,
+) -> Result<T, Error> {
+    all.into_iter().find(|it| it.to_string() == name).ok_or_else(|| {
+        let names = all.map(|it| it.to_string()).join(", ");
+        Error::Invalid(format!("the {what} is one of {names}, not {name:?}"))
+    })
 }
-
-/// Evaluates `$body` with `$number` as the type of the values in `$memory`.
-macro_rules! with_type {
-    ($memory:expr, $number:ident => $body:expr) => {
-        with_type!($memory, $number, $body, "i32" i32, "i64" i64, "f16" swml_worker::f16,
-            "bf16" swml_worker::bf16, "f32" f32, "f64" f64)
-    };
-    ($memory:expr, $number:ident, $body:expr, $($name:literal $type:ty),+) => {
-        match $memory.type_name() {
-            $($name => {
-                type $number = $type;
-                Ok($body)
-            })+
-            other => Err(swml_worker::Error::Invalid(format!("there is no type {other:?}"))),
-        }
-    };
-}
-
-pub(crate) use with_type;

@@ -1,34 +1,33 @@
 //! A worker that Python's threads share. It exists before it joins, so that joining can be cancelled.
 
 use std::{
-    process,
+    net::Ipv4Addr,
     sync::{
-        Mutex, MutexGuard, OnceLock, PoisonError,
+        Arc, Mutex, OnceLock,
         atomic::{AtomicBool, Ordering::SeqCst},
-        mpsc::{self, RecvTimeoutError},
     },
-    thread,
     time::Duration,
 };
 
 use pyo3::prelude::*;
-use swml_worker::{Canceller, Error, Op, Options, Reduction};
+use swml_worker::{Error, Introduction, Options};
 
 use crate::{
     call::Call,
-    memory::{Memory, with_type},
-    signals::{interruptible, is_in_handler},
+    errors::{exception, interruptible},
+    memory::Memory,
 };
 
-const CHECK_SIGNALS_EVERY: Duration = Duration::from_millis(100);
+/// A group's ranks have met before they join, so this is only for a daemon that is still starting.
+const GROUP_JOIN_TIMEOUT: Duration = Duration::from_secs(30);
 
+#[derive(Default)]
 #[pyclass(frozen, module = "swml._native")]
 pub struct Worker {
-    joined: Mutex<Option<swml_worker::Worker>>,
-    canceller: OnceLock<Canceller>,
+    introduction: Mutex<Option<Introduction>>,
+    joined: OnceLock<swml_worker::Worker>,
     is_cancelled: AtomicBool,
-    /// A forked child must not take the lock, which another thread may have held at the fork.
-    process: u32,
+    is_closed: AtomicBool,
 }
 
 #[derive(FromPyObject)]
@@ -38,10 +37,10 @@ struct Settings {
     rank: Option<usize>,
     workers: Option<usize>,
     job: Option<String>,
-    embed: bool,
+    embed: Option<bool>,
     rendezvous: Option<String>,
     interface: Option<String>,
-    timeout: f64,
+    timeout: Option<f64>,
     call_timeout: Option<f64>,
 }
 
@@ -52,125 +51,126 @@ type Statistics = (u64, u64, u64, u64, Vec<(String, bool, f32)>);
 impl Worker {
     #[new]
     fn new() -> Self {
-        let (joined, canceller, is_cancelled) = Default::default();
-        Self { joined, canceller, is_cancelled, process: process::id() }
+        Self::default()
     }
 
     fn join(&self, py: Python<'_>, settings: Settings) -> PyResult<()> {
+        self.join_with(py, |stop| swml_worker::Worker::join_unless(&settings.options()?, stop))
+    }
+
+    /// Returns the card of a rank in one of PyTorch's groups.
+    fn introduce(&self, rank: usize, size: usize, ip: Option<u32>, timeout: f64) -> Vec<u8> {
+        let mut options = Options::new("", rank, size);
+        options.choose_embed(None, true);
+        options.choose_timeout(None, GROUP_JOIN_TIMEOUT);
+        options.timeout = options.timeout.min(duration(timeout));
+        (options.ip, options.call_timeout) = (ip.map(Ipv4Addr::from), Some(duration(timeout)));
+        let introduction = Introduction::new(&options, "torch");
+        self.introduction.lock().expect("no holder panics").insert(introduction).card().into()
+    }
+
+    fn join_introduced(&self, py: Python<'_>, cards: &[u8]) -> PyResult<()> {
+        let introduction = self.take_introduction();
+        self.join_with(py, |stop| introduction.ok_or(Error::Cancelled)?.join_unless(cards, stop))
+    }
+
+    /// # Safety
+    ///
+    /// The owner of `memory` must keep it as [`Memory::allreduce`] requires.
+    unsafe fn allreduce(
+        &self,
+        py: Python<'_>,
+        memory: Memory,
+        op: &str,
+        bf16: bool,
+    ) -> PyResult<()> {
         interruptible(py, |has_raised| {
-            let should_stop = || has_raised() || self.is_cancelled.load(SeqCst);
-            let worker = swml_worker::Worker::join_unless(&settings.options()?, should_stop)?;
-            self.canceller.get_or_init(|| worker.canceller());
-            if self.is_cancelled.load(SeqCst) {
-                return Err(Error::Cancelled);
-            }
-            *self.lock()? = Some(worker);
-            Ok(())
+            // SAFETY: this function holds the owner until the call has ended.
+            self.get()?.run(unsafe { memory.allreduce(op, bf16) }?, has_raised)
         })
     }
 
-    fn allreduce(&self, py: Python<'_>, mut memory: Memory, op: &str, bf16: bool) -> PyResult<()> {
-        interruptible(py, |has_raised| {
-            let reduction = reduction(op, bf16)?;
-            self.with(|worker| {
-                with_type!(memory, T => {
-                    worker.allreduce_unless::<T>(memory.as_mut(), reduction, has_raised)?
-                })
-            })
-        })
+    /// # Safety
+    ///
+    /// The owner of `memory` must keep it as [`Memory::allreduce`] requires.
+    unsafe fn start(&self, py: Python<'_>, memory: Memory, op: &str, bf16: bool) -> PyResult<Call> {
+        // SAFETY: the worker holds the owner until the call has ended.
+        let collective = unsafe { memory.allreduce(op, bf16) };
+        let owner = Arc::new(Mutex::new(Some(memory.0)));
+        let call = collective.and_then(|collective| self.get()?.submit(collective, owner.clone()));
+        Ok(Call(call.map_err(|error| exception(py, &error))?, owner))
     }
 
-    fn start(&self, py: Python<'_>, memory: Memory, op: &str, bf16: bool) -> PyResult<Call> {
-        interruptible(py, |_| {
-            let reduction = reduction(op, bf16)?;
-            self.with(|worker| {
-                with_type!(memory, T => Call::new(worker.start_in_place::<T, _>(memory, reduction)))
-            })
-        })
+    fn job(&self) -> &str {
+        self.joined.get().map_or("", swml_worker::Worker::job)
     }
 
-    fn statistics(&self, py: Python<'_>) -> PyResult<Statistics> {
-        let (counts, shares) =
-            interruptible(py, |_| self.with(|worker| Ok((worker.statistics(), worker.shares()))))?;
+    fn statistics(&self) -> Statistics {
+        let read = |worker: &swml_worker::Worker| (worker.statistics(), worker.shares());
+        let (counts, shares) = self.joined.get().map(read).unwrap_or_default();
         let shares = shares.iter().map(|it| (it.address.to_string(), it.is_embedded, it.fraction));
         let swml_worker::Statistics { packets_sent, retransmissions, queries, .. } = counts;
-        Ok((packets_sent, retransmissions, queries, counts.ignored_replies, shares.collect()))
+        (packets_sent, retransmissions, queries, counts.ignored_replies, shares.collect())
     }
 
     fn cancel(&self) {
         self.is_cancelled.store(true, SeqCst);
-        self.canceller.get().filter(|_| self.process == process::id()).inspect(|it| it.cancel());
+        self.joined.get().inspect(|worker| worker.canceller().cancel());
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        if self.process != process::id() {
-            return Ok(());
-        }
-        // Another thread's blocking call would keep the lock until its timeout.
-        if self.joined.try_lock().is_err() {
-            self.cancel();
-        }
+        self.is_closed.store(true, SeqCst);
+        drop(self.take_introduction());
+        // A rank that serves a share waits for the others, and Ctrl-C must end that wait too.
         interruptible(py, |has_raised| {
-            let Some(worker) = self.lock().ok().and_then(|mut it| it.take()) else { return Ok(()) };
-            // A rank that serves a share waits for the others, and Ctrl-C must end that wait too.
-            let (alive, ended) = mpsc::channel::<()>();
-            thread::spawn(move || drop((worker, alive)));
-            while ended.recv_timeout(CHECK_SIGNALS_EVERY) == Err(RecvTimeoutError::Timeout)
-                && !has_raised()
-            {}
+            self.joined.get().inspect(|worker| worker.leave_unless(has_raised));
             Ok(())
         })
     }
 }
 
 impl Worker {
-    /// It may wait for another thread's call, so the caller must have released the GIL.
-    fn lock(&self) -> Result<MutexGuard<'_, Option<swml_worker::Worker>>, Error> {
-        let refusal = if self.process != process::id() {
-            "this process is a fork of the one that joined the job: make calls in that one"
-        } else if is_in_handler() && self.joined.try_lock().is_err() {
-            "a signal handler cannot use a worker that is in a call: set a flag, and act on it later"
-        } else {
-            return Ok(self.joined.lock().unwrap_or_else(PoisonError::into_inner));
-        };
-        Err(Error::Invalid(refusal.into()))
+    fn join_with(
+        &self,
+        py: Python<'_>,
+        join: impl FnOnce(&mut dyn FnMut() -> bool) -> Result<swml_worker::Worker, Error> + Send,
+    ) -> PyResult<()> {
+        interruptible(py, |has_raised| {
+            let worker = join(&mut || has_raised() || self.is_cancelled.load(SeqCst))?;
+            self.joined.get_or_init(|| worker);
+            // A cancellation may have come too late for joining, and too early for the worker.
+            if self.is_cancelled.load(SeqCst) {
+                self.cancel();
+            }
+            Ok(())
+        })
     }
 
-    fn with<T>(
-        &self,
-        action: impl FnOnce(&mut swml_worker::Worker) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        let closed = || Error::Invalid("the worker has been closed: join again".into());
-        action(self.lock()?.as_mut().ok_or_else(closed)?)
+    /// The lock is taken only with the GIL, so a forked child never inherits it held.
+    fn take_introduction(&self) -> Option<Introduction> {
+        self.introduction.lock().expect("no holder panics").take()
+    }
+
+    fn get(&self) -> Result<&swml_worker::Worker, Error> {
+        let worker = self.joined.get().filter(|_| !self.is_closed.load(SeqCst));
+        worker.ok_or_else(|| Error::Invalid("the worker has been closed: join again".into()))
     }
 }
 
 impl Settings {
     fn options(self) -> Result<Options, Error> {
-        // The worker refuses a timeout of zero, and says which are allowed.
-        let duration = |seconds| Duration::try_from_secs_f64(seconds).unwrap_or_default();
         let mut options = Options::or_from_launcher(self.controller, self.rank, self.workers)?;
         options.job = self.job;
-        options.embed = self.embed;
         options.rendezvous = self.rendezvous;
         options.interface = self.interface;
-        options.timeout = duration(self.timeout);
         options.call_timeout = self.call_timeout.map(duration);
+        options.choose_embed(self.embed, false);
+        options.choose_timeout(self.timeout.map(duration), options.timeout);
         Ok(options)
     }
 }
 
-fn reduction(op: &str, bf16_on_wire: bool) -> Result<Reduction, Error> {
-    let op = match op {
-        "sum" => Op::Sum,
-        "avg" => Op::Avg,
-        "min" => Op::Min,
-        "max" => Op::Max,
-        _ => {
-            return Err(Error::Invalid(format!(
-                "the operator is sum, avg, min or max, not {op:?}"
-            )));
-        }
-    };
-    Ok(if bf16_on_wire { Reduction::bf16_on_wire(op) } else { op.into() })
+/// What is no duration becomes zero, for which the worker says which timeouts are allowed.
+fn duration(seconds: f64) -> Duration {
+    Duration::try_from_secs_f64(seconds).unwrap_or_default()
 }

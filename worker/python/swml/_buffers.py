@@ -13,8 +13,8 @@ if TYPE_CHECKING:
 _KINDS = {"i": "i", "l": "i", "q": "i", "n": "i", "e": "f", "f": "f", "d": "f"}
 
 
-def locate(values: Buffer) -> tuple[Memory, range]:
-    """Returns the memory, whose owner keeps it from being resized, and its addresses."""
+def locate(values: Buffer) -> Memory:
+    """Returns the memory, whose owner keeps it from being resized."""
     view = memoryview(values)
     kind = _KINDS.get(view.format.lstrip("@=<"))
     if kind is None:
@@ -27,11 +27,4 @@ def locate(values: Buffer) -> tuple[Memory, range]:
     if not view.c_contiguous:
         raise ValueError("the values are not contiguous in C order: pass a copy that is")
     address = ctypes.addressof((ctypes.c_char * 0).from_buffer(view))
-    if view.nbytes and address % view.itemsize:
-        raise ValueError(f"the values are not aligned to {view.itemsize} bytes: pass a copy")
-    memory = (view, address, view.nbytes // view.itemsize, f"{kind}{8 * view.itemsize}")
-    return memory, range(address, address + view.nbytes)
-
-
-def overlap(first: range, second: range) -> bool:
-    return max(first.start, second.start) < min(first.stop, second.stop)
+    return view, address, view.nbytes // view.itemsize, f"{kind}{8 * view.itemsize}"

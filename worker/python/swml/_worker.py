@@ -5,12 +5,10 @@ from __future__ import annotations
 import functools
 import math
 import operator
-import threading
-from collections import deque
 from typing import TYPE_CHECKING, Literal
 
 from swml import _native, _statistics
-from swml._buffers import locate, overlap
+from swml._buffers import locate
 from swml._closing import close_with, leave
 
 if TYPE_CHECKING:
@@ -44,7 +42,7 @@ class Worker:
 
     All ranks must make the same calls in the same order, with the same type, operator and length.
     The rank, the count and the job's name come from the launcher unless they are given, and the
-    controller from SWML_CONTROLLER. Timeouts are in seconds.
+    other defaults from the SWML_ variables. Timeouts are in seconds.
     """
 
     def __init__(
@@ -54,17 +52,15 @@ class Worker:
         workers: int | None = None,
         *,
         job: str | None = None,
-        embed: bool = False,
+        embed: bool | None = None,
         rendezvous: str | None = None,
         interface: str | None = None,
-        timeout: float = 60,
+        timeout: float | None = None,
         call_timeout: float | None = None,
     ) -> None:
         if min(operator.index(rank or 0), operator.index(workers or 0)) < 0:
             raise ValueError(f"rank and workers cannot be negative, but are {rank} and {workers}")
         self._worker = _native.Worker()
-        self._unfinished: deque[tuple[range, _native.Call]] = deque()
-        self._lock = threading.RLock()
         self._worker.join(
             {
                 "controller": controller or "",
@@ -85,26 +81,11 @@ class Worker:
 
         `bf16_on_wire` halves the traffic of float32, and rounds the inputs and results to bfloat16.
         """
-        memory, _ = _check(values, op, bf16_on_wire)
-        with self._lock:
-            try:
-                self._wait_for_calls_on(None)
-            except BaseException:
-                self.cancel()
-                raise
-            self._worker.allreduce(memory, op, bf16_on_wire)
+        self._worker.allreduce(locate(values), op, bf16_on_wire)
 
     def start(self, values: Buffer, op: Op = "sum", *, bf16_on_wire: bool = False) -> Call:
-        """Begins an `allreduce`. Leave the values alone until it has ended.
-
-        It returns at once, unless it must first wait for an earlier call on the same memory.
-        """
-        memory, addresses = _check(values, op, bf16_on_wire)
-        with self._lock:
-            self._wait_for_calls_on(addresses)
-            call = self._worker.start(memory, op, bf16_on_wire)
-            self._unfinished.append((addresses, call))
-        return Call(call)
+        """Begins an `allreduce`. Until it has ended, leave the values to this worker's calls."""
+        return Call(self._worker.start(locate(values), op, bf16_on_wire))
 
     def statistics(self) -> _statistics.Statistics:
         """Returns the counts of packets, and the split of large calls among the shares."""
@@ -123,22 +104,3 @@ class Worker:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _wait_for_calls_on(self, addresses: range | None) -> None:
-        """Waits for the calls that use any of `addresses`, or else for all of them."""
-        while self._unfinished and self._unfinished[0][1].is_done():
-            self._unfinished.popleft()
-        for used, call in self._unfinished:
-            if addresses is None or overlap(used, addresses):
-                call.wait_for_end(math.inf)
-
-
-def _check(values: Buffer, op: Op, bf16_on_wire: bool) -> tuple[_native.Memory, range]:
-    """Refuses here what the worker would refuse only by leaving its job."""
-    memory, addresses = locate(values)
-    value_type = memory[3]
-    if op == "avg" and value_type.startswith("i"):
-        raise ValueError(f"avg is for floats, not {value_type}: take the sum, and divide")
-    if bf16_on_wire and value_type != "f32":
-        raise ValueError(f"only f32 can travel as bf16, not {value_type}")
-    return memory, addresses

@@ -166,19 +166,145 @@ static void embedded_shares_and_the_tofino_format(void) {
     FAILS(swml_allreduce(workers[0], values, values, 1, SWML_I32, SWML_MAX), INVALID, "Tofino");
 }
 
-static void a_call_that_takes_lent_memory_is_refused(void) {
-    int32_t *input = values[0], *output = values[0] + 100, *other = values[1];
-    int32_t *const conflicts[][2] = {{output + 9, other}, {other, output - 9}, {other, input}};
-    for (int at = 0; at < 3; at++) {
-        join_with(0);
-        swml_call *first, *second;
-        OK(swml_allreduce_start(workers[0], input, output, 10, SWML_I32, SWML_SUM, &first));
-        FAILS(swml_allreduce_start(workers[0], conflicts[at][0], conflicts[at][1], 10, SWML_I32,
-                                   SWML_SUM, &second),
-              INVALID, "call swml_wait on it first");
-        CHECK(!second);
-        FAILS(swml_wait(first), CANCELLED, "");
+/* Rank 0 starts all of its calls before rank 1 starts any, so none can have ended by luck. */
+static void calls_that_share_memory_run_in_order(void) {
+    const int parts[][3] = {{0, 0, 4}, {2, 2, 4}, {0, 6, 4}, {4, 0, 2}};
+    const int32_t expected[] = {4, 4, 4, 4, 2, 2, 4, 4, 8, 8};
+    swml_call *calls[2][4];
+    join_with(0);
+    for (int rank = 0; rank < 2; rank++) {
+        int32_t *own = values[rank];
+        for (int at = 0; at < 10; at++)
+            own[at] = 1;
+        for (int at = 0; at < 4; at++)
+            OK(swml_allreduce_start(workers[rank], own + parts[at][0], own + parts[at][1],
+                                    (size_t)parts[at][2], SWML_I32, SWML_SUM, &calls[rank][at]));
     }
+    for (int rank = 0; rank < 2; rank++) {
+        for (int at = 0; at < 4; at++)
+            OK(swml_wait(calls[rank][at]));
+        CHECK(!memcmp(values[rank], expected, sizeof expected));
+    }
+}
+
+static void a_bad_argument_leaves_earlier_calls_alone(void) {
+    for (int way = 0; way < 3; way++) {
+        join_with(0);
+        values[0][0] = 1, values[1][0] = 2;
+        swml_call *earlier = start_sum(0, values[0], 1), *call;
+        FAILS(way == 0 ? swml_allreduce(workers[0], NULL, NULL, 1, SWML_I32, SWML_SUM)
+                       : swml_allreduce_start(workers[0], NULL, NULL, way == 1, SWML_I32, SWML_SUM,
+                                              way == 1 ? &call : NULL),
+              INVALID, "must not be NULL");
+        OK(swml_allreduce(workers[1], values[1], values[1], 1, SWML_I32, SWML_SUM));
+        OK(swml_wait(earlier));
+        CHECK(values[0][0] == 3 && values[1][0] == 3);
+        FAILS(swml_wait(start_sum(1, values[1], 1)), JOB_ENDED, "bad argument");
+    }
+}
+
+/* One rank's attempt to join through an all-gather among threads, and how it must end. */
+struct attempt {
+    swml_options options;
+    int gather_status;
+    swml_status status;
+    const char *phrase;
+    pthread_t thread;
+};
+
+static pthread_barrier_t barrier;
+
+static int all_gather(void *context, const void *own, void *all, size_t bytes_each) {
+    static char table[2 * 1024];
+    const struct attempt *attempt = context;
+    CHECK(pthread_equal(pthread_self(), attempt->thread) && 2 * bytes_each <= sizeof table);
+    memcpy(table + (size_t)attempt->options.rank * bytes_each, own, bytes_each);
+    pthread_barrier_wait(&barrier);
+    memcpy(all, table, 2 * bytes_each);
+    return attempt->gather_status;
+}
+
+static void *make_attempt(void *argument) {
+    struct attempt *attempt = argument;
+    swml_worker **worker = &workers[attempt->options.rank];
+    attempt->thread = pthread_self();
+    expect(__LINE__, swml_join_through(&attempt->options, "threads", all_gather, attempt, worker),
+           attempt->status, attempt->phrase);
+    CHECK(!*worker == (attempt->status != SWML_OK));
+    return NULL;
+}
+
+static struct attempt attempt_of(int rank, swml_status status, const char *phrase) {
+    struct attempt attempt = {.options = options_of(rank), .status = status, .phrase = phrase};
+    attempt.options.job = NULL;
+    return attempt;
+}
+
+/* Rank 1 has `variable` set to nonsense, unless that is NULL. */
+static void join_through(struct attempt first, struct attempt second, const char *variable) {
+    pthread_t thread;
+    swml_leave(workers[0]);
+    swml_leave(workers[1]);
+    CHECK(!pthread_barrier_init(&barrier, NULL, 2));
+    if (variable) {
+        /* With a choice of its own, rank 0 does not look at the variable. */
+        CHECK(!setenv(variable, "nonsense", 1));
+        first.options.timeout_ms = 50000;
+    }
+    CHECK(!pthread_create(&thread, NULL, make_attempt, &first));
+    make_attempt(&second);
+    pthread_join(thread, NULL);
+    pthread_barrier_destroy(&barrier);
+}
+
+static void ranks_join_through_their_own_all_gather(void) {
+    for (int job = 0; job < 2; job++) {
+        join_through(attempt_of(0, SWML_OK, ""), attempt_of(1, SWML_OK, ""), NULL);
+        check_a_sum();
+    }
+    float split[2] = {0, -1};
+    CHECK(swml_read_split(workers[0], split, 2) == 1 && split[0] == 1 && split[1] == -1);
+    CHECK(swml_read_split(workers[0], NULL, 0) == 1);
+}
+
+static void a_failure_in_joining_through_holds_no_rank_up(void) {
+    struct attempt first = attempt_of(0, SWML_ERROR_SYSTEM, "all-gather: it returned 7");
+    struct attempt second = attempt_of(1, SWML_ERROR_SYSTEM, "all-gather: it returned 7");
+    first.gather_status = second.gather_status = 7;
+    join_through(first, second, NULL);
+
+    first = attempt_of(0, SWML_ERROR_JOB_ENDED, "rank 1 cannot join");
+    second = attempt_of(1, SWML_ERROR_INVALID, "a flag");
+    second.options.flags = 1U << 31;
+    join_through(first, second, NULL);
+    join_through(first, attempt_of(1, SWML_ERROR_INVALID, "SWML_TIMEOUT is"), "SWML_TIMEOUT");
+
+    swml_options options = options_of(0);
+    FAILS(swml_join_through(&options, NULL, NULL, NULL, workers), INVALID, "`all_gather`");
+    options.timeout_ms = 50000;
+    options.workers = UINT32_MAX;
+    FAILS(swml_join_through(&options, NULL, all_gather, NULL, workers), INVALID, "a job has 1 to");
+}
+
+/* Of two ranks on a host that embed shares, only the first sends. */
+static bool embeds(uint32_t flags) {
+    uint64_t packets;
+    join_with(flags);
+    check_a_sum();
+    OK(swml_read_counter(workers[1], SWML_PACKETS_SENT, &packets));
+    return packets == 0;
+}
+
+static void the_flags_win_over_the_variable(void) {
+    uint64_t value = 7;
+    CHECK(!unsetenv("SWML_EMBED") && !embeds(0) && embeds(SWML_EMBED_IF_ABLE));
+    OK(swml_read_variable(SWML_VARIABLE_EMBED, &value));
+    CHECK(value == 7);
+    CHECK(!setenv("SWML_EMBED", "1", 1) && embeds(0) && !embeds(SWML_NO_EMBED));
+    CHECK(!setenv("SWML_EMBED", "0", 1) && embeds(SWML_EMBED) && !embeds(SWML_EMBED_IF_ABLE));
+    OK(swml_read_variable(SWML_VARIABLE_EMBED, &value));
+    CHECK(value == 0);
+    FAILS(swml_read_variable(9, &value), INVALID, "9 is not a swml_variable");
 }
 
 static void a_bad_argument_ends_the_job(void) {
@@ -279,7 +405,8 @@ static void bad_options_are_named(void) {
     JOIN_FAILS(payload = 100, INVALID, "bytes, not 100");
     JOIN_FAILS(window = 1 << 30, INVALID, "the window must be");
     JOIN_FAILS(flags = SWML_EMBED | SWML_ROCE, INVALID, "only a job over UDP");
-    JOIN_FAILS(flags = 16, INVALID, "a flag");
+    JOIN_FAILS(flags = 32, INVALID, "a flag");
+    JOIN_FAILS(flags = SWML_EMBED | SWML_NO_EMBED, INVALID, "contradicts");
     FAILS(swml_join(NULL, workers), INVALID, "`options` must not be NULL");
 }
 
@@ -322,8 +449,8 @@ static void a_forked_child_leaves_the_job_alone(void) {
     swml_call *call = start_sum(0, values[0], 1);
     if (!fork()) {
         alarm(50);
-        FAILS(swml_wait(call), INVALID, "forked child");
-        FAILS(swml_allreduce(workers[1], values, values, 1, SWML_I32, SWML_SUM), INVALID, "forked");
+        FAILS(swml_wait(call), INVALID, "a fork");
+        FAILS(swml_allreduce(workers[1], values, values, 1, SWML_I32, SWML_SUM), INVALID, "a fork");
         swml_cancel(workers[0]);
         swml_leave(workers[0]);
         exit(0);
@@ -405,7 +532,11 @@ int main(int argc, char **argv) {
         CASE(every_type_and_operator),
         CASE(many_calls_in_flight),
         CASE(embedded_shares_and_the_tofino_format),
-        CASE(a_call_that_takes_lent_memory_is_refused),
+        CASE(calls_that_share_memory_run_in_order),
+        CASE(a_bad_argument_leaves_earlier_calls_alone),
+        CASE(ranks_join_through_their_own_all_gather),
+        CASE(a_failure_in_joining_through_holds_no_rank_up),
+        CASE(the_flags_win_over_the_variable),
         CASE(a_bad_argument_ends_the_job),
         CASE(bad_options_are_named),
         CASE(different_calls_are_a_mismatch),

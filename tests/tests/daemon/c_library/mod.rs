@@ -52,7 +52,11 @@ cases!(
     every_type_and_operator,
     many_calls_in_flight,
     embedded_shares_and_the_tofino_format,
-    a_call_that_takes_lent_memory_is_refused,
+    calls_that_share_memory_run_in_order,
+    a_bad_argument_leaves_earlier_calls_alone,
+    ranks_join_through_their_own_all_gather,
+    a_failure_in_joining_through_holds_no_rank_up,
+    the_flags_win_over_the_variable,
     a_bad_argument_ends_the_job,
     bad_options_are_named,
     different_calls_are_a_mismatch,
@@ -62,6 +66,17 @@ cases!(
     the_workers_threads_take_no_signals,
     gpu_memory_is_refused,
 );
+
+#[test]
+fn ranks_that_join_through_their_own_all_gather_need_no_daemon() {
+    if has_root() && has_toolchain() {
+        let host = Netns::private();
+        let mut command = host.command(&*PROGRAM);
+        command.arg("ranks_join_through_their_own_all_gather");
+        command.env("SWML_EMBED", "1").env_remove("SWML_CONTROLLER");
+        Process::run(command).success();
+    }
+}
 
 #[test]
 fn rocm_is_asked_once_the_program_has_loaded_it() {

@@ -18,6 +18,8 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "../../../../worker/c/swml.h"
+
 #define CHECK(condition) ((condition) ? (void)0 : errx(1, "line %d: %s", __LINE__, #condition))
 #define BY_SWML(...) check(__LINE__, true, __VA_ARGS__)
 #define BY_MPI(...) check(__LINE__, false, __VA_ARGS__)
@@ -136,7 +138,7 @@ static int count_workers(void) {
         char path[300], name[20];
         sprintf(path, "/proc/self/task/%s/comm", task->d_name);
         FILE *file = fopen(path, "r");
-        count += file && fgets(name, sizeof name, file) && !strcmp(name, "swml-member\n");
+        count += file && fgets(name, sizeof name, file) && !strcmp(name, "swml-control\n");
         if (file)
             fclose(file);
     }
@@ -257,6 +259,27 @@ static void many_communicators(void) {
     BY_SWML(COUNT, MPI_INT, MPI_SUM, WORLD, SEPARATE);
 }
 
+static int count_descriptors(void) {
+    int count = 0;
+    DIR *descriptors = opendir("/proc/self/fd");
+    while (readdir(descriptors))
+        count++;
+    closedir(descriptors);
+    return count;
+}
+
+static void short_lives(void) {
+    int before = count_descriptors();
+    for (int made = 0; made < 100; made++) {
+        MPI_Comm copy;
+        MPI_Comm_dup(WORLD, &copy);
+        BY_SWML(COUNT, MPI_INT, MPI_SUM, copy, IN_PLACE);
+        MPI_Comm_free(&copy);
+    }
+    /* The MPI library opens a few connections of its own. */
+    CHECK(has_workers(0) && count_descriptors() < before + 20);
+}
+
 /* Rank 0 frees each communicator right after its sum, and the others only once they have heard from
  * it afterwards, and in another order. One is left to MPI_Finalize. */
 static void endings(void) {
@@ -274,7 +297,7 @@ static void endings(void) {
 }
 
 /* So many real ranks take too long to start. With this, libswml-mpi sees that many more than there
- * are, each on a host of its own. */
+ * are. */
 static int absent_ranks;
 
 int PMPI_Comm_size(MPI_Comm comm, int *size) {
@@ -284,16 +307,19 @@ int PMPI_Comm_size(MPI_Comm comm, int *size) {
     return status;
 }
 
-int PMPI_Allgather(const void *input, int bytes, MPI_Datatype type, void *output, int same_bytes,
-                   MPI_Datatype same_type, MPI_Comm comm) {
-    for (int at = 0; at < absent_ranks; at++)
-        memset((char *)output + (2 + at) * bytes, 1 + at, (size_t)bytes);
-    __typeof__(PMPI_Allgather) *real = dlsym(RTLD_NEXT, "PMPI_Allgather");
-    return real(input, bytes, type, output, same_bytes, same_type, comm);
+/* With this set, joining ends as it does for a job on too many hosts. */
+static bool has_too_many_hosts;
+
+swml_status swml_join_through(const swml_options *options, const char *label,
+                              swml_all_gather *all_gather, void *context, swml_worker **worker) {
+    __typeof__(swml_join_through) *real = dlsym(RTLD_NEXT, "swml_join_through");
+    return has_too_many_hosts ? SWML_ERROR_OVER_LIMIT
+                              : real(options, label, all_gather, context, worker);
 }
 
 static void many_ranks(void) {
     absent_ranks = 127;
+    has_too_many_hosts = getenv("TOO_MANY_HOSTS");
     BY_MPI(COUNT, MPI_INT, MPI_SUM, WORLD, SEPARATE);
     BY_MPI(COUNT, MPI_INT, MPI_SUM, WORLD, IN_PLACE);
 }
@@ -372,6 +398,8 @@ int main(int argc, char **argv) {
         gpu();
     else if (!strcmp(argv[1], "many_communicators"))
         many_communicators();
+    else if (!strcmp(argv[1], "short_lives"))
+        short_lives();
     else if (!strcmp(argv[1], "endings"))
         endings();
     else if (!strcmp(argv[1], "many_ranks"))

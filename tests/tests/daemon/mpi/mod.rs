@@ -134,13 +134,9 @@ fn a_communicator_on_too_many_hosts_stays_with_the_mpi_library() {
         cluster.run(2, DAEMON_ONLY, "many_ranks"),
         "a job has at most 1024 ranks, or 128",
     );
-    let other = Netns::private();
-    let here = format!("{} {SHARED_MEMORY}", cluster.controller);
-    let there = format!("{here} NETNS={}", other.path());
-    let finished = cluster.launch(&[(1, &here), (1, &there)], &CASES, "many_ranks");
-    check_explained(finished, "a job has at most 128 hosts");
+    check_explained(cluster.run(2, "TOO_MANY_HOSTS=1", "many_ranks"), "");
 
-    // With both real ranks on one host there are 128, so they try to join.
+    // With embedded shares, only joining can tell how many hosts there are.
     cluster.run(2, "SWML_TIMEOUT=3", "many_ranks").failure(&["swml: MPI_Allreduce failed"]);
 }
 
@@ -155,6 +151,24 @@ fn each_communicator_has_its_own_job() {
     let Some(cluster) = Cluster::new() else { return };
     cluster.check_bytes(0, cluster.run(4, DAEMON_ONLY, "communicators"));
     cluster.run(4, "", "communicators").success();
+}
+
+#[test]
+fn short_lived_communicators_leave_nothing_behind() {
+    let Some(cluster) = Cluster::new() else { return };
+    cluster.check_bytes(0, cluster.run(2, DAEMON_ONLY, "short_lives"));
+    cluster.run(2, "", "short_lives").success();
+}
+
+#[test]
+fn hosts_that_ask_for_embedded_shares_need_no_daemon() {
+    let Some(cluster) = Cluster::new() else { return };
+    let lan = Lan::new(2);
+    let [first, second] = [0, 1]
+        .map(|host| format!("NETNS={} SWML_EMBED=1 {SHARED_MEMORY}", lan.workers[host].path()));
+    for case in ["calls", "endings", "short_lives"] {
+        cluster.launch(&[(2, &first), (1, &second)], &CASES, case).success();
+    }
 }
 
 #[test]
@@ -188,8 +202,11 @@ fn bad_settings_stop_the_program() {
     let Some(cluster) = Cluster::new() else { return };
     let parts = [(1, &*cluster.controller), (1, "")];
     cluster.launch(&parts, &CASES, "one_value_by_mpi").failure(&["the ranks differ", "mpirun -x"]);
+    let plain = format!("{} {DAEMON_ONLY}", cluster.controller);
+    let finished = cluster.launch(&[(1, &cluster.controller), (1, &plain)], &CASES, "calls");
+    finished.failure(&["SWML_EMBED differs between the ranks"]);
     let finished = cluster.run(2, "SWML_MPI_MIN_BYTES=4k", "one_value_by_mpi");
-    finished.failure(&["SWML_MPI_MIN_BYTES must be a number of bytes"]);
+    finished.failure(&["SWML_MPI_MIN_BYTES is \"4k\": set it to a number of bytes"]);
     let finished = cluster.run(2, "SWML_EMBED=no", "one_value_by_mpi");
     finished.failure(&["SWML_EMBED is \"no\": set it to 0 or 1"]);
 }

@@ -11,10 +11,10 @@ import torch
 import torch.distributed as dist
 
 from swml._closing import close_with
-from swml._statistics import Statistics
+from swml._statistics import Statistics, read
 from swml.torch._gloo import Gloo, attach
 from swml.torch._job import Job
-from swml.torch._meeting import agree_on_name
+from swml.torch._meeting import agree_on_prefix
 from swml.torch._tensors import can_reduce, spans_of, tensors_in
 from swml.torch._tracing import refuse_if_traced
 
@@ -53,12 +53,12 @@ class Group(dist.ProcessGroup):
     def __init__(self, options: Any, _backend_options: object = None) -> None:
         rank, size, timeout = options.group_rank, options.group_size, options.timeout
         super().__init__(rank, size)  # type: ignore[call-arg]
-        name = agree_on_name(options.store, rank, size, timeout)
-        self._store = dist.PrefixStore(name, options.store)
+        prefix = agree_on_prefix(options.store, rank, size, timeout)
+        self._store = dist.PrefixStore(prefix, options.store)
         self._gloo = Gloo(self._store, rank, size, timeout)
         # Whatever this class does not override then reaches Gloo by itself.
         attach(self, self._gloo.backend)
-        self._job = Job(name, self._gloo, timeout)
+        self._job = Job(self._gloo, timeout)
         close_with(self, self._job.close)
         # The default group joins now, so that a wrong controller is reported at once. The others
         # join at their first allreduce, since many never make one.
@@ -107,8 +107,8 @@ class Group(dist.ProcessGroup):
     def statistics(self) -> GroupStatistics:
         job, gloo = self._job, self._gloo
         return GroupStatistics(
-            **vars(job.statistics()),
-            job=job.name,
+            **vars(read(job.worker)),
+            job=job.worker.job(),
             swml_calls=job.calls,
             swml_bytes=job.bytes,
             gloo_calls=gloo.calls,

@@ -1,12 +1,13 @@
 """A group's job: it joins, and gives calls to the worker in the order in which they were made.
 
 A blocking call on a flat host tensor runs on the caller's thread, and an asynchronous one starts
-there. One that must wait first, for the join, its device or an earlier call on the same memory,
+there. One that must wait first, for the join, its device or a copy from or to the same memory,
 goes to the starter thread, and so do those behind it. The finisher thread completes futures.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import resource
@@ -17,7 +18,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from swml import _native, _statistics
+from swml import _native
 from swml._closing import is_failing, leave
 from swml._errors import CancelledError
 from swml.torch._gloo import Gloo
@@ -29,28 +30,27 @@ from swml.torch._tensors import any_overlap, memory_of, spans_of
 from swml.torch._threads import TaskThread
 from swml.torch._work import Allreduce, Finished
 
-# All ranks have met by then, so this is only for a daemon that is still starting.
-_JOIN_TIMEOUT = timedelta(seconds=30)
-_MAX_CALL_TIMEOUT = timedelta(days=365)
+# A call that is copied waits for the one this far before it, so that none further back can overlap.
+_WINDOW = 32
 
 
 class Job:
-    def __init__(self, name: str, gloo: Gloo, timeout: timedelta) -> None:
-        self.name = name
+    def __init__(self, gloo: Gloo, timeout: timedelta) -> None:
         self.calls = self.bytes = 0
         self._gloo, self._timeout, self._process = gloo, timeout, os.getpid()
-        self._worker = _native.Worker()
+        self.worker = _native.Worker()
         _raise_file_limit()
         self._meeting: Meeting | None = None
         self._has_joined = self._is_cancelled = False
         self._join_error: Exception | None = None
-        # The keys are the unfinished calls, the oldest first.
-        self._unfinished: dict[Allreduce, None] = {}
+        # Each call is there under its number until it has finished. None before `_oldest` is.
+        self._unfinished: dict[int, Allreduce] = {}
+        self._oldest = self._next = 0
         self._lock = threading.RLock()
         self._starter, self._finisher = TaskThread("swml-starter"), TaskThread("swml-finisher")
 
     def join_now(self) -> None:
-        self._meeting = Meeting(self._gloo.group, self.name)
+        self._meeting = Meeting(self._gloo.group, self.worker, self._timeout)
         try:
             self._join()
         except BaseException:
@@ -73,7 +73,7 @@ class Job:
                 self._count(tensors)
                 is_idle = self._has_joined and not self._unfinished and self._gloo.is_idle()
                 if is_idle and needs_no_staging(tensors):
-                    self._worker.allreduce(memory_of(tensors[0]), op, bf16_on_wire)
+                    self.worker.allreduce(memory_of(tensors[0]), op, bf16_on_wire)
                     return Finished(tensors)
                 work = self._start(tensors, op, bf16_on_wire)
             work.wait()
@@ -81,16 +81,13 @@ class Job:
 
     def wait_for_calls(self, spans: list[range] | None = None) -> None:
         """Waits for the calls that use that memory, or else for all, and raises their errors."""
-        for work in list(self._unfinished):
+        for work in list(self._unfinished.values()):
             if spans is None or any_overlap(work.spans, spans):
                 work.result()
 
-    def statistics(self) -> _statistics.Statistics:
-        return _statistics.read(self._worker) if self._has_joined else _statistics.Statistics()
-
     def cancel(self) -> None:
         self._is_cancelled = True
-        self._worker.cancel()
+        self.worker.cancel()
 
     def close(self) -> None:
         """Lets unfinished calls end as Gloo does, unless the program is failing, and leaves."""
@@ -99,16 +96,14 @@ class Job:
         try:
             # Cancelling takes this rank's share away, so calls that have ended must not cause it.
             timeout = 0 if is_failing() else math.inf
-            for work in list(self._unfinished):
+            for work in list(self._unfinished.values()):
                 work.finish(timeout)
         finally:
             if self._unfinished:
                 self.cancel()
             self._starter.stop()
-            leave(self._worker)
+            leave(self.worker)
             self._finisher.stop()
-            if self._meeting is not None:
-                self._meeting.point = None
 
     def _count(self, tensors: list[torch.Tensor]) -> None:
         self.calls += 1
@@ -116,15 +111,21 @@ class Job:
 
     def _start(self, tensors: list[torch.Tensor], op: str, bf16_on_wire: bool) -> Allreduce:
         if self._meeting is None:
-            self._meeting = Meeting(self._gloo.group, self.name)
-        for oldest in list(self._unfinished):
-            if not oldest.is_completed():
-                break
-        earlier = list(self._unfinished)
-        spans = spans_of(tensors)
-        ours = [other for other in earlier if any_overlap(other.spans, spans)]
+            self._meeting = Meeting(self._gloo.group, self.worker, self._timeout)
+        while self._oldest < self._next and self._has_finished(self._oldest):
+            self._oldest += 1
+        number, spans = self._next, spans_of(tensors)
+        forget = functools.partial(self._unfinished.pop, number, None)
+        work = Allreduce(tensors, spans, self._finisher, forget)
+        # The worker orders the calls that it reduces in place, but knows nothing of copies.
+        ours = [
+            other
+            for earlier in range(max(self._oldest, number - _WINDOW), number)
+            if (other := self._unfinished.get(earlier)) is not None
+            and not (work.is_in_place and other.is_in_place)
+            and (earlier == number - _WINDOW or any_overlap(other.spans, spans))
+        ]
         gloos = self._gloo.calls_on(spans)
-        work = Allreduce(tensors, spans, self._finisher, self._unfinished.pop)
 
         def prepare() -> None:
             self._join()
@@ -138,11 +139,12 @@ class Job:
                     torch.cuda.current_stream(tensors[0].device).synchronize()
 
         def start() -> None:
-            work.start(self._worker, op, bf16_on_wire, prepare)
+            work.start(self.worker, op, bf16_on_wire, prepare)
 
-        is_next = self._has_joined and (not earlier or earlier[-1].has_started.is_set())
+        last = self._unfinished.get(number - 1)
+        is_next = self._has_joined and (last is None or last.has_started.is_set())
         try:
-            self._unfinished[work] = None
+            self._next, self._unfinished[number] = number + 1, work
             if is_next and not ours and not gloos and not tensors[0].is_cuda:
                 start()
             else:
@@ -156,6 +158,10 @@ class Job:
             work.finish_in_background()
         return work
 
+    def _has_finished(self, number: int) -> bool:
+        work = self._unfinished.get(number)
+        return work is None or work.is_completed()
+
     def _join(self) -> None:
         """Joins unless it has. If that fails, every call gets the same error."""
         if self._join_error is not None:
@@ -165,19 +171,7 @@ class Job:
         assert self._meeting is not None
         try:
             self._wait_until(self._meeting.exchange.is_completed)
-            self._worker.join(
-                {
-                    "controller": self._meeting.controller(),
-                    "rank": self._gloo.group.rank(),
-                    "workers": self._gloo.group.size(),
-                    "job": self.name,
-                    "embed": self._meeting.embed,
-                    "rendezvous": None,
-                    "interface": None,
-                    "timeout": min(self._timeout, _JOIN_TIMEOUT).total_seconds(),
-                    "call_timeout": min(self._timeout, _MAX_CALL_TIMEOUT).total_seconds(),
-                }
-            )
+            self.worker.join_introduced(self._meeting.cards())
         except Exception as error:
             self._join_error = error
             raise

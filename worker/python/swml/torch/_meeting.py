@@ -1,4 +1,4 @@
-"""How the ranks of a group agree on their job's name, and find its controller."""
+"""How the ranks of a group find each other in the store, and pass their cards around."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from swml import _native
 from swml._errors import JobEndedError, StalledError
 
 _SIOCGIFADDR = 0x8915
-_MAX_CONTROLLER_BYTES = 1024
+_MAX_TIMEOUT = timedelta(days=365)
 
 
 def wait_until(is_ready: Callable[[], bool]) -> None:
@@ -28,8 +28,8 @@ def wait_until(is_ready: Callable[[], bool]) -> None:
         time.sleep(min(0.001 + (time.monotonic() - began) / 10, 0.1))
 
 
-def agree_on_name(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:
-    """Returns a name that rank 0 has just made up.
+def agree_on_prefix(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:
+    """Returns a name for Gloo's keys in the store, which rank 0 has just made up.
 
     The store may hold the keys of a launch before a restart, and nodes count restarts differently.
     So each rank draws a new ticket, and rank 0 answers tickets until all have confirmed its name.
@@ -51,8 +51,7 @@ def agree_on_name(store: dist.Store, rank: int, size: int, timeout: timedelta) -
         store.add(f"swml/confirmed/{name}", 1)
         return name
 
-    label = os.environ.get("SWML_JOB", "").strip() or "torch"
-    name = f"{label}-{secrets.token_hex(6)}"
+    name = secrets.token_hex(6)
     answered = store.add("swml/answered", 0)
 
     def have_all_confirmed() -> bool:
@@ -70,60 +69,29 @@ def agree_on_name(store: dist.Store, rank: int, size: int, timeout: timedelta) -
 
 
 class Meeting:
-    """Waits for all ranks, and tells them rank 0's meeting point if the job has no daemon.
+    """Gathers the ranks' cards through Gloo, which reports a rank that dies before it joins."""
 
-    It goes through Gloo, which reports a rank that dies before it has joined the job.
-    """
+    def __init__(self, gloo: dist.ProcessGroup, worker: _native.Worker, timeout: timedelta) -> None:
+        rank, size = gloo.rank(), gloo.size()
+        # With a daemon, the routing table says which address leads there.
+        ip = _gloo_address() if rank == 0 and not _native.has_controller() else None
+        card = worker.introduce(rank, size, ip, min(timeout, _MAX_TIMEOUT).total_seconds())
+        # Each rank has zeros for the others' cards, so the sum has them all.
+        self._cards = torch.zeros(size, len(card), dtype=torch.uint8, device="cpu")
+        self._cards[rank] = torch.tensor(list(card), dtype=torch.uint8, device="cpu")
+        self.exchange = gloo.allreduce([self._cards])
 
-    def __init__(self, gloo: dist.ProcessGroup, name: str) -> None:
-        self.embed = _embeds()
-        self._controller = os.environ.get("SWML_CONTROLLER", "").strip()
-        if not (self._controller or self.embed):
-            raise ValueError(
-                "SWML_EMBED=0 leaves nothing to reduce on: name a daemon in SWML_CONTROLLER, "
-                "or leave embedded shares on"
-            )
-        self.point: _native.MeetingPoint | None = None
-        addresses = ""
-        if gloo.rank() == 0 and not self._controller:
-            self.point = _native.MeetingPoint(name)
-            port = self.point.controller.rpartition(":")[2]
-            # Rank 0 cannot know by which address the others reach it, and loopback says so.
-            self._controller = f"127.0.0.1:{port}"
-            address = _gloo_address()
-            addresses = f"{address}:{port}" if address else self.point.controller
-        if len(addresses) > _MAX_CONTROLLER_BYTES:
-            addresses = addresses[:_MAX_CONTROLLER_BYTES].rpartition(",")[0]
-        has_daemon = bool(self._controller) and self.point is None
-        flags = [has_daemon, not has_daemon, self.embed, not self.embed]
-        text = addresses.encode().ljust(_MAX_CONTROLLER_BYTES, b"\0")
-        self._message = torch.tensor([*flags, *text], dtype=torch.uint8, device="cpu")
-        options = dist.AllreduceOptions()
-        options.reduceOp = dist.ReduceOp(dist.ReduceOp.MAX)
-        self.exchange = gloo.allreduce([self._message], options)
-
-    def controller(self) -> str:
+    def cards(self) -> bytes:
         try:
             self.exchange.wait()
         except RuntimeError as error:
             if "Timed out" in str(error):
                 raise StalledError(f"not all ranks made the group's first call: {error}") from error
             raise JobEndedError(f"a rank left before the group's first call: {error}") from error
-        message = bytes(self._message.tolist())
-        for variable, flags in ("SWML_CONTROLLER", message[:2]), ("SWML_EMBED", message[2:4]):
-            if all(flags):
-                raise ValueError(f"{variable} differs between the ranks: give all the same")
-        return self._controller or message[4:].rstrip(b"\0").decode()
+        return bytes(self._cards.flatten().tolist())
 
 
-def _embeds() -> bool:
-    value = os.environ.get("SWML_EMBED", "").strip()
-    if value not in ("", "0", "1"):
-        raise ValueError(f"SWML_EMBED is {value!r}: set it to 0 or 1")
-    return value != "0"
-
-
-def _gloo_address() -> str | None:
+def _gloo_address() -> int | None:
     """Returns the address of the interface that Gloo was told to use, so that both use one."""
     interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
     if not interface:
@@ -135,4 +103,4 @@ def _gloo_address() -> str | None:
             raise ValueError(
                 f"GLOO_SOCKET_IFNAME names {interface!r}, which has no IPv4 address: give it one"
             ) from error
-    return socket.inet_ntoa(reply[20:24])
+    return int.from_bytes(reply[20:24], "big")

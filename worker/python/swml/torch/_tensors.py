@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING
 import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
-from swml._buffers import overlap
-
 if TYPE_CHECKING:
     from swml._native import Memory
 
@@ -81,7 +79,7 @@ def spans_of(tensors: Iterable[torch.Tensor]) -> list[range]:
 
 
 def any_overlap(first: list[range], second: list[range]) -> bool:
-    return any(overlap(one, other) for one in first for other in second)
+    return any(a.start < b.stop and b.start < a.stop for a in first for b in second)
 
 
 def tensors_in(values: Iterable[object]) -> Iterator[torch.Tensor]:

@@ -54,7 +54,7 @@ class Allreduce(dist.Work):
         tensors: list[torch.Tensor],
         spans: list[range],
         finisher: TaskThread,
-        forget: Callable[[Allreduce], object],
+        forget: Callable[[], object],
     ) -> None:
         super().__init__()
         self.spans = spans
@@ -117,7 +117,7 @@ class Allreduce(dist.Work):
                     with contextlib.suppress(RuntimeError):
                         self._staging.abandon()
                 self._staging = None
-                self._forget(self)
+                self._forget()
             return True
         finally:
             # After Ctrl-C there is no telling whether the lock was taken.
