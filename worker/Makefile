@@ -38,7 +38,7 @@ $(BUILD)/$(SWML): ../Cargo.toml ../Cargo.lock \
 	$(CARGO) build --locked --package swml-c --profile $(PROFILE) --target-dir $(CARGO_TARGET_DIR)
 	install -D $(CARGO_OUT)/libswml.so $@
 
-$(BUILD)/$(SWITCHML): $(wildcard cpp/*.cc cpp/*.h cpp/switchml/*.h) c/swml.h $(BUILD)/$(SWML)
+$(BUILD)/$(SWITCHML): $(wildcard cpp/*.cc cpp/switchml/*.h) c/swml.h $(BUILD)/$(SWML)
 	$(CXX) -std=c++17 $(CPPFLAGS) $(CXXFLAGS) $(SHARED) -Wl,-soname,$(SWITCHML) $(LDFLAGS) \
 		-o $@ $(filter-out %.h,$^)
 

@@ -58,7 +58,8 @@ typedef enum swml_op { SWML_SUM = 0, SWML_MIN = 1, SWML_MAX = 2, SWML_AVG = 3 } 
 /* Begin with swml_default_options. NULL and 0 stand for the defaults, which are in brackets.
  *
  * A job of several ranks needs a name that no other launch has, unless torchrun, srun or Open MPI
- * 4's mpirun has started exactly these ranks, or they use swml_join_through. A Tofino takes none. */
+ * 4's mpirun has started exactly these ranks, or they use swml_join_through. A Tofino takes
+ * none. See docs/concepts/jobs.md. */
 typedef struct swml_options {
     size_t size;              /* of this struct, as the program was compiled */
     const char *controller;   /* HOST[:PORT], or several with commas [SWML_CONTROLLER] */
@@ -165,7 +166,7 @@ void swml_cancel(swml_worker *worker);
 /* Reads a count of packets, from joining until the end of the latest call. */
 swml_status swml_read_counter(swml_worker *worker, swml_counter counter, uint64_t *value);
 
-/* Returns the number of shares. For up to `room`, it stores the part of a large call that each gets. */
+/* Returns the number of shares, and stores for up to `room` the part of a large call each gets. */
 size_t swml_read_split(swml_worker *worker, float *fractions, size_t room);
 
 #ifdef __cplusplus

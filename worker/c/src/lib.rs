@@ -14,7 +14,7 @@ mod status;
 use std::{
     ffi::{c_char, c_int, c_uint, c_void},
     io,
-    ptr::null_mut,
+    mem::MaybeUninit,
     sync::Arc,
     time::Duration,
 };
@@ -25,6 +25,9 @@ use swml_worker::{Call, Collective, Environment, Error, Introduction, Op, ValueT
 
 /// `swml_worker`. The list of workers that leave at exit refers to it too.
 type Rank = Arc<Worker>;
+/// Where the caller wants a result. It may not have put a value there.
+type Place<'a, T> = Option<&'a mut MaybeUninit<T>>;
+type Handle<T> = Option<Box<T>>;
 type AllGather = unsafe extern "C" fn(*mut c_void, *const c_void, *mut c_void, usize) -> c_int;
 
 #[unsafe(no_mangle)]
@@ -54,14 +57,12 @@ extern "C" fn swml_read_variable(variable: c_uint, value: Option<&mut u64>) -> S
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn swml_join(options: *const RawOptions, worker: *mut *mut Rank) -> Status {
-    let join = || {
+unsafe extern "C" fn swml_join(options: *const RawOptions, worker: Place<Handle<Rank>>) -> Status {
+    hand_out(worker, "worker", || {
         // SAFETY: The caller passes options that began as `swml_default_options`.
         let options = unsafe { RawOptions::at(options).and_then(|raw| raw.read(raw.place()?)) }?;
         Ok(exit::watch(Worker::join(&options)?, options.embed))
-    };
-    // SAFETY: The caller passes a place for the handle.
-    guard(|| unsafe { hand_out(worker, "worker", join) })
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -70,9 +71,9 @@ unsafe extern "C" fn swml_join_through(
     label: *const c_char,
     all_gather: Option<AllGather>,
     context: *mut c_void,
-    worker: *mut *mut Rank,
+    worker: Place<Handle<Rank>>,
 ) -> Status {
-    let join = || {
+    hand_out(worker, "worker", || {
         // SAFETY: The caller passes options that began as `swml_default_options`.
         let raw = unsafe { RawOptions::at(options) }?;
         let (all_gather, place) = (required(all_gather, "all_gather")?, raw.place()?);
@@ -99,13 +100,11 @@ unsafe extern "C" fn swml_join_through(
                 cause: io::Error::other(format!("it returned {status}")).into(),
             }),
         }
-    };
-    // SAFETY: The caller passes a place for the handle.
-    guard(|| unsafe { hand_out(worker, "worker", join) })
+    })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn swml_leave(worker: Option<Box<Rank>>) {
+extern "C" fn swml_leave(worker: Handle<Rank>) {
     guard(|| {
         drop(worker);
         Ok(())
@@ -137,15 +136,13 @@ unsafe extern "C" fn swml_allreduce_start(
     count: usize,
     value_type: c_uint,
     op: c_uint,
-    call: *mut *mut Call<()>,
+    call: Place<Handle<Call<()>>>,
 ) -> Status {
-    let start = || {
+    let status = hand_out(call, "call", || {
         // SAFETY: The caller lends the buffers until `swml_wait` has seen the call end.
         let collective = unsafe { describe(input, output, count, value_type, op) };
         required(worker, "worker")?.submit(collective?, ())
-    };
-    // SAFETY: The caller passes a place for the handle.
-    let status = guard(|| unsafe { hand_out(call, "call", start) });
+    });
     if let Some(worker) = worker.filter(|_| status != Status::Ok) {
         worker.refuse();
     }
@@ -159,7 +156,7 @@ extern "C" fn swml_test(call: Option<&Call<()>>, timeout_us: u64) -> bool {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn swml_wait(call: Option<Box<Call<()>>>) -> Status {
+extern "C" fn swml_wait(call: Handle<Call<()>>) -> Status {
     guard(|| required(call, "call")?.wait())
 }
 
@@ -169,17 +166,15 @@ extern "C" fn swml_cancel(worker: Option<&Rank>) {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn swml_read_counter(
+extern "C" fn swml_read_counter(
     worker: Option<&Rank>,
     counter: c_uint,
-    value: *mut u64,
+    value: Place<u64>,
 ) -> Status {
     guard(|| {
         let all = required(worker, "worker")?.statistics();
         let counters = [all.packets_sent, all.retransmissions, all.queries, all.ignored_replies];
-        // SAFETY: The caller passes a place for the value.
-        *required(unsafe { value.as_mut() }, "value")? =
-            choose(&counters, counter, "swml_counter")?;
+        required(value, "value")?.write(choose(&counters, counter, "swml_counter")?);
         Ok(())
     })
 }
@@ -195,20 +190,15 @@ unsafe extern "C" fn swml_read_split(worker: Option<&Rank>, to: *mut f32, room: 
 }
 
 /// Stores a new handle in `place`, or null if `make` fails.
-///
-/// # Safety
-///
-/// `place` must be null or writable.
-unsafe fn hand_out<T>(
-    place: *mut *mut T,
+fn hand_out<T>(
+    place: Place<Handle<T>>,
     name: &str,
     make: impl FnOnce() -> Result<T, Error>,
-) -> Result<(), Error> {
-    // SAFETY: That is this function's condition.
-    let place = required(unsafe { place.as_mut() }, name)?;
-    *place = null_mut();
-    *place = Box::into_raw(Box::new(make()?));
-    Ok(())
+) -> Status {
+    guard(|| {
+        let handle = required(place, name)?.write(None);
+        make().map(|made| *handle = Some(Box::new(made)))
+    })
 }
 
 /// # Safety
