@@ -18,6 +18,7 @@ use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
+use memmap2::MmapMut;
 use nix::errno::Errno;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use swml_wire::{Datagram, Flow, MAX_WORKERS, switchml::PORTS};
@@ -45,8 +46,9 @@ struct Train {
 pub struct UdpTransmitter {
     sockets: Arc<LaneSockets>,
     sender: GsoSender,
-    /// Room for a whole frame, and then for each train.
-    arena: Box<[u8]>,
+    /// Room for a whole frame, and then for each train. It is mapped, since the allocator would
+    /// clear all of it for each job, and most jobs use little.
+    arena: MmapMut,
     /// The length of the frame that is being written, if there is one.
     reserved: Option<usize>,
     trains: Vec<Train>,
@@ -71,7 +73,7 @@ impl UdpTransmitter {
         Self {
             sender: GsoSender::new(&sockets.by_port[0]),
             sockets,
-            arena: vec![0; (1 + MAX_TRAINS) * TRAIN_STRIDE].into(),
+            arena: MmapMut::map_anon((1 + MAX_TRAINS) * TRAIN_STRIDE).expect("there is memory"),
             reserved: None,
             trains: Vec::with_capacity(MAX_TRAINS),
             batches: Vec::with_capacity(MAX_BATCHES),
