@@ -6,10 +6,10 @@ use swml_proto::{Claim, job_news::News};
 use swml_switch::Nanos;
 use swml_wire::{Datagram, native};
 use swml_worker_core::{
-    Calls, Driver, Error, Next, Role,
+    Calls, Driver, Error, Next, Role, Sender,
     host::Follower,
     membership::{Agreement, Config, Event, Joined, Membership, Name},
-    native::{Failure, Sender, Thread},
+    native::{Failure, Thread},
 };
 
 use super::{

@@ -4,9 +4,8 @@ use std::{cell::RefCell, collections::VecDeque, net::SocketAddrV4, rc::Rc};
 
 use swml_wire::{Datagram, switchml};
 use swml_worker_core::{
-    Error,
+    Append, Error, Transport,
     membership::{Agreement, Destination, Server},
-    native::{Append, Transport},
 };
 
 use super::{machine::Machine, network::Network, scheduler::Task, share::Share, sockets::Sockets};

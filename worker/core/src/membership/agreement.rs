@@ -56,6 +56,7 @@ impl Destination {
 pub struct Agreement {
     /// A random number, which no other job has.
     pub launch: u64,
+    pub name: String,
     pub payload: usize,
     pub threads: usize,
     /// The daemons come first. All hosts have the same order.
@@ -95,6 +96,7 @@ impl Agreement {
         };
         Self {
             launch: formed.launch,
+            name: claim.name.clone(),
             payload: terms.payload as usize,
             threads,
             shares: controllers.iter().filter(|it| it.is_daemon()).map(destination).collect(),
