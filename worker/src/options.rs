@@ -1,12 +1,15 @@
 //! What a program can choose, and the defaults that its environment gives.
 
-use std::{net::Ipv4Addr, time::Duration};
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    time::Duration,
+};
 
 use swml_limits::{MAX_RANKS, MAX_THREADS, check_job_name};
 use swml_wire::{MAX_SLOTS, MAX_WORKERS, PayloadSize, Transport};
 use swml_worker_core::Error;
 
-use crate::sys::{Environment, launcher::Launch};
+use crate::sys::{Environment, launcher::Launch, routes::Attachment};
 
 const MAX_PORTS: usize = 64;
 const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -62,8 +65,7 @@ pub struct Options {
     /// All ranks must say the same. By default it is `SWML_EMBED`, or else off.
     pub embed: bool,
     /// Whether `embed` is only a default, which gives way to RoCE and a Tofino.
-    #[doc(hidden)]
-    pub is_embed_optional: bool,
+    pub(crate) is_embed_optional: bool,
     /// Rank 0's address, as `HOST` or `HOST:PORT`, at which a job that embeds shares meets if it
     /// has no controller. By default it is `SWML_RENDEZVOUS`, or else from torchrun or Slurm.
     pub rendezvous: Option<String>,
@@ -154,11 +156,7 @@ impl Options {
         let completed = Self {
             controller: controller.or(environment.controller.clone()).unwrap_or_default(),
             rendezvous: self.rendezvous.clone().or(environment.rendezvous.clone()),
-            threads: if self.threads.is_some() {
-                self.threads
-            } else {
-                environment.threads.clone()?
-            },
+            threads: self.threads.map_or(environment.threads.clone(), |chosen| Ok(Some(chosen)))?,
             embed: self.embed && !gives_way,
             ..self.clone()
         };
@@ -172,13 +170,18 @@ impl Options {
 
     /// The error of a job that has no daemon, and no other place to meet.
     pub(crate) fn nowhere(&self) -> Error {
-        Error::Invalid(match (self.embed, &self.environment.embed) {
-            (true, _) => "without a daemon, the ranks need rank 0's address to meet at: give it as the \
-                          rendezvous, or in SWML_RENDEZVOUS",
-            (false, Ok(Some(false))) => "SWML_EMBED=0 leaves nothing to reduce on: name a daemon in \
-                                     SWML_CONTROLLER, or set SWML_EMBED=1",
-            (false, _) => "no controller is named: give HOST or HOST:PORT, set SWML_CONTROLLER, or embed shares",
-        }.into())
+        let problem = if self.embed {
+            "without a daemon, the ranks need rank 0's address to meet at: give it as the \
+             rendezvous, or in SWML_RENDEZVOUS"
+        } else {
+            "there is nothing to reduce on: name a daemon as the controller or in \
+             SWML_CONTROLLER, or embed shares, as with SWML_EMBED=1"
+        };
+        Error::Invalid(problem.into())
+    }
+
+    pub(crate) fn attachment(&self, peer: IpAddr) -> Result<Attachment, Error> {
+        Attachment::find(self.interface.as_deref(), self.ip, peer)
     }
 
     /// The ranks that send on this host's link, as far as the launcher tells.
@@ -193,8 +196,9 @@ impl Options {
     /// Refuses options that could not work with any switch.
     pub(crate) fn check(&self) -> Result<(), Error> {
         let Self { rank, workers, packets_per_message: packets, .. } = *self;
-        let problem = if !(1..=if self.embed { MAX_RANKS } else { MAX_WORKERS }).contains(&workers)
-        {
+        let most = if self.embed { MAX_RANKS } else { MAX_WORKERS };
+        let timeouts = [self.timeout, self.call_timeout()];
+        let problem = if !(1..=most).contains(&workers) {
             format!(
                 "a job has 1 to {MAX_WORKERS} workers, or {MAX_RANKS} with embedded shares, not {workers}"
             )
@@ -212,10 +216,7 @@ impl Options {
             format!("the window must be {packets} to {MAX_SLOTS} packets, not {window}")
         } else if let Some(ports) = self.ports.filter(|n| !(1..=MAX_PORTS).contains(n)) {
             format!("a rank sends from 1 to {MAX_PORTS} UDP ports, not {ports}")
-        } else if [self.timeout, self.call_timeout()]
-            .iter()
-            .any(|t| t.is_zero() || *t > MAX_TIMEOUT)
-        {
+        } else if timeouts.iter().any(|t| t.is_zero() || *t > MAX_TIMEOUT) {
             "a timeout must be above zero, and at most a year".into()
         } else if let Some(Err(refusal)) = self.chosen_job().map(check_job_name) {
             refusal.text

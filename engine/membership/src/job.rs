@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use swml_proto::{JobNews, Left, Offer, Reach, job_news::News};
+use swml_proto::{Cause, JobNews, Left, Offer, Reach, job_news::News};
 use swml_switch::{JobId, JobSpec, MemberSpec, Nanos};
 use swml_wire::MacAddr;
 use tokio::sync::mpsc;
@@ -124,9 +124,10 @@ impl NamedJob {
     /// Tells the others of the first departure, and of the first failure. Later ones are mostly
     /// their consequence.
     pub(crate) fn announce(&mut self, left: Left) {
+        let has_failed = left.cause() != Cause::Finished;
         let is_first = self.present().count() + 1 == self.members.len();
-        if !self.has_failure && (is_first || left.has_failed) {
-            self.has_failure = left.has_failed;
+        if !self.has_failure && (is_first || has_failed) {
+            self.has_failure = has_failed;
             self.present().for_each(|(_, other)| other.tell(News::Left(left.clone())));
         }
     }

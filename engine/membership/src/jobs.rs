@@ -7,7 +7,7 @@ use swml_limits::{
     check_job_name, check_native_version, check_rank, refusal, require,
 };
 use swml_proto::{
-    Admitted, Awaited, Claim, Ended, Formed, JobNews, Leave, Left, Offer, Portion, Report,
+    Admitted, Awaited, Cause, Claim, Ended, Formed, JobNews, Leave, Left, Offer, Portion, Report,
     Unanswered, job_news::News, join_step::Step,
 };
 use swml_switch::{Change, JobId, JobSpec, Layout, MemberSpec, Nanos, job_key, job_partition};
@@ -224,7 +224,7 @@ impl NamedJobs {
             let (rank, address) =
                 (ticket.rank.into(), job.member(ticket.rank).peer.ip().to_string());
             let reason = BROKEN_STREAM.into();
-            job.announce(Left { rank, address, reason, has_failed: true, is_mismatch: false });
+            job.announce(Left { rank, address, reason, cause: Cause::Died.into() });
         }
         self.depart(ticket, error, false, switch);
     }
@@ -238,12 +238,12 @@ impl NamedJobs {
     ) {
         let Some(job) = self.job_of(ticket) else { return };
         let Ticket { job: id, rank, .. } = ticket;
-        let why = match error {
-            None => BROKEN_STREAM.into(),
-            Some("") => "it has finished".into(),
-            Some(error) => format!("it failed: {}", one_line(error)),
+        let failure = if is_mismatch { Cause::Mismatched } else { Cause::Failed };
+        let (cause, why) = match error {
+            None => (Cause::Died, BROKEN_STREAM.into()),
+            Some("") => (Cause::Finished, "it has finished".into()),
+            Some(error) => (failure, format!("it failed: {}", one_line(error))),
         };
-        let has_failed = error != Some("");
         let member = job.member(rank);
         let (ip, address, sender) = (member.ip(), member.peer.ip().to_string(), member.sender);
         (member.departure, member.channel) = (Some(why.clone()), None);
@@ -258,11 +258,11 @@ impl NamedJobs {
                 rank: rank.into(),
                 address,
                 reason: why.clone(),
-                has_failed,
-                is_mismatch,
+                cause: cause.into(),
             });
         }
-        switch.record(job, Event::Left { rank, ip, why: &why, is_failure: has_failed });
+        switch
+            .record(job, Event::Left { rank, ip, why: &why, is_failure: cause != Cause::Finished });
         if job.present().next().is_none() {
             self.end(id, "its last rank left", switch);
         }

@@ -9,7 +9,8 @@ use std::{
 use swml_limits::{MAX_JOB_MEMORY, MAX_JOB_NAME_LEN, MAX_NAMED_JOBS, Refusal, RefusalKind};
 use swml_membership::{BROKEN_STREAM, Event, NamedJob, NamedJobs, SETTLE_TIME, Switch, Ticket};
 use swml_proto::{
-    Claim, Embedding, JobNews, Leave, Left, Offer, Report, Terms, job_news::News, join_step::Step,
+    Cause, Claim, Embedding, JobNews, Leave, Left, Offer, Report, Terms, job_news::News,
+    join_step::Step,
 };
 use swml_switch::{Change, JobId, JobSpec, Layout, Nanos};
 use swml_wire::{
@@ -326,8 +327,8 @@ fn the_first_failure_is_news_although_a_rank_has_finished_before() {
         Leave { error: "it differs".into(), is_mismatch: true, lingers: false },
     );
     rig.leave(&ranks[4], None);
-    let told = ranks[0].departures().into_iter().map(|it| (it.rank, it.has_failed, it.is_mismatch));
-    assert_eq!(Vec::from_iter(told), [(1, false, false), (3, true, true)]);
+    let told = ranks[0].departures().into_iter().map(|it| (it.rank, it.cause()));
+    assert_eq!(Vec::from_iter(told), [(1, Cause::Finished), (3, Cause::Mismatched)]);
 }
 
 #[test]
@@ -341,7 +342,7 @@ fn a_broken_stream_is_a_failure_only_if_its_rank_still_lingers() {
     assert_eq!(ranks[0].departures().len(), 1);
     rig.leave(&ranks[2], None);
     let [left] = &ranks[0].departures()[..] else { panic!("it was not told once") };
-    assert_eq!((left.rank, left.has_failed, &*left.reason), (2, true, BROKEN_STREAM));
+    assert_eq!((left.rank, left.cause(), &*left.reason), (2, Cause::Died, BROKEN_STREAM));
 }
 
 #[test]

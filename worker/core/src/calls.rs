@@ -25,9 +25,9 @@ use std::{
 };
 
 use swml_limits::MAX_THREADS;
-use swml_membership::BROKEN_STREAM;
+use swml_proto::Cause;
 
-use crate::{Collective, Error, Format, Pieces, Statistics, native::Thread};
+use crate::{Collective, Error, Format, Piece, Statistics, native::Thread};
 
 /// Even calls of one packet fill a window with this many, and no work grows with those behind them.
 const MAX_RELEASED: usize = 256;
@@ -67,7 +67,7 @@ struct Entry {
     collective: Collective,
     /// The threads that have yet to finish their pieces.
     unfinished: usize,
-    _owner: Option<Owner>,
+    owner: Option<Owner>,
 }
 
 struct Failure {
@@ -167,7 +167,7 @@ impl Calls {
         if !state.is_over {
             let is_long = thread.all_take_part(collective.operation());
             let unfinished = if is_long { thread.count } else { 1 };
-            state.entries.push_back(Entry { collective, unfinished, _owner: owner });
+            state.entries.push_back(Entry { collective, unfinished, owner });
             self.has_news[0].fetch_or(will_drive, SeqCst);
             // Behind a call that waits, this one need not be looked at.
             if state.released + 1 == state.entries.len() {
@@ -242,14 +242,12 @@ impl Calls {
     }
 
     /// A rank has left. Calls that it had made can still end well.
-    pub(crate) fn note_departure(&self, error: Error, has_failed: bool) {
+    pub(crate) fn note_departure(&self, error: Error, cause: Cause) {
         self.change(|state| {
             // A rank that has finished is not to blame for what a dead one has taken with it.
-            let has_died =
-                matches!(&error, Error::RankLeft { reason, .. } if reason == BROKEN_STREAM);
-            state.departure.take_if(|_| has_died && !state.has_rank_failed);
+            state.departure.take_if(|_| cause == Cause::Died && !state.has_rank_failed);
             state.departure.get_or_insert(error);
-            state.has_rank_failed |= has_failed;
+            state.has_rank_failed |= cause != Cause::Finished;
             (0..state.threads.len()).for_each(|thread| self.notify(state, thread));
         });
     }
@@ -287,7 +285,7 @@ impl Calls {
     /// Gives a thread its pieces of the calls that were released since its last look. It is cheap
     /// unless there is news. The thread must drop each piece before it finishes it, or stops.
     #[inline]
-    pub(crate) fn look(&self, index: usize, outlook: &mut Outlook, pieces: &mut Pieces) {
+    pub(crate) fn look(&self, index: usize, outlook: &mut Outlook, pieces: &mut VecDeque<Piece>) {
         if !(self.has_news[index].load(SeqCst) && self.has_news[index].swap(false, SeqCst)) {
             return;
         }
@@ -300,8 +298,7 @@ impl Calls {
         let end =
             (state.succeeded + state.released as u64).min(outlook.fails_from.unwrap_or(u64::MAX));
         while outlook.next < end {
-            let Entry { collective, .. } =
-                &state.entries[(outlook.next - state.succeeded) as usize];
+            let collective = &state.entries[(outlook.next - state.succeeded) as usize].collective;
             if let Some(bytes) = thread.bytes(collective.operation(), block) {
                 // SAFETY: released calls do not conflict, threads have different bytes of each, and
                 // the call does not end before this thread has finished it or stopped.
@@ -342,7 +339,7 @@ impl Calls {
         let state = &mut *self.lock();
         change(state);
         while let Some(entry) = state.entries.pop_front_if(|entry| entry.unfinished == 0) {
-            ended.extend(entry._owner);
+            ended.extend(entry.owner);
             (state.succeeded, state.released) = (state.succeeded + 1, state.released - 1);
         }
         // A rank that has left cannot have finished a call that this one has not made. So this one
@@ -356,11 +353,11 @@ impl Calls {
         if let Some(failure) = &mut state.failure {
             // The diagnosis comes before leaving, which would change what the daemons see.
             if state.running_threads == 0 && !state.errands.needs_diagnosis {
-                failure
-                    .known_from
-                    .get_or_insert(state.submitted + u64::from(state.entries.is_empty()));
+                // If no call is in progress, the next gets the error.
+                let told = state.submitted + u64::from(state.entries.is_empty());
+                failure.known_from.get_or_insert(told);
                 state.errands.farewell.get_or_insert_with(|| Err(failure.error.clone()));
-                ended.extend(state.entries.drain(..).filter_map(|entry| entry._owner));
+                ended.extend(state.entries.drain(..).filter_map(|entry| entry.owner));
                 (state.released, state.is_over) = (0, true);
             }
             (0..state.threads.len()).for_each(|thread| self.notify(state, thread));

@@ -3,7 +3,7 @@
 // A call outlives the function that starts it, so the compiler cannot check its borrows.
 #![allow(unsafe_code)]
 
-use std::{collections::VecDeque, ops::Range, ptr::NonNull, slice};
+use std::{ops::Range, ptr::NonNull, slice};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use swml_wire::native::{Op, Operation, ValueType};
@@ -130,9 +130,6 @@ impl Format {
         }))
     }
 }
-
-/// A thread's pieces of the calls that it has not finished, the oldest first.
-pub type Pieces = VecDeque<Piece>;
 
 /// Consecutive values of a call. Its methods count bytes as they are on the wire, from the call's start.
 pub struct Piece {

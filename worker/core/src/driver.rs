@@ -1,10 +1,10 @@
 //! One thread's way through the calls: it takes its pieces, polls its [`Role`], and gives up in time.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use swml_wire::native::Operation;
 
-use crate::{Account, Calls, Error, Pieces, Statistics, calls::Outlook};
+use crate::{Account, Calls, Error, Piece, Statistics, calls::Outlook};
 
 /// A rank that has failed may have taken results with it, and then nothing but silence says so.
 const DEPARTURE_GRACE: Duration = Duration::from_secs(1);
@@ -22,13 +22,13 @@ pub enum Activity {
 /// What a thread does with its pieces. After an error, it is only asked what it has finished.
 pub trait Role {
     /// Queues the piece of a call behind the others.
-    fn begin(&mut self, call: u32, operation: Operation);
+    fn begin(&mut self, _call: u32, _operation: Operation) {}
 
     /// Takes in what has arrived, looks at the timers, and sends what is due, all without waiting.
     ///
     /// `now` is from before the sockets are read, so that a process which was not scheduled for a
     /// while does not take unread replies for lost ones.
-    fn poll(&mut self, pieces: &mut Pieces, now: Duration) -> Result<Activity, Error>;
+    fn poll(&mut self, pieces: &mut [Piece], now: Duration) -> Result<Activity, Error>;
 
     /// Forgets the oldest piece if that is done, and returns whether it was.
     fn finished(&mut self) -> bool;
@@ -70,7 +70,8 @@ pub struct Driver {
     thread: usize,
     timeout: Duration,
     outlook: Outlook,
-    pieces: Pieces,
+    /// Those that it has not finished, the oldest first.
+    pieces: VecDeque<Piece>,
     /// Once a rank has left, this says whether the role finds out what follows from that.
     is_role_watchful: Option<bool>,
     grace_from: Option<Duration>,
@@ -88,7 +89,7 @@ impl Driver {
             thread,
             timeout,
             outlook: Outlook::default(),
-            pieces: Pieces::new(),
+            pieces: VecDeque::new(),
             is_role_watchful: None,
             grace_from: None,
             last_progress: Duration::ZERO,
@@ -104,8 +105,9 @@ impl Driver {
         }
         self.take_news(role, now);
         // Results that have arrived count, whatever has happened since.
+        let pieces = self.pieces.make_contiguous();
         let outcome =
-            if self.is_idle() { Ok(Activity::Silence) } else { role.poll(&mut self.pieces, now) };
+            if pieces.is_empty() { Ok(Activity::Silence) } else { role.poll(pieces, now) };
         let mut activity = *outcome.as_ref().unwrap_or(&Activity::Silence);
         while role.finished() {
             let call = self.pieces.pop_front().expect("the role has begun it").call;

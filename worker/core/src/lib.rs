@@ -26,7 +26,7 @@ mod statistics;
 pub mod tofino;
 
 pub use calls::{Account, Calls, Owner};
-pub use collective::{Collective, Format, Piece, Pieces};
+pub use collective::{Collective, Format, Piece};
 pub use driver::{Activity, Driver, Next, Role};
 pub use error::{Error, failed_to, printable};
 pub use sender::{Append, Sender, Transport};

@@ -6,7 +6,7 @@ use swml_membership::rank_list;
 use swml_wire::native::{self, Header, Operation};
 
 use crate::{
-    Account, Activity, Error, Pieces, Role, Statistics,
+    Account, Activity, Error, Piece, Role, Statistics,
     host::{Leader, Link},
     membership::Agreement,
     native::{Body, Exchange, Failure, Shares, Thread},
@@ -64,24 +64,20 @@ impl<T: Transport> Sender<T> {
         let plan = |share| agreement.plan(share, thread, transport.run(share));
         let exchange = |share| Exchange::new(plan(share), agreement.call_timeout);
         let daemons = agreement.shares.iter().filter(|share| !share.is_embedded()).count();
-        let mut shares = Shares::new((0..agreement.shares.len()).map(exchange).collect(), daemons);
+        let shares = Shares::new((0..agreement.shares.len()).map(exchange).collect(), daemons);
         let leader = link.map(|link| Leader::new(agreement.layout(), link, agreement.senders > 1));
-        if leader.is_some() {
-            (0..agreement.shares.len()).for_each(|share| _ = shares.supply(share, 0));
-        }
         let room = vec![0; 3 * agreement.payload];
         Self { transport, failure: None, shares, leader, room, agreement, has_rank_left: false }
     }
 
-    fn receive(&mut self, pieces: &mut Pieces, now: Duration) -> Result<Activity, Error> {
+    fn receive(&mut self, pieces: &mut [Piece], now: Duration) -> Result<Activity, Error> {
         let Self { transport, failure, shares, leader, agreement, .. } = self;
         let mut activity = Activity::Silence;
         let has_received = transport.receive(|share, is_own, datagram| {
             let is_intact = |datagram: &[u8]| is_own || native::is_intact(datagram);
             let result = shares.handle_if(is_intact, share, datagram, now);
-            if let Some((part, values)) =
-                result.map_err(|it| explain(*failure.insert(it), agreement))?
-            {
+            let result = result.map_err(|it| explain(*failure.insert(it), agreement))?;
+            if let Some((part, values)) = result {
                 leader.iter_mut().for_each(|leader| leader.write(&part, values));
                 pieces[part.call].write(part.bytes, values);
                 activity = Activity::Progress;
@@ -91,21 +87,17 @@ impl<T: Transport> Sender<T> {
         Ok(if has_received { activity.max(Activity::Datagrams) } else { activity })
     }
 
-    fn send(&mut self, share: usize, pieces: &Pieces, now: Duration) -> Result<bool, Error> {
+    fn send(&mut self, share: usize, pieces: &[Piece], now: Duration) -> Result<bool, Error> {
         let Self { transport, shares, leader, room, .. } = self;
         transport.send(share, |append| {
             while let Some(transmit) = shares.poll_transmit(share, now) {
                 let body = match (shares.body(share, &transmit), &*leader) {
                     (Body::Ready(body), _) => body,
-                    (Body::Input(part), Some(leader)) => {
-                        leader.read(&pieces[part.call], part, room)
-                    }
+                    (Body::Input(part), Some(host)) => host.read(&pieces[part.call], part, room),
                     (Body::Input(part), None) => pieces[part.call].read(part.bytes, room),
                 };
-                append(
-                    &Header { is_marked: body.len() > transmit.body.len(), ..transmit.header },
-                    body,
-                )?;
+                let is_marked = body.len() > transmit.body.len();
+                append(&Header { is_marked, ..transmit.header }, body)?;
             }
             Ok(())
         })
@@ -140,10 +132,10 @@ impl<T: Transport> Role for Sender<T> {
         self.shares.begin(call, operation);
     }
 
-    fn poll(&mut self, pieces: &mut Pieces, now: Duration) -> Result<Activity, Error> {
+    fn poll(&mut self, pieces: &mut [Piece], now: Duration) -> Result<Activity, Error> {
         let mut activity = self.receive(pieces, now)?;
         let has_results = activity == Activity::Progress;
-        // The tick comes first, so that pieces whose results are in end well whatever the host says.
+        // The host's error waits for the tick, so that pieces whose results are in end well.
         let supplied = self.leader.as_ref().map_or(Ok(false), |it| it.supply(&mut self.shares));
         self.shares.tick(now).map_err(|it| explain(*self.failure.insert(it), &self.agreement))?;
         if supplied? {

@@ -7,7 +7,7 @@ use std::{ops::Range, ptr::without_provenance_mut, sync::Arc, task::Waker, time:
 
 use swml_wire::native::{Op, Operation, ValueType};
 use swml_worker_core::{
-    Activity, Calls, Collective, Driver, Error, Format, Next, Pieces, Role, Statistics,
+    Activity, Calls, Collective, Driver, Error, Format, Next, Piece, Role, Statistics,
 };
 
 const FORMAT: Format = Format { block: 1024, tofino: None };
@@ -26,7 +26,7 @@ impl Role for Puppet {
         self.begun.push(call);
     }
 
-    fn poll(&mut self, _: &mut Pieces, _: Duration) -> Result<Activity, Error> {
+    fn poll(&mut self, _: &mut [Piece], _: Duration) -> Result<Activity, Error> {
         self.error.take().map_or(Ok(Activity::Silence), Err)
     }
 

@@ -1,10 +1,10 @@
 //! How ranks meet if their program can pass a few bytes among them.
 
-use std::net::Ipv4Addr;
+use std::{io, net::Ipv4Addr};
 
 use bytemuck::{Pod, Zeroable};
 use swml_wire::native;
-use swml_worker_core::Error;
+use swml_worker_core::{Error, failed_to};
 
 use super::Worker;
 use crate::{control::MeetingPoint, options::Options};
@@ -33,40 +33,29 @@ struct Card {
 pub struct Introduction {
     card: Card,
     /// A rank that cannot join still hands its card out, so that the others do not wait for it.
-    prepared: Result<(Options, Option<MeetingPoint>), Error>,
+    prepared: Result<(Option<MeetingPoint>, Options), Error>,
+}
+
+impl Worker {
+    /// Joins through the program's own all-gather, and so needs no name and no address. That gets
+    /// this rank's bytes, and returns those of all ranks in rank order. See [`Introduction`].
+    pub fn join_through(
+        options: &Options,
+        label: &str,
+        all_gather: impl FnOnce(&[u8]) -> io::Result<Vec<u8>>,
+    ) -> Result<Self, Error> {
+        let introduction = Introduction::new(options, label);
+        let cards = all_gather(introduction.card());
+        introduction.join(&cards.map_err(failed_to("meet through the program's all-gather"))?)
+    }
 }
 
 impl Introduction {
     /// The job's name begins with `label`, unless the option `job` or `SWML_JOB` has one.
     pub fn new(options: &Options, label: &str) -> Self {
-        let mut card =
-            Card { rank: options.rank as u16, nonce: swml_io::random(), ..Card::zeroed() };
-        let prepared = options.completed().and_then(|options| {
-            let has_daemon = !options.controller.is_empty();
-            if !(has_daemon || options.embed) {
-                return Err(options.nowhere());
-            }
-            let open = || MeetingPoint::open(&card.name(""));
-            let meeting_point = (options.rank == 0 && !has_daemon).then(open).transpose()?;
-            let label = options.chosen_job().unwrap_or(label);
-            let details: Vec<_> = match &meeting_point {
-                Some(point) => {
-                    card.port = point.port;
-                    let chosen = options.ip.as_ref().map(std::slice::from_ref);
-                    chosen
-                        .unwrap_or(&point.ips)
-                        .iter()
-                        .take(card.details.len())
-                        .flat_map(Ipv4Addr::octets)
-                        .collect()
-                }
-                None => label[..label.floor_char_boundary(size_of_val(&card.details) - 1)].into(),
-            };
-            card.details.as_flattened_mut()[..details.len()].copy_from_slice(&details);
-            (card.version, card.len) = (native::VERSION as u8, details.len() as u8);
-            (card.has_daemon, card.embeds) = (has_daemon.into(), options.embed.into());
-            Ok((options, meeting_point))
-        });
+        let mut card = Card::zeroed();
+        (card.rank, card.nonce) = (options.rank as u16, swml_io::random());
+        let prepared = options.completed().and_then(|it| Ok((card.fill(&it, label)?, it)));
         Self { card, prepared }
     }
 
@@ -91,27 +80,45 @@ impl Introduction {
         cards: &[u8],
         should_stop: impl FnMut() -> bool,
     ) -> Result<Worker, Error> {
-        let (mut options, meeting_point) = self.prepared?;
+        let (meeting_point, mut options) = self.prepared?;
         let first = self.card.check(cards, options.workers)?;
         let details = first.details.as_flattened().get(..first.len.into()).unwrap_or_default();
+        let mut label = String::from_utf8_lossy(details);
         if first.has_daemon == 0 {
             let ips = details.as_chunks::<4>().0.iter().map(|&ip| Ipv4Addr::from(ip).to_string());
             // A rendezvous names rank 0's host, but only the card knows the port.
-            let given =
-                options.rendezvous.as_ref().and_then(|it| it.split(':').next().map(String::from));
-            let hosts = given.map_or_else(|| ips.collect(), |host| vec![host]);
-            let addresses: Vec<_> =
-                hosts.iter().map(|host| format!("{host}:{}", first.port)).collect();
-            options.controller = addresses.join(",");
+            let given = options.rendezvous.as_deref().and_then(|it| it.split(':').next());
+            let hosts = given.map_or_else(|| ips.collect(), |host| vec![host.into()]);
+            options.controller = hosts.iter().map(|it| format!("{it}:{},", first.port)).collect();
+            label = "".into();
         }
-        let label =
-            if first.has_daemon == 0 { "".into() } else { String::from_utf8_lossy(details) };
         (options.job, options.is_introduced) = (Some(first.name(&label)), true);
         Worker::join_with(options, meeting_point, should_stop)
     }
 }
 
 impl Card {
+    /// Rank 0 of a job without a daemon opens a meeting point here.
+    fn fill(&mut self, options: &Options, label: &str) -> Result<Option<MeetingPoint>, Error> {
+        let (has_daemon, room) = (!options.controller.is_empty(), size_of_val(&self.details));
+        if !(has_daemon || options.embed) {
+            return Err(options.nowhere());
+        }
+        let open = || MeetingPoint::open(&self.name(""));
+        let meeting_point = (options.rank == 0 && !has_daemon).then(open).transpose()?;
+        let label = options.chosen_job().unwrap_or(label);
+        let mut details = Vec::from(&label[..label.floor_char_boundary(room - 1)]);
+        if let Some(MeetingPoint { ips, port, .. }) = &meeting_point {
+            let ips = options.ip.as_ref().map_or(&ips[..], std::slice::from_ref);
+            details = ips.iter().flat_map(Ipv4Addr::octets).take(room).collect();
+            self.port = *port;
+        }
+        self.details.as_flattened_mut()[..details.len()].copy_from_slice(&details);
+        (self.version, self.len) = (native::VERSION as u8, details.len() as u8);
+        (self.has_daemon, self.embeds) = (has_daemon.into(), options.embed.into());
+        Ok(meeting_point)
+    }
+
     fn name(&self, label: &str) -> String {
         format!("{}-{:016x}", if label.is_empty() { "job" } else { label }, self.nonce)
     }
@@ -120,16 +127,8 @@ impl Card {
     fn check(&self, cards: &[u8], workers: usize) -> Result<Self, Error> {
         let read = cards.chunks_exact(size_of::<Self>()).map(bytemuck::pod_read_unaligned);
         let all: Vec<Self> = read.collect();
-        let is_in_order = all.iter().map(|card| usize::from(card.rank)).eq(0..workers);
-        if !is_in_order || all[usize::from(self.rank)].nonce != self.nonce {
-            return Err(Error::Invalid(format!(
-                "the all-gather must give the bytes of each of the {workers} ranks, in rank order"
-            )));
-        }
-        for &Self { version, has_daemon, embeds, rank, .. } in &all {
-            let differs = |what| {
-                Error::Invalid(format!("{what} differs between the ranks: give all the same"))
-            };
+        let differs = |what| format!("{what} differs between the ranks: give all the same");
+        for (rank, &Self { version, has_daemon, embeds, .. }) in all.iter().enumerate() {
             return Err(match version {
                 0 => Error::JobEnded(format!("rank {rank} cannot join: its own error says why")),
                 _ if version != self.version => Error::Refused(format!(
@@ -137,11 +136,17 @@ impl Card {
                      {version}: install the same release on both",
                     self.version
                 )),
-                _ if has_daemon != self.has_daemon => differs("SWML_CONTROLLER"),
-                _ if embeds != self.embeds => differs("SWML_EMBED"),
+                _ if has_daemon != self.has_daemon => Error::Invalid(differs("SWML_CONTROLLER")),
+                _ if embeds != self.embeds => Error::Invalid(differs("SWML_EMBED")),
                 _ => continue,
             });
         }
-        Ok(all[0])
+        let is_in_order = all.iter().map(|card| usize::from(card.rank)).eq(0..workers);
+        if is_in_order && all[usize::from(self.rank)].nonce == self.nonce {
+            return Ok(all[0]);
+        }
+        Err(Error::Invalid(format!(
+            "the all-gather must give the bytes of each of the {workers} ranks, in rank order"
+        )))
     }
 }

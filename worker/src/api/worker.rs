@@ -4,16 +4,16 @@
 #![allow(unsafe_code)]
 
 use std::{
-    fmt, io,
+    fmt,
     net::SocketAddr,
     sync::{Arc, Mutex},
     thread,
 };
 
 use swml_wire::native::Op;
-use swml_worker_core::{Calls, Collective, Error, Statistics, failed_to, membership::Agreement};
+use swml_worker_core::{Calls, Collective, Error, Statistics, membership::Agreement};
 
-use super::{Call, Canceller, Element, Introduction, Number, Reduction};
+use super::{Call, Canceller, Element, Number, Reduction};
 use crate::{
     control::{Control, MeetingPoint},
     options::Options,
@@ -60,18 +60,6 @@ impl Worker {
         should_stop: impl FnMut() -> bool,
     ) -> Result<Self, Error> {
         Self::join_with(options.completed()?, None, should_stop)
-    }
-
-    /// Joins through the program's own all-gather, and so needs no name and no address. That gets
-    /// this rank's bytes, and returns those of all ranks in rank order. See [`Introduction`].
-    pub fn join_through(
-        options: &Options,
-        label: &str,
-        all_gather: impl FnOnce(&[u8]) -> io::Result<Vec<u8>>,
-    ) -> Result<Self, Error> {
-        let introduction = Introduction::new(options, label);
-        let cards = all_gather(introduction.card());
-        introduction.join(&cards.map_err(failed_to("meet through the program's all-gather"))?)
     }
 
     pub(super) fn join_with(
@@ -149,14 +137,9 @@ impl Worker {
     ) -> Call<B> {
         let (owner, buffers) = (buffers, Arc::new(Mutex::new(None)));
         let collective = describe(buffers.lock().expect("it is new").insert(owner));
-        let submit = || {
-            self.calls.get()?.submit(
-                collective.inspect_err(|_| self.refuse())?,
-                Some(buffers.clone()),
-                false,
-            )
-        };
-        Call { calls: self.calls.clone(), number: submit(), buffers }
+        let (collective, owner) = (collective.inspect_err(|_| self.refuse()), buffers.clone());
+        let number = self.calls.get().and_then(|it| it.submit(collective?, Some(owner), false));
+        Call { calls: self.calls.clone(), number, buffers }
     }
 
     /// Runs a call on this thread, after those that were started before. `should_stop` is as for
@@ -223,14 +206,9 @@ impl Worker {
     /// The daemons and embedded shares that the job uses, and how it splits its calls among them.
     pub fn shares(&self) -> Vec<Share> {
         let fractions = self.calls.get().map(|calls| calls.fractions()).unwrap_or_default();
-        let shares = self.agreement.shares.iter().zip(fractions);
-        shares
-            .map(|(it, fraction)| Share {
-                address: it.address,
-                is_embedded: it.is_embedded(),
-                fraction,
-            })
-            .collect()
+        let shares = self.agreement.shares.iter().map(|it| (it.address, it.is_embedded()));
+        let share = |((address, is_embedded), fraction)| Share { address, is_embedded, fraction };
+        shares.zip(fractions).map(share).collect()
     }
 
     /// Returns the counts of packets from joining until the end of the latest call.

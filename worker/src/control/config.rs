@@ -25,16 +25,13 @@ pub fn configure(
     is_cancelled: &dyn Fn() -> bool,
 ) -> Result<Config, Error> {
     let Options { rank, workers, timeout, .. } = *options;
-    let (mut names, roce) =
-        (Name::parse_list(&options.controller)?, options.transport == Transport::Roce);
-    let rendezvous =
-        options.rendezvous.clone().or_else(launcher::first_host).filter(|_| options.embed);
-    let is_rendezvous = names.is_empty();
+    let mut names = Name::parse_list(&options.controller)?;
+    let (is_rendezvous, roce) = (names.is_empty(), options.transport == Transport::Roce);
+    let rendezvous = options.rendezvous.clone().or_else(launcher::first_host);
     if names.len() > 1 && (options.tofino_format || roce) {
-        return Err(Error::Invalid(
-            "RoCE and the Tofino's format use one switch: name only one".into(),
-        ));
-    } else if is_rendezvous && rendezvous.is_none() {
+        let problem = "RoCE and the Tofino's format use one switch: name only one";
+        return Err(Error::Invalid(problem.into()));
+    } else if is_rendezvous && !(options.embed && rendezvous.is_some()) {
         return Err(options.nowhere());
     }
 

@@ -6,7 +6,7 @@ use std::{
     io,
     net::{Ipv4Addr, SocketAddr, UdpSocket},
     sync::Arc,
-    task::Poll,
+    task::{Context, Poll},
 };
 
 use swml_proto::{Claim, JoinStep, join_step::Step};
@@ -65,13 +65,8 @@ impl<'a> Attempt<'a> {
             Transport::Udp => Box::new(UdpProbes::new(options)),
             Transport::Roce => Box::new(RoceProbes::new(options)),
         };
-        Self {
-            tasks: JoinSet::new(),
-            probes,
-            echoes: VecDeque::new(),
-            host: None,
-            reserved: Vec::new(),
-        }
+        let (tasks, echoes, host, reserved) = Default::default();
+        Self { tasks, probes, echoes, host, reserved }
     }
 
     async fn next_echo(&mut self) -> Event {
@@ -85,16 +80,14 @@ impl<'a> Attempt<'a> {
             let watch =
                 |it| unsafe { AsyncFd::register_with_interest(it, Interest::READABLE) }.ok();
             let watched: Vec<_> = self.probes.descriptors().into_iter().filter_map(watch).collect();
-            poll_fn(|context| {
-                match watched.iter().any(|it| it.poll_read_ready(context).is_ready()) {
-                    true => Poll::Ready(()),
-                    false => Poll::Pending,
-                }
-            })
-            .await;
+            let is_ready = |context: &mut Context<'_>| {
+                watched.iter().any(|it| it.poll_read_ready(context).is_ready())
+            };
+            poll_fn(|it| if is_ready(it) { Poll::Ready(()) } else { Poll::Pending }).await;
             drop(watched);
-            self.probes
-                .receive(&mut |path, echo| self.echoes.push_back(Event::Echo(path, echo.into())));
+            let mut keep =
+                |path, echo: &[u8]| self.echoes.push_back(Event::Echo(path, echo.into()));
+            self.probes.receive(&mut keep);
         }
     }
 }
@@ -141,7 +134,7 @@ impl<'a> Machine<'a> {
             };
             roles.push((role, Doorbell::new(rung_by_host)?));
         }
-        Ok(Opened { format: probes.format(&agreement), agreement, roles })
+        Ok(Opened { agreement, roles })
     }
 
     fn deliverer(&self) -> impl Fn(Delivery) + Send + Sync + use<> {
@@ -190,7 +183,7 @@ impl System for Machine<'_> {
         let send = move || _ = steps.send(JoinStep { step: Some(step) });
         if is_complaint {
             // Data that is not acknowledged suspends TCP's keepalive, which finds a vanished host.
-            tokio::spawn(async move { grpc::answers(controller).await.then(send) });
+            tokio::spawn(async move { grpc::open(controller).await.map(|_| send()) });
         } else {
             send();
         }

@@ -26,7 +26,8 @@ use tokio::{runtime, sync::Notify, time::sleep_until};
 use crate::{
     options::Options,
     run::{CHECK_EVERY, Opened, Turns},
-    sys, tofino,
+    sys,
+    tofino::{self, Controller},
 };
 
 /// A join that was stopped has this long to withdraw its claim, before the caller goes on without it.
@@ -114,26 +115,19 @@ fn run(
     let config = config::configure(options, &mut meeting_point, &|| calls.failure().is_some())?;
     let runtime = runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(failed_to("start the gRPC client"))?;
-    let (mut membership, mut threads) =
-        (Membership::new(config, calls.clone(), started.elapsed()), Vec::new());
-    let (mut machine, mut has_joined) = (Machine::new(options), false);
+    let mut membership = Membership::new(config, calls.clone(), started.elapsed());
+    let (mut machine, mut threads, mut has_joined) = (Machine::new(options), Vec::new(), false);
     while let Some(joined) =
         runtime.block_on(follow(&mut membership, &mut machine, signals, started))
     {
         let opened = match joined {
             Joined::Named(agreement) => machine.connect(agreement),
             Joined::Stock((address, daemon)) => {
-                let (channel, deadline) = (machine.channel(address), started + options.timeout);
+                let channel = machine.channel(address);
                 // Until there are calls, the only errand is to give up.
-                let (runtime, cancellation) = (&runtime, &signals.errand);
-                let controller = tofino::Controller {
-                    address,
-                    channel,
-                    runtime,
-                    options,
-                    deadline,
-                    cancellation,
-                };
+                let (runtime, stop, deadline) =
+                    (&runtime, &signals.errand, started + options.timeout);
+                let controller = Controller { address, channel, runtime, options, deadline, stop };
                 tofino::set_up(options, &controller, daemon.as_ref())
             }
         };
@@ -176,7 +170,7 @@ async fn follow(
 }
 
 fn start_threads(
-    Opened { agreement, format, roles }: Opened,
+    Opened { agreement, roles }: Opened,
     calls: &Arc<Calls>,
     threads: &mut Vec<JoinHandle<()>>,
 ) -> Result<Ready, Error> {
@@ -189,6 +183,6 @@ fn start_threads(
         Ok(())
     });
     // After a failure too, since only the calls can stop the threads that have started.
-    calls.open(format, agreement.shares.len(), wakers.into_iter());
+    calls.open(agreement.format(), agreement.shares.len(), wakers.into_iter());
     started.map(|()| (agreement, loops.remove(0)))
 }

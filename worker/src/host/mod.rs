@@ -124,11 +124,9 @@ impl Host {
         let link = || -> io::Result<_> {
             // That is a whole number of pages on any CPU.
             let len = (8 * (HEADER + agreement.layout().words())).next_multiple_of(64 << 10);
-            self.files[0].set_len((agreement.threads * len) as u64)?;
-            let memory = MmapOptions::new()
-                .offset((thread * len) as u64)
-                .len(len)
-                .map_raw(&self.files[0])?;
+            let (file, offset) = (&self.files[0], (thread * len) as u64);
+            file.set_len((agreement.threads * len) as u64)?;
+            let memory = MmapOptions::new().offset(offset).len(len).map_raw(file)?;
             let (pair, own) = (&self.files[1 + 2 * thread..], usize::from(agreement.place > 0));
             let mapping = Mapping { memory, others: pair[1 - own].try_clone()? };
             // Launches of one name can overlap at a daemon that neither uses in the end.
@@ -166,8 +164,6 @@ impl Link for Mapping {
     }
 
     fn wake_others(&self) {
-        (&self.others)
-            .write_all(&1_u64.to_ne_bytes())
-            .expect("an eventfd counts further than that");
+        (&self.others).write_all(&1_u64.to_ne_bytes()).expect("an eventfd never fills up");
     }
 }

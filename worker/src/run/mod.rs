@@ -15,7 +15,7 @@ use std::{
 
 pub use doorbell::Doorbell;
 use swml_worker_core::{
-    Calls, Collective, Driver, Error, Format, Next, Role, host::Follower, membership::Agreement,
+    Calls, Collective, Driver, Error, Next, Role, host::Follower, membership::Agreement,
 };
 
 use crate::sys::{self, DefaultFloatMode};
@@ -44,7 +44,6 @@ impl Pollable for Follower {
 /// What a rank that has joined runs: a role and a doorbell for each thread.
 pub struct Opened {
     pub agreement: Arc<Agreement>,
-    pub format: Format,
     pub roles: Vec<(Box<dyn Pollable>, Arc<Doorbell>)>,
 }
 

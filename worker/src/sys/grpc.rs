@@ -1,6 +1,6 @@
 //! The gRPC client: it finds a controller, and carries a `Join` stream.
 
-use std::{error::Error as StdError, io, iter, net::SocketAddr, time::Duration};
+use std::{error::Error as StdError, future::ready, io, iter, net::SocketAddr, time::Duration};
 
 use hyper_util::rt::TokioIo;
 use swml_proto::{
@@ -33,15 +33,14 @@ pub async fn resolve(Name { host, port }: Name) -> Result<Vec<SocketAddr>, Error
 
 /// Connects, and asks for the daemon's description. A Tofino's controller lacks that method.
 pub async fn dial(address: SocketAddr) -> Result<(Channel, Option<DescribeResponse>), Error> {
-    let connect = async {
-        let open = move |_| async move { open(address).await.map(TokioIo::new) };
-        Endpoint::from_shared(format!("http://{address}"))?
-            .connect_timeout(CONNECT_TIMEOUT)
-            .connect_with_connector(tower::service_fn(open))
-            .await
-    };
     let describe = async {
-        let channel = connect.await.map_err(|error| unreachable(address, &error))?;
+        let opened = open(address).await.map_err(|error| unreachable(address, &error))?;
+        // Connecting again could lead to a daemon that has restarted since its description.
+        let mut only = Some(TokioIo::new(opened));
+        let connect = move |_| ready(only.take().ok_or("the connection has closed"));
+        let endpoint = Endpoint::from_shared(format!("http://{address}"));
+        let channel = async { endpoint?.connect_with_connector(tower::service_fn(connect)).await };
+        let channel = channel.await.map_err(|error| unreachable(address, &error))?;
         match SwitchClient::new(channel.clone()).describe(DescribeRequest {}).await {
             Ok(response) => Ok((channel, Some(response.into_inner()))),
             Err(status) if status.code() == Code::Unimplemented => Ok((channel, None)),
@@ -52,16 +51,11 @@ pub async fn dial(address: SocketAddr) -> Result<(Channel, Option<DescribeRespon
     timeout(2 * CONNECT_TIMEOUT, describe).await.map_err(silent)?
 }
 
-/// Whether the controller's host takes a new connection.
-pub async fn answers(address: SocketAddr) -> bool {
-    matches!(timeout(CONNECT_TIMEOUT, open(address)).await, Ok(Ok(_)))
-}
-
 /// Makes the connection itself, since tonic's own would be inherited by forked children.
-async fn open(address: SocketAddr) -> io::Result<TcpStream> {
+pub async fn open(address: SocketAddr) -> io::Result<TcpStream> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     fork::close_in_children(&socket);
-    let stream = socket.connect(address).await?;
+    let stream = timeout(CONNECT_TIMEOUT, socket.connect(address)).await??;
     stream.set_nodelay(true)?;
     keepalive::enable(&stream).map(|()| stream)
 }

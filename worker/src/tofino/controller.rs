@@ -18,7 +18,7 @@ pub struct Controller<'a> {
     pub runtime: &'a Runtime,
     pub options: &'a Options,
     pub deadline: Instant,
-    pub cancellation: &'a Notify,
+    pub stop: &'a Notify,
 }
 
 impl Controller<'_> {
@@ -66,7 +66,7 @@ impl Controller<'_> {
             tokio::select! {
                 reply = request => reply.map(|it| Some(it.into_inner())).map_err(|it| explain(&it, self.address)),
                 () = sleep_until(self.deadline.into()) => Ok(None),
-                () = self.cancellation.notified() => Err(Error::Cancelled),
+                () = self.stop.notified() => Err(Error::Cancelled),
             }
         })
     }

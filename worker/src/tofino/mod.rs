@@ -24,22 +24,14 @@ trait DataPath: Send {
     /// Tells the switch of this rank, and gets ready for `plan`. It may be repeated with a new plan.
     fn register(&mut self, controller: &Controller, session: u64, plan: Plan) -> Result<(), Error>;
 
-    /// Sends every request that is due.
-    fn send(
-        &mut self,
-        exchange: &mut Exchange,
-        values: &Values,
-        now: Duration,
-    ) -> Result<(), Error>;
-
-    /// Takes in a batch of packets without waiting, and returns whether there were any.
-    fn receive(
+    /// Takes in a batch of packets, ticks, and sends what is due. Returns whether any packet came.
+    fn poll(
         &mut self,
         exchange: &mut Exchange,
         values: &mut Values,
         now: Duration,
     ) -> Result<bool, Error>;
 
-    /// Returns the descriptors to sleep on when `receive` had nothing.
+    /// Returns the descriptors to sleep on when `poll` had nothing.
     fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
 }

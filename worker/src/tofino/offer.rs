@@ -2,7 +2,6 @@
 
 use swml_proto::{DescribeResponse, Terms};
 use swml_wire::{PayloadSize, Transport, roce, switchml};
-
 use swml_worker_core::{Error, tofino::Plan};
 
 use crate::{
@@ -64,11 +63,8 @@ impl Offer {
         let payload = PayloadSize::from_bytes(terms.payload as usize)?;
         let (window, packets_per_message) =
             (terms.window as usize, terms.packets_per_message as usize);
-        (packets_per_message.is_power_of_two() && window >= packets_per_message).then_some(Self {
-            payload,
-            window,
-            packets_per_message,
-        })
+        let is_valid = packets_per_message.is_power_of_two() && window >= packets_per_message;
+        is_valid.then_some(Self { payload, window, packets_per_message })
     }
 }
 

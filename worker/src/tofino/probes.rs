@@ -9,7 +9,7 @@ use std::{
 use swml_proto::DescribeResponse;
 use swml_wire::{Datagram, MacAddr, Transport, roce};
 use swml_worker_core::{
-    Error, Format,
+    Error,
     host::Link,
     membership::{Agreement, Path, Paths, Route},
     native::Thread,
@@ -20,7 +20,6 @@ use super::{DataPath, offer::Offer, roce::RocePath, role::TofinoSender};
 use crate::{
     options::Options,
     run::Pollable,
-    sys::routes::Attachment,
     transport::{EmbeddedShare, Probes, steering},
 };
 
@@ -55,8 +54,7 @@ impl<'a> RoceProbes<'a> {
 
 impl Paths for RoceProbes<'_> {
     fn route(&mut self, to: Ipv4Addr, daemon: Option<&DescribeResponse>) -> Result<Route, Error> {
-        let attachment =
-            Attachment::find(self.options.interface.as_deref(), self.options.ip, to.into())?;
+        let attachment = self.options.attachment(to.into())?;
         let (found, daemon) = (attachment.route(to), daemon.copied().unwrap_or_default());
         let (mut path, most) = RocePath::open(self.options, Some(&daemon), attachment)?;
         let (route, own) = (path.route(to, MacAddr::from_u64(daemon.mac))?, path.registration());
@@ -125,10 +123,5 @@ impl Probes for RoceProbes<'_> {
             self.way.take().expect("it has one thread");
         path.connect_to_named_job(plan, route, own, agreement.partition, &steered);
         Ok(Box::new(TofinoSender::new(Box::new(path), plan, self.options, Some(&daemon))))
-    }
-
-    fn format(&self, agreement: &Agreement) -> Format {
-        let block = agreement.payload * agreement.terms.packets_per_message as usize;
-        Format { block, tofino: Some("RoCE has no other: use UDP") }
     }
 }

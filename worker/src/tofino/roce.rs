@@ -222,25 +222,7 @@ impl DataPath for RocePath {
         Ok(())
     }
 
-    fn send(
-        &mut self,
-        exchange: &mut Exchange,
-        values: &Values,
-        now: Duration,
-    ) -> Result<(), Error> {
-        let Some(queues) = &mut self.queues else { return Ok(()) };
-        let transmitter = &mut *self.lane.transmitter;
-        let mut is_open = true;
-        while let Some(request) = exchange.next_request(values, now) {
-            queues.write(exchange, &request, values, &mut |frame| {
-                is_open = is_open && transmit(transmitter, frame);
-            });
-        }
-        retry_briefly(|| !transmitter.flush());
-        Ok(())
-    }
-
-    fn receive(
+    fn poll(
         &mut self,
         exchange: &mut Exchange,
         values: &mut Values,
@@ -258,7 +240,15 @@ impl DataPath for RocePath {
                 outcome = queues.read(exchange, frame, values, now);
             }
         });
-        outcome.map(|()| count > 0)
+        outcome.and_then(|()| exchange.tick(now))?;
+        let mut is_open = true;
+        while let Some(request) = exchange.next_request(values, now) {
+            queues.write(exchange, &request, values, &mut |frame| {
+                is_open = is_open && transmit(&mut **transmitter, frame);
+            });
+        }
+        retry_briefly(|| !transmitter.flush());
+        Ok(count > 0)
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {

@@ -4,12 +4,9 @@ use std::{os::fd::BorrowedFd, time::Duration};
 
 use bytemuck::cast_slice_mut;
 use swml_proto::DescribeResponse;
-use swml_wire::{
-    Transport,
-    native::{Operation, ValueType},
-};
+use swml_wire::{Transport, native::ValueType};
 use swml_worker_core::{
-    Activity, Error, Pieces, Role, Statistics,
+    Activity, Error, Piece, Role, Statistics,
     tofino::{Exchange, Plan, Values},
 };
 
@@ -41,9 +38,7 @@ impl TofinoSender {
 }
 
 impl Role for TofinoSender {
-    fn begin(&mut self, _: u32, _: Operation) {}
-
-    fn poll(&mut self, pieces: &mut Pieces, now: Duration) -> Result<Activity, Error> {
+    fn poll(&mut self, pieces: &mut [Piece], now: Duration) -> Result<Activity, Error> {
         let values = &mut match pieces[0].operation().value_type {
             ValueType::I32 => Values::Integers(cast_slice_mut(pieces[0].in_place())),
             _ => Values::Floats(cast_slice_mut(pieces[0].in_place())),
@@ -51,10 +46,7 @@ impl Role for TofinoSender {
         if !std::mem::replace(&mut self.has_begun, true) {
             self.exchange.begin(values, now);
         }
-        let has_received = self.path.receive(&mut self.exchange, values, now)?;
-        self.exchange.tick(now)?;
-        self.path.send(&mut self.exchange, values, now)?;
-        Ok(match has_received {
+        Ok(match self.path.poll(&mut self.exchange, values, now)? {
             true if self.exchange.last_progress() == now => Activity::Progress,
             true => Activity::Datagrams,
             false => Activity::Silence,

@@ -1,4 +1,4 @@
-//! How ranks meet without a named job: they agree on a [`Plan`] and register with the switch.
+//! How ranks meet without a named job: they agree on a plan and register with the switch.
 //!
 //! The requests are the stock worker's, in its order, so that a Tofino's controller serves them.
 //! Rank 0 registers first, since that replaces the job's previous launch, and the others follow it.
@@ -10,16 +10,14 @@ use std::{net::Ipv4Addr, sync::Arc};
 use swml_proto::DescribeResponse;
 use swml_wire::Transport;
 use swml_worker_core::{
-    Error, Format,
+    Error,
     membership::{Agreement, Destination, Route, Server},
-    tofino::Plan,
 };
 
 use super::{Controller, DataPath, offer::Offer, roce::RocePath, role::TofinoSender, udp::UdpPath};
 use crate::{
     options::Options,
     run::{Doorbell, Opened},
-    sys::routes::Attachment,
 };
 
 /// `switch` is the description that a daemon gives, and a Tofino does not.
@@ -42,7 +40,8 @@ pub fn set_up(
     // Embedded shares would have allowed more ranks.
     Options { embed: false, ..options.clone() }.check()?;
 
-    let (path, route, plan) = register(options, controller, switch)?;
+    let (path, route, offer) = register(options, controller, switch)?;
+    let plan = offer.plan(options.workers);
     let (address, server) =
         (controller.address, Server::Daemon(switch.copied().unwrap_or_default()));
     let agreement = Arc::new(Agreement {
@@ -50,20 +49,21 @@ pub fn set_up(
         threads: 1,
         shares: vec![Destination { address, route, key: 0, slots: plan.window(), server }],
         call_timeout: options.call_timeout(),
+        tofino: Some(why),
+        terms: offer.into(),
         ..Agreement::default()
     });
     let role = Box::new(TofinoSender::new(path, plan, options, switch));
-    let format = Format { block: plan.block_bytes(), tofino: Some(why) };
-    Ok(Opened { agreement, format, roles: vec![(role, Doorbell::new(None)?)] })
+    Ok(Opened { agreement, roles: vec![(role, Doorbell::new(None)?)] })
 }
 
 fn register(
     options: &Options,
     controller: &Controller,
     switch: Option<&DescribeResponse>,
-) -> Result<(Box<dyn DataPath>, Route, Plan), Error> {
+) -> Result<(Box<dyn DataPath>, Route, Offer), Error> {
     let peer = switch.map_or(controller.address.ip(), |switch| Ipv4Addr::from(switch.ipv4).into());
-    let attachment = Attachment::find(options.interface.as_deref(), options.ip, peer)?;
+    let attachment = options.attachment(peer)?;
     // A Tofino names its address only to a rank that registers.
     let route = attachment.route(switch.map_or(0, |switch| switch.ipv4).into());
     let (mut path, offer): (Box<dyn DataPath>, _) = match options.transport {
@@ -87,7 +87,8 @@ fn register(
     let offers: Vec<_> = (0..options.workers)
         .map(|rank| offer_of(rank, controller, offer))
         .collect::<Result<_, _>>()?;
-    let plan = offers.iter().copied().fold(offer, Offer::shared_with).plan(options.workers);
+    let shared = offers.iter().copied().fold(offer, Offer::shared_with);
+    let plan = shared.plan(options.workers);
     if plan != offers[0].plan(options.workers) {
         if options.rank == 0 {
             path.register(controller, session, plan)?;
@@ -99,7 +100,7 @@ fn register(
         path.register(controller, session, plan)?;
     }
     controller.barrier()?;
-    Ok((path, route, plan))
+    Ok((path, route, shared))
 }
 
 /// Takes part in the broadcast of the offer of `rank`, and returns that offer.

@@ -1,7 +1,7 @@
 //! The Tofino's format over UDP sockets.
 
 use std::{
-    net::{IpAddr, Ipv4Addr, SocketAddrV4},
+    net::{IpAddr, SocketAddrV4},
     os::fd::BorrowedFd,
     time::Duration,
 };
@@ -59,35 +59,24 @@ impl DataPath for UdpPath {
             reorder_safe: true,
             ..Default::default()
         })?;
-        let (ip, len) = (Ipv4Addr::from(switch.ipv4), udp::datagram_len(plan.payload));
-        self.sockets.connect(
-            &self.attachment,
-            SocketAddrV4::new(ip, *switchml::PORTS.start()),
-            len,
-            plan.channels,
-        )
+        let switch = SocketAddrV4::new(switch.ipv4.into(), *switchml::PORTS.start());
+        let len = udp::datagram_len(plan.payload);
+        self.sockets.connect(&self.attachment, switch, len, plan.channels)
     }
 
-    fn send(
-        &mut self,
-        exchange: &mut Exchange,
-        values: &Values,
-        now: Duration,
-    ) -> Result<(), Error> {
-        let len = udp::datagram_len(exchange.plan().payload);
-        while let Some(request) = exchange.next_request(values, now) {
-            udp::write(exchange, &request, values, self.sockets.append(request.channel, len)?);
-        }
-        self.sockets.flush()
-    }
-
-    fn receive(
+    fn poll(
         &mut self,
         exchange: &mut Exchange,
         values: &mut Values,
         now: Duration,
     ) -> Result<bool, Error> {
-        self.sockets.receive(|datagram| udp::read(exchange, datagram, values, now))
+        let has_received = self.sockets.receive(|reply| udp::read(exchange, reply, values, now))?;
+        exchange.tick(now)?;
+        let len = udp::datagram_len(exchange.plan().payload);
+        while let Some(request) = exchange.next_request(values, now) {
+            udp::write(exchange, &request, values, self.sockets.append(request.channel, len)?);
+        }
+        self.sockets.flush().map(|()| has_received)
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {

@@ -15,7 +15,7 @@ pub use probes::UdpProbes;
 pub use share::EmbeddedShare;
 pub use sockets::Sockets;
 use swml_worker_core::{
-    Error, Format,
+    Error,
     host::Link,
     membership::{Agreement, Paths},
     native::Thread,
@@ -39,8 +39,4 @@ pub trait Probes: Paths {
         own_share: Option<&Arc<EmbeddedShare>>,
         link: Option<Box<dyn Link>>,
     ) -> Result<Box<dyn Pollable>, Error>;
-
-    fn format(&self, agreement: &Agreement) -> Format {
-        agreement.format()
-    }
 }

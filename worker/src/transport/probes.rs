@@ -83,8 +83,7 @@ impl<'a> UdpProbes<'a> {
 
 impl Paths for UdpProbes<'_> {
     fn route(&mut self, to: Ipv4Addr, _: Option<&DescribeResponse>) -> Result<Route, Error> {
-        let attachment =
-            Attachment::find(self.options.interface.as_deref(), self.options.ip, to.into())?;
+        let attachment = self.options.attachment(to.into())?;
         attachment.egress(to)?;
         let route = attachment.route(to);
         self.attachments.insert(route.from, attachment);
@@ -100,14 +99,8 @@ impl Paths for UdpProbes<'_> {
         let own = socket.local_addr().map_err(failed_to("set up a socket"))?;
         let payload = native::payload_within(mtu).min(self.options.payload.unwrap_or(usize::MAX));
         let (from, most) = (SocketAddrV4::new(route.from, own.port()), payload + native::OVERHEAD);
-        Ok(Path {
-            id,
-            from,
-            to,
-            mtu: routes::mtu_of(socket)?,
-            most,
-            overhead: Datagram::HEADERS_LEN,
-        })
+        let mtu = routes::mtu_of(socket)?;
+        Ok(Path { id, from, to, mtu, most, overhead: Datagram::HEADERS_LEN })
     }
 
     fn probe(&mut self, path: usize, datagram: &[u8]) {
@@ -133,19 +126,16 @@ impl Paths for UdpProbes<'_> {
         let (options, daemon) = (self.options, Some(controller).filter(|it| !it.is_meeting_point));
         let payload = terms::payload(options, daemon.map_or(mtu, |it| it.mtu as usize), mtu)?;
         // Every daemon must be offered the same number, so the first route decides.
-        let threads = *self
-            .threads
-            .get_or_insert_with(|| terms::threads(options, &self.attachments[&route.from]));
+        let wanted = || terms::threads(options, &self.attachments[&route.from]);
+        let threads = *self.threads.get_or_insert_with(wanted);
         let window = terms::window(options, daemon, payload, threads);
         // Only a socket can tell how much the kernel will hold for a thread.
         let mut held = 0..window;
         Sockets::bind(options, daemon, route.from, payload, &mut held, vec![])?;
         let [payload, window, threads] =
             [payload, window.min(held.len() * threads), threads].map(|it| it as u32);
-        Ok(Offer {
-            terms: Some(Terms { payload, window, packets_per_message: 1, threads }),
-            ..Offer::default()
-        })
+        let terms = Some(Terms { payload, window, packets_per_message: 1, threads });
+        Ok(Offer { terms, ..Offer::default() })
     }
 }
 

@@ -1,7 +1,7 @@
 //! A daemon or a meeting point: real pipelines, and the real table of named jobs behind its streams.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     net::{Ipv4Addr, SocketAddr},
 };
 
@@ -41,7 +41,7 @@ pub fn address_of(switch: usize) -> SocketAddr {
     (ip_of(switch), CONTROLLER_PORT).into()
 }
 
-/// Where a process's `Join` call comes from.
+/// Where a process's `Join` stream comes from.
 pub fn peer_of(process: usize) -> SocketAddr {
     SocketAddr::from(([198, 18, 2, 1], 40000 + process as u16))
 }
@@ -52,6 +52,8 @@ pub struct Switch {
     pub jobs: NamedJobs,
     description: DescribeResponse,
     is_up: bool,
+    /// The processes that have a connection, which a description opens.
+    connected: BTreeSet<usize>,
     streams: BTreeMap<Stream, (Ticket, Receiver<JobNews>)>,
     first_job: Option<JobId>,
 }
@@ -74,7 +76,16 @@ impl Switch {
     fn down(index: usize, description: DescribeResponse) -> Self {
         let cores = Cores::new(index, description.cores as usize, description.stripe as usize);
         let (jobs, streams) = (NamedJobs::new(|| 0), BTreeMap::new());
-        Self { index, cores, jobs, description, is_up: false, streams, first_job: None }
+        Self {
+            index,
+            cores,
+            jobs,
+            description,
+            is_up: false,
+            connected: BTreeSet::new(),
+            streams,
+            first_job: None,
+        }
     }
 
     pub fn start(&mut self, network: &mut Network) {
@@ -93,8 +104,16 @@ impl Switch {
         *self = Self { first_job: self.first_job, ..Self::down(self.index, self.description) };
     }
 
-    pub fn describe(&self, is_reached: bool) -> Result<Option<DescribeResponse>, Error> {
-        if self.is_up && is_reached { Ok(Some(self.description)) } else { Err(self.unreachable()) }
+    pub fn describe(
+        &mut self,
+        process: usize,
+        is_reached: bool,
+    ) -> Result<Option<DescribeResponse>, Error> {
+        if !(self.is_up && is_reached) {
+            return Err(self.unreachable());
+        }
+        self.connected.insert(process);
+        Ok(Some(self.description))
     }
 
     fn unreachable(&self) -> Error {
@@ -103,7 +122,8 @@ impl Switch {
 
     /// Does what the controller does with a step of a stream, or with its end.
     pub fn take_step(&mut self, stream: Stream, step: Option<Step>, network: &mut Network) {
-        let unreachable = (!self.is_up).then(|| self.unreachable());
+        let unreachable =
+            (!self.connected.contains(&network.streams[stream].0)).then(|| self.unreachable());
         let Self { jobs, cores, streams, first_job, .. } = self;
         let (now, peer) = (network.now, peer_of(network.streams[stream].0));
         match (step, streams.get(&stream).map(|&(ticket, _)| ticket)) {

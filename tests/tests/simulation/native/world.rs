@@ -106,7 +106,7 @@ impl<'a> World<'a> {
             Event::Describe { process, switch } => {
                 let is_reached =
                     self.scenario.unreached != Some((self.processes[process].rank, switch));
-                let answer = self.switches[switch].describe(is_reached);
+                let answer = self.switches[switch].describe(process, is_reached);
                 let event = membership::Event::Described(switch::address_of(switch), answer);
                 network.schedule(
                     network.control_arrival(process, switch),

@@ -4,13 +4,13 @@
 
 use std::time::Duration;
 
-use swml_wire::native::{Block, Operation};
+use swml_wire::native::Block;
 
 use super::{
     Layout, Link,
     rings::{Counter::*, MISMATCHED, Rings},
 };
-use crate::{Activity, Error, Piece, Pieces, Role, Statistics};
+use crate::{Activity, Error, Piece, Role, Statistics};
 
 /// A follower that saw each of the leader's results would never sleep.
 const FEEL_PULSE_EVERY: Duration = Duration::from_millis(50);
@@ -39,7 +39,7 @@ impl Follower {
         Self { rings, rank, leader, taken, complete, finished, pulse, has_rank_left, fractions }
     }
 
-    fn take(&mut self, ring: usize, pieces: &mut Pieces) {
+    fn take(&mut self, ring: usize, pieces: &mut [Piece]) {
         let (rings, done) = (&self.rings, self.rings.load(0, Done(ring)));
         for number in std::mem::replace(&mut self.taken[ring], done)..done {
             let Some(block) = rings.label(ring, number) else { continue };
@@ -51,22 +51,20 @@ impl Follower {
     }
 
     /// Fills cells up to `planned`, or to a call that this rank has not made. Returns whether any.
-    fn fill(&mut self, ring: usize, planned: u64, pieces: &mut Pieces) -> Result<bool, Error> {
+    fn fill(&mut self, ring: usize, planned: u64, pieces: &mut [Piece]) -> Result<bool, Error> {
         let first = self.rings.load(self.rank, Ready(ring));
         let mut number = first;
         while number < planned {
             if let Some(block) = self.rings.label(ring, number) {
-                let is_oldest = pieces.front().is_some_and(|it| it.call as u32 == block.call);
+                let is_oldest = pieces.first().is_some_and(|it| it.call as u32 == block.call);
                 let Some(piece) = piece_of(block, pieces) else { break };
                 let (ours, theirs) = (piece.operation(), block.operation);
                 if ours != theirs && !is_oldest {
                     // The calls before it can still end well.
                     break;
                 } else if ours != theirs {
-                    tracing::error!(
-                        "this rank asks for {ours}, and rank {} for {theirs}",
-                        self.leader
-                    );
+                    let leader = self.leader;
+                    tracing::error!("this rank asks for {ours}, and rank {leader} for {theirs}");
                     return Err(Error::Mismatch);
                 }
                 let bytes = ours.bytes_of(block.index, self.rings.layout.payload);
@@ -84,17 +82,15 @@ impl Follower {
     }
 }
 
-fn piece_of(block: Block, pieces: &mut Pieces) -> Option<&mut Piece> {
-    let oldest = pieces.front()?.call as u32;
+fn piece_of(block: Block, pieces: &mut [Piece]) -> Option<&mut Piece> {
+    let oldest = pieces.first()?.call as u32;
     let age = |call: u32| call.wrapping_sub(oldest);
     let index = pieces.binary_search_by_key(&age(block.call), |piece| age(piece.call as u32));
     pieces.get_mut(index.ok()?)
 }
 
 impl Role for Follower {
-    fn begin(&mut self, _: u32, _: Operation) {}
-
-    fn poll(&mut self, pieces: &mut Pieces, now: Duration) -> Result<Activity, Error> {
+    fn poll(&mut self, pieces: &mut [Piece], now: Duration) -> Result<Activity, Error> {
         // These are read in the opposite order to the leader's writing.
         let [presence, complete, pulse] =
             [Presence, Finished, Pulse].map(|it| self.rings.load(0, it));

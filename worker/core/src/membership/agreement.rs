@@ -70,6 +70,8 @@ pub struct Agreement {
     pub local_ranks: Vec<u32>,
     pub place: usize,
     pub call_timeout: Duration,
+    /// See [`Format::tofino`].
+    pub tofino: Option<&'static str>,
     /// For RoCE: what the daemon has settled on, and the job's partition key.
     pub terms: Terms,
     pub partition: u16,
@@ -106,6 +108,7 @@ impl Agreement {
             local_ranks: formed.local_ranks.clone(),
             place: formed.local_ranks.iter().position(|&rank| rank == claim.rank).unwrap_or(0),
             call_timeout: config.call_timeout,
+            tofino: claim.roce.then_some("RoCE has no other: use UDP"),
             terms,
             partition: formed.partition as u16,
         }
@@ -115,29 +118,20 @@ impl Agreement {
     pub(super) fn embedded_job(&self, formed: &Formed, ranks: usize) -> (usize, JobSpec) {
         let slots =
             (WINDOW_OF_THREAD / self.senders).min(self.terms.window as usize / self.threads);
-        let layout = swml_switch::Layout {
-            payload: self.terms.payload as usize,
-            slots: slots * self.threads,
-        };
+        let layout = swml_switch::Layout { payload: self.payload, slots: slots * self.threads };
         let key = job_key(EMBEDDED_JOB, formed.secret);
         (slots, JobSpec::native(self.senders as u8, key, layout).with_ranks(ranks))
     }
 
     pub fn format(&self) -> Format {
-        Format { block: self.payload, tofino: None }
+        let block = self.payload * self.terms.packets_per_message as usize;
+        Format { block, tofino: self.tofino }
     }
 
     pub fn plan(&self, share: usize, thread: Thread, run: usize) -> Plan {
         let Destination { key, slots, .. } = self.shares[share];
-        Plan {
-            key,
-            rank: self.sender,
-            workers: self.senders,
-            payload: self.payload,
-            slots,
-            run: run.min(slots),
-            thread,
-        }
+        let Self { sender: rank, senders: workers, payload, .. } = *self;
+        Plan { key, rank, workers, payload, slots, run: run.min(slots), thread }
     }
 
     /// The memory that each thread shares with the host's other ranks, if there are any.

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 
 use swml_membership::BROKEN_STREAM;
 use swml_proto::{
-    DescribeResponse, Ended, Formed, Inquiry, Leave, Left, Offer, Reach, Report, job_news::News,
-    join_step::Step,
+    Cause, Claim, DescribeResponse, Ended, Formed, Inquiry, Leave, Offer, Reach, Report,
+    job_news::News, join_step::Step,
 };
 
 use super::{Route, Stream, System, discovery::leave_out};
@@ -28,8 +28,8 @@ pub(super) struct Heard {
     pub formed: Option<Formed>,
     pub agreed: Option<Reach>,
     pub report: Option<Report>,
-    /// The errors that name ranks which have left, each with whether that one had failed.
-    pub departures: Vec<(Error, bool)>,
+    /// The errors that name ranks which have left.
+    pub departures: Vec<(Error, Cause)>,
 }
 
 impl Controller {
@@ -56,6 +56,20 @@ pub(super) struct Controllers {
 }
 
 impl Controllers {
+    pub fn claim(
+        &mut self,
+        claim: &Claim,
+        address: SocketAddr,
+        description: DescribeResponse,
+        routes: Vec<Route>,
+        system: &mut dyn System,
+    ) {
+        let claim = Claim { ipv4: routes[0].from.into(), mac: routes[0].mac, ..claim.clone() };
+        let (stream, heard, offer) =
+            (system.claim(address, claim), Heard::default(), Offer::default());
+        self.joined.push(Controller { address, description, stream, routes, heard, offer });
+    }
+
     /// The end of the job is an error.
     pub fn hear(&mut self, job: &str, stream: Stream, news: News) -> Result<(), Error> {
         let Some(Controller { address, heard, .. }) =
@@ -68,12 +82,11 @@ impl Controllers {
             News::Formed(formed) => heard.formed = Some(formed),
             News::Agreed(reach) => heard.agreed = Some(reach),
             News::Report(report) => heard.report = Some(report),
-            News::Left(Left { rank, address, reason, has_failed, is_mismatch }) => {
-                let (rank, address, reason) =
-                    (rank as usize, printable(&address), printable(&reason));
-                heard
-                    .departures
-                    .push((Error::RankLeft { rank, address, reason, is_mismatch }, has_failed));
+            News::Left(left) => {
+                let (address, reason) = (printable(&left.address), printable(&left.reason));
+                let (rank, is_mismatch) = (left.rank as usize, left.cause() == Cause::Mismatched);
+                let error = Error::RankLeft { rank, address, reason, is_mismatch };
+                heard.departures.push((error, left.cause()));
             }
             News::Awaited(awaited) if awaited.text != self.last_wait => {
                 tracing::info!("job {job:?} at {address} waits for {}", printable(&awaited.text));

@@ -58,6 +58,8 @@ struct Lookup {
     dialled: Vec<SocketAddr>,
     failures: Vec<(Option<SocketAddr>, Error)>,
     has_answered: bool,
+    /// It stands for a last round that had no time even to resolve the name.
+    last_error: Option<Error>,
 }
 
 /// Each round tries all addresses of all names that are still missing, at once.
@@ -114,16 +116,15 @@ impl Discovery {
         system: &mut dyn System,
     ) -> Result<Option<Vec<Found>>, Error> {
         if self.next_round.take_if(|time| now >= *time).is_some() {
-            for (index, lookup) in
-                self.lookups.iter_mut().enumerate().filter(|it| !it.1.has_answered)
-            {
+            let lookups = self.lookups.iter_mut().enumerate();
+            for (index, lookup) in lookups.filter(|(_, lookup)| !lookup.has_answered) {
                 lookup.is_resolving = true;
                 system.resolve(index, &names[index]);
             }
         }
         // The other names are only other addresses of the same rank.
-        if let Some(&rank) = self.found.iter().find(|it| it.1.is_some_and(|it| it.is_meeting_point))
-        {
+        let is_rank = |found: &&Found| found.1.is_some_and(|it| it.is_meeting_point);
+        if let Some(&rank) = self.found.iter().find(is_rank) {
             return Ok(Some(vec![rank]));
         }
         let is_busy = self.lookups.iter().any(|it| it.is_resolving || !it.dialled.is_empty());
@@ -166,16 +167,13 @@ impl Lookup {
         failures.sort_by_key(|&(address, _)| address);
         if self.has_answered {
             // A host's IPv6 address is seldom another daemon, and often has no listener.
-            failures
-                .iter()
-                .filter(|it| it.0.is_some_and(|it| it.is_ipv4()))
-                .for_each(|it| leave_out(&it.1));
+            failures.retain(|(address, _)| address.is_some_and(|it| it.is_ipv4()));
+            failures.iter().for_each(|(_, error)| leave_out(error));
             return None;
         }
-        let unresolved = || {
-            Error::Invalid(format!("cannot find the controller {host:?} in time: check its name"))
-        };
-        Some(failures.into_iter().next().map_or_else(unresolved, |(_, error)| error))
+        let late = Error::Invalid(format!("cannot find the controller {host:?} in time"));
+        let error = failures.into_iter().next().map(|(_, error)| error).or(self.last_error.take());
+        Some(self.last_error.insert(error.unwrap_or(late)).clone())
     }
 }
 
@@ -188,10 +186,6 @@ fn distinct(mut found: Vec<Found>) -> Result<Vec<Found>, Error> {
     found.sort_by_key(|found| (instance(found), found.0));
     found.dedup_by_key(|found| instance(found));
     found.sort_by_key(|found| found.0);
-    match found.len() {
-        0..=MAX_DAEMONS => Ok(found),
-        count => {
-            Err(Error::Invalid(format!("a job uses at most {MAX_DAEMONS} daemons, not {count}")))
-        }
-    }
+    let refusal = format!("a job uses at most {MAX_DAEMONS} daemons, not {}", found.len());
+    if found.len() > MAX_DAEMONS { Err(Error::Invalid(refusal)) } else { Ok(found) }
 }

@@ -8,6 +8,7 @@ use std::{
 
 use swml_proto::{Formed, Host, Reach, join_step::Step};
 use swml_wire::native;
+use tracing::warn;
 
 use super::{
     Agreement, Config, Destination, Event, Paths, Route, Server, System,
@@ -51,11 +52,8 @@ impl Embedding {
         if agreement.place == 0 {
             system.serve(&job, agreement.threads)?;
             for Destination { address, route, .. } in &shares {
-                let path = system.paths().open(
-                    *route,
-                    address.port(),
-                    agreement.payload + native::OVERHEAD,
-                );
+                let mtu = agreement.payload + native::OVERHEAD;
+                let path = system.paths().open(*route, address.port(), mtu);
                 let path = path.map_err(|error| _ = trouble.get_or_insert(error.to_string()));
                 targets.push(Target::new(path.into_iter().collect(), key, agreement.sender));
             }
@@ -77,10 +75,8 @@ impl Embedding {
         system: &mut dyn System,
     ) -> Result<Option<Agreement>, Error> {
         if let Some(probing) = self.probing.take_if(|probing| probing.poll(now, system.paths())) {
-            let mut reach = Reach {
-                hosts: vec![true; self.shares.len()],
-                payload: self.agreement.payload as u32,
-            };
+            let (hosts, payload) = (vec![true; self.shares.len()], self.agreement.payload as u32);
+            let mut reach = Reach { hosts, payload };
             for (target, is_reached) in probing.targets.iter().zip(&mut reach.hosts) {
                 if let Some((_, mtu)) = target.found() {
                     reach.payload = reach.payload.min(native::payload_within(mtu) as u32);
@@ -109,16 +105,12 @@ impl Embedding {
         if agreed.hosts == [true] {
             agreement.shares.clear();
         }
-        for ((share, leader), &is_reached) in
-            self.shares.drain(..).zip(&agreement.leaders).zip(&agreed.hosts)
-        {
-            if is_reached {
-                agreement.shares.push(share);
-            } else {
-                tracing::warn!(
-                    "the share of rank {leader} is left out: not every host reaches {}",
-                    share.address
-                );
+        let shares = self.shares.drain(..).zip(&agreement.leaders);
+        for ((share, rank), is_reached) in shares.zip(&agreed.hosts) {
+            let at = share.address;
+            match is_reached {
+                true => agreement.shares.push(share),
+                false => warn!("the share of rank {rank} is left out: not every host reaches {at}"),
             }
         }
         if agreement.shares.is_empty() {

@@ -6,8 +6,9 @@ use std::{
 };
 
 use swml_limits::check_native_version;
-use swml_proto::{Claim, DescribeResponse, Embedding, Formed, Offer, join_step::Step};
+use swml_proto::{DescribeResponse, Embedding, Formed, Offer, join_step::Step};
 use swml_wire::{MAX_MTU, MAX_SLOTS, MAX_WORKERS, native, switchml};
+use tracing::warn;
 
 use super::{
     Config, Event, Found, Paths, Route, System,
@@ -39,28 +40,12 @@ impl Forming {
         let mut errors = Vec::new();
         for &(address, description) in found {
             let Some(description) = description else {
-                tracing::warn!(
-                    "the switch at {address} is left out, as it has only the Tofino's format"
-                );
+                warn!("the switch at {address} is left out, as it has only the Tofino's format");
                 continue;
             };
             match routes(config, address, &description, system.paths()) {
                 Ok(routes) => {
-                    let claim = Claim {
-                        ipv4: routes[0].from.into(),
-                        mac: routes[0].mac,
-                        ..config.claim.clone()
-                    };
-                    let (stream, (heard, offer)) =
-                        (system.claim(address, claim), Default::default());
-                    controllers.joined.push(Controller {
-                        address,
-                        description,
-                        stream,
-                        routes,
-                        heard,
-                        offer,
-                    });
+                    controllers.claim(&config.claim, address, description, routes, system)
                 }
                 Err(Error::Refused(why)) if found.len() > 1 => {
                     errors.push(Error::Refused(format!("at {address}, {why}")))
@@ -96,13 +81,9 @@ impl Forming {
                 Self::Claimed if joined.iter().any(|it| it.heard.key.is_none()) => return Ok(None),
                 Self::Claimed => {
                     let sender = (config.claim.rank as usize % MAX_WORKERS) as u8;
-                    let targets =
-                        controllers.daemons().map(|it| target(it, sender, system.paths()));
-                    Self::Probing(Probing::new(
-                        targets.collect::<Result<_, _>>()?,
-                        now,
-                        config.deadline,
-                    ))
+                    let target = |daemon: &mut _| target(daemon, sender, system.paths());
+                    let targets = controllers.daemons().map(target).collect::<Result<_, _>>()?;
+                    Self::Probing(Probing::new(targets, now, config.deadline))
                 }
                 Self::Probing(probing) => {
                     if !probing.poll(now, system.paths()) {
@@ -198,10 +179,8 @@ fn prepare_offers(
             mtu = mtu.min(found);
         } else {
             let has_arrived = daemon.heard.report.as_ref().map(|report| report.probes > 0);
-            errors.push((
-                daemon.stream,
-                Error::PathBlocked(target.explain(has_arrived, system.paths())),
-            ));
+            let error = Error::PathBlocked(target.explain(has_arrived, system.paths()));
+            errors.push((daemon.stream, error));
         }
     }
     for (stream, error) in &errors {
@@ -237,24 +216,14 @@ fn offer(
     let daemons: Vec<_> = controllers.daemons().map(|it| it.description.instance).collect();
     let (launch, secret) = (system.random(), system.random());
     for Controller { stream, offer, .. } in &mut controllers.joined {
-        *offer = Offer {
-            daemons: daemons.clone(),
-            launch,
-            secret,
-            embedding: embedding.clone(),
-            ..*offer
-        };
+        (offer.launch, offer.secret) = (launch, secret);
+        (offer.daemons, offer.embedding) = (daemons.clone(), embedding.clone());
         system.send(*stream, Step::Offer(offer.clone()));
     }
     Forming::Offered
 }
 
 fn settle(controllers: &mut Controllers, system: &mut dyn System) -> Result<Option<Formed>, Error> {
-    // A daemon that has restarted since a rank described it forms a job that does not list it.
-    for Controller { heard, description, .. } in &mut controllers.joined {
-        let own = description.instance;
-        heard.formed.take_if(|it| !(it.daemons.is_empty() || it.daemons.contains(&own)));
-    }
     let formed =
         || controllers.joined.iter().filter_map(|it| Some((it, it.heard.formed.as_ref()?)));
     let Some((_, first)) = formed().min_by_key(|(it, _)| it.description.instance) else {
@@ -269,7 +238,7 @@ fn settle(controllers: &mut Controllers, system: &mut dyn System) -> Result<Opti
     }
     let (first, is_unformed) = (first.clone(), |it: &Controller| it.heard.formed.is_none());
     for Controller { address, .. } in controllers.joined.iter().filter(|it| is_unformed(it)) {
-        tracing::warn!("a daemon is left out: not every rank reaches {address}");
+        warn!("a daemon is left out: not every rank reaches {address}");
     }
     controllers.leave(is_unformed, None, false, system);
     controllers.joined.sort_by_key(|it| it.description.instance);
@@ -281,6 +250,7 @@ fn is_possible(formed: &Formed, offer: &Offer) -> bool {
     (native::MIN_PAYLOAD as u32..=most.payload).contains(&terms.payload)
         && (terms.payload as usize).is_multiple_of(native::PAYLOAD_STEP)
         && (1..=MAX_SLOTS as u32).contains(&terms.window)
+        && (1..=most.packets_per_message).contains(&terms.packets_per_message)
         && (1..=most.threads).contains(&terms.threads)
         && formed.hosts.len() <= MAX_WORKERS
         && formed.hosts.iter().all(|host| host.ports.len() >= terms.threads as usize)

@@ -28,7 +28,7 @@ use discovery::Discovery;
 pub use discovery::{Found, Name, QUIET_FOR};
 use embedding::Embedding;
 use forming::Forming;
-use swml_proto::{Portion, Unanswered, join_step::Step};
+use swml_proto::{Cause, Portion, Unanswered, join_step::Step};
 pub use system::{Event, Path, Paths, Route, Stream, System};
 
 use crate::{Account, Calls, Error, calls::Errands};
@@ -58,9 +58,8 @@ enum Stage {
     },
     /// Joining has failed, and the calls have yet to say so.
     Failed,
-    Leaving {
-        until: Duration,
-    },
+    /// Until this time, it waits for the controllers to close its streams.
+    Leaving(Duration),
     Gone,
 }
 
@@ -102,14 +101,16 @@ impl Membership {
             self.fail(error);
             None
         });
-        // Ranks follow a departure out, so only one controller's order tells the cause from those.
-        if let (Stage::Member { .. }, [first, ..]) = (&self.stage, &mut self.controllers.joined[..])
-        {
-            let departures = first.heard.departures.drain(..);
-            departures.for_each(|(error, has_failed)| self.calls.note_departure(error, has_failed));
+        if let Stage::Member { .. } = self.stage {
+            // Ranks follow a departure out, so only one controller's order tells the cause from those.
+            for (index, controller) in self.controllers.joined.iter_mut().enumerate() {
+                let departures = controller.heard.departures.drain(..);
+                let causes = departures.filter(|(_, cause)| index == 0 || *cause == Cause::Died);
+                causes.for_each(|(error, cause)| self.calls.note_departure(error, cause));
+            }
         }
         self.run_errands(now, system);
-        if let Stage::Leaving { until } = self.stage
+        if let Stage::Leaving(until) = self.stage
             && (now >= until || self.controllers.closing.is_empty())
         {
             self.stage = Stage::Gone;
@@ -122,14 +123,14 @@ impl Membership {
             Stage::Discovering(discovery) => Some(discovery.next_tick()),
             Stage::Forming(forming) => forming.next_tick().or(Some(self.config.deadline)),
             Stage::Embedding(embedding) => embedding.next_tick().or(Some(self.config.deadline)),
-            Stage::Leaving { until } => Some(*until),
+            Stage::Leaving(until) => Some(*until),
             Stage::Member { .. } | Stage::Failed | Stage::Gone => None,
         })
     }
 
     /// Whether it only waits for others, so that its owner may drop it.
     pub fn has_left(&self) -> bool {
-        matches!(self.stage, Stage::Leaving { .. } | Stage::Gone)
+        matches!(self.stage, Stage::Leaving(_) | Stage::Gone)
     }
 
     /// Whether it has nothing more to do. The rank's own share is needed until then.
@@ -253,7 +254,7 @@ impl Membership {
                 outcome.is_ok() && matches!(self.stage, Stage::Member { serves_share: true, .. });
             controllers.leave(|_| true, outcome.as_ref().err(), lingers, system);
             let patience = if lingers { config.call_timeout } else { LEAVE_TIMEOUT };
-            self.stage = Stage::Leaving { until: now + patience };
+            self.stage = Stage::Leaving(now + patience);
         }
     }
 }

@@ -32,7 +32,7 @@ pub trait System {
 
     fn describe(&mut self, controller: SocketAddr);
 
-    /// Opens a stream to a controller that has been described.
+    /// Opens a stream on the connection that described a controller, and so never to its successor.
     fn claim(&mut self, controller: SocketAddr, claim: Claim) -> Stream;
 
     fn send(&mut self, stream: Stream, step: Step);

@@ -166,9 +166,9 @@ impl Exchange {
         self.supplied
     }
 
-    /// Says that only the blocks below this number can be sent. Returns whether that is news.
+    /// Says that only the blocks below this number can be sent. Returns whether that is more.
     pub fn supply(&mut self, supplied: u64) -> bool {
-        std::mem::replace(&mut self.supplied, supplied) != supplied
+        std::mem::replace(&mut self.supplied, supplied) < supplied
     }
 
     /// The host has this many exchanges on its link, each of which may add its own queue there.
