@@ -125,7 +125,7 @@ swml_status swml_join(const swml_options *options, swml_worker **worker);
 typedef int swml_all_gather(void *context, const void *own, void *all, size_t bytes_each);
 
 /* As swml_join, but the ranks meet through the program's all-gather, and need no name and no
- * rendezvous. The job's name begins with the option `job`, SWML_JOB or else `label`, if not NULL.
+ * rendezvous. A daemon lists the job under the option `job`, SWML_JOB or else `label`, if not NULL.
  *
  * It calls `all_gather` once, on this thread. So that the others do not wait, it does so even with
  * bad options, unless those leave the rank or the number of ranks unknown. */

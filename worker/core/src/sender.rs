@@ -77,9 +77,9 @@ impl<T: Transport> Sender<T> {
             let is_intact = |datagram: &[u8]| is_own || native::is_intact(datagram);
             let result = shares.handle_if(is_intact, share, datagram, now);
             let result = result.map_err(|it| explain(*failure.insert(it), agreement))?;
-            if let Some((part, values)) = result {
-                leader.iter_mut().for_each(|leader| leader.write(&part, values));
-                pieces[part.call].write(part.bytes, values);
+            if let Some((extent, values)) = result {
+                leader.iter_mut().for_each(|leader| leader.write(&extent, values));
+                pieces[extent.call].write(extent.bytes, values);
                 activity = Activity::Progress;
             }
             Ok(())
@@ -93,8 +93,8 @@ impl<T: Transport> Sender<T> {
             while let Some(transmit) = shares.poll_transmit(share, now) {
                 let body = match (shares.body(share, &transmit), &*leader) {
                     (Body::Ready(body), _) => body,
-                    (Body::Input(part), Some(host)) => host.read(&pieces[part.call], part, room),
-                    (Body::Input(part), None) => pieces[part.call].read(part.bytes, room),
+                    (Body::Input(at), Some(host)) => host.read(&pieces[at.call], at, room),
+                    (Body::Input(at), None) => pieces[at.call].read(at.bytes, room),
                 };
                 let is_marked = body.len() > transmit.body.len();
                 append(&Header { is_marked, ..transmit.header }, body)?;

@@ -51,7 +51,7 @@ impl Worker {
 }
 
 impl Introduction {
-    /// The job's name begins with `label`, unless the option `job` or `SWML_JOB` has one.
+    /// A daemon lists the job under `label`, unless the option `job` or `SWML_JOB` has a name.
     pub fn new(options: &Options, label: &str) -> Self {
         let mut card = Card::zeroed();
         (card.rank, card.nonce) = (options.rank as u16, swml_io::random());

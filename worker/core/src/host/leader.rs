@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     Error, Piece,
-    native::{Part, Shares},
+    native::{Extent, Shares},
 };
 
 /// The followers are woken when this part of a ring is done, so that each wake has much to do.
@@ -105,12 +105,12 @@ impl Leader {
     /// Reduces the host's values for a block that is being sent, into `room`, which holds three
     /// payloads. They are longer than the block if they have marks.
     #[inline]
-    pub fn read<'a>(&self, own: &Piece, part: Part, room: &'a mut [u8]) -> &'a [u8] {
+    pub fn read<'a>(&self, own: &Piece, extent: Extent, room: &'a mut [u8]) -> &'a [u8] {
         let Operation { value_type, op, .. } = own.operation();
-        let (cell, len) = (self.rings.cell(part.share, part.number), part.bytes.len());
+        let (cell, len) = (self.rings.cell(extent.share, extent.number), extent.bytes.len());
         let (room, result) = room.split_at_mut(len);
         let mut inputs = ArrayVec::<_, MAX_RANKS>::new();
-        inputs.push(own.read(part.bytes, room));
+        inputs.push(own.read(extent.bytes, room));
         // SAFETY: an exchange sends only blocks that all have filled, and that are not done.
         inputs.extend(self.followers().map(|rank| unsafe { self.rings.values(rank, cell, len) }));
         if self.is_part {
@@ -122,8 +122,8 @@ impl Leader {
     }
 
     #[inline]
-    pub fn write(&mut self, part: &Part, result: &[u8]) {
-        let cell = self.rings.cell(part.share, part.number);
+    pub fn write(&mut self, extent: &Extent, result: &[u8]) {
+        let cell = self.rings.cell(extent.share, extent.number);
         // SAFETY: all followers have filled the cell, and so have taken its last result.
         unsafe { self.rings.values_mut(0, cell, result.len()) }.copy_from_slice(result);
     }

@@ -10,7 +10,7 @@ mod split;
 mod thread;
 
 pub use exchange::{Exchange, Failure, Transmit};
-pub(crate) use shares::{Body, Part, Shares};
+pub(crate) use shares::{Body, Extent, Shares};
 pub use thread::Thread;
 
 /// What one thread of a rank knows of its job on one share.

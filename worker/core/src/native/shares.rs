@@ -19,7 +19,7 @@ const REPORT: u32 = 1 << 31;
 const HEAD_START: f64 = 0.03;
 
 /// Some bytes of a call, as it is on the wire.
-pub struct Part {
+pub struct Extent {
     /// How many unfinished calls are older.
     pub call: usize,
     pub bytes: Range<usize>,
@@ -30,7 +30,7 @@ pub struct Part {
 
 pub enum Body<'a> {
     Ready(&'a [u8]),
-    Input(Part),
+    Input(Extent),
 }
 
 #[derive(Debug)]
@@ -153,11 +153,11 @@ impl Shares {
             Some(report) if report.call == block.call => {
                 Body::Ready(&bytemuck::cast_slice(&report.values)[bytes])
             }
-            _ => Body::Input(self.part(share, block)),
+            _ => Body::Input(self.extent(share, block)),
         }
     }
 
-    /// Takes in any datagram from a share. It returns each part of a call's output, once.
+    /// Takes in any datagram from a share. It returns each extent of a call's output, once.
     #[inline]
     pub fn handle_if<'a>(
         &mut self,
@@ -165,7 +165,7 @@ impl Shares {
         share: usize,
         datagram: &'a [u8],
         now: Duration,
-    ) -> Result<Option<(Part, &'a [u8])>, Failure> {
+    ) -> Result<Option<(Extent, &'a [u8])>, Failure> {
         let result = match self.shares[share].exchange.handle_if(is_intact, datagram, now) {
             // An earlier call can still end well on other shares. The next query finds this again.
             Err(Failure::Abandoned) if self.has_finished_oldest(share) => None,
@@ -178,7 +178,7 @@ impl Shares {
                 bytemuck::cast_slice_mut(&mut report.values)[bytes].copy_from_slice(values);
                 Ok(None)
             }
-            _ => Ok(Some((self.part(share, block), values))),
+            _ => Ok(Some((self.extent(share, block), values))),
         }
     }
 
@@ -201,12 +201,12 @@ impl Shares {
     }
 
     #[inline]
-    fn part(&self, share: usize, Block { call, index, operation }: Block) -> Part {
+    fn extent(&self, share: usize, Block { call, index, operation }: Block) -> Extent {
         let age = |call: u32| call.wrapping_sub(self.running[0].call);
         let call = self.running.partition_point(|running| age(running.call) < age(call));
         let Running { blocks, numbers, .. } = &self.running[call];
         let number = numbers[share].start + u64::from(index - blocks[share].start);
-        Part { call, bytes: operation.bytes_of(index, self.payload), share, number }
+        Extent { call, bytes: operation.bytes_of(index, self.payload), share, number }
     }
 
     /// Call it after datagrams have been handled or calls begun, and by [`Shares::next_tick`].
