@@ -130,3 +130,21 @@ def old_exception(rank, size):
 
 def test_an_exception_that_is_over_cancels_no_call():
     ranks.run(old_exception, 2)
+
+
+def overlooks_a_failed_call(rank, size):
+    ranks.become_host(rank)
+    log = ranks.directory() / f"log-{rank}"
+    with log.open("w") as file, worker_api(rank, size) as start:
+        os.dup2(file.fileno(), 2)
+        if rank == 0:
+            call = start(torch.ones(1))
+            ranks.wait_until(call._call.is_done)
+            with pytest.raises(swml.Error, match="an earlier call failed"):
+                start(torch.ones(1)).wait()
+    return log.read_text()
+
+
+def test_the_cause_of_a_failure_that_nobody_waited_for_is_logged():
+    log, _ = ranks.run(overlooks_a_failed_call, 2, env=ON_HOSTS)
+    assert "an earlier call failed: rank 1 at 198.18.0.2 has left" in log

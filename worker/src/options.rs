@@ -7,7 +7,7 @@ use std::{
 
 use swml_limits::{MAX_RANKS, MAX_THREADS, check_job_name};
 use swml_wire::{MAX_SLOTS, MAX_WORKERS, PayloadSize, Transport};
-use swml_worker_core::Error;
+use swml_worker_core::{Error, membership::Name};
 
 use crate::sys::{Environment, launcher::Launch, routes::Attachment};
 
@@ -196,6 +196,8 @@ impl Options {
     /// Refuses options that could not work with any switch.
     pub(crate) fn check(&self) -> Result<(), Error> {
         let Self { rank, workers, packets_per_message: packets, .. } = *self;
+        Name::parse_list(&self.controller, 0)?;
+        Name::parse_list(self.rendezvous.as_deref().unwrap_or_default(), 0)?;
         let most = if self.embed { MAX_RANKS } else { MAX_WORKERS };
         let timeouts = [self.timeout, self.call_timeout()];
         let problem = if !(1..=most).contains(&workers) {

@@ -173,6 +173,10 @@ impl Calls {
             if state.released + 1 == state.entries.len() {
                 self.release(&mut state);
             }
+        } else if let Some(first) = state.failure.as_ref().filter(|it| it.known_from == Some(call))
+        {
+            // The program may never wait for the call whose error has the cause.
+            tracing::warn!("an earlier call failed: {}", first.error);
         }
         Ok(call)
     }
@@ -262,14 +266,12 @@ impl Calls {
         }
     }
 
-    /// Adds what the daemons say to a timeout, which the calls then get.
+    /// Adds what the controllers say to a timeout, which the calls then get.
     pub(crate) fn explain(&self, text: &str) {
         self.change(|state| {
             state.errands.needs_diagnosis = false;
             let diagnosis = state.failure.as_mut().and_then(|failure| failure.error.diagnosis());
-            if let Some(diagnosis) = diagnosis.filter(|_| !text.is_empty()) {
-                *diagnosis += &format!(" The daemon says: {text}");
-            }
+            diagnosis.into_iter().for_each(|diagnosis| *diagnosis += text);
         });
     }
 

@@ -11,7 +11,7 @@ pub enum Error {
     /// No controller answered, or the connection to it broke.
     #[error(
         "no answer from the controller at {address} ({reason}): check the address, and that \
-         `swml serve` is running"
+         `swml serve` is running there, or rank 0 if no daemon is named"
     )]
     Unreachable {
         /// Where the controller was expected.
@@ -31,8 +31,8 @@ pub enum Error {
     /// Not every rank joined in time.
     #[error(
         "not all {workers} ranks joined within {waited:?}: start every rank with the same \
-         controller, job name, worker count and version, or ask `swml show waiting` which are \
-         missing{}",
+         controller, job name, worker count and version; with a daemon, `swml show waiting` says \
+         which are missing{}",
         after_full_stop(diagnosis)
     )]
     RanksMissing {
@@ -47,7 +47,7 @@ pub enum Error {
     /// A call made no progress in time.
     #[error(
         "no result for {waited:?}: a rank has stopped or is in another call, frames are being \
-         dropped, or the job was reset; `swml show waiting` says which{}",
+         dropped, or the job was reset; with a daemon, `swml show waiting` says which{}",
         after_full_stop(diagnosis)
     )]
     Stalled {

@@ -4,7 +4,7 @@ use std::{io, net::Ipv4Addr};
 
 use bytemuck::{Pod, Zeroable};
 use swml_wire::native;
-use swml_worker_core::{Error, failed_to};
+use swml_worker_core::{Error, failed_to, membership::Name};
 
 use super::Worker;
 use crate::{control::MeetingPoint, options::Options};
@@ -85,11 +85,9 @@ impl Introduction {
         let details = first.details.as_flattened().get(..first.len.into()).unwrap_or_default();
         let mut label = String::from_utf8_lossy(details);
         if first.has_daemon == 0 {
-            let ips = details.as_chunks::<4>().0.iter().map(|&ip| Ipv4Addr::from(ip).to_string());
-            // A rendezvous names rank 0's host, but only the card knows the port.
-            let given = options.rendezvous.as_deref().and_then(|it| it.split(':').next());
-            let hosts = given.map_or_else(|| ips.collect(), |host| vec![host.into()]);
-            options.controller = hosts.iter().map(|it| format!("{it}:{},", first.port)).collect();
+            // A rendezvous that was given is the launch's rank 0, which a subgroup may lack.
+            let ips = details.as_chunks::<4>().0.iter().map(|&ip| Ipv4Addr::from(ip));
+            options.rendezvous = Some(ips.map(|ip| format!("{ip}:{},", first.port)).collect());
             label = "".into();
         }
         (options.job, options.is_introduced) = (Some(first.name(&label)), true);
@@ -100,9 +98,12 @@ impl Introduction {
 impl Card {
     /// Rank 0 of a job without a daemon opens a meeting point here.
     fn fill(&mut self, options: &Options, label: &str) -> Result<Option<MeetingPoint>, Error> {
-        let (has_daemon, room) = (!options.controller.is_empty(), size_of_val(&self.details));
+        let has_daemon = !Name::parse_list(&options.controller, 0)?.is_empty();
+        let room = size_of_val(&self.details);
         if !(has_daemon || options.embed) {
             return Err(options.nowhere());
+        } else if options.interface.is_some() {
+            options.attachment(Ipv4Addr::LOCALHOST.into())?;
         }
         let open = || MeetingPoint::open(&self.name(""));
         let meeting_point = (options.rank == 0 && !has_daemon).then(open).transpose()?;
@@ -127,9 +128,11 @@ impl Card {
     fn check(&self, cards: &[u8], workers: usize) -> Result<Self, Error> {
         let read = cards.chunks_exact(size_of::<Self>()).map(bytemuck::pod_read_unaligned);
         let all: Vec<Self> = read.collect();
-        let differs = |what| format!("{what} differs between the ranks: give all the same");
+        let has_own = all.get(usize::from(self.rank)).is_some_and(|it| it.nonce == self.nonce);
+        let differs = |it| format!("{it} differs between the ranks: give all the same setting");
         for (rank, &Self { version, has_daemon, embeds, .. }) in all.iter().enumerate() {
             return Err(match version {
+                _ if !has_own => break,
                 0 => Error::JobEnded(format!("rank {rank} cannot join: its own error says why")),
                 _ if version != self.version => Error::Refused(format!(
                     "this rank speaks version {} of swml's protocol, and rank {rank} version \
@@ -141,8 +144,7 @@ impl Card {
                 _ => continue,
             });
         }
-        let is_in_order = all.iter().map(|card| usize::from(card.rank)).eq(0..workers);
-        if is_in_order && all[usize::from(self.rank)].nonce == self.nonce {
+        if has_own && all.iter().map(|card| usize::from(card.rank)).eq(0..workers) {
             return Ok(all[0]);
         }
         Err(Error::Invalid(format!(

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use swml_proto::Claim;
+use swml_proto::{Claim, DEFAULT_PORT};
 use swml_wire::{Transport, native};
 use swml_worker_core::{
     Error,
@@ -25,7 +25,7 @@ pub fn configure(
     is_cancelled: &dyn Fn() -> bool,
 ) -> Result<Config, Error> {
     let Options { rank, workers, timeout, .. } = *options;
-    let mut names = Name::parse_list(&options.controller)?;
+    let mut names = Name::parse_list(&options.controller, DEFAULT_PORT)?;
     let (is_rendezvous, roce) = (names.is_empty(), options.transport == Transport::Roce);
     let rendezvous = options.rendezvous.clone().or_else(launcher::first_host);
     if names.len() > 1 && (options.tofino_format || roce) {
@@ -47,9 +47,11 @@ pub fn configure(
     if let Some(rendezvous) = rendezvous.filter(|_| is_rendezvous) {
         let port = MEETING_PORTS.start
             + (crc32fast::hash(name.as_bytes()) % MEETING_PORTS.len() as u32) as u16;
-        names.push(Name::parse(rendezvous.trim(), port)?);
-        *meeting_point =
-            (rank == 0).then(|| MeetingPoint::open_on(names[0].port, &name)).transpose()?;
+        names = Name::parse_list(&rendezvous, port)?;
+        let port = names.first().ok_or_else(|| options.nowhere())?.port;
+        if rank == 0 && meeting_point.is_none() {
+            *meeting_point = Some(MeetingPoint::open_on(port, &name)?);
+        }
     }
     let claim = Claim {
         name,

@@ -33,6 +33,7 @@ impl Environment {
         let flag = |text: &str| matches!(text, "0" | "1").then_some(text == "1");
         let threads = |text: &str| text.parse().ok().filter(|it| (1..=MAX_THREADS).contains(it));
         let seconds = |text: &str| Duration::try_from_secs_f64(text.parse().ok()?).ok();
+        let seconds = |text: &str| seconds(text).filter(|it| !it.is_zero());
         let bytes = "a number of bytes without a unit, such as 65536";
         Self {
             controller: text("SWML_CONTROLLER"),
@@ -41,7 +42,7 @@ impl Environment {
             token: text("SWML_TOKEN"),
             embed: parsed("SWML_EMBED", "0 or 1", flag),
             threads: parsed("SWML_THREADS", &format!("1 to {MAX_THREADS} threads"), threads),
-            timeout: parsed("SWML_TIMEOUT", "a number of seconds", seconds),
+            timeout: parsed("SWML_TIMEOUT", "a number of seconds above zero", seconds),
             log: parsed("SWML_LOG", "off, error, warn or info", |text| text.parse().ok()),
             mpi_min_bytes: parsed("SWML_MPI_MIN_BYTES", bytes, |text| text.parse().ok()),
         }

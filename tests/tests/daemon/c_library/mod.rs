@@ -133,6 +133,7 @@ fn a_daemon_that_dies_or_is_absent_is_an_error() {
     for (name, value, phrase) in [
         ("SWML_TIMEOUT", "0.2", "status 2: no answer from the controller"),
         ("SWML_TIMEOUT", "1m", "status 1: SWML_TIMEOUT is \"1m\": set it to a number of seconds"),
+        ("SWML_TIMEOUT", "0", "status 1: SWML_TIMEOUT is \"0\""),
         ("SWML_LOG", "loud", "status 1: SWML_LOG is \"loud\""),
     ] {
         let mut command = case("wait_for_ever", &loopback);

@@ -38,11 +38,4 @@ impl Config {
         let (workers, diagnosis) = (self.claim.num_workers as usize, String::new());
         Err(Error::RanksMissing { workers, waited: self.timeout, diagnosis })
     }
-
-    pub(super) fn blame(&self, mut error: Error) -> Error {
-        if let (Error::Unreachable { reason, .. }, true) = (&mut error, self.is_rendezvous) {
-            *reason += "; with no daemon named, that is rank 0, so start it and make the rendezvous its address";
-        }
-        error
-    }
 }

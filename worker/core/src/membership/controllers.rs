@@ -146,14 +146,19 @@ impl Controllers {
         self.joined.iter_mut().filter(|controller| controller.is_daemon())
     }
 
-    /// What the daemons have said of why the job waits.
+    /// What the controllers have said of why the job waits. A meeting point knows only who is missing.
     pub fn diagnosis(&mut self) -> String {
+        let is_forming = |it: &Controller| !it.is_daemon() && it.heard.formed.is_none();
+        if self.joined.iter().any(is_forming) && !self.last_wait.is_empty() {
+            return format!(" The job waits for {}", printable(&self.last_wait));
+        }
         let has_several = self.daemons().count() > 1;
         let texts = self.daemons().filter_map(|Controller { address, heard, .. }| {
             let text =
                 Some(printable(&heard.report.as_ref()?.diagnosis)).filter(|it| !it.is_empty())?;
-            Some(if has_several { format!("At {address}: {text}") } else { text })
+            let place = if has_several { format!(" at {address}") } else { String::new() };
+            Some(format!(" The daemon{place} says: {text}"))
         });
-        texts.collect::<Vec<_>>().join(" ")
+        texts.collect()
     }
 }

@@ -35,16 +35,16 @@ impl Name {
         let port = port.filter(|_| !host.is_empty() && host.chars().all(is_plain));
         port.map(|port| Self { host: host.into(), port }).ok_or_else(|| {
             Error::Invalid(format!(
-                "cannot find the controller {text:?}: write HOST or HOST:PORT, such as \
-                 198.18.0.254:{DEFAULT_PORT}"
+                "{text:?} is no address: write SWML_CONTROLLER, SWML_RENDEZVOUS and their options \
+                 as HOST or HOST:PORT, such as 198.18.0.254:{DEFAULT_PORT}"
             ))
         })
     }
 
     /// Reads names that commas or white space separate.
-    pub fn parse_list(text: &str) -> Result<Vec<Self>, Error> {
+    pub fn parse_list(text: &str, default_port: u16) -> Result<Vec<Self>, Error> {
         let names = text.split(|c: char| c == ',' || c.is_whitespace()).filter(|it| !it.is_empty());
-        names.map(|name| Self::parse(name, DEFAULT_PORT)).collect()
+        names.map(|name| Self::parse(name, default_port)).collect()
     }
 }
 

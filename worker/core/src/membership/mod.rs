@@ -143,8 +143,7 @@ impl Membership {
         let agreement = loop {
             match stage {
                 Stage::Discovering(discovery) => {
-                    let found = discovery.poll(&config.names, now, system);
-                    let Some(found) = found.map_err(|error| config.blame(error))? else {
+                    let Some(found) = discovery.poll(&config.names, now, system)? else {
                         return Ok(None);
                     };
                     if config.wants_tofino_format || found.iter().all(|it| it.1.is_none()) {

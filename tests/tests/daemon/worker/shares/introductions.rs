@@ -3,12 +3,13 @@
 use std::{
     io,
     sync::{Barrier, Mutex},
+    time::Duration,
 };
 
 use swml_tests::{Lan, TIMEOUT, require_root};
 use swml_worker::{Error, Introduction, Options, Worker};
 
-use super::{super::assert_says, SWITCH, check_sums, in_parallel, serve, share_ips};
+use super::{super::assert_says, FIRST_HOST, SWITCH, check_sums, in_parallel, serve, share_ips};
 
 /// `places` has the host of each rank. The options have no name and no rendezvous.
 fn join_through(
@@ -43,6 +44,16 @@ fn they_need_no_name_and_no_address() {
 }
 
 #[test]
+fn a_subgroup_meets_at_its_own_rank_0_whatever_the_rendezvous() {
+    require_root!();
+    let lan = Lan::new(3);
+    let joined = join_through(&lan, &[1, 2], |options| {
+        (options.rendezvous, options.timeout) = (Some(FIRST_HOST.into()), Duration::from_secs(20));
+    });
+    check_sums(&mut Vec::from_iter(joined.into_iter().map(Result::unwrap)), &[30_000]);
+}
+
+#[test]
 fn jobs_of_one_label_that_start_together_stay_apart() {
     require_root!();
     let lan = Lan::new(2);
@@ -68,9 +79,15 @@ fn a_rank_that_cannot_join_or_differs_fails_all_at_once() {
         });
         joined.into_iter().map(Result::unwrap_err).collect::<Vec<_>>()
     };
-    let invalid = errors(|options| options.payload = Some(7));
-    assert_says(&invalid[0], &["rank 1 cannot join"]);
-    assert_says(&invalid[1], &["a payload has"]);
+    for (invalid, cause) in [
+        (errors(|options| options.payload = Some(7)), "a payload has"),
+        (errors(|options| options.interface = Some("eth7".into())), "no interface \"eth7\""),
+        (errors(|options| options.controller = "switch:x".into()), "is no address"),
+        (errors(|options| options.rendezvous = Some("first:x".into())), "SWML_RENDEZVOUS"),
+    ] {
+        assert_says(&invalid[0], &["rank 1 cannot join"]);
+        assert_says(&invalid[1], &[cause]);
+    }
     for error in errors(|options| options.controller = SWITCH.into()) {
         assert_says(&error, &["SWML_CONTROLLER differs"]);
     }
@@ -89,6 +106,7 @@ fn an_all_gather_that_fails_or_garbles_the_cards_is_an_error() {
     };
     assert_says(&join(|first, second| [second, first].concat()), &["in rank order"]);
     assert_says(&join(|first, _| first.into()), &["each of the 2 ranks"]);
+    assert_says(&join(|first, _| vec![0; 2 * first.len()]), &["each of the 2 ranks"]);
     let ours = format!("version {}", swml_wire::native::VERSION);
     assert_says(
         &join(|first, second| [first, &[99], &second[1..]].concat()),

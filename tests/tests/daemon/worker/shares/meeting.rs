@@ -40,6 +40,21 @@ fn ranks_meet_at_the_address_that_a_flag_or_the_launcher_gives() {
 }
 
 #[test]
+fn a_join_that_times_out_names_the_missing_rank() {
+    require_root!();
+    let lan = Lan::new(2);
+    let alone = |rank: usize| {
+        let mut command = lan.workers[rank].swml(&format!(
+            "allreduce --embed --rendezvous 198.18.0.1 --rank {rank} --workers 2 --timeout 4"
+        ));
+        command.env("SWML_LOG", "off");
+        Process::run(command)
+    };
+    alone(0).failure(&["not all 2 ranks joined", "waits for rank 1"]);
+    alone(1).failure(&["198.18.0.1", "rank 0 if no daemon is named"]);
+}
+
+#[test]
 fn a_meeting_point_serves_the_ranks_that_are_given_its_addresses() {
     require_root!();
     let lan = Lan::new(2);
