@@ -103,6 +103,7 @@ impl Card {
         if !(has_daemon || options.embed) {
             return Err(options.nowhere());
         } else if options.interface.is_some() {
+            // The card must tell the others of a bad interface, and for that any peer will do.
             options.attachment(Ipv4Addr::LOCALHOST.into())?;
         }
         let open = || MeetingPoint::open(&self.name(""));
@@ -128,11 +129,15 @@ impl Card {
     fn check(&self, cards: &[u8], workers: usize) -> Result<Self, Error> {
         let read = cards.chunks_exact(size_of::<Self>()).map(bytemuck::pod_read_unaligned);
         let all: Vec<Self> = read.collect();
-        let has_own = all.get(usize::from(self.rank)).is_some_and(|it| it.nonce == self.nonce);
+        let garbled = Error::Invalid(format!(
+            "the all-gather must give the bytes of each of the {workers} ranks, in rank order"
+        ));
+        if all.get(usize::from(self.rank)).is_none_or(|own| own.nonce != self.nonce) {
+            return Err(garbled);
+        }
         let differs = |it| format!("{it} differs between the ranks: give all the same setting");
         for (rank, &Self { version, has_daemon, embeds, .. }) in all.iter().enumerate() {
             return Err(match version {
-                _ if !has_own => break,
                 0 => Error::JobEnded(format!("rank {rank} cannot join: its own error says why")),
                 _ if version != self.version => Error::Refused(format!(
                     "this rank speaks version {} of swml's protocol, and rank {rank} version \
@@ -144,11 +149,7 @@ impl Card {
                 _ => continue,
             });
         }
-        if has_own && all.iter().map(|card| usize::from(card.rank)).eq(0..workers) {
-            return Ok(all[0]);
-        }
-        Err(Error::Invalid(format!(
-            "the all-gather must give the bytes of each of the {workers} ranks, in rank order"
-        )))
+        let is_in_order = all.iter().map(|card| usize::from(card.rank)).eq(0..workers);
+        if is_in_order { Ok(all[0]) } else { Err(garbled) }
     }
 }
