@@ -55,6 +55,9 @@ typedef enum swml_type {
 /* Integer sums wrap, and SWML_AVG is for floats only. */
 typedef enum swml_op { SWML_SUM = 0, SWML_MIN = 1, SWML_MAX = 2, SWML_AVG = 3 } swml_op;
 
+/* Returns true to end a wait. See `should_stop` below. */
+typedef bool swml_should_stop(void *context);
+
 /* Begin with swml_default_options. NULL and 0 stand for the defaults, which are in brackets.
  *
  * A job of several ranks needs a name that no other launch has, unless torchrun, srun or Open MPI
@@ -74,6 +77,11 @@ typedef struct swml_options {
     uint32_t window;          /* the most packets in flight [what the switch and the host hold] */
     uint32_t flags;           /* a sum of the flags below [embedding as the variable says] */
     uint32_t reserved;        /* must be 0 */
+    const char *ip;           /* the IPv4 address to send from [the interface's] */
+    /* Joining, swml_allreduce and swml_leave ask this ten times a second, on the thread that waits.
+     * After true, the first two cancel the worker, and the last stops serving the other ranks. */
+    swml_should_stop *should_stop;
+    void *context;            /* the argument of should_stop */
 } swml_options;
 
 #define SWML_MAX_TIMEOUT_MS (UINT64_C(365) * 24 * 3600 * 1000)
@@ -83,6 +91,7 @@ typedef struct swml_options {
 #define SWML_TOFINO_FORMAT 4u /* use the Tofino's set-up and format with any switch */
 #define SWML_EMBED_IF_ABLE 8u /* embed, but give way to a Tofino, the two above and SWML_EMBED=0 */
 #define SWML_NO_EMBED 16u     /* do not embed, whatever the variable says */
+#define SWML_VERBOSE 32u      /* if this is the process's first job, SWML_LOG defaults to info */
 
 static inline swml_options swml_default_options(void) {
     swml_options options;
@@ -102,8 +111,16 @@ typedef enum swml_counter {
 typedef enum swml_variable {
     SWML_VARIABLE_CONTROLLER = 0, /* it reads as 1 if it is set */
     SWML_VARIABLE_EMBED = 1,
-    SWML_VARIABLE_MPI_MIN_BYTES = 2
+    SWML_VARIABLE_MPI_MIN_BYTES = 2,
+    SWML_VARIABLE_TIMEOUT_MS = 3
 } swml_variable;
+
+/* A server that reduces a part of each call. */
+typedef struct swml_share {
+    char address[64]; /* a daemon's controller, or an embedded share's UDP socket */
+    float fraction;   /* the part of a large call that it gets now */
+    bool is_embedded;
+} swml_share;
 
 /* The library's release, such as "0.2.0". */
 const char *swml_version(void);
@@ -163,11 +180,33 @@ swml_status swml_wait(swml_call *call);
 /* Makes the worker's unfinished and later calls fail, and so the other ranks' too. */
 void swml_cancel(swml_worker *worker);
 
+/* Changes the option `call_timeout_ms` for the calls that are made from now on. */
+swml_status swml_set_call_timeout(swml_worker *worker, uint64_t timeout_ms);
+
+/* The job's name, which is valid until swml_leave. */
+const char *swml_job(const swml_worker *worker);
+
 /* Reads a count of packets, from joining until the end of the latest call. */
 swml_status swml_read_counter(swml_worker *worker, swml_counter counter, uint64_t *value);
 
 /* Returns the number of shares, and stores for up to `room` the part of a large call each gets. */
 size_t swml_read_split(swml_worker *worker, float *fractions, size_t room);
+
+/* Returns the number of shares, and stores up to `room` of them. */
+size_t swml_read_shares(swml_worker *worker, swml_share *shares, size_t room);
+
+/* With these, rank 0 of a library that serves unedited programs says what swml does. They print to
+ * standard error unless SWML_LOG forbids it. `other` names what carries the bytes that bypass swml. */
+
+/* Prints the job's ranks, hosts, daemons and threads, if this is the process's first such call. */
+void swml_announce(swml_worker *worker);
+
+/* Warns with `advice` if most bytes have bypassed swml, and they are many. It does so only once. */
+void swml_warn_of_bypass(uint64_t through_swml, uint64_t bypassed, const char *other,
+                         const char *advice);
+
+/* Prints the bytes that went each way, and then calls swml_warn_of_bypass. */
+void swml_report(uint64_t through_swml, uint64_t bypassed, const char *other, const char *advice);
 
 #ifdef __cplusplus
 }

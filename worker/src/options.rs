@@ -218,8 +218,8 @@ impl Options {
             format!("the window must be {packets} to {MAX_SLOTS} packets, not {window}")
         } else if let Some(ports) = self.ports.filter(|n| !(1..=MAX_PORTS).contains(n)) {
             format!("a rank sends from 1 to {MAX_PORTS} UDP ports, not {ports}")
-        } else if timeouts.iter().any(|t| t.is_zero() || *t > MAX_TIMEOUT) {
-            "a timeout must be above zero, and at most a year".into()
+        } else if let Err(error) = timeouts.into_iter().try_for_each(check_timeout) {
+            return Err(error);
         } else if let Some(Err(refusal)) = self.chosen_job().map(check_job_name) {
             refusal.text
         } else if let Some(threads) = self.threads.filter(|n| !(1..=MAX_THREADS).contains(n)) {
@@ -229,6 +229,11 @@ impl Options {
         };
         Err(Error::Invalid(problem))
     }
+}
+
+pub fn check_timeout(timeout: Duration) -> Result<(), Error> {
+    let problem = || Error::Invalid("a timeout must be above zero, and at most a year".into());
+    (!timeout.is_zero() && timeout <= MAX_TIMEOUT).then_some(()).ok_or_else(problem)
 }
 
 /// Returns the program's choice, in which case the variable does not count at all, or else its value.

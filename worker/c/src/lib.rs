@@ -10,21 +10,54 @@ mod memory;
 mod options;
 mod rocm;
 mod status;
+mod summary;
 
 use std::{
-    ffi::{c_char, c_int, c_uint, c_void},
-    io,
+    ffi::{CString, c_char, c_int, c_uint, c_void},
+    io::{self, Write},
     mem::MaybeUninit,
+    ops::Deref,
     sync::Arc,
     time::Duration,
 };
 
-use options::RawOptions;
+use options::{RawOptions, ShouldStop};
 use status::{Status, choose, guard, required};
-use swml_worker::{Call, Collective, Environment, Error, Introduction, Op, ValueType, Worker};
+use swml_worker::{
+    Call, Collective, Environment, Error, Introduction, Op, Share, ValueType, Worker,
+};
 
-/// `swml_worker`. The list of workers that leave at exit refers to it too.
-type Rank = Arc<Worker>;
+/// `swml_worker`.
+struct Rank {
+    /// The list of workers that leave at exit refers to it too.
+    worker: Arc<Worker>,
+    job: CString,
+    should_stop: ShouldStop,
+}
+
+impl Rank {
+    fn new(worker: Worker, embeds: bool, should_stop: ShouldStop) -> Self {
+        let job = CString::new(worker.job()).unwrap_or_default();
+        Self { worker: exit::watch(worker, embeds), job, should_stop }
+    }
+}
+
+impl Deref for Rank {
+    type Target = Worker;
+
+    fn deref(&self) -> &Worker {
+        &self.worker
+    }
+}
+
+/// `swml_share`.
+#[repr(C)]
+struct RawShare {
+    address: [u8; 64],
+    fraction: f32,
+    is_embedded: bool,
+}
+
 /// Where the caller wants a result. It may not have put a value there.
 type Place<'a, T> = Option<&'a mut MaybeUninit<T>>;
 type Handle<T> = Option<Box<T>>;
@@ -48,8 +81,11 @@ extern "C" fn swml_is_host_memory(buffer: *const c_void, bytes: usize) -> bool {
 #[unsafe(no_mangle)]
 extern "C" fn swml_read_variable(variable: c_uint, value: Option<&mut u64>) -> Status {
     guard(|| {
-        let Environment { controller, embed, mpi_min_bytes, .. } = Environment::read();
-        let all = [Ok(controller.map(|_| 1)), embed.map(|it| it.map(u64::from)), mpi_min_bytes];
+        let Environment { controller, embed, mpi_min_bytes, timeout, .. } = Environment::read();
+        let milliseconds = |it: Duration| it.as_millis().clamp(1, u64::MAX.into()) as u64;
+        let (embed, timeout) =
+            (embed.map(|it| it.map(u64::from)), timeout.map(|it| it.map(milliseconds)));
+        let all = [Ok(controller.map(|_| 1)), embed, mpi_min_bytes, timeout];
         let value = required(value, "value")?;
         *value = choose(&all, variable, "swml_variable")??.unwrap_or(*value);
         Ok(())
@@ -60,8 +96,11 @@ extern "C" fn swml_read_variable(variable: c_uint, value: Option<&mut u64>) -> S
 unsafe extern "C" fn swml_join(options: *const RawOptions, worker: Place<Handle<Rank>>) -> Status {
     hand_out(worker, "worker", || {
         // SAFETY: The caller passes options that began as `swml_default_options`.
-        let options = unsafe { RawOptions::at(options).and_then(|raw| raw.read(raw.place()?)) }?;
-        Ok(exit::watch(Worker::join(&options)?, options.embed))
+        let raw = unsafe { RawOptions::at(options) }?;
+        // SAFETY: The caller passes strings that are null or end with a zero.
+        let options = unsafe { raw.read(raw.place()?) }?;
+        let worker = Worker::join_unless(&options, || raw.should_stop.ask())?;
+        Ok(Rank::new(worker, options.embed, raw.should_stop))
     })
 }
 
@@ -84,17 +123,21 @@ unsafe extern "C" fn swml_join_through(
         let introduction = options
             .and_then(|options| Ok(Introduction::new(&options, &label?.unwrap_or_default())))
             .unwrap_or_else(|error| Introduction::failed(rank, error));
+        let own = introduction.card().to_vec();
+        let join = |cards: &[u8]| {
+            let worker = introduction.join_unless(cards, || raw.should_stop.ask())?;
+            Ok(Rank::new(worker, embeds, raw.should_stop))
+        };
         // Every rank refuses a count as wild as this by itself, so none needs room for it.
         if u16::try_from(workers).is_err() {
-            return introduction.join(&[]).map(Arc::new);
+            return join(&[]);
         }
-        let own = introduction.card();
         let mut all = vec![0_u8; workers * own.len()];
         // SAFETY: The caller's function writes that many bytes for each of the ranks.
         match unsafe {
             all_gather(context, own.as_ptr().cast(), all.as_mut_ptr().cast(), own.len())
         } {
-            0 => Ok(exit::watch(introduction.join(&all)?, embeds)),
+            0 => join(&all),
             status => Err(Error::Io {
                 action: "meet through the program's all-gather".into(),
                 cause: io::Error::other(format!("it returned {status}")).into(),
@@ -106,7 +149,7 @@ unsafe extern "C" fn swml_join_through(
 #[unsafe(no_mangle)]
 extern "C" fn swml_leave(worker: Handle<Rank>) {
     guard(|| {
-        drop(worker);
+        worker.inspect(|rank| rank.leave_unless(|| rank.should_stop.ask()));
         Ok(())
     });
 }
@@ -124,7 +167,7 @@ unsafe extern "C" fn swml_allreduce(
         let worker = required(worker, "worker")?;
         // SAFETY: The caller lends the buffers until this function returns.
         let collective = unsafe { describe(input, output, count, value_type, op) };
-        worker.run(collective.inspect_err(|_| worker.refuse())?, || false)
+        worker.run(collective.inspect_err(|_| worker.refuse())?, || worker.should_stop.ask())
     })
 }
 
@@ -166,6 +209,16 @@ extern "C" fn swml_cancel(worker: Option<&Rank>) {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn swml_set_call_timeout(worker: Option<&Rank>, timeout_ms: u64) -> Status {
+    guard(|| required(worker, "worker")?.set_call_timeout(Duration::from_millis(timeout_ms)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn swml_job(worker: Option<&Rank>) -> *const c_char {
+    worker.map_or(c"", |rank| &rank.job).as_ptr()
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn swml_read_counter(
     worker: Option<&Rank>,
     counter: c_uint,
@@ -181,10 +234,79 @@ extern "C" fn swml_read_counter(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn swml_read_split(worker: Option<&Rank>, to: *mut f32, room: usize) -> usize {
+    // SAFETY: The caller passes a place for `room` values.
+    unsafe { store_shares(worker, to, room, |share| share.fraction) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn swml_read_shares(
+    worker: Option<&Rank>,
+    to: *mut RawShare,
+    room: usize,
+) -> usize {
+    let raw = |&Share { address: parsed, fraction, is_embedded, .. }: &Share| {
+        let mut address = [0; 64];
+        write!(&mut address[..63], "{parsed}").expect("an address is shorter");
+        RawShare { address, fraction, is_embedded }
+    };
+    // SAFETY: The caller passes a place for `room` shares.
+    unsafe { store_shares(worker, to, room, raw) }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn swml_announce(worker: Option<&Rank>) {
+    worker.inspect(|worker| summary::announce(worker));
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn swml_warn_of_bypass(
+    through_swml: u64,
+    bypassed: u64,
+    other: *const c_char,
+    advice: *const c_char,
+) {
+    // SAFETY: The caller passes strings that are null or end with a zero.
+    let [other, advice] = [other, advice].map(|it| unsafe { text_or_nothing(it) });
+    summary::warn_of_bypass(through_swml, bypassed, &other, &advice);
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn swml_report(
+    through_swml: u64,
+    bypassed: u64,
+    other: *const c_char,
+    advice: *const c_char,
+) {
+    // SAFETY: The caller passes strings that are null or end with a zero.
+    unsafe {
+        summary::report(through_swml, bypassed, &text_or_nothing(other));
+        swml_warn_of_bypass(through_swml, bypassed, other, advice);
+    }
+}
+
+/// # Safety
+///
+/// The condition is that of [`options::text`].
+unsafe fn text_or_nothing(pointer: *const c_char) -> String {
+    // SAFETY: That is this function's condition.
+    unsafe { options::text(pointer, "") }.ok().flatten().unwrap_or_default()
+}
+
+/// Returns the number of shares, and stores what `read` makes of up to `room`.
+///
+/// # Safety
+///
+/// `to` must be null, or have room for that many.
+unsafe fn store_shares<T>(
+    worker: Option<&Rank>,
+    to: *mut T,
+    room: usize,
+    read: impl Fn(&Share) -> T,
+) -> usize {
     let shares = worker.map(|worker| worker.shares()).unwrap_or_default();
     for (at, share) in shares.iter().take(if to.is_null() { 0 } else { room }).enumerate() {
-        // SAFETY: The caller passes a place for `room` values.
-        unsafe { to.add(at).write(share.fraction) };
+        // SAFETY: That is this function's condition.
+        unsafe { to.add(at).write(read(share)) };
     }
     shares.len()
 }

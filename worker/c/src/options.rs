@@ -1,7 +1,8 @@
 //! Reads `swml_options`.
 
 use std::{
-    ffi::{CStr, c_char},
+    ffi::{CStr, c_char, c_void},
+    mem::{MaybeUninit, offset_of},
     time::Duration,
 };
 
@@ -15,6 +16,7 @@ const ROCE: u32 = 2;
 const TOFINO_FORMAT: u32 = 4;
 const EMBED_IF_ABLE: u32 = 8;
 const NO_EMBED: u32 = 16;
+const VERBOSE: u32 = 32;
 
 #[repr(C)]
 pub struct RawOptions {
@@ -31,24 +33,42 @@ pub struct RawOptions {
     window: u32,
     flags: u32,
     reserved: u32,
+    ip: *const c_char,
+    pub should_stop: ShouldStop,
+}
+
+/// The program's function that ends a wait, and its argument.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ShouldStop(Option<extern "C" fn(*mut c_void) -> bool>, *mut c_void);
+
+impl ShouldStop {
+    pub fn ask(self) -> bool {
+        self.0.is_some_and(|should_stop| should_stop(self.1))
+    }
 }
 
 impl RawOptions {
     /// # Safety
     ///
-    /// `raw` must be null, or have as many bytes as its first field says for all of `'a`.
-    pub unsafe fn at<'a>(raw: *const Self) -> Result<&'a Self, Error> {
+    /// `raw` must be null, or have as many bytes as its first field says.
+    pub unsafe fn at(raw: *const Self) -> Result<Self, Error> {
         // SAFETY: Every release's struct begins with its size.
         let size = *required(unsafe { raw.cast::<usize>().as_ref() }, "options")?;
-        if size != size_of::<Self>() {
+        // The struct grows at its end, and a program has it as it was when that was compiled.
+        if !(offset_of!(Self, ip)..=size_of::<Self>()).contains(&size) || !size.is_multiple_of(8) {
             return Err(Error::Invalid(format!(
                 "the options have {size} bytes, and this library's have {}: begin with \
                  swml_default_options(), and use a libswml that is as new as swml.h",
                 size_of::<Self>()
             )));
         }
-        // SAFETY: It is not null, and has the size of this struct.
-        Ok(unsafe { &*raw })
+        let mut whole = MaybeUninit::<Self>::zeroed();
+        // SAFETY: `raw` has `size` bytes, which fit, and zero is every later field's default.
+        unsafe {
+            raw.cast::<u8>().copy_to_nonoverlapping(whole.as_mut_ptr().cast(), size);
+            Ok(whole.assume_init())
+        }
     }
 
     /// Returns the default options for this rank, which are enough to take part in an all-gather.
@@ -65,9 +85,11 @@ impl RawOptions {
     ///
     /// The strings must be null or end with a zero.
     pub unsafe fn read(&self, mut options: Options) -> Result<Options, Error> {
-        Environment::read().start_log(LevelFilter::WARN);
         let has = |flags| self.flags & flags != 0;
-        if has(!(EMBED | ROCE | TOFINO_FORMAT | EMBED_IF_ABLE | NO_EMBED)) || self.reserved != 0 {
+        let level = if has(VERBOSE) { LevelFilter::INFO } else { LevelFilter::WARN };
+        Environment::read().start_log(level);
+        let known = EMBED | ROCE | TOFINO_FORMAT | EMBED_IF_ABLE | NO_EMBED | VERBOSE;
+        if has(!known) || self.reserved != 0 {
             return Err(Error::Invalid(
                 "the options have a flag that this release's swml.h lacks".into(),
             ));
@@ -80,6 +102,9 @@ impl RawOptions {
             options.job = text(self.job, "job")?;
             options.interface = text(self.interface, "interface")?;
             options.rendezvous = text(self.rendezvous, "rendezvous")?;
+            options.ip = text(self.ip, "ip")?.map(|ip| ip.parse()).transpose().map_err(|_| {
+                Error::Invalid("`ip` must be an IPv4 address, such as 198.18.0.1".into())
+            })?;
         }
         let duration = |ms: u64| (ms != 0).then(|| Duration::from_millis(ms));
         options.choose_timeout(duration(self.timeout_ms), options.timeout);

@@ -68,6 +68,7 @@ struct Entry {
     /// The threads that have yet to finish their pieces.
     unfinished: usize,
     owner: Option<Owner>,
+    timeout: Option<Duration>,
 }
 
 struct Failure {
@@ -80,6 +81,8 @@ struct Failure {
 #[derive(Default)]
 struct State {
     format: Format,
+    /// It replaces the timeout that the rank joined with, for the calls that are submitted now.
+    timeout: Option<Duration>,
     /// In a job that embeds shares, a rank that has finished waits for the others to leave.
     is_awaited: bool,
     threads: Vec<(Waker, Statistics)>,
@@ -167,7 +170,8 @@ impl Calls {
         if !state.is_over {
             let is_long = thread.all_take_part(collective.operation());
             let unfinished = if is_long { thread.count } else { 1 };
-            state.entries.push_back(Entry { collective, unfinished, owner });
+            let timeout = state.timeout;
+            state.entries.push_back(Entry { collective, unfinished, owner, timeout });
             self.has_news[0].fetch_or(will_drive, SeqCst);
             // Behind a call that waits, this one need not be looked at.
             if state.released + 1 == state.entries.len() {
@@ -179,6 +183,16 @@ impl Calls {
             tracing::warn!("an earlier call failed: {}", first.error);
         }
         Ok(call)
+    }
+
+    /// Gives the calls that are submitted from now on another timeout.
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.lock().timeout = Some(timeout);
+    }
+
+    /// The latest timeout that was set, if any.
+    pub(crate) fn timeout(&self) -> Option<Duration> {
+        self.lock().timeout
     }
 
     pub fn wake_first(&self) {
@@ -300,11 +314,12 @@ impl Calls {
         let end =
             (state.succeeded + state.released as u64).min(outlook.fails_from.unwrap_or(u64::MAX));
         while outlook.next < end {
-            let collective = &state.entries[(outlook.next - state.succeeded) as usize].collective;
+            let Entry { collective, timeout, .. } =
+                &state.entries[(outlook.next - state.succeeded) as usize];
             if let Some(bytes) = thread.bytes(collective.operation(), block) {
                 // SAFETY: released calls do not conflict, threads have different bytes of each, and
                 // the call does not end before this thread has finished it or stopped.
-                pieces.push_back(unsafe { collective.piece(outlook.next, bytes) });
+                pieces.push_back(unsafe { collective.piece(outlook.next, bytes, *timeout) });
             }
             outlook.next += 1;
         }

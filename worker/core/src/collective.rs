@@ -3,7 +3,7 @@
 // A call outlives the function that starts it, so the compiler cannot check its borrows.
 #![allow(unsafe_code)]
 
-use std::{ops::Range, ptr::NonNull, slice};
+use std::{ops::Range, ptr::NonNull, slice, time::Duration};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use swml_wire::native::{Op, Operation, ValueType};
@@ -93,9 +93,15 @@ impl Collective {
     ///
     /// The piece must be dropped before the call ends, and no other piece that exists may write
     /// its memory or read its output.
-    pub(crate) unsafe fn piece(&self, call: u64, wire: Range<usize>) -> Piece {
+    pub(crate) unsafe fn piece(
+        &self,
+        call: u64,
+        wire: Range<usize>,
+        timeout: Option<Duration>,
+    ) -> Piece {
         assert!(wire.end as u64 <= self.operation.wire_len());
-        Piece { call, operation: self.operation, wire, input: self.input, output: self.output }
+        let Self { operation, input, output, .. } = *self;
+        Piece { call, timeout, operation, wire, input, output }
     }
 }
 
@@ -134,6 +140,8 @@ impl Format {
 /// Consecutive values of a call. Its methods count bytes as they are on the wire, from the call's start.
 pub struct Piece {
     pub(crate) call: u64,
+    /// The call's timeout, unless that is the one which the rank joined with.
+    pub(crate) timeout: Option<Duration>,
     operation: Operation,
     wire: Range<usize>,
     input: *const u8,

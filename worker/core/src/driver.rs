@@ -36,6 +36,9 @@ pub trait Role {
     /// A rank has left. Returns whether a piece that needs it will now fail as `Stalled` by itself.
     fn note_departure(&mut self, now: Duration) -> bool;
 
+    /// The oldest piece has another timeout than those before it.
+    fn set_timeout(&mut self, _timeout: Duration) {}
+
     /// It will not be polled again.
     fn stop(&mut self, _is_mismatch: bool) {}
 
@@ -82,7 +85,7 @@ pub struct Driver {
 }
 
 impl Driver {
-    /// A piece fails when it has made no progress for `timeout`.
+    /// A piece fails when it has made no progress for `timeout`, unless its call has another.
     pub fn new(calls: Arc<Calls>, thread: usize, timeout: Duration) -> Self {
         Self {
             calls,
@@ -104,6 +107,7 @@ impl Driver {
             return Next::Never;
         }
         self.take_news(role, now);
+        self.follow_timeout(role);
         // Results that have arrived count, whatever has happened since.
         let pieces = self.pieces.make_contiguous();
         let outcome =
@@ -112,6 +116,7 @@ impl Driver {
         while role.finished() {
             let call = self.pieces.pop_front().expect("the role has begun it").call;
             self.calls.finish(self.thread, call, role.statistics(), role.fractions());
+            self.follow_timeout(role);
             activity = Activity::Progress;
         }
         if activity == Activity::Progress {
@@ -152,6 +157,14 @@ impl Driver {
                 || self.outlook.has_rank_failed)
         {
             self.grace_from.get_or_insert(now);
+        }
+    }
+
+    fn follow_timeout(&mut self, role: &mut dyn Role) {
+        let own = self.pieces.front().and_then(|piece| piece.timeout);
+        if let Some(timeout) = own.filter(|&it| it != self.timeout) {
+            self.timeout = timeout;
+            role.set_timeout(timeout);
         }
     }
 

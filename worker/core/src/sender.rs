@@ -50,6 +50,7 @@ pub struct Sender<T> {
     /// Room for values that do not travel as they are in memory.
     room: Vec<u8>,
     agreement: Arc<Agreement>,
+    timeout: Duration,
     has_rank_left: bool,
 }
 
@@ -67,16 +68,17 @@ impl<T: Transport> Sender<T> {
         let shares = Shares::new((0..agreement.shares.len()).map(exchange).collect(), daemons);
         let leader = link.map(|link| Leader::new(agreement.layout(), link, agreement.senders > 1));
         let room = vec![0; 3 * agreement.payload];
-        Self { transport, failure: None, shares, leader, room, agreement, has_rank_left: false }
+        let (failure, timeout) = (None, agreement.call_timeout);
+        Self { transport, failure, shares, leader, room, agreement, timeout, has_rank_left: false }
     }
 
     fn receive(&mut self, pieces: &mut [Piece], now: Duration) -> Result<Activity, Error> {
-        let Self { transport, failure, shares, leader, agreement, .. } = self;
+        let Self { transport, failure, shares, leader, agreement, timeout, .. } = self;
         let mut activity = Activity::Silence;
         let has_received = transport.receive(|share, is_own, datagram| {
             let is_intact = |datagram: &[u8]| is_own || native::is_intact(datagram);
             let result = shares.handle_if(is_intact, share, datagram, now);
-            let result = result.map_err(|it| explain(*failure.insert(it), agreement))?;
+            let result = result.map_err(|it| explain(*failure.insert(it), agreement, *timeout))?;
             if let Some((extent, values)) = result {
                 leader.iter_mut().for_each(|leader| leader.write(&extent, values));
                 pieces[extent.call].write(extent.bytes, values);
@@ -137,7 +139,9 @@ impl<T: Transport> Role for Sender<T> {
         let has_results = activity == Activity::Progress;
         // The host's error waits for the tick, so that pieces whose results are in end well.
         let supplied = self.leader.as_ref().map_or(Ok(false), |it| it.supply(&mut self.shares));
-        self.shares.tick(now).map_err(|it| explain(*self.failure.insert(it), &self.agreement))?;
+        self.shares
+            .tick(now)
+            .map_err(|it| explain(*self.failure.insert(it), &self.agreement, self.timeout))?;
         if supplied? {
             activity = Activity::Progress;
         }
@@ -146,7 +150,8 @@ impl<T: Transport> Role for Sender<T> {
             let is_only_waiting =
                 self.shares.next_tick().is_none() && activity == Activity::Silence;
             if self.has_rank_left && is_only_waiting && leader.is_abandoned() {
-                return Err(explain(*self.failure.insert(Failure::Abandoned), &self.agreement));
+                let failure = *self.failure.insert(Failure::Abandoned);
+                return Err(explain(failure, &self.agreement, self.timeout));
             }
         }
         for share in 0..self.agreement.shares.len() {
@@ -167,6 +172,11 @@ impl<T: Transport> Role for Sender<T> {
         self.shares.note_departure(now);
         self.has_rank_left = true;
         true
+    }
+
+    fn set_timeout(&mut self, timeout: Duration) {
+        self.timeout = timeout;
+        self.shares.set_timeout(timeout);
     }
 
     fn stop(&mut self, is_mismatch: bool) {
@@ -203,7 +213,7 @@ fn in_words(ranks: impl Iterator<Item = u32>) -> Option<String> {
 }
 
 #[cold]
-fn explain(failure: Failure, agreement: &Agreement) -> Error {
+fn explain(failure: Failure, agreement: &Agreement, timeout: Duration) -> Error {
     match failure {
         Failure::Mismatch { ours, rank, theirs } => {
             tracing::error!(
@@ -217,6 +227,6 @@ fn explain(failure: Failure, agreement: &Agreement) -> Error {
             Error::Mismatch
         }
         Failure::LengthsDiffer => Error::Mismatch,
-        Failure::Abandoned | Failure::Stalled => Error::stalled(agreement.call_timeout),
+        Failure::Abandoned | Failure::Stalled => Error::stalled(timeout),
     }
 }

@@ -196,3 +196,23 @@ fn an_error_between_calls_goes_to_the_next_call_and_to_no_other() {
     (0..2).for_each(|_| _ = rig.submit(0..1, 0));
     assert_eq!(rig.outcomes(0..3), ["Ok", "Cancelled", "Poisoned"]);
 }
+
+#[test]
+fn a_new_timeout_is_for_later_calls_only() {
+    let mut rig = Rig::new(1, FORMAT);
+    rig.calls.set_timeout(Duration::from_secs(100));
+    rig.submit(0..1, 0);
+    rig.calls.set_timeout(Duration::from_secs(5));
+    rig.submit(1..2, 1);
+    let (driver, puppet) = &mut rig.threads[0];
+    for (now, finishing, next) in [
+        (0, 0, Next::OnArrival),
+        (99, 0, Next::OnArrival),
+        (99, 1, Next::Now),
+        (103, 0, Next::OnArrival),
+        (104, 0, Next::Never),
+    ] {
+        puppet.finishing = finishing;
+        assert_eq!(driver.poll(puppet, Duration::from_secs(now)), next, "at {now} s");
+    }
+}

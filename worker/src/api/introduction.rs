@@ -3,11 +3,12 @@
 use std::{io, net::Ipv4Addr};
 
 use bytemuck::{Pod, Zeroable};
+use ipnet::Ipv4Net;
 use swml_wire::native;
 use swml_worker_core::{Error, failed_to, membership::Name};
 
 use super::Worker;
-use crate::{control::MeetingPoint, options::Options};
+use crate::{control::MeetingPoint, options::Options, sys::networks};
 
 /// What each rank tells the others. It fits into one of NCCL's handles.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -21,7 +22,8 @@ struct Card {
     rank: u16,
     port: u16,
     nonce: u64,
-    /// From rank 0, `len` bytes: the job's label if it has a daemon, and else its own addresses.
+    /// `len` bytes: the job's label if it has a daemon, and else the rank's addresses, each with
+    /// the length of its prefix.
     details: [[u8; 4]; 28],
 }
 
@@ -81,13 +83,14 @@ impl Introduction {
         should_stop: impl FnMut() -> bool,
     ) -> Result<Worker, Error> {
         let (meeting_point, mut options) = self.prepared?;
-        let first = self.card.check(cards, options.workers)?;
-        let details = first.details.as_flattened().get(..first.len.into()).unwrap_or_default();
-        let mut label = String::from_utf8_lossy(details);
+        let cards = self.card.check(cards, options.workers)?;
+        let first = &cards[0];
+        let mut label = String::from_utf8_lossy(first.details());
         if first.has_daemon == 0 {
             // A rendezvous that was given is the launch's rank 0, which a subgroup may lack.
-            let ips = details.as_chunks::<4>().0.iter().map(|&ip| Ipv4Addr::from(ip));
-            options.rendezvous = Some(ips.map(|ip| format!("{ip}:{},", first.port)).collect());
+            let ips = networks::meeting_addresses(&Vec::from_iter(cards.iter().map(Card::nets)));
+            let addresses = ips.iter().map(|ip| format!("{ip}:{},", first.port));
+            options.rendezvous = Some(addresses.collect());
             label = "".into();
         }
         (options.job, options.is_introduced) = (Some(first.name(&label)), true);
@@ -102,18 +105,23 @@ impl Card {
         let room = size_of_val(&self.details);
         if !(has_daemon || options.embed) {
             return Err(options.nowhere());
-        } else if options.interface.is_some() {
-            // The card must tell the others of a bad interface, and for that any peer will do.
-            options.attachment(Ipv4Addr::LOCALHOST.into())?;
         }
+        // The card must tell the others of a bad interface, and for that any peer will do.
+        let attach = || options.attachment(Ipv4Addr::LOCALHOST.into()).map(|it| it.ip);
+        let chosen_ip = options.interface.is_some().then(attach).transpose()?.or(options.ip);
         let open = || MeetingPoint::open(&self.name(""));
         let meeting_point = (options.rank == 0 && !has_daemon).then(open).transpose()?;
         let label = options.chosen_job().unwrap_or(label);
         let mut details = Vec::from(&label[..label.floor_char_boundary(room - 1)]);
-        if let Some(MeetingPoint { ips, port, .. }) = &meeting_point {
-            let ips = options.ip.as_ref().map_or(&ips[..], std::slice::from_ref);
-            details = ips.iter().flat_map(Ipv4Addr::octets).take(room).collect();
-            self.port = *port;
+        if !has_daemon {
+            let mut nets: Vec<_> = networks::outward().into_iter().flat_map(|it| it.ipv4).collect();
+            if let Some(ip) = chosen_ip {
+                let known = nets.iter().copied().find(|net| net.addr() == ip);
+                nets = vec![known.unwrap_or(ip.into())];
+            }
+            let bytes = |net: Ipv4Net| net.addr().octets().into_iter().chain([net.prefix_len()]);
+            details = nets.into_iter().flat_map(bytes).take(room).collect();
+            self.port = meeting_point.as_ref().map_or(0, |it| it.port);
         }
         self.details.as_flattened_mut()[..details.len()].copy_from_slice(&details);
         (self.version, self.len) = (native::VERSION as u8, details.len() as u8);
@@ -121,12 +129,21 @@ impl Card {
         Ok(meeting_point)
     }
 
+    fn details(&self) -> &[u8] {
+        self.details.as_flattened().get(..self.len.into()).unwrap_or_default()
+    }
+
+    fn nets(&self) -> Vec<Ipv4Net> {
+        let net = |&[ip @ .., prefix]: &[u8; 5]| Ipv4Net::new(ip.into(), prefix).ok();
+        self.details().as_chunks().0.iter().filter_map(net).collect()
+    }
+
     fn name(&self, label: &str) -> String {
         format!("{}-{:016x}", if label.is_empty() { "job" } else { label }, self.nonce)
     }
 
-    /// Returns rank 0's card, if all fit this one.
-    fn check(&self, cards: &[u8], workers: usize) -> Result<Self, Error> {
+    /// Returns the cards, if all fit this one.
+    fn check(&self, cards: &[u8], workers: usize) -> Result<Vec<Self>, Error> {
         let read = cards.chunks_exact(size_of::<Self>()).map(bytemuck::pod_read_unaligned);
         let all: Vec<Self> = read.collect();
         let garbled = Error::Invalid(format!(
@@ -150,6 +167,6 @@ impl Card {
             });
         }
         let is_in_order = all.iter().map(|card| usize::from(card.rank)).eq(0..workers);
-        if is_in_order { Ok(all[0]) } else { Err(garbled) }
+        if is_in_order { Ok(all) } else { Err(garbled) }
     }
 }

@@ -8,6 +8,7 @@ use std::{
     net::SocketAddr,
     sync::{Arc, Mutex},
     thread,
+    time::Duration,
 };
 
 use swml_wire::native::Op;
@@ -16,7 +17,7 @@ use swml_worker_core::{Calls, Collective, Error, Statistics, membership::Agreeme
 use super::{Call, Canceller, Element, Number, Reduction};
 use crate::{
     control::{Control, MeetingPoint},
-    options::Options,
+    options::{Options, check_timeout},
     run::Turns,
     sys::fork::ProcessLocal,
 };
@@ -33,6 +34,7 @@ pub struct Worker {
     calls: ProcessLocal<Arc<Calls>>,
     threads: ProcessLocal<(Control, Arc<Turns>)>,
     agreement: Arc<Agreement>,
+    ranks: usize,
 }
 
 /// A server that reduces a part of each call.
@@ -67,9 +69,10 @@ impl Worker {
         meeting_point: Option<MeetingPoint>,
         should_stop: impl FnMut() -> bool,
     ) -> Result<Self, Error> {
+        let ranks = options.workers;
         let (control, (agreement, turns)) = Control::join(options, meeting_point, should_stop)?;
         let calls = ProcessLocal::new(control.calls.clone());
-        Ok(Self { calls, threads: ProcessLocal::new((control, turns)), agreement })
+        Ok(Self { calls, threads: ProcessLocal::new((control, turns)), agreement, ranks })
     }
 
     /// Replaces each value with its sum over all ranks.
@@ -178,6 +181,12 @@ impl Worker {
         }
     }
 
+    /// Changes [`Options::call_timeout`] for the calls that are made from now on.
+    pub fn set_call_timeout(&self, timeout: Duration) -> Result<(), Error> {
+        check_timeout(timeout)?;
+        self.calls.get().map(|calls| calls.set_timeout(timeout))
+    }
+
     /// Returns a handle with which another thread can stop this worker's calls.
     pub fn canceller(&self) -> Canceller {
         Canceller(self.calls.clone())
@@ -223,6 +232,21 @@ impl Drop for Worker {
             self.canceller().cancel();
         }
         self.leave_unless(|| false);
+    }
+}
+
+/// Describes the job, as in "4 ranks on 2 hosts, 1 daemon, 2 threads".
+impl fmt::Display for Worker {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let counted = |n, noun| format!("{n} {noun}{}", if n == 1 { "" } else { "s" });
+        let Agreement { leaders, shares, threads, .. } = &*self.agreement;
+        write!(out, "{}", counted(self.ranks, "rank"))?;
+        // Without embedded shares, the ranks do not learn of each other's hosts.
+        if !leaders.is_empty() {
+            write!(out, " on {}", counted(leaders.len(), "host"))?;
+        }
+        let daemons = shares.iter().filter(|share| !share.is_embedded()).count();
+        write!(out, ", {}, {}", counted(daemons, "daemon"), counted(*threads, "thread"))
     }
 }
 

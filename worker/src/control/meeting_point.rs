@@ -6,11 +6,10 @@ use std::{
     thread::JoinHandle,
 };
 
-use swml_io::interfaces::Interfaces;
 use swml_worker_core::{Error, failed_to};
 use tokio::{runtime, sync::oneshot};
 
-use crate::sys::{self, Environment, fork};
+use crate::sys::{self, Environment, fork, networks};
 
 /// Where the ranks of one job meet, if they [embed](crate::Options::embed) shares and have no daemon.
 ///
@@ -18,7 +17,6 @@ use crate::sys::{self, Environment, fork};
 /// store. It must stay open until that process has dropped its worker. An
 /// [`Introduction`](crate::Introduction) does all of that.
 pub struct MeetingPoint {
-    pub(crate) ips: Vec<Ipv4Addr>,
     pub(crate) port: u16,
     controller: String,
     _thread: fork::ProcessLocal<Serving>,
@@ -39,12 +37,12 @@ impl MeetingPoint {
             let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))
                 .inspect(fork::close_in_children)?;
             let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
-            Ok((listener.local_addr()?.port(), listener, runtime, Interfaces::read()?))
+            Ok((listener.local_addr()?.port(), listener, runtime))
         };
         let action = format!("listen for the other ranks on TCP port {port}");
-        let (port, listener, runtime, interfaces) = listen().map_err(failed_to(&action))?;
-        let cabled = interfaces.list.iter().filter(|interface| !interface.is_loopback);
-        let mut ips: Vec<_> = cabled.flat_map(|it| &it.ipv4).map(|net| net.addr()).collect();
+        let (port, listener, runtime) = listen().map_err(failed_to(&action))?;
+        let nets = networks::outward().into_iter().flat_map(|interface| interface.ipv4);
+        let mut ips: Vec<_> = nets.map(|net| net.addr()).collect();
         ips.extend(ips.is_empty().then_some(Ipv4Addr::LOCALHOST));
         let addresses: Vec<_> = ips.iter().map(|ip| format!("{ip}:{port}")).collect();
 
@@ -57,7 +55,7 @@ impl MeetingPoint {
             });
         let thread = sys::spawn("swml-meeting", move || runtime.block_on(serving))?;
         let _thread = fork::ProcessLocal::new(Serving(Some((stop, thread))));
-        Ok(Self { ips, port, controller: addresses.join(","), _thread })
+        Ok(Self { port, controller: addresses.join(","), _thread })
     }
 
     /// This host's addresses, as [`Options::controller`](crate::Options::controller) takes them.

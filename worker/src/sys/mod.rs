@@ -5,6 +5,7 @@ mod float_mode;
 pub mod fork;
 pub mod grpc;
 pub mod launcher;
+pub mod networks;
 pub mod routes;
 
 use std::thread::{self, JoinHandle};

@@ -62,6 +62,10 @@ impl Role for TofinoSender {
         false
     }
 
+    fn set_timeout(&mut self, timeout: Duration) {
+        self.exchange.set_timeout(timeout);
+    }
+
     fn next_tick(&self) -> Option<Duration> {
         Some(self.exchange.next_tick())
     }

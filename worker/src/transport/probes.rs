@@ -126,7 +126,7 @@ impl Paths for UdpProbes<'_> {
         let (options, daemon) = (self.options, Some(controller).filter(|it| !it.is_meeting_point));
         let payload = terms::payload(options, daemon.map_or(mtu, |it| it.mtu as usize), mtu)?;
         // Every daemon must be offered the same number, so the first route decides.
-        let wanted = || terms::threads(options, &self.attachments[&route.from]);
+        let wanted = || terms::threads(options, &self.attachments[&route.from], daemon.is_some());
         let threads = *self.threads.get_or_insert_with(wanted);
         let window = terms::window(options, daemon, payload, threads);
         // Only a socket can tell how much the kernel will hold for a thread.

@@ -2,12 +2,14 @@
 
 use std::{num::NonZero, thread};
 
-use swml_io::ethtool::Ethtool;
 use swml_proto::DescribeResponse;
 use swml_wire::{MAX_WORKERS, native};
 use swml_worker_core::Error;
 
-use crate::{options::Options, sys::routes::Attachment};
+use crate::{
+    options::Options,
+    sys::{networks, routes::Attachment},
+};
 
 /// Values in flight per core of the switch, or per thread. More only pushes them out of the CPU caches.
 const WINDOW_BYTES: usize = 512 << 10;
@@ -64,10 +66,12 @@ pub fn check_fit(payload: usize, overhead: usize, limit: usize, mtu: usize) -> R
 }
 
 /// What a rank offers, if it sends by `attachment`.
-pub fn threads(options: &Options, attachment: &Attachment) -> usize {
+pub fn threads(options: &Options, attachment: &Attachment, has_daemon: bool) -> usize {
     options.threads.unwrap_or_else(|| {
-        let ethtool = Ethtool::open(&attachment.interface.name).ok();
-        let link = ethtool.and_then(|it| it.megabits_per_second()).unwrap_or(0) as usize;
+        // Loopback leads to a meeting point on this host, but the sums leave by another interface.
+        let is_local = attachment.interface.is_loopback && !has_daemon;
+        let outward = if is_local { networks::outward() } else { Vec::new() };
+        let link = networks::megabits_per_second(outward.first().unwrap_or(&attachment.interface));
         let cpus = thread::available_parallelism().map_or(1, NonZero::get);
         filling(link / options.senders_on_host(), cpus)
     })

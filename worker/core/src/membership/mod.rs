@@ -252,7 +252,8 @@ impl Membership {
             let lingers =
                 outcome.is_ok() && matches!(self.stage, Stage::Member { serves_share: true, .. });
             controllers.leave(|_| true, outcome.as_ref().err(), lingers, system);
-            let patience = if lingers { config.call_timeout } else { LEAVE_TIMEOUT };
+            let call_timeout = calls.timeout().unwrap_or(config.call_timeout);
+            let patience = if lingers { call_timeout } else { LEAVE_TIMEOUT };
             self.stage = Stage::Leaving(now + patience);
         }
     }

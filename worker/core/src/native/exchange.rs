@@ -131,6 +131,10 @@ impl Exchange {
         }
     }
 
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.timeout = timeout;
+    }
+
     pub fn plan(&self) -> Plan {
         self.plan
     }

@@ -353,6 +353,10 @@ impl Shares {
     }
 
     /// From now on, a round that is found to be incomplete never will be.
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.shares.iter_mut().for_each(|share| share.exchange.set_timeout(timeout));
+    }
+
     pub fn note_departure(&mut self, now: Duration) {
         self.shares.iter_mut().for_each(|share| share.exchange.note_departure(now));
     }

@@ -78,6 +78,10 @@ impl Exchange {
         }
     }
 
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.timeout = timeout;
+    }
+
     /// Says that the switch has `count` cores, which own `stripe` consecutive channels each, in
     /// turn. Without this, a core that falls behind the others would shrink the window.
     pub fn set_cores(&mut self, count: usize, stripe: usize) {
