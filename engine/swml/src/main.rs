@@ -30,6 +30,8 @@ enum Command {
     Demo(commands::demo::Args),
     #[command(hide = true)]
     DemoDaemon(Box<commands::demo::daemon::Args>),
+    /// Run an unedited PyTorch or MPI program, or its launcher, so that it uses swml
+    Run(commands::run::Args),
     /// Run one rank of a job, check its sums and time them
     Allreduce(commands::allreduce::Args),
     /// Show what jobs wait for, why frames are dropped, or another of the daemon's tables
@@ -64,6 +66,7 @@ fn main() -> ExitCode {
         Command::Serve(args) => commands::serve::run(&args),
         Command::Demo(args) => commands::demo::run(&args),
         Command::DemoDaemon(args) => commands::demo::daemon::run(&args),
+        Command::Run(args) => commands::run::run(args),
         Command::Allreduce(args) => commands::allreduce::run(args),
         Command::Show(args) => commands::show::run(args),
         Command::Top(daemon) => commands::top::run(daemon),

@@ -25,6 +25,7 @@ mod profile;
 mod profile_files;
 mod recovery;
 mod registration;
+mod run;
 mod soak;
 mod stacking;
 mod startup;

@@ -12,6 +12,7 @@ pub mod doctor;
 pub mod man;
 pub mod profile;
 pub mod reset;
+pub mod run;
 pub mod serve;
 pub mod set;
 pub mod shell;
