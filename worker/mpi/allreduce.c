@@ -1,15 +1,18 @@
-/* The two MPI functions that libswml-mpi replaces, through MPI's profiling interface.
- *
- * Where a call goes depends only on what all ranks have in common: its count, datatype and
- * operator, and what the ranks have agreed on. So a failure is an error, and never a fall-back. */
-#include <stdio.h>
+/* MPI_Allreduce, in which the ranks can vote on a call's way. */
 #include <stdlib.h>
 
-#include "group.h"
-#include "reduction.h"
+#include "exchange.h"
+#include "join.h"
+#include "progress.h"
+#include "replacements.h"
+#include "route.h"
 
 /* Up to this size, two copies of the values take less time than a vote through the MPI library. */
 enum { MAX_BYTES_WITH_VOTE = 1 << 20 };
+
+static bool has_call_ended(void *call, uint64_t timeout_us) {
+    return swml_test(call, timeout_us);
+}
 
 static const char *reduce(const struct group *group, const void *input, void *output,
                           struct reduction reduction) {
@@ -17,8 +20,7 @@ static const char *reduce(const struct group *group, const void *input, void *ou
     if (swml_allreduce_start(group->worker, input, output, reduction.count, reduction.type,
                              reduction.op, &call) != SWML_OK)
         return swml_last_error();
-    while (!swml_test(call, PROGRESS_INTERVAL_US))
-        make_progress(group);
+    wait_until(group->comm, has_call_ended, call);
     return swml_wait(call) == SWML_OK ? NULL : swml_last_error();
 }
 
@@ -30,7 +32,7 @@ static const char *lack_memory(const struct group *group) {
 /* Another rank's buffers may be aligned, so this call cannot go to the MPI library instead. */
 static const char *reduce_unaligned(const struct group *group, const void *input, void *output,
                                     struct reduction reduction) {
-    size_t bytes = reduction.count * reduction.value_size;
+    size_t bytes = bytes_of(reduction);
     void *copy = malloc(bytes);
     if (!copy)
         return lack_memory(group);
@@ -45,7 +47,7 @@ static const char *reduce_unaligned(const struct group *group, const void *input
 static const char *reduce_with_vote(struct group *group, const void *input, void *output,
                                     struct reduction reduction) {
     static const char zero[8];
-    size_t bytes = reduction.count * reduction.value_size;
+    size_t bytes = bytes_of(reduction);
     char *copy = malloc(bytes + reduction.value_size);
     if (!copy)
         return lack_memory(group);
@@ -67,73 +69,74 @@ static const char *reduce_with_vote(struct group *group, const void *input, void
     return problem;
 }
 
-/* Makes the call through swml, unless the ranks' vote finds a buffer in GPU memory. If `is_done`
- * stays false, it does so on all ranks, and the buffers are untouched. */
-static const char *attempt_call(struct group *group, const void *input, void *output,
-                                struct reduction reduction, bool *is_done) {
-    size_t bytes = reduction.count * reduction.value_size;
-    bool is_on_host = swml_is_host_memory(output, bytes) &&
-                      (input == output || swml_is_host_memory(input, bytes));
-    const char *problem;
-    if (group->has_tried_to_join && !group->worker)
-        return "this communicator could not join its job earlier";
+/* Makes the call through swml, unless the ranks find a buffer in GPU memory or get no job. The way
+ * then changes on all ranks, and the buffers are untouched. */
+static const char *attempt_call(struct route *route, const void *input, void *output) {
+    struct group *group = route->group;
+    struct reduction reduction = route->reduction;
+    /* Only afterwards do all ranks know the outcome of a join that a nonblocking call began. */
+    if (group->stage != UNASKED)
+        await_job(group);
+    bool has_host_memory = is_on_host(input, output, reduction);
 
     /* A call on a GPU is mostly followed by another, whose values should not travel in vain. */
-    if (group->worker && !group->had_gpu_memory && bytes <= MAX_BYTES_WITH_VOTE) {
-        problem = reduce_with_vote(group, is_on_host ? input : NULL, output, reduction);
-        *is_done = !group->had_gpu_memory;
+    if (group->worker && !group->had_gpu_memory && bytes_of(reduction) <= MAX_BYTES_WITH_VOTE) {
+        const char *problem =
+            reduce_with_vote(group, has_host_memory ? input : NULL, output, reduction);
+        route->way = group->had_gpu_memory ? ON_GPU : BY_SWML;
         return problem;
     }
 
-    problem = is_so_on_any_rank(group, !is_on_host, &group->had_gpu_memory);
-    if (problem || group->had_gpu_memory)
-        return problem;
-    problem = join_group(group);
-    if (problem || !group->worker)
-        return problem;
-    *is_done = true;
-    bool is_aligned = ((uintptr_t)input | (uintptr_t)output) % reduction.value_size == 0;
-    return (is_aligned ? reduce : reduce_unaligned)(group, input, output, reduction);
+    if (group->stage == UNASKED || group->stage == JOINED) {
+        int64_t has_gpu_memory = !has_host_memory;
+        if (!find_greatest(group->comm, &has_gpu_memory, 1))
+            return "the MPI library could not ask the other ranks";
+        group->had_gpu_memory = has_gpu_memory;
+        if (has_gpu_memory) {
+            route->way = ON_GPU;
+            return NULL;
+        }
+    }
+    if (group->stage == UNASKED) {
+        begin_joining(group, false);
+        await_job(group);
+    }
+    if (group->stage != JOINED) {
+        route->way = NO_JOB;
+        return group->stage == FAILED ? group->problem : NULL;
+    }
+    return (is_aligned(input, output, reduction) ? reduce : reduce_unaligned)(group, input, output,
+                                                                              reduction);
 }
 
-static int fail(MPI_Comm comm, const char *problem) {
-    (void)fprintf(stderr, "swml: MPI_Allreduce failed: %s\n", problem);
-    PMPI_Comm_call_errhandler(comm, MPI_ERR_OTHER);
-    return MPI_ERR_OTHER;
+static int pass_on(const void *sendbuf, void *recvbuf, MPI_Count count, MPI_Datatype datatype,
+                   MPI_Op op, MPI_Comm comm) {
+    return PMPI(Allreduce)(sendbuf, recvbuf, (int)count, datatype, op, comm);
 }
 
-/* The MPI library has its own errors for the calls that fail this. */
-static bool is_legal(const void *output, MPI_Comm comm) {
-    int has_begun, has_ended;
-    PMPI_Initialized(&has_begun);
-    PMPI_Finalized(&has_ended);
-    return has_begun && !has_ended && comm != MPI_COMM_NULL && output != MPI_IN_PLACE;
-}
-
-int MPI_Allreduce(const void *sendbuf, void *recvbuf, int count, MPI_Datatype datatype, MPI_Op op,
-                  MPI_Comm comm) {
-    struct reduction reduction;
-    if (!is_legal(recvbuf, comm) || !translate(count, datatype, op, &reduction))
-        return PMPI_Allreduce(sendbuf, recvbuf, count, datatype, op, comm);
-
-    struct group *group;
-    const char *problem = find_group(comm, &group);
+static int allreduce(__typeof__(pass_on) *by_mpi, const void *sendbuf, void *recvbuf,
+                     MPI_Count count, MPI_Datatype datatype, MPI_Op op, MPI_Comm comm) {
+    struct route route;
+    const char *problem = find_route(recvbuf, count, datatype, op, comm, true, &route);
+    if (route.way == BY_SWML)
+        problem = attempt_call(&route, sendbuf == MPI_IN_PLACE ? recvbuf : sendbuf, recvbuf);
     if (problem)
-        return fail(comm, problem);
-    bool is_done = false;
-    if (reduction.count * reduction.value_size >= group->min_bytes) {
-        const void *input = sendbuf == MPI_IN_PLACE ? recvbuf : sendbuf;
-        problem = attempt_call(group, input, recvbuf, reduction, &is_done);
-        if (problem)
-            return fail(comm, problem);
-    }
-    return is_done ? MPI_SUCCESS : PMPI_Allreduce(sendbuf, recvbuf, count, datatype, op, comm);
-}
-
-/* The jobs end last, since the program's callbacks may still reduce inside PMPI_Finalize. */
-int MPI_Finalize(void) {
-    int status = PMPI_Finalize();
+        return raise_failure(comm, "MPI_Allreduce", problem);
+    int status =
+        route.way == BY_SWML ? MPI_SUCCESS : by_mpi(sendbuf, recvbuf, count, datatype, op, comm);
     if (status == MPI_SUCCESS)
-        leave_all_groups();
+        tally(route.way, count, datatype);
     return status;
 }
+
+int replace_allreduce(const void *sendbuf, void *recvbuf, int count, MPI_Datatype datatype,
+                      MPI_Op op, MPI_Comm comm) {
+    return allreduce(pass_on, sendbuf, recvbuf, count, datatype, op, comm);
+}
+
+#if MPI_VERSION >= 4
+int replace_allreduce_c(const void *sendbuf, void *recvbuf, MPI_Count count, MPI_Datatype datatype,
+                        MPI_Op op, MPI_Comm comm) {
+    return allreduce(PMPI(Allreduce_c), sendbuf, recvbuf, count, datatype, op, comm);
+}
+#endif

@@ -1,19 +1,15 @@
 /* Open MPI's Fortran bindings call PMPI_Allreduce, past our MPI_Allreduce, so we replace them too.
  * That covers mpif.h, `use mpi` and `use mpi_f08`, whose handles are structs of one integer. */
-#include <mpi.h>
-#include <stddef.h>
+#include "replacements.h"
 
 #ifdef OPEN_MPI
 
-/* Fortran passes MPI_IN_PLACE and MPI_BOTTOM as the addresses of these common blocks. The names,
- * like those of the functions below, are as gfortran spells them. */
-extern MPI_Fint mpi_fortran_in_place_ __attribute__((weak));
-extern MPI_Fint mpi_fortran_bottom_ __attribute__((weak));
-
+/* Fortran passes MPI_IN_PLACE and MPI_BOTTOM as the addresses of these common blocks. The names are
+ * as gfortran spells them. */
 static void *buffer_in_c(void *buffer) {
-    if (buffer && buffer == &mpi_fortran_in_place_)
+    if (buffer && buffer == ADDRESS_OF(mpi_fortran_in_place_))
         return MPI_IN_PLACE;
-    return buffer == &mpi_fortran_bottom_ ? MPI_BOTTOM : buffer;
+    return buffer == ADDRESS_OF(mpi_fortran_bottom_) ? MPI_BOTTOM : buffer;
 }
 
 /* With mpi_f08, a program may leave `ierror` out. */
@@ -22,17 +18,28 @@ static void report(MPI_Fint *ierror, int status) {
         *ierror = status;
 }
 
-void mpi_allreduce_(void *sendbuf, void *recvbuf, const MPI_Fint *count, const MPI_Fint *datatype,
-                    const MPI_Fint *op, const MPI_Fint *comm, MPI_Fint *ierror) {
-    report(ierror, MPI_Allreduce(buffer_in_c(sendbuf), buffer_in_c(recvbuf), *count,
-                                 PMPI_Type_f2c(*datatype), PMPI_Op_f2c(*op), PMPI_Comm_f2c(*comm)));
+void replace_fortran_allreduce(void *sendbuf, void *recvbuf, const MPI_Fint *count,
+                               const MPI_Fint *datatype, const MPI_Fint *op, const MPI_Fint *comm,
+                               MPI_Fint *ierror) {
+    report(ierror,
+           replace_allreduce(buffer_in_c(sendbuf), buffer_in_c(recvbuf), *count,
+                             PMPI(Type_f2c)(*datatype), PMPI(Op_f2c)(*op), PMPI(Comm_f2c)(*comm)));
 }
 
-void mpi_finalize_(MPI_Fint *ierror) {
-    report(ierror, MPI_Finalize());
+void replace_fortran_iallreduce(void *sendbuf, void *recvbuf, const MPI_Fint *count,
+                                const MPI_Fint *datatype, const MPI_Fint *op, const MPI_Fint *comm,
+                                MPI_Fint *request, MPI_Fint *ierror) {
+    MPI_Request request_in_c;
+    int status = replace_iallreduce(buffer_in_c(sendbuf), buffer_in_c(recvbuf), *count,
+                                    PMPI(Type_f2c)(*datatype), PMPI(Op_f2c)(*op),
+                                    PMPI(Comm_f2c)(*comm), &request_in_c);
+    if (status == MPI_SUCCESS)
+        *request = PMPI(Request_c2f)(request_in_c);
+    report(ierror, status);
 }
 
-__typeof__(mpi_allreduce_) mpi_allreduce_f08_ __attribute__((alias("mpi_allreduce_")));
-__typeof__(mpi_finalize_) mpi_finalize_f08_ __attribute__((alias("mpi_finalize_")));
+void replace_fortran_finalize(MPI_Fint *ierror) {
+    report(ierror, replace_finalize());
+}
 
 #endif

@@ -3,36 +3,54 @@
  * The functions that return a text return NULL, or why they have failed. */
 #pragma once
 
-#include <mpi.h>
 #include <swml.h>
 
-/* How long a rank waits for swml before it lets the MPI library work again. */
-#define PROGRESS_INTERVAL_US 500
+#include "library.h"
+
+/* The most ranks of a job, and the most that are sure to fit one. */
+enum { MAX_RANKS = 1024, MAX_PLAIN_RANKS = 128 };
+enum { MAX_PROBLEM = 1024 };
+
+/* All ranks come to the same stage, but after a nonblocking call at different times. */
+enum stage {
+    UNASKED,
+    JOINING,
+    JOINED,
+    DECLINED, /* All calls stay with the MPI library. */
+    FAILED
+};
 
 struct group {
     MPI_Comm comm;
     int rank, size;
     /* Calls with fewer bytes go to the MPI library. It is the same on all ranks. */
     uint64_t min_bytes;
-    /* Whether any rank had GPU memory in the latest call that swml could have taken. */
+    /* Whether any rank had GPU memory in the latest blocking call that swml could have taken. */
     bool had_gpu_memory;
-    bool has_tried_to_join;
+    /* Whether a blocking call has seen the end of joining. It is the same on all ranks. */
+    bool has_awaited_job;
+    /* The nonblocking calls that have stayed with the MPI library to give joining time. */
+    int early_calls;
+    /* Nonblocking calls may be made before there is a worker, and then start in their order. */
+    _Atomic uint64_t calls_made, calls_started;
+    _Atomic enum stage stage;
     swml_worker *worker;
+    /* Why the stage is DECLINED or FAILED. */
+    char problem[MAX_PROBLEM];
+    atomic_int holders;
     struct group *next;
 };
 
-/* The first use with a communicator is collective. */
-const char *find_group(MPI_Comm comm, struct group **group);
+/* The first use with a communicator is collective. Unless it `may_block`, it relies on this rank's
+ * settings, and ends the program later if the others' differ. */
+const char *find_group(MPI_Comm comm, bool may_block, struct group **group);
 
-/* Finds out whether `is_so_here` holds on any rank. It is collective. */
-const char *is_so_on_any_rank(const struct group *group, bool is_so_here, bool *is_so);
+/* Leaves all of a communicator's calls to the MPI library. It says why once in a process. */
+void stay_with_mpi(struct group *group, const char *reason);
 
-/* Gives the group a worker, or else leaves all of its calls to the MPI library on all ranks. The
- * first use with a group is collective. */
-const char *join_group(struct group *group);
-
-/* Lets the MPI library move this rank's other messages, without which a peer may never come. */
-void make_progress(const struct group *group);
+/* A group outlives MPI_Comm_free while it is held. The last release leaves its job. */
+struct group *hold_group(struct group *group);
+void release_group(struct group *group);
 
 /* Leaves the jobs of the communicators that were never freed. It makes no MPI call. */
 void leave_all_groups(void);

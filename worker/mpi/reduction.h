@@ -1,8 +1,9 @@
-/* Which of MPI's datatypes and operators swml has. */
+/* Which of MPI's datatypes, operators and buffers swml takes. */
 #pragma once
 
-#include <mpi.h>
 #include <swml.h>
+
+#include "library.h"
 
 struct reduction {
     swml_type type;
@@ -12,4 +13,10 @@ struct reduction {
 };
 
 /* Returns whether swml can do this call. MPI has every rank pass the same three arguments. */
-bool translate(int count, MPI_Datatype datatype, MPI_Op op, struct reduction *reduction);
+bool translate(MPI_Count count, MPI_Datatype datatype, MPI_Op op, struct reduction *reduction);
+
+size_t bytes_of(struct reduction reduction);
+
+/* These two may differ between the ranks of one call. */
+bool is_aligned(const void *input, const void *output, struct reduction reduction);
+bool is_on_host(const void *input, const void *output, struct reduction reduction);

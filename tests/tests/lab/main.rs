@@ -6,6 +6,7 @@ mod af_xdp;
 mod doctor;
 mod dpdk;
 mod kubernetes;
+mod mpich;
 mod rig;
 mod sandbox;
 mod shares;

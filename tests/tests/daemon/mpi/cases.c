@@ -324,6 +324,15 @@ static void many_ranks(void) {
     BY_MPI(COUNT, MPI_INT, MPI_SUM, WORLD, IN_PLACE);
 }
 
+/* While a rank sleeps in here, no peer's message or one-sided call is served. */
+static int sleeps;
+
+bool swml_test(const swml_call *call, uint64_t timeout_us) {
+    __typeof__(swml_test) *real = dlsym(RTLD_NEXT, "swml_test");
+    sleeps += timeout_us > 0;
+    return real(call, timeout_us);
+}
+
 /* Rank 1 comes to each sum only after a message which rank 0 has merely begun to send. Rank 0 also
  * has a message that it has not received yet, at which a careless probe would stop. */
 static void progress(void) {
@@ -336,11 +345,13 @@ static void progress(void) {
             MPI_Isend(message, sizeof message, MPI_CHAR, 1, 0, WORLD, &request);
         } else {
             MPI_Isend(NULL, 0, MPI_CHAR, 0, 1, WORLD, &request);
+            usleep(100000);
             MPI_Recv(message, sizeof message, MPI_CHAR, 0, 0, WORLD, MPI_STATUS_IGNORE);
         }
         values[0] = rank + 1;
+        sleeps = 0;
         MPI_Allreduce(MPI_IN_PLACE, values, 16 * COUNT, MPI_INT, MPI_SUM, WORLD);
-        CHECK(values[0] == 3 && calls_by_mpi == 0);
+        CHECK(values[0] == 3 && calls_by_mpi == 0 && sleeps <= 1);
         bytes_by_swml += sizeof values;
         MPI_Wait(&request, MPI_STATUS_IGNORE);
         if (rank == 0)
@@ -360,6 +371,12 @@ static void late(void) {
         CHECK(values[0] == 3 && calls_by_mpi == 0);
         bytes_by_swml += sizeof values;
     }
+}
+
+/* One MiB goes through swml, and 64 MiB have an operator that it lacks. */
+static void bypassing(void) {
+    BY_SWML(1 << 18, MPI_INT, MPI_SUM, WORLD, IN_PLACE);
+    BY_MPI(1 << 24, MPI_INT, MPI_BXOR, WORLD, IN_PLACE);
 }
 
 static int errors_handled;
@@ -410,6 +427,8 @@ int main(int argc, char **argv) {
         progress();
     else if (!strcmp(argv[1], "late"))
         late();
+    else if (!strcmp(argv[1], "bypassing"))
+        bypassing();
     else if (!strcmp(argv[1], "errors"))
         errors();
     else if (!strcmp(argv[1], "one_value_by_swml"))

@@ -1,5 +1,8 @@
 //! `libswml-mpi.so`, preloaded into programs under Open MPI. The cases are in `cases.c`.
 
+mod loading;
+mod nonblocking;
+
 use std::{
     path::{Path, PathBuf},
     sync::LazyLock,
@@ -223,6 +226,23 @@ fn a_failure_goes_to_the_error_handler() {
     cluster.daemon.stop(Signal::SIGKILL);
     let finished = cluster.run(2, "SWML_TIMEOUT=0.2 SWML_MPI_MIN_BYTES=0", "one_value_by_swml");
     finished.failure(&["swml: MPI_Allreduce failed: no answer from the controller"]);
+}
+
+#[test]
+fn rank_0_says_what_swml_does() {
+    let Some(cluster) = Cluster::new() else { return };
+    let lines = |variables| {
+        let finished = cluster.run(2, variables, "bypassing");
+        let lines: Vec<_> = finished.stderr.lines().map(String::from).collect();
+        finished.success();
+        lines
+    };
+    let [first, last, warning] = &lines("")[..] else { panic!("three lines are due") };
+    assert!(first.starts_with("swml: 2 ranks on 1 host, "), "{first}");
+    assert_eq!(last, "swml: 1.0 MiB went through swml, and 64.0 MiB through MPI");
+    assert!(warning.contains("a datatype or an operator that swml lacks"), "{warning}");
+    assert_eq!(lines("SWML_LOG=warn").len(), 1);
+    assert_eq!(lines("SWML_LOG=error").len(), 0);
 }
 
 #[test]

@@ -11,8 +11,14 @@ program sums
   include 'mpif.h'
 #endif
   integer, parameter :: n = 50000
-  integer :: rank, ierror, at
-  integer, save :: own(n), total(n)
+  integer :: rank, ierror, at, round
+  integer, save :: own(n)
+  integer, save, volatile :: total(n)
+#ifdef USE_MPI_F08
+  type(MPI_Request) :: request
+#else
+  integer :: request
+#endif
 #ifndef MPIF_H
   double precision, save :: doubles(n)
 #endif
@@ -28,6 +34,14 @@ program sums
   call MPI_Allreduce(MPI_IN_PLACE, total, n, MPI_INTEGER, MPI_PROD, MPI_COMM_WORLD, ierror)
   if (total(5) /= 50) error stop 'by the MPI library'
   print *, 4 * n
+
+  do round = 1, 3
+    total = own
+    call MPI_Iallreduce(MPI_IN_PLACE, total, n, MPI_INTEGER, MPI_SUM, MPI_COMM_WORLD, request, ierror)
+    call MPI_Wait(request, MPI_STATUS_IGNORE, ierror)
+    if (ierror /= MPI_SUCCESS .or. any(total /= [(3 * at, at = 1, n)])) error stop 'nonblocking'
+    print *, 4 * n
+  end do
 
 #ifndef MPIF_H
   call MPI_Allreduce(dble(own), doubles, n, MPI_DOUBLE_PRECISION, MPI_MAX, MPI_COMM_WORLD, ierror)
