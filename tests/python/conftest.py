@@ -40,6 +40,14 @@ def pytest_configure():
         pytest.exit("start these tests with tests/python/run")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def compiled_back_end():
+    """It is compiled before any rank's timeout runs."""
+    from swml.torch import _build
+
+    return _build.library()
+
+
 @pytest.fixture(scope="session")
 def daemon(tmp_path_factory):
     daemon = Daemon(tmp_path_factory.mktemp("daemon"))

@@ -1,6 +1,7 @@
 """Runs a function on several ranks. They fork from a server that has imported PyTorch once."""
 
 import ctypes
+import functools
 import multiprocessing
 import os
 import subprocess
@@ -69,10 +70,14 @@ def directory():
     return Path(os.environ["TEST_DIRECTORY"])
 
 
+def unshare(flags):
+    # Python has os.unshare only from 3.12.
+    assert ctypes.CDLL(None).unshare(flags) == 0
+
+
 def become_host(rank):
     """Each of two ranks moves to a network namespace of its own, and a veth pair joins the two."""
-    # Python has os.unshare only from 3.12.
-    assert ctypes.CDLL(None).unshare(CLONE_NEWNET) == 0
+    unshare(CLONE_NEWNET)
     (directory() / f"{rank}.{os.getpid()}").touch()
     wait_until(lambda: any(directory().glob(f"{1 - rank}.*")))
     peer = next(directory().glob(f"{1 - rank}.*")).suffix[1:]
@@ -85,9 +90,19 @@ def become_host(rank):
     wait_until(lambda: b"state UP" in subprocess.check_output(["ip", "link", "show", "eth0"]))
 
 
+def act_as_swml_run():
+    from swml.torch._run import new_group
+
+    c10d = dist.distributed_c10d
+    c10d._new_process_group_helper = functools.partial(new_group, c10d._new_process_group_helper)
+
+
 def init(rank, size, timeout=LONG, backend="swml"):
+    if backend.endswith(" under swml run"):
+        backend = backend.split()[0]
+        act_as_swml_run()
     # From 2.14 on the entry point must do this.
-    if torch.__version__ < "2.14":
+    elif torch.__version__ < "2.14":
         import swml.torch  # noqa: F401
     dist.init_process_group(backend, f"file://{directory()}/store", timeout, size, rank)
 

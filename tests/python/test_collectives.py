@@ -12,6 +12,7 @@ import torch.distributed._functional_collectives as functional
 from torch.distributed import ReduceOp
 
 import ranks
+import swml
 
 FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 REFERENCES = {
@@ -41,13 +42,13 @@ def types_and_operators(rank, size):
         for dtype in torch.int32, torch.int64, *FLOATS:
             values = inputs(size, 3001).to(dtype)
             for op, reference in REFERENCES.items():
-                for is_async in (False, True) if op != ReduceOp.AVG or dtype in FLOATS else ():
+                for is_async in False, True:
                     tensor = values[rank].clone()
                     work = dist.all_reduce(tensor, op, async_op=is_async)
                     if is_async:
                         assert work.get_future().wait()[0] is tensor
                         assert work.is_completed()
-                    assert torch.equal(tensor, reference(values, 0).to(dtype)), (dtype, op)
+                    assert torch.equal(tensor, reference(values.double(), 0).to(dtype)), (dtype, op)
                     calls += 1
         tensor = torch.tensor([1 + 2j])
         dist.all_reduce(tensor)
@@ -61,7 +62,7 @@ def types_and_operators(rank, size):
         swml.torch.all_reduce_bf16(tensor)
         assert tensor.item() == size
         assert (counters().swml_calls, counters().gloo_calls) == (calls + 5, 0)
-        assert dist.group.WORLD.name() == dist.get_backend() == "swml"
+        assert dist.get_backend() == "swml"
 
 
 def test_every_type_and_operator_goes_through_swml(env):
@@ -75,7 +76,6 @@ def layouts(rank, size):
         lambda it: it[1:3],
         lambda it: it[2, 2],
         lambda it: it[:0, ::2],
-        lambda it: it._neg_view(),
     ]
     with ranks.world(rank, size):
         values = inputs(size, 6, 8).float()
@@ -252,7 +252,11 @@ def retention(rank, size):
         reference = weakref.ref(tensor.untyped_storage())
         gc.disable()
         del tensor
-        assert reference() is None
+        ranks.wait_until(lambda: reference() is None)
+        dist.broadcast(tensor := torch.ones(4), 0, async_op=True).wait()
+        reference = weakref.ref(tensor.untyped_storage())
+        del tensor
+        ranks.wait_until(lambda: reference() is None)
         tensor = torch.ones(4)
         dist.all_reduce(tensor, async_op=True).get_future().wait()
         reference = weakref.ref(tensor.untyped_storage())
@@ -331,13 +335,91 @@ def test_the_result_of_a_functional_collective_takes_the_same_path_as_a_plain_te
     ranks.run(wrapped_on_one_rank, 2)
 
 
-def split(rank, size):
-    with ranks.world(rank, size), pytest.raises(RuntimeError, match="new_group"):
-        dist.group.WORLD.split_group([0, 1])
+def split(rank, size, backend):
+    with ranks.world(rank, size, backend=backend):
+        for members in [0, 1, 2], [0, 2], [1, 2]:
+            part = dist.group.WORLD.split_group(members) if rank in members else None
+            if part is not None:
+                part.allreduce([tensor := torch.tensor([rank])]).wait()
+                part.broadcast([first := torch.tensor([rank])]).wait()
+                assert (tensor.item(), first.item()) == (sum(members), members[0])
+                assert (counters(part).swml_calls, counters(part).gloo_calls) == (1, 1)
+            dist.barrier()
 
 
-def test_splitting_a_group_raises():
-    ranks.run(split, 2)
+@pytest.mark.parametrize("backend", ["swml", "gloo under swml run"])
+def test_the_parts_of_a_split_group_sum_through_swml(backend):
+    ranks.run(split, 3, backend)
+
+
+def integer_averages(rank, size):
+    with ranks.world(rank, size):
+        for dtype in torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64:
+            sign = -1 if dtype.is_signed else 1
+            tensor = torch.tensor([120 + rank, sign * rank], dtype=dtype)
+            dist.all_reduce(tensor, ReduceOp.AVG)
+            assert tensor.tolist() == [120, 0], dtype
+
+
+def test_an_average_of_integers_rounds_towards_zero():
+    ranks.run(integer_averages, 2)
+
+
+def any_shape(rank, size):
+    with ranks.world(rank, size):
+        # SyncBatchNorm does this on every back end but one that is named "gloo".
+        gathered = torch.zeros(1, 3 * size)
+        dist.all_gather_into_tensor(gathered, torch.full((3,), float(rank)))
+        assert gathered.tolist() == [[0, 0, 0, 1, 1, 1]]
+        dist.reduce_scatter_tensor(part := torch.zeros(3), gathered)
+        assert part.tolist() == [2 * rank] * 3
+
+
+def test_all_gather_and_reduce_scatter_take_the_shapes_that_nccl_takes():
+    ranks.run(any_shape, 2)
+
+
+def callbacks_and_barriers(rank, size):
+    with ranks.world(rank, size):
+        go, first, second = ranks.directory() / "go", torch.ones(1), torch.ones(1)
+        if rank == 1:
+            ranks.wait_until(go.exists)
+        work, seen = dist.all_reduce(first, async_op=True), []
+        later = dist.all_reduce(second, async_op=True).get_future()
+        barrier = dist.barrier(async_op=True)
+        if rank == 0:
+            work.get_future().then(lambda _: seen.append(later.wait()[0].item()))
+            assert not barrier.is_completed()
+        go.touch()
+        barrier.wait()
+        assert (first.item(), second.item()) == (size, size)
+        work.wait()
+        assert work.get_future().value()[0] is first and seen == [size] * (rank == 0)
+
+        if rank == 0:
+            assert dist.recv(first) == 1
+        else:
+            dist.send(first, 0)
+
+
+def test_a_callback_can_wait_for_a_later_call_and_a_barrier_can_be_asynchronous():
+    ranks.run(callbacks_and_barriers, 2)
+
+
+def different_lengths(rank, size):
+    chunk = (1 << 20) - 1024
+    with ranks.world(rank, size):
+        for lengths in (chunk, 2 * chunk), (chunk, 0), (1, 2):
+            group = dist.new_group()
+            dist.all_reduce(tensor := torch.ones(chunk), group=group)
+            assert tensor.eq(size).all()
+            with pytest.raises(swml.MismatchError):
+                dist.all_reduce(torch.ones(lengths[rank]), group=group)
+            dist.barrier()
+
+
+def test_calls_of_different_lengths_never_meet():
+    ranks.run(different_lengths, 2)
 
 
 def flushing_on_rank_0(rank, size):

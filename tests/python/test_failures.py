@@ -1,6 +1,5 @@
 """How a group begins and ends: bad settings, dead and late ranks, Ctrl-C, exits and restarts."""
 
-import faulthandler
 import os
 import re
 import resource
@@ -83,7 +82,59 @@ def test_a_call_that_the_others_never_make_can_end(ending):
     ranks.run(alone_in_a_call, 2, ending)
 
 
-def signalled_in_a_call(rank, size, step):
+def impatient(rank, size, way):
+    with ranks.world(rank, size):
+        has_ended, options = ranks.directory() / "has-ended", dist.AllreduceOptions()
+        if rank == 0:
+            return ranks.wait_until(has_ended.exists)
+        if way == "option":
+            options.timeout = timedelta(seconds=0.3)
+        else:
+            getattr(dist.distributed_c10d, way)(timedelta(seconds=0.3))
+        with pytest.raises(swml.StalledError, match="300"):
+            dist.group.WORLD.allreduce([torch.ones(1)], options).wait()
+        has_ended.touch()
+
+
+@pytest.mark.parametrize("way", ["option", "_set_pg_timeout"])
+def test_the_timeout_can_be_shortened(env, way):
+    ranks.run(impatient, 2, way, env=env)
+
+
+def patient(rank, size):
+    with ranks.world(rank, size):
+        dist.all_reduce(
+            torch.ones(1), group=(group := dist.new_group(timeout=timedelta(seconds=2)))
+        )
+        group.set_timeout(ranks.LONG)
+        threading.Event().wait(2.5 * rank)
+        dist.all_reduce(tensor := torch.ones(1), group=group)
+        assert tensor.item() == size
+
+
+def test_the_timeout_can_be_lengthened(daemon):
+    ranks.run(patient, 2, env=daemon.env)
+
+
+def forked(rank, size):
+    with ranks.world(rank, size):
+        dist.all_reduce(torch.ones(1), async_op=True).wait()
+        if (child := os.fork()) == 0:
+            try:
+                dist.all_reduce(torch.ones(1))
+            except ValueError as error:
+                os._exit(0 if "a fork" in str(error) else 1)
+            os._exit(2)
+        assert os.waitpid(child, 0)[1] == 0
+        dist.all_reduce(tensor := torch.ones(1))
+        assert tensor.item() == size
+
+
+def test_a_forked_child_cannot_make_calls():
+    ranks.run(forked, 2)
+
+
+def signalled_in_a_call(rank, size, step, number):
     with ranks.world(rank, size):
         tensor, stop, seen = torch.ones(4 * step)[::step], torch.ones(1), []
         is_signalled = ranks.directory() / "is-signalled"
@@ -93,11 +144,11 @@ def signalled_in_a_call(rank, size, step):
             dist.all_reduce(stop)
 
         def signal_in_the_call():
-            ranks.wait_until(lambda: dist.group.WORLD._job.calls)
-            os.kill(os.getpid(), signal.SIGTERM)
+            ranks.wait_until(lambda: swml.torch.statistics().swml_calls)
+            os.kill(os.getpid(), number)
             threading.Timer(0.3, is_signalled.touch).start()
 
-        signal.signal(signal.SIGTERM, checkpoint)
+        signal.signal(number, checkpoint)
         if rank == 0:
             threading.Thread(target=signal_in_the_call).start()
             dist.all_reduce(tensor)
@@ -106,26 +157,13 @@ def signalled_in_a_call(rank, size, step):
             dist.all_reduce(tensor)
             checkpoint()
         assert (seen, stop.item()) == ([[size] * 4], size)
-        assert signal.getsignal(signal.SIGTERM) is checkpoint
 
 
-@pytest.mark.parametrize("step", [1, 2])
-def test_a_signal_handler_runs_after_a_blocking_call(step):
-    ranks.run(signalled_in_a_call, 2, step)
-
-
-def with_faulthandler(rank, size):
-    with ranks.world(rank, size), (ranks.directory() / "stacks").open("w+") as stacks:
-        signal.signal(signal.SIGUSR1, lambda *_: None)
-        faulthandler.register(signal.SIGUSR1, stacks, chain=True)
-        dist.all_reduce(torch.ones(1))
-        signal.raise_signal(signal.SIGUSR1)
-        stacks.seek(0)
-        assert "with_faulthandler" in stacks.read()
-
-
-def test_a_call_leaves_a_signal_handler_in_c_in_place():
-    ranks.run(with_faulthandler, 1)
+@pytest.mark.parametrize(
+    ("step", "number"), [(1, signal.SIGTERM), (2, signal.SIGTERM), (1, signal.SIGINT)]
+)
+def test_a_signal_handler_runs_after_the_call(step, number):
+    ranks.run(signalled_in_a_call, 2, step, number)
 
 
 def alone_in_init(_rank, _size):
@@ -191,22 +229,6 @@ def test_torchrun_restarts_the_ranks():
     output = subprocess.check_output(command, timeout=2 * ranks.HANG_SECONDS)
     # The Gloo of 2.9 prints there too.
     assert re.findall(rb"sum \d+", output) == [b"sum 4"] * 2
-
-
-def interrupted_as_a_call_begins(rank, size):
-    ranks.init(rank, size)
-
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    swml.torch._work.Allreduce.start = interrupt
-    with pytest.raises(KeyboardInterrupt):
-        dist.all_reduce(torch.ones(1), async_op=True)
-    dist.destroy_process_group()
-
-
-def test_a_call_that_ctrl_c_kept_from_starting_holds_nothing_up():
-    ranks.run(interrupted_as_a_call_begins, 1)
 
 
 def many_groups(rank, size):

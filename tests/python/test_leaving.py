@@ -53,8 +53,7 @@ def last_result_is_lost(rank, size, api, ending):
         if rank == 0:
             call = start(tensor)
             # The program never waits, so only the worker knows that the call has ended.
-            native = call._call if api is worker_api else call._calls[0][1]
-            ranks.wait_until(native.is_done)
+            ranks.wait_until(call.done if api is worker_api else call.is_completed)
             is_leaving.touch()
             raise ending
         with udp_dropped():

@@ -32,23 +32,18 @@ def out_of_place(values):
     return functional.wait_tensor(functional.all_reduce(values, "sum", dist.group.WORLD))
 
 
-def refused(rank, size):
+def traced(rank, size):
     with ranks.world(rank, size):
-        for name, trace in [
-            ("jit.trace", torch.jit.trace),
-            ("make_fx", lambda it, values: make_fx(it)(values)),
-            ("make_fx", lambda it, values: make_fx(it, pre_dispatch=True)(values)),
-            ("make_fx", lambda it, values: make_fx(it, tracing_mode="fake")(values)),
-            ("functionalize", lambda it, values: torch.func.functionalize(it)(values)),
-        ]:
-            for function in InPlace(), coalesced, as_bf16:
-                with pytest.raises(RuntimeError, match=f"{name} cannot record"):
-                    trace(function, torch.ones(2))
+        for function in InPlace(), coalesced, as_bf16:
+            with pytest.raises(RuntimeError, match="Tried to trace"):
+                torch.jit.trace(function, torch.ones(2))
+            graph = make_fx(function)(torch.ones(2))
+            assert "c10d.allreduce" in graph.code
         assert InPlace()(torch.ones(2)).tolist() == [size] * 2
 
 
-def test_tracers_that_would_leave_the_call_out_raise():
-    ranks.run(refused, 2)
+def test_a_tracer_sees_the_call():
+    ranks.run(traced, 2)
 
 
 def recorded(rank, size):

@@ -103,12 +103,15 @@ def as_on_gloo(rank, size):
         state = powerSGD_hook.PowerSGDState(group, start_powerSGD_iter=2)
         model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
 
-    def trained(group, set_up):
+    def builtin_fp16(model, _):
+        model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+
+    def trained(group, set_up, is_divided_by_all):
         model = DistributedDataParallel(new_model(), process_group=group)
         set_up(model, group)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         # One rank runs out of input first.
-        with model.join():
+        with model.join(divide_by_initial_world_size=is_divided_by_all):
             for step in range(3 + rank):
                 optimizer.zero_grad()
                 loss(model, batches(size, step)[rank]).backward()
@@ -120,13 +123,52 @@ def as_on_gloo(rank, size):
         for set_up in (
             lambda *_: None,
             lambda model, group: model.register_comm_hook(group, default_hooks.fp16_compress_hook),
+            builtin_fp16,
             power_sgd,
         ):
-            torch.testing.assert_close(trained(None, set_up), trained(gloo, set_up))
+            torch.testing.assert_close(trained(None, set_up, True), trained(gloo, set_up, True))
+        torch.testing.assert_close(*(trained(it, lambda *_: None, False) for it in (None, gloo)))
 
 
 def test_pytorchs_hooks_and_uneven_inputs_train_as_on_gloo():
     ranks.run(as_on_gloo, 2)
+
+
+def power_sgd_in_buckets(rank, size):
+    from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
+
+    with ranks.world(rank, size):
+        torch.manual_seed(0)
+        layers = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(12)))
+        model = DistributedDataParallel(layers, bucket_cap_mb=0.01)
+        state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
+        model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+        for step in range(20):
+            model.zero_grad()
+            loss(model, batches(size, step)[rank]).backward()
+        assert len(state.p_memory_dict) > 4
+        return [parameter.grad.tolist() for parameter in model.parameters()]
+
+
+def test_power_sgd_works_with_several_buckets():
+    first, second = ranks.run(power_sgd_in_buckets, 2)
+    assert first == second
+
+
+def compiled(rank, size, backend):
+    with ranks.world(rank, size, backend=backend):
+        model = torch.compile(DistributedDataParallel(new_model()), backend="aot_eager")
+        check_gradients(model, rank, size)
+        assert counters().swml_bytes >= GRADIENT_BYTES
+        # A buffer makes DDP broadcast inside the compiled code.
+        model = torch.compile(DistributedDataParallel(nn.BatchNorm1d(64)), backend="aot_eager")
+        for step in range(2):
+            loss(model, batches(size, step)[rank]).backward()
+
+
+@pytest.mark.parametrize("backend", ["swml", "gloo under swml run"])
+def test_ddp_can_be_compiled(backend):
+    ranks.run(compiled, 2, backend)
 
 
 def zero(rank, size):

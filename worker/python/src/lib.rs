@@ -1,6 +1,6 @@
 //! `swml._native`, the private half of the Python package. `swml/_native.pyi` has its interface.
 //!
-//! It takes memory by its address, so that neither NumPy nor PyTorch is needed to build it. Every
+//! It takes memory by its address, so that NumPy is not needed to build it. Every
 //! wait releases the GIL and runs Python's signal handlers.
 
 #![allow(unsafe_code, reason = "Python gives memory by its address")]
@@ -14,11 +14,6 @@ use pyo3::prelude::*;
 use swml_worker::Environment;
 use tracing::level_filters::LevelFilter;
 
-#[pyfunction]
-fn has_controller() -> bool {
-    Environment::read().controller.is_some()
-}
-
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     // Python's logging would need the GIL on the worker's threads, so this writes the lines itself.
@@ -26,6 +21,5 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
 
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<call::Call>()?;
-    module.add_function(wrap_pyfunction!(has_controller, module)?)?;
     module.add_class::<worker::Worker>()
 }

@@ -1,16 +1,15 @@
-//! A worker that Python's threads share. It exists before it joins, so that joining can be cancelled.
+//! A worker that Python's threads share.
 
 use std::{
-    net::Ipv4Addr,
     sync::{
-        Arc, Mutex, OnceLock,
+        Arc, Mutex,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
     time::Duration,
 };
 
 use pyo3::prelude::*;
-use swml_worker::{Error, Introduction, Options};
+use swml_worker::{Error, Options};
 
 use crate::{
     call::Call,
@@ -18,15 +17,9 @@ use crate::{
     memory::Memory,
 };
 
-/// A group's ranks have met before they join, so this is only for a daemon that is still starting.
-const GROUP_JOIN_TIMEOUT: Duration = Duration::from_secs(30);
-
-#[derive(Default)]
 #[pyclass(frozen, module = "swml._native")]
 pub struct Worker {
-    introduction: Mutex<Option<Introduction>>,
-    joined: OnceLock<swml_worker::Worker>,
-    is_cancelled: AtomicBool,
+    joined: swml_worker::Worker,
     is_closed: AtomicBool,
 }
 
@@ -50,28 +43,11 @@ type Statistics = (u64, u64, u64, u64, Vec<(String, bool, f32)>);
 #[pymethods]
 impl Worker {
     #[new]
-    fn new() -> Self {
-        Self::default()
-    }
-
-    fn join(&self, py: Python<'_>, settings: Settings) -> PyResult<()> {
-        self.join_with(py, |stop| swml_worker::Worker::join_unless(&settings.options()?, stop))
-    }
-
-    /// Returns the card of a rank in one of PyTorch's groups.
-    fn introduce(&self, rank: usize, size: usize, ip: Option<u32>, timeout: f64) -> Vec<u8> {
-        let mut options = Options::new("", rank, size);
-        options.choose_embed(None, true);
-        options.choose_timeout(None, GROUP_JOIN_TIMEOUT);
-        options.timeout = options.timeout.min(duration(timeout));
-        (options.ip, options.call_timeout) = (ip.map(Ipv4Addr::from), Some(duration(timeout)));
-        let introduction = Introduction::new(&options, "torch");
-        self.introduction.lock().expect("no holder panics").insert(introduction).card().into()
-    }
-
-    fn join_introduced(&self, py: Python<'_>, cards: &[u8]) -> PyResult<()> {
-        let introduction = self.take_introduction();
-        self.join_with(py, |stop| introduction.ok_or(Error::Cancelled)?.join_unless(cards, stop))
+    fn new(py: Python<'_>, settings: Settings) -> PyResult<Self> {
+        let join = |stop: &mut dyn FnMut() -> bool| {
+            swml_worker::Worker::join_unless(&settings.options()?, stop)
+        };
+        Ok(Self { joined: interruptible(py, join)?, is_closed: AtomicBool::new(false) })
     }
 
     /// # Safety
@@ -101,58 +77,30 @@ impl Worker {
         Ok(Call(call.map_err(|error| exception(py, &error))?, owner))
     }
 
-    fn job(&self) -> &str {
-        self.joined.get().map_or("", swml_worker::Worker::job)
-    }
-
     fn statistics(&self) -> Statistics {
-        let read = |worker: &swml_worker::Worker| (worker.statistics(), worker.shares());
-        let (counts, shares) = self.joined.get().map(read).unwrap_or_default();
+        let (counts, shares) = (self.joined.statistics(), self.joined.shares());
         let shares = shares.iter().map(|it| (it.address.to_string(), it.is_embedded, it.fraction));
         let swml_worker::Statistics { packets_sent, retransmissions, queries, .. } = counts;
         (packets_sent, retransmissions, queries, counts.ignored_replies, shares.collect())
     }
 
     fn cancel(&self) {
-        self.is_cancelled.store(true, SeqCst);
-        self.joined.get().inspect(|worker| worker.canceller().cancel());
+        self.joined.canceller().cancel();
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         self.is_closed.store(true, SeqCst);
-        drop(self.take_introduction());
         // A rank that serves a share waits for the others, and Ctrl-C must end that wait too.
         interruptible(py, |has_raised| {
-            self.joined.get().inspect(|worker| worker.leave_unless(has_raised));
+            self.joined.leave_unless(has_raised);
             Ok(())
         })
     }
 }
 
 impl Worker {
-    fn join_with(
-        &self,
-        py: Python<'_>,
-        join: impl FnOnce(&mut dyn FnMut() -> bool) -> Result<swml_worker::Worker, Error> + Send,
-    ) -> PyResult<()> {
-        interruptible(py, |has_raised| {
-            let worker = join(&mut || has_raised() || self.is_cancelled.load(SeqCst))?;
-            self.joined.get_or_init(|| worker);
-            // A cancellation may have come too late for joining, and too early for the worker.
-            if self.is_cancelled.load(SeqCst) {
-                self.cancel();
-            }
-            Ok(())
-        })
-    }
-
-    /// The lock is taken only with the GIL, so a forked child never inherits it held.
-    fn take_introduction(&self) -> Option<Introduction> {
-        self.introduction.lock().expect("no holder panics").take()
-    }
-
     fn get(&self) -> Result<&swml_worker::Worker, Error> {
-        let worker = self.joined.get().filter(|_| !self.is_closed.load(SeqCst));
+        let worker = Some(&self.joined).filter(|_| !self.is_closed.load(SeqCst));
         worker.ok_or_else(|| Error::Invalid("the worker has been closed: join again".into()))
     }
 }

@@ -4,9 +4,18 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from enum import IntEnum
 from multiprocessing.util import Finalize, is_exiting
 
 from swml import _native
+
+
+class Occasion(IntEnum):
+    """Why the program closes a worker. PyTorch's back end reads the numbers."""
+
+    ORDINARY = 0
+    FAILURE = 1
+    INTERRUPT = 2
 
 
 def close_with(owner: object, close: Callable[[], None]) -> None:
@@ -15,22 +24,25 @@ def close_with(owner: object, close: Callable[[], None]) -> None:
     Finalize(owner, close, exitpriority=0)
 
 
+def close_at_exit(close: Callable[[], None]) -> None:
+    close_with(None, close)
+
+
 def leave(worker: _native.Worker) -> None:
     """Tells the other ranks at once, and serves them until they have the results that it has."""
     # That wait is long if another rank is frozen, which is a reason to press Ctrl-C.
-    if isinstance(_exception(), KeyboardInterrupt):
+    if occasion() == Occasion.INTERRUPT:
         worker.cancel()
     worker.close()
 
 
-def is_failing() -> bool:
-    error = _exception()
-    if isinstance(error, SystemExit):
-        return bool(error.code)
-    return error is not None and not isinstance(error, GeneratorExit)
-
-
-def _exception() -> BaseException | None:
-    """Returns the exception that is on its way up, or has ended the program."""
+def occasion() -> Occasion:
+    """Judges by the exception that is on its way up, or has ended the program."""
     # Before the exit, `last_value` is only something that an interactive session has survived.
-    return sys.exc_info()[1] or (getattr(sys, "last_value", None) if is_exiting() else None)
+    error = sys.exc_info()[1] or (getattr(sys, "last_value", None) if is_exiting() else None)
+    if isinstance(error, KeyboardInterrupt):
+        return Occasion.INTERRUPT
+    is_failure = error.code if isinstance(error, SystemExit) else error is not None
+    if is_failure and not isinstance(error, GeneratorExit):
+        return Occasion.FAILURE
+    return Occasion.ORDINARY

@@ -60,8 +60,7 @@ class Worker:
     ) -> None:
         if min(operator.index(rank or 0), operator.index(workers or 0)) < 0:
             raise ValueError(f"rank and workers cannot be negative, but are {rank} and {workers}")
-        self._worker = _native.Worker()
-        self._worker.join(
+        self._worker = _native.Worker(
             {
                 "controller": controller or "",
                 "rank": rank,

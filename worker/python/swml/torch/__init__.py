@@ -5,8 +5,9 @@ PyTorch 2.14 and later import it themselves at `init_process_group("swml")`.
 
 import torch.distributed as dist
 
-from swml.torch._calls import all_reduce_bf16, allreduce_hook, bf16_hook, statistics
-from swml.torch._group import Group, GroupStatistics
+from swml.torch._calls import all_reduce_bf16, allreduce_hook, bf16_hook
+from swml.torch._named import create_backend
+from swml.torch._statistics import GroupStatistics, statistics
 
 __all__ = ["GroupStatistics", "all_reduce_bf16", "allreduce_hook", "bf16_hook", "statistics"]
 
@@ -14,7 +15,8 @@ __all__ = ["GroupStatistics", "all_reduce_bf16", "allreduce_hook", "bf16_hook", 
 def register() -> None:
     """The entry point by which PyTorch finds the back end."""
     if "swml" not in dist.Backend.backend_list:
-        dist.Backend.register_backend("swml", Group, extended_api=True, devices=["cpu", "cuda"])
+        devices = ["cpu", "cuda"]
+        dist.Backend.register_backend("swml", create_backend, extended_api=True, devices=devices)
 
 
 register()

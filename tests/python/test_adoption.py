@@ -1,0 +1,66 @@
+"""Groups that a program makes for Gloo under `swml run`, and those with several back ends."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import ranks
+import swml.torch
+
+
+def adopted(rank, size, backend):
+    ranks.act_as_swml_run()
+    dist.init_process_group(backend, f"file://{ranks.directory()}/store", ranks.LONG, size, rank)
+    for group in dist.group.WORLD, dist.new_group([0, 2]), dist.new_group(backend="gloo"):
+        if group != dist.GroupMember.NON_GROUP_MEMBER:
+            dist.all_reduce(tensor := torch.ones(1), group=group)
+            assert tensor.item() == group.size() and swml.torch.statistics(group).swml_calls == 1
+            assert isinstance(group._get_backend(torch.device("cpu")), dist.ProcessGroupGloo)
+    assert dist.get_backend(group) == group.name() == "gloo"
+    dist.monitored_barrier(group)
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("backend", ["gloo", "cpu:gloo", None])
+def test_groups_sum_through_swml_and_still_look_like_gloos(backend):
+    ranks.run(adopted, 3, backend, env={"CUDA_VISIBLE_DEVICES": ""})
+
+
+def without_swml(rank, size, envs):
+    os.environ.update(envs[rank])
+    log = ranks.directory() / f"log-{rank}"
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
+    with ranks.world(rank, size, backend="gloo under swml run"):
+        for group in None, dist.new_group():
+            dist.all_reduce(tensor := torch.ones(1), group=group)
+            assert tensor.item() == size
+            with pytest.raises(ValueError, match="whose back end is swml"):
+                swml.torch.statistics(group)
+    return log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("envs", "cause"),
+    [
+        ([{"SWML_CONTROLLER": "127.0.0.1:1", "SWML_TIMEOUT": "0.2"}] * 2, "0: no answer from"),
+        ([{}, {"SWML_THREADS": "many"}], '1: SWML_THREADS is "many"'),
+        ([{}, {"XDG_CACHE_HOME": "/proc/none", "CXX": "none"}], "1: the back end must be compiled"),
+    ],
+)
+def test_if_swml_cannot_start_on_one_rank_all_go_on_without_it(envs, cause):
+    first, second = ranks.run(without_swml, 2, envs)
+    assert f"this run goes on without swml. Rank {cause}" in first
+    assert "without swml" not in second
+
+
+def per_device(rank, size):
+    with ranks.world(rank, size, backend="cpu:swml,cuda:gloo"):
+        dist.all_reduce(tensor := torch.ones(1))
+        assert tensor.item() == size and swml.torch.statistics().swml_calls == 1
+        assert dist.get_backend_config() == "cpu:swml,cuda:gloo"
+
+
+def test_swml_can_be_the_back_end_of_one_device():
+    ranks.run(per_device, 2)

@@ -1,0 +1,37 @@
+"""Puts swml in front of the back ends of a group that PyTorch has made for Gloo or NCCL.
+
+The group keeps its name and its kind. Ours must never pass for Gloo, to whose class DDP would cast it.
+"""
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from swml.torch import _backend
+
+
+def wrap(
+    group: dist.ProcessGroup, devices: list[torch.device], store: dist.Store, is_one_host: bool
+) -> dist.ProcessGroup:
+    """Returns the carrier of a back end for those devices. `store` must have no keys yet."""
+    backends = {it: _backend.without_checks(group._get_backend(it)) for it in devices}
+    inner = _backend.group_of(backends, store, group.group_name, group.bound_device_id)
+    return _backend.wrap(inner, is_adopted=True, is_one_host=is_one_host)
+
+
+def install(
+    carrier: dist.ProcessGroup,
+    group: dist.ProcessGroup,
+    devices: list[torch.device],
+    store: dist.Store,
+) -> None:
+    """From now on, the group's calls on those devices reach the carrier's back end."""
+    ours, name = _backend.registered_backend(carrier, _backend.CPU), group.group_name
+    if hasattr(group._get_backend(devices[0]), "wrapped_pg"):
+        timeout = ours.options._timeout
+        ours = c10d._create_process_group_wrapper(
+            ours, name, store, group.rank(), group.size(), timeout
+        )
+    for device in devices:
+        group._register_backend(device, _backend.Type.CUSTOM, ours)
+    group._set_group_name(name)

@@ -1,0 +1,95 @@
+"""What a back end cannot do from inside PyTorch, and so does by replacing Python's view of it.
+
+Each patch leaves groups and calls that are not ours as they were.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import Backend
+
+from swml.torch import _adoption, _backend
+from swml.torch._backend import ops
+from swml.torch._meeting import Meeting
+
+_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks"
+_CALLBACKS_MAKE_CALLS = f"{_HOOKS}.powerSGD_hook"
+_CALLBACKS_MAKE_NO_CALLS = (
+    f"{_HOOKS}.default_hooks",
+    f"{_HOOKS}.mixed_precision_hooks",
+    "swml.torch._calls",
+)
+
+
+@functools.cache
+def install() -> None:
+    _replace(dist.ProcessGroup, "_get_backend", _get_backend)
+    _replace(dist.ProcessGroup, "split_group", _split_group)
+    _replace(dist.Work, "get_future", _get_future)
+    for name in "_cuda_synchronize", "_accelerator_synchronizeDevice":
+        if hasattr(torch._C, name):
+            _replace(torch._C, name, _synchronize)
+
+
+def _replace(owner: object, name: str, patch: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return patch(original, *args, **kwargs)
+
+    setattr(owner, name, replacement)
+
+
+def _get_backend(
+    original: Callable[..., Backend], group: dist.ProcessGroup, device: torch.device
+) -> Backend:
+    """Whoever asks wants the methods of Gloo or NCCL, as for splitting or to connect early."""
+    ours = _backend.find(group, device)
+    if ours is None:
+        return original(group, device)
+    return original(dist.ProcessGroup.unbox(ops.inner(ours)), device)
+
+
+def _split_group(
+    original: Callable[..., Any], group: dist.ProcessGroup, *args: Any, **kwargs: Any
+) -> Any:
+    """Splits the wrapped back ends as PyTorch would, and adopts the parts."""
+    ours = [it for it in group._device_types if _backend.find(group, it) is not None]
+    if not ours:
+        return original(group, *args, **kwargs)
+    backends = {it: _backend.without_checks(group._get_backend(it)) for it in group._device_types}
+    store, bound_device = group.get_group_store(), group.bound_device_id
+    plain = _backend.group_of(backends, store, group.group_name, bound_device)
+    part = original(plain, *args, **kwargs)
+    if part is not None and (devices := [it for it in ours if it in part._device_types]):
+        part.bound_device_id = bound_device
+        timeout = part._get_backend(devices[0]).options._timeout
+        meeting = Meeting(part.get_group_store(), part.rank(), part.size(), timeout)
+        carrier = _adoption.wrap(part, devices, meeting.store, len(set(meeting.hosts())) == 1)
+        _adoption.install(carrier, part, devices, meeting.store)
+    return part
+
+
+def _get_future(original: Callable[..., Any], work: dist.Work) -> Any:
+    """Lets a call end first, if callbacks of its future may make further calls.
+
+    NCCL's futures are complete at once, so their callbacks run in the program's order. Ours would run
+    beside the program, and the ranks could then make their calls in different orders.
+    """
+    caller = sys._getframe(2).f_globals.get("__name__")
+    if caller == _CALLBACKS_MAKE_CALLS:
+        ops.settle(work.boxed(), True)
+    elif caller not in _CALLBACKS_MAKE_NO_CALLS and torch.cuda.is_initialized():
+        ops.settle(work.boxed(), False)
+    return original(work)
+
+
+def _synchronize(original: Callable[..., None], *args: Any) -> None:
+    """NCCL's calls are on the GPU, so a program may wait for them by waiting for that."""
+    ops.wait_for_gpu_calls()
+    original(*args)

@@ -1,0 +1,203 @@
+// The c10d::Backend: each of PyTorch's methods, and where it leads.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "router.h"
+
+// PyTorch has renamed these.
+#ifndef HAS_all_gather_single
+#define all_gather_single _allgather_base
+#endif
+#ifndef HAS_all_gather_single_coalesced
+#define all_gather_single_coalesced allgather_into_tensor_coalesced
+#endif
+#ifndef HAS_reduce_scatter_single
+#define reduce_scatter_single _reduce_scatter_base
+#endif
+#ifndef HAS_reduce_scatter_single_coalesced
+#define reduce_scatter_single_coalesced reduce_scatter_tensor_coalesced
+#endif
+#ifndef HAS_all_to_all_single
+#define all_to_all_single alltoall_base
+#endif
+
+namespace swml {
+
+// Python code gets the wrapped back ends themselves (see `_patches.py`), so this has only the methods
+// that a ProcessGroup calls.
+class Backend final : public c10d::Backend {
+    using Base = c10d::Backend;
+    using Lists = std::vector<Tensors>;
+    using Sizes = std::vector<int64_t>;
+    using Tensor = at::Tensor;
+
+public:
+    explicit Backend(const std::shared_ptr<Router>& router)
+        : Base(router->inner()->getRank(), router->inner()->getSize()), router_(router) {}
+
+    ~Backend() override {
+        // A forked child has none of the threads that hold the job's locks.
+        if (router_->job().is_inherited()) new std::shared_ptr<Router>(router_);
+        router_->job().close(python::Occasion::ordinary);
+    }
+
+    Router& router() const { return *router_; }
+
+    // NOLINTNEXTLINE(readability-const-return-type): PyTorch declares it so.
+    const std::string getBackendName() const override { return "swml"; }
+
+    WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
+        // Several tensors here are several addends from this rank, which only Gloo does.
+        WorkPtr work;
+        if (tensors.size() == 1) work = router_->reduce(tensors, options, c10d::OpType::ALLREDUCE);
+        return work ? work : router_->forward(&Base::allreduce, tensors, options);
+    }
+
+    WorkPtr allreduce_coalesced(Tensors& tensors,
+                                const c10d::AllreduceCoalescedOptions& options) override {
+        WorkPtr work = router_->reduce(tensors, options, c10d::OpType::ALLREDUCE_COALESCED);
+        return work ? work : router_->forward(&Base::allreduce_coalesced, tensors, options);
+    }
+
+    WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& options) override {
+        return router_->forward(&Base::allreduce_sparse, tensors, options);
+    }
+
+    WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
+        return router_->forward(&Base::broadcast, tensors, options);
+    }
+
+    WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
+        return router_->forward(&Base::reduce, tensors, options);
+    }
+
+    WorkPtr allgather(Lists& to, Tensors& from, const c10d::AllgatherOptions& options) override {
+        return router_->forward(&Base::allgather, to, from, options);
+    }
+
+    WorkPtr allgather_coalesced(Lists& to, Tensors& from,
+                                const c10d::AllgatherOptions& options) override {
+        return router_->forward(&Base::allgather_coalesced, to, from, options);
+    }
+
+    WorkPtr all_gather_single(Tensor& to, Tensor& from,
+                              const c10d::AllgatherOptions& options) override {
+        Tensor whole = shaped_for_gloo(to, from);
+        return router_->forward(&Base::all_gather_single, whole, from, options);
+    }
+
+    WorkPtr all_gather_single_coalesced(Tensors& to, Tensors& from,
+                                        const c10d::AllgatherOptions& options) override {
+        return router_->forward(&Base::all_gather_single_coalesced, to, from, options);
+    }
+
+    WorkPtr gather(Lists& to, Tensors& from, const c10d::GatherOptions& options) override {
+        return router_->forward(&Base::gather, to, from, options);
+    }
+
+#ifdef HAS_gather_single
+    WorkPtr gather_single(Tensor& to, Tensor& from, const c10d::GatherOptions& options) override {
+        return router_->forward(&Base::gather_single, to, from, options);
+    }
+#endif
+
+    WorkPtr scatter(Tensors& to, Lists& from, const c10d::ScatterOptions& options) override {
+        return router_->forward(&Base::scatter, to, from, options);
+    }
+
+    WorkPtr reduce_scatter(Tensors& to, Lists& from,
+                           const c10d::ReduceScatterOptions& options) override {
+        return router_->forward(&Base::reduce_scatter, to, from, options);
+    }
+
+    WorkPtr reduce_scatter_single(Tensor& to, Tensor& from,
+                                  const c10d::ReduceScatterOptions& options) override {
+        Tensor whole = shaped_for_gloo(from, to);
+        return router_->forward(&Base::reduce_scatter_single, to, whole, options);
+    }
+
+    WorkPtr reduce_scatter_single_coalesced(Tensors& to, Tensors& from,
+                                            const c10d::ReduceScatterOptions& options) override {
+        return router_->forward(&Base::reduce_scatter_single_coalesced, to, from, options);
+    }
+
+    WorkPtr all_to_all_single(Tensor& to, Tensor& from, Sizes& to_sizes, Sizes& from_sizes,
+                              const c10d::AllToAllOptions& options) override {
+        return router_->forward(&Base::all_to_all_single, to, from, to_sizes, from_sizes, options);
+    }
+
+    WorkPtr alltoall(Tensors& to, Tensors& from, const c10d::AllToAllOptions& options) override {
+        return router_->forward(&Base::alltoall, to, from, options);
+    }
+
+    WorkPtr send(Tensors& tensors, int peer, int tag) override {
+        return router_->forward_message(&Base::send, tensors, peer, tag);
+    }
+
+    WorkPtr recv(Tensors& tensors, int peer, int tag) override {
+        return router_->forward_message(&Base::recv, tensors, peer, tag);
+    }
+
+    WorkPtr recvAnysource(Tensors& tensors, int tag) override {
+        return router_->forward_message(&Base::recvAnysource, tensors, tag);
+    }
+
+    WorkPtr barrier(const c10d::BarrierOptions& options) override { return router_->barrier(options); }
+
+    void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_for_all) override {
+        router_->backend(false).monitoredBarrier(options, wait_for_all);
+    }
+
+    void startCoalescing() override {
+        main().startCoalescing();
+        router_->set_coalescing(true);
+    }
+
+    WorkPtr endCoalescing() override {
+        router_->set_coalescing(false);
+        return main().endCoalescing();
+    }
+
+    c10::intrusive_ptr<Options> getBackendOptions() override { return main().getBackendOptions(); }
+
+    void setSequenceNumberForGroup() override {}
+
+    uint64_t getSequenceNumberForGroup() override {
+        const Traffic& traffic = router_->traffic();
+        return traffic.calls(through_swml) + traffic.calls(through_gloo) + traffic.calls(through_nccl);
+    }
+
+    void enableCollectivesTiming() override { main().enableCollectivesTiming(); }
+
+    void setTimeout(milliseconds timeout) override { router_->inner()->setTimeout(timeout); }
+
+    // A group that PyTorch made for Gloo or NCCL still has those, and ends them itself.
+    void abort() override {
+        router_->job().cancel();
+        if (!router_->settings().is_adopted) router_->inner()->abort();
+    }
+
+    void shutdown() override {
+        router_->job().close(python::occasion());
+        if (!router_->settings().is_adopted) router_->inner()->shutdown();
+    }
+
+private:
+    Base& main() const { return router_->backend(true); }
+
+    // Gloo wants the ranks' parts joined along the first dimension. A back end of another name is
+    // given any shape, as by SyncBatchNorm, since NCCL takes any.
+    Tensor shaped_for_gloo(const Tensor& whole, const Tensor& part) const {
+        if (!has_memory(whole) || !whole.is_contiguous() || whole.numel() != size_ * part.numel())
+            return whole;
+        Sizes sizes = part.dim() > 0 ? part.sizes().vec() : Sizes{1};
+        sizes[0] *= size_;
+        return whole.sizes() == sizes ? whole : whole.view(sizes);
+    }
+
+    const std::shared_ptr<Router> router_;
+};
+
+} // namespace swml

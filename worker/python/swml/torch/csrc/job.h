@@ -1,0 +1,290 @@
+// A group's job. It gives calls to the worker in the order in which they were made.
+//
+//   caller ──┬── blocking, and needs no staging ──────────────────────────────── runs it
+//            ├── needs no staging ───────────────────┐
+//            └── starter: joins, waits, fetches ─────┴── finisher: stores ── callbacks
+//
+// The starter and the finisher never run Python code, and so never wait for the GIL.
+#pragma once
+
+#include <unistd.h>
+
+#include <deque>
+#include <functional>
+#include <future>
+#include <memory>
+#include <vector>
+
+#include "call.h"
+#include "membership.h"
+#include "staging.h"
+#include "threads.h"
+
+namespace swml {
+
+// Each says whether an earlier call of Gloo's or NCCL's is done, and throws if that has failed.
+using Prerequisites = std::vector<std::function<bool()>>;
+
+class Job {
+public:
+    Job(Meeting meeting, std::string ip, bool announces)
+        : membership_(std::move(meeting), std::move(ip), announces) {}
+
+    bool is_inherited() const { return getpid() != process_; }
+    Facts facts() const { return membership_.facts(); }
+    void cancel() { membership_.cancel(); }
+
+    // Without a reduction, the call only ends after its prerequisites and all earlier calls.
+    void submit(const c10::intrusive_ptr<Call>& call, const std::optional<Reduction>& reduction,
+                Prerequisites prerequisites, milliseconds timeout, bool is_async) {
+        if (is_inherited())
+            throw error(SWML_ERROR_INVALID,
+                        "this process is a fork of the group's rank: make calls in that one");
+        const python::WithoutGil without_gil;
+        std::unique_lock order(order_);
+        if (is_closed_) throw error(SWML_ERROR_INVALID, "the group has been destroyed: make a new one");
+        try {
+            begin_joining(timeout);
+            const bool is_direct = reduction && prerequisites.empty() && is_clear() &&
+                                   needs_no_staging(call->tensors(), *reduction);
+            if (is_direct && !is_async) return run(*call, *reduction, timeout);
+
+            auto task = std::make_shared<Task>(call, std::move(prerequisites), timeout);
+            if (reduction) task->staging.emplace(call->tensors(), *reduction, gpus_);
+            enqueue(task, is_direct);
+        } catch (...) {
+            // The other ranks would take this rank's next call for this one.
+            cancel();
+            throw;
+        }
+        order.unlock();
+        if (!is_async) call->wait(kNoTimeout);
+    }
+
+    bool is_idle() const {
+        const std::lock_guard lock(mutex_);
+        return tasks_.empty();
+    }
+
+    // Waits for the calls that `is_awaited` picks by their footprints, and throws their error.
+    template <typename Predicate> void wait_for_calls(Predicate is_awaited) const {
+        std::unique_lock lock(mutex_);
+        const auto last = std::find_if(tasks_.rbegin(), tasks_.rend(),
+                                       [&](const auto& task) { return is_awaited(task->footprint); });
+        if (last == tasks_.rend() || is_inherited()) return;
+        const auto call = (*last)->call;
+        lock.unlock();
+        call->wait_for_end();
+    }
+
+    // Lets unfinished calls end as Gloo does, unless the program is failing, and leaves.
+    void close(python::Occasion occasion) {
+        using python::Occasion;
+        if (is_inherited()) return;
+        const python::WithoutGil without_gil;
+        // Cancelling takes this rank's share away, so calls that have ended must not cause it.
+        if (occasion == Occasion::interrupt || (occasion == Occasion::failure && !is_idle())) cancel();
+        // Callbacks may make further calls.
+        for (bool has_calls = true; has_calls;) {
+            wait_or_cancel();
+            finisher_.drain();
+            callbacks_.drain();
+            const std::lock_guard order(order_);
+            has_calls = !is_idle();
+            is_closed_ = !has_calls;
+        }
+        starter_.drain();
+        membership_.leave();
+        const std::lock_guard order(order_);
+        gpus_.free_buffers();
+    }
+
+private:
+    // A callback that waits for a later call holds a thread, and that call needs another.
+    static constexpr size_t MAX_CALLBACK_THREADS = 16;
+    // The starter compares a call with those in progress, so it does not let them grow past this.
+    static constexpr uint64_t MAX_RUNNING = 256;
+
+    struct Task {
+        Task(c10::intrusive_ptr<Call> call, Prerequisites prerequisites, milliseconds timeout)
+            : footprint(call->tensors()), call(std::move(call)),
+              prerequisites(std::move(prerequisites)), timeout(timeout) {}
+
+        bool is_copied() const { return staging && !staging->is_in_place(); }
+
+        const Footprint footprint;
+        const c10::intrusive_ptr<Call> call;
+        Prerequisites prerequisites;
+        const milliseconds timeout;
+        std::optional<Staging> staging;
+        uint64_t number = 0;
+        // Only the finisher uses it.
+        std::exception_ptr failure;
+    };
+    using TaskPtr = std::shared_ptr<Task>;
+
+    // Joining takes until the last rank comes, so the caller waits only for its place in Gloo's order.
+    void begin_joining(milliseconds timeout) {
+        if (std::exchange(has_begun_joining_, true)) return;
+        auto posted = std::make_shared<std::promise<void>>();
+        const auto has_posted = posted->get_future();
+        starter_.push([this, timeout, posted = std::move(posted)]() mutable {
+            membership_.join(timeout, [&] { posted.reset(); });
+        });
+        has_posted.wait();
+    }
+
+    // Whether a call can go to the worker now, which orders calls on the same memory by itself.
+    bool is_clear() const {
+        const std::lock_guard lock(mutex_);
+        return unstarted_ == 0 && copied_ == 0 && membership_.has_joined();
+    }
+
+    void run(Call& call, const Reduction& reduction, milliseconds timeout) {
+        const at::Tensor& values = call.tensors()[0];
+        check(library->set_call_timeout(membership_.worker().get(), timeout.count()));
+        membership_.allreduce(values.data_ptr(), values.numel(), reduction.type, reduction.op);
+        call.end(nullptr);
+    }
+
+    void enqueue(const TaskPtr& task, bool is_direct) {
+        {
+            const std::lock_guard lock(mutex_);
+            task->number = ended_ + tasks_.size();
+            tasks_.push_back(task);
+            ++unstarted_;
+            copied_ += task->is_copied();
+        }
+        if (is_direct) return start(task, false);
+        starter_.push([this, task] { start(task, true); });
+    }
+
+    void start(const TaskPtr& task, bool must_wait) {
+        std::exception_ptr failure;
+        try {
+            const auto worker = membership_.worker();
+            if (must_wait) wait_for_turn(*task);
+            if (task->staging) send_chunks(task, worker.get());
+        } catch (const std::exception&) {
+            failure = std::current_exception();
+            cancel();
+        }
+        finisher_.push([this, task, failure]() mutable { end(task, failure); });
+        const std::lock_guard lock(mutex_);
+        --unstarted_;
+    }
+
+    void wait_for_turn(Task& task) {
+        if (task.staging && task.staging->streams()) use_stream(task.staging->streams()->down);
+        const auto pause = std::chrono::microseconds(200);
+        for (const auto& is_done : std::exchange(task.prerequisites, {}))
+            poll(membership_.is_cancelled(), pause, is_done);
+        if (!task.staging) return;
+        poll(membership_.is_cancelled(), pause, [&] { return task.staging->is_input_ready(); });
+
+        // The worker knows nothing of copies, and so cannot order the calls that have them.
+        const auto conflicts = [&](const TaskPtr& earlier) {
+            return (task.is_copied() || earlier->is_copied()) &&
+                   task.footprint.overlaps(earlier->footprint);
+        };
+        std::unique_lock lock(mutex_);
+        has_ended_.wait(lock, [&] {
+            const uint64_t running = task.number - ended_;
+            const auto end = tasks_.begin() + static_cast<ptrdiff_t>(running);
+            return running < MAX_RUNNING && std::none_of(tasks_.begin(), end, conflicts);
+        });
+    }
+
+    void send_chunks(const TaskPtr& task, swml_worker* worker) {
+        Staging& staging = *task->staging;
+        check(library->set_call_timeout(worker, task->timeout.count()));
+        staging.pack();
+        for (int64_t chunk = 0; chunk < staging.chunks(); ++chunk) {
+            const at::Tensor on_host = staging.reserve(chunk);
+            swml_call* started = nullptr;
+            try {
+                staging.fetch(chunk, on_host);
+                void* const values = on_host.data_ptr();
+                check(library->allreduce_start(worker, values, values, on_host.numel(),
+                                               staging.reduction().type, staging.reduction().op,
+                                               &started));
+            } catch (...) {
+                // Buffers go back in order.
+                finisher_.push([task] { task->staging->release(); });
+                throw;
+            }
+            finisher_.push([=] { receive_chunk(*task, chunk, on_host, started); });
+        }
+    }
+
+    static void receive_chunk(Task& task, int64_t chunk, const at::Tensor& on_host, swml_call* call) {
+        const swml_status status = library->wait(call);
+        attempt(task, [&] {
+            check(status);
+            task.staging->store(chunk, on_host);
+        });
+        task.staging->release();
+    }
+
+    void end(const TaskPtr& task, const std::exception_ptr& failure_to_start) {
+        if (!task->failure) task->failure = failure_to_start;
+        std::optional<c10::Stream> stream;
+        if (task->staging && task->staging->streams()) stream = task->staging->streams()->up;
+        if (task->staging) attempt(*task, [&] { task->staging->unpack(); });
+        const bool was_copied = task->is_copied();
+        {
+            const std::lock_guard lock(mutex_);
+            tasks_.pop_front();
+            ++ended_;
+            copied_ -= was_copied;
+            has_ended_.notify_all();
+        }
+        task->staging.reset();
+        const bool has_callbacks = task->call->end(task->failure, stream);
+        // The last reference to a tensor is dropped there too, since that needs the GIL.
+        callbacks_.push([task, stream, has_callbacks] {
+            if (stream && has_callbacks) cuda().setDevice(stream->device());
+            if (has_callbacks) task->call->complete();
+        });
+    }
+
+    // Does a step unless an earlier one has failed, and keeps its error.
+    template <typename Step> static void attempt(Task& task, Step step) {
+        try {
+            if (!task.failure) step();
+        } catch (const std::exception&) {
+            task.failure = std::current_exception();
+        }
+    }
+
+    void wait_or_cancel() {
+        try {
+            wait_unless_interrupted(mutex_, has_ended_, [&] { return tasks_.empty(); });
+        } catch (const python::KeyboardInterrupt&) {
+            // A destructor may be the caller, so Python is left to raise it.
+            PyErr_SetInterrupt();
+            cancel();
+            starter_.drain();
+        }
+    }
+
+    const pid_t process_ = getpid();
+    Membership membership_;
+
+    // A caller holds it until its call has its place.
+    std::mutex order_;
+    bool has_begun_joining_ = false, is_closed_ = false;
+    Gpus gpus_;
+
+    mutable std::mutex mutex_;
+    std::condition_variable has_ended_;
+    // The calls that have not ended, how many of them wait to start, and how many need copies.
+    std::deque<TaskPtr> tasks_;
+    size_t unstarted_ = 0, copied_ = 0;
+    uint64_t ended_ = 0;
+
+    Threads starter_{"swml-starter", 1}, finisher_{"swml-finisher", 1};
+    Threads callbacks_{"swml-callbacks", MAX_CALLBACK_THREADS};
+};
+
+} // namespace swml

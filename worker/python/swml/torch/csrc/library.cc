@@ -1,0 +1,140 @@
+// The back end's one translation unit, and the operators by which Python reaches it.
+//
+// Operators need neither Python's headers nor pybind11's. A back end cannot be their argument, so it
+// travels inside a ProcessGroup, as the one for the CPU.
+
+#include <torch/library.h>
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "backend.h"
+
+namespace swml {
+namespace {
+
+constexpr auto CUSTOM = c10d::ProcessGroup::BackendType::CUSTOM;
+
+// The routers of this process's groups. It is never destroyed, so that exit handlers can use it.
+class Registry {
+public:
+    static Registry& get() {
+        static auto* const registry = new Registry();
+        return *registry;
+    }
+
+    void add(const std::shared_ptr<Router>& router) {
+        const std::lock_guard lock(mutex_);
+        const auto is_gone = [](const std::weak_ptr<Router>& it) { return it.expired(); };
+        routers_.erase(std::remove_if(routers_.begin(), routers_.end(), is_gone), routers_.end());
+        routers_.push_back(router);
+    }
+
+    std::vector<std::shared_ptr<Router>> routers() {
+        std::vector<std::shared_ptr<Router>> alive;
+        const std::lock_guard lock(mutex_);
+        for (const auto& it : routers_)
+            if (auto router = it.lock()) alive.push_back(std::move(router));
+        return alive;
+    }
+
+private:
+    std::mutex mutex_;
+    std::vector<std::weak_ptr<Router>> routers_;
+};
+
+Backend* backend_in(const GroupPtr& carrier) {
+    return dynamic_cast<Backend*>(carrier->getBackend(at::kCPU).get());
+}
+
+Router& router_in(const GroupPtr& carrier) {
+    Backend* const backend = backend_in(carrier);
+    TORCH_CHECK(backend, "the group has no back end of swml's");
+    return backend->router();
+}
+
+void load(const std::string& path) {
+    void* const handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+    TORCH_CHECK(handle, dlerror());
+    library.emplace(Library{handle});
+    // This looks up what later waits need, while it does no harm to run Python code.
+    if (python::take_interrupt()) throw python::KeyboardInterrupt();
+}
+
+GroupPtr wrap(const GroupPtr& inner, std::string title, std::string ip, bool is_adopted,
+              bool spans_hosts, bool speaks, bool records) {
+    const auto router = std::make_shared<Router>(
+        inner, Settings{std::move(title), std::move(ip), is_adopted, spans_hosts, speaks, records});
+    Registry::get().add(router);
+    auto carrier = c10::make_intrusive<c10d::ProcessGroup>(inner->getRank(), inner->getSize());
+    carrier->setBackend(at::kCPU, CUSTOM, BackendPtr(c10::make_intrusive<Backend>(router)));
+    return carrier;
+}
+
+bool embeds() { return variable(SWML_VARIABLE_EMBED, 1) != 0; }
+
+bool is_ours(const GroupPtr& carrier) { return backend_in(carrier) != nullptr; }
+
+GroupPtr inner(const GroupPtr& carrier) { return router_in(carrier).inner(); }
+
+void join(const GroupPtr& carrier) { router_in(carrier).join(); }
+
+// Returns the job, then the counts of packets and of each way's calls and bytes, then the shares.
+auto statistics(const GroupPtr& carrier) {
+    Router& router = router_in(carrier);
+    auto [job, shares, counts] = router.job().facts();
+    for (const Way way : {through_swml, through_gloo, through_nccl})
+        counts.insert(counts.end(), {router.traffic().calls(way), router.traffic().bytes(way)});
+    std::vector<std::string> addresses;
+    std::vector<int64_t> are_embedded;
+    std::vector<double> fractions;
+    for (const swml_share& share : shares) {
+        addresses.emplace_back(share.address);
+        are_embedded.push_back(share.is_embedded);
+        fractions.push_back(share.fraction);
+    }
+    return std::tuple(job, counts, addresses, are_embedded, fractions);
+}
+
+// Waits for the end of `work` if it is ours, and on a GPU or `on_any_device`. It does not throw its error.
+void settle(const WorkPtr& work, bool on_any_device) {
+    auto* const call = dynamic_cast<Call*>(work.get());
+    if (!call || !(on_any_device || Footprint(call->tensors()).is_cuda())) return;
+    try {
+        call->wait_for_end();
+    } catch (const python::Exception&) {
+        // The call's future has it.
+    }
+}
+
+void wait_for_gpu_calls() {
+    for (const auto& router : Registry::get().routers())
+        router->job().wait_for_calls([](const Footprint& footprint) { return footprint.is_cuda(); });
+}
+
+void close_all(bool reports) {
+    const auto occasion = python::occasion();
+    for (const auto& router : Registry::get().routers()) router->job().close(occasion);
+    if (reports) traffic_of_process.tell(library->report);
+}
+
+} // namespace
+} // namespace swml
+
+// It is no operator, so that no tracer records it, or leaves it out.
+extern "C" void swml_torch_send_bf16(bool sends_bf16) { swml::sends_bf16 = sends_bf16; }
+
+// NOLINTNEXTLINE(cert-err58-cpp): It is how PyTorch registers operators.
+TORCH_LIBRARY(swml, operators) {
+    operators.def("load", swml::load);
+    operators.def("wrap", swml::wrap);
+    operators.def("embeds", swml::embeds);
+    operators.def("is_ours", swml::is_ours);
+    operators.def("inner", swml::inner);
+    operators.def("join", swml::join);
+    operators.def("statistics", swml::statistics);
+    operators.def("settle", swml::settle);
+    operators.def("wait_for_gpu_calls", swml::wait_for_gpu_calls);
+    operators.def("close_all", swml::close_all);
+}

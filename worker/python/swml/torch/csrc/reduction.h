@@ -1,0 +1,66 @@
+// Which allreduces swml can do, and as what.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Types.hpp>
+
+#include <algorithm>
+#include <optional>
+
+#include "footprint.h"
+#include "swml.h"
+
+namespace swml {
+
+// `swml.torch.all_reduce_bf16` sets it around a call, which has no argument to spare.
+inline thread_local bool sends_bf16 = false;
+
+struct Reduction {
+    swml_type type;
+    swml_op op;
+    // The values' type in the worker's memory, which may be wider than the tensors'.
+    at::ScalarType dtype;
+    // The worker averages only floats, so sums of integers are divided afterwards.
+    int64_t divisor;
+
+    // All ranks must get the same answer, so this looks at neither strides nor addresses.
+    static std::optional<Reduction> of(const Tensors& tensors, const c10d::ReduceOp& op, int ranks) {
+        const auto is_like_first = [&](const at::Tensor& tensor) {
+            return has_memory(tensor) && tensor.dtype() == tensors[0].dtype() &&
+                   tensor.device() == tensors[0].device();
+        };
+        if (tensors.empty() || !std::all_of(tensors.begin(), tensors.end(), is_like_first)) return {};
+
+        auto dtype = tensors[0].scalar_type();
+        const bool divides = op == c10d::ReduceOp::AVG && at::isIntegralType(dtype, false);
+        if (divides && at::elementSize(dtype) < sizeof(int32_t)) dtype = at::kInt;
+        const auto our_type = type_of(dtype);
+        const auto our_op = divides ? SWML_SUM : op_of(op);
+        if (!our_type || !our_op) return {};
+        return Reduction{*our_type, *our_op, dtype, divides ? ranks : 1};
+    }
+
+private:
+    static std::optional<swml_type> type_of(at::ScalarType dtype) {
+        switch (dtype) {
+        case at::kInt: return SWML_I32;
+        case at::kLong: return SWML_I64;
+        case at::kHalf: return SWML_F16;
+        case at::kBFloat16: return SWML_BF16;
+        case at::kFloat: return sends_bf16 ? SWML_F32_AS_BF16 : SWML_F32;
+        case at::kDouble: return SWML_F64;
+        default: return {};
+        }
+    }
+
+    static std::optional<swml_op> op_of(const c10d::ReduceOp& op) {
+        switch (op) {
+        case c10d::ReduceOp::SUM: return SWML_SUM;
+        case c10d::ReduceOp::AVG: return SWML_AVG;
+        case c10d::ReduceOp::MIN: return SWML_MIN;
+        case c10d::ReduceOp::MAX: return SWML_MAX;
+        default: return {};
+        }
+    }
+};
+
+} // namespace swml
