@@ -44,9 +44,9 @@ $(BUILD)/$(SWITCHML): $(wildcard cpp/*.cc cpp/switchml/*.h) c/swml.h $(BUILD)/$(
 
 $(BUILD)/libswml-mpi.so: $(wildcard mpi/*) c/swml.h $(BUILD)/$(SWML) $(BUILD)/mpicc
 	$(MPICC) $(CPPFLAGS) $(CFLAGS) $(SHARED) -Wl,--version-script,mpi/exports.map $(LDFLAGS) \
-		-o $@ $(filter %.c,$^) $(BUILD)/$(SWML)
+		-Wl,--as-needed -o $@ $(filter %.c,$^) $(BUILD)/$(SWML) -ldl
 
-# This file changes with the MPI library, since a build for one crashes with another.
+# This file changes with the MPI library, since a build serves only the ABI that it was made for.
 $(BUILD)/mpicc: FORCE
 	@mkdir -p $(@D)
 	@$(MPICC) -show | cmp -s - $@ || $(MPICC) -show >$@

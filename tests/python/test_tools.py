@@ -36,7 +36,7 @@ def profiled(rank, size, backend):
             entries = json.loads(c10d._dump_fr_trace_json(**recorder))["entries"]
             calls = [(it["profiling_name"].split(":")[1], *it["input_sizes"]) for it in entries]
             ours = [("all_reduce", [length]) for length in (3, 5, 1)]
-            assert calls[-4:] == [*ours, ("broadcast", [7])]
+            assert calls[-4:] == [*ours, ("broadcast", [7])], calls
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -64,7 +64,7 @@ def test_detail_and_the_nan_check_see_the_call(backend):
 
 
 def talking(rank, size, log, broadcast_mib):
-    os.dup2(os.open(f"{log}-{rank}", os.O_WRONLY | os.O_CREAT), 2)
+    os.dup2(os.open(f"{log}-{rank}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
     with ranks.world(rank, size):
         dist.all_reduce(torch.ones(3 << 18))
         dist.all_reduce(torch.ones(0), group=dist.new_group())
@@ -80,10 +80,11 @@ def lines_of(tmp_path, broadcast_mib, **env):
 
 
 def test_rank_0_says_what_the_job_is_and_where_the_bytes_went(tmp_path, daemon):
-    assert lines_of(tmp_path, 1, SWML_CONTROLLER=daemon.controller) == [
-        "2 ranks on 1 host, 1 daemon, 1 thread",
+    assert lines_of(tmp_path, 1, **daemon.env) == [
+        "2 ranks, 1 daemon, 1 thread",
         "3.0 MiB went through swml, and 1.0 MiB through Gloo",
     ]
+    assert lines_of(tmp_path, 1)[0] == "2 ranks on 1 host, 0 daemons, 1 thread"
 
 
 def test_rank_0_warns_if_most_bytes_bypass_swml(tmp_path):

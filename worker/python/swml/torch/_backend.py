@@ -64,11 +64,9 @@ def wrap(inner: dist.ProcessGroup, is_adopted: bool, is_one_host: bool) -> dist.
     title = f"{inner.name()}:all_reduce (swml)" if is_adopted else "swml:all_reduce"
     ip = address_for(frozenset(names)) if inner.rank() == 0 else ""
     speaks = (dist.get_rank() if dist.is_initialized() else inner.rank()) == 0
-    # From 2.16 on, PyTorch itself records every call of a group.
-    records = not hasattr(dist.distributed_c10d._world, "pg_flight_recorder_hooks")
     _close_at_exit(os.getpid(), speaks)
     boxed = ops.wrap(
-        inner.boxed(), title, ip, is_adopted, spans_hosts(is_one_host), speaks, records
+        inner.boxed(), title, ip, is_adopted, spans_hosts(is_one_host), speaks
     )
     return dist.ProcessGroup.unbox(boxed)
 

@@ -56,19 +56,23 @@ def build_ahead() -> Path:
 
 def flags() -> list[str]:
     """What a compiler or a linter needs to read the sources."""
-    # Conda keeps some of the headers in its own prefix.
-    folders = [_TORCH / "include", Path(sys.prefix) / "include"]
+    # Conda and Debian keep the headers in the prefix that holds lib/python3.
+    is_whole = (_TORCH / "include/torch/library.h").exists()
+    headers = (_TORCH / "include" if is_whole else _TORCH / "../../../../include").resolve()
     features = [
-        f"-DHAS_{name}"
+        name
         for header, names in _FEATURES.items()
         for name in names
-        if (path := _TORCH / "include" / header).exists()
-        and re.search(rf"\b{name}\(", path.read_text())
+        if (headers / header).exists() and re.search(rf"\b{name}\(", (headers / header).read_text())
     ]
+    # Later versions attach that hook to every group themselves.
+    if hasattr(torch.distributed.distributed_c10d._world, "pg_flight_recorder_hooks"):
+        features = [name for name in features if name != "FlightRecorderHook"]
+    folders = [headers, headers / "torch/csrc/api/include"]
     return [
         "-std=c++17" if torch.__version__ < "2.12" else "-std=c++20",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-        *features,
+        *(f"-DHAS_{name}" for name in features),
         *(f"-isystem{folder}" for folder in folders if folder != Path("/usr/include")),
     ]
 

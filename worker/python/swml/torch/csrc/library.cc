@@ -63,9 +63,9 @@ void load(const std::string& path) {
 }
 
 GroupPtr wrap(const GroupPtr& inner, std::string title, std::string ip, bool is_adopted,
-              bool spans_hosts, bool speaks, bool records) {
+              bool spans_hosts, bool speaks) {
     const auto router = std::make_shared<Router>(
-        inner, Settings{std::move(title), std::move(ip), is_adopted, spans_hosts, speaks, records});
+        inner, Settings{std::move(title), std::move(ip), is_adopted, spans_hosts, speaks});
     Registry::get().add(router);
     auto carrier = c10::make_intrusive<c10d::ProcessGroup>(inner->getRank(), inner->getSize());
     carrier->setBackend(at::kCPU, CUSTOM, BackendPtr(c10::make_intrusive<Backend>(router)));

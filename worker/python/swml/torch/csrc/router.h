@@ -23,7 +23,7 @@ using GroupPtr = c10::intrusive_ptr<c10d::ProcessGroup>;
 // `_backend.wrap` explains them.
 struct Settings {
     std::string title, ip;
-    bool is_adopted, spans_hosts, speaks, records;
+    bool is_adopted, spans_hosts, speaks;
 };
 
 class Router {
@@ -35,7 +35,7 @@ public:
                settings_.ip, settings_.speaks) {
 #ifdef HAS_FlightRecorderHook
         // No call is dispatched to the inner group, so the hook sees only those that `reduce` shows it.
-        if (settings_.records) recorder_ = c10d::FlightRecorderHook::attach(inner_);
+        recorder_ = c10d::FlightRecorderHook::attach(inner_);
 #endif
     }
 
