@@ -1,6 +1,6 @@
 //! `config/swml.sbatch` on real Slurm, submitted by a user without privileges.
 
-use swml_tests::{Process, has_program, has_root};
+use swml_tests::{Netns, Process, has_program, has_root, prepared};
 
 use crate::{
     sandbox::{CONFIG, Sandbox},
@@ -163,4 +163,27 @@ fn a_job_runs_without_a_daemon_that_cannot_start() {
     ));
     let output = slurm.sh("cat log/job-*");
     assert!(output.contains("1 of 2 daemons have started: 198.18.0.4\n"), "{output}");
+}
+
+#[test]
+fn swml_run_around_srun_reaches_every_nodes_pytorch() {
+    let Some(slurm) = start_slurm().filter(|_| has_program("micromamba")) else { return };
+    let tests = concat!(env!("CARGO_MANIFEST_DIR"), "/python");
+    let (pytorch, site) = (prepared("pytorch"), Netns::machine().sh(&format!("{tests}/install")));
+    // The sandbox's home is open to all users, and this cache may have the compiled back end.
+    let cache = pytorch.ancestors().nth(2).unwrap();
+    slurm.sh(&format!(
+        "cat >job/train <<'END'
+set -e
+export XDG_CACHE_HOME={cache:?} PYTHONPATH={site:?} GLOO_SOCKET_IFNAME=data0
+swml run --no-embed -- srun {pytorch:?}/bin/python -m torch.distributed.run --nnodes 2 \
+    --rdzv-backend c10d --rdzv-endpoint node1 {tests}/unedited/sum.py gloo
+busybox wget -q -O metrics.txt http://$SWML_CONTROLLER:9464/metrics
+END
+         for n in 1 2 3; do echo 198.18.0.$n node$n; done >>/etc/hosts
+         {SBATCH} --wait --nodes=3 --ntasks-per-node=1 swml.sbatch --spare 1 --config swml.toml sh train",
+        site = site.trim()
+    ));
+    assert_daemon_reduced(&slurm.sh("cat job/metrics.txt"));
+    slurm.sh("grep 'swml: 2 ranks.* 1 daemon' log/job-*");
 }
