@@ -48,6 +48,18 @@ public:
         }
     }
 
+    // Up to PyTorch 2.14, destroying an event makes a context on the thread's device. That is still
+    // device 0 on the finisher, if the group's first chunk has failed.
+    ~Staging() {
+        if (!streams_) return;
+        try {
+            const c10::DeviceGuard guard(streams_->up.device());
+            input_ready_.reset();
+        } catch (const c10::Error& failure) {
+            TORCH_WARN(failure.what_without_backtrace());
+        }
+    }
+
     const Reduction& reduction() const { return reduction_; }
     bool is_in_place() const { return is_in_place_; }
     const std::optional<Gpus::Streams>& streams() const { return streams_; }
