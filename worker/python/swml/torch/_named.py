@@ -49,15 +49,16 @@ def _gloo(options: Any) -> Backend:
 def _nccl(options: Any, chosen: Any, device: torch.device | None, parent: Any) -> Backend:
     # From 2.14 on, PyTorch makes its own back ends in the way that it makes ours.
     dist.BackendConfig("nccl")
-    if device is not None and (plugin := dist.Backend._plugins.get("NCCL")):
-        nccl: Any = plugin.creator_fn(options, chosen)
-        return nccl
     its: Any = dist.ProcessGroupNCCL.Options() if chosen is None else chosen
+    # A program that names no GPU may use none, and several of its ranks may then share one.
+    if is_lazy := device is None and hasattr(its, "lazy_init"):
+        # PyTorch picks a device by LOCAL_RANK, to which it would also bind the group.
+        its.lazy_init, options.process_group = True, None
+    if (device is not None or is_lazy) and (plugin := dist.Backend._plugins.get("NCCL")):
+        nccl: Any = plugin.creator_fn(options, its if is_lazy else chosen)
+        return nccl
     its._timeout, its.group_name = options.timeout, options.group_id
     its.global_ranks_in_group = options.global_ranks_in_group
-    # A program that names no GPU may use none, and several of its ranks may then share one.
-    if hasattr(its, "lazy_init"):
-        its.lazy_init = True
     # The ranks outside this group take part in a split, and expect its members to do so.
     if parent is not None:
         its.split_from = parent
