@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 #include <memory>
+#include <vector>
 
 #include "standin.h"
 
@@ -36,19 +37,32 @@ Owned own(Tensor *tensor) {
     return {tensor, [](Tensor *owned) { call("delete_tensor_object", owned); }};
 }
 
-Owned on_host(void *data, int type, int64_t dimensions, const int64_t *sizes,
-              const int64_t *strides) {
+// Like a real kernel's arguments, it does not keep the memory from being reused.
+struct Layout {
+    void *data;
+    int type;
+    std::vector<int64_t> sizes, strides;
+};
+
+Layout layout_of(Tensor *tensor) {
+    const auto dimensions = get<int64_t>("dim", tensor);
+    const auto *sizes = get<int64_t *>("sizes", tensor),
+               *strides = get<int64_t *>("strides", tensor);
+    return {standin_bytes(get<void *>("data_ptr", tensor)),
+            get<int>("dtype", tensor),
+            {sizes, sizes + dimensions},
+            {strides, strides + dimensions}};
+}
+
+Owned on_host(const Layout &layout) {
     Tensor *tensor = nullptr;
-    call("create_tensor_from_blob", data, dimensions, sizes, strides, int64_t{0}, type, CPU, -1,
-         &tensor);
+    call("create_tensor_from_blob", layout.data, layout.sizes.size(), layout.sizes.data(),
+         layout.strides.data(), int64_t{0}, layout.type, CPU, -1, &tensor);
     return own(tensor);
 }
 
-// Like a real kernel's pointer, it does not keep the memory from being reused.
-Owned on_host(Tensor *tensor) {
-    return on_host(standin_bytes(get<void *>("data_ptr", tensor)), get<int>("dtype", tensor),
-                   get<int64_t>("dim", tensor), get<int64_t *>("sizes", tensor),
-                   get<int64_t *>("strides", tensor));
+void copy_now(const Layout &to, const Layout &from) {
+    call("copy_", on_host(to).get(), on_host(from).get(), 0);
 }
 
 void copy(Tensor **stack, uint64_t, uint64_t) {
@@ -61,16 +75,12 @@ void copy(Tensor **stack, uint64_t, uint64_t) {
     const int device = get<int>("device_index", target);
     auto *stream = get<Stream *>("current_cuda_stream", device);
     enqueue(stream != nullptr ? stream : default_stream(device),
-            [to = on_host(target), from = on_host(source.get())] {
-                call("copy_", to.get(), from.get(), 0);
-            });
+            [to = layout_of(target), from = layout_of(source.get())] { copy_now(to, from); });
 }
 }  // namespace
 
 void convert(void *target, int target_type, void *source, int source_type, int64_t count) {
-    const int64_t stride = 1;
-    call("copy_", on_host(target, target_type, 1, &count, &stride).get(),
-         on_host(source, source_type, 1, &count, &stride).get(), 0);
+    copy_now({target, target_type, {count}, {1}}, {source, source_type, {count}, {1}});
 }
 
 extern "C" void standin_register_copy() {

@@ -12,7 +12,6 @@ import ctypes
 import itertools
 import os
 import subprocess
-import threading
 import traceback
 import warnings
 from contextlib import contextmanager
@@ -24,8 +23,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 KERNELS = "add add_ cat div div_ fill_ mul mul_ sum _foreach_copy_ _foreach_div_ _foreach_mul_"
 
+# The C library, with calls that keep the GIL.
+WITH_GIL = ctypes.PyDLL(None)
+
 _process = ctypes.CDLL(None)
-_operators = []
+_operators, _semaphores = [], []
 _tasks, _task_numbers = {}, itertools.count(1)
 
 
@@ -88,7 +90,9 @@ def _kernel(operator, *args, **kwargs):
 @ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 def _run_task(number):
     try:
-        _tasks.pop(number)()
+        # The launch may have been in that mode, whose tensors cannot be written outside it.
+        with torch.inference_mode():
+            _tasks.pop(number)()
     except BaseException:
         traceback.print_exc()
         os.abort()
@@ -105,10 +109,19 @@ def launch(function):
 
 
 def gate():
-    """Holds the current stream up, until the function that this returns is called."""
-    is_open = threading.Event()
-    launch(is_open.wait)
-    return is_open.set
+    """Holds the current stream up, until the function that this returns is called.
+
+    Neither the stream nor that function lets go of the GIL or asks for it.
+    """
+    _semaphores.append(semaphore := (ctypes.c_long * 4)())
+    _process.sem_init(semaphore, 0, 0)
+    _process.cudaLaunchHostFunc(_current_stream(), _process.sem_wait, semaphore)
+    return partial(WITH_GIL.sem_post, semaphore)
+
+
+def linger():
+    """Keeps the current stream busy, so that what fails to wait for it has time to go wrong."""
+    _process.cudaLaunchHostFunc(_current_stream(), _process.usleep, ctypes.c_void_p(300_000))
 
 
 @contextmanager
