@@ -127,6 +127,15 @@ def control(rank, size, is_bound):
     dist.all_reduce(tensor := full(8, rank + 1))
     assert holds(tensor, 3)
 
+    # A kernel that is missing must not pass for one that has run.
+    with pytest.raises(RuntimeError, match="no kernel image"):
+        tensor.exp()
+    with (
+        (ranks.directory() / "unread").open("wb", 0) as file,
+        pytest.raises(OSError, match="Bad address"),
+    ):
+        file.write((ctypes.c_char * 1).from_address(tensor.data_ptr()))
+
     release = standin.gate()
     tensor[::2].copy_(full(4, 5, torch.int64))
     work = dist.all_reduce(tensor, async_op=True)
@@ -414,16 +423,17 @@ def waits(rank, size):
     down, up = staging_streams()
     side = torch.cuda.Stream()
 
-    def begin(async_op=True):
-        """Every step is late, and the default stream never gets anywhere."""
+    def begin(late=up, async_op=True):
         with torch.cuda.stream(side):
             tensor = full(STAGED, 0)
-            linger_on(side, down, down, up, up, up)
+            linger_on(late)
             return tensor, dist.all_reduce(tensor.fill_(rank + 1), async_op=async_op)
 
+    # No call may wait for the default stream, which is not its own.
     release = standin.gate()
-    tensor, _ = begin(async_op=False)
-    assert standin.peek(tensor).eq(3).all()
+    for late in side, down, up:
+        tensor, _ = begin(late, async_op=False)
+        assert standin.peek(tensor).eq(3).all()
 
     tensor, work = begin()
     work.wait()
@@ -437,7 +447,7 @@ def waits(rank, size):
     release()
 
     with torch.cuda.stream(side):
-        linger_on(side, up, up)
+        linger_on(up)
         result = functional.all_reduce(full(STAGED, rank + 1), "sum", dist.group.WORLD)
         assert holds(functional.wait_tensor(result), 3)
 
@@ -497,10 +507,10 @@ def test_staging_needs_no_gil(daemon):
 
 def order(rank, size):
     init(rank, size)
-    down, up = staging_streams()
+    _, up = staging_streams()
     sum_ranks(length=1)
 
-    # Rank 1's stream has nothing to wait for, and its NCCL has the value only once rank 0 sends it.
+    # Rank 1's own stream has nothing to wait for, but its NCCL waits for rank 0.
     tensor = full(STAGED, rank + 1)
     if rank == 0:
         standin.linger()
@@ -515,7 +525,7 @@ def order(rank, size):
     assert holds(gathered, 3)
 
     memory = full(2 * STAGED, 1)
-    linger_on(down, up, up)
+    linger_on(up)
     dist.all_reduce(memory, async_op=True)
     dist.all_reduce(memory[STAGED:], async_op=True)
     dist.all_reduce(memory[::2], async_op=True).wait()
@@ -617,8 +627,8 @@ def test_a_dead_rank_raises(daemon):
 def endings(rank, size):
     init(rank, size)
     group = dist.new_group()
-    sum_ranks(group)
     sum_ranks(group, length=1)
+    sum_ranks(group)
     release = standin.gate()
     work = dist.all_reduce(full(STAGED, 1), group=group, async_op=True)
     if rank == 1:
