@@ -28,17 +28,15 @@ def test_groups_sum_through_swml_and_still_look_like_gloos(backend):
     ranks.run(adopted, 3, backend, env={"CUDA_VISIBLE_DEVICES": ""})
 
 
-def without_swml(rank, size, envs):
+def without_swml(rank, size, envs, logs):
     os.environ.update(envs[rank])
-    log = ranks.directory() / f"log-{rank}"
-    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
+    os.dup2(os.open(logs[rank], os.O_WRONLY | os.O_CREAT), 2)
     with ranks.world(rank, size, backend="gloo under swml run"):
         for group in None, dist.new_group():
             dist.all_reduce(tensor := torch.ones(1), group=group)
             assert tensor.item() == size
             with pytest.raises(ValueError, match="whose back end is swml"):
                 swml.torch.statistics(group)
-    return log.read_text()
 
 
 @pytest.mark.parametrize(
@@ -49,10 +47,11 @@ def without_swml(rank, size, envs):
         ([{}, {"XDG_CACHE_HOME": "/proc/none", "CXX": "none"}], "1: the back end must be compiled"),
     ],
 )
-def test_if_swml_cannot_start_on_one_rank_all_go_on_without_it(envs, cause):
-    first, second = ranks.run(without_swml, 2, envs)
+def test_if_swml_cannot_start_on_one_rank_all_go_on_without_it(envs, cause, tmp_path):
+    ranks.run(without_swml, 2, envs, logs := [tmp_path / "0", tmp_path / "1"])
+    first, second = (log.read_text() for log in logs)
     assert f"this run goes on without swml. Rank {cause}" in first
-    assert "without swml" not in second
+    assert "went through swml" not in first and "without swml" not in second
 
 
 def per_device(rank, size):

@@ -34,8 +34,11 @@ def profiled(rank, size, backend):
             dist.broadcast(torch.ones(7), 0)
             recorder = {"backend": dist.get_backend()} if torch.__version__ >= "2.16" else {}
             entries = json.loads(c10d._dump_fr_trace_json(**recorder))["entries"]
-            calls = [(it["profiling_name"].split(":")[1], *it["input_sizes"]) for it in entries]
-            ours = [("all_reduce", [length]) for length in (3, 5, 1)]
+            calls = [
+                (it["profiling_name"].split(":")[1].replace("_", ""), *it["input_sizes"])
+                for it in entries
+            ]
+            ours = [("allreduce", [length]) for length in (3, 5, 1)]
             assert calls[-4:] == [*ours, ("broadcast", [7])], calls
 
 

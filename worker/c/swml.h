@@ -92,6 +92,7 @@ typedef struct swml_options {
 #define SWML_EMBED_IF_ABLE 8u /* embed, but give way to a Tofino, the two above and SWML_EMBED=0 */
 #define SWML_NO_EMBED 16u     /* do not embed, whatever the variable says */
 #define SWML_VERBOSE 32u      /* if this is the process's first job, SWML_LOG defaults to info */
+#define SWML_PATIENT 64u      /* joining waits for the other ranks as long as a call does */
 
 static inline swml_options swml_default_options(void) {
     swml_options options;

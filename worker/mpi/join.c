@@ -19,7 +19,7 @@ struct joining {
     struct task task;
     struct group *group;
     pthread_t thread;
-    bool is_first_of_world;
+    bool is_first_of_world, outlasts_call;
 
     struct exchange vote, gathering;
     int64_t lacks_descriptors;
@@ -49,7 +49,8 @@ static void *join(void *argument) {
     swml_options options = swml_default_options();
     options.rank = joining->group->rank;
     options.workers = (uint32_t)joining->group->size;
-    options.flags = SWML_EMBED_IF_ABLE;
+    /* A rank goes on joining only inside MPI, which it may leave for long after a nonblocking call. */
+    options.flags = SWML_EMBED_IF_ABLE | (joining->outlasts_call ? SWML_PATIENT : 0);
     /* MPI lets a rank be as late as it likes. One that dies is reported at once. */
     options.call_timeout_ms = SWML_MAX_TIMEOUT_MS;
     joining->status =
@@ -125,6 +126,7 @@ void begin_joining(struct group *group, bool outlasts_call) {
     *joining = (struct joining){.task.advance = advance_joining,
                                 .group = group,
                                 .is_first_of_world = world_rank == 0,
+                                .outlasts_call = outlasts_call,
                                 .lacks_descriptors = !has_spare_descriptors()};
     sem_init(&joining->has_asked, 0, 0);
     sem_init(&joining->has_answered, 0, 0);

@@ -52,6 +52,9 @@ pub struct Options {
     /// How long a call waits for any progress, by default as long as `timeout`. In a named job it
     /// can be long, since a rank that dies is reported at once.
     pub call_timeout: Option<Duration>,
+    /// Whether joining waits for the other ranks as long as a call does. `timeout` is then only for
+    /// finding the daemons.
+    pub is_patient: bool,
     /// The name under which the ranks meet, which no other launch may have at the same time. By
     /// default it is `SWML_JOB`, or else comes from torchrun, srun or Open MPI 4's mpirun. A job of
     /// several ranks is refused without one.
@@ -94,6 +97,7 @@ impl Options {
             packets_per_message: 1,
             timeout: timeout.unwrap_or(Duration::from_secs(60)),
             call_timeout: None,
+            is_patient: false,
             job: None,
             fallback_job: None,
             tofino_format: false,

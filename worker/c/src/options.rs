@@ -17,6 +17,7 @@ const TOFINO_FORMAT: u32 = 4;
 const EMBED_IF_ABLE: u32 = 8;
 const NO_EMBED: u32 = 16;
 const VERBOSE: u32 = 32;
+const PATIENT: u32 = 64;
 
 #[repr(C)]
 pub struct RawOptions {
@@ -88,7 +89,7 @@ impl RawOptions {
         let has = |flags| self.flags & flags != 0;
         let level = if has(VERBOSE) { LevelFilter::INFO } else { LevelFilter::WARN };
         Environment::read().start_log(level);
-        let known = EMBED | ROCE | TOFINO_FORMAT | EMBED_IF_ABLE | NO_EMBED | VERBOSE;
+        let known = EMBED | ROCE | TOFINO_FORMAT | EMBED_IF_ABLE | NO_EMBED | VERBOSE | PATIENT;
         if has(!known) || self.reserved != 0 {
             return Err(Error::Invalid(
                 "the options have a flag that this release's swml.h lacks".into(),
@@ -110,6 +111,7 @@ impl RawOptions {
         options.choose_timeout(duration(self.timeout_ms), options.timeout);
         options.choose_embed(has(EMBED | NO_EMBED).then_some(has(EMBED)), has(EMBED_IF_ABLE));
         options.call_timeout = duration(self.call_timeout_ms);
+        options.is_patient = has(PATIENT);
         options.payload = number(self.payload);
         options.window = number(self.window);
         options.tofino_format = has(TOFINO_FORMAT);

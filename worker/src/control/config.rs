@@ -72,7 +72,7 @@ pub fn configure(
         namelessness,
         wants_tofino_format: options.tofino_format,
         has_own_address: options.interface.is_some() || options.ip.is_some(),
-        deadline: timeout,
+        deadline: if options.is_patient { options.call_timeout().max(timeout) } else { timeout },
         timeout,
         call_timeout: options.call_timeout(),
     })

@@ -405,7 +405,9 @@ static void bad_options_are_named(void) {
     JOIN_FAILS(payload = 100, INVALID, "bytes, not 100");
     JOIN_FAILS(window = 1 << 30, INVALID, "the window must be");
     JOIN_FAILS(flags = SWML_EMBED | SWML_ROCE, INVALID, "only a job over UDP");
-    JOIN_FAILS(flags = 32, INVALID, "a flag");
+    JOIN_FAILS(flags = 1 << 30, INVALID, "a flag");
+    JOIN_FAILS(size = sizeof(swml_options) + 8, INVALID, "as new as swml.h");
+    JOIN_FAILS(ip = "eth0", INVALID, "`ip` must be an IPv4 address");
     JOIN_FAILS(flags = SWML_EMBED | SWML_NO_EMBED, INVALID, "contradicts");
     FAILS(swml_join(NULL, workers), INVALID, "`options` must not be NULL");
 }
@@ -433,6 +435,32 @@ static void cancelling_ends_a_blocked_call(void) {
     swml_cancel(workers[0]);
     pthread_join(thread, NULL);
     CHECK(!*swml_last_error());
+}
+
+static bool stop_if_told(void *is_told) { return *(const bool *)is_told; }
+
+static void the_program_can_end_a_wait(void) {
+    static bool is_told = true;
+    swml_options options[2] = {options_of(0), options_of(1)};
+    options[0].should_stop = options[1].should_stop = stop_if_told;
+    options[0].context = &is_told;
+    FAILS(swml_join(&options[0], workers), CANCELLED, "cancelled");
+
+    /* A program that was compiled before the struct grew has none of the later fields. */
+    is_told = false;
+    options[1].size = offsetof(swml_options, ip);
+    options[0].job = options[1].job = "second";
+    pthread_t thread;
+    CHECK(!pthread_create(&thread, NULL, join_one, &options[0]));
+    expect(__LINE__, swml_join(&options[1], &workers[1]), SWML_OK, "");
+    pthread_join(thread, NULL);
+    swml_share share;
+    CHECK(swml_read_shares(workers[0], &share, 1) == 1 && !strncmp(share.address, "127.", 4));
+    CHECK(!strcmp(swml_job(workers[0]), "second") && share.fraction == 1 && !share.is_embedded);
+
+    FAILS(swml_set_call_timeout(workers[1], 0), INVALID, "above zero");
+    OK(swml_set_call_timeout(workers[1], 300));
+    FAILS(swml_allreduce(workers[1], values, values, 1, SWML_I32, SWML_SUM), TIMEOUT, "300ms");
 }
 
 static void a_handle_outlives_its_worker(void) {
@@ -541,6 +569,7 @@ int main(int argc, char **argv) {
         CASE(bad_options_are_named),
         CASE(different_calls_are_a_mismatch),
         CASE(cancelling_ends_a_blocked_call),
+        CASE(the_program_can_end_a_wait),
         CASE(a_handle_outlives_its_worker),
         CASE(a_forked_child_leaves_the_job_alone),
         CASE(the_workers_threads_take_no_signals),

@@ -61,6 +61,7 @@ cases!(
     bad_options_are_named,
     different_calls_are_a_mismatch,
     cancelling_ends_a_blocked_call,
+    the_program_can_end_a_wait,
     a_handle_outlives_its_worker,
     a_forked_child_leaves_the_job_alone,
     the_workers_threads_take_no_signals,

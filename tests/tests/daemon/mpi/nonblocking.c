@@ -11,6 +11,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include "../../../../worker/c/swml.h"
 
@@ -113,6 +114,25 @@ static void start_up(void) {
         verify(&sums[call]);
     if (rank == 1)
         MPI_Send(NULL, 0, MPI_INT, 0, 1, WORLD);
+}
+
+/* Rank 1 computes for longer than SWML_TIMEOUT, just as the others get what they need to join. */
+static void long_step(void) {
+    static struct sum sums[EARLY_CALLS + 1];
+    MPI_Comm comm = duplicate();
+    begin(&sums[0], 0, comm);
+    verify(&sums[0]);
+    MPI_Barrier(comm);
+    usleep(rank == 1 ? 0 : 200000);
+    begin(&sums[1], 1, comm);
+    for (int test = 0, is_done; test < 100; test++)
+        MPI_Request_get_status(sums[1].request, &is_done, MPI_STATUS_IGNORE);
+    usleep(rank == 1 ? 2000000 : 0);
+    verify(&sums[1]);
+    for (int call = 2; call <= EARLY_CALLS; call++) {
+        CHECK(begin(&sums[call], call, comm) == (call == EARLY_CALLS));
+        verify(&sums[call]);
+    }
 }
 
 enum form { WAIT, WAITALL, WAITANY, WAITSOME, TEST, TESTALL, TESTANY, TESTSOME, GET_STATUS, FORMS };
@@ -347,6 +367,7 @@ static const struct {
     {"start_up", start_up},         {"completions", completions}, {"order", order},
     {"freed", freed},               {"threads", threads},         {"buffers", buffers},
     {"descriptors", descriptors},   {"errors", errors},           {"any_way", any_way},
+    {"long_step", long_step},
 #if MPI_VERSION >= 4
     {"large_counts", large_counts},
 #endif

@@ -32,6 +32,12 @@ fn calls_keep_their_order_and_outlive_their_communicator() {
 }
 
 #[test]
+fn joining_outlasts_a_rank_that_computes() {
+    let Some(cluster) = Cluster::new() else { return };
+    run(&cluster, 2, "SWML_TIMEOUT=1", "single long_step").success();
+}
+
+#[test]
 fn jobs_leave_the_program_descriptors() {
     let Some(cluster) = Cluster::new() else { return };
     check_explained(run(&cluster, 2, "", "single descriptors"), "a rank has used half of its file");

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use swml_proto::Claim;
 
-use super::Name;
+use super::{Name, discovery::Discovery};
 use crate::Error;
 
 #[derive(Clone, Debug, Default)]
@@ -19,13 +19,17 @@ pub struct Config {
     pub wants_tofino_format: bool,
     /// Whether the program has chosen the address to send from.
     pub has_own_address: bool,
-    /// When joining fails, and how long it has taken by then.
+    /// When joining fails. Finding the controllers may take only `timeout` of that.
     pub deadline: Duration,
     pub timeout: Duration,
     pub call_timeout: Duration,
 }
 
 impl Config {
+    pub(super) fn discovery(&self, from: Duration) -> Discovery {
+        Discovery::new(self.names.len(), from, self.deadline.min(from + self.timeout))
+    }
+
     /// Goes on waiting for the other ranks, unless time is up and no probe is on its way.
     pub(super) fn wait<T>(
         &self,

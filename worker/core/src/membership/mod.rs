@@ -74,7 +74,7 @@ pub struct Membership {
 
 impl Membership {
     pub fn new(config: Config, calls: Arc<Calls>, now: Duration) -> Self {
-        let stage = Stage::Discovering(Discovery::new(config.names.len(), now, config.deadline));
+        let stage = Stage::Discovering(config.discovery(now));
         Self { config, calls, stage, controllers: Controllers::default(), inquiry: None }
     }
 
@@ -211,7 +211,7 @@ impl Membership {
         }
         self.controllers.leave(|_| true, Some(&error), false, system);
         system.start_over();
-        self.stage = Stage::Discovering(Discovery::new(self.config.names.len(), again, deadline));
+        self.stage = Stage::Discovering(self.config.discovery(again));
     }
 
     fn run_errands(&mut self, now: Duration, system: &mut dyn System) {

@@ -1,6 +1,6 @@
 """Puts swml in front of the back ends of a group that PyTorch has made for Gloo or NCCL.
 
-The group keeps its name and its kind. Ours must never pass for Gloo, to whose class DDP would cast it.
+The group keeps its name and kind. Ours must never pass for Gloo, since DDP would cast it to that.
 """
 
 import torch
@@ -27,8 +27,8 @@ def install(
 ) -> None:
     """From now on, the group's calls on those devices reach the carrier's back end."""
     ours, name = _backend.registered_backend(carrier, _backend.CPU), group.group_name
-    if hasattr(group._get_backend(devices[0]), "wrapped_pg"):
-        timeout = ours.options._timeout
+    if hasattr(checked := group._get_backend(devices[0]), "wrapped_pg"):
+        timeout = checked.wrapped_pg.options._timeout
         ours = c10d._create_process_group_wrapper(
             ours, name, store, group.rank(), group.size(), timeout
         )

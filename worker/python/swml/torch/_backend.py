@@ -48,9 +48,13 @@ def group_of(
     group.bound_device_id = bound_device
     for device, backend in sorted(backends.items(), key=lambda it: it[0] == CUDA):
         kind = Type.GLOO if backend.name() == "gloo" else Type.NCCL
+        own_device = getattr(backend, "bound_device_id", None)
         group._register_backend(device, kind, backend)
+        # Registering gives it the group's device, and without one NCCL would forget LOCAL_RANK.
+        if bound_device is None and own_device is not None:
+            backend.bound_device_id = own_device  # type: ignore[attr-defined]
         group._set_default_backend(kind)
-    group._set_group_name(name)
+    group._set_group_name(name)  # type: ignore[arg-type]
     return group
 
 
@@ -65,9 +69,7 @@ def wrap(inner: dist.ProcessGroup, is_adopted: bool, is_one_host: bool) -> dist.
     ip = address_for(frozenset(names)) if inner.rank() == 0 else ""
     speaks = (dist.get_rank() if dist.is_initialized() else inner.rank()) == 0
     _close_at_exit(os.getpid(), speaks)
-    boxed = ops.wrap(
-        inner.boxed(), title, ip, is_adopted, spans_hosts(is_one_host), speaks
-    )
+    boxed = ops.wrap(inner.boxed(), title, ip, is_adopted, spans_hosts(is_one_host), speaks)
     return dist.ProcessGroup.unbox(boxed)
 
 

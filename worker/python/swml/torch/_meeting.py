@@ -32,7 +32,7 @@ class Meeting:
             store.set("all", json.dumps(texts))
         self._wait_until(lambda: store.check(["all"]))
         all_texts: list[str] = json.loads(store.get("all"))
-        # The store may be in rank 0's process, which could otherwise end before the others have read.
+        # The store may be in rank 0's process, which must not end before the others have read.
         store.add("read", 1)
         if self.rank == 0:
             self._wait_until(lambda: store.add("read", 0) == self._size)
@@ -43,7 +43,7 @@ class Meeting:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return self.gather(f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/net')}")
 
-    # The store may hold the keys of a launch before a restart, and nodes count restarts differently.
+    # The store may hold keys from before a restart, and nodes count restarts differently.
     # So each rank draws a new ticket, and rank 0 answers tickets until all have confirmed its name.
     def _ask_for_name(self, store: dist.Store) -> str:
         answer = f"swml/answer/{store.add('swml/tickets', 1)}"

@@ -23,12 +23,13 @@ def create_backend(options: Any, nccl_options: Any = None) -> Backend:
     _backend.load()
     _patches.install()
     meeting = Meeting(options.store, options.group_rank, options.group_size, options.timeout)
-    is_one_host = len(set(meeting.hosts())) == 1
     options.store = dist.PrefixStore("gloo", meeting.store)
     backends = dict.fromkeys([CPU, CUDA], _gloo(options))
     if has_cuda and dist.is_nccl_available() and torch.cuda.device_count() > 0:
         options.store = dist.PrefixStore("nccl", meeting.store)
         backends[CUDA] = _nccl(options, nccl_options, device, parent)
+    # This also keeps a rank from destroying the group while another still connects to it.
+    is_one_host = len(set(meeting.hosts())) == 1
     inner = _backend.group_of(backends, meeting.store, options.group_id, device)
     carrier = _backend.wrap(inner, is_adopted=False, is_one_host=is_one_host)
     # The default group joins now, so that a wrong controller is reported at once. The others join
@@ -46,19 +47,18 @@ def _gloo(options: Any) -> Backend:
     return gloo
 
 
-def _nccl(options: Any, chosen: Any, device: torch.device | None, parent: Any) -> Backend:
-    # From 2.14 on, PyTorch makes its own back ends in the way that it makes ours.
-    dist.BackendConfig("nccl")
-    its: Any = dist.ProcessGroupNCCL.Options() if chosen is None else chosen
+def _nccl(options: Any, chosen: Any, device: torch.device | None, parent: Any) -> Any:
+    its = dist.ProcessGroupNCCL.Options() if chosen is None else chosen
+    its._timeout = options.timeout
     # A program that names no GPU may use none, and several of its ranks may then share one.
-    if is_lazy := device is None and hasattr(its, "lazy_init"):
+    if device is None and hasattr(its, "lazy_init"):
         # PyTorch picks a device by LOCAL_RANK, to which it would also bind the group.
         its.lazy_init, options.process_group = True, None
-    if (device is not None or is_lazy) and (plugin := dist.Backend._plugins.get("NCCL")):
-        nccl: Any = plugin.creator_fn(options, its if is_lazy else chosen)
-        return nccl
-    its._timeout, its.group_name = options.timeout, options.group_id
-    its.global_ranks_in_group = options.global_ranks_in_group
+    # From 2.14 on, PyTorch makes its own back ends as it makes ours, once they have been named.
+    dist.BackendConfig(dist.Backend("nccl"))
+    if plugin := dist.Backend._plugins.get("NCCL"):
+        return plugin.creator_fn(options, its)
+    its.global_ranks_in_group, its.group_name = options.global_ranks_in_group, options.group_id
     # The ranks outside this group take part in a split, and expect its members to do so.
     if parent is not None:
         its.split_from = parent

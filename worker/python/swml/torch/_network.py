@@ -10,7 +10,7 @@ _SIOCGIFADDR = 0x8915
 
 
 def address_for(backends: frozenset[str]) -> str:
-    """Returns nothing if no setting tells, and the worker then picks a network that all hosts have."""
+    """Returns nothing if no setting tells. The worker then picks a network of all hosts."""
     return next(filter(None, _candidates(backends)), "")
 
 
@@ -27,7 +27,7 @@ def _candidates(backends: frozenset[str]) -> Iterator[str | None]:
 
 
 def _nccl_interfaces(pattern: str) -> list[str]:
-    """The pattern is a list of prefixes, or of whole names after `=`. After `^` it excludes them."""
+    """The pattern lists prefixes, or whole names after `=`. After `^` it excludes them."""
     listed = pattern.removeprefix("^")
     is_exact, wanted = listed.startswith("="), listed.removeprefix("=").split(",")
     return [

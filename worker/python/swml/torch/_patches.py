@@ -6,6 +6,7 @@ Each patch leaves groups and calls that are not ours as they were.
 import functools
 import sys
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -30,6 +31,8 @@ def install() -> None:
     _replace(dist.ProcessGroup, "_get_backend", _get_backend)
     _replace(dist.ProcessGroup, "split_group", _split_group)
     _replace(dist.Work, "get_future", _get_future)
+    if torch.__version__ < "2.14":
+        _replace(dist, "monitored_barrier", _monitored_barrier)
     for name in "_cuda_synchronize", "_accelerator_synchronizeDevice":
         if hasattr(torch._C, name):
             _replace(torch._C, name, _synchronize)
@@ -78,8 +81,8 @@ def _split_group(
 def _get_future(original: Callable[..., Any], work: dist.Work) -> Any:
     """Lets a call end first, if callbacks of its future may make further calls.
 
-    NCCL's futures are complete at once, so their callbacks run in the program's order. Ours would run
-    beside the program, and the ranks could then make their calls in different orders.
+    NCCL's futures are complete at once, so their callbacks run in the program's order. Ours would
+    run beside the program, and the ranks could then make their calls in different orders.
     """
     caller = sys._getframe(2).f_globals.get("__name__")
     if caller == _CALLBACKS_MAKE_CALLS:
@@ -87,6 +90,20 @@ def _get_future(original: Callable[..., Any], work: dist.Work) -> Any:
     elif caller not in _CALLBACKS_MAKE_NO_CALLS and torch.cuda.is_initialized():
         ops.settle(work.boxed(), False)
     return original(work)
+
+
+def _monitored_barrier(
+    original: Callable[..., None],
+    group: dist.ProcessGroup | None = None,
+    timeout: timedelta | float | None = None,
+    wait_all_ranks: bool = False,
+) -> None:
+    """PyTorch's own refuses every back end that is not named "gloo"."""
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup) or dist.get_backend(group) != "swml":
+        return original(group, timeout, wait_all_ranks)
+    timeout = dist.default_pg_timeout if timeout is None else timeout
+    group.monitored_barrier(timeout, wait_all_ranks=wait_all_ranks)  # type: ignore[attr-defined]
 
 
 def _synchronize(original: Callable[..., None], *args: Any) -> None:

@@ -1,4 +1,4 @@
-"""What `swml run` does with each new group. If swml cannot start, the program goes on without it."""
+"""What `swml run` does with each new group. If swml cannot start, the run goes on without it."""
 
 import os
 import sys
@@ -40,10 +40,12 @@ def new_group(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if is_default:
         _launch = None
     group, store = made = create(*args, **kwargs)
-    if devices := _devices_for_swml(group):
+    # A group that can change its ranks would need a new job each time.
+    if not kwargs.get("enable_reconfigure") and (devices := _devices_for_swml(group)):
         if is_default:
             _launch = _adopt_default(group, devices, store)
-        elif _launch is not None:
+        # PyTorch returns an existing group if that has the same tag.
+        elif _launch is not None and _backend.find(group, devices[0]) is None:
             _adopt_later(group, devices, store, _launch, ranks=args[2])
     return made
 

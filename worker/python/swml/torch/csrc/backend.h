@@ -25,8 +25,8 @@
 
 namespace swml {
 
-// Python code gets the wrapped back ends themselves (see `_patches.py`), so this has only the methods
-// that a ProcessGroup calls.
+// Python code gets the wrapped back ends themselves (see `_patches.py`), so this has only the
+// methods that a ProcessGroup calls.
 class Backend final : public c10d::Backend {
     using Base = c10d::Backend;
     using Lists = std::vector<Tensors>;
@@ -38,9 +38,13 @@ public:
         : Base(router->inner()->getRank(), router->inner()->getSize()), router_(router) {}
 
     ~Backend() override {
-        // A forked child has none of the threads that hold the job's locks.
-        if (router_->job().is_inherited()) new std::shared_ptr<Router>(router_);
-        router_->job().close(python::Occasion::ordinary);
+        // A forked child leaks the job, whose locks may be held by threads that it lacks.
+        if (router_->job().is_inherited()) new (std::nothrow) std::shared_ptr<Router>(router_);
+        try {
+            router_->job().close(python::Occasion::ordinary);
+        } catch (const std::exception& cause) {
+            LOG(WARNING) << "swml: a group did not close: " << cause.what();
+        }
     }
 
     Router& router() const { return *router_; }
@@ -144,7 +148,9 @@ public:
         return router_->forward_message(&Base::recvAnysource, tensors, tag);
     }
 
-    WorkPtr barrier(const c10d::BarrierOptions& options) override { return router_->barrier(options); }
+    WorkPtr barrier(const c10d::BarrierOptions& options) override {
+        return router_->barrier(options);
+    }
 
     void monitoredBarrier(const c10d::BarrierOptions& options, bool wait_for_all) override {
         router_->backend(false).monitoredBarrier(options, wait_for_all);
@@ -164,10 +170,7 @@ public:
 
     void setSequenceNumberForGroup() override {}
 
-    uint64_t getSequenceNumberForGroup() override {
-        const Traffic& traffic = router_->traffic();
-        return traffic.calls(through_swml) + traffic.calls(through_gloo) + traffic.calls(through_nccl);
-    }
+    uint64_t getSequenceNumberForGroup() override { return router_->traffic().calls(); }
 
     void enableCollectivesTiming() override { main().enableCollectivesTiming(); }
 

@@ -60,11 +60,13 @@ public:
         const auto is_over = [&] {
             return completed_ || completing_thread_ == std::this_thread::get_id();
         };
-        const bool is_endless = timeout <= kNoTimeout || timeout > milliseconds(SWML_MAX_TIMEOUT_MS);
+        const bool is_endless =
+            timeout <= kNoTimeout || timeout > milliseconds(SWML_MAX_TIMEOUT_MS);
         const auto deadline = is_endless ? Clock::time_point::max() : Clock::now() + timeout;
         if (!wait_unless_interrupted(mutex_, cv_, is_over, deadline)) {
             const auto waited = std::to_string(timeout.count()) + " ms";
-            throw error(SWML_ERROR_TIMEOUT, "the call has not ended within " + waited + ", and goes on");
+            throw error(SWML_ERROR_TIMEOUT,
+                        "the call has not ended within " + waited + ", and goes on");
         }
         synchronize();
         if (const auto failure = exception()) std::rethrow_exception(failure);
@@ -98,7 +100,8 @@ private:
                                      const std::vector<at::Device>& gpus,
                                      void (Call::*deliver)(Future&) const) {
         auto made = c10::make_intrusive<Future>(type, gpus);
-        if (const std::lock_guard lock(mutex_); kept || !has_ended_) return kept ? kept : kept = made;
+        if (const std::lock_guard lock(mutex_); kept || !has_ended_)
+            return kept ? kept : kept = made;
         (this->*deliver)(*made);
         return made;
     }

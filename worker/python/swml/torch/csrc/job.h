@@ -42,7 +42,8 @@ public:
                         "this process is a fork of the group's rank: make calls in that one");
         const python::WithoutGil without_gil;
         std::unique_lock order(order_);
-        if (is_closed_) throw error(SWML_ERROR_INVALID, "the group has been destroyed: make a new one");
+        if (is_closed_)
+            throw error(SWML_ERROR_INVALID, "the group has been destroyed: make a new one");
         try {
             begin_joining(timeout);
             const bool is_direct = reduction && prerequisites.empty() && is_clear() &&
@@ -69,8 +70,9 @@ public:
     // Waits for the calls that `is_awaited` picks by their footprints, and throws their error.
     template <typename Predicate> void wait_for_calls(Predicate is_awaited) const {
         std::unique_lock lock(mutex_);
-        const auto last = std::find_if(tasks_.rbegin(), tasks_.rend(),
-                                       [&](const auto& task) { return is_awaited(task->footprint); });
+        const auto last = std::find_if(tasks_.rbegin(), tasks_.rend(), [&](const auto& task) {
+            return is_awaited(task->footprint);
+        });
         if (last == tasks_.rend() || is_inherited()) return;
         const auto call = (*last)->call;
         lock.unlock();
@@ -83,7 +85,8 @@ public:
         if (is_inherited()) return;
         const python::WithoutGil without_gil;
         // Cancelling takes this rank's share away, so calls that have ended must not cause it.
-        if (occasion == Occasion::interrupt || (occasion == Occasion::failure && !is_idle())) cancel();
+        if (occasion == Occasion::interrupt || (occasion == Occasion::failure && !is_idle()))
+            cancel();
         // Callbacks may make further calls.
         for (bool has_calls = true; has_calls;) {
             wait_or_cancel();
@@ -123,7 +126,8 @@ private:
     };
     using TaskPtr = std::shared_ptr<Task>;
 
-    // Joining takes until the last rank comes, so the caller waits only for its place in Gloo's order.
+    // Joining takes until the last rank comes, so the caller waits only for its place in Gloo's
+    // order.
     void begin_joining(milliseconds timeout) {
         if (std::exchange(has_begun_joining_, true)) return;
         auto posted = std::make_shared<std::promise<void>>();
@@ -217,7 +221,8 @@ private:
         }
     }
 
-    static void receive_chunk(Task& task, int64_t chunk, const at::Tensor& on_host, swml_call* call) {
+    static void receive_chunk(Task& task, int64_t chunk, const at::Tensor& on_host,
+                              swml_call* call) {
         const swml_status status = library->wait(call);
         attempt(task, [&] {
             check(status);

@@ -1,7 +1,7 @@
 // The back end's one translation unit, and the operators by which Python reaches it.
 //
-// Operators need neither Python's headers nor pybind11's. A back end cannot be their argument, so it
-// travels inside a ProcessGroup, as the one for the CPU.
+// Operators need neither Python's headers nor pybind11's. A back end cannot be their argument, so
+// it travels inside a ProcessGroup, as the one for the CPU.
 
 #include <torch/library.h>
 
@@ -97,7 +97,8 @@ auto statistics(const GroupPtr& carrier) {
     return std::tuple(job, counts, addresses, are_embedded, fractions);
 }
 
-// Waits for the end of `work` if it is ours, and on a GPU or `on_any_device`. It does not throw its error.
+// Waits for the end of `work` if it is ours, and on a GPU or `on_any_device`. It does not throw its
+// error.
 void settle(const WorkPtr& work, bool on_any_device) {
     auto* const call = dynamic_cast<Call*>(work.get());
     if (!call || !(on_any_device || Footprint(call->tensors()).is_cuda())) return;
@@ -110,13 +111,14 @@ void settle(const WorkPtr& work, bool on_any_device) {
 
 void wait_for_gpu_calls() {
     for (const auto& router : Registry::get().routers())
-        router->job().wait_for_calls([](const Footprint& footprint) { return footprint.is_cuda(); });
+        router->job().wait_for_calls(
+            [](const Footprint& footprint) { return footprint.is_cuda(); });
 }
 
 void close_all(bool reports) {
     const auto occasion = python::occasion();
     for (const auto& router : Registry::get().routers()) router->job().close(occasion);
-    if (reports) traffic_of_process.tell(library->report);
+    if (reports && traffic_of_process.calls() > 0) traffic_of_process.tell(library->report);
 }
 
 } // namespace

@@ -29,8 +29,9 @@ public:
                      const std::function<void()>& on_posted) const {
         const auto deadline = Clock::now() + timeout;
         const auto stalled = [&] {
-            return error(SWML_ERROR_TIMEOUT, "not all ranks made the group's first allreduce within " +
-                                                 std::to_string(timeout.count()) + " ms");
+            return error(SWML_ERROR_TIMEOUT,
+                         "not all ranks made the group's first allreduce within " +
+                             std::to_string(timeout.count()) + " ms");
         };
         const auto wait_for = [&](const std::function<bool()>& is_ready) {
             poll(is_cancelled, milliseconds(20), [&] {
@@ -57,7 +58,8 @@ private:
     Bytes through_gloo(const Bytes& card, const std::function<void()>& on_posted,
                        const WaitFor& wait_for) const {
         // Each rank has zeros for the others' cards, so the sum has them all.
-        std::vector<at::Tensor> all{at::zeros({size_ * static_cast<int64_t>(card.size())}, at::kByte)};
+        std::vector<at::Tensor> all{
+            at::zeros({size_ * static_cast<int64_t>(card.size())}, at::kByte)};
         auto* const bytes = static_cast<uint8_t*>(all[0].data_ptr());
         std::copy(card.begin(), card.end(), bytes + rank_ * card.size());
         const auto work = gloo_->allreduce(all);
@@ -68,7 +70,8 @@ private:
     }
 
     Bytes through_store(const Bytes& card, const WaitFor& wait_for) const {
-        // The program's thread may be waiting for a key, and holds the store's connection meanwhile.
+        // The program's thread may be waiting for a key, and holds the store's connection
+        // meanwhile.
         const auto store = store_->clone();
         const auto key_of = [](int rank) { return "card/" + std::to_string(rank); };
         store->set(key_of(rank_), card);
@@ -76,7 +79,8 @@ private:
             std::vector<std::string> keys(size_);
             for (int rank = 0; rank < size_; ++rank) keys[rank] = key_of(rank);
             Bytes all;
-            for (const Bytes& its : store->multiGet(keys)) all.insert(all.end(), its.begin(), its.end());
+            for (const Bytes& its : store->multiGet(keys))
+                all.insert(all.end(), its.begin(), its.end());
             store->set("cards", all);
         }
         wait_for([&] { return store->check({"cards"}); });

@@ -40,11 +40,14 @@ public:
         // With a daemon, the routing table says which address leads there.
         if (!ip_.empty() && !variable(SWML_VARIABLE_CONTROLLER, 0)) options.ip = ip_.c_str();
         options.context = this;
-        options.should_stop = [](void* self) { return static_cast<Membership*>(self)->should_stop(); };
+        options.should_stop = [](void* self) {
+            return static_cast<Membership*>(self)->should_stop();
+        };
 
         Exchange exchange{*this, timeout, on_posted, nullptr};
         swml_worker* joined = nullptr;
-        const auto status = library->join_through(&options, "torch", Exchange::run, &exchange, &joined);
+        const auto status =
+            library->join_through(&options, "torch", Exchange::run, &exchange, &joined);
         // A rank's own bad settings say more than what the others did about them.
         if (status != SWML_OK && (!exchange.failure || status == SWML_ERROR_INVALID))
             exchange.failure = std::make_exception_ptr(error(status, library->last_error()));
@@ -69,7 +72,8 @@ public:
         return worker_;
     }
 
-    // Runs a call on this thread. Ctrl-C cancels the worker, since the memory is the program's again.
+    // Runs a call on this thread. Ctrl-C cancels the worker, since the memory is the program's
+    // again.
     void allreduce(void* values, size_t count, swml_type type, swml_op op) const {
         was_interrupted = false;
         const auto status = library->allreduce(worker().get(), values, values, count, type, op);

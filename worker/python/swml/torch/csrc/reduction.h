@@ -23,12 +23,14 @@ struct Reduction {
     int64_t divisor;
 
     // All ranks must get the same answer, so this looks at neither strides nor addresses.
-    static std::optional<Reduction> of(const Tensors& tensors, const c10d::ReduceOp& op, int ranks) {
+    static std::optional<Reduction> of(const Tensors& tensors, const c10d::ReduceOp& op,
+                                       int ranks) {
         const auto is_like_first = [&](const at::Tensor& tensor) {
             return has_memory(tensor) && tensor.dtype() == tensors[0].dtype() &&
                    tensor.device() == tensors[0].device();
         };
-        if (tensors.empty() || !std::all_of(tensors.begin(), tensors.end(), is_like_first)) return {};
+        if (tensors.empty() || !std::all_of(tensors.begin(), tensors.end(), is_like_first))
+            return {};
 
         auto dtype = tensors[0].scalar_type();
         const bool divides = op == c10d::ReduceOp::AVG && at::isIntegralType(dtype, false);

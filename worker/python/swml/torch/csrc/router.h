@@ -1,4 +1,5 @@
-// Chooses between swml and the wrapped back ends for each call, and keeps calls in order across them.
+// Chooses between swml and the wrapped back ends for each call, and keeps calls in order across
+// them.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -34,7 +35,8 @@ public:
           job_(Meeting(host_, inner_->getStore(), inner_->getRank(), inner_->getSize()),
                settings_.ip, settings_.speaks) {
 #ifdef HAS_FlightRecorderHook
-        // No call is dispatched to the inner group, so the hook sees only those that `reduce` shows it.
+        // No call is dispatched to the inner group, so the hook sees only those that `reduce` shows
+        // it.
         recorder_ = c10d::FlightRecorderHook::attach(inner_);
 #endif
     }
@@ -45,24 +47,29 @@ public:
     Job& job() { return job_; }
 
     // The back end for calls on that kind of device, or else the only one.
-    c10d::Backend& backend(bool is_cuda) const { return (is_cuda && gpu_) || !host_ ? *gpu_ : *host_; }
+    c10d::Backend& backend(bool is_cuda) const {
+        return (is_cuda && gpu_) || !host_ ? *gpu_ : *host_;
+    }
 
     void set_coalescing(bool is_coalescing) { is_coalescing_ = is_coalescing; }
 
     void join() {
-        const auto call = c10::make_intrusive<Call>(0, c10d::OpType::BARRIER, nullptr, Tensors(), 0);
+        const auto call =
+            c10::make_intrusive<Call>(0, c10d::OpType::BARRIER, nullptr, Tensors(), 0);
         job_.submit(call, {}, {}, timeout_of(c10d::kUnsetTimeout, false), false);
     }
 
     // Returns null if the allreduce is for a wrapped back end.
-    WorkPtr reduce(const Tensors& tensors, const c10d::AllreduceOptions& options, c10d::OpType type) {
+    WorkPtr reduce(const Tensors& tensors, const c10d::AllreduceOptions& options,
+                   c10d::OpType type) {
         const auto reduction = Reduction::of(tensors, options.reduceOp, inner_->getSize());
         const Footprint footprint(tensors);
         if (!reduction || (footprint.is_cuda() && !is_worth_staging(footprint))) return {};
 
         count(through_swml, footprint);
-        const auto call = c10::make_intrusive<Call>(inner_->getRank(), type, settings_.title.c_str(),
-                                                    tensors, traffic_.calls(through_swml));
+        const auto call =
+            c10::make_intrusive<Call>(inner_->getRank(), type, settings_.title.c_str(), tensors,
+                                      traffic_.calls(through_swml));
 #ifdef HAS_FlightRecorderHook
         const auto name = c10d::HookOpName::ALLREDUCE;
         const int64_t entry = inner_->firePreHook(name, options.asyncOp, -1, tensors, tensors);
@@ -96,14 +103,16 @@ public:
 
     // Gloo's barrier and NCCL's end after all earlier calls, and programs rely on that.
     WorkPtr barrier(const c10d::BarrierOptions& options) {
-        // PyTorch does not say which device it has dispatched on. It takes a GPU if it knows which.
-        const bool is_cuda = !host_ || !options.device_ids.empty() || (gpu_ && gpu_->getBoundDeviceId());
+        // Older versions do not say which device they have dispatched on: a GPU, if they know one.
+        const bool knows_gpu = !options.device_ids.empty() || inner_->getBoundDeviceId();
+        const bool is_cuda = !host_ || (options.device ? options.device->is_cuda() : knows_gpu);
         count(is_cuda && has_nccl_ ? through_nccl : through_gloo, Footprint());
         if (!options.asyncOp) job_.wait_for_calls([](const Footprint&) { return true; });
         WorkPtr work = backend(is_cuda).barrier(options);
         if (!options.asyncOp || job_.is_idle()) return work;
 
-        const auto call = c10::make_intrusive<Call>(0, c10d::OpType::BARRIER, nullptr, Tensors(), 0);
+        const auto call =
+            c10::make_intrusive<Call>(0, c10d::OpType::BARRIER, nullptr, Tensors(), 0);
         job_.submit(call, {}, {completion_of(work)}, timeout_of(options.timeout, is_cuda), true);
         return call;
     }

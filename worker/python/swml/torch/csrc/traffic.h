@@ -18,13 +18,19 @@ public:
         bytes_[way] += bytes;
     }
 
+    int64_t calls() const {
+        return calls(through_swml) + calls(through_gloo) + calls(through_nccl);
+    }
     int64_t calls(Way way) const { return calls_[way]; }
     int64_t bytes(Way way) const { return bytes_[way]; }
 
     // `say` is `swml_report` or `swml_warn_of_bypass`.
     void tell(decltype(&swml_report) say) const {
         const int64_t gloo = bytes_[through_gloo], nccl = bytes_[through_nccl];
-        say(bytes_[through_swml], gloo + nccl, !nccl ? "Gloo" : gloo ? "NCCL and Gloo" : "NCCL",
+        say(bytes_[through_swml], gloo + nccl,
+            !nccl  ? "Gloo"
+            : gloo ? "NCCL and Gloo"
+                   : "NCCL",
             "only allreduce goes through swml, and FSDP and ZeRO use other collectives");
     }
 

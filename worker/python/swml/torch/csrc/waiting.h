@@ -31,10 +31,11 @@ bool wait_unless_interrupted(std::mutex& mutex, std::condition_variable& changed
 
 // Asks until `is_ready`, since nothing ends the waits of PyTorch's stores, works and events.
 template <typename Predicate>
-void poll(const std::atomic<bool>& is_cancelled, Clock::duration longest_pause, Predicate is_ready) {
+void poll(const std::atomic<bool>& is_cancelled, Clock::duration longest_pause,
+          Predicate is_ready) {
     for (const auto began = Clock::now(); !is_ready();) {
-        if (is_cancelled) throw error(SWML_ERROR_CANCELLED, "the group was aborted or destroyed");
         std::this_thread::sleep_for(std::min((Clock::now() - began) / 16, longest_pause));
+        if (is_cancelled) throw error(SWML_ERROR_CANCELLED, "the group was aborted or destroyed");
     }
 }
 

@@ -14,6 +14,7 @@ namespace swml {
 // They are looked up in the package's own copy, since a preloaded one may be of another release.
 struct Library {
     void* handle;
+// NOLINTBEGIN(bugprone-macro-parentheses): The argument is the name that it declares.
 #define FUNCTION(name) \
     decltype(&swml_##name) name = reinterpret_cast<decltype(name)>(dlsym(handle, "swml_" #name))
     FUNCTION(allreduce);
@@ -32,6 +33,7 @@ struct Library {
     FUNCTION(wait);
     FUNCTION(warn_of_bypass);
 #undef FUNCTION
+    // NOLINTEND(bugprone-macro-parentheses)
 };
 
 inline std::optional<Library> library;
