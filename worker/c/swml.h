@@ -197,7 +197,7 @@ size_t swml_read_split(swml_worker *worker, float *fractions, size_t room);
 size_t swml_read_shares(swml_worker *worker, swml_share *shares, size_t room);
 
 /* With these, rank 0 of a library that serves unedited programs says what swml does. They print to
- * standard error unless SWML_LOG forbids it. `other` names what carries the bytes that bypass swml. */
+ * standard error unless SWML_LOG forbids it. `other` names what carries the remaining bytes. */
 
 /* Prints the job's ranks, hosts, daemons and threads, if this is the process's first such call. */
 void swml_announce(swml_worker *worker);

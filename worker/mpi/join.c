@@ -49,7 +49,7 @@ static void *join(void *argument) {
     swml_options options = swml_default_options();
     options.rank = joining->group->rank;
     options.workers = (uint32_t)joining->group->size;
-    /* A rank goes on joining only inside MPI, which it may leave for long after a nonblocking call. */
+    /* A rank goes on joining only inside MPI, and may compute for long after a nonblocking call. */
     options.flags = SWML_EMBED_IF_ABLE | (joining->outlasts_call ? SWML_PATIENT : 0);
     /* MPI lets a rank be as late as it likes. One that dies is reported at once. */
     options.call_timeout_ms = SWML_MAX_TIMEOUT_MS;
