@@ -76,6 +76,7 @@ def layouts(rank, size):
         lambda it: it[1:3],
         lambda it: it[2, 2],
         lambda it: it[:0, ::2],
+        lambda it: it._neg_view(),
     ]
     with ranks.world(rank, size):
         values = inputs(size, 6, 8).float()

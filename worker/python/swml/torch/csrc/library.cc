@@ -121,6 +121,21 @@ void close_all(bool reports) {
     if (reports && traffic_of_process.calls() > 0) traffic_of_process.tell(library->report);
 }
 
+// For a view that is lazily negated, such as `z.conj().imag`, PyTorch would reduce a copy and lose
+// the result. Our back end takes the view itself, and all others still get the copy.
+void reduce_negated(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+    const auto arguments = stack->end() - static_cast<ptrdiff_t>(op.schema().arguments().size());
+    Tensors tensors = arguments[0].toTensorVector();
+    const auto group = arguments[1].toCustomClass<c10d::ProcessGroup>();
+    const auto reduce_op = arguments[2].toCustomClass<c10d::ReduceOp>();
+    if (!(tensors[0].is_cpu() && backend_in(group) && Reduction::of(tensors, *reduce_op, 1))) {
+        for (at::Tensor& tensor : tensors) tensor = tensor.resolve_neg();
+        arguments[0] = tensors;
+    }
+    const c10::DispatchKeySet later(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Negative);
+    op.redispatchBoxed(keys & later, stack);
+}
+
 } // namespace
 } // namespace swml
 
@@ -139,4 +154,10 @@ TORCH_LIBRARY(swml, operators) {
     operators.def("settle", swml::settle);
     operators.def("wait_for_gpu_calls", swml::wait_for_gpu_calls);
     operators.def("close_all", swml::close_all);
+}
+
+// NOLINTNEXTLINE(cert-err58-cpp): As above.
+TORCH_LIBRARY_IMPL(c10d, Negative, operators) {
+    for (const char* name : {"allreduce_", "allreduce_coalesced_"})
+        operators.impl(name, torch::CppFunction::makeFromBoxedFunction<swml::reduce_negated>());
 }
