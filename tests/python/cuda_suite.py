@@ -485,20 +485,22 @@ def test_a_group_that_waits_for_the_gpu_holds_up_no_other(daemon):
 
 def with_the_gil_held(rank, size):
     init(rank, size)
-    # The second call has two chunks, is packed, and waits for the first and for NCCL.
-    memory = torch.ones(2 * CHUNK + 2).cuda()
-    last = ctypes.c_float.from_address(standin.peek(memory)[-2:].data_ptr())
-    dist.broadcast(memory[:1], 0)
-    release = standin.gate()
-    dist.all_reduce(memory[-STAGED:], async_op=True)
-    dist.all_reduce(memory[::2], async_op=True)
-    # No other thread gets the GIL from here on.
+    # No other thread gets the GIL unless this one lets go of it.
     sys.setswitchinterval(10 * ranks.HANG_SECONDS)
     deadline = time.monotonic() + ranks.HANG_SECONDS / 2
-    release()
-    while last.value != 4:
-        assert time.monotonic() < deadline, "it never happened"
-        standin.WITH_GIL.usleep(1000)
+    # Which thread drops a tensor last is a race, so this has many rounds.
+    for length in [CHUNK + 1] + [STAGED] * 50:
+        memory = torch.ones(2 * length).cuda()
+        last = ctypes.c_float.from_address(standin.peek(memory)[-2:].data_ptr())
+        dist.broadcast(memory[:1], 0)
+        release = standin.gate()
+        # The first call waits for NCCL, and the second for the first.
+        dist.all_reduce(memory[-STAGED:], async_op=True)
+        dist.all_reduce(memory[::2], async_op=True)
+        release()
+        while last.value != 4:
+            assert time.monotonic() < deadline, "it never happened"
+            standin.WITH_GIL.usleep(1000)
 
 
 def test_staging_needs_no_gil(daemon):
