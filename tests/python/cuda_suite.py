@@ -340,8 +340,7 @@ def adopted_on_one_host(rank, size):
 
 
 def test_swml_run_on_one_host_wraps_only_gloo():
-    # Gloo's own threads make a context on the first device when they run a future's callback.
-    run(adopted_on_one_host, devices=(0, 0))
+    run(adopted_on_one_host)
 
 
 def pinned_peak():

@@ -1,6 +1,7 @@
 """Groups that a program makes for Gloo under `swml run`, and those with several back ends."""
 
 import os
+from datetime import timedelta
 
 import pytest
 import torch
@@ -52,6 +53,23 @@ def test_if_swml_cannot_start_on_one_rank_all_go_on_without_it(envs, cause, tmp_
     first, second = (log.read_text() for log in logs)
     assert f"this run goes on without swml. Rank {cause}" in first
     assert "went through swml" not in first and "without swml" not in second
+
+
+def half_under_run(rank, size):
+    log = ranks.directory() / "log"
+    if rank == 1:
+        ranks.init(rank, size, backend="gloo")
+        return ranks.wait_until(lambda: log.exists() and "under `swml run`?" in log.read_text())
+    from swml.torch import _run
+
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
+    _run._HINT_AFTER_SECONDS, _run._MEETING_TIMEOUT = 0, timedelta(seconds=1)
+    with pytest.raises(swml.StalledError, match="all or none must run under `swml run`"):
+        ranks.init(rank, size, backend="gloo under swml run")
+
+
+def test_a_rank_says_that_it_waits_for_others_that_are_not_under_swml_run():
+    ranks.run(half_under_run, 2)
 
 
 def per_device(rank, size):

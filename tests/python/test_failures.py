@@ -116,6 +116,57 @@ def test_the_timeout_can_be_lengthened(daemon):
     ranks.run(patient, 2, env=daemon.env)
 
 
+def extended(rank, size):
+    with ranks.world(rank, size):
+        dist.group.WORLD.set_timeout(timedelta(seconds=0.3))
+        dist.group.WORLD._add_ephemeral_timeout(ranks.LONG)
+        threading.Event().wait(0.6 * rank)
+        dist.all_reduce(tensor := torch.ones(1))
+        assert tensor.item() == size
+
+
+if torch.__version__ >= "2.14":
+
+    def test_the_timeout_can_be_extended_for_one_call():
+        ranks.run(extended, 2)
+
+
+def fails_beside_a_blocked_thread(rank, size):
+    has_left = ranks.directory() / "has-left"
+    ranks.init(rank, size)
+    if rank == 1:
+        return ranks.wait_until(has_left.exists)
+
+    def block():
+        with pytest.raises(swml.CancelledError):
+            dist.all_reduce(torch.ones(1))
+        has_left.touch()
+
+    (thread := threading.Thread(target=block)).start()
+    ranks.wait_until(lambda: swml.torch.statistics().swml_calls)
+    threading.Event().wait(0.2)
+    try:
+        raise OSError
+    except OSError:
+        dist.destroy_process_group()
+    thread.join()
+
+
+def test_a_failing_program_does_not_wait_for_another_threads_call():
+    ranks.run(fails_beside_a_blocked_thread, 2)
+
+
+def after_the_end(rank, size):
+    with ranks.world(rank, size):
+        group = dist.group.WORLD
+    group.allreduce([tensor := torch.ones(1)]).wait()
+    assert tensor.item() == size
+
+
+def test_a_destroyed_group_still_sums_as_gloos_does():
+    ranks.run(after_the_end, 2)
+
+
 def forked(rank, size):
     with ranks.world(rank, size):
         dist.all_reduce(torch.ones(1), async_op=True).wait()

@@ -18,9 +18,11 @@ import json, os, subprocess, sys
 if sys.argv[1] == "metadata":
     os.execvp("cargo", ["cargo", *sys.argv[1:]])
 manifest = sys.argv[sys.argv.index("--manifest-path") + 1]
-package = subprocess.check_output(["cargo", "pkgid", "--manifest-path", manifest], text=True).strip()
+package = subprocess.check_output(["cargo", "pkgid", "--manifest-path", manifest]).decode().strip()
 kind, name = {
-    "python": ("cdylib", "libswml_python.so"), "c": ("cdylib", "libswml.so"), "swml": ("bin", "swml")
+    "python": ("cdylib", "libswml_python.so"),
+    "c": ("cdylib", "libswml.so"),
+    "swml": ("bin", "swml"),
 }[manifest.split("/")[-2]]
 made = {"target": {"kind": [kind]}, "filenames": [os.path.dirname(os.environ["SWML"]) + "/" + name]}
 print(json.dumps({"reason": "compiler-artifact", "package_id": package, **made}))

@@ -29,6 +29,7 @@ _C10D = "torch/csrc/distributed/c10d"
 # Each name that its header has becomes the macro HAS_name. Nightly builds make versions no guide.
 _FEATURES = {
     f"{_C10D}/Backend.hpp": [
+        "addEphemeralTimeout",
         "all_gather_single",
         "all_gather_single_coalesced",
         "all_to_all_single",

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from swml.torch._meeting import Meeting
 
 # One host may have the back end in its cache while another compiles it.
 _MEETING_TIMEOUT = timedelta(minutes=10)
+_HINT_AFTER_SECONDS = 90
 
 
 @dataclass
@@ -64,14 +66,21 @@ def _adopt_default(
     group: dist.ProcessGroup, devices: list[torch.device], store: dist.Store
 ) -> _Launch | None:
     failure = _failure_of(_backend.load)
-    meeting = Meeting(store, group.rank(), group.size(), _MEETING_TIMEOUT)
+    hint = "still waiting for the other ranks. Do all of them run under `swml run`?"
+    timer = threading.Timer(_HINT_AFTER_SECONDS, _say, (hint, True))
+    timer.start()
+    try:
+        meeting = Meeting(store, group.rank(), group.size(), _MEETING_TIMEOUT)
+    finally:
+        timer.cancel()
     if not _all_have_succeeded(meeting, failure):
         return None
     _patches.install()
     launch = _Launch(meeting.name, meeting.hosts())
     is_one_host = len(set(launch.hosts)) == 1
     if _is_best_left_alone(group, devices, is_one_host):
-        _say(meeting, "all ranks are on one host, so their sums stay with NCCL", is_warning=False)
+        if group.rank() == 0:
+            _say("all ranks are on one host, so their sums stay with NCCL", is_warning=False)
         return launch
     carrier = _adoption.wrap(group, devices, meeting.store, is_one_host)
     if not _all_have_succeeded(meeting, _failure_of(lambda: _backend.join(carrier))):
@@ -113,14 +122,14 @@ def _failure_of(step: Callable[[], object]) -> str:
 
 def _all_have_succeeded(meeting: Meeting, own_failure: str) -> bool:
     failures = [(it, rank) for rank, it in enumerate(meeting.gather(own_failure)) if it]
-    if failures:
+    if failures and meeting.rank == 0:
         # A rank that only says that another has failed does not have the cause.
         failure, rank = min(failures, key=lambda it: "its own error says why" in it[0])
-        _say(meeting, f"warning: this run goes on without swml. Rank {rank}: {failure}", True)
+        _say(f"warning: this run goes on without swml. Rank {rank}: {failure}", True)
     return not failures
 
 
-def _say(meeting: Meeting, text: str, is_warning: bool) -> None:
+def _say(text: str, is_warning: bool) -> None:
     silent = ("off", "error") if is_warning else ("off", "error", "warn")
-    if meeting.rank == 0 and os.environ.get("SWML_LOG", "").strip().lower() not in silent:
+    if os.environ.get("SWML_LOG", "").strip().lower() not in silent:
         sys.stderr.write(f"swml: {text}\n")

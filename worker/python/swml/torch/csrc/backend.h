@@ -176,6 +176,13 @@ public:
 
     void setTimeout(milliseconds timeout) override { router_->inner()->setTimeout(timeout); }
 
+#ifdef HAS_addEphemeralTimeout
+    void addEphemeralTimeout(const milliseconds& extension) override {
+        router_->extend_timeout(extension);
+        if (!router_->settings().is_adopted) router_->inner()->addEphemeralTimeout(extension);
+    }
+#endif
+
     // A group that PyTorch made for Gloo or NCCL still has those, and ends them itself.
     void abort() override {
         router_->job().cancel();

@@ -6,10 +6,8 @@
 #include <list>
 #include <memory>
 #include <mutex>
-#include <optional>
 
 #include "footprint.h"
-#include "gpu.h"
 #include "job.h"
 
 namespace swml {
@@ -18,6 +16,8 @@ namespace swml {
 class GlooCalls {
 public:
     void add(Footprint footprint, c10d::Work& work) {
+        // Gloo does not order its own calls on a GPU, and a callback would make a context on GPU 0.
+        if (footprint.is_cuda()) return;
         c10::intrusive_ptr<Future> future;
         try {
             future = work.getFuture();
@@ -25,12 +25,9 @@ public:
             // Such a call does its last step in the program's own wait.
             return;
         }
-        const auto gpu = footprint.gpu();
         const auto call = std::make_shared<GlooCall>(std::move(footprint));
-        future->addCallback([call, gpu](const Future& ended) {
+        future->addCallback([call](const Future& ended) {
             call->failure = ended.exception_ptr();
-            // A callback's stream is behind Gloo's last copy.
-            if (gpu) call->copied.emplace(at::kCUDA).record(cuda().getStream(*gpu));
             call->has_ended = true;
         });
         const std::lock_guard lock(mutex_);
@@ -43,10 +40,11 @@ public:
         const std::lock_guard lock(mutex_);
         forget_finished();
         for (const auto& call : calls_) {
-            if (call->is_done() || !call->footprint.overlaps(footprint)) continue;
+            if (call->has_ended || !call->footprint.overlaps(footprint)) continue;
             all.emplace_back([call] {
-                if (call->has_ended && call->failure) std::rethrow_exception(call->failure);
-                return call->is_done() && !call->failure;
+                if (!call->has_ended) return false;
+                if (call->failure) std::rethrow_exception(call->failure);
+                return true;
             });
         }
         return all;
@@ -56,17 +54,14 @@ private:
     struct GlooCall {
         explicit GlooCall(Footprint footprint) : footprint(std::move(footprint)) {}
 
-        bool is_done() const { return has_ended && (!copied || copied->query()); }
-
         const Footprint footprint;
         std::exception_ptr failure;
-        std::optional<c10::Event> copied;
         std::atomic<bool> has_ended = false;
     };
 
     // Calls end nearly in order, so this need not look behind the first that has not.
     void forget_finished() {
-        while (!calls_.empty() && calls_.front()->is_done()) calls_.pop_front();
+        while (!calls_.empty() && calls_.front()->has_ended) calls_.pop_front();
     }
 
     std::mutex mutex_;

@@ -7,6 +7,7 @@
 // The starter and the finisher never run Python code, and so never wait for the GIL.
 #pragma once
 
+#include <c10/util/ScopeExit.h>
 #include <unistd.h>
 
 #include <deque>
@@ -31,6 +32,7 @@ public:
         : membership_(std::move(meeting), std::move(ip), announces) {}
 
     bool is_inherited() const { return getpid() != process_; }
+    bool is_closed() const { return is_closed_; }
     Facts facts() const { return membership_.facts(); }
     void cancel() { membership_.cancel(); }
 
@@ -64,7 +66,7 @@ public:
 
     bool is_idle() const {
         const std::lock_guard lock(mutex_);
-        return tasks_.empty();
+        return tasks_.empty() && !is_caller_running_;
     }
 
     // Waits for the calls that `is_awaited` picks by their footprints, and throws their error.
@@ -116,7 +118,7 @@ private:
         bool is_copied() const { return staging && !staging->is_in_place(); }
 
         const Footprint footprint;
-        const c10::intrusive_ptr<Call> call;
+        c10::intrusive_ptr<Call> call;
         Prerequisites prerequisites;
         const milliseconds timeout;
         std::optional<Staging> staging;
@@ -126,8 +128,7 @@ private:
     };
     using TaskPtr = std::shared_ptr<Task>;
 
-    // Joining takes until the last rank comes, so the caller waits only for its place in Gloo's
-    // order.
+    // Joining takes until the last rank comes, so the caller awaits only its turn on Gloo.
     void begin_joining(milliseconds timeout) {
         if (std::exchange(has_begun_joining_, true)) return;
         auto posted = std::make_shared<std::promise<void>>();
@@ -147,8 +148,16 @@ private:
     void run(Call& call, const Reduction& reduction, milliseconds timeout) {
         const at::Tensor& values = call.tensors()[0];
         check(library->set_call_timeout(membership_.worker().get(), timeout.count()));
+        set_caller_running(true);
+        const auto guard = c10::make_scope_exit([&] { set_caller_running(false); });
         membership_.allreduce(values.data_ptr(), values.numel(), reduction.type, reduction.op);
         call.end(nullptr);
+    }
+
+    void set_caller_running(bool is_running) {
+        const std::lock_guard lock(mutex_);
+        is_caller_running_ = is_running;
+        has_ended_.notify_all();
     }
 
     void enqueue(const TaskPtr& task, bool is_direct) {
@@ -246,10 +255,10 @@ private:
         }
         task->staging.reset();
         const bool has_callbacks = task->call->end(task->failure, stream);
-        // The last reference to a tensor is dropped there too, since that needs the GIL.
-        callbacks_.push([task, stream, has_callbacks] {
+        // The last reference to a tensor is dropped there too, since that may need the GIL.
+        callbacks_.push([call = std::move(task->call), stream, has_callbacks] {
             if (stream && has_callbacks) cuda().setDevice(stream->device());
-            if (has_callbacks) task->call->complete();
+            if (has_callbacks) call->complete();
         });
     }
 
@@ -264,7 +273,8 @@ private:
 
     void wait_or_cancel() {
         try {
-            wait_unless_interrupted(mutex_, has_ended_, [&] { return tasks_.empty(); });
+            wait_unless_interrupted(mutex_, has_ended_,
+                                    [&] { return tasks_.empty() && !is_caller_running_; });
         } catch (const python::KeyboardInterrupt&) {
             // A destructor may be the caller, so Python is left to raise it.
             PyErr_SetInterrupt();
@@ -278,7 +288,8 @@ private:
 
     // A caller holds it until its call has its place.
     std::mutex order_;
-    bool has_begun_joining_ = false, is_closed_ = false;
+    bool has_begun_joining_ = false;
+    std::atomic<bool> is_closed_ = false;
     Gpus gpus_;
 
     mutable std::mutex mutex_;
@@ -287,6 +298,7 @@ private:
     std::deque<TaskPtr> tasks_;
     size_t unstarted_ = 0, copied_ = 0;
     uint64_t ended_ = 0;
+    bool is_caller_running_ = false;
 
     Threads starter_{"swml-starter", 1}, finisher_{"swml-finisher", 1};
     Threads callbacks_{"swml-callbacks", MAX_CALLBACK_THREADS};

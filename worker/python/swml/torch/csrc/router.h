@@ -53,6 +53,9 @@ public:
 
     void set_coalescing(bool is_coalescing) { is_coalescing_ = is_coalescing; }
 
+    // The next call through swml may take that much longer.
+    void extend_timeout(milliseconds extension) { extension_ms_ += extension.count(); }
+
     void join() {
         const auto call =
             c10::make_intrusive<Call>(0, c10d::OpType::BARRIER, nullptr, Tensors(), 0);
@@ -65,6 +68,8 @@ public:
         const auto reduction = Reduction::of(tensors, options.reduceOp, inner_->getSize());
         const Footprint footprint(tensors);
         if (!reduction || (footprint.is_cuda() && !is_worth_staging(footprint))) return {};
+        // Gloo goes on working after its group is destroyed, and in the last handlers at exit.
+        if (job_.is_closed()) return {};
 
         count(through_swml, footprint);
         const auto call =
@@ -74,8 +79,8 @@ public:
         const auto name = c10d::HookOpName::ALLREDUCE;
         const int64_t entry = inner_->firePreHook(name, options.asyncOp, -1, tensors, tensors);
 #endif
-        job_.submit(call, reduction, prerequisites(footprint),
-                    timeout_of(options.timeout, footprint.is_cuda()), options.asyncOp);
+        const auto timeout = timeout_of(options.timeout, footprint.is_cuda());
+        job_.submit(call, reduction, prerequisites(footprint), timeout, options.asyncOp);
 #ifdef HAS_FlightRecorderHook
         inner_->firePostHook(name, options.asyncOp, entry, call);
 #endif
@@ -140,10 +145,10 @@ private:
     }
 
     // The group's timeout is kept only in the wrapped back end, where PyTorch also changes it.
-    milliseconds timeout_of(milliseconds own, bool is_cuda) const {
+    milliseconds timeout_of(milliseconds own, bool is_cuda) {
         const auto timeout = own > kNoTimeout ? own : backend(is_cuda).getBackendOptions()->timeout;
-        const auto longest = milliseconds(SWML_MAX_TIMEOUT_MS);
-        return timeout > kNoTimeout ? std::min(timeout, longest) : longest;
+        const milliseconds longest(SWML_MAX_TIMEOUT_MS), extension(extension_ms_.exchange(0));
+        return timeout > kNoTimeout ? std::min(timeout + extension, longest) : longest;
     }
 
     void count(Way way, const Footprint& footprint) {
@@ -181,6 +186,7 @@ private:
     Traffic traffic_;
     std::shared_ptr<void> recorder_;
     std::atomic<bool> is_coalescing_ = false, has_nccl_calls_ = false;
+    std::atomic<int64_t> extension_ms_ = 0;
     GlooCalls gloo_calls_;
 };
 
