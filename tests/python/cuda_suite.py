@@ -340,7 +340,8 @@ def adopted_on_one_host(rank, size):
 
 
 def test_swml_run_on_one_host_wraps_only_gloo():
-    run(adopted_on_one_host)
+    # Gloo's own threads make a context on the first device when they run a future's callback.
+    run(adopted_on_one_host, devices=(0, 0))
 
 
 def pinned_peak():

@@ -94,6 +94,8 @@ def test_what_was_built_ahead_needs_no_compiler_and_no_home(compiler, monkeypatc
     [
         ({"CXX": "", "PATH": "/none"}, "no C.. compiler.*apt install g.*swml.torch build"),
         ({"CXX": "g++-99"}, "CXX names 'g..-99'"),
+        ({"CXX": '"'}, "CXX is no command"),
+        ({"CXX": "true"}, "true cannot compile"),
         ({"XDG_CACHE_HOME": "/proc/none"}, "set XDG_CACHE_HOME to a writable directory"),
     ],
 )

@@ -357,9 +357,10 @@ def integer_averages(rank, size):
     with ranks.world(rank, size):
         for dtype in torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64:
             sign = -1 if dtype.is_signed else 1
-            tensor = torch.tensor([120 + rank, sign * rank], dtype=dtype)
+            large = min(torch.iinfo(dtype).max, 2**60) - 1
+            tensor = torch.tensor([large + rank, sign * rank], dtype=dtype)
             dist.all_reduce(tensor, ReduceOp.AVG)
-            assert tensor.tolist() == [120, 0], dtype
+            assert tensor.tolist() == [large, 0], dtype
 
 
 def test_an_average_of_integers_rounds_towards_zero():

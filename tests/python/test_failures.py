@@ -156,6 +156,53 @@ def test_a_failing_program_does_not_wait_for_another_threads_call():
     ranks.run(fails_beside_a_blocked_thread, 2)
 
 
+def stops_in_good_order(rank, size):
+    ranks.init(rank, size)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    tensor, is_signalled = torch.ones(1), ranks.directory() / "is-signalled"
+
+    def interrupt_the_call():
+        ranks.wait_until(lambda: swml.torch.statistics().swml_calls)
+        os.kill(os.getpid(), signal.SIGINT)
+        threading.Timer(0.3, is_signalled.touch).start()
+
+    with pytest.raises(KeyboardInterrupt):
+        if rank == 0:
+            threading.Thread(target=interrupt_the_call).start()
+        else:
+            ranks.wait_until(is_signalled.exists)
+        dist.all_reduce(tensor)
+        raise KeyboardInterrupt
+    try:
+        raise KeyboardInterrupt
+    except KeyboardInterrupt:
+        threading.Event().wait(0.3 * rank)
+        dist.all_reduce(tensor, async_op=True)
+        dist.destroy_process_group()
+    assert tensor.item() == size * size
+
+
+def test_a_program_that_catches_ctrl_c_can_go_on_and_end_its_calls():
+    ranks.run(stops_in_good_order, 2)
+
+
+def exits_beside_a_daemon_thread(rank, size):
+    ranks.init(rank, size)
+    group = [dist.new_group() for _ in range(size)][rank]
+
+    def block():
+        with pytest.raises(swml.Error):
+            dist.all_reduce(torch.ones(1), group=group)
+
+    threading.Thread(target=block, daemon=True).start()
+    ranks.wait_until(lambda: swml.torch.statistics(group).swml_calls)
+    threading.Event().wait(0.2)
+
+
+def test_a_daemon_threads_call_does_not_keep_the_process():
+    ranks.run(exits_beside_a_daemon_thread, 2)
+
+
 def after_the_end(rank, size):
     with ranks.world(rank, size):
         group = dist.group.WORLD

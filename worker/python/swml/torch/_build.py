@@ -10,11 +10,11 @@ import hashlib
 import os
 import platform
 import re
+import secrets
 import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import TextIO
 
@@ -120,22 +120,32 @@ def _build_once(compiler: list[str], target: Path, lock: TextIO) -> None:
         fcntl.flock(lock, fcntl.LOCK_EX)
     lock.seek(failures_before)
     failure = lock.read()
-    # Making a directory here also ends NFS's memory that the library is missing.
-    with tempfile.TemporaryDirectory(prefix="building-", dir=target.parent) as scratch:
-        if target.exists():
-            return
+    if _is_there(target):
+        return
+    # The linker makes this file only at the end, so a launch that is killed seldom leaves it.
+    output = target.with_suffix(f".{secrets.token_hex(8)}")
+    try:
         if not failure:
-            failure = _compile(compiler, Path(scratch) / target.name)
-            lock.write(failure)
+            lock.write(failure := _compile(compiler, output))
         if failure:
             raise Error(failure)
         # Replacing the file would crash the processes of other hosts that have loaded it.
-        if not target.exists():
-            (Path(scratch) / target.name).rename(target)
+        if not _is_there(target):
+            output.rename(target)
+    finally:
+        output.unlink(missing_ok=True)
+
+
+def _is_there(file: Path) -> bool:
+    """Reads the directory, since NFS remembers for a while that a file was missing."""
+    return file.name in os.listdir(file.parent)
 
 
 def _compiler() -> list[str]:
-    chosen = shlex.split(os.environ.get("CXX", ""))
+    try:
+        chosen = shlex.split(os.environ.get("CXX", ""))
+    except ValueError as error:
+        raise Error(f"CXX is no command that a shell could read ({error}): correct it") from error
     for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
         if shutil.which(command[0]):
             return command
@@ -157,7 +167,7 @@ def _compile(compiler: list[str], output: Path) -> str:
     command += [str(_SOURCES / "library.cc"), "-o", str(output)]
     command += [f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10", "-ldl"]
     ran = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    if ran.returncode == 0:
+    if ran.returncode == 0 and output.exists():
         return ""
     return (
         f"{compiler[0]} cannot compile the back end for PyTorch {torch.__version__}. It needs "

@@ -73,6 +73,12 @@ public:
         return true;
     }
 
+    bool isCompleted() override {
+        const std::lock_guard lock(mutex_);
+        // Whoever has waited for the future must not hear otherwise.
+        return completed_ || (future_ && future_->completed());
+    }
+
     Tensors result() override {
         wait_for_end();
         return tensors_;

@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "footprint.h"
+#include "gpu.h"
 #include "job.h"
 
 namespace swml {
@@ -16,8 +17,6 @@ namespace swml {
 class GlooCalls {
 public:
     void add(Footprint footprint, c10d::Work& work) {
-        // Gloo does not order its own calls on a GPU, and a callback would make a context on GPU 0.
-        if (footprint.is_cuda()) return;
         c10::intrusive_ptr<Future> future;
         try {
             future = work.getFuture();
@@ -25,9 +24,12 @@ public:
             // Such a call does its last step in the program's own wait.
             return;
         }
+        const auto gpu = footprint.gpu();
         const auto call = std::make_shared<GlooCall>(std::move(footprint));
-        future->addCallback([call](const Future& ended) {
+        future->addCallback([call, gpu](const Future& ended) {
             call->failure = ended.exception_ptr();
+            // A callback's stream is behind Gloo's last copy, which has begun.
+            if (gpu) synchronize(cuda().getStream(*gpu));
             call->has_ended = true;
         });
         const std::lock_guard lock(mutex_);

@@ -43,6 +43,8 @@ public:
             throw error(SWML_ERROR_INVALID,
                         "this process is a fork of the group's rank: make calls in that one");
         const python::WithoutGil without_gil;
+        blocked_callers_ += !is_async;
+        const auto unblock = c10::make_scope_exit([&] { blocked_callers_ -= !is_async; });
         std::unique_lock order(order_);
         if (is_closed_)
             throw error(SWML_ERROR_INVALID, "the group has been destroyed: make a new one");
@@ -66,7 +68,7 @@ public:
 
     bool is_idle() const {
         const std::lock_guard lock(mutex_);
-        return tasks_.empty() && !is_caller_running_;
+        return has_no_calls();
     }
 
     // Waits for the calls that `is_awaited` picks by their footprints, and throws their error.
@@ -81,17 +83,17 @@ public:
         call->wait_for_end();
     }
 
-    // Lets unfinished calls end as Gloo does, unless the program is failing, and leaves.
-    void close(python::Occasion occasion) {
+    // Lets unfinished calls end as Gloo does, and leaves.
+    void close(python::Occasion occasion, bool is_exit = false) {
         using python::Occasion;
         if (is_inherited()) return;
         const python::WithoutGil without_gil;
-        // Cancelling takes this rank's share away, so calls that have ended must not cause it.
-        if (occasion == Occasion::interrupt || (occasion == Occasion::failure && !is_idle()))
-            cancel();
+        // Other ranks may never match the calls of a failing program, or of a daemon thread.
+        const bool is_hurried = occasion != Occasion::ordinary || (is_exit && blocked_callers_ > 0);
+        const auto soon = Clock::now() + python::GRACE, never = Clock::time_point::max();
         // Callbacks may make further calls.
         for (bool has_calls = true; has_calls;) {
-            wait_or_cancel();
+            wait_or_cancel(is_hurried ? soon : never);
             finisher_.drain();
             callbacks_.drain();
             const std::lock_guard order(order_);
@@ -99,7 +101,8 @@ public:
             is_closed_ = !has_calls;
         }
         starter_.drain();
-        membership_.leave();
+        // That wait is long if another rank is frozen, which is a reason to press Ctrl-C.
+        membership_.leave(occasion == Occasion::interrupt ? soon : never);
         const std::lock_guard order(order_);
         gpus_.free_buffers();
     }
@@ -271,20 +274,25 @@ private:
         }
     }
 
-    void wait_or_cancel() {
+    // Cancelling takes this rank's share away, so calls that have ended must not cause it.
+    void wait_or_cancel(Clock::time_point deadline) {
         try {
-            wait_unless_interrupted(mutex_, has_ended_,
-                                    [&] { return tasks_.empty() && !is_caller_running_; });
+            const auto has_none = [&] { return has_no_calls(); };
+            if (wait_unless_interrupted(mutex_, has_ended_, has_none, deadline)) return;
         } catch (const python::KeyboardInterrupt&) {
             // A destructor may be the caller, so Python is left to raise it.
             PyErr_SetInterrupt();
-            cancel();
-            starter_.drain();
         }
+        cancel();
+        starter_.drain();
     }
+
+    // It needs the lock.
+    bool has_no_calls() const { return tasks_.empty() && !is_caller_running_; }
 
     const pid_t process_ = getpid();
     Membership membership_;
+    std::atomic<int> blocked_callers_ = 0;
 
     // A caller holds it until its call has its place.
     std::mutex order_;

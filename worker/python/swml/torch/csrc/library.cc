@@ -117,7 +117,7 @@ void wait_for_gpu_calls() {
 
 void close_all(bool reports) {
     const auto occasion = python::occasion();
-    for (const auto& router : Registry::get().routers()) router->job().close(occasion);
+    for (const auto& router : Registry::get().routers()) router->job().close(occasion, true);
     if (reports && traffic_of_process.calls() > 0) traffic_of_process.tell(library->report);
 }
 

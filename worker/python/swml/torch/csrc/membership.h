@@ -89,8 +89,9 @@ public:
         library->cancel(worker_.get());
     }
 
-    // A rank that serves a share waits here for the others, until Ctrl-C.
-    void leave() {
+    // A rank that serves a share waits here for the others, until `deadline` or Ctrl-C.
+    void leave(Clock::time_point deadline) {
+        leave_by_ = deadline;
         Facts last = facts();
         std::unique_lock lock(mutex_);
         last_facts_ = std::move(last);
@@ -144,7 +145,7 @@ private:
 
     bool should_stop() const {
         was_interrupted = was_interrupted || python::take_interrupt();
-        return was_interrupted || is_cancelled_;
+        return was_interrupted || is_cancelled_ || Clock::now() > leave_by_.load();
     }
 
     static inline thread_local bool was_interrupted = false;
@@ -153,6 +154,7 @@ private:
     const std::string ip_;
     const bool announces_;
     std::atomic<bool> is_cancelled_ = false;
+    std::atomic<Clock::time_point> leave_by_ = Clock::time_point::max();
     mutable std::mutex mutex_;
     std::shared_ptr<swml_worker> worker_;
     std::exception_ptr failure_;

@@ -4,9 +4,11 @@
 #include <c10/util/python_stub.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <csignal>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 // These are of Python's stable ABI. Declaring them spares users the interpreter's headers.
 extern "C" {
@@ -94,7 +96,12 @@ public:
     void set_error() const override { PyErr_SetNone(global("builtins", "KeyboardInterrupt")); }
 };
 
-// Returns true once for each Ctrl-C that is to raise KeyboardInterrupt.
+// After Ctrl-C or an exception, calls have this long to end by themselves, as they would on Gloo. A
+// program that then saves its state and stops can still use its group.
+constexpr std::chrono::seconds GRACE(3);
+
+// Returns true once a Ctrl-C that is to raise KeyboardInterrupt has been pending for the grace
+// period. A wait asks ten times a second. If it ends sooner, Python raises the exception itself.
 //
 // It runs no handler. The program's own wait until the call has ended, as they do on Gloo, so that
 // none sees half a sum.
@@ -106,7 +113,14 @@ inline bool take_interrupt() {
     static PyObject* const default_handler = global("_signal", "default_int_handler");
     PyObject* handler = PyObject_CallFunction(get_handler, "i", SIGINT);
     Py_DecRef(handler);
-    return handler == default_handler && PyOS_InterruptOccurred();
+    if (handler != default_handler || !PyOS_InterruptOccurred()) return false;
+
+    static std::chrono::steady_clock::time_point first_seen, last_seen;
+    const auto now = std::chrono::steady_clock::now();
+    if (now - std::exchange(last_seen, now) > GRACE) first_seen = now;
+    if (now - first_seen >= GRACE) return true;
+    PyErr_SetInterrupt();
+    return false;
 }
 
 // Why the program closes a group. The numbers are those of `swml._closing.Occasion`.

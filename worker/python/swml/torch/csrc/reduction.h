@@ -34,7 +34,8 @@ struct Reduction {
 
         auto dtype = tensors[0].scalar_type();
         const bool divides = op == c10d::ReduceOp::AVG && at::isIntegralType(dtype, false);
-        if (divides && at::elementSize(dtype) < sizeof(int32_t)) dtype = at::kInt;
+        // The sum must not wrap where the average would fit.
+        if (divides) dtype = at::kLong;
         const auto our_type = type_of(dtype);
         const auto our_op = divides ? SWML_SUM : op_of(op);
         if (!our_type || !our_op) return {};
