@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Backend
 
 from swml.torch import _adoption, _backend
-from swml.torch._backend import ops
+from swml.torch._backend import CPU, ops
 from swml.torch._meeting import Meeting
 
 _HOOKS = "torch.distributed.algorithms.ddp_comm_hooks"
@@ -66,10 +66,18 @@ def _split_group(
     if not ours:
         return original(group, *args, **kwargs)
     backends = {it: _backend.without_checks(group._get_backend(it)) for it in group._device_types}
+    # Older versions would split Gloo once for each device, under the same keys, and often hang.
+    twins = [it for it in backends if it != CPU and backends[it] is backends.get(CPU)]
+    twins = [] if kwargs.get("device_types") else twins
+    backends = {device: it for device, it in backends.items() if device not in twins}
     store, bound_device = group.get_group_store(), group.bound_device_id
     plain = _backend.group_of(backends, store, group.group_name, bound_device)
     part = original(plain, *args, **kwargs)
-    if part is not None and (devices := [it for it in ours if it in part._device_types]):
+    if part is None:
+        return None
+    for device in twins:
+        part._register_backend(device, _backend.Type.GLOO, part._get_backend(CPU))
+    if devices := [it for it in ours if it in part._device_types]:
         part.bound_device_id = bound_device
         timeout = part._get_backend(devices[0]).options._timeout
         meeting = Meeting(part.get_group_store(), part.rank(), part.size(), timeout)
