@@ -55,21 +55,21 @@ def test_if_swml_cannot_start_on_one_rank_all_go_on_without_it(envs, cause, tmp_
     assert "went through swml" not in first and "without swml" not in second
 
 
-def half_under_run(rank, size):
-    log = ranks.directory() / "log"
-    if rank == 1:
-        ranks.init(rank, size, backend="gloo")
-        return ranks.wait_until(lambda: log.exists() and "under `swml run`?" in log.read_text())
+def half_under_run(rank, size, absent):
     from swml.torch import _run
 
+    log = ranks.directory() / f"log-{rank}"
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
-    _run._HINT_AFTER_SECONDS, _run._MEETING_TIMEOUT = 0, timedelta(seconds=1)
-    with pytest.raises(swml.StalledError, match="all or none must run under `swml run`"):
-        ranks.init(rank, size, backend="gloo under swml run")
+    _run._ARRIVAL_TIMEOUT = timedelta(seconds=0.5)
+    with ranks.world(rank, size, backend="gloo" if rank == absent else "gloo under swml run"):
+        dist.all_reduce(tensor := torch.ones(1))
+        assert tensor.item() == size
+    assert ("Not all ranks run under `swml run`" in log.read_text()) == (rank != absent)
 
 
-def test_a_rank_says_that_it_waits_for_others_that_are_not_under_swml_run():
-    ranks.run(half_under_run, 2)
+@pytest.mark.parametrize("absent", [0, 2])
+def test_if_a_rank_is_not_under_swml_run_all_go_on_without_it(absent):
+    ranks.run(half_under_run, 3, absent)
 
 
 def per_device(rank, size):

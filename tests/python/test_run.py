@@ -124,7 +124,7 @@ def test_what_deepspeed_exports_brings_the_settings(site):
 
 def test_the_wheels_hook_needs_no_pythonpath(site):
     shutil.copytree(REPOSITORY / "worker/python", "source/worker/python")
-    for name in ["pyproject.toml", "README.md", "LICENSE"]:
+    for name in ["pyproject.toml", "setup.py", "README.md", "LICENSE"]:
         shutil.copy(REPOSITORY / name, "source")
     # Without setuptools-rust, this leaves out what takes minutes to compile.
     build = "wheel --no-build-isolation --no-index --no-deps ./source"

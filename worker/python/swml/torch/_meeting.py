@@ -18,7 +18,7 @@ class Meeting:
     """Making it waits for rank 0. Its `store` has no keys of an earlier launch."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
-        self.rank, self._size, self._timeout, self._rounds = rank, size, timeout, 0
+        self.rank, self._size, self.timeout, self._rounds = rank, size, timeout, 0
         self.name = self._hand_out_name(store) if rank == 0 else self._ask_for_name(store)
         self.store = dist.PrefixStore(self.name, store)
 
@@ -73,10 +73,9 @@ class Meeting:
         began = time.monotonic()
         while not is_ready():
             waited = time.monotonic() - began
-            if waited > self._timeout.total_seconds():
+            if waited > self.timeout.total_seconds():
                 raise StalledError(
-                    f"not all {self._size} ranks made this group within {self._timeout}: every "
-                    "rank must make the same groups in the same order, and all or none must run "
-                    "under `swml run`"
+                    f"not all {self._size} ranks made this group within {self.timeout}: every "
+                    "rank must make the same groups in the same order"
                 )
             time.sleep(min(0.001 + waited / 10, 0.1))

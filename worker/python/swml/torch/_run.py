@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,13 +12,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from swml import Error
+from swml import Error, StalledError
 from swml.torch import _adoption, _backend, _patches
 from swml.torch._meeting import Meeting
 
+# Ranks without swml never come, and wait in their first call for as long as this.
+_ARRIVAL_TIMEOUT = timedelta(minutes=2)
 # One host may have the back end in its cache while another compiles it.
-_MEETING_TIMEOUT = timedelta(minutes=10)
-_HINT_AFTER_SECONDS = 90
+_START_TIMEOUT = timedelta(minutes=30)
 
 
 @dataclass
@@ -65,18 +65,20 @@ def _devices_for_swml(group: object) -> list[torch.device]:
 def _adopt_default(
     group: dist.ProcessGroup, devices: list[torch.device], store: dist.Store
 ) -> _Launch | None:
-    failure = _failure_of(_backend.load)
-    hint = "still waiting for the other ranks. Do all of them run under `swml run`?"
-    timer = threading.Timer(_HINT_AFTER_SECONDS, _say, (hint, True))
-    timer.start()
     try:
-        meeting = Meeting(store, group.rank(), group.size(), _MEETING_TIMEOUT)
-    finally:
-        timer.cancel()
-    if not _all_have_succeeded(meeting, failure):
+        meeting = Meeting(store, group.rank(), group.size(), _ARRIVAL_TIMEOUT)
+        hosts = meeting.hosts()
+    except StalledError:
+        # Rank 0 may be among the absent, so each host speaks.
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            cause = "Not all ranks run under `swml run`, with the package installed."
+            _say(f"warning: this run goes on without swml. {cause}", is_warning=True)
+        return None
+    meeting.timeout = _START_TIMEOUT
+    if not _all_have_succeeded(meeting, _failure_of(_backend.load)):
         return None
     _patches.install()
-    launch = _Launch(meeting.name, meeting.hosts())
+    launch = _Launch(meeting.name, hosts)
     is_one_host = len(set(launch.hosts)) == 1
     if _is_best_left_alone(group, devices, is_one_host):
         if group.rank() == 0:

@@ -28,8 +28,10 @@ inline bool is_capturing(at::Device device) {
     static void* const c10_cuda = dlopen("libc10_cuda.so", RTLD_NOW | RTLD_NOLOAD);
     static const auto handle_of = reinterpret_cast<void* (*)(const c10::Stream*)>(
         dlsym(c10_cuda, "_ZNK3c104cuda10CUDAStream6streamEv"));
-    static const auto ask =
-        reinterpret_cast<int (*)(void*, int*)>(dlsym(c10_cuda, "cudaStreamIsCapturing"));
+    // This is the order in which the loader has resolved PyTorch's own calls.
+    static void* const global = dlsym(RTLD_DEFAULT, "cudaStreamIsCapturing");
+    static const auto ask = reinterpret_cast<int (*)(void*, int*)>(
+        global ? global : dlsym(c10_cuda, "cudaStreamIsCapturing"));
     const c10::DeviceGuard guard(device);
     int status = 0;
     // In doubt the call goes to NCCL, which is right either way.
