@@ -338,9 +338,11 @@ def test_the_result_of_a_functional_collective_takes_the_same_path_as_a_plain_te
 
 def split(rank, size, backend):
     with ranks.world(rank, size, backend=backend):
-        for members in [0, 1, 2], [0, 2], [1, 2]:
-            part = dist.group.WORLD.split_group(members) if rank in members else None
-            if part is not None:
+        for members in [0, 1, 2], [0, 2], [1, 2], [1, 2]:
+            if rank in members:
+                # Some versions of PyTorch give each rank another name for the part.
+                part = dist.group.WORLD.split_group(members, group_name=f"of {rank}")
+                assert part.group_name == f"of {rank}"
                 part.allreduce([tensor := torch.tensor([rank])]).wait()
                 part.broadcast([first := torch.tensor([rank])]).wait()
                 assert (tensor.item(), first.item()) == (sum(members), members[0])

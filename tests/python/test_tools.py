@@ -32,7 +32,7 @@ def profiled(rank, size, backend):
         # Older versions have no way in for a back end that is not PyTorch's own.
         if torch.__version__ >= "2.14":
             dist.broadcast(torch.ones(7), 0)
-            recorder = {"backend": dist.get_backend()} if torch.__version__ >= "2.16" else {}
+            recorder = {"backend": dist.get_backend()} if torch.__version__ >= "2.15" else {}
             entries = json.loads(c10d._dump_fr_trace_json(**recorder))["entries"]
             calls = [
                 (it["profiling_name"].split(":")[1].replace("_", ""), *it["input_sizes"])

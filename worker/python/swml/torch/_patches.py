@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Backend
 
-from swml.torch import _adoption, _backend
-from swml.torch._backend import CPU, ops
-from swml.torch._meeting import Meeting
+from swml.torch import _backend
+from swml.torch._backend import ops
+from swml.torch._splitting import split_group
 
 _HOOKS = "torch.distributed.algorithms.ddp_comm_hooks"
 _CALLBACKS_MAKE_CALLS = f"{_HOOKS}.powerSGD_hook"
@@ -29,7 +29,7 @@ _CALLBACKS_MAKE_NO_CALLS = (
 @functools.cache
 def install() -> None:
     _replace(dist.ProcessGroup, "_get_backend", _get_backend)
-    _replace(dist.ProcessGroup, "split_group", _split_group)
+    _replace(dist.ProcessGroup, "split_group", split_group)
     _replace(dist.Work, "get_future", _get_future)
     if torch.__version__ < "2.14":
         _replace(dist, "monitored_barrier", _monitored_barrier)
@@ -56,34 +56,6 @@ def _get_backend(
     if ours is None:
         return original(group, device)
     return original(dist.ProcessGroup.unbox(ops.inner(ours)), device)
-
-
-def _split_group(
-    original: Callable[..., Any], group: dist.ProcessGroup, *args: Any, **kwargs: Any
-) -> Any:
-    """Splits the wrapped back ends as PyTorch would, and adopts the parts."""
-    ours = [it for it in group._device_types if _backend.find(group, it) is not None]
-    if not ours:
-        return original(group, *args, **kwargs)
-    backends = {it: _backend.without_checks(group._get_backend(it)) for it in group._device_types}
-    # Older versions would split Gloo once for each device, under the same keys, and often hang.
-    twins = [it for it in backends if it != CPU and backends[it] is backends.get(CPU)]
-    twins = [] if kwargs.get("device_types") else twins
-    backends = {device: it for device, it in backends.items() if device not in twins}
-    store, bound_device = group.get_group_store(), group.bound_device_id
-    plain = _backend.group_of(backends, store, group.group_name, bound_device)
-    part = original(plain, *args, **kwargs)
-    if part is None:
-        return None
-    for device in twins:
-        part._register_backend(device, _backend.Type.GLOO, part._get_backend(CPU))
-    if devices := [it for it in ours if it in part._device_types]:
-        part.bound_device_id = bound_device
-        timeout = part._get_backend(devices[0]).options._timeout
-        meeting = Meeting(part.get_group_store(), part.rank(), part.size(), timeout)
-        carrier = _adoption.wrap(part, devices, meeting.store, len(set(meeting.hosts())) == 1)
-        _adoption.install(carrier, part, devices, meeting.store)
-    return part
 
 
 def _get_future(original: Callable[..., Any], work: dist.Work) -> Any:
