@@ -104,10 +104,10 @@ def test_the_timeout_can_be_shortened(env, way):
 def patient(rank, size):
     with ranks.world(rank, size):
         dist.all_reduce(
-            torch.ones(1), group=(group := dist.new_group(timeout=timedelta(seconds=2)))
+            torch.ones(1), group=(group := dist.new_group(timeout=timedelta(seconds=4)))
         )
         group.set_timeout(ranks.LONG)
-        threading.Event().wait(2.5 * rank)
+        threading.Event().wait(4.5 * rank)
         dist.all_reduce(tensor := torch.ones(1), group=group)
         assert tensor.item() == size
 
