@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -93,3 +94,31 @@ def left_to_the_worker(rank, size):
 def test_with_no_choice_the_shares_are_on_a_network_that_all_hosts_have():
     shares = ranks.run(left_to_the_worker, 2, env={"GLOO_SOCKET_IFNAME": "eth1"})
     assert shares == [{"198.18.1.1", "198.18.1.2"}] * 2
+
+
+# The default number of threads also follows from the CPUs, of which a test machine may have few.
+MANY_CPUS = """
+#include <string.h>
+int sched_getaffinity(int process, size_t bytes, void *mask) {
+    memset(mask, 0, bytes);
+    memset(mask, 0xff, 2);
+    return 0;
+}
+"""
+ONE_RANK = """
+import torch.distributed as dist, swml.torch
+dist.init_process_group("swml", store=dist.HashStore(), rank=0, world_size=1)
+"""
+
+
+def test_a_rank_that_meets_by_loopback_has_threads_for_its_real_link(tmp_path):
+    compiler = ["cc", "-shared", "-fPIC", "-o", tmp_path / "cpus.so", "-xc", "-"]
+    subprocess.run(compiler, input=MANY_CPUS, text=True, check=True)
+    setup = """
+        ip link set lo up && ip tuntap add fast mode tap && ip address add 198.18.0.1/24 dev fast &&
+        ip link set fast up && ethtool -s fast speed 25000 duplex full && exec "$@"
+    """
+    rank = ["env", f"LD_PRELOAD={tmp_path}/cpus.so", sys.executable, "-c", ONE_RANK]
+    command = ["unshare", "--net", "sh", "-c", setup, "sh", *rank]
+    output = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+    assert "0 daemons, 2 threads" in output
