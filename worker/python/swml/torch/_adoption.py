@@ -14,7 +14,7 @@ def wrap(
     group: dist.ProcessGroup, devices: list[torch.device], store: dist.Store, is_one_host: bool
 ) -> dist.ProcessGroup:
     """Returns the carrier of a back end for those devices. `store` must have no keys yet."""
-    backends = {it: _backend.without_checks(group._get_backend(it)) for it in devices}
+    backends = _backend.plain_backends(group, devices)
     inner = _backend.group_of(backends, store, group.group_name, group.bound_device_id)
     return _backend.wrap(inner, is_adopted=True, is_one_host=is_one_host)
 

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 import resource
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
 from typing import Any
 
@@ -87,14 +87,26 @@ def join(carrier: dist.ProcessGroup) -> None:
         raise
 
 
-def without_checks(backend: Backend) -> Backend:
+def _without_checks(backend: Backend) -> Backend:
     """Returns what is inside the wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL."""
     return getattr(backend, "wrapped_pg", backend)
 
 
+def plain_backends(
+    group: dist.ProcessGroup, devices: Iterable[torch.device]
+) -> dict[torch.device, Backend]:
+    """Returns the group's Gloo or NCCL back end for each device, with nothing around it."""
+    return {device: _without_checks(group._get_backend(device)) for device in devices}
+
+
+def inner_group(ours: torch.ScriptObject) -> dist.ProcessGroup:
+    """Returns the `inner` that `wrap` was given."""
+    return dist.ProcessGroup.unbox(ops.inner(ours))
+
+
 def find(group: dist.ProcessGroup, device: torch.device) -> torch.ScriptObject | None:
     """Returns the group's back end for `device` as the operators take it, if that is ours."""
-    backend = without_checks(registered_backend(group, device))
+    backend = _without_checks(registered_backend(group, device))
     # Python has no class for ours, unlike for those of PyTorch.
     if type(backend) is not Backend:
         return None

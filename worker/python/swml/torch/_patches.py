@@ -55,7 +55,7 @@ def _get_backend(
     ours = _backend.find(group, device)
     if ours is None:
         return original(group, device)
-    return original(dist.ProcessGroup.unbox(ops.inner(ours)), device)
+    return original(_backend.inner_group(ours), device)
 
 
 def _get_future(original: Callable[..., Any], work: dist.Work) -> Any:

@@ -110,7 +110,7 @@ def _is_best_left_alone(
     group: dist.ProcessGroup, devices: list[torch.device], is_one_host: bool
 ) -> bool:
     """Whether every call would go to NCCL anyway."""
-    backends = [_backend.without_checks(group._get_backend(it)) for it in devices]
+    backends = _backend.plain_backends(group, devices).values()
     return all(it.name() != "gloo" for it in backends) and not _backend.spans_hosts(is_one_host)
 
 

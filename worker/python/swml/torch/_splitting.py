@@ -20,7 +20,7 @@ def split_group(
     ours = [it for it in group._device_types if _backend.find(group, it) is not None]
     if not ours:
         return original(group, ranks, *args, **kwargs)  # type: ignore[no-any-return]
-    backends = {it: _backend.without_checks(group._get_backend(it)) for it in group._device_types}
+    backends = _backend.plain_backends(group, group._device_types)
     # Older versions would split Gloo once for each device, under the same keys, and often hang.
     twins = [it for it in backends if it != CPU and backends[it] is backends.get(CPU)]
     twins = [] if kwargs.get("device_types") else twins
@@ -50,6 +50,6 @@ def split_group(
 
 def _store_for(group: dist.ProcessGroup, ranks: list[int]) -> dist.Store:
     """Returns a store that has no keys yet, and is the same for all of those ranks."""
-    inner = dist.ProcessGroup.unbox(_backend.ops.inner(_backend.required(group)))
+    inner = _backend.inner_group(_backend.required(group))
     store = dist.PrefixStore(f"split/{sorted(ranks)}", inner.get_group_store())
     return dist.PrefixStore(str(store.add(f"splits/{group.rank()}", 1)), store)

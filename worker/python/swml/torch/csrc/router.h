@@ -1,5 +1,4 @@
-// Chooses between swml and the wrapped back ends for each call, and keeps calls in order across
-// them.
+// Chooses swml or a wrapped back end for each call, and keeps calls in order across them.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
@@ -21,10 +20,17 @@ using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 using GroupPtr = c10::intrusive_ptr<c10d::ProcessGroup>;
 
-// `_backend.wrap` explains them.
 struct Settings {
-    std::string title, ip;
-    bool is_adopted, spans_hosts, speaks;
+    // The profiler's name for our calls.
+    std::string title;
+    // Where the ranks meet without a daemon. Only rank 0 has one, and may lack it too.
+    std::string ip;
+    // Whether PyTorch has made the group for the wrapped back ends.
+    bool is_adopted;
+    // Whether sums cross a network.
+    bool spans_hosts;
+    // Whether this is the rank that says what swml does.
+    bool speaks;
 };
 
 class Router {
@@ -35,8 +41,7 @@ public:
           job_(Meeting(host_, inner_->getStore(), inner_->getRank(), inner_->getSize()),
                settings_.ip, settings_.speaks) {
 #ifdef HAS_FlightRecorderHook
-        // No call is dispatched to the inner group, so the hook sees only those that `reduce` shows
-        // it.
+        // No call is dispatched to the inner group, so the hook sees only those of `reduce`.
         recorder_ = c10d::FlightRecorderHook::attach(inner_);
 #endif
     }
@@ -56,11 +61,7 @@ public:
     // The next call through swml may take that much longer.
     void extend_timeout(milliseconds extension) { extension_ms_ += extension.count(); }
 
-    void join() {
-        const auto call =
-            c10::make_intrusive<Call>(0, c10d::OpType::BARRIER, nullptr, Tensors(), 0);
-        job_.submit(call, {}, {}, timeout_of(c10d::kUnsetTimeout, false), false);
-    }
+    void join() { submit_marker({}, timeout_of(c10d::kUnsetTimeout, false), false); }
 
     // Returns null if the allreduce is for a wrapped back end.
     WorkPtr reduce(const Tensors& tensors, const c10d::AllreduceOptions& options,
@@ -115,11 +116,7 @@ public:
         if (!options.asyncOp) job_.wait_for_calls([](const Footprint&) { return true; });
         WorkPtr work = backend(is_cuda).barrier(options);
         if (!options.asyncOp || job_.is_idle()) return work;
-
-        const auto call =
-            c10::make_intrusive<Call>(0, c10d::OpType::BARRIER, nullptr, Tensors(), 0);
-        job_.submit(call, {}, {completion_of(work)}, timeout_of(options.timeout, is_cuda), true);
-        return call;
+        return submit_marker({completion_of(work)}, timeout_of(options.timeout, is_cuda), true);
     }
 
 private:
@@ -132,6 +129,13 @@ private:
         for (const at::Device device : inner_->getDeviceTypes())
             if (device.type() == type) return inner_->getBackend(type);
         return {};
+    }
+
+    // A marker reduces nothing. It ends after joining, its prerequisites and all earlier calls.
+    WorkPtr submit_marker(Prerequisites prerequisites, milliseconds timeout, bool is_async) {
+        auto call = c10::make_intrusive<Call>(0, c10d::OpType::BARRIER, nullptr, Tensors(), 0);
+        job_.submit(call, {}, std::move(prerequisites), timeout, is_async);
+        return call;
     }
 
     bool is_worth_staging(const Footprint& footprint) const {
