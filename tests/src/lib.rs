@@ -7,6 +7,7 @@ mod controller;
 mod daemon;
 pub mod frames;
 mod guest;
+pub mod nccl;
 mod netns;
 mod peer;
 mod process;

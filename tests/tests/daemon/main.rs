@@ -20,6 +20,7 @@ mod installed;
 mod jobs;
 mod lost_frames;
 mod mpi;
+mod nccl;
 mod ports;
 mod profile;
 mod profile_files;

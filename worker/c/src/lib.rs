@@ -5,12 +5,10 @@
 
 #![allow(unsafe_code, reason = "a C interface is made of raw pointers")]
 
-mod exit;
 mod memory;
 mod options;
 mod rocm;
 mod status;
-mod summary;
 
 use std::{
     ffi::{CString, c_char, c_int, c_uint, c_void},
@@ -23,6 +21,7 @@ use std::{
 
 use options::{RawOptions, ShouldStop};
 use status::{Status, choose, guard, required};
+use swml_front::{exit, summary};
 use swml_worker::{
     Call, Collective, Environment, Error, Introduction, Op, Share, ValueType, Worker,
 };

@@ -1,9 +1,12 @@
-//! Leaves the jobs in which this process serves a share, if it ends well without `swml_leave`.
+//! Leaves the jobs in which this process serves a share, if it ends well without leaving them.
 //!
 //! The other ranks may still lack their last results, which would vanish with the process.
 
+#![allow(unsafe_code, reason = "only the C library knows of the exit")]
+
 use std::{
     ffi::{c_int, c_void},
+    panic::catch_unwind,
     ptr::null_mut,
     sync::{
         Arc, Mutex, Once, Weak,
@@ -12,8 +15,6 @@ use std::{
 };
 
 use swml_worker::Worker;
-
-use crate::status::guard;
 
 static WORKERS: Mutex<Vec<Weak<Worker>>> = Mutex::new(Vec::new());
 static HAS_FAILED: AtomicBool = AtomicBool::new(false);
@@ -50,10 +51,9 @@ extern "C" fn leave_all() {
     if HAS_FAILED.load(Relaxed) {
         return;
     }
-    guard(|| {
+    _ = catch_unwind(|| {
         // A forked child may have inherited the lock held, with no thread that would release it.
         let workers = WORKERS.try_lock().map(|workers| workers.clone()).unwrap_or_default();
         workers.iter().filter_map(Weak::upgrade).for_each(|worker| worker.leave_unless(|| false));
-        Ok(())
     });
 }

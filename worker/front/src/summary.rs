@@ -30,10 +30,13 @@ pub fn warn_of_bypass(through_swml: u64, bypassed: u64, other: &str, advice: &st
     if bypassed > through_swml && bypassed >= WORTH_A_WARNING {
         let percent =
             u128::from(bypassed) * 100 / (u128::from(bypassed) + u128::from(through_swml));
-        let text =
-            format!("warning: {percent}% of the bytes bypass swml, through {other}: {advice}");
-        ONCE.call_once(|| say(LevelFilter::WARN, &text));
+        let text = format!("{percent}% of the bytes bypass swml, through {other}: {advice}");
+        ONCE.call_once(|| warn(&text));
     }
+}
+
+pub fn warn(text: &str) {
+    say(LevelFilter::WARN, &format!("warning: {text}"));
 }
 
 /// One write keeps the line whole among other ranks' output.

@@ -1,0 +1,1 @@
+//! `libnccl-net-swml.so`, driven as NCCL drives it.

@@ -1,0 +1,9 @@
+//! `libnccl-net-swml.so`, which carries the part of NCCL's allreduce that lies between nodes.
+//!
+//! NCCL finds tables of functions in it by name. `docs/internals/nccl.md` explains how they fit.
+
+#![allow(unsafe_code, reason = "a C interface is made of raw pointers")]
+
+mod abi;
+mod devices;
+mod log;
