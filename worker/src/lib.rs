@@ -44,3 +44,9 @@ pub use swml_wire::{
 };
 pub use swml_worker_core::{Collective, Error, Statistics, tofino::float_error_bound};
 pub use sys::Environment;
+// These are for the front ends.
+#[doc(hidden)]
+pub use {
+    swml_worker_core::printable,
+    sys::{networks::meeting_addresses, spawn},
+};

@@ -12,7 +12,6 @@ use swml_worker_core::{Error, membership::Name};
 use crate::sys::{Environment, launcher::Launch, routes::Attachment};
 
 const MAX_PORTS: usize = 64;
-const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// How to join a job. Where ranks differ in `payload`, `window`, `threads` or
 /// `packets_per_message`, all of them use the smallest.
@@ -64,6 +63,9 @@ pub struct Options {
     pub fallback_job: Option<String>,
     /// Whether to use the Tofino's set-up and format even with a daemon that has better.
     pub tofino_format: bool,
+    /// Whether to refuse a Tofino, in whose format one element's size changes another's rounding.
+    #[doc(hidden)]
+    pub needs_native: bool,
     /// Whether each host serves a share of every call, and its ranks first reduce among themselves.
     /// All ranks must say the same. By default it is `SWML_EMBED`, or else off.
     pub embed: bool,
@@ -77,6 +79,9 @@ pub struct Options {
 }
 
 impl Options {
+    /// The longest timeout, which is a year.
+    pub const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+
     /// Returns the default options for rank `rank` of a job with `workers` ranks.
     pub fn new(controller: impl Into<String>, rank: usize, workers: usize) -> Self {
         let environment = Environment::read();
@@ -101,6 +106,7 @@ impl Options {
             job: None,
             fallback_job: None,
             tofino_format: false,
+            needs_native: false,
             embed: embed.unwrap_or(false),
             is_embed_optional: embed == Some(true),
             rendezvous: None,
@@ -237,7 +243,7 @@ impl Options {
 
 pub fn check_timeout(timeout: Duration) -> Result<(), Error> {
     let problem = || Error::Invalid("a timeout must be above zero, and at most a year".into());
-    (!timeout.is_zero() && timeout <= MAX_TIMEOUT).then_some(()).ok_or_else(problem)
+    (!timeout.is_zero() && timeout <= Options::MAX_TIMEOUT).then_some(()).ok_or_else(problem)
 }
 
 /// Returns the program's choice, in which case the variable does not count at all, or else its value.

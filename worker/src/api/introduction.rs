@@ -71,6 +71,11 @@ impl Introduction {
         bytemuck::bytes_of(&self.card)
     }
 
+    /// Says why this rank cannot join, if that is known already.
+    pub fn check(&self) -> Result<(), &Error> {
+        self.prepared.as_ref().map(drop)
+    }
+
     /// Joins the job. `cards` has those of all ranks, in rank order.
     pub fn join(self, cards: &[u8]) -> Result<Worker, Error> {
         self.join_unless(cards, || false)

@@ -122,6 +122,9 @@ fn run(
     {
         let opened = match joined {
             Joined::Named(agreement) => machine.connect(agreement),
+            Joined::Stock((address, _)) if options.needs_native => Err(Error::Invalid(format!(
+                "the switch at {address} has only the Tofino's format: name a daemon, or none"
+            ))),
             Joined::Stock((address, daemon)) => {
                 let channel = machine.channel(address);
                 // Until there are calls, the only errand is to give up.
