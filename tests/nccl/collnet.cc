@@ -5,6 +5,8 @@
 // The nodes meet in DIRECTORY. `Node::steps` has the steps, whose numbers follow after colons.
 #include <unistd.h>
 
+#include <array>
+#include <csignal>
 #include <future>
 #include <map>
 #include <optional>
@@ -24,10 +26,56 @@ template <typename Work> auto on_other_thread(Work work) {
     return std::async(std::launch::async, work);
 }
 
-template <int VERSION> class Node {
+// The plugin's CollNet once it has started, in any version.
+struct Started {
+    const CollNetCalls* calls;
+    std::function<Result(void* handle, void** listener)> listen;
+    std::function<void()> finalize;
+};
+
+template <int VERSION> Started start(const Plugin& plugin) {
+    const auto* net = &plugin.table<Net<VERSION>>("ncclNetPlugin", VERSION);
+    const auto* own = &plugin.table<CollNet<VERSION>>("ncclCollNetPlugin", VERSION);
+    Started started{&own->calls, {}, [] {}};
+    if constexpr (VERSION == 10) {
+        check(net->init(log, nullptr), "net.init");
+        check(own->init(log), "init");
+        started.listen = [=](void* handle, void** listener) {
+            return own->listen(0, handle, listener);
+        };
+    } else {
+        Config config;
+        void* net_context = nullptr;
+        void* context = nullptr;
+        check(net->init(&net_context, 1, &config, log, nullptr), "net.init");
+        check(own->init(&context, 1, log), "init");
+        started.listen = [=](void* handle, void** listener) {
+            return own->listen(context, 0, handle, listener);
+        };
+        started.finalize = [=] {
+            check(net->finalize(net_context), "net.finalize");
+            check(own->finalize(context), "finalize");
+        };
+    }
+    int devices = 0;
+    check(own->devices(&devices), "devices");
+    require(devices == 1, "one device on every node");
+    Properties<VERSION> of_net{};
+    Properties<VERSION> properties{};
+    check(net->get_properties(0, &of_net), "net.getProperties");
+    check(own->get_properties(0, &properties), "getProperties");
+    require(std::string(properties.name) == of_net.name, "the network's device");
+    require(properties.memory_kinds == host_memory && properties.max_collective_bytes >= 4 << 20,
+            "room for requests in host memory");
+    return started;
+}
+
+class Node {
 public:
-    Node(std::string path, Bootstrap bootstrap)
-        : path_(std::move(path)), plugin_(path_), bootstrap_(std::move(bootstrap)) {}
+    Node(std::string path, int version, Bootstrap bootstrap)
+        : path_(std::move(path)), plugin_(path_), bootstrap_(std::move(bootstrap)),
+          start_(std::array{start<10>, start<11>, start<12>}.at(version - 10)),
+          started_(start_(*plugin_)) {}
 
     void take(const std::string& step) {
         std::istringstream words(step);
@@ -41,7 +89,6 @@ public:
 private:
     std::map<std::string, std::function<void()>> steps(const Numbers& numbers) {
         return {
-            {"init", [&] { init(); }},
             // It makes a communicator with that many channels, which later steps use.
             {"connect", [&] { connect(numbers.empty() ? 2 : numbers[0]); }},
             {"trace", [&] { replay_trace(); }},
@@ -55,65 +102,35 @@ private:
             {"close", [&] { close([] {}); }},
             // The other nodes go on, while this one is between freeing its memory and closing.
             {"close-slowly", [&] { close([&] { bootstrap_.barrier(), bootstrap_.barrier(); }); }},
-            {"unload", [&] { unload(); }},
+            {"reload", [&] { reload(); }},
             {"barrier", [&] { bootstrap_.barrier(); }},
             {"sleep",
              [&] { std::this_thread::sleep_for(std::chrono::milliseconds(numbers.at(0))); }},
             {"idle", [] { say("idle"), pause(); }},
+            {"stop", [] { (void)std::raise(SIGSTOP); }},
         };
-    }
-
-    const Net<VERSION>& net() const {
-        return plugin_->table<Net<VERSION>>("ncclNetPlugin", VERSION);
-    }
-    const CollNet<VERSION>& collnet() const {
-        return plugin_->table<CollNet<VERSION>>("ncclCollNetPlugin", VERSION);
-    }
-
-    void init() {
-        if constexpr (VERSION == 10) {
-            check(net().init(log, nullptr), "net.init");
-            check(collnet().init(log), "init");
-        } else {
-            Config config;
-            check(net().init(&net_context_, 1, &config, log, nullptr), "net.init");
-            check(collnet().init(&context_, 1, log), "init");
-        }
-        int devices = 0;
-        check(collnet().devices(&devices), "devices");
-        require(devices == 1, "one device on every node");
-        Properties<VERSION> of_net{};
-        Properties<VERSION> own{};
-        check(net().get_properties(0, &of_net), "net.getProperties");
-        check(collnet().get_properties(0, &own), "getProperties");
-        require(std::string(own.name) == of_net.name, "the network's device");
-        require(own.memory_kinds == host_memory && own.max_collective_bytes >= 4 << 20,
-                "room for requests in host memory");
     }
 
     void connect(size_t channels) {
         void* comm = on_other_thread([&] { return listen_and_connect(); }).get();
-        if (comm != nullptr) proxies_.emplace_back(collnet().calls, comm, channels);
+        if (comm != nullptr) proxies_.emplace_back(*started_.calls, comm, channels);
         say(comm != nullptr ? "connected" : "ring");
     }
 
     void* listen_and_connect() {
         std::string handle(HANDLE_BYTES + 1, 0);
         void* listener = nullptr;
-        if constexpr (VERSION == 10)
-            check(collnet().listen(0, handle.data(), &listener), "listen");
-        else
-            check(collnet().listen(context_, 0, handle.data(), &listener), "listen");
+        check(started_.listen(handle.data(), &listener), "listen");
         require(handle.back() == 0, "a handle that fits");
         auto handles = bootstrap_.all_gather(handle);
         std::vector<void*> pointers(handles.size());
         for (size_t rank = 0; rank < handles.size(); rank++) pointers[rank] = handles[rank].data();
         void* comm = nullptr;
-        const Result result = collnet().calls.connect(pointers.data(), bootstrap_.ranks(),
+        const Result result = started_.calls->connect(pointers.data(), bootstrap_.ranks(),
                                                       bootstrap_.rank(), listener, &comm);
         // NCCL looks only at the pointer, and does not close the listener after a failure.
         require((result == success) == (comm != nullptr), "a collComm only on success");
-        if (comm != nullptr) check(collnet().calls.close_listen(listener), "closeListen");
+        if (comm != nullptr) check(started_.calls->close_listen(listener), "closeListen");
         return comm;
     }
 
@@ -142,7 +159,7 @@ private:
         for (int type = 0; type < types; type++)
             for (int op = 0; op < ops; op++) {
                 int is_supported = -1;
-                check(collnet().calls.reduce_support(Type(type), Op(op), &is_supported), "support");
+                check(started_.calls->reduce_support(Type(type), Op(op), &is_supported), "support");
                 if (is_supported != 0 && allreduce(tensor(20001, Type(type), Op(op))))
                     reduced += " " + to_string(type) + "/" + to_string(op);
             }
@@ -183,41 +200,33 @@ private:
         say("closed");
     }
 
-    // The next `init` uses the library as it is loaded again.
-    void unload() {
-        if constexpr (VERSION > 10) {
-            check(net().finalize(net_context_), "net.finalize");
-            check(collnet().finalize(context_), "finalize");
-        }
+    // NCCL unloads the library after its last communicator.
+    void reload() {
+        started_.finalize();
         plugin_.reset();
         void* library = dlopen(path_.c_str(), RTLD_NOW | RTLD_NOLOAD);
         require(library != nullptr, "the library's code to stay for its threads");
         dlclose(library);
-        plugin_.emplace(path_);
+        started_ = start_(plugin_.emplace(path_));
     }
 
     std::string path_;
     std::optional<Plugin> plugin_;
     Bootstrap bootstrap_;
-    void *net_context_ = nullptr, *context_ = nullptr;
+    Started (*start_)(const Plugin&);
+    Started started_;
     std::deque<Proxy> proxies_;
     int tensors_ = 0;
 };
-
-template <int VERSION> void run(const std::vector<std::string>& words) {
-    Node<VERSION> node(words[1], Bootstrap(words[3], std::stoi(words[4]), std::stoi(words[5])));
-    for (size_t step = 6; step < words.size(); step++) node.take(words[step]);
-}
 
 } // namespace
 } // namespace nccl
 
 int main(int count, char** arguments) try {
-    using nccl::run;
     nccl::require(count > 6, "PLUGIN VERSION DIRECTORY RANK RANKS STEP...");
-    const std::map<std::string, decltype(&run<10>)> versions = {
-        {"10", run<10>}, {"11", run<11>}, {"12", run<12>}};
-    versions.at(arguments[2])({arguments, arguments + count});
+    const nccl::Bootstrap bootstrap(arguments[3], std::stoi(arguments[4]), std::stoi(arguments[5]));
+    nccl::Node node(arguments[1], std::stoi(arguments[2]), bootstrap);
+    for (int step = 6; step < count; step++) node.take(arguments[step]);
 } catch (const std::exception& error) {
     nccl::fail(error.what());
 }
