@@ -1,4 +1,4 @@
-# Builds and installs the worker's libraries for C, C++ and MPI. See docs/reference/c.md and docs/guides/mpi.md.
+# Builds and installs the worker's libraries for C, C++, MPI and NCCL. See docs/reference/c.md.
 #
 #   make -C worker install PREFIX=DIR [DESTDIR=DIR] [MPICC=PROGRAM] [PROFILE=dev]
 PREFIX ?= /usr/local
@@ -16,7 +16,7 @@ CARGO_OUT = $(CARGO_TARGET_DIR)/$(PROFILE:dev=debug)
 BUILD = $(CARGO_OUT)/c
 SWML = libswml.so.$(ABI)
 SWITCHML = libswitchml-client.so.$(ABI)
-LIBRARIES = $(SWML) $(SWITCHML)
+LIBRARIES = $(SWML) $(SWITCHML) libnccl-net-swml.so
 # The other libraries find libswml beside themselves.
 SHARED = -shared -fPIC -pthread -Ic -Wl,-z,defs -Wl,-rpath,'$$ORIGIN'
 ROOT = $(DESTDIR)$(PREFIX)
@@ -33,10 +33,15 @@ endif
 all: $(addprefix $(BUILD)/,$(LIBRARIES))
 
 # With the sources listed, `sudo make install` after `make` does not need root to have Cargo.
+# One command builds both packages, so that they share their dependencies whatever features they ask for.
 $(BUILD)/$(SWML): ../Cargo.toml ../Cargo.lock \
 		$(shell find . ../engine -name '*.rs' -o -name '*.proto' -o -name Cargo.toml)
-	$(CARGO) build --locked --package swml-c --profile $(PROFILE) --target-dir $(CARGO_TARGET_DIR)
+	$(CARGO) build --locked --package swml-c --package swml-nccl \
+		--profile $(PROFILE) --target-dir $(CARGO_TARGET_DIR)
 	install -D $(CARGO_OUT)/libswml.so $@
+
+$(BUILD)/libnccl-net-swml.so: $(BUILD)/$(SWML)
+	install $(CARGO_OUT)/libnccl_net_swml.so $@
 
 $(BUILD)/$(SWITCHML): $(wildcard cpp/*.cc cpp/switchml/*.h) c/swml.h $(BUILD)/$(SWML)
 	$(CXX) -std=c++17 $(CPPFLAGS) $(CXXFLAGS) $(SHARED) -Wl,-soname,$(SWITCHML) $(LDFLAGS) \

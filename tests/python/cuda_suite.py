@@ -43,7 +43,7 @@ def preload(tmp_path_factory):
     # A rank that compiled the back end could be taken for one that hangs.
     _build.library()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LD_PRELOAD", str(standin.build(tmp_path_factory.mktemp("cuda"))))
+        patch.setenv("LD_PRELOAD", str(standin.build(tmp_path_factory.getbasetemp())))
         yield
 
 
@@ -302,7 +302,8 @@ def test_subgroups_have_swml_and_nccl(daemon, is_bound):
 
 
 def adopt_groups():
-    """The hook of `swml run` does this."""
+    """The hook of `swml run --no-nccl` does this."""
+    os.environ["NCCL_ENV_PLUGIN"] = "none"
     c10d._new_process_group_helper = partial(_run.new_group, c10d._new_process_group_helper)
 
 

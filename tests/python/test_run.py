@@ -14,6 +14,7 @@ from ranks import HANG_SECONDS
 REPOSITORY = Path(__file__).parents[2]
 RUN = [os.environ["SWML"], "run", "--no-mpi"]
 C10D = "torch.distributed.distributed_c10d"
+PLUGIN = "libnccl-net-swml.so"
 STAND_INS = {
     "torch/__init__.py": "",
     "torch/distributed/__init__.py": "from .distributed_c10d import make",
@@ -113,6 +114,30 @@ def test_a_python_without_swml_says_so_once_and_goes_on(site):
     assert complaint.count("\n") == 1
     assert sys.executable in complaint and "install swml's wheel" in complaint
     assert python(MAKE, LOCAL_RANK=1) == (PLAIN, "")
+
+
+def plugin(named, **env):
+    """Returns what NCCL would find in its variable, if the launcher has brought `named`."""
+    code = f"import os; {MAKE}; print(os.environ.get('NCCL_ENV_PLUGIN'))"
+    variables = [f"{name}={value}" for name, value in {"NCCL_ENV_PLUGIN": named, **env}.items()]
+    return output(*RUN, "env", *variables, sys.executable, "-c", code)[0].splitlines()[-1]
+
+
+def test_a_node_that_lacks_the_named_plugin_takes_the_packages(site):
+    for directory in site, site / "swml":
+        (directory / PLUGIN).touch()
+    for named in "", f"/absent/{PLUGIN}":
+        assert plugin(named) == f"{site}/swml/{PLUGIN}"
+    for named in f"{site}/{PLUGIN}", "none", "/absent/libnccl-env-site.so":
+        assert plugin(named) == named
+
+
+def test_a_python_that_will_not_meet_the_other_ranks_turns_the_plugin_off(site):
+    (ours := site / PLUGIN).touch()
+    assert plugin(ours, SWML_RUN=0) == "None"
+    shutil.rmtree(site / "swml")
+    assert plugin(ours) == "None"
+    assert plugin("libnccl-env-site.so") == "libnccl-env-site.so"
 
 
 def test_what_deepspeed_exports_brings_the_settings(site):

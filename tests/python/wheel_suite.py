@@ -3,10 +3,12 @@
 Its name keeps it out of a plain run: `tests/python/run pytorch-newest tests/python/wheel_suite.py`.
 """
 
+import filecmp
 import os
 import shutil
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 from ranks import HANG_SECONDS
@@ -22,6 +24,7 @@ package = subprocess.check_output(["cargo", "pkgid", "--manifest-path", manifest
 kind, name = {
     "python": ("cdylib", "libswml_python.so"),
     "c": ("cdylib", "libswml.so"),
+    "nccl": ("cdylib", "libnccl_net_swml.so"),
     "swml": ("bin", "swml"),
 }[manifest.split("/")[-2]]
 made = {"target": {"kind": [kind]}, "filenames": [os.path.dirname(os.environ["SWML"]) + "/" + name]}
@@ -57,3 +60,20 @@ def test_an_installed_wheel_serves_an_unedited_program(tmp_path):
     rank = ["--master-addr=127.0.0.1", "--no-python", python, "-c", PROGRAM]
     output = run(tmp_path / "env/bin/swml", "run", "--", *launcher, *rank)
     assert "swml: 1.0 KiB went through swml" in output
+
+    named = run(tmp_path / "env/bin/swml", "run", "printenv", "NCCL_ENV_PLUGIN").strip()
+    (plugin,) = tmp_path.glob("env/lib/*/site-packages/swml/libnccl*")
+    assert Path(named) == plugin and plugin.name == "libnccl-net-swml.so"
+    assert filecmp.cmp(plugin, Path(os.environ["SWML"]).with_name("libnccl_net_swml.so"))
+
+
+def test_the_wheels_libraries_share_their_compiled_dependencies():
+    """Each has a Cargo command of its own, which compiles a crate again if its features differ."""
+    features = defaultdict(set)
+    for package in "swml-python", "swml-c", "swml-nccl":
+        tree = ["cargo", "tree", "--package", package, "--edges=normal,no-proc-macro"]
+        tree += ["--prefix=none", "--format={p}|{f}|"]
+        for line in subprocess.check_output(tree, cwd=ROOT, text=True).splitlines():
+            crate, its_features, _ = line.split("|")
+            features[crate].add(its_features)
+    assert not {crate: sets for crate, sets in features.items() if len(sets) > 1}

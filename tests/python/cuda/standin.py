@@ -15,7 +15,7 @@ import subprocess
 import traceback
 import warnings
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -31,6 +31,7 @@ _operators, _semaphores = [], []
 _tasks, _task_numbers = {}, itertools.count(1)
 
 
+@cache
 def build(directory):
     """Returns the library for LD_PRELOAD. Its name makes it the driver that PyTorch opens."""
     library = directory / "libcuda.so.1"
@@ -138,6 +139,7 @@ def journal(kind):
     allocate   "device" or "pinned", and bytes, which are negative when it is freed
     copy       device, stream, source, target, bytes: the memory may also be "pageable"
     nccl       call, bytes
+    plugin     "on" or "off": whether NCCL has loaded what NCCL_ENV_PLUGIN names
     """
     text = ctypes.create_string_buffer(1 << 20)
     assert _process.standin_read_journal(text, ctypes.c_size_t(len(text))) < len(text)

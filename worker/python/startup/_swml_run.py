@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 C10D = "torch.distributed.distributed_c10d"
 HELPER = "_new_process_group_helper"
+PLUGIN_VARIABLE, PLUGIN = "NCCL_ENV_PLUGIN", "libnccl-net-swml.so"
 
 
 class Finder:
@@ -52,11 +53,12 @@ def patch(c10d: "ModuleType") -> None:
 
     original = getattr(c10d, HELPER, None)
     if original is None:
-        explain("this PyTorch has no " + HELPER + ": use a version that swml is tested with")
+        go_without("this PyTorch has no " + HELPER + ": use a version that swml is tested with")
         return
     # Another import hook may have asked our finder a second time.
     if hasattr(original, "uses_swml"):
         return
+    find_plugin()
     import_once = functools.lru_cache(maxsize=None)(import_new_group)
 
     @functools.wraps(original)
@@ -73,12 +75,31 @@ def import_new_group() -> "Callable[..., Any] | None":
         from swml.torch._run import new_group
     except Exception as error:
         problem = sys.executable + " cannot import it (" + str(error) + ")"
-        explain(problem + ": install swml's wheel with that Python's pip")
+        go_without(problem + ": install swml's wheel with that Python's pip")
         return None
     return new_group
 
 
-def explain(reason: str) -> None:
+def find_plugin() -> None:
+    """Names the package's plugin if this node has no other, before the program can start NCCL."""
+    from importlib.util import find_spec
+
+    named = os.environ.get(PLUGIN_VARIABLE)
+    if named and (os.path.basename(named) != PLUGIN or os.path.isfile(named)):
+        return
+    for directory in getattr(find_spec("swml"), "submodule_search_locations", None) or []:
+        if os.path.isfile(os.path.join(directory, PLUGIN)):
+            os.environ[PLUGIN_VARIABLE] = os.path.join(directory, PLUGIN)
+
+
+def turn_plugin_off() -> None:
+    """The other ranks do so when they miss this one, and could not connect to it otherwise."""
+    if os.path.basename(os.environ.get(PLUGIN_VARIABLE, "")) == PLUGIN:
+        del os.environ[PLUGIN_VARIABLE]
+
+
+def go_without(reason: str) -> None:
+    turn_plugin_off()
     # The ranks of one host have the same Python, so the first speaks for all.
     if os.environ.get("LOCAL_RANK", "0") == "0" and sys.stderr:
         sys.stderr.write("swml: this program runs without swml, as " + reason + "\n")
@@ -97,3 +118,5 @@ if os.environ.get("SWML_RUN") == "1":
     sys.meta_path.insert(0, Finder())
     if C10D in sys.modules:
         patch(sys.modules[C10D])
+elif os.environ.get("SWML_RUN") == "0":
+    turn_plugin_off()

@@ -96,6 +96,8 @@ fn a_malformed_setting_is_refused_before_the_command_starts() {
         ("swml run --job 'a\tb'", "control character"),
         ("swml run --mpi-library absent.so", "absent.so is not a file"),
         ("touch 'a b.so'; swml run --mpi-library 'a b.so'", "a space or a colon"),
+        ("swml run --nccl-plugin absent.so", "absent.so is not a file"),
+        ("touch a.so; swml run --nccl-plugin a.so", "must be named libnccl-net-swml.so"),
     ] {
         user.try_sh(&format!("{start} -- touch started")).failure(&[says]);
         assert!(!user.path("started").exists());
@@ -105,7 +107,7 @@ fn a_malformed_setting_is_refused_before_the_command_starts() {
 #[test]
 fn eval_and_nesting_give_the_same_environment() {
     let user = User::new();
-    user.sh("mkdir prefix/lib; touch prefix/lib/libswml-mpi.so");
+    user.sh("mkdir prefix/lib; touch prefix/lib/libswml-mpi.so prefix/lib/libnccl-net-swml.so");
     let environment = |script: &str| {
         let options = r#"--job "it's \$a \"b\"""#;
         let script = script.replace("OPTIONS", options);
@@ -148,6 +150,34 @@ fn the_nearest_mpi_library_is_preloaded_after_the_users_own() {
     for nested in [format!("swml run -- {other}"), format!("{other} -- swml run")] {
         assert_eq!(seen(&nested), "~/searched/libswml-mpi.so 1");
     }
+}
+
+#[test]
+fn the_nearest_nccl_plugin_is_named_and_nothing_else_of_nccls() {
+    let user = User::new();
+    let seen = |start: &str| {
+        let seen = user.sh(&format!("{start} -- env 2>&1 | sed -n '/^NCCL_/p; /^swml:/p'"));
+        seen.trim().replace(user.path("").to_str().unwrap(), "~/")
+    };
+    let ours = |directory: &str| format!("NCCL_ENV_PLUGIN=~/{directory}/libnccl-net-swml.so");
+    let wheel = "prefix/lib/python3.13/site-packages/swml";
+    let debians_wheel = "prefix/lib/python3.14/dist-packages/swml";
+    for directory in [".local/lib", "searched", "prefix/lib", debians_wheel, wheel] {
+        user.sh(&format!("mkdir -p {directory}; touch {directory}/libnccl-net-swml.so"));
+        assert_eq!(seen("LD_LIBRARY_PATH=$PWD/searched swml run"), ours(directory));
+    }
+    assert_eq!(seen("NCCL_ENV_PLUGIN= swml run"), ours(wheel));
+    let other = "swml run --nccl-plugin searched/libnccl-net-swml.so";
+    for start in [format!("NCCL_ENV_PLUGIN=site {other}"), format!("{other} -- swml run")] {
+        assert_eq!(seen(&start), ours("searched"));
+    }
+    for nested in ["swml run -- swml run --no-nccl", "swml run --no-nccl -- swml run"] {
+        assert_eq!(seen(nested), "NCCL_ENV_PLUGIN=none");
+    }
+    assert_eq!(seen("NCCL_ENV_PLUGIN=site swml run --no-nccl"), "NCCL_ENV_PLUGIN=site");
+    let remarked = seen("NCCL_ENV_PLUGIN=site swml run");
+    assert!(remarked.starts_with("swml: NCCL runs without swml's plugin"), "{remarked}");
+    assert!(remarked.ends_with("\nNCCL_ENV_PLUGIN=site"), "{remarked}");
 }
 
 #[test]

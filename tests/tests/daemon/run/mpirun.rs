@@ -1,6 +1,8 @@
 //! `swml run` around Open MPI, with one rank on this host and one on another.
 
-use swml_tests::{Daemon, Loopback, Netns, Process, has_program, has_root, wait_until};
+use swml_tests::{
+    Daemon, Loopback, Netns, Process, has_program, has_root, swml_binary, wait_until,
+};
 
 use super::User;
 use crate::{
@@ -16,6 +18,7 @@ fn a_rank_on_another_host_uses_swml_too() {
     let (user, netns, loopback) = (User::new(), Netns::private(), Loopback::claim());
     let daemon = Daemon::start(&netns, &loopback.arguments());
     let program = compile("run-sum", "mpicc", "tests/tests/daemon/run/sum.c", None);
+    let plugin = swml_binary().with_file_name("libnccl_net_swml.so");
     let ssh = repository().join("tests/tests/daemon/run/remote-shell");
     user.sh(&format!("ln -s {:?} prefix; echo '-x OWN' >own.conf", prefix().join("lib")));
 
@@ -30,7 +33,8 @@ fn a_rank_on_another_host_uses_swml_too() {
              --allow-run-as-root --bind-to none --timeout 55 --mca plm_rsh_agent {ssh:?} \
              --mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include lo \
              --mca oob_tcp_if_include lo --host localhost,other {option} \
-             sh -ec 'printenv OWN SWML_RUN PYTHONPATH; exec {program:?}'",
+             sh -ec 'printenv OWN SWML_RUN PYTHONPATH; cmp $NCCL_ENV_PLUGIN {plugin:?}; \
+             exec {program:?}'",
             loopback.controller_address()
         );
         let before = bytes_received(&daemon);

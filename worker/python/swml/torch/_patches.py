@@ -28,17 +28,17 @@ _CALLBACKS_MAKE_NO_CALLS = (
 
 @functools.cache
 def install() -> None:
-    _replace(dist.ProcessGroup, "_get_backend", _get_backend)
-    _replace(dist.ProcessGroup, "split_group", split_group)
-    _replace(dist.Work, "get_future", _get_future)
+    replace(dist.ProcessGroup, "_get_backend", _get_backend)
+    replace(dist.ProcessGroup, "split_group", split_group)
+    replace(dist.Work, "get_future", _get_future)
     if torch.__version__ < "2.14":
-        _replace(dist, "monitored_barrier", _monitored_barrier)
+        replace(dist, "monitored_barrier", _monitored_barrier)
     for name in "_cuda_synchronize", "_accelerator_synchronizeDevice":
         if hasattr(torch._C, name):
-            _replace(torch._C, name, _synchronize)
+            replace(torch._C, name, _synchronize)
 
 
-def _replace(owner: object, name: str, patch: Callable[..., Any]) -> None:
+def replace(owner: object, name: str, patch: Callable[..., Any]) -> None:
     original = getattr(owner, name)
 
     @functools.wraps(original)

@@ -1,25 +1,34 @@
 """What `swml run` does with each new group. If swml cannot start, the run goes on without it."""
 
+import functools
+import inspect
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 
 from swml import Error, StalledError
-from swml.torch import _adoption, _backend, _patches
+from swml.torch import _adoption, _backend, _patches, _plugin
+from swml.torch._communicators import Communicators
 from swml.torch._meeting import Meeting
 
 # Ranks without swml never come, and wait in their first call for as long as this.
 _ARRIVAL_TIMEOUT = timedelta(minutes=2)
 # One host may have the back end in its cache while another compiles it.
 _START_TIMEOUT = timedelta(minutes=30)
+_ONE_HOST = "all ranks are on one host, so their sums stay with NCCL"
+_TOO_LATE = (
+    "NCCL has loaded swml's plugin before this group was made, and cannot connect to ranks that "
+    "lack it. Give all ranks the plugin, or give `swml run` --no-nccl."
+)
 
 
 @dataclass
@@ -28,6 +37,12 @@ class _Launch:
 
     name: str
     hosts: list[str]
+    has_plugin: bool
+    # Beside the plugin the back end starts with the first group of Gloo's, which may have only some
+    # ranks. Groups must meet until it has started on all ranks at once.
+    has_started: bool = False
+    has_failed: bool = False
+    communicators: Communicators | None = None
     # A group can get the name of one that has been destroyed.
     groups_by_name: Counter[str] = field(default_factory=Counter)
 
@@ -37,59 +52,132 @@ _launch: _Launch | None = None
 
 def new_group(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Stands in for `create`, which is PyTorch's `_new_process_group_helper`."""
-    global _launch
-    is_default = not dist.is_initialized()
-    if is_default:
-        _launch = None
-    group, store = made = create(*args, **kwargs)
-    # A group that can change its ranks would need a new job each time.
-    if not kwargs.get("enable_reconfigure") and (devices := _devices_for_swml(group)):
-        if is_default:
-            _launch = _adopt_default(group, devices, store)
-        # PyTorch returns an existing group if that has the same tag.
-        elif _launch is not None and _backend.find(group, devices[0]) is None:
-            _adopt_later(group, devices, store, _launch, ranks=args[2])
+    call = dict(inspect.signature(create).bind(*args, **kwargs).arguments)
+    if not dist.is_initialized():
+        return _new_default(create, call)
+    # A group that lists no ranks joins this launch to another, which may not have swml.
+    if _launch is None or not (ranks := call["global_ranks_in_group"]):
+        return create(**call)
+    if _launch.communicators and _has_nccl(call):
+        name, store = call["group_name"], call["store"]
+        with _launch.communicators.for_group(name, ranks, store) as call["store"]:
+            group, store = made = create(**call)
+    else:
+        group, store = made = create(**call)
+    devices = [] if call.get("enable_reconfigure") else _devices_for_swml(group, _launch)
+    # PyTorch returns an existing group if that has the same tag.
+    if devices and _backend.find(group, devices[0]) is None:
+        _adopt_later(group, devices, store, _launch, ranks)
     return made
 
 
-def _devices_for_swml(group: object) -> list[torch.device]:
-    if type(group) is not dist.ProcessGroup or group.size() == 1:
-        return []
-    config = c10d._world.pg_backend_config[group]
-    pairs = dict(pair.split(":") for pair in config.split(","))
-    if not all(name in ("gloo", "nccl") for name in pairs.values()):
-        return []
-    return [it for it in group._device_types if it.type in ("cpu", "cuda")]
+def _new_default(create: Callable[..., Any], call: dict[str, Any]) -> Any:
+    global _launch
+    _launch = None
+    if call["group_size"] == 1:
+        return create(**call)
+    is_known = all(it == "gloo" or it.startswith("nccl") for it in _backend_names(call))
+    # A group that can change its ranks would need a new job each time.
+    if not is_known or call.get("enable_reconfigure"):
+        _plugin.turn_off()
+        return create(**call)
+
+    # NCCL may read its variables while the group is made. Gloo waits there for ranks that are late.
+    made = None if _has_nccl(call) else create(**call)
+    met = _meet(call)
+    group, _ = made = made or create(**call)
+    if met is None:
+        return made
+    meeting, launch = met
+    is_one_host = len(set(launch.hosts)) == 1
+    if devices := _devices_for_swml(group, launch):
+        _start(group, devices, meeting, launch, is_one_host)
+    elif is_one_host and launch.has_plugin and group.rank() == 0:
+        _say(_ONE_HOST, is_warning=False)
+    if launch.has_plugin and not is_one_host:
+        launch.communicators = Communicators(launch.name, launch.hosts)
+        _patch_meshes()
+    _launch = launch
+    return made
 
 
-def _adopt_default(
-    group: dist.ProcessGroup, devices: list[torch.device], store: dist.Store
-) -> _Launch | None:
+def _backend_names(call: dict[str, Any]) -> Iterable[str]:
+    return dist.BackendConfig(call["backend"]).get_device_backend_map().values()
+
+
+def _has_nccl(call: dict[str, Any]) -> bool:
+    return any(it.startswith("nccl") for it in _backend_names(call))
+
+
+def _meet(call: dict[str, Any]) -> tuple[Meeting, _Launch] | None:
+    """Leaves the plugin on only if all ranks have it, as they cannot connect otherwise."""
+    is_too_late, obstacle = _plugin.is_loaded(), _plugin.obstacle()
+    store = dist.PrefixStore(f"{call['group_name']}/", call["store"])
+    met = None
     try:
-        meeting = Meeting(store, group.rank(), group.size(), _ARRIVAL_TIMEOUT)
-        hosts = meeting.hosts()
+        meeting = Meeting(store, call["group_rank"], call["group_size"], _ARRIVAL_TIMEOUT)
+        hosts, obstacles = meeting.hosts(), meeting.gather(obstacle)
     except StalledError:
         # Rank 0 may be among the absent, so each host speaks.
         if os.environ.get("LOCAL_RANK", "0") == "0":
             cause = "Not all ranks run under `swml run`, with the package installed."
             _say(f"warning: this run goes on without swml. {cause}", is_warning=True)
-        return None
-    meeting.timeout = _START_TIMEOUT
+    else:
+        meeting.timeout = _START_TIMEOUT
+        met = meeting, _Launch(meeting.name, hosts, has_plugin=not any(obstacles))
+        if not any(obstacles):
+            return met
+        if meeting.rank == 0 and not all(obstacles):
+            rank, cause = next(it for it in enumerate(obstacles) if it[1])
+            _say(f"warning: this run goes on without swml's plugin. Rank {rank}: {cause}", True)
+    _plugin.turn_off()
+    if is_too_late:
+        _say(f"warning: {_TOO_LATE}", is_warning=True)
+    return met
+
+
+@functools.cache
+def _patch_meshes() -> None:
+    def split_group(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if _launch is None or _launch.communicators is None or args:
+            return original(*args, **kwargs)
+        return _launch.communicators.for_mesh(original, **kwargs)
+
+    _patches.replace(device_mesh, "split_group", split_group)
+
+
+def _devices_for_swml(group: object, launch: _Launch) -> list[torch.device]:
+    if type(group) is not dist.ProcessGroup or group.size() == 1:
+        return []
+    config = c10d._world.pg_backend_config[group]
+    names = dict(pair.split(":") for pair in config.split(","))
+    if not all(name in ("gloo", "nccl") for name in names.values()):
+        return []
+    devices = [it for it in group._device_types if it.type in ("cpu", "cuda")]
+    return [it for it in devices if not (launch.has_plugin and names[it.type] == "nccl")]
+
+
+def _start(
+    group: dist.ProcessGroup,
+    devices: list[torch.device],
+    meeting: Meeting,
+    launch: _Launch,
+    is_one_host: bool,
+) -> None:
+    """Adopts the group if the back end compiles and joins on all its ranks."""
+    launch.has_failed = True
     if not _all_have_succeeded(meeting, _failure_of(_backend.load)):
-        return None
+        return
     _patches.install()
-    launch = _Launch(meeting.name, hosts)
-    is_one_host = len(set(launch.hosts)) == 1
-    if _is_best_left_alone(group, devices, is_one_host):
-        if group.rank() == 0:
-            _say("all ranks are on one host, so their sums stay with NCCL", is_warning=False)
-        return launch
-    carrier = _adoption.wrap(group, devices, meeting.store, is_one_host)
-    if not _all_have_succeeded(meeting, _failure_of(lambda: _backend.join(carrier))):
-        carrier.abort()
-        return None
-    _adoption.install(carrier, group, devices, meeting.store)
-    return launch
+    if not _is_best_left_alone(group, devices, is_one_host):
+        carrier = _adoption.wrap(group, devices, meeting.store, is_one_host)
+        if not _all_have_succeeded(meeting, _failure_of(lambda: _backend.join(carrier))):
+            carrier.abort()
+            return
+        _adoption.install(carrier, group, devices, meeting.store)
+    elif group.rank() == 0:
+        _say(_ONE_HOST, is_warning=False)
+    launch.has_failed, launch.has_started = False, group.size() == len(launch.hosts)
 
 
 def _adopt_later(
@@ -100,10 +188,17 @@ def _adopt_later(
     ranks: list[int],
 ) -> None:
     is_one_host = len({launch.hosts[rank] for rank in ranks}) == 1
-    if not _is_best_left_alone(group, devices, is_one_host):
-        launch.groups_by_name[group.group_name] += 1
-        store = dist.PrefixStore(f"{launch.name}/{launch.groups_by_name[group.group_name]}", store)
-        _adoption.install(_adoption.wrap(group, devices, store, is_one_host), group, devices, store)
+    launch.groups_by_name[group.group_name] += 1
+    store = dist.PrefixStore(f"{launch.name}/{launch.groups_by_name[group.group_name]}", store)
+    if launch.has_started:
+        if not _is_best_left_alone(group, devices, is_one_host):
+            carrier = _adoption.wrap(group, devices, store, is_one_host)
+            _adoption.install(carrier, group, devices, store)
+    elif launch.has_plugin:
+        meeting = Meeting(store, group.rank(), group.size(), _START_TIMEOUT)
+        # A second try would wait for the same missing daemon.
+        if not any(meeting.gather("failed" if launch.has_failed else "")):
+            _start(group, devices, meeting, launch, is_one_host)
 
 
 def _is_best_left_alone(

@@ -5,7 +5,7 @@ use std::env;
 use anyhow::Result;
 
 use super::{
-    cache,
+    cache, nccl,
     variables::{Changes, names},
 };
 
@@ -13,6 +13,7 @@ const OPEN_MPI_LIST: &str = "OMPI_MCA_mca_base_env_list";
 const OPEN_MPI_PATTERNS: &str = "PMIX_MCA_pmdl_ompi_include_envars";
 
 /// DeepSpeed exports whatever starts with `PYTHON`, and the start-up hook restores the names.
+/// On GPUs it also exports what starts with `NCCL`.
 pub fn through_deepspeed(changes: &mut Changes) {
     // An outer `swml run` may have copied a variable that has been unset since.
     for copy in names("PYTHON_SWML_") {
@@ -26,7 +27,8 @@ pub fn through_deepspeed(changes: &mut Changes) {
 
 /// Over ssh, Open MPI brings only the variables that it is told to.
 pub fn through_open_mpi(changes: &mut Changes) -> Result<()> {
-    let paths = ["PYTHONPATH", "LD_PRELOAD"].into_iter().filter(|it| env::var_os(it).is_some());
+    let paths = ["PYTHONPATH", "LD_PRELOAD", nccl::VARIABLE];
+    let paths = paths.into_iter().filter(|it| env::var_os(it).is_some());
     let names: Vec<_> = names("SWML_").into_iter().chain(paths.map(String::from)).collect();
 
     // Open MPI 4 refuses to have both this list and any `-x`.

@@ -1,8 +1,10 @@
-//! `swml run`: starts a command in an environment that makes PyTorch and MPI use swml.
+//! `swml run`: starts a command in an environment that makes PyTorch, NCCL and MPI use swml.
 
 mod cache;
 mod forwarding;
+mod libraries;
 mod mpi;
+mod nccl;
 mod python;
 mod variables;
 
@@ -49,6 +51,12 @@ pub struct Args {
     /// Preload no library, so that MPI's calls stay with MPI
     #[arg(long, conflicts_with = "mpi_library")]
     no_mpi: bool,
+    /// The libnccl-net-swml.so for NCCL to load [default: the installed one, if any]
+    #[arg(long, value_name = "FILE")]
+    nccl_plugin: Option<PathBuf>,
+    /// Give NCCL no plugin, so that only PyTorch's back end takes CUDA tensors
+    #[arg(long, conflicts_with = "nccl_plugin")]
+    no_nccl: bool,
     /// Print the variables as commands for a shell's `eval`, and run nothing
     #[arg(long)]
     print: bool,
@@ -94,6 +102,12 @@ impl Args {
         // Unlike PyTorch, MPI does without a daemon only when it is told to.
         if library.is_some() && environment.controller.is_none() && environment.embed?.is_none() {
             changes.set("SWML_EMBED", "1");
+        }
+
+        if self.no_nccl {
+            nccl::turn_off(&mut changes);
+        } else {
+            nccl::turn_on(&mut changes, self.nccl_plugin.as_deref())?;
         }
 
         let hooked = python::hook(&mut changes);

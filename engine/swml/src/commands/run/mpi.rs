@@ -1,15 +1,17 @@
 //! Finds and preloads `libswml-mpi.so`.
 
 use std::{
-    env,
     ffi::OsStr,
     os::unix::ffi::OsStrExt,
-    path::{self, Path, PathBuf},
+    path::{Path, PathBuf},
 };
 
 use anyhow::{Result, ensure};
 
-use super::variables::{Changes, list};
+use super::{
+    libraries,
+    variables::{Changes, list},
+};
 
 const LIBRARY: &str = "libswml-mpi.so";
 /// The dynamic loader splits `LD_PRELOAD` at these, and has no way to escape them.
@@ -17,11 +19,9 @@ const SEPARATORS: &str = ": ";
 
 /// Returns the library that was given, or is preloaded already, or is installed.
 pub fn choose(given: Option<&Path>) -> Result<Option<PathBuf>> {
-    if let Some(given) = given {
-        ensure!(given.is_file(), "--mpi-library: {} is not a file", given.display());
-    }
-    let given = given.map(path::absolute).transpose()?;
+    let given = given.map(|it| libraries::given("--mpi-library", it)).transpose()?;
     let preloaded = || preloads().into_iter().find(|it| it.ends_with(LIBRARY));
+    let installed = || libraries::installed(LIBRARY);
     let Some(library) = given.or_else(preloaded).or_else(installed) else { return Ok(None) };
     ensure!(
         !library.as_os_str().as_bytes().iter().any(|it| SEPARATORS.as_bytes().contains(it)),
@@ -29,15 +29,6 @@ pub fn choose(given: Option<&Path>) -> Result<Option<PathBuf>> {
         library.display()
     );
     Ok(Some(library))
-}
-
-fn installed() -> Option<PathBuf> {
-    let beside = env::current_exe().ok().and_then(|it| Some(it.parent()?.parent()?.join("lib")));
-    let searched = list("LD_LIBRARY_PATH", ":").into_iter().map(PathBuf::from);
-    let own = env::home_dir().map(|home| home.join(".local/lib"));
-    let system = ["/usr/local/lib", "/usr/lib"].map(PathBuf::from);
-    let directories = beside.into_iter().chain(searched).chain(own).chain(system);
-    directories.map(|it| it.join(LIBRARY)).find(|it| it.is_absolute() && it.is_file())
 }
 
 fn preloads() -> Vec<PathBuf> {
