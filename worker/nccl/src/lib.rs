@@ -7,3 +7,4 @@
 mod abi;
 mod devices;
 mod log;
+mod net;
