@@ -5,6 +5,10 @@
 #![allow(unsafe_code, reason = "a C interface is made of raw pointers")]
 
 mod abi;
+mod collnet;
 mod devices;
+mod env;
 mod log;
 mod net;
+mod tally;
+mod tuner;
