@@ -4,6 +4,7 @@
 //
 // It prints the settings that it ends up with. With a version of 0 there is no environment plugin.
 // Each further argument is an allreduce, on the communicator that has those ranks and nodes.
+// The variable MINOR has NCCL's minor version.
 #include <array>
 #include <map>
 #include <memory>
@@ -66,7 +67,8 @@ void start(const std::string& path, int env_version, const std::vector<std::stri
     GetEnv get_env = [](const char* name) -> const char* { return std::getenv(name); };
     if (env_version != 0) {
         const auto& env = env_plugin.table<Env>("ncclEnvPlugin", env_version);
-        check(env.init(2, 30, 7, "", log), "env.init");
+        const char* minor = std::getenv("MINOR");
+        check(env.init(2, minor != nullptr ? std::stoi(minor) : 30, 0, "", log), "env.init");
         get_env = env.get_env;
     }
     for (const char* name : {"NCCL_COLLNET_ENABLE", "NCCL_NET_PLUGIN_REF_COUNT", "NCCL_DEBUG"})

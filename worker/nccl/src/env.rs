@@ -30,12 +30,14 @@ const READ_LATE: &CStr = c"NCCL_ALGO";
 
 /// The answer for `NCCL_NET_PLUGIN`, once the plugin is on.
 static NET_PLUGINS: OnceLock<CString> = OnceLock::new();
+/// NCCL's major and minor version.
+static VERSION: OnceLock<(u8, u8)> = OnceLock::new();
 
-/// `ncclEnv_t`. Version 2 passes `init` one more argument, and it needs none.
+/// `ncclEnv_t`. The versions differ only in arguments of `init` that the plugin ignores.
 #[repr(C)]
 struct Table {
     name: Name,
-    init: extern "C" fn() -> Status,
+    init: extern "C" fn(u8, u8) -> Status,
     finalize: extern "C" fn() -> Status,
     get_env: unsafe extern "C" fn(*const c_char) -> *const c_char,
 }
@@ -47,7 +49,8 @@ static V1: Table = TABLE;
 #[unsafe(export_name = "ncclEnvPlugin_v2")]
 static V2: Table = TABLE;
 
-extern "C" fn init() -> Status {
+extern "C" fn init(major: u8, minor: u8) -> Status {
+    VERSION.get_or_init(|| (major, minor));
     guard(|| {
         let chosen = |name| settings::text(name).filter(|it| !it.is_empty());
         if let Some(net) = chosen("NCCL_NET").filter(|it| !it.eq_ignore_ascii_case(NAME.as_str())) {
@@ -104,4 +107,15 @@ unsafe extern "C" fn get_env(name: *const c_char) -> *const c_char {
 /// Whether NCCL has been told to use CollNet, by this plugin or by the user.
 pub fn enables_collnet() -> bool {
     settings::number("NCCL_COLLNET_ENABLE").map_or(NET_PLUGINS.get().is_some(), |it| it == 1)
+}
+
+/// Whether NCCL is known to use CollNet only if each of a node's GPUs has a NIC of its own.
+pub fn needs_nic_for_each_gpu() -> bool {
+    VERSION.get().is_some_and(|&version| version >= (2, 31))
+}
+
+/// `swml run` asks this before it gives CUDA tensors to PyTorch's back end, which has only UDP too.
+#[unsafe(no_mangle)]
+extern "C" fn swml_nccl_steps_aside() -> bool {
+    devices::steps_aside()
 }

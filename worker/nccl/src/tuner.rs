@@ -3,7 +3,6 @@
 //! NCCL itself is silent about that, and takes a tuner from the network's library unasked.
 
 use std::{
-    env,
     ffi::c_int,
     slice,
     sync::{
@@ -16,7 +15,9 @@ use swml_front::summary;
 
 use crate::{
     abi::{NAME, Name, Place, Status, guard},
-    collnet, devices,
+    collnet,
+    devices::{self, settings},
+    env,
     log::Logger,
 };
 
@@ -108,11 +109,14 @@ impl Communicator {
             "swml has no 8-bit or unsigned types, and no product"
         } else if collnet::has_failed() {
             return;
-        } else if !crate::env::enables_collnet() {
+        } else if !env::enables_collnet() {
             "CollNet is off: set NCCL_COLLNET_ENABLE=1"
         } else if self.ranks > MAX_GPUS_ON_NODE * self.nodes {
             "NCCL uses no CollNet with more than 8 GPUs on a node"
-        } else if env::var_os("NCCL_ALGO").is_some() {
+        } else if self.ranks > self.nodes && env::needs_nic_for_each_gpu() {
+            "NCCL 2.31 and later use swml only with one GPU on each node: take NCCL 2.30, or \
+             swml's back end for PyTorch"
+        } else if settings::text("NCCL_ALGO").is_some() {
             "NCCL_ALGO is set: unset it, or add CollNetChain"
         } else {
             "NCCL offers it no CollNet. Unless another warning says why, either its type has 8 bits \
