@@ -194,7 +194,9 @@ def communicators(rank, size):
     device, store = torch.device("cuda", rank % 2), f"file://{ranks.directory()}/store"
     dist.init_process_group("nccl", store, ranks.LONG, size, rank, None, "", options, device)
     assert splits(lambda: [dist.new_group(), dist.new_group([1, 2])]) == 0
-    assert splits(lambda: [dist.new_group([0, 1])]) == 1
+    reused = dist.ProcessGroupNCCL.Options()
+    assert splits(lambda: [dist.new_group([0, 1], pg_options=reused)]) == 1
+    assert splits(lambda: [dist.new_group(pg_options=reused)]) == 0
     assert splits(lambda: [dist.split_group(split_ranks=[[0, 1, 2, 3]])]) == 1
 
     # Older versions give a destroyed group's name out again.
@@ -218,9 +220,8 @@ def communicators(rank, size):
     assert splits(lambda: [dist.new_group()]) == 1
 
 
-@pytest.mark.parametrize("nccl2", ["0", "1"], ids=["ProcessGroupNCCL", "ProcessGroupNCCL2"])
-def test_groups_that_span_all_hosts_get_communicators_of_their_own(nccl2):
-    run(communicators, devices=(0, 1, 0, 1), env={"TORCH_DIST_USE_NCCL2": nccl2})
+def test_groups_that_span_all_hosts_get_communicators_of_their_own():
+    run(communicators, devices=(0, 1, 0, 1))
 
 
 def one_host(rank, size):

@@ -28,19 +28,27 @@ class Communicators:
         self._groups_by_name = Counter[str]()
 
     @contextmanager
-    def for_group(self, name: str, ranks: list[int], store: dist.Store) -> Iterator[dist.Store]:
-        """PyTorch makes the group in this block, with the store that this yields."""
+    def for_group(self, call: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """Takes the arguments of `_new_process_group_helper`, and yields those to call it with."""
+        name, ranks = call["group_name"], call["global_ranks_in_group"]
+        options: Any = call.get("backend_options")
         original = c10d._get_split_source
 
         def get_split_source(*args: Any, **kwargs: Any) -> Any:
             parent = original(*args, **kwargs)
-            return None if parent is None or self._avoids_split([ranks], name) else parent
+            if parent is None or not self._avoids_split([ranks], name):
+                return parent
+            # An earlier split leaves its parent in the options, which may be used again.
+            if hasattr(options, "split_from"):
+                options.split_from = None
+            return None
 
         # A destroyed group of the same name has left its communicator's id in the store.
         self._groups_by_name[name] += 1
+        prefix = f"{self._launch}/own/{self._groups_by_name[name]}"
         c10d._get_split_source = get_split_source
         try:
-            yield dist.PrefixStore(f"{self._launch}/own/{self._groups_by_name[name]}", store)
+            yield call | {"store": dist.PrefixStore(prefix, call["store"])}
         finally:
             c10d._get_split_source = original
 

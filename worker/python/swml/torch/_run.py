@@ -59,8 +59,7 @@ def new_group(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if _launch is None or not (ranks := call["global_ranks_in_group"]):
         return create(**call)
     if _launch.communicators and _has_nccl(call):
-        name, store = call["group_name"], call["store"]
-        with _launch.communicators.for_group(name, ranks, store) as call["store"]:
+        with _launch.communicators.for_group(call) as call:
             group, store = made = create(**call)
     else:
         group, store = made = create(**call)
