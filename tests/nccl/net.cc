@@ -27,12 +27,6 @@ struct Rank {
     size_t number;
 };
 
-long count_files(const char* directory) {
-    return std::distance(std::filesystem::directory_iterator(directory), {});
-}
-long descriptors() { return count_files("/proc/self/fd"); }
-long threads() { return count_files("/proc/self/task"); }
-
 // The sizes lie on both sides of each size at which the plugin may change its ways.
 size_t size_of(size_t message) {
     constexpr size_t SIZES[] = {0,   1,       4,      128,     129,    4097, 65536,  131071, 131072,

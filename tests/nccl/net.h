@@ -141,4 +141,10 @@ inline void close_ring(const Network& net, const std::vector<Channel>& channels)
     }
 }
 
+inline long count_files(const char* directory) {
+    return std::distance(std::filesystem::directory_iterator(directory), {});
+}
+inline long descriptors() { return count_files("/proc/self/fd"); }
+inline long threads() { return count_files("/proc/self/task"); }
+
 } // namespace nccl

@@ -8,6 +8,7 @@ mod daemon;
 pub mod frames;
 mod guest;
 pub mod nccl;
+pub mod nccl_net;
 mod netns;
 mod peer;
 mod process;

@@ -3,6 +3,7 @@
 mod congestion;
 mod hosts;
 mod job;
+mod nccl_net;
 mod ring;
 mod shares;
 mod torch;
@@ -49,5 +50,6 @@ pub fn run(is_quick: bool, is_wanted: &dyn Fn(&str) -> bool, report: &mut Report
     let cases = &mut Cases { is_quick, is_wanted, report };
     congestion::run(cases)?;
     shares::run(cases)?;
+    nccl_net::run(cases)?;
     torch::run(cases)
 }

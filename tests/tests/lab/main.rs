@@ -7,6 +7,7 @@ mod doctor;
 mod dpdk;
 mod kubernetes;
 mod mpich;
+mod nccl_net;
 mod rig;
 mod sandbox;
 mod shares;

@@ -1,7 +1,9 @@
 //! `libnccl-net-swml.so`, driven as NCCL drives it.
 
+mod devices;
 mod endings;
 mod fallback;
+mod net;
 mod nodes;
 mod start;
 mod sums;

@@ -1,0 +1,73 @@
+//! The NCCL plugin's transport beside real RDMA, and in faults that take minutes.
+
+use std::{fs, thread, time::Duration};
+
+use swml_tests::{
+    Guest, Hardware, Kernel, Lan, Nic, Station,
+    nccl::{Driver, plugin},
+    nccl_net::{Ring, assert_error, resume},
+    require_guest, require_root,
+};
+
+#[test]
+fn the_plugin_steps_aside_only_for_a_roce_port_that_nccl_would_use() {
+    require_guest!();
+    let lan = Lan::new(0);
+    let hardware = Hardware { kernel: Kernel::Oldest, nics: &[Nic::VIRTIO], ..Hardware::default() };
+    let guest = Guest::boot(&lan, hardware);
+    Driver::compile("net");
+    fs::copy(plugin().with_file_name("nccl-net"), guest.share().join("driver")).unwrap();
+    fs::copy(plugin(), guest.share().join("plugin.so")).unwrap();
+    let run =
+        |prefix| guest.try_sh(&format!("{prefix} driver /share/plugin.so 12 /tmp 0 1 devices"));
+    guest.bring_up("eth0");
+    guest.sh(
+        "modprobe --all crc32_generic rdma_rxe ib_uverbs; rdma link add rxe0 type rxe netdev eth0",
+    );
+    guest.sh(&format!("ip address add {}/24 dev eth0", Station::worker(0).ip));
+
+    // So far libibverbs has no driver for the device.
+    assert!(run("").success().contains("device eth0 10000 /sys/devices/pci"));
+    guest.sh("mkdir /etc/libibverbs.d; echo 'driver rxe' >/etc/libibverbs.d/rxe.driver");
+    for prefix in ["", "NCCL_IB_DISABLE=0", "NCCL_IB_HCA=mlx5,rxe0:1", "NCCL_IB_HCA=^=rxe"] {
+        let phrases = ["steps aside", "RoCE on rxe0:1", "NCCL_NET=swml or NCCL_IB_DISABLE=1"];
+        run(prefix).failure(&phrases);
+    }
+    for prefix in [
+        "NCCL_NET=swml",
+        "NCCL_IB_DISABLE=1",
+        "NCCL_IB_HCA=^rxe",
+        "NCCL_IB_HCA=rxe0:2",
+        // This is a container that was not given the device.
+        "unshare --mount sh -c 'mount -t tmpfs none /dev/infiniband && exec \"$@\"' sh",
+        "ip link set lo up; ip link set eth0 down;",
+    ] {
+        run(prefix).success();
+    }
+}
+
+/// The three wait side by side.
+#[test]
+fn a_vanished_host_is_an_error_but_an_outage_or_a_stopped_peer_is_not() {
+    require_root!();
+    let minutes = |count: u64| Duration::from_secs(60 * count);
+    let set_link = |lan: &Lan, state| lan.fabric.sh(&format!("ip link set worker1 {state}"));
+    let (lans, rings) = ([(); 3].map(|()| Lan::new(2)), [(); 3].map(|()| Ring::new(2)));
+    let [vanished, mut outage, mut stopped] =
+        [0, 1, 2].map(|it| rings[it].stopped_transfer(&lans[it], ""));
+    set_link(&lans[0], "nomaster");
+    set_link(&lans[1], "nomaster");
+    vanished.iter().chain(&outage).chain(&stopped[..1]).for_each(resume);
+
+    thread::sleep(minutes(2));
+    set_link(&lans[1], "master br0");
+    for (rank, mut process) in vanished.into_iter().enumerate() {
+        let peer = format!("lost the rank at {}:", Station::worker(1 - rank).ip);
+        assert_error(process.wait_within(minutes(4)), "test", 6, &[&peer, "has not answered"]);
+    }
+    thread::sleep(Duration::from_secs(10));
+    resume(&stopped[1]);
+    for rank in outage.iter_mut().chain(&mut stopped) {
+        rank.wait().success();
+    }
+}
