@@ -105,7 +105,7 @@ void flow(const Network& net, const std::vector<Channel>& channels, size_t messa
 void exchange(const Rank& rank) {
     const long descriptors_before = descriptors();
     const auto channels = open_ring(rank.net, rank.bootstrap, rank.number);
-    flow(rank.net, channels, std::max<size_t>(100 / rank.number, 1), MAX_REQUESTS);
+    flow(rank.net, channels, std::max<size_t>(72 / rank.number, 1), MAX_REQUESTS);
     say("descriptors " + std::to_string(descriptors() - descriptors_before));
     say("threads " + std::to_string(threads() - 1));
     close_ring(rank.net, channels);

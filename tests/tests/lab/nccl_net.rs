@@ -1,11 +1,11 @@
-//! The NCCL plugin's transport beside real RDMA, and in faults that take minutes.
+//! The NCCL plugin's transport beside real RDMA, and in a long outage.
 
 use std::{fs, thread, time::Duration};
 
 use swml_tests::{
     Guest, Hardware, Kernel, Lan, Nic, Station,
     nccl::{Driver, plugin},
-    nccl_net::{Ring, assert_error, resume},
+    nccl_net::{Ring, resume},
     require_guest, require_root,
 };
 
@@ -46,28 +46,16 @@ fn the_plugin_steps_aside_only_for_a_roce_port_that_nccl_would_use() {
     }
 }
 
-/// The three wait side by side.
 #[test]
-fn a_vanished_host_is_an_error_but_an_outage_or_a_stopped_peer_is_not() {
+fn a_transfer_outlasts_an_outage_of_a_minute() {
     require_root!();
-    let minutes = |count: u64| Duration::from_secs(60 * count);
-    let set_link = |lan: &Lan, state| lan.fabric.sh(&format!("ip link set worker1 {state}"));
-    let (lans, rings) = ([(); 3].map(|()| Lan::new(2)), [(); 3].map(|()| Ring::new(2)));
-    let [vanished, mut outage, mut stopped] =
-        [0, 1, 2].map(|it| rings[it].stopped_transfer(&lans[it], ""));
-    set_link(&lans[0], "nomaster");
-    set_link(&lans[1], "nomaster");
-    vanished.iter().chain(&outage).chain(&stopped[..1]).for_each(resume);
-
-    thread::sleep(minutes(2));
-    set_link(&lans[1], "master br0");
-    for (rank, mut process) in vanished.into_iter().enumerate() {
-        let peer = format!("lost the rank at {}:", Station::worker(1 - rank).ip);
-        assert_error(process.wait_within(minutes(4)), "test", 6, &[&peer, "has not answered"]);
-    }
-    thread::sleep(Duration::from_secs(10));
-    resume(&stopped[1]);
-    for rank in outage.iter_mut().chain(&mut stopped) {
-        rank.wait().success();
+    let (lan, ring) = (Lan::new(2), Ring::new(2));
+    let ranks = ring.stopped_transfer(&lan, "");
+    lan.fabric.sh("ip link set worker1 nomaster");
+    ranks.iter().for_each(resume);
+    thread::sleep(Duration::from_secs(60));
+    lan.fabric.sh("ip link set worker1 master br0");
+    for mut rank in ranks {
+        rank.wait_within(Duration::from_secs(180)).success();
     }
 }

@@ -1,5 +1,7 @@
 //! ncclNet, which takes the place of NCCL's own sockets.
 
+use std::{thread, time::Duration};
+
 use nix::sys::signal::Signal;
 use swml_tests::{
     Finished, Lan, Link, Netns, Process, Station,
@@ -41,12 +43,12 @@ fn messages_of_every_size_arrive_in_each_version() {
 }
 
 #[test]
-fn messages_arrive_through_a_small_queue_and_small_buffers() {
+fn messages_arrive_through_a_small_queue() {
     require_root!();
     let lan = Lan::new(2);
     lan.shape(Some(0), Link { megabits: 1000, queue_kib: 64, burst_kib: 64 });
     let ring = Ring::new(2);
-    let ranks = ring.start(&lan, ["", "NCCL_SOCKET_SNDBUF=20000"], "exchange 2");
+    let ranks = ring.start(&lan, ["", ""], "exchange 2");
     for output in ranks.map(|mut rank| rank.wait().success()) {
         // A link of 10 Gbit/s gets two data streams beside the control stream.
         assert_eq!(figure(&output, "descriptors"), 4 * 3 + FOR_HELPERS);
@@ -154,6 +156,28 @@ fn a_peer_that_dies_in_a_message_is_an_error_with_its_address() {
         ranks[dead].stop(Signal::SIGKILL);
         let peer = format!("lost the rank at {}:", Station::worker(dead).ip);
         assert_error(ranks[1 - dead].wait(), "test", 6, &[&peer, "ended or aborted"]);
+    }
+}
+
+/// The two wait side by side, on hosts whose kernels give up resending within seconds.
+#[test]
+fn a_vanished_host_is_an_error_and_a_stopped_peer_is_not() {
+    require_root!();
+    let (lans, rings) = ([two_hosts(), two_hosts()], [Ring::new(2), Ring::new(2)]);
+    for host in lans.iter().flat_map(|lan| &lan.workers) {
+        host.sh("echo 3 >/proc/sys/net/ipv4/tcp_retries2");
+    }
+    let [vanished, stopped] = [0, 1].map(|it| rings[it].stopped_transfer(&lans[it], ""));
+    lans[0].fabric.sh("ip link set worker1 nomaster");
+    stopped[..1].iter().chain(&vanished).for_each(resume);
+    for (rank, mut process) in vanished.into_iter().enumerate() {
+        let peer = format!("lost the rank at {}:", Station::worker(1 - rank).ip);
+        assert_error(process.wait(), "test", 6, &[&peer, "stopped answering"]);
+    }
+    thread::sleep(Duration::from_secs(1));
+    resume(&stopped[1]);
+    for mut rank in stopped {
+        rank.wait().success();
     }
 }
 

@@ -13,6 +13,7 @@ use socket2::Socket;
 use super::{
     Direction,
     helpers::Helpers,
+    silence,
     socket::{self, Span},
     stream::Stream,
     width::{Claim, Width},
@@ -24,8 +25,6 @@ pub const MAX_REQUESTS: usize = 32;
 /// Waking a helper costs more than moving less than this.
 const MIN_PIECE_BYTES: usize = 128 << 10;
 const PAGE_BYTES: usize = 4096;
-/// TCP's pauses grow to two minutes, so this lets it recover from an outage as long as that.
-const MAX_SILENCE: Duration = Duration::from_secs(300);
 const SILENCE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A message's size, which comes before it on the control stream.
@@ -106,7 +105,7 @@ impl Comm {
         let slot = self.requests.iter().position(|it| it.stage == Stage::Free)?;
         let request = &mut self.requests[slot];
         (request.stage, request.size, request.rest) = (Stage::Queued, memory.len(), memory);
-        request.next_silence_check = Instant::now() + MAX_SILENCE;
+        request.next_silence_check = Instant::now() + *silence::LIMIT;
         self.queue.push_back(slot);
         if self.direction == Direction::Send {
             self.advance(slot);
@@ -222,7 +221,7 @@ impl Comm {
         }
         *due = now + SILENCE_CHECK_INTERVAL;
         let mut sockets = self.streams.iter().map(|it| &it.socket).chain([&self.control]);
-        if sockets.any(|it| socket::silence(it) >= MAX_SILENCE) {
+        if sockets.any(silence::is_too_long) {
             return Err(lost(self.peer, &ErrorKind::TimedOut.into()));
         }
         Ok(())
@@ -243,7 +242,7 @@ fn lost(peer: SocketAddr, error: &io::Error) -> Failure {
         ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => {
             "it has ended or aborted, and its own log may say why".into()
         }
-        ErrorKind::TimedOut => "its host has not answered for minutes".into(),
+        ErrorKind::TimedOut | ErrorKind::HostUnreachable => "its host has stopped answering".into(),
         _ => error.to_string(),
     };
     Status::RemoteError.because(format!("lost the rank at {peer}: {cause}"))

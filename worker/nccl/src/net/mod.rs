@@ -9,6 +9,7 @@ mod connect;
 mod handle;
 mod helpers;
 mod listen;
+mod silence;
 mod socket;
 mod stream;
 mod tables;

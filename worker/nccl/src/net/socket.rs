@@ -1,53 +1,28 @@
-//! TCP sockets that never block, and how to tell that their peer has vanished.
+//! TCP sockets that never block.
 
 use std::{
     io::{self, ErrorKind, IoSlice},
     mem::MaybeUninit,
     net::SocketAddr,
-    os::fd::AsRawFd,
     slice,
-    time::Duration,
 };
 
 use nix::libc;
-use socket2::{Domain, Socket, TcpKeepalive, Type};
+use socket2::{Domain, Socket, Type};
 
-use super::Direction;
+use super::{Direction, silence};
 use crate::devices::settings;
-
-/// Probes make a live host answer, even if its process is stopped. The kernel gives up only after
-/// an hour, so an outage does not end a comm that nobody is waiting for.
-const PROBE_INTERVAL: Duration = Duration::from_secs(30);
-const MAX_PROBES: u32 = 127;
 
 /// Connections that a listener accepts inherit these options.
 pub fn open(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
     swml_worker::close_in_children(&socket);
     socket.set_tcp_nodelay(true)?;
-    let probes = TcpKeepalive::new().with_time(PROBE_INTERVAL).with_interval(PROBE_INTERVAL);
-    socket.set_tcp_keepalive(&probes.with_retries(MAX_PROBES))?;
+    socket.set_tcp_keepalive(&silence::probes())?;
     let size = |name| settings::number(name).filter(|&bytes| bytes > 0);
     size("NCCL_SOCKET_SNDBUF").map_or(Ok(()), |bytes| socket.set_send_buffer_size(bytes))?;
     size("NCCL_SOCKET_RCVBUF").map_or(Ok(()), |bytes| socket.set_recv_buffer_size(bytes))?;
     Ok(socket)
-}
-
-/// For how long the peer's kernel has left our data or probes unanswered.
-///
-/// `TCP_USER_TIMEOUT` is no substitute, as it also ends a peer that is merely late to read.
-pub fn silence(socket: &Socket) -> Duration {
-    let mut len = size_of::<libc::tcp_info>() as libc::socklen_t;
-    let mut info = MaybeUninit::<libc::tcp_info>::zeroed();
-    // SAFETY: The kernel writes at most `len` bytes, and any bytes are a valid `tcp_info`.
-    let info = unsafe {
-        let place = info.as_mut_ptr().cast();
-        libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, place, &mut len);
-        info.assume_init()
-    };
-    let is_unanswered = info.tcpi_retransmits > 0 || info.tcpi_probes > 1;
-    let millis = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
-    Duration::from_millis(if is_unanswered { millis.into() } else { 0 })
 }
 
 /// The bytes of a request that have yet to move.
