@@ -7,6 +7,7 @@ run of its own: `tests/python/run pytorch-newest tests/python/plugin_suite.py`.
 import os
 import runpy
 import socket
+import subprocess
 from datetime import timedelta
 from pathlib import Path
 
@@ -33,6 +34,15 @@ from swml.torch import _backend, _run
 HOOK = Path(__file__).parents[2] / "worker/python/startup/_swml_run.py"
 PLUGIN = str(Path(swml.__file__).with_name("libnccl-net-swml.so"))
 ON, OFF = [("on",)], [("off",)]
+# A libibverbs with one device, whose first port is active InfiniBand.
+VERBS = """
+void *devices[] = {devices};
+void **ibv_get_device_list(int *count) { *count = 1; return devices; }
+char *ibv_get_device_name() { return "mlx5_0"; }
+void *ibv_open_device() { return devices; }
+int ibv_query_port(void *_, char port, char *is) { is[0] = 4, is[46] = 1; return port != 1; }
+void ibv_fork_init() {} void ibv_free_device_list() {} void ibv_close_device() {}
+"""
 
 
 def hook(host, **variables):
@@ -44,11 +54,11 @@ def hook(host, **variables):
 
 
 def said():
-    return (ranks.directory() / f"log-{os.getpid()}").read_text()
+    return Path("/proc/self/fd/2").read_text()
 
 
-def have_old_nccl():
-    torch.cuda.nccl.version = lambda: (2, 28, 3)
+def have_nccl(*version):
+    torch.cuda.nccl.version = lambda: version
 
 
 def left_alone(rank, size):
@@ -76,6 +86,7 @@ def test_nccls_groups_are_left_to_the_plugin_and_later_ones_of_gloos_are_not(dae
 
 
 def mixed(rank, size):
+    have_nccl(2, 30, 7)
     hook(rank)
     init(rank, size, "cpu:gloo,cuda:nccl", is_bound=True)
     for group in None, dist.new_group(), dist.split_group(split_ranks=[[0, 1]]):
@@ -107,7 +118,7 @@ def lacking(rank, size, lack, cause, is_everywhere):
     variables = {}
     if rank == 1 or is_everywhere:
         if lack == "old":
-            have_old_nccl()
+            have_nccl(2, 28, 3)
         elif lack == "rocm":
             torch.version.hip = "7.0"
         elif lack == "broken":
@@ -139,8 +150,46 @@ def test_if_a_rank_lacks_the_plugin_all_use_the_back_end(daemon, lack, cause, is
     run(lacking, lack, cause, is_everywhere, env=daemon.env)
 
 
+def crowded(rank, size, is_nccl_started):
+    have_nccl(2, 31, 2)
+    hook(rank // 2)
+    if is_nccl_started and rank == 0:
+        torch.cuda.nccl.unique_id()
+    init(rank, size, "nccl", is_bound=True)
+    assert standin.journal("plugin") == (ON if is_nccl_started else OFF)
+    assert_sums_go("swml")
+    assert ("NCCL 2.31 and later" in said()) == (rank == 0) and "warning" not in said()
+
+
+@pytest.mark.parametrize("is_nccl_started", [False, True], ids=["in time", "too late"])
+def test_a_new_nccl_gets_the_back_end_if_a_host_has_several_ranks(daemon, is_nccl_started):
+    run(crowded, is_nccl_started, devices=(0, 1, 0), env=daemon.env)
+
+
+def with_rdma(rank, size, version, variables):
+    have_nccl(*version)
+    hook(rank // 2, **(variables if rank < 2 else {}))
+    for _ in range(2):
+        (ranks.directory() / "again").mkdir(exist_ok=True)
+        os.environ["TEST_DIRECTORY"] += "/again"
+        init(rank, size, "nccl", is_bound=True)
+        assert_is_plain_nccl()
+        with through("swml", gloo := dist.new_group(backend="gloo")):
+            sum_ranks(gloo, device="cpu")
+        dist.destroy_process_group()
+    assert standin.journal("plugin") == OFF
+    assert said().count("InfiniBand on mlx5_0:1") == (rank == 0)
+
+
+@pytest.mark.parametrize("version", [(2, 27, 5), (2, 31, 2)], ids=str)
+def test_the_back_end_does_not_replace_rdma(daemon, tmp_path, version):
+    build = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", verbs := str(tmp_path / "verbs.so")]
+    subprocess.run(build, input=VERBS, text=True, check=True)
+    run(with_rdma, version, {"NCCL_IBVERBS_LIB": verbs}, devices=(0, 1, 0), env=daemon.env)
+
+
 def by_hand(rank, size):
-    have_old_nccl()
+    have_nccl(2, 28, 3)
     hook(rank, NCCL_NET_PLUGIN=[f"/site/libnccl-net.so,{PLUGIN}", "swml"][rank])
     init(rank, size, "nccl", is_bound=True)
     assert_is_plain_nccl()
@@ -189,6 +238,7 @@ def splits(make):
 
 
 def communicators(rank, size):
+    have_nccl(2, 30, 7)
     hook(rank // 2)
     options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     device, store = torch.device("cuda", rank % 2), f"file://{ranks.directory()}/store"
@@ -224,12 +274,14 @@ def test_groups_that_span_all_hosts_get_communicators_of_their_own():
     run(communicators, devices=(0, 1, 0, 1))
 
 
-def one_host(rank, size):
-    hook(0)
+def still_split(rank, size, hosts, version):
+    have_nccl(*version)
+    hook(rank % hosts)
     init(rank, size, "nccl", is_bound=True)
     assert splits(lambda: [dist.new_group()]) == 1
-    assert ("all ranks are on one host" in said()) == (rank == 0)
+    assert ("all ranks are on one host" in said()) == (rank == 0 and hosts == 1)
 
 
-def test_on_one_host_groups_are_split_as_before():
-    run(one_host)
+@pytest.mark.parametrize(("hosts", "version"), [(1, (2, 30, 7)), (2, (2, 31, 2))], ids=str)
+def test_on_one_host_and_with_a_new_nccl_groups_are_split_as_before(hosts, version):
+    run(still_split, hosts, version)

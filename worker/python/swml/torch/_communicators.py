@@ -1,8 +1,8 @@
 """Gives a group that spans all hosts a communicator of its own, where PyTorch would split one.
 
-NCCL gives no CollNet to a split that has as many nodes as its parent, so its sums would miss the
-plugin. A split is a call of all ranks, and so they can meet in its place. It forgives ranks that
-differ in the group's name or members, as a new communicator does not, so such ranks still split.
+Before 2.31, NCCL gives no CollNet to a split that has as many nodes as its parent. A split is a
+call of all ranks, and so they can meet in its place. It forgives ranks that differ in the group's
+name or members, as a new communicator does not, so such ranks still split.
 """
 
 import copy

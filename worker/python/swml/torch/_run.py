@@ -3,7 +3,6 @@
 import functools
 import inspect
 import os
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -16,19 +15,16 @@ from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 
 from swml import Error, StalledError
-from swml.torch import _adoption, _backend, _patches, _plugin
+from swml.torch import _adoption, _backend, _log, _patches, _plugin
 from swml.torch._communicators import Communicators
 from swml.torch._meeting import Meeting
+from swml.torch._plugin import Way
 
 # Ranks without swml never come, and wait in their first call for as long as this.
 _ARRIVAL_TIMEOUT = timedelta(minutes=2)
 # One host may have the back end in its cache while another compiles it.
 _START_TIMEOUT = timedelta(minutes=30)
 _ONE_HOST = "all ranks are on one host, so their sums stay with NCCL"
-_TOO_LATE = (
-    "NCCL has loaded swml's plugin before this group was made, and cannot connect to ranks that "
-    "lack it. Give all ranks the plugin, or give `swml run` --no-nccl."
-)
 
 
 @dataclass
@@ -37,9 +33,9 @@ class _Launch:
 
     name: str
     hosts: list[str]
-    has_plugin: bool
-    # Beside the plugin the back end starts with the first group of Gloo's, which may have only some
-    # ranks. Groups must meet until it has started on all ranks at once.
+    way: Way
+    # If NCCL is left alone, the back end starts with the first group of Gloo's, which may have only
+    # some ranks. Groups must meet until it has started on all ranks at once.
     has_started: bool = False
     has_failed: bool = False
     communicators: Communicators | None = None
@@ -78,7 +74,7 @@ def _new_default(create: Callable[..., Any], call: dict[str, Any]) -> Any:
     is_known = all(it == "gloo" or it.startswith("nccl") for it in _backend_names(call))
     # A group that can change its ranks would need a new job each time.
     if not is_known or call.get("enable_reconfigure"):
-        _plugin.turn_off()
+        _plugin.go_without()
         return create(**call)
 
     # NCCL may read its variables while the group is made. Gloo waits there for ranks that are late.
@@ -91,9 +87,9 @@ def _new_default(create: Callable[..., Any], call: dict[str, Any]) -> Any:
     is_one_host = len(set(launch.hosts)) == 1
     if devices := _devices_for_swml(group, launch):
         _start(group, devices, meeting, launch, is_one_host)
-    elif is_one_host and launch.has_plugin and group.rank() == 0:
-        _say(_ONE_HOST, is_warning=False)
-    if launch.has_plugin and not is_one_host:
+    elif is_one_host and launch.way is Way.PLUGIN and group.rank() == 0:
+        _log.inform(_ONE_HOST)
+    if launch.way is Way.PLUGIN and not is_one_host and _plugin.misses_splits(meeting):
         launch.communicators = Communicators(launch.name, launch.hosts)
         _patch_meshes()
     _launch = launch
@@ -109,30 +105,19 @@ def _has_nccl(call: dict[str, Any]) -> bool:
 
 
 def _meet(call: dict[str, Any]) -> tuple[Meeting, _Launch] | None:
-    """Leaves the plugin on only if all ranks have it, as they cannot connect otherwise."""
-    is_too_late, obstacle = _plugin.is_loaded(), _plugin.obstacle()
     store = dist.PrefixStore(f"{call['group_name']}/", call["store"])
-    met = None
     try:
         meeting = Meeting(store, call["group_rank"], call["group_size"], _ARRIVAL_TIMEOUT)
-        hosts, obstacles = meeting.hosts(), meeting.gather(obstacle)
+        hosts = meeting.hosts()
     except StalledError:
         # Rank 0 may be among the absent, so each host speaks.
         if os.environ.get("LOCAL_RANK", "0") == "0":
             cause = "Not all ranks run under `swml run`, with the package installed."
-            _say(f"warning: this run goes on without swml. {cause}", is_warning=True)
-    else:
-        meeting.timeout = _START_TIMEOUT
-        met = meeting, _Launch(meeting.name, hosts, has_plugin=not any(obstacles))
-        if not any(obstacles):
-            return met
-        if meeting.rank == 0 and not all(obstacles):
-            rank, cause = next(it for it in enumerate(obstacles) if it[1])
-            _say(f"warning: this run goes on without swml's plugin. Rank {rank}: {cause}", True)
-    _plugin.turn_off()
-    if is_too_late:
-        _say(f"warning: {_TOO_LATE}", is_warning=True)
-    return met
+            _log.warn(f"this run goes on without swml. {cause}")
+        _plugin.go_without()
+        return None
+    meeting.timeout = _START_TIMEOUT
+    return meeting, _Launch(meeting.name, hosts, _plugin.agree(meeting, hosts))
 
 
 @functools.cache
@@ -153,7 +138,7 @@ def _devices_for_swml(group: object, launch: _Launch) -> list[torch.device]:
     if not all(name in ("gloo", "nccl") for name in names.values()):
         return []
     devices = [it for it in group._device_types if it.type in ("cpu", "cuda")]
-    return [it for it in devices if not (launch.has_plugin and names[it.type] == "nccl")]
+    return [it for it in devices if launch.way is Way.BACK_END or names[it.type] == "gloo"]
 
 
 def _start(
@@ -175,7 +160,7 @@ def _start(
             return
         _adoption.install(carrier, group, devices, meeting.store)
     elif group.rank() == 0:
-        _say(_ONE_HOST, is_warning=False)
+        _log.inform(_ONE_HOST)
     launch.has_failed, launch.has_started = False, group.size() == len(launch.hosts)
 
 
@@ -193,7 +178,7 @@ def _adopt_later(
         if not _is_best_left_alone(group, devices, is_one_host):
             carrier = _adoption.wrap(group, devices, store, is_one_host)
             _adoption.install(carrier, group, devices, store)
-    elif launch.has_plugin:
+    elif launch.way is not Way.BACK_END:
         meeting = Meeting(store, group.rank(), group.size(), _START_TIMEOUT)
         # A second try would wait for the same missing daemon.
         if not any(meeting.gather("failed" if launch.has_failed else "")):
@@ -221,11 +206,5 @@ def _all_have_succeeded(meeting: Meeting, own_failure: str) -> bool:
     if failures and meeting.rank == 0:
         # A rank that only says that another has failed does not have the cause.
         failure, rank = min(failures, key=lambda it: "its own error says why" in it[0])
-        _say(f"warning: this run goes on without swml. Rank {rank}: {failure}", True)
+        _log.warn(f"this run goes on without swml. Rank {rank}: {failure}")
     return not failures
-
-
-def _say(text: str, is_warning: bool) -> None:
-    silent = ("off", "error") if is_warning else ("off", "error", "warn")
-    if os.environ.get("SWML_LOG", "").strip().lower() not in silent:
-        sys.stderr.write(f"swml: {text}\n")
