@@ -109,8 +109,8 @@ pub fn enables_collnet() -> bool {
     settings::number("NCCL_COLLNET_ENABLE").map_or(NET_PLUGINS.get().is_some(), |it| it == 1)
 }
 
-/// Whether NCCL is known to use CollNet only if each of a node's GPUs has a NIC of its own.
-pub fn needs_nic_for_each_gpu() -> bool {
+/// From 2.31 on, NCCL gives CollNet to splits, but wants a device of it for each GPU of a node.
+pub fn is_nccl_2_31_or_later() -> bool {
     VERSION.get().is_some_and(|&version| version >= (2, 31))
 }
 

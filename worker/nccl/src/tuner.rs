@@ -113,14 +113,16 @@ impl Communicator {
             "CollNet is off: set NCCL_COLLNET_ENABLE=1"
         } else if self.ranks > MAX_GPUS_ON_NODE * self.nodes {
             "NCCL uses no CollNet with more than 8 GPUs on a node"
-        } else if self.ranks > self.nodes && env::needs_nic_for_each_gpu() {
+        } else if self.ranks > self.nodes && env::is_nccl_2_31_or_later() {
             "NCCL 2.31 and later use swml only with one GPU on each node: take NCCL 2.30, or \
              swml's back end for PyTorch"
         } else if settings::text("NCCL_ALGO").is_some() {
             "NCCL_ALGO is set: unset it, or add CollNetChain"
+        } else if env::is_nccl_2_31_or_later() {
+            "NCCL offers it no CollNet, as it does for 8-bit and unsigned types, and for products"
         } else {
-            "NCCL offers it no CollNet. Unless another warning says why, either its type has 8 bits \
-             or no sign, or ncclCommSplit has made its communicator from one with as many nodes. \
+            "NCCL offers it no CollNet. Unless another warning says why, either swml lacks its type \
+             or operator, or ncclCommSplit has made its communicator from one with as many nodes. \
              PyTorch splits only if init_process_group is given a device_id"
         };
         self.has_warned.store(true, Relaxed);

@@ -76,7 +76,7 @@ fn an_allreduce_on_the_ring_is_said_once_with_its_cause() {
         (2, &[], &["16:2:25000000:5:9"], "NCCL expects that to be faster"),
         (2, &[], &["32:2:4:9:-1"], "more than 8 GPUs on a node"),
         (2, &[("MINOR", "31")], &[large_on_ring], "only with one GPU on each node"),
-        (2, &[("MINOR", "31")], &["2:2:4:9:-1"], "ncclCommSplit has made"),
+        (2, &[("MINOR", "31")], &["2:2:4:9:-1"], "as it does for 8-bit"),
         (2, &[("NCCL_ALGO", "Ring")], &[large_on_ring], "NCCL_ALGO is set"),
         (2, &[("NCCL_COLLNET_ENABLE", "0")], &[large_on_ring], "set NCCL_COLLNET_ENABLE=1"),
         (0, &by_hand, &[large_on_ring], "set NCCL_COLLNET_ENABLE=1"),
