@@ -39,6 +39,10 @@ pub fn warn(text: &str) {
     say(LevelFilter::WARN, &format!("warning: {text}"));
 }
 
+pub fn error(text: &str) {
+    say(LevelFilter::ERROR, &format!("error: {text}"));
+}
+
 /// One write keeps the line whole among other ranks' output.
 fn say(level: LevelFilter, text: &str) {
     if Environment::read().log.ok().flatten().is_none_or(|chosen| chosen >= level) {

@@ -2,10 +2,12 @@
 
 use std::{
     ffi::{CStr, c_char, c_int},
-    mem::MaybeUninit,
+    mem::{self, MaybeUninit},
     panic::{AssertUnwindSafe, catch_unwind},
+    sync::Mutex,
 };
 
+use swml_front::summary;
 use swml_worker::Error;
 
 use crate::{devices::Device, log};
@@ -85,6 +87,18 @@ pub fn guard(body: impl FnOnce() -> Result<(), Failure>) -> Status {
             status
         }
     }
+}
+
+/// As [`guard`], for a failure that ends the run. Not every program prints NCCL's last error.
+pub fn guard_aloud(body: impl FnOnce() -> Result<(), Failure>) -> Status {
+    static SAID: Mutex<String> = Mutex::new(String::new());
+    guard(|| {
+        body().inspect_err(|Failure { text, .. }| {
+            if mem::replace(&mut *SAID.lock().expect("no holder panics"), text.clone()) != *text {
+                summary::error(text);
+            }
+        })
+    })
 }
 
 pub fn require_host_memory(kind: c_int) -> Result<(), Failure> {

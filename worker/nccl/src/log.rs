@@ -20,7 +20,7 @@ pub fn start(logger: Logger) {
     LOGGER.get_or_init(|| logger);
 }
 
-/// `ncclGetLastError` returns this text, and PyTorch puts that into its exception.
+/// `ncclGetLastError` returns this text.
 pub fn error(text: &str) {
     write(WARN, text);
 }

@@ -114,8 +114,8 @@ impl Communicator {
         } else if self.ranks > MAX_GPUS_ON_NODE * self.nodes {
             "NCCL uses no CollNet with more than 8 GPUs on a node"
         } else if self.ranks > self.nodes && env::is_nccl_2_31_or_later() {
-            "NCCL 2.31 and later use swml only with one GPU on each node: take NCCL 2.30, or \
-             swml's back end for PyTorch"
+            "NCCL 2.31 and later use swml only with one GPU on each node: take an older \
+             NCCL, or start PyTorch with `swml run`, which then uses its back end"
         } else if settings::text("NCCL_ALGO").is_some() {
             "NCCL_ALGO is set: unset it, or add CollNetChain"
         } else if env::is_nccl_2_31_or_later() {
@@ -123,7 +123,7 @@ impl Communicator {
         } else {
             "NCCL offers it no CollNet. Unless another warning says why, either swml lacks its type \
              or operator, or ncclCommSplit has made its communicator from one with as many nodes. \
-             PyTorch splits only if init_process_group is given a device_id"
+             Under `swml run`, PyTorch's new_group makes no such split"
         };
         self.has_warned.store(true, Relaxed);
         static SAID: Mutex<Vec<&str>> = Mutex::new(Vec::new());

@@ -57,6 +57,7 @@ fn a_node_that_dies_is_named_in_nccls_error() {
         nodes.processes[victim].signal(Signal::SIGKILL);
         let other = nodes.finish(1, "connected, summed, test returned 6, closed");
         assert_has(&other.stdout, &[&format!("NCCL WARN swml: rank {victim} at")]);
+        assert_has(&other.stderr, &[&format!("swml: error: rank {victim} at")]);
     }
 }
 

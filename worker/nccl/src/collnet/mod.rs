@@ -22,7 +22,7 @@ use swml_worker::{Collective, Op, ValueType};
 use crate::{
     abi::{
         Absent, EndV11, EndV12, NAME, Name, Place, Properties, Status, get_properties, guard,
-        require_host_memory,
+        guard_aloud, require_host_memory,
     },
     log::{self, Logger},
 };
@@ -237,7 +237,7 @@ unsafe extern "C" fn iallreduce(
     _output_region: *const Region,
     request: Place<*const Request>,
 ) -> Status {
-    guard(|| {
+    guard_aloud(|| {
         let (value_type, op) = reduction(data_type, op).ok_or_else(|| {
             Status::InvalidArgument.because(format!("cannot reduce type {data_type} with op {op}"))
         })?;
@@ -263,7 +263,7 @@ extern "C" fn iflush(
 
 extern "C" fn test(request: &Request, is_done: Place<c_int>, size: Option<Place<c_int>>) -> Status {
     let is_done = is_done.write(0);
-    guard(|| {
+    guard_aloud(|| {
         if let Some(bytes) = request.collect()? {
             *is_done = 1;
             size.map(|size| size.write(bytes as c_int));

@@ -18,7 +18,7 @@ use super::{
 use crate::{
     abi::{
         self, Absent, Failure, Name, Place, PropertiesV10, PropertiesV11, PropertiesV12, Status,
-        guard,
+        guard, guard_aloud,
     },
     devices::{self, Device},
     log::{self, Logger},
@@ -284,7 +284,7 @@ fn go_on_connecting(
     comm: NewComm,
 ) -> Status {
     let comm = comm.write(None);
-    guard(|| {
+    guard_aloud(|| {
         handle.check()?;
         let earlier = attempts.lock().unwrap().remove(&{ handle.attempt });
         let mut attempt = match earlier {
@@ -304,7 +304,7 @@ fn go_on_connecting(
 
 extern "C" fn accept(listener: &mut Listener, comm: NewComm, _: Ignored) -> Status {
     let comm = comm.write(None);
-    guard(|| listener.advance().map(|accepted| *comm = accepted.map(Shared::new)))
+    guard_aloud(|| listener.advance().map(|accepted| *comm = accepted.map(Shared::new)))
 }
 
 extern "C" fn reg_mr(
@@ -382,7 +382,7 @@ unsafe extern "C" fn test(
     size: Option<Place<c_int>>,
 ) -> Status {
     let (is_done, slot) = (is_done.write(0), request.addr() % MAX_REQUESTS);
-    guard(|| {
+    guard_aloud(|| {
         // SAFETY: The request came from `post`, and NCCL has not closed its comm.
         let comm = unsafe { request.wrapping_byte_sub(slot).as_ref() };
         let comm = comm.ok_or_else(|| Status::InvalidArgument.because("the request is null"))?;
