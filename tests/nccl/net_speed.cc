@@ -18,7 +18,6 @@ using Clock = std::chrono::steady_clock;
 
 // NCCL's defaults.
 constexpr size_t CHANNELS = 2, BUFFER_BYTES = 4 << 20;
-constexpr auto PLAIN_TURN = std::chrono::milliseconds(400);
 constexpr size_t TURN_BYTES = 512 << 20, ROUND_TRIPS = 5000, SMALL_BYTES = 64;
 constexpr uint16_t PORT = 7000;
 
@@ -26,11 +25,25 @@ double seconds_since(Clock::time_point start) {
     return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
+// It starts on a page, as NCCL's do. Some CPUs copy three times slower to an address from malloc.
+class Buffer {
+public:
+    explicit Buffer(size_t size) : pages_(size / sizeof(Page)) {}
+    size_t size() const { return pages_.size() * sizeof(Page); }
+    char& operator[](size_t at) { return pages_[at / sizeof(Page)].bytes[at % sizeof(Page)]; }
+
+private:
+    struct alignas(4096) Page {
+        char bytes[4096];
+    };
+    std::vector<Page> pages_;
+};
+
 // One direction of a channel, as NCCL's proxy thread drives it.
 struct Steps {
     void* comm;
     bool sends;
-    std::string buffer = std::string(BUFFER_BYTES, 's');
+    Buffer buffer{BUFFER_BYTES};
     std::deque<void*> requests{};
     size_t posted = 0;
 
@@ -69,15 +82,22 @@ double stream_plugin(const Network& net, std::vector<Steps>& all, size_t slice) 
 struct Plain {
     int socket;
     bool sends;
-    std::string buffer;
-    size_t offset = 0;
+    Buffer buffer;
+    size_t offset = 0, left = 0;
+
+    // A sender takes the turn's next slice when it has finished one.
+    bool has_work(std::atomic<long>& unsent, size_t slice) {
+        if (sends && left == 0 && unsent > 0 && unsent.fetch_sub(long(slice)) > 0) left = slice;
+        return left > 0;
+    }
 
     size_t advance(size_t slice) {
-        const size_t size = std::min(slice, buffer.size() - offset);
+        const size_t size = std::min(sends ? left : slice, buffer.size() - offset);
         const ssize_t moved = sends ? send(socket, &buffer[offset], size, MSG_DONTWAIT)
                                     : recv(socket, &buffer[offset], size, MSG_DONTWAIT);
         if (moved <= 0) return 0;
         offset = (offset + moved) % buffer.size();
+        if (sends) left -= moved;
         return moved;
     }
 };
@@ -96,25 +116,31 @@ std::vector<Plain> open_plain(Bootstrap& bootstrap, const std::string& peer, siz
         const int it = sends ? socket(AF_INET, SOCK_STREAM, 0) : accept(listener, nullptr, nullptr);
         require(!sends || connect(it, generic, sizeof address) == 0, "a connection");
         setsockopt(it, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-        all.push_back({it, sends, std::string(CHANNELS * BUFFER_BYTES / each_way, 's')});
+        all.push_back({it, sends, Buffer(CHANNELS * BUFFER_BYTES / each_way)});
     }
     return all;
 }
 
-// The threads share the connections out, and sleep when none of theirs is ready.
-double stream_plain(std::vector<Plain>& all, size_t thread_count, size_t slice) {
+// The threads share the connections out, and sleep or spin while none of theirs is ready.
+double stream_plain(std::vector<Plain>& all, size_t thread_count, size_t slice, int sleep_ms) {
     const auto start = Clock::now();
-    std::atomic<size_t> received = 0;
+    std::atomic<long> unsent = TURN_BYTES, awaited = TURN_BYTES;
     const auto work = [&](size_t first) {
-        std::vector<pollfd> own;
-        for (size_t i = first; i < all.size(); i += thread_count)
-            own.push_back({all[i].socket, short(all[i].sends ? POLLOUT : POLLIN), 0});
-        while (Clock::now() < start + PLAIN_TURN) {
-            poll(own.data(), own.size(), 1);
+        std::vector<pollfd> ready;
+        std::vector<Plain*> own;
+        for (;;) {
+            ready.clear();
+            own.clear();
+            for (size_t i = first; i < all.size(); i += thread_count) {
+                if (all[i].sends ? !all[i].has_work(unsent, slice) : awaited == 0) continue;
+                ready.push_back({all[i].socket, short(all[i].sends ? POLLOUT : POLLIN), 0});
+                own.push_back(&all[i]);
+            }
+            if (own.empty()) return;
+            if (poll(ready.data(), ready.size(), sleep_ms) == 0) std::this_thread::yield();
             for (size_t i = 0; i < own.size(); i++) {
-                Plain& it = all[first + i * thread_count];
-                const size_t moved = own[i].revents != 0 ? it.advance(slice) : 0;
-                if (!it.sends) received += moved;
+                const size_t moved = ready[i].revents != 0 ? own[i]->advance(slice) : 0;
+                if (!own[i]->sends) awaited -= long(moved);
             }
         }
     };
@@ -122,7 +148,7 @@ double stream_plain(std::vector<Plain>& all, size_t thread_count, size_t slice) 
     for (size_t first = 1; first < thread_count; first++) threads.emplace_back(work, first);
     work(0);
     for (auto& thread : threads) thread.join();
-    return double(received) / seconds_since(start);
+    return TURN_BYTES / seconds_since(start);
 }
 
 // Returns the round trips in a second.
@@ -177,9 +203,12 @@ int main(int count, char** values) {
     for (const Channel& channel : channels)
         steps.insert(steps.end(), {{channel.sender, true}, {channel.receiver, false}});
     for (const size_t slice : {512 << 10, 1 << 20}) {
-        compare(
-            std::to_string(slice >> 10) + "k", [&] { return stream_plugin(net, steps, slice); },
-            [&] { return stream_plain(plain, thread_count, slice); });
+        for (const int sleep_ms : {0, 1}) {
+            compare(
+                std::to_string(slice >> 10) + (sleep_ms == 0 ? "k spinning" : "k sleeping"),
+                [&] { return stream_plugin(net, steps, slice); },
+                [&] { return stream_plain(plain, thread_count, slice, sleep_ms); });
+        }
     }
     bootstrap.barrier();
     close_ring(net, channels);

@@ -12,7 +12,7 @@ use crate::{report::Target::AtLeast, turns::Comparison};
 const ROWS: [(&str, Option<&str>); 2] = [("default", None), ("no_helpers", Some("0"))];
 
 pub fn run(cases: &mut Cases<'_>) -> Result<()> {
-    let turns = if cases.is_quick { 3 } else { 15 };
+    let turns = if cases.is_quick { 3 } else { 9 };
     for (name, threads) in ROWS {
         cases.measure(&format!("nccl_net_{name}"), || measure(threads, turns))?;
     }
@@ -35,12 +35,18 @@ fn measure(threads: Option<&str>, turns: usize) -> Result<Vec<Finding>> {
     });
     let outputs = ranks.map(|mut rank| rank.wait_within(Duration::from_secs(600)).success());
     // Plain sockets may favour one direction, so a turn's rate is the mean of both ranks'.
-    let compare = |name| {
+    let compare = |name: &str| {
         let [first, second] = outputs.each_ref().map(|output| pairs(output, name));
         let means = first.zip(second).map(|(a, b)| (a.0.midpoint(b.0), a.1.midpoint(b.1)));
         Comparison::of(&means.collect::<Vec<_>>())
     };
-    let [small, short, long] = ["small ", "512k ", "1024k "].map(compare);
+    // The baseline's threads spin or sleep, whichever is harder to match.
+    let [short, long] = ["512k", "1024k"].map(|slice| {
+        let [spinning, sleeping] =
+            ["spinning", "sleeping"].map(|way| compare(&format!("{slice} {way} ")));
+        std::cmp::min_by(spinning, sleeping, |a, b| a.ratio.median.total_cmp(&b.ratio.median))
+    });
+    let small = compare("small ");
     let (target, ratio) = (Some(AtLeast(0.95)), "of plain sockets' rate");
     Ok(vec![
         ("gbit", long.ours.median * 8e-9, None, "Gbit/s each way, in slices of 1 MiB"),

@@ -8,6 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use bytemuck::{Pod, Zeroable, bytes_of, bytes_of_mut};
 use socket2::Socket;
 
 use super::{
@@ -27,8 +28,17 @@ const MIN_PIECE_BYTES: usize = 128 << 10;
 const PAGE_BYTES: usize = 4096;
 const SILENCE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A message's size, which comes before it on the control stream.
-type Header = [u8; 4];
+/// It comes before each message on the control stream.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+struct Header {
+    size: u32,
+    /// With none, the message follows on the control stream.
+    pieces: u32,
+    /// The kernel packs all that a thread sends into the same pages, so less than a cache line would
+    /// misalign the copies after it.
+    padding: [u32; 14],
+}
 
 pub struct Comm {
     direction: Direction,
@@ -153,32 +163,47 @@ impl Comm {
 
     /// Returns whether the first request in the queue has finished with the control stream.
     fn announce(&mut self, slot: usize) -> Result<bool, Failure> {
-        let (request, peer) = (&mut self.requests[slot], self.peer);
-        let is_inline = |size| self.streams.is_empty() || size < MIN_PIECE_BYTES;
+        let peer = self.peer;
         let lost = |error| lost(peer, &error);
+        if self.direction == Direction::Send && self.header_len == 0 {
+            let size = self.requests[slot].size;
+            (self.header.size, self.header.pieces) = (size as u32, self.count_pieces(size) as u32);
+        }
+        let request = &mut self.requests[slot];
         if self.direction == Direction::Send {
-            let header = &(request.size as u32).to_le_bytes()[self.header_len..];
+            let header = &bytes_of(&self.header)[self.header_len..];
             let body =
-                if is_inline(request.size) { &mut request.rest } else { &mut { Span::EMPTY } };
+                if self.header.pieces == 0 { &mut request.rest } else { &mut { Span::EMPTY } };
             self.header_len += body.send_after(header, &self.control).map_err(lost)?;
         } else {
-            let rest = &mut self.header[self.header_len..];
+            let rest = &mut bytes_of_mut(&mut self.header)[self.header_len..];
             self.header_len += socket::read(&self.control, rest).map_err(lost)?;
             if self.header_len < size_of::<Header>() {
                 return Ok(false);
             }
-            let size = u32::from_le_bytes(self.header) as usize;
+            let size = self.header.size as usize;
             if size > request.size {
                 return Err(too_large(peer, size, request.size));
+            } else if self.header.pieces as usize > self.streams.len() {
+                return Err(lost(ErrorKind::InvalidData.into()));
             } else if size < request.size {
                 (request.size, request.rest) = (size, request.rest.take(size));
             }
-            if is_inline(size) {
+            if self.header.pieces == 0 {
                 request.rest.advance(&self.control, self.direction).map_err(lost)?;
             }
         }
-        let has_moved = request.rest.is_empty() || !is_inline(request.size);
+        let has_moved = request.rest.is_empty() || self.header.pieces > 0;
         Ok(self.header_len == size_of::<Header>() && has_moved)
+    }
+
+    /// Large pieces cost less, so a message is cut only as far as others leave streams idle.
+    fn count_pieces(&self, size: usize) -> usize {
+        if size < MIN_PIECE_BYTES {
+            return 0;
+        }
+        let outstanding = self.requests.iter().filter(|it| it.stage != Stage::Free).count();
+        (size / MIN_PIECE_BYTES).min(self.streams.len().div_ceil(outstanding))
     }
 
     /// Takes the first request out of the queue, and deals what is left of it to the data streams.
@@ -187,9 +212,9 @@ impl Comm {
         self.header_len = 0;
         let request = &mut self.requests[slot];
         request.stage = Stage::Dealt;
-        let count = (request.size / MIN_PIECE_BYTES).min(self.streams.len()).max(1);
-        let len = request.size.div_ceil(count).next_multiple_of(PAGE_BYTES);
         while !request.rest.is_empty() {
+            let len =
+                request.size.div_ceil(self.header.pieces as usize).next_multiple_of(PAGE_BYTES);
             let stream = &self.streams[self.next_stream];
             request.pieces.push((self.next_stream, stream.post(request.rest.take(len))));
             self.helpers.iter().for_each(|helpers| helpers.watch(stream));
