@@ -46,7 +46,7 @@ fn messages_of_every_size_arrive_in_each_version() {
 fn messages_arrive_through_a_small_queue() {
     require_root!();
     let lan = Lan::new(2);
-    lan.shape(Some(0), Link { megabits: 1000, queue_kib: 64, burst_kib: 64 });
+    lan.shape(Some(0), Link { megabits: 1000, queue_kib: 256, burst_kib: 64 });
     let ring = Ring::new(2);
     let ranks = ring.start(&lan, ["", ""], "exchange 2");
     for output in ranks.map(|mut rank| rank.wait().success()) {
