@@ -8,8 +8,8 @@ use swml_tests::{Lan, Process, Station, nccl::Driver};
 use super::{Cases, Finding};
 use crate::{report::Target::AtLeast, turns::Comparison};
 
-/// The name, and `NCCL_SOCKET_NTHREADS`. A veth says that it has 10 Gbit/s, and so gets helpers.
-const ROWS: [(&str, Option<&str>); 2] = [("default", None), ("no_helpers", Some("0"))];
+/// The name, and `NCCL_SOCKET_NTHREADS`. A veth says that it has 10 Gbit/s, and so gets streams.
+const ROWS: [(&str, Option<&str>); 2] = [("default", None), ("helpers", Some("2"))];
 
 pub fn run(cases: &mut Cases<'_>) -> Result<()> {
     let turns = if cases.is_quick { 3 } else { 9 };

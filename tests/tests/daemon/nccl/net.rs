@@ -49,9 +49,11 @@ fn messages_arrive_through_a_small_queue() {
     lan.shape(Some(0), Link { megabits: 1000, queue_kib: 256, burst_kib: 64 });
     let ring = Ring::new(2);
     let ranks = ring.start(&lan, ["", ""], "exchange 2");
+    let spare_cpus = thread::available_parallelism().unwrap().get().saturating_sub(2);
     for output in ranks.map(|mut rank| rank.wait().success()) {
         // A link of 10 Gbit/s gets two data streams beside the control stream.
-        assert_eq!(figure(&output, "descriptors"), 4 * 3 + FOR_HELPERS);
+        assert_eq!(figure(&output, "descriptors"), 4 * 3 + FOR_HELPERS * spare_cpus.min(1));
+        assert_eq!(figure(&output, "threads"), spare_cpus.min(4 * 2));
     }
 }
 

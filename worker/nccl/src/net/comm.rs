@@ -90,7 +90,7 @@ impl Comm {
             control: sockets.pop().expect("there is a control stream"),
             streams: sockets.into_iter().map(|it| Stream::new(it, direction).into()).collect(),
             next_stream: 0,
-            helpers: (width.threads > 0).then(|| Helpers::hire(width.threads)).transpose()?,
+            helpers: Some(width.helpers()).filter(|&it| it > 0).map(Helpers::hire).transpose()?,
             requests: std::array::from_fn(|_| Request {
                 stage: Stage::Free,
                 size: 0,

@@ -7,7 +7,7 @@ use std::{
     collections::HashMap,
     os::fd::AsRawFd,
     sync::{Arc, Mutex, RwLock, Weak, atomic::Ordering::SeqCst},
-    thread::{JoinHandle, available_parallelism},
+    thread::JoinHandle,
 };
 
 use nix::sys::{
@@ -15,7 +15,7 @@ use nix::sys::{
     eventfd::{EfdFlags, EventFd},
 };
 
-use super::{Direction, stream::Stream};
+use super::{Direction, stream::Stream, width::spare_cpus};
 use crate::abi::{Failure, Status};
 
 /// This many fill any NIC that has no RDMA.
@@ -41,7 +41,7 @@ impl Helpers {
         let mut current = CURRENT.lock().unwrap();
         let helpers = current.upgrade().map_or_else(Self::new, Ok).map_err(refused)?;
         *current = Arc::downgrade(&helpers);
-        let limit = available_parallelism().map_or(1, usize::from).min(MAX_THREADS).max(count);
+        let limit = spare_cpus().min(MAX_THREADS).max(count);
         let mut threads = helpers.threads.lock().unwrap();
         for _ in 0..count.min(limit.saturating_sub(threads.len())) {
             let shared = helpers.shared.clone();

@@ -1,6 +1,9 @@
 //! How many data streams and helpers a comm has.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::{
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    thread::available_parallelism,
+};
 
 use nix::sys::resource::{Resource, getrlimit};
 
@@ -53,12 +56,22 @@ impl Width {
         Self { streams, threads: threads.min(streams), is_fixed: true }
     }
 
+    /// The helpers that this end adds for the comm.
+    pub fn helpers(self) -> usize {
+        if self.is_fixed { self.threads } else { self.threads.min(spare_cpus()) }
+    }
+
     /// The sender decides, and the receiver's settings come first, as they do in NCCL.
     pub fn agree(sender: Self, receiver: Self) -> Self {
         let is_senders =
             !receiver.is_fixed && (sender.is_fixed || sender.streams < receiver.streams);
         if is_senders { sender } else { receiver }
     }
+}
+
+/// The program has a busy thread and so has NCCL. A helper that shares their CPUs only slows them.
+pub fn spare_cpus() -> usize {
+    available_parallelism().map_or(0, |cpus| cpus.get().saturating_sub(2))
 }
 
 fn spare_streams() -> usize {
