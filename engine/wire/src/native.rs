@@ -7,7 +7,7 @@ pub use operation::{Op, Operation, ValueType};
 use crate::{Datagram, MAX_MTU, crc, field, put};
 
 /// A worker and a daemon must have the same, since the meaning of a sum's parts depends on it.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 /// The first byte. The Tofino's header would read it as a size code that does not exist.
 pub const MARKER: u8 = 0x5f;
 pub const HEADER_LEN: usize = 40;

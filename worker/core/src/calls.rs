@@ -168,8 +168,7 @@ impl Calls {
         let (call, thread) = (state.submitted, Thread { index: 0, count: state.threads.len() });
         state.submitted += 1;
         if !state.is_over {
-            let is_long = thread.all_take_part(collective.operation());
-            let unfinished = if is_long { thread.count } else { 1 };
+            let unfinished = 1 + thread.helpers(collective.operation());
             let timeout = state.timeout;
             state.entries.push_back(Entry { collective, unfinished, owner, timeout });
             self.has_news[0].fetch_or(will_drive, SeqCst);
@@ -316,7 +315,7 @@ impl Calls {
         while outlook.next < end {
             let Entry { collective, timeout, .. } =
                 &state.entries[(outlook.next - state.succeeded) as usize];
-            if let Some(bytes) = thread.bytes(collective.operation(), block) {
+            if let Some(bytes) = thread.bytes(outlook.next as u32, collective.operation(), block) {
                 // SAFETY: released calls do not conflict, threads have different bytes of each, and
                 // the call does not end before this thread has finished it or stopped.
                 pieces.push_back(unsafe { collective.piece(outlook.next, bytes, *timeout) });
@@ -392,7 +391,10 @@ impl Calls {
             && let mut running = state.entries.range(..state.released).rev()
             && !running.any(|earlier| earlier.collective.conflicts_with(&next.collective))
         {
-            (0..next.unfinished).for_each(|thread| self.notify(state, thread));
+            let call = (state.succeeded + state.released as u64) as u32;
+            Thread::all(state.threads.len())
+                .filter(|thread| thread.place(call, next.collective.operation()).is_some())
+                .for_each(|thread| self.notify(state, thread.index));
             state.released += 1;
         }
     }

@@ -226,7 +226,6 @@ fn explain(failure: Failure, agreement: &Agreement, timeout: Duration) -> Error 
             );
             Error::Mismatch
         }
-        Failure::LengthsDiffer => Error::Mismatch,
         Failure::Abandoned | Failure::Stalled => Error::stalled(timeout),
     }
 }

@@ -51,7 +51,7 @@ pub fn job(workers: usize, port: u64, queue: usize, call_len: usize, calls: usiz
 fn measure(workers: usize, port: u64, queue: usize, call_len: usize, calls: usize) -> (f64, f64) {
     let scenario = job(workers, port, queue, call_len, calls);
     let ranks = World::play(&scenario).processes;
-    let began = ranks.iter().filter_map(|rank| rank.program.began).max().unwrap();
+    let began = ranks.iter().filter_map(|rank| rank.program.began()).max().unwrap();
     let time = ranks.iter().map(|rank| rank.program.finishes[calls - 1]).max().unwrap() - began;
     let rate = RATE as f64 * (port as f64 / workers as f64).min(1.0);
     let share = (calls * call_len) as f64 * 8000.0 / rate / time as f64;
@@ -118,7 +118,7 @@ fn unfairness(workers: [usize; 2], queue: usize, calls_of_all_ranks: usize) -> f
     }
     let processes = World::play(&scenario).processes;
     let jobs = [&processes[0], &processes[workers[0]]];
-    let from = jobs[1].program.began.unwrap();
+    let from = jobs[1].program.began().unwrap();
     let to = jobs.iter().map(|job| *job.program.finishes.last().unwrap()).min().unwrap();
     let [first, second] =
         jobs.map(|job| (calls_by(job, to) - calls_by(job, from)) * job.spec.workers as f64);
@@ -146,7 +146,7 @@ fn jobs_of_different_sizes_share_a_port_too() {
 fn calls_by(rank: &Process<'_>, time: Nanos) -> f64 {
     let done = rank.program.finishes.partition_point(|&finish| finish < time);
     let since =
-        if done == 0 { rank.program.began.unwrap() } else { rank.program.finishes[done - 1] };
+        if done == 0 { rank.program.began().unwrap() } else { rank.program.finishes[done - 1] };
     done as f64 + (time - since) as f64 / (rank.program.finishes[done] - since) as f64
 }
 

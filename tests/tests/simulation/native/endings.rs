@@ -108,7 +108,6 @@ fn is_true_mismatch(process: &Process<'_>, workload: &Workload) -> bool {
         block.call >> 31 == 1 || call.is_some_and(|call| call.operation == block.operation)
     };
     let is_true = |failure: &Failure| match *failure {
-        Failure::LengthsDiffer => process.spec.large_calls > 0.0,
         Failure::Mismatch { ours, rank, theirs } => {
             let rank = *agreement.leaders.get(usize::from(rank)).unwrap_or(&rank.into());
             ours != theirs && is_made_by(process.rank, ours) && is_made_by(rank as usize, theirs)

@@ -32,11 +32,12 @@ pub fn of(process: &Process<'_>, workload: &Workload) -> Vec<String> {
         && !is_victim
         && process.departure.is_some_and(|time| program.finishes.last() > Some(&(time + SECOND)));
     let has_rejoined = has_finished && machine.rejoins > 0;
-    let has_old_departure = process.departure.is_some_and(|time| Some(time) < program.began);
+    let has_old_departure = process.departure.is_some_and(|time| Some(time) < program.began());
     let finished =
         || workload.inputs[process.rank][..program.finishes.len()].iter().map(|it| it.operation);
-    let thread = Thread { index: 0, count: job.threads };
-    let has_used_threads = job.threads > 1 && finished().any(|call| thread.all_take_part(call));
+    let thread = Thread { index: 0, count: job.threads.max(1) };
+    let has_used_threads =
+        job.threads > 1 && finished().any(|call| thread.helpers(call) + 1 == job.threads);
     let has_dependent_call = workload.chain.as_ref().is_some_and(|chain| {
         let mut pairs = chain.calls.windows(2).map(|pair| (pair[0].0[1], pair[1].0[0]));
         program.most_in_flight == spec.calls && pairs.any(|(output, input)| output == input)
@@ -47,7 +48,7 @@ pub fn of(process: &Process<'_>, workload: &Workload) -> Vec<String> {
         ("a split that moved", splits::has_moved(process)),
         ("large calls of two lengths", has_large_mismatch),
         ("a daemon that was left out", has_gap),
-        ("a death in set-up", is_killed && program.began.is_none()),
+        ("a death in set-up", is_killed && program.began().is_none()),
         ("a host of four", job.local_ranks.len() == 4),
         ("a job on one host", is_follower && job.senders == 1),
         ("a job in parts", is_follower && job.senders > 1),
@@ -64,6 +65,10 @@ pub fn of(process: &Process<'_>, workload: &Workload) -> Vec<String> {
         ("an abandoned follower", is_follower && is_abandoned),
         ("an abandoned leader", is_leader && process.failures.contains(&Failure::Abandoned)),
         ("a call on four threads", has_used_threads && job.threads == 4),
+        (
+            "a call on some of the threads",
+            finished().any(|call| (1..thread.count - 1).contains(&thread.helpers(call))),
+        ),
         ("a call on a follower's threads", has_used_threads && is_follower),
         ("a follower that waited after a departure", is_follower && has_waited),
         ("a sender that waited after a departure", !is_follower && has_waited),

@@ -61,7 +61,8 @@ fn only_an_introduced_job_forms_without_the_time_to_settle() {
             scenario.daemons = scenario.daemons.max(1);
             let ranks = World::play(&scenario).processes;
             let started = ranks.iter().map(|rank| rank.started).max().unwrap();
-            let wait = ranks.iter().filter_map(|rank| rank.program.began).min().unwrap() - started;
+            let wait =
+                ranks.iter().filter_map(|rank| rank.program.began()).min().unwrap() - started;
             let has_settled = wait >= SETTLE_TIME.as_nanos() as Nanos;
             assert_ne!(has_settled, is_introduced, "seed {seed} took {wait} ns");
         }

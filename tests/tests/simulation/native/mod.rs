@@ -5,8 +5,9 @@
 //! each thread its turns, and the `Network` queues what passes between processes and switches.
 //! `workload` judges every result, `endings` every error, and `splits` every split.
 //!
-//! The tests here and in `shares`, `followers`, `threads`, `joining`, `leaving` and `queueing` draw
-//! scenarios from seeds. Those in `costs` and `share_costs` measure time and packets.
+//! The tests here and in `shares`, `streams`, `followers`, `threads`, `joining`, `leaving` and
+//! `queueing` draw scenarios from seeds. Those in `costs`, `share_costs` and `stream_costs` measure
+//! time and packets.
 
 mod bound;
 mod chain;
@@ -34,6 +35,8 @@ mod shares;
 mod sockets;
 mod splits;
 mod stock;
+mod stream_costs;
+mod streams;
 mod switch;
 mod threads;
 mod transport;

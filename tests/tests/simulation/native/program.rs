@@ -56,15 +56,15 @@ pub struct Program<'a> {
     arena: Option<Arc<Buffer>>,
     started: VecDeque<Started>,
     next_call_at: Nanos,
-    /// When it began its first call, and when it finished each.
-    pub began: Option<Nanos>,
+    /// When it began each call, and when it finished each.
+    pub starts: Vec<Nanos>,
     pub finishes: Vec<Nanos>,
     pub most_in_flight: usize,
 }
 
 impl<'a> Program<'a> {
     pub fn new(launch: &'a Launch, rank: usize, calls: Arc<Calls>, first_thread: Waker) -> Self {
-        let (arena, started, next_call_at, began, finishes, most_in_flight) = Default::default();
+        let (arena, started, next_call_at, starts, finishes, most_in_flight) = Default::default();
         Self {
             launch,
             rank,
@@ -73,14 +73,18 @@ impl<'a> Program<'a> {
             arena,
             started,
             next_call_at,
-            began,
+            starts,
             finishes,
             most_in_flight,
         }
     }
 
+    pub fn began(&self) -> Option<Nanos> {
+        self.starts.first().copied()
+    }
+
     pub fn calls_begun(&self) -> usize {
-        self.finishes.len() + self.started.len()
+        self.starts.len()
     }
 
     /// Whether the call that it waits for has ended.
@@ -90,7 +94,9 @@ impl<'a> Program<'a> {
 
     pub fn next_call_at(&self, workload: &Workload) -> Option<Nanos> {
         let has_more = self.calls_begun() < workload.inputs[self.rank].len();
-        (has_more && self.started.len() < self.launch.depth).then_some(self.next_call_at)
+        let gap = self.launch.gap_before(self.calls_begun());
+        let depth = if gap.is_some() { 1 } else { self.launch.depth_of(self.rank) };
+        (has_more && self.started.len() < depth).then_some(self.next_call_at)
     }
 
     /// Does all that is due. In the end it returns its first error, if it has any.
@@ -154,7 +160,7 @@ impl<'a> Program<'a> {
         // SAFETY: the buffers are long enough, the call keeps them, and only calls write them.
         let collective = unsafe { Collective::allreduce(from, to, len, value_type, op) };
         // A blocking call polls the first thread's driver itself.
-        let will_drive = self.launch.depth == 1;
+        let will_drive = self.launch.depth_of(self.rank) == 1;
         let number = collective
             .inspect_err(|_| self.calls.refuse())
             .and_then(|it| self.calls.submit(it, Some(buffers.clone()), will_drive));
@@ -163,14 +169,15 @@ impl<'a> Program<'a> {
         }
         self.started.push_back(Started { number, buffers });
         self.most_in_flight = self.most_in_flight.max(self.started.len());
-        self.began.get_or_insert(network.now);
+        self.starts.push(network.now);
         if self.rank == 0 {
             network.note_call();
         }
     }
 
     fn compute(&mut self, network: &mut Network) {
-        self.next_call_at = network.now + network.rng.u64(..=self.launch.compute);
+        let longest = self.launch.gap_before(self.calls_begun()).unwrap_or(self.launch.compute);
+        self.next_call_at = network.now + network.rng.u64(..=longest);
         if let Some(Trouble::IsLate(pause)) = self.launch.trouble_of(self.rank)
             && self.calls_begun() + 1 == self.launch.calls
         {

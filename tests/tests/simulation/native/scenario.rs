@@ -51,6 +51,15 @@ pub enum Trouble {
     DaemonRestartsInSetUp,
 }
 
+/// The calls come in bursts, as NCCL's requests do.
+#[derive(Clone, Copy, Debug)]
+pub struct Bursts {
+    /// The first of these is a lone call, which in a launch of plain calls has 32 KiB.
+    pub calls: usize,
+    /// Before and after the lone call, a rank lets its calls end and pauses for up to this long.
+    pub gap: Nanos,
+}
+
 /// The processes that are meant to form one job.
 #[derive(Clone, Debug, Default)]
 pub struct Launch {
@@ -80,6 +89,9 @@ pub struct Launch {
     pub is_introduced: bool,
     /// The most calls that a rank has in flight.
     pub depth: usize,
+    /// The victim has only one, whatever the depth.
+    pub has_blocking_victim: bool,
+    pub bursts: Option<Bursts>,
     /// The longest random pause before a call.
     pub compute: Nanos,
     pub trouble: Option<Trouble>,
@@ -116,6 +128,15 @@ impl Launch {
 
     pub fn host_of(&self, rank: usize) -> usize {
         *self.hosts.get(rank).unwrap_or(&rank)
+    }
+
+    pub fn depth_of(&self, rank: usize) -> usize {
+        if self.has_blocking_victim && rank == self.victim { 1 } else { self.depth }
+    }
+
+    /// The longest pause before this call, if the calls before it must have ended.
+    pub fn gap_before(&self, call: usize) -> Option<Nanos> {
+        self.bursts.filter(|bursts| call % bursts.calls < 2).map(|bursts| bursts.gap)
     }
 
     pub fn trouble_of(&self, rank: usize) -> Option<Trouble> {

@@ -16,7 +16,7 @@ const TIMED_CALLS: usize = 2;
 const CALLS_BEFORE_SLOWING: usize = 4;
 
 /// Hosts with embedded shares, and daemons with these rates in Mbit/s.
-fn cluster(daemons: &[u64], call_len: usize, calls: usize) -> Scenario {
+pub fn cluster(daemons: &[u64], call_len: usize, calls: usize) -> Scenario {
     let change = |(daemon, &rate)| RateChange { call: 0, daemon, rate };
     Scenario {
         daemons: daemons.len(),
@@ -26,7 +26,7 @@ fn cluster(daemons: &[u64], call_len: usize, calls: usize) -> Scenario {
 }
 
 /// The Mbit/s of BytePS's split, if packets had no headers.
-fn best_rate(daemons: &[u64]) -> f64 {
+pub fn best_rate(daemons: &[u64]) -> f64 {
     let (n, link) = (HOSTS as f64, RATE as f64);
     let through_daemons = (daemons.iter().sum::<u64>() as f64 / n).min(link);
     through_daemons + (link - through_daemons) * n / (2.0 * (n - 1.0))
@@ -96,7 +96,7 @@ fn a_small_call_takes_one_round_trip_to_one_share() {
         let mut scenario = cluster(daemons, 16, CALLS).with(|launch| launch.compute = 0);
         (scenario.faults.latency, scenario.faults.jitter) = (LATENCY, 0);
         for rank in World::play(&scenario).processes {
-            let time = rank.program.finishes[CALLS - 1] - rank.program.began.unwrap();
+            let time = rank.program.finishes[CALLS - 1] - rank.program.began().unwrap();
             assert!(time < CALLS as Nanos * 3 * LATENCY, "the calls took {time} ns");
             assert_eq!(rank.sent.0, CALLS);
         }

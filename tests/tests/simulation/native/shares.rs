@@ -42,7 +42,7 @@ fn the_same_inputs_give_the_same_bits_on_any_shares() {
 
 #[test]
 fn ranks_that_differ_get_errors_whichever_shares_their_calls_go_to() {
-    simulate(40, with(Trouble::Disagrees), &["LengthsDiffer", "large calls of two lengths"]);
+    simulate(40, with(Trouble::Disagrees), &["large calls of two lengths"]);
 }
 
 #[test]

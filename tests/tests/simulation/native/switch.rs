@@ -27,7 +27,7 @@ use super::{
 use crate::rank::SWITCH_IP;
 
 const CONTROLLER_PORT: u16 = 50099;
-pub const MTU: usize = 1500;
+pub const MTU: usize = 9000;
 
 pub fn ip_of(switch: usize) -> Ipv4Addr {
     Ipv4Addr::from_bits(SWITCH_IP.to_bits() - switch as u32)

@@ -71,10 +71,13 @@ impl Workload {
 
     /// Calls of the full length, which are too long for the exact reference.
     fn of_ones(launch: &Launch) -> Self {
-        let len = launch.call_len / 4;
-        let all = |value: usize| Rc::<[u8]>::from((value as i32).to_le_bytes().repeat(len));
-        let calls = vec![Input { operation: sum_of(len), bytes: all(1) }; launch.calls];
-        let results = vec![all(launch.workers); launch.calls];
+        let [lone, full] = [32 << 10, launch.call_len].map(|bytes| {
+            let all = |value: usize| Rc::from((value as i32).to_le_bytes().repeat(bytes / 4));
+            (Input { operation: sum_of(bytes / 4), bytes: all(1) }, all(launch.workers))
+        });
+        let is_lone = |call| launch.bursts.is_some_and(|bursts| call % bursts.calls == 0);
+        let (calls, results): (Vec<_>, _) =
+            (0..launch.calls).map(|call| if is_lone(call) { &lone } else { &full }.clone()).unzip();
         Self { inputs: vec![calls; launch.workers], results, chain: None }
     }
 

@@ -208,7 +208,7 @@ impl<'a> World<'a> {
     }
 
     fn start_launches(&mut self) {
-        let is_running = |process: &Process| process.program.began.is_some();
+        let is_running = |process: &Process| process.program.began().is_some();
         if let Some(job) = &self.scenario.stock_job
             && self.stock_job.is_none()
             && self.processes.iter().any(is_running)

@@ -34,8 +34,6 @@ pub enum Failure {
         rank: u8,
         theirs: Block,
     },
-    /// One rank's call is large enough to be timed, and another's is not.
-    LengthsDiffer,
     /// The oldest round lacks a rank's data, and a rank has left.
     Abandoned,
     Stalled,
@@ -166,8 +164,9 @@ impl Exchange {
         self.submitted
     }
 
-    pub fn supplied(&self) -> u64 {
-        self.supplied
+    /// Whether any block lacks its result, apart from those that wait for a follower's values.
+    pub fn has_work(&self) -> bool {
+        self.oldest < self.submitted.min(self.supplied)
     }
 
     /// Says that only the blocks below this number can be sent. Returns whether that is more.

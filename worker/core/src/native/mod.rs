@@ -1,11 +1,16 @@
 //! A rank's side of the native protocol, which `docs/internals/native-protocol.md` specifies.
 //!
 //! `Shares` cuts a thread's piece of each call into a range for each share, and an [`Exchange`]
-//! carries each range. A [`Sender`](crate::Sender) drives them.
+//! carries each range. A [`Sender`](crate::Sender) drives them. The `Meter` measures rates, `Spans`
+//! has the hosts agree on those, the `Split` makes fractions of them, and the `Cutter` whole blocks.
 
+mod cutter;
 mod exchange;
+mod meter;
+mod pace;
 mod query_timer;
 mod shares;
+mod spans;
 mod split;
 mod thread;
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use swml_wire::native::Operation;
 
-/// A thread with less of a call than this would take longer to wake than to send it.
+/// A thread with much less of a call than this would take longer to wake than to send it.
 const LEAST_BYTES: u64 = 64 << 10;
 
 /// One of the threads that every rank of a job has. It meets only those of the same index.
@@ -21,22 +21,63 @@ impl Thread {
         (0..count).map(move |index| Self { index, count })
     }
 
-    /// Whether every thread has a part of the call. If not, the first has all of it.
-    pub fn all_take_part(self, operation: Operation) -> bool {
-        self.count == 1 || operation.wire_len() >= self.count as u64 * LEAST_BYTES
+    /// How many threads have a part of the call besides the first, which has one of every call.
+    pub fn helpers(self, operation: Operation) -> usize {
+        let worth = operation.wire_len() / LEAST_BYTES;
+        if worth < 2 { 0 } else { worth.min(self.count as u64 - 1) as usize }
     }
 
-    /// This thread's blocks of a call that it takes part in.
-    pub fn blocks(self, operation: Operation, payload: usize) -> Range<u32> {
-        let threads = if self.all_take_part(operation) { self.count } else { 1 };
-        let start = |index| (operation.blocks(payload) * index as u64 / threads as u64) as u32;
-        start(self.index)..start(self.index + 1)
+    /// Its place among the threads that have a part of the call. Helpers take turns from call to call.
+    pub fn place(self, call: u32, operation: Operation) -> Option<usize> {
+        let Some(helper) = self.index.checked_sub(1) else { return Some(0) };
+        let turn = (helper + call as usize) % (self.count - 1);
+        (turn < self.helpers(operation)).then_some(1 + turn)
     }
 
-    /// This thread's bytes of a call as it is on the wire, if it takes part.
-    pub fn bytes(self, operation: Operation, payload: usize) -> Option<Range<usize>> {
-        let Range { start, end } = self.blocks(operation, payload);
+    /// This thread's blocks of a call, if it takes part. With helpers, the first has no more than it
+    /// would if all threads took part, so that a stream of calls gives each thread the same.
+    pub fn blocks(self, call: u32, operation: Operation, payload: usize) -> Option<Range<u32>> {
+        let (blocks, helpers) = (operation.blocks(payload), self.helpers(operation) as u64);
+        let first = if helpers == 0 { blocks } else { blocks.div_ceil(self.count as u64) };
+        let end = |place| (first + (blocks - first) * place / helpers.max(1)) as u32;
+        let place = self.place(call, operation)? as u64;
+        Some(place.checked_sub(1).map_or(0, end)..end(place))
+    }
+
+    /// The same in bytes of the call as it is on the wire.
+    pub fn bytes(self, call: u32, operation: Operation, payload: usize) -> Option<Range<usize>> {
         let edge = |block| operation.bytes_of(block, payload).start;
-        (self.index == 0 || self.all_take_part(operation)).then(|| edge(start)..edge(end))
+        self.blocks(call, operation, payload).map(|blocks| edge(blocks.start)..edge(blocks.end))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use swml_wire::native::{Op, ValueType};
+
+    use super::*;
+
+    #[test]
+    fn threads_have_each_block_once_and_about_as_many_of_a_stream() {
+        for (count, kib, payload) in
+            [(2, 128, 1432), (3, 128, 8928), (8, 256, 8928), (8, 4096, 1432)]
+        {
+            let operation = Operation { value_type: ValueType::F32, op: Op::Sum, len: kib * 256 };
+            let (blocks, mut had) = (operation.blocks(payload) as u32, vec![0; count]);
+            for call in 0..14 {
+                let mut all = Vec::new();
+                for thread in Thread::all(count) {
+                    let own = thread.blocks(call, operation, payload).unwrap_or_default();
+                    had[thread.index] += own.len();
+                    all.extend(own);
+                }
+                all.sort();
+                assert!(all.into_iter().eq(0..blocks));
+            }
+            assert!(
+                had.iter().all(|had| had.abs_diff(14 * blocks as usize / count) <= 7),
+                "{had:?}"
+            );
+        }
     }
 }

@@ -1,0 +1,102 @@
+//! Measures how fast a host's daemons and its link carry blocks, whatever calls those belong to.
+
+use std::{
+    mem::{replace, take},
+    time::Duration,
+};
+
+use super::{Exchange, split::Rates};
+
+/// One block more or less would move a rate from fewer than these by much, so half of them count again.
+const FEW_BLOCKS: f32 = 48.0;
+
+/// The blocks that were done while there was work, and for how long there was.
+#[derive(Clone, Copy, Debug, Default)]
+struct Tally {
+    blocks: f32,
+    time: Duration,
+}
+
+impl Tally {
+    fn add(&mut self, blocks: f32, time: Duration) {
+        *self = Self { blocks: self.blocks + blocks, time: self.time + time };
+    }
+
+    fn rate(self) -> f32 {
+        if self.time.is_zero() { 0.0 } else { self.blocks / self.time.as_secs_f32() }
+    }
+
+    fn take_rate(&mut self) -> f32 {
+        let tally = take(self);
+        if tally.blocks < FEW_BLOCKS {
+            self.add(tally.blocks / 2.0, tally.time / 2);
+        }
+        tally.rate()
+    }
+}
+
+#[derive(Debug)]
+pub struct Meter {
+    embedded_cost: f32,
+    /// The latest reading: its time, and each share's blocks that were done and whether it had work.
+    read_at: Duration,
+    readings: Vec<(u64, bool)>,
+    daemons: Vec<Tally>,
+    /// The link, while the embedded shares of a calibration had it alone, and in other calls.
+    calibrated: Tally,
+    carried: Tally,
+    blocks: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Load {
+    /// So little is outstanding that its time says more of latency than of rates.
+    Light,
+    Full,
+    /// The embedded shares wait until the daemons have finished.
+    Calibration,
+}
+
+impl Meter {
+    pub fn new(daemons: usize, shares: usize, embedded_cost: f32) -> Self {
+        let (read_at, calibrated, carried, blocks) = Default::default();
+        let (readings, daemons) = (vec![(0, false); shares], vec![Tally::default(); daemons]);
+        Self { embedded_cost, read_at, readings, daemons, calibrated, carried, blocks }
+    }
+
+    /// Counts what has happened under `load` since the last reading.
+    pub fn read(&mut self, exchanges: &[Exchange], load: Load, now: Duration) {
+        let time = now.saturating_sub(replace(&mut self.read_at, now));
+        // These are the daemons' and the embedded shares'.
+        let (mut blocks, mut had_work) = ([0; 2], [false; 2]);
+        for (share, (exchange, reading)) in exchanges.iter().zip(&mut self.readings).enumerate() {
+            let (before, was_busy) = replace(reading, (exchange.done(), exchange.has_work()));
+            if was_busy && load != Load::Light {
+                let (done, kind) =
+                    (exchange.done() - before, usize::from(share >= self.daemons.len()));
+                self.daemons.get_mut(share).into_iter().for_each(|it| it.add(done as f32, time));
+                (blocks[kind], had_work[kind]) = (blocks[kind] + done, true);
+            }
+        }
+        self.blocks += blocks[0] + blocks[1];
+        let on_link = blocks[0] as f32 + blocks[1] as f32 * self.embedded_cost;
+        match (load, had_work) {
+            (Load::Calibration, [false, true]) => self.calibrated.add(on_link, time),
+            (Load::Full, [true, _] | [_, true]) => self.carried.add(on_link, time),
+            _ => {}
+        }
+    }
+
+    /// Returns the rates and starts afresh, if at least this many blocks have been counted.
+    pub fn take(&mut self, least: u64) -> Rates {
+        if self.blocks < least {
+            return Rates { daemons: vec![0.0; self.daemons.len()], ..Rates::default() };
+        }
+        self.blocks = 0;
+        Rates {
+            daemons: self.daemons.iter_mut().map(Tally::take_rate).collect(),
+            calibrated: take(&mut self.calibrated).rate(),
+            carried: take(&mut self.carried).rate(),
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! When the hosts tell each other what they have measured, and when that changes their split.
+//!
+//! A thread's calls are grouped into *spans* by their counts of blocks, and so alike on all hosts.
+//! A span opens with a *report*, a short allreduce of what the hosts have measured by then. Its
+//! result gives the split and the length of the next span.
+
+use std::{mem::take, time::Duration};
+
+use super::{
+    Exchange, Plan,
+    meter::{Load, Meter},
+    split::{Rates, Split},
+};
+
+/// A backlog says something about rates once it has this many blocks, and as many for each share.
+const FULL_LOAD: usize = 64;
+const FULL_LOAD_PER_SHARE: usize = 8;
+/// So does one of this many bytes over all threads, since some callers never have much more.
+const FULL_LOAD_BYTES: usize = 1 << 20;
+/// A span need not outlast a longer backlog than this, which is more than the windows hold.
+const LONGEST_BACKLOG_BYTES: usize = 4 << 20;
+/// A daemon gets this many blocks of every span, so that its recovery would be noticed.
+const LEAST_BLOCKS: f64 = 2.0;
+/// A calibration leaves the rest to the embedded shares, whatever the split.
+const MOST_FOR_DAEMONS: f64 = 0.5;
+
+#[derive(Debug)]
+pub struct Spans {
+    split: Split,
+    meter: Meter,
+    daemons: usize,
+    /// Without a daemon and another share there is nothing to learn, and so the first span never ends.
+    can_adapt: bool,
+    /// The blocks of a full load, and the bounds of a span's length.
+    full_load: u64,
+    shortest: u64,
+    longest: u64,
+    /// The blocks that the span is to have, and those that it has, if it has been opened.
+    length: u64,
+    filled: Option<u64>,
+    /// The result of its report, once that is back.
+    heard: Option<Vec<f32>>,
+    /// The blocks of the unfinished calls, and the most that overlapping ones have lately had.
+    backlog: u64,
+    deepest: u64,
+    /// The latest report's maximum of that.
+    reported: u64,
+    /// Whether the backlog has been a full load since it was last empty.
+    is_loaded: bool,
+}
+
+impl Spans {
+    pub fn new(daemons: usize, shares: usize, Plan { workers, payload, thread, .. }: Plan) -> Self {
+        let split = Split::new(daemons, shares - daemons, workers);
+        let shortest = FULL_LOAD.max(FULL_LOAD_PER_SHARE * shares);
+        let full_load = shortest.min(FULL_LOAD_BYTES / thread.count / payload);
+        Self {
+            meter: Meter::new(daemons, shares, split.embedded_cost()),
+            split,
+            daemons,
+            can_adapt: daemons > 0 && shares > 1,
+            full_load: full_load as u64,
+            shortest: shortest as u64,
+            longest: shortest.max(LONGEST_BACKLOG_BYTES / payload) as u64,
+            length: shortest as u64,
+            // The first span has nothing to report.
+            filled: Some(0),
+            heard: Some(vec![0.0; daemons + 3]),
+            backlog: 0,
+            deepest: 0,
+            reported: 0,
+            is_loaded: false,
+        }
+    }
+
+    pub fn split(&self) -> &Split {
+        &self.split
+    }
+
+    /// A call of this many blocks has been made.
+    pub fn begin(&mut self, blocks: u64) {
+        if self.backlog > 0 {
+            self.deepest = self.deepest.max(self.backlog + blocks);
+        }
+        self.backlog += blocks;
+        self.is_loaded |= self.can_adapt && self.backlog >= self.full_load;
+    }
+
+    pub fn finish(&mut self, blocks: u64) {
+        self.backlog -= blocks;
+        self.is_loaded &= self.backlog > 0;
+    }
+
+    /// Opens a span unless one is open, and returns this host's report for it.
+    pub fn open(&mut self) -> Option<Vec<f32>> {
+        if self.is_open() {
+            return None;
+        }
+        self.filled = Some(0);
+        let Rates { daemons: mut report, calibrated, carried } = self.meter.take(self.full_load);
+        report.extend([calibrated, carried, take(&mut self.deepest) as f32]);
+        Some(report)
+    }
+
+    /// Adds a call to the span, and returns how it is to run and the weights to cut it by.
+    pub fn add(&mut self, blocks: u64) -> (Load, Vec<f64>) {
+        let filled = self.filled.unwrap_or_default();
+        self.filled = self.filled.map(|filled| filled + blocks);
+        let length = self.length.max(filled + blocks) as f64;
+        let mut weights: Vec<_> = self.split.fractions().iter().copied().map(f64::from).collect();
+        let (daemons, embedded) = weights.split_at_mut(self.daemons);
+        daemons.iter_mut().for_each(|weight| *weight = weight.max(LEAST_BLOCKS / length));
+        if blocks == 0 || !self.is_calibration(blocks) {
+            return (if self.is_loaded { Load::Full } else { Load::Light }, weights);
+        }
+        // The daemons get the span's first blocks, so that nothing has to wait for a later call.
+        let of_daemons: f64 = daemons.iter().sum();
+        let theirs = of_daemons.min(MOST_FOR_DAEMONS) * length - filled as f64;
+        let part = (theirs / blocks as f64).clamp(0.0, 1.0);
+        daemons.iter_mut().for_each(|weight| *weight *= part / of_daemons);
+        embedded.fill((1.0 - part) / embedded.len() as f64);
+        (Load::Calibration, weights)
+    }
+
+    /// Whether a call of this many blocks would be part of a calibration.
+    pub fn is_calibration(&self, blocks: u64) -> bool {
+        // A stream's first spans are too short to trust, since its backlog is not known by then.
+        let needed = if self.reported > 0 { 2 } else { 1 };
+        let has_both = (1..self.split.fractions().len()).contains(&self.daemons);
+        has_both
+            && self.split.calibrations() < needed
+            && blocks.max(self.reported) >= self.full_load
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.filled.is_some()
+    }
+
+    /// Takes in the maximum of all hosts' reports.
+    pub fn hear(&mut self, report: Vec<f32>) {
+        self.heard = Some(report);
+    }
+
+    /// Closes the span if it is full and its report is back. Returns whether a call may be added.
+    pub fn make_room(&mut self) -> bool {
+        if !self.can_adapt || self.filled < Some(self.length) {
+            return true;
+        }
+        let Some(report) = self.heard.take() else { return false };
+        let (daemons, &[calibrated, carried, deepest]) =
+            report.split_last_chunk().expect("it is as long as this host's");
+        self.split.learn(&Rates { daemons: daemons.into(), calibrated, carried });
+        self.reported = deepest as u64;
+        // A report travels behind the backlog, so a span as long as that does not wait for it.
+        (self.length, self.filled) = (self.reported.clamp(self.shortest, self.longest), None);
+        true
+    }
+
+    /// `latest` is the load of the latest call, which may have been made before the backlog grew.
+    pub fn measure(&mut self, exchanges: &[Exchange], latest: Option<Load>, now: Duration) {
+        if self.can_adapt {
+            let load = match latest {
+                _ if !self.is_loaded => Load::Light,
+                Some(Load::Calibration) => Load::Calibration,
+                _ => Load::Full,
+            };
+            self.meter.read(exchanges, load, now);
+        }
+    }
+}
