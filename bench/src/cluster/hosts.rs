@@ -1,7 +1,7 @@
 //! Workers' hosts and spare servers on shaped links, with a daemon on each server.
 
 use anyhow::Result;
-use swml_tests::{Daemon, Lan, Link, Netns, Station};
+use swml_tests::{Daemon, Lan, Link, Netns, Station, Veth};
 
 use super::{BURST_KIB, WORKER_MEGABITS, job::Job};
 
@@ -17,7 +17,11 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn new(hosts: usize, ranks_per_host: usize, daemons: &[u32]) -> Self {
-        let lan = Lan::new(hosts + daemons.len());
+        Self::with_mtu(hosts, ranks_per_host, daemons, Veth::default().mtu)
+    }
+
+    pub fn with_mtu(hosts: usize, ranks_per_host: usize, daemons: &[u32], mtu: usize) -> Self {
+        let lan = Lan::with(hosts + daemons.len(), Veth { mtu, ..Veth::default() });
         let rates = std::iter::repeat_n(WORKER_MEGABITS, hosts).chain(daemons.iter().copied());
         for (host, megabits) in rates.enumerate() {
             lan.shape(Some(host), Link { megabits, ..LINK });

@@ -3,6 +3,7 @@
 mod congestion;
 mod hosts;
 mod job;
+mod nccl;
 mod nccl_net;
 mod ring;
 mod shares;
@@ -51,5 +52,6 @@ pub fn run(is_quick: bool, is_wanted: &dyn Fn(&str) -> bool, report: &mut Report
     congestion::run(cases)?;
     shares::run(cases)?;
     nccl_net::run(cases)?;
+    nccl::run(cases)?;
     torch::run(cases)
 }

@@ -31,7 +31,7 @@ const CLUSTERS: &[(&str, usize, usize, &[u32])] = &[
 ];
 
 /// The Mbit/s of BytePS's split, if packets had no headers.
-fn best_rate(hosts: usize, daemons: &[u32]) -> f64 {
+pub fn best_rate(hosts: usize, daemons: &[u32]) -> f64 {
     let (n, link) = (hosts as f64, f64::from(WORKER_MEGABITS));
     let through_daemons = (f64::from(daemons.iter().sum::<u32>()) / n).min(link);
     through_daemons + (link - through_daemons) * n / (2.0 * (n - 1.0))
