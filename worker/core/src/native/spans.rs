@@ -12,7 +12,8 @@ use super::{
     split::{Rates, Split},
 };
 
-/// A backlog says something about rates once it has this many blocks, and as many for each share.
+/// A backlog says something about rates once it has this many blocks over all threads, and each
+/// thread's has this many for each share.
 const FULL_LOAD: usize = 64;
 const FULL_LOAD_PER_SHARE: usize = 8;
 /// So does one of this many bytes over all threads, since some callers never have much more.
@@ -52,7 +53,7 @@ pub struct Spans {
 impl Spans {
     pub fn new(daemons: usize, shares: usize, Plan { workers, payload, thread, .. }: Plan) -> Self {
         let split = Split::new(daemons, shares - daemons, workers);
-        let shortest = FULL_LOAD.max(FULL_LOAD_PER_SHARE * shares);
+        let shortest = (FULL_LOAD / thread.count).max(FULL_LOAD_PER_SHARE * shares);
         let full_load = shortest.min(FULL_LOAD_BYTES / thread.count / payload);
         Self {
             meter: Meter::new(daemons, shares, split.embedded_cost()),

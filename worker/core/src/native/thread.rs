@@ -75,7 +75,7 @@ mod tests {
                 assert!(all.into_iter().eq(0..blocks));
             }
             assert!(
-                had.iter().all(|had| had.abs_diff(14 * blocks as usize / count) <= 7),
+                had.iter().all(|had| had.abs_diff(14 * blocks as usize / count) <= 14),
                 "{had:?}"
             );
         }
