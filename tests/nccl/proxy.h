@@ -118,10 +118,10 @@ private:
 
     // Chunks shrink for a tensor that would have few, and a tiny one takes a single channel.
     size_t request_bytes(const Tensor& tensor) const {
-        const size_t channels = std::clamp<size_t>(tensor.bytes() >> 15, 1, channels_);
+        const size_t channels = std::max<size_t>(std::min(tensor.bytes() >> 15, channels_), 1);
         size_t chunk = 256 << 10;
         for (const size_t enough : {64, 8, 1}) {
-            if (tensor.bytes() / (channels * chunk) >= enough) break;
+            if (tensor.bytes() >= enough * channels * chunk) break;
             chunk /= 2;
         }
         return channels * chunk;

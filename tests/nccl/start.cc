@@ -29,9 +29,11 @@ std::string read(GetEnv get_env, const std::string& name) {
 std::unique_ptr<Plugin> choose_network(GetEnv get_env) {
     std::istringstream list(read(get_env, "NCCL_NET_PLUGIN"));
     for (std::string path; std::getline(list, path, ',');) {
-        if (!std::filesystem::exists(path)) continue;
-        // Any other file stands for a plugin that works.
-        if (path.find("swml.so") == std::string::npos) return nullptr;
+        if (path.find("swml.so") == std::string::npos) {
+            // Any other file stands for a plugin that works.
+            if (std::filesystem::exists(path)) return nullptr;
+            continue;
+        }
         auto plugin = std::make_unique<Plugin>(path);
         if (plugin->table<Net<10>>("ncclNetPlugin", 10).init(log, nullptr) == success)
             return plugin;

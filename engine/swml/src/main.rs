@@ -30,7 +30,7 @@ enum Command {
     Demo(commands::demo::Args),
     #[command(hide = true)]
     DemoDaemon(Box<commands::demo::daemon::Args>),
-    /// Run an unedited PyTorch or MPI program, or its launcher, so that it uses swml
+    /// Run an unedited PyTorch, NCCL or MPI program, or its launcher, so that it uses swml
     Run(commands::run::Args),
     /// Run one rank of a job, check its sums and time them
     Allreduce(commands::allreduce::Args),

@@ -5,7 +5,6 @@
 use std::{
     env,
     ffi::{CStr, CString, c_char},
-    mem::MaybeUninit,
     os::unix::ffi::OsStringExt,
     sync::{Once, OnceLock},
 };
@@ -72,16 +71,8 @@ extern "C" fn finalize() -> Status {
 fn net_plugins() -> CString {
     let others = env::var_os("NCCL_NET_PLUGIN").filter(|it| !it.is_empty());
     let others = others.map_or(b"libnccl-net.so".into(), OsStringExt::into_vec);
-    CString::new([&others, &b","[..], own_path().to_bytes()].concat()).expect("both were C strings")
-}
-
-fn own_path() -> &'static CStr {
-    let mut found = MaybeUninit::uninit();
-    // SAFETY: The address is in this library, so the loader names its file, which stays loaded.
-    unsafe {
-        assert_ne!(libc::dladdr((&raw const NET_PLUGINS).cast(), found.as_mut_ptr()), 0);
-        CStr::from_ptr(found.assume_init().dli_fname)
-    }
+    // The loader knows this library by its soname. A path might be too long, or have a comma.
+    CString::new([&others, &b",libnccl-net-swml.so"[..]].concat()).expect("it was a C string")
 }
 
 unsafe extern "C" fn get_env(name: *const c_char) -> *const c_char {

@@ -118,6 +118,9 @@ impl Communicator {
              NCCL, or start PyTorch with `swml run`, which then uses its back end"
         } else if settings::text("NCCL_ALGO").is_some() {
             "NCCL_ALGO is set: unset it, or add CollNetChain"
+        } else if settings::text("NCCL_PROTO").is_some_and(|it| !it.eq_ignore_ascii_case("simple"))
+        {
+            "NCCL_PROTO is set: unset it, or add Simple"
         } else if env::is_nccl_2_31_or_later() {
             "NCCL offers it no CollNet, as it does for 8-bit and unsigned types, and for products"
         } else {

@@ -64,6 +64,16 @@ fn a_node_without_udp_takes_all_to_the_ring() {
 }
 
 #[test]
+fn a_path_that_passes_only_probes_takes_all_to_the_ring() {
+    require_root!();
+    let lan = Lan::new(2);
+    // These are the first two bytes of data in the native protocol.
+    let _rule = Rule::add(&lan, "worker1", "@th,64,16 0x5f00 drop");
+    let nodes = Nodes::start(&lan.workers, &[("SWML_TIMEOUT", "4")], "connect");
+    assert_all_take_the_ring(nodes, &["cannot join"]);
+}
+
+#[test]
 fn a_node_that_cannot_reach_the_first_takes_all_to_the_ring() {
     require_root!();
     let lan = Lan::new(3);
@@ -81,6 +91,21 @@ fn a_node_with_only_ipv6_takes_all_to_the_ring() {
         ip address add fd00::2/64 dev eth0 nodad");
     let nodes = Nodes::start(&lan.workers, &[], "connect");
     assert_all_take_the_ring(nodes, &["node 1 has no IPv4 address"]);
+}
+
+#[test]
+fn a_node_that_is_short_of_descriptors_takes_all_to_the_ring() {
+    require_root!();
+    let lan = Lan::new(2);
+    let mut nodes = Nodes::start(&lan.workers, &[], "connect stop connect sum:4:1");
+    nodes.wait_until_stopped(1);
+    let short = &nodes.processes[1];
+    let limit = 2 * short.open_descriptors() - 2;
+    lan.fabric.sh(&format!("prlimit --pid {} --nofile={limit}", short.id()));
+    (0..2).for_each(|node| nodes.resume(node));
+    for finished in nodes.finish_all("connected, ring, summed") {
+        assert_has(&finished.stderr, &[WARNING, "node 1 (", "raise `ulimit -n`"]);
+    }
 }
 
 #[test]

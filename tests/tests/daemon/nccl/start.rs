@@ -22,7 +22,7 @@ fn start(env_version: u8, variables: &[(&str, &str)], calls: &[&str]) -> Finishe
 
 fn settings(finished: &Finished) -> String {
     let own = finished.stdout.lines().filter(|line| !line.starts_with("NCCL "));
-    own.collect::<Vec<_>>().join(" ").replace(plugin().to_str().unwrap(), "OURS")
+    own.collect::<Vec<_>>().join(" ")
 }
 
 #[test]
@@ -31,7 +31,7 @@ fn the_environment_plugin_supplies_every_other_setting() {
     for version in [1, 2] {
         let finished = start(version, &[], &["2:2:1000000:9:5"]);
         let expected = "NCCL_COLLNET_ENABLE=1 NCCL_NET_PLUGIN_REF_COUNT=1 \
-                        NCCL_NET_PLUGIN=libnccl-net.so,OURS network swml";
+                        NCCL_NET_PLUGIN=libnccl-net.so,libnccl-net-swml.so network swml";
         assert_eq!((settings(&finished).as_str(), finished.stderr.as_str()), (expected, ""));
     }
 }
@@ -46,7 +46,7 @@ fn the_users_settings_stand() {
         ("NCCL_NET_PLUGIN", "absent"),
     ];
     let expected = "NCCL_COLLNET_ENABLE=0 NCCL_NET_PLUGIN_REF_COUNT=1 NCCL_DEBUG=INFO \
-                    NCCL_NET_PLUGIN=absent,OURS network swml";
+                    NCCL_NET_PLUGIN=absent,libnccl-net-swml.so network swml";
     assert_eq!(settings(&start(2, &variables, &[])), expected);
 }
 
@@ -78,6 +78,7 @@ fn an_allreduce_on_the_ring_is_said_once_with_its_cause() {
         (2, &[("MINOR", "31")], &[large_on_ring], "only with one GPU on each node"),
         (2, &[("MINOR", "31")], &["2:2:4:9:-1"], "as it does for 8-bit"),
         (2, &[("NCCL_ALGO", "Ring")], &[large_on_ring], "NCCL_ALGO is set"),
+        (2, &[("NCCL_PROTO", "LL")], &[large_on_ring], "NCCL_PROTO is set"),
         (2, &[("NCCL_COLLNET_ENABLE", "0")], &[large_on_ring], "set NCCL_COLLNET_ENABLE=1"),
         (0, &by_hand, &[large_on_ring], "set NCCL_COLLNET_ENABLE=1"),
     ] {

@@ -3,12 +3,14 @@
 //! NCCL goes on with its ring if `connect` fails on every node, but hangs if it fails on only some.
 
 use std::{
+    fs,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     time::Duration,
 };
 
+use nix::sys::resource::{Resource, getrlimit};
 use swml_front::summary;
-use swml_worker::{Environment, Introduction, Options, Worker};
+use swml_worker::{Environment, Error, Introduction, Op, Options, Worker};
 use tracing::level_filters::LevelFilter;
 
 use super::{
@@ -19,6 +21,8 @@ use crate::abi::{Failure, Status};
 
 /// NCCL has just had all nodes meet, and without a daemon each communicator loses this much time.
 const TIMEOUT: Duration = Duration::from_secs(15);
+/// The sum that tries the job out is as long as NCCL's shortest request.
+const TRIAL_VALUES: usize = 8 << 10;
 
 static HAS_FAILED: AtomicBool = AtomicBool::new(false);
 
@@ -44,8 +48,6 @@ fn try_to_join(
     let mut options = Options::new("", node, handles.len());
     options.choose_embed(None, true);
     options.choose_timeout(None, TIMEOUT);
-    // NCCL lets a rank be as late as it likes. One that dies is reported at once.
-    options.call_timeout = Some(Options::MAX_TIMEOUT);
     // A request ends in stale bytes, which must not share an exponent with the tensor's values.
     options.needs_native = true;
 
@@ -54,11 +56,33 @@ fn try_to_join(
         // The sums take the network on which the nodes have met.
         options.ip = star.hub_address();
     }
-    let introduction = Introduction::new(&options, "nccl");
+    let introduction = match check_descriptors() {
+        Ok(()) => Introduction::new(&options, "nccl"),
+        Err(error) => Introduction::failed(node, error),
+    };
     let cards = star.agree(introduction.check().map(|()| introduction.card()))?;
-    let worker = introduction.join_unless(&cards, || star.has_objection());
+    let worker =
+        introduction.join_unless(&cards, || star.has_objection()).and_then(|mut worker| {
+            // A path may pass probes and drop data, and only now can NCCL take its ring.
+            worker.allreduce_unless(&mut vec![0_i32; TRIAL_VALUES], Op::Sum, || {
+                star.has_objection()
+            })?;
+            // NCCL lets a rank be as late as it likes. One that dies is reported at once.
+            worker.set_call_timeout(Options::MAX_TIMEOUT).map(|()| worker)
+        });
     // A worker that is merely dropped would wait for the others to leave.
     let cancel = |_: &Objection| worker.iter().for_each(|it| it.canceller().cancel());
     star.agree(worker.as_ref().map(|_| [].as_slice())).inspect_err(cancel)?;
     Ok(worker.expect("this node has not objected"))
+}
+
+/// A job takes more descriptors than the ring, and must not use up those that the program needs.
+fn check_descriptors() -> Result<(), Error> {
+    let open = fs::read_dir("/proc/self/fd").map_or(0, Iterator::count) as u64;
+    match getrlimit(Resource::RLIMIT_NOFILE) {
+        Ok((limit, _)) if open > limit / 2 => Err(Error::Invalid(format!(
+            "it has used {open} of its {limit} file descriptors: raise `ulimit -n`"
+        ))),
+        _ => Ok(()),
+    }
 }
