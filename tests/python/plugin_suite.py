@@ -124,6 +124,8 @@ def lacking(rank, size, lack, cause, is_everywhere):
         elif lack == "broken":
             (file := ranks.directory() / "libnccl-net-swml.so").write_text("no library")
             variables["NCCL_ENV_PLUGIN"] = str(file)
+        elif "=" in lack:
+            variables.update([lack.split("=")])
         else:
             variables["NCCL_ENV_PLUGIN"] = lack
     hook(rank, **variables)
@@ -139,12 +141,14 @@ def lacking(rank, size, lack, cause, is_everywhere):
     [
         ("none", "", True),
         ("rocm", "", True),
+        ("NCCL_NET=Socket", "NCCL_NET is Socket", False),
+        ("NCCL_NET_PLUGIN=none", "NCCL_NET_PLUGIN is none", False),
         ("old", "older than 2.28.7", False),
         ("libnccl-env-site.so", "NCCL_ENV_PLUGIN is libnccl-env-site.so", False),
         ("broken", "too short", False),
         ("/" * 250 + PLUGIN, "no path as long", False),
     ],
-    ids=["off", "rocm", "old", "foreign", "broken", "long"],
+    ids=["off", "rocm", "socket", "no-net-plugin", "old", "foreign", "broken", "long"],
 )
 def test_if_a_rank_lacks_the_plugin_all_use_the_back_end(daemon, lack, cause, is_everywhere):
     run(lacking, lack, cause, is_everywhere, env=daemon.env)

@@ -54,6 +54,20 @@ fn the_others_do_not_wait_for_a_node_that_cannot_reach_the_daemon() {
 }
 
 #[test]
+fn after_a_failure_no_communicator_waits_long_for_a_daemon() {
+    require_root!();
+    let lan = Lan::new(2);
+    let daemon = lan.serve(DAEMON);
+    let rule = Rule::add(&lan, "worker1", "drop");
+    let variables = [CONTROLLER[0], ("SWML_TIMEOUT", "1000")];
+    let mut nodes = Nodes::start(&lan.workers, &variables, "connect stop connect");
+    (0..2).for_each(|node| nodes.wait_until_stopped(node));
+    drop((rule, daemon));
+    (0..2).for_each(|node| nodes.resume(node));
+    assert_has(&nodes.finish_all("ring, ring")[0].stderr, &["no answer from the controller"]);
+}
+
+#[test]
 fn a_node_without_udp_takes_all_to_the_ring() {
     require_root!();
     let lan = Lan::new(2);

@@ -19,8 +19,9 @@ use super::{
 };
 use crate::abi::{Failure, Status};
 
-/// NCCL has just had all nodes meet, and without a daemon each communicator loses this much time.
+/// NCCL has just had all nodes meet, and a missing daemon delays the program by this much.
 const TIMEOUT: Duration = Duration::from_secs(15);
+const TIMEOUT_AFTER_FAILURE: Duration = Duration::from_secs(1);
 /// The sum that tries the job out is as long as NCCL's shortest request.
 const TRIAL_VALUES: usize = 8 << 10;
 
@@ -55,6 +56,11 @@ fn try_to_join(
     if Environment::read().controller.is_none() {
         // The sums take the network on which the nodes have met.
         options.ip = star.hub_address();
+    }
+    if has_failed() {
+        // A program makes many communicators, and each would wait for the same missing daemon.
+        (options.call_timeout, options.is_patient) = (Some(options.timeout), true);
+        options.timeout = options.timeout.min(TIMEOUT_AFTER_FAILURE);
     }
     let introduction = match check_descriptors() {
         Ok(()) => Introduction::new(&options, "nccl"),

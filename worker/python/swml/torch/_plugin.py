@@ -84,6 +84,10 @@ def _obstacle() -> str:
     """Returns why this rank's NCCL will not load the plugin, if it will not."""
     if not _has_nvidias_nccl():
         return "its PyTorch does not use NVIDIA's NCCL"
+    if (network := os.environ.get("NCCL_NET", "")).lower() not in ("", "swml"):
+        return f"its NCCL_NET is {network}"
+    if os.environ.get("NCCL_NET_PLUGIN", "").lower() == "none":
+        return "its NCCL_NET_PLUGIN is none"
     # The user has set it up by hand, as an older NCCL needs. NCCL expands the name "swml".
     by_hand = os.environ.get("NCCL_NET_PLUGIN", "").split(",")
     if any(os.path.basename(it) in (_FILE, "swml") for it in by_hand):
