@@ -2,10 +2,9 @@
 
 use std::{process::Command, sync::LazyLock};
 
-use nix::sys::signal::Signal;
 use tempfile::TempDir;
 
-use crate::{Finished, Lan, Netns, Process, nccl::Driver, wait_until};
+use crate::{Finished, Lan, Netns, Process, nccl::Driver};
 
 /// The ranks of one run, which meet in a directory.
 pub struct Ring {
@@ -34,16 +33,12 @@ impl Ring {
         [0, 1].map(|it| Process::spawn(self.command(&lan.workers[it], it, settings[it], scenario)))
     }
 
-    /// Connects a sender and a receiver of 32 MiB, which stand still until they are [`resume`]d.
+    /// Connects a sender and a receiver of 32 MiB, which stand still until they are resumed.
     pub fn stopped_transfer(&self, lan: &Lan, settings: &str) -> [Process; 2] {
         let ranks = self.start(lan, [settings; 2], "transfer 32");
-        wait_until("both ranks to stop", || ranks.iter().all(|it| it.status_field("State") == "T"));
+        ranks.iter().for_each(Process::wait_until_stopped);
         ranks
     }
-}
-
-pub fn resume(rank: &Process) {
-    rank.signal(Signal::SIGCONT);
 }
 
 /// Checks that `call` returned `status`, and that NCCL's last error has each of `phrases`.

@@ -67,6 +67,18 @@ impl Process {
         kill(Pid::from_raw(self.id().cast_signed()), signal).unwrap();
     }
 
+    #[track_caller]
+    pub fn wait_until_stopped(&self) {
+        wait_until("a process to stop", || self.status_field("State") == "T");
+    }
+
+    /// Lets it go on, once it has stopped.
+    #[track_caller]
+    pub fn resume(&self) {
+        self.wait_until_stopped();
+        self.signal(Signal::SIGCONT);
+    }
+
     pub fn is_running(&mut self) -> bool {
         self.child.try_wait().unwrap().is_none()
     }

@@ -48,5 +48,5 @@ pub use sys::Environment;
 #[doc(hidden)]
 pub use {
     swml_worker_core::printable,
-    sys::{fork::close_in_children, networks::meeting_addresses, spawn},
+    sys::{fork::close_in_children, networks, spawn},
 };

@@ -15,7 +15,7 @@ use nix::{
 use swml_tests::{
     Daemon, Loopback, Netns, Peer, Process, Station, TIMEOUT, Veth,
     frames::{self, Datagram, ROCE_PORT},
-    has_root, skip, swml_binary, wait_until,
+    has_root, skip, swml_binary,
 };
 
 /// How long to listen for something that must not come. A loaded machine can only make that pass.
@@ -290,7 +290,7 @@ impl Rig {
     /// Runs `work` with the daemon stopped, so that whatever it sends piles up in the rings.
     pub fn while_paused(&self, work: impl FnOnce()) {
         self.daemon.signal(Signal::SIGSTOP);
-        wait_until("the daemon to stop", || self.daemon.status_field("State") == "T");
+        self.daemon.wait_until_stopped();
         work();
         self.daemon.signal(Signal::SIGCONT);
     }

@@ -3,9 +3,9 @@
 use std::{fs, thread, time::Duration};
 
 use swml_tests::{
-    Guest, Hardware, Kernel, Lan, Nic, Station,
+    Guest, Hardware, Kernel, Lan, Nic, Process, Station,
     nccl::{Driver, plugin},
-    nccl_net::{Ring, resume},
+    nccl_net::Ring,
     require_guest, require_root,
 };
 
@@ -52,7 +52,7 @@ fn a_transfer_outlasts_an_outage_of_a_minute() {
     let (lan, ring) = (Lan::new(2), Ring::new(2));
     let ranks = ring.stopped_transfer(&lan, "");
     lan.fabric.sh("ip link set worker1 nomaster");
-    ranks.iter().for_each(resume);
+    ranks.iter().for_each(Process::resume);
     thread::sleep(Duration::from_secs(60));
     lan.fabric.sh("ip link set worker1 master br0");
     for mut rank in ranks {

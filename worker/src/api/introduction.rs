@@ -124,8 +124,7 @@ impl Card {
                 let known = nets.iter().copied().find(|net| net.addr() == ip);
                 nets = vec![known.unwrap_or(ip.into())];
             }
-            let bytes = |net: Ipv4Net| net.addr().octets().into_iter().chain([net.prefix_len()]);
-            details = nets.into_iter().flat_map(bytes).take(room).collect();
+            details = nets.into_iter().flat_map(networks::pack).take(room).collect();
             self.port = meeting_point.as_ref().map_or(0, |it| it.port);
         }
         self.details.as_flattened_mut()[..details.len()].copy_from_slice(&details);
@@ -139,8 +138,7 @@ impl Card {
     }
 
     fn nets(&self) -> Vec<Ipv4Net> {
-        let net = |&[ip @ .., prefix]: &[u8; 5]| Ipv4Net::new(ip.into(), prefix).ok();
-        self.details().as_chunks().0.iter().filter_map(net).collect()
+        self.details().as_chunks().0.iter().filter_map(networks::unpack).collect()
     }
 
     fn name(&self, label: &str) -> String {

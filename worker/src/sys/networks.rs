@@ -19,6 +19,20 @@ pub fn outward() -> Vec<Interface> {
     list
 }
 
+/// An address and the length of its prefix, as ranks tell them to each other.
+pub type PackedNet = [u8; 5];
+
+/// The address comes first.
+pub fn pack(net: Ipv4Net) -> PackedNet {
+    let [a, b, c, d] = net.addr().octets();
+    [a, b, c, d, net.prefix_len()]
+}
+
+/// Returns nothing if the prefix is too long.
+pub fn unpack(&[ip @ .., prefix]: &PackedNet) -> Option<Ipv4Net> {
+    Ipv4Net::new(ip.into(), prefix).ok()
+}
+
 /// Returns the addresses of rank 0 at which to meet. `ranks` has each rank's, the best first.
 ///
 /// It is a single one if all hosts share a subnet, since the sums take the same network.

@@ -1,7 +1,7 @@
 //! How a CollNet communicator ends. The driver takes the memory away after the first `deregMr`.
 
 use nix::sys::signal::Signal;
-use swml_tests::{Lan, Veth, require_root, wait_until};
+use swml_tests::{Lan, Process, Veth, require_root, wait_until};
 
 use super::nodes::{CONTROLLER, DAEMON, Nodes, assert_has};
 use crate::worker::tampering::Rule;
@@ -28,8 +28,8 @@ fn an_abort_does_not_wait_for_a_node_that_is_stuck() {
     for outstanding in ["post", "sleep:0"] {
         let first = format!("connect stop {outstanding} close idle");
         let nodes = Nodes::start_each(&lan.workers, &[&first, "connect stop"]);
-        nodes.wait_until_stopped(1);
-        nodes.resume(0);
+        nodes.processes[1].wait_until_stopped();
+        nodes.processes[0].resume();
         nodes.wait_for(0, "closed");
     }
 }
@@ -84,9 +84,9 @@ fn a_share_outlasts_a_node_that_ends_before_the_others_have_their_results() {
     let lan = Lan::with(2, Veth { queues: 1, mtu: 9000 });
     for (steps, events) in [("", ""), (" close", ", closed")] {
         let mut nodes = Nodes::start(&lan.workers, &[], &format!("connect stop sum:4:1{steps}"));
-        (0..2).for_each(|node| nodes.wait_until_stopped(node));
+        nodes.processes.iter().for_each(Process::wait_until_stopped);
         let rule = Rule::add(&lan, "worker0", &format!("{RESULT} drop"));
-        (0..2).for_each(|node| nodes.resume(node));
+        nodes.processes.iter().for_each(Process::resume);
         nodes.wait_for(0, if steps.is_empty() { "summed" } else { "closed" });
         assert!(!nodes.processes[1].stdout().contains("summed"));
         drop(rule);

@@ -61,9 +61,9 @@ fn after_a_failure_no_communicator_waits_long_for_a_daemon() {
     let rule = Rule::add(&lan, "worker1", "drop");
     let variables = [CONTROLLER[0], ("SWML_TIMEOUT", "1000")];
     let mut nodes = Nodes::start(&lan.workers, &variables, "connect stop connect");
-    (0..2).for_each(|node| nodes.wait_until_stopped(node));
+    nodes.processes.iter().for_each(Process::wait_until_stopped);
     drop((rule, daemon));
-    (0..2).for_each(|node| nodes.resume(node));
+    nodes.processes.iter().for_each(Process::resume);
     assert_has(&nodes.finish_all("ring, ring")[0].stderr, &["no answer from the controller"]);
 }
 
@@ -112,11 +112,11 @@ fn a_node_that_is_short_of_descriptors_takes_all_to_the_ring() {
     require_root!();
     let lan = Lan::new(2);
     let mut nodes = Nodes::start(&lan.workers, &[], "connect stop connect sum:4:1");
-    nodes.wait_until_stopped(1);
+    nodes.processes[1].wait_until_stopped();
     let short = &nodes.processes[1];
     let limit = 2 * short.open_descriptors() - 2;
     lan.fabric.sh(&format!("prlimit --pid {} --nofile={limit}", short.id()));
-    (0..2).for_each(|node| nodes.resume(node));
+    nodes.processes.iter().for_each(Process::resume);
     for finished in nodes.finish_all("connected, ring, summed") {
         assert_has(&finished.stderr, &[WARNING, "node 1 (", "raise `ulimit -n`"]);
     }
@@ -150,6 +150,6 @@ fn strangers_at_the_first_nodes_port_do_no_harm() {
         let mut stranger = lan.workers[0].run(|| TcpStream::connect(("127.0.0.1", port))).unwrap();
         stranger.write_all(greeting).map(|()| stranger).unwrap()
     });
-    nodes.resume(1);
+    nodes.processes[1].resume();
     nodes.finish_all("connected, summed");
 }

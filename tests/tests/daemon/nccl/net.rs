@@ -5,7 +5,7 @@ use std::{thread, time::Duration};
 use nix::sys::signal::Signal;
 use swml_tests::{
     Finished, Lan, Link, Netns, Process, Station,
-    nccl_net::{Ring, assert_error, resume},
+    nccl_net::{Ring, assert_error},
     require_root, wait_until,
 };
 
@@ -90,7 +90,7 @@ fn ranks_connect_by_ipv6_even_with_only_link_local_addresses() {
             ));
         }
         let ranks = ring.stopped_transfer(&lan, "NCCL_SOCKET_FAMILY=AF_INET6");
-        ranks.iter().for_each(resume);
+        ranks.iter().for_each(Process::resume);
         for output in ranks.map(|mut rank| rank.wait().success()) {
             assert!(output.contains(&format!("at {prefix}::1")), "{output}");
         }
@@ -153,7 +153,7 @@ fn a_peer_that_dies_in_a_message_is_an_error_with_its_address() {
         let (ring, received) = (Ring::new(2), || figure(&received(), ""));
         let small_buffers = format!("{settings} NCCL_SOCKET_SNDBUF=20000");
         let (mut ranks, before) = (ring.stopped_transfer(&lan, &small_buffers), received());
-        ranks.iter().for_each(resume);
+        ranks.iter().for_each(Process::resume);
         wait_until("the message to be under way", || received() > before + 100_000);
         ranks[dead].stop(Signal::SIGKILL);
         let peer = format!("lost the rank at {}:", Station::worker(dead).ip);
@@ -171,13 +171,13 @@ fn a_vanished_host_is_an_error_and_a_stopped_peer_is_not() {
     }
     let [vanished, stopped] = [0, 1].map(|it| rings[it].stopped_transfer(&lans[it], ""));
     lans[0].fabric.sh("ip link set worker1 nomaster");
-    stopped[..1].iter().chain(&vanished).for_each(resume);
+    stopped[..1].iter().chain(&vanished).for_each(Process::resume);
     for (rank, mut process) in vanished.into_iter().enumerate() {
         let peer = format!("lost the rank at {}:", Station::worker(1 - rank).ip);
         assert_error(process.wait(), "test", 6, &[&peer, "stopped answering"]);
     }
     thread::sleep(Duration::from_secs(1));
-    resume(&stopped[1]);
+    stopped[1].resume();
     for mut rank in stopped {
         rank.wait().success();
     }

@@ -2,7 +2,6 @@
 
 use std::{process::Command, sync::LazyLock};
 
-use nix::sys::signal::Signal;
 use swml_tests::{Finished, Netns, Process, nccl::Driver, wait_until};
 use tempfile::TempDir;
 
@@ -46,16 +45,6 @@ impl Nodes {
     #[track_caller]
     pub fn wait_for(&self, node: usize, text: &str) {
         wait_until(text, || self.processes[node].stdout().contains(text));
-    }
-
-    /// Waits for a node to take the step `stop`.
-    pub fn wait_until_stopped(&self, node: usize) {
-        wait_until("a node to stop", || self.processes[node].status_field("State") == "T");
-    }
-
-    pub fn resume(&self, node: usize) {
-        self.wait_until_stopped(node);
-        self.processes[node].signal(Signal::SIGCONT);
     }
 
     /// Waits for a node, which must end well and have reported `events`.

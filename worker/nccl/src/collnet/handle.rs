@@ -3,6 +3,7 @@
 use std::net::{Ipv4Addr, TcpListener};
 
 use ipnet::{IpNet, Ipv4Net};
+use swml_worker::networks::{PackedNet, pack, unpack};
 
 use crate::{abi::HANDLE_BYTES, devices::Device};
 
@@ -16,8 +17,8 @@ pub struct Handle {
     magic: [u8; 8],
     pub secret: [u8; 8],
     port: [u8; 2],
-    /// Each has the length of its prefix, and the unused ones are zero.
-    addresses: [[u8; 5]; MAX_ADDRESSES],
+    /// The unused ones are zero.
+    addresses: [PackedNet; MAX_ADDRESSES],
 }
 
 const _: () = assert!(size_of::<Handle>() <= HANDLE_BYTES);
@@ -33,8 +34,7 @@ impl Handle {
     }
 
     pub fn nets(&self) -> Vec<Ipv4Net> {
-        let net = |&[ip @ .., prefix]: &[u8; 5]| Ipv4Net::new(ip.into(), prefix).ok();
-        self.addresses.iter().filter_map(net).filter(|it| !it.addr().is_unspecified()).collect()
+        self.addresses.iter().filter_map(unpack).filter(|it| !it.addr().is_unspecified()).collect()
     }
 }
 
@@ -53,14 +53,12 @@ impl Listener {
     pub fn handle(&self) -> Handle {
         let port = self.socket.as_ref().and_then(|it| it.local_addr().ok()).map(|it| it.port());
         let (secret, port) = (swml_io::random().to_be_bytes(), port.unwrap_or(0).to_be_bytes());
-        let mut addresses = [[0; 5]; MAX_ADDRESSES];
+        let mut addresses = [PackedNet::default(); MAX_ADDRESSES];
         let nets = Device::all().iter().filter_map(|device| match device.address {
-            IpNet::V4(net) => Some((net.addr().octets(), net.prefix_len())),
+            IpNet::V4(net) => Some(pack(net)),
             IpNet::V6(_) => None,
         });
-        for (place, ([a, b, c, d], prefix)) in addresses.iter_mut().zip(nets) {
-            *place = [a, b, c, d, prefix];
-        }
+        addresses.iter_mut().zip(nets).for_each(|(place, net)| *place = net);
         Handle { magic: MAGIC, secret, port, addresses }
     }
 }

@@ -18,7 +18,7 @@ use nix::{
     sys::socket::{MsgFlags, recv},
 };
 use socket2::SockRef;
-use swml_worker::{Error, meeting_addresses};
+use swml_worker::{Error, networks::meeting_addresses};
 
 use super::handle::{Handle, Listener};
 
