@@ -7,7 +7,7 @@ use std::{
 
 use swml_limits::{MAX_RANKS, MAX_THREADS, check_job_name};
 use swml_wire::{MAX_SLOTS, MAX_WORKERS, PayloadSize, Transport};
-use swml_worker_core::{Error, membership::Name};
+use swml_worker_core::{Error, NO_TIMEOUT, membership::Name};
 
 use crate::sys::{Environment, launcher::Launch, routes::Attachment};
 
@@ -80,7 +80,7 @@ pub struct Options {
 
 impl Options {
     /// The longest timeout, which is a year.
-    pub const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+    pub const MAX_TIMEOUT: Duration = NO_TIMEOUT;
 
     /// Returns the default options for rank `rank` of a job with `workers` ranks.
     pub fn new(controller: impl Into<String>, rank: usize, workers: usize) -> Self {

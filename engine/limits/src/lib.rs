@@ -14,6 +14,8 @@ pub use registration::{
 /// Each controller port has one job without a name, for workers that set up as the Tofino's do.
 pub const MAX_CONTROLLER_PORTS: usize = 16;
 pub const MAX_NAMED_JOBS: usize = 256;
+/// A daemon that is full still lets the ranks of this many more jobs meet.
+pub const MAX_GUESTS: usize = 1024;
 pub const MAX_JOBS: usize = MAX_CONTROLLER_PORTS + MAX_NAMED_JOBS;
 /// The most memory that a named job's slots take. Its window is cut to fit.
 pub const MAX_JOB_MEMORY: usize = 16 << 20;

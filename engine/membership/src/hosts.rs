@@ -1,4 +1,4 @@
-//! What a job's offers say of its hosts, and of the daemons that all of its ranks reach.
+//! What a job's offers say of its hosts.
 
 use swml_limits::{Refusal, require};
 use swml_proto::{Embedding, Host, Offer};
@@ -18,20 +18,11 @@ pub(crate) fn group(offers: &[Offer]) -> Result<(Vec<Host>, Vec<u8>), Refusal> {
                 "its ranks are on more than {MAX_WORKERS} hosts, which is the limit; ranks in \
                  separate network namespaces count as separate hosts"
             );
-            let Embedding { ipv4, ports, .. } = offer.embedding.clone().unwrap_or_default();
-            hosts.push(Host { leader, ipv4, ports });
+            let Embedding { location, ports, .. } = offer.embedding.clone().unwrap_or_default();
+            hosts.push(Host { leader, location, ports });
             ids.push(id);
         }
         places.push(place as u8);
     }
     Ok((hosts, places))
-}
-
-/// The daemons that every offer lists, in an order that depends on no rank's.
-pub(crate) fn common_daemons(offers: &[Offer]) -> Vec<u64> {
-    let mut daemons = offers[0].daemons.clone();
-    daemons.retain(|daemon| offers.iter().all(|offer| offer.daemons.contains(daemon)));
-    daemons.sort_unstable();
-    daemons.dedup();
-    daemons
 }

@@ -1,68 +1,23 @@
-//! One named job and its ranks.
+//! One named job, and the places of its ranks.
 
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 
-use swml_proto::{Cause, JobNews, Left, Offer, Reach, job_news::News};
-use swml_switch::{JobId, JobSpec, MemberSpec, Nanos};
-use swml_wire::MacAddr;
+use swml_limits::{MAX_JOBS, Refusal, refusal};
+use swml_proto::{
+    Admitted, Claim, Formed, JobNews, Left, Met, Order, Standing, Withdrawn, job_news::News,
+};
+use swml_switch::{Change, JobId, JobSpec, MemberSpec, Nanos};
+use swml_wire::{MacAddr, Transport};
 use tokio::sync::mpsc;
 
-/// A rank's channel holds this much news. Half is kept for what must arrive, of which a rank gets
-/// six items at most.
-pub(crate) const NEWS_CAPACITY: usize = 16;
-
-/// A rank that has claimed its place.
-#[derive(Debug)]
-pub struct Member {
-    /// Where its `Join` call came from.
-    pub peer: SocketAddr,
-    pub spec: MemberSpec,
-    pub mac: MacAddr,
-    /// It offers once its probes have come back.
-    pub offer: Option<Offer>,
-    /// What its packets give as their rank. Ranks on one host of a job that embeds shares have the same.
-    pub sender: u8,
-    pub(crate) reach: Option<Reach>,
-    /// Why it left, if it has. A job that has formed keeps it, with its counters.
-    pub departure: Option<String>,
-    pub silence: Option<Silence>,
-    /// Tells it from other claims to the same rank.
-    pub(crate) serial: u64,
-    /// Dropping this ends its call.
-    pub(crate) channel: Option<mpsc::Sender<JobNews>>,
-}
-
-/// A time in which, by its own account, a rank was in a call and got nowhere.
-#[derive(Clone, Debug)]
-pub struct Silence {
-    pub since: Nanos,
-    pub until: Nanos,
-    /// What it waits for. This is empty if it has one share, and gets no packet from that.
-    pub account: String,
-}
-
-impl Member {
-    pub(crate) fn tell(&self, news: News) {
-        if let Some(channel) = &self.channel {
-            // A call that has ended is about to be reported as a departure.
-            channel.try_send(JobNews { news: Some(news) }).ok();
-        }
-    }
-
-    /// Tells it something that a rank which is not reading can do without.
-    pub(crate) fn mention(&self, news: News) {
-        if self.channel.as_ref().is_some_and(|channel| channel.capacity() > NEWS_CAPACITY / 2) {
-            self.tell(news);
-        }
-    }
-
-    pub(crate) fn ip(&self) -> Ipv4Addr {
-        self.spec.ip
-    }
-}
+use crate::{
+    Event, Member, Switch,
+    member::{Link, NEWS_CAPACITY},
+};
 
 #[derive(Debug)]
 pub struct NamedJob {
+    /// A *guest* has one that the cores do not know. Its ranks only meet and talk here.
     pub id: JobId,
     /// The controller port on which its ranks meet.
     pub port: u16,
@@ -74,27 +29,47 @@ pub struct NamedJob {
     pub embeds: bool,
     /// The part of a large call that this daemon gets, as rank 0 has last said.
     pub fraction: f32,
-    /// Packets that a rank may have in flight, once the job has formed.
-    pub window: Option<usize>,
     pub started: Nanos,
     /// An entry for each rank, which is `None` while its place is free.
     pub members: Vec<Option<Member>>,
-    /// The rank that last left the forming job, and why, until that rank is claimed again.
+    /// The rank that last left before the ranks had met, and why, until that rank is claimed again.
     pub lost: Option<(u16, String)>,
-    /// The ranks that have finished, and serve their shares until the job ends, by their serials.
-    pub(crate) lingering: Vec<(u64, mpsc::Sender<JobNews>)>,
-    /// Whether the ranks have been told that one of them has failed.
-    pub(crate) has_failure: bool,
     /// Whether no other launch can have its name.
     pub(crate) is_introduced: bool,
     pub last_offer: Nanos,
+    /// For how long it outlasts the silence of its ranks.
+    pub(crate) timeout: Nanos,
     /// When its ranks were last told who is missing, and what they were told.
     pub(crate) awaited: (Nanos, String),
+    pub(crate) told: Told,
+}
+
+/// What the ranks have been told, and what a rank that claims later must hear too.
+#[derive(Debug, Default)]
+pub(crate) struct Told {
+    pub withdrawn: Option<Withdrawn>,
+    pub met: Option<Met>,
+    /// It lacks what differs between the hosts.
+    pub formed: Option<Formed>,
+    pub order: Option<Order>,
+    /// The first departure, and the first failure if that is another.
+    pub departures: Vec<Left>,
+    pub absent: Vec<Left>,
 }
 
 impl NamedJob {
     pub fn has_formed(&self) -> bool {
-        self.window.is_some()
+        self.told.formed.is_some()
+    }
+
+    pub(crate) fn is_guest(&self) -> bool {
+        usize::from(self.id) >= MAX_JOBS
+    }
+
+    /// Whether it would leave if it were asked to. Only the Tofino's format is bound to its switch.
+    pub fn may_move(&self) -> bool {
+        self.spec.transport == Transport::Udp
+            && self.told.order.as_ref().is_none_or(|order| !order.is_stranded)
     }
 
     /// The ranks that have claimed a place and not left it.
@@ -109,27 +84,105 @@ impl NamedJob {
         self.members[usize::from(rank)].as_mut().expect("a valid ticket has a member")
     }
 
-    /// Once every rank has said which embedded shares it reaches, tells them what all do.
-    pub(crate) fn agree_if_ready(&mut self) {
-        let reaches = self.members.iter().map(|member| member.as_ref()?.reach.as_ref());
-        let Some(reaches) = reaches.collect::<Option<Vec<_>>>() else { return };
-        let is_reached = |host| reaches.iter().all(|reach| reach.hosts.get(host) == Some(&true));
-        let agreed = Reach {
-            hosts: (0..self.spec.workers.into()).map(is_reached).collect(),
-            payload: reaches.iter().map(|reach| reach.payload).min().unwrap_or_default(),
-        };
-        self.present().for_each(|(_, member)| member.tell(News::Agreed(agreed.clone())));
+    pub(crate) fn tell_all(&mut self, news: &News) {
+        self.members.iter_mut().flatten().for_each(|member| member.tell(news.clone()));
     }
 
-    /// Tells the others of the first departure, and of the first failure. Later ones are mostly
-    /// their consequence.
-    pub(crate) fn announce(&mut self, left: Left) {
-        let has_failed = left.cause() != Cause::Finished;
-        let is_first = self.present().count() + 1 == self.members.len();
-        if !self.has_failure && (is_first || has_failed) {
-            self.has_failure = has_failed;
-            self.present().for_each(|(_, other)| other.tell(News::Left(left.clone())));
+    pub(crate) fn apply(
+        &self,
+        changes: &[Change],
+        switch: &mut impl Switch,
+    ) -> Result<(), Refusal> {
+        let outcome = if self.is_guest() { Ok(()) } else { switch.apply(changes) };
+        outcome
+            .map_err(|it| refusal!(Full, "the daemon cannot map memory for the job's slots: {it}"))
+    }
+
+    /// Makes a change that needs no memory.
+    pub(crate) fn change(&self, change: Change, switch: &mut impl Switch) {
+        self.apply(&[change], switch).expect("only a job's slots can fail");
+    }
+
+    pub(crate) fn record(&self, event: Event<'_>, switch: &mut impl Switch) {
+        if !self.is_guest() {
+            switch.record(self, event);
         }
+    }
+
+    /// Gives a rank its place, in place of any earlier stream, and returns the channel of its news.
+    pub(crate) fn admit(
+        &mut self,
+        claim: &Claim,
+        peer: SocketAddr,
+        serial: u64,
+        switch: &mut impl Switch,
+    ) -> mpsc::Receiver<JobNews> {
+        let (rank, ip) = (claim.rank as u16, claim.ipv4.into());
+        let standings = if rank == 0 { 2 * self.members.len() } else { 0 };
+        let (channel, news) = mpsc::channel(NEWS_CAPACITY + standings);
+        if self.has_formed() {
+            let member = self.member(rank);
+            (member.peer, member.serial, member.link) = (peer, serial, Link::Open(channel));
+            member.departure.take_if(|_| !member.has_left);
+        } else {
+            // Until the job has formed, this serves only to count probes.
+            let sender = (rank % u16::from(self.spec.workers)) as u8;
+            self.change(Change::Member(self.id, sender, Some(MemberSpec::udp(ip))), switch);
+            self.members[usize::from(rank)] = Some(Member {
+                peer,
+                spec: MemberSpec::udp(ip),
+                mac: MacAddr::from_u64(claim.mac),
+                offer: None,
+                sender,
+                departure: None,
+                silence: None,
+                nonce: claim.nonce,
+                serial,
+                link: Link::Open(channel),
+                has_left: false,
+                standing: None,
+            });
+        }
+        self.lost.take_if(|(lost, _)| *lost == rank);
+        self.record(Event::Joined { rank, ip }, switch);
+        self.update_absent();
+        for news in self.news_so_far(rank) {
+            self.member(rank).tell(news);
+        }
+        news
+    }
+
+    fn news_so_far(&mut self, rank: u16) -> Vec<News> {
+        let (sender, key) = (self.member(rank).sender, self.spec.key.unwrap_or_default());
+        let admitted = Admitted { key, sender: sender.into() };
+        let Told { withdrawn, met, order, departures, .. } = &self.told;
+        let mut all = Vec::from_iter((!self.is_guest()).then_some(News::Admitted(admitted)));
+        all.extend(withdrawn.clone().map(News::Withdrawn));
+        all.extend(met.clone().map(News::Met));
+        all.extend(self.formed_for(sender).map(News::Formed));
+        all.extend(order.clone().map(News::Order));
+        let others = self.members.iter().flatten().filter(|_| rank == 0);
+        all.extend(others.filter_map(|it| it.standing.clone().map(News::Standing)));
+        all.extend(departures.iter().cloned().map(News::Left));
+        all.extend((!self.told.absent.is_empty()).then(|| self.absent_news()));
+        all
+    }
+
+    pub(crate) fn pass_standing(&mut self, rank: u16, standing: Standing) {
+        let standing = Standing { rank: rank.into(), ..standing };
+        self.members[0].iter_mut().for_each(|first| first.tell(News::Standing(standing.clone())));
+        self.member(rank).standing = Some(standing);
+    }
+
+    pub(crate) fn pass_order(&mut self, order: Order) {
+        let others = self.members[1..].iter_mut().flatten();
+        others.for_each(|member| member.tell(News::Order(order.clone())));
+        self.told.order = Some(order);
+    }
+
+    pub(crate) fn withdraw(&mut self, reason: String, is_draining: bool) {
+        let withdrawn = self.told.withdrawn.insert(Withdrawn { reason, is_draining }).clone();
+        self.tell_all(&News::Withdrawn(withdrawn));
     }
 
     /// Says why the job has not formed.

@@ -1,31 +1,29 @@
-//! The table of named jobs, and every change to it.
+//! The table of named jobs: which job a claim is for, and when a job ends.
 
 use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
 
 use swml_limits::{
-    MAX_CONTROLLER_PORTS, MAX_JOB_NAME_LEN, MAX_NAMED_JOBS, MAX_RANKS, Refusal, RefusalKind,
-    check_job_name, check_native_version, check_rank, refusal, require,
+    MAX_CONTROLLER_PORTS, MAX_GUESTS, MAX_JOB_NAME_LEN, MAX_JOBS, MAX_NAMED_JOBS, MAX_RANKS,
+    Refusal, RefusalKind, check_job_name, check_native_version, check_rank, refusal, require,
 };
 use swml_proto::{
-    Admitted, Awaited, Cause, Claim, Ended, Formed, JobNews, Leave, Left, Offer, Portion, Report,
-    Unanswered, job_news::News, join_step::Step,
+    Claim, Ended, JobNews, Met, Offer, Over, Portion, Report, Unanswered, Withdrawn,
+    job_news::News, join_step::Step,
 };
-use swml_switch::{Change, JobId, JobSpec, Layout, MemberSpec, Nanos, job_key, job_partition};
-use swml_wire::{MAX_WORKERS, MacAddr, Transport, native};
+use swml_switch::{Change, JobId, JobSpec, Layout, Nanos, job_key, job_partition};
+use swml_wire::{MAX_MTU, MAX_WORKERS, Transport, native};
 use tokio::sync::mpsc;
 
-use crate::{Event, Member, NamedJob, Silence, Switch, hosts, job::NEWS_CAPACITY, terms};
+use crate::{
+    Event, Loss, Member, NamedJob, Silence, Switch, departures::one_line, job::Told, member::Link,
+    terms,
+};
 
-/// Two launches with one name may start together, and the first ranks to arrive would be a
-/// mixture of both. So a job forms only after this time, in which a second claim can fail it.
-pub const SETTLE_TIME: Duration = Duration::from_millis(100);
-/// Why a rank is gone that has not said so.
-pub const BROKEN_STREAM: &str = "its process has ended, or its host is unreachable";
-const AWAITED_EVERY: Nanos = 1_000_000_000;
-/// A rank's own account of why it left is cut to this many characters.
-const MAX_ERROR_LEN: usize = 1000;
+pub const TICK_EVERY: Duration = Duration::from_millis(100);
+/// Hosts that were switched off never come back, so their job's slots are kept this long at most.
+const MAX_TIMEOUT_SECONDS: u32 = 3600;
 
-/// Stands for one `Join` call. It is void once that rank has left, or its job has ended.
+/// Stands for one `Join` call. It is void once the rank has another, or its job has ended.
 #[derive(Clone, Copy, Debug)]
 pub struct Ticket {
     pub job: JobId,
@@ -39,20 +37,22 @@ pub struct NamedJobs {
     claims: u64,
     /// Jobs take the ids in turn, so that an id and its RoCE partition keys rest for long.
     launches: u64,
+    is_draining: bool,
 }
 
 impl NamedJobs {
     /// Keys come from `random`. One job's key must tell nothing of another's.
     pub fn new(mut random: impl FnMut() -> u64 + Send + 'static) -> Self {
-        let launches = random() >> 32;
-        Self { jobs: BTreeMap::new(), claims: 0, launches, random: Box::new(random) }
+        let (launches, random) = (random() >> 32, Box::new(random));
+        Self { jobs: BTreeMap::new(), claims: 0, launches, random, is_draining: false }
     }
 
+    /// The jobs that have a place on the cores.
     pub fn iter(&self) -> impl Iterator<Item = &NamedJob> {
-        self.jobs.values()
+        self.jobs.values().filter(|job| !job.is_guest())
     }
 
-    /// Gives a rank its place in the forming job of its name, and returns the channel of its news.
+    /// Gives a rank its place in its job, and returns the channel of its news.
     pub fn claim(
         &mut self,
         port: u16,
@@ -64,17 +64,28 @@ impl NamedJobs {
         check_native_version(claim.native_version, native::VERSION)?;
         check_job_name(&claim.name)?;
         require!(claim.launch.len() <= MAX_JOB_NAME_LEN, Invalid, "the launch's name is too long");
-        let rank = check_claimed_rank(claim)?;
-        let is_sought = |job: &&NamedJob| {
-            (job.port, &job.name, &job.launch) == (port, &claim.name, &claim.launch)
-        };
-        let forming = self.iter().filter(is_sought).find(|job| !job.has_formed());
-        let id = match forming {
+        check_claimed_rank(claim)?;
+        let rank = claim.rank as u16;
+        require!(
+            claim.met.as_ref().is_none_or(|met| lists(
+                met,
+                claim.num_workers as usize,
+                rank,
+                claim.nonce
+            )),
+            Invalid,
+            "the claim is for a job that lacks this rank"
+        );
+        let id = match self.find(port, claim) {
             Some(job) => check_agreement(job, claim).map(|()| job.id)?,
             None => self.start(port, claim, now, switch)?,
         };
         let job = self.jobs.get_mut(&id).expect("it has just been found or made");
-        if let Some(first) = &job.members[usize::from(rank)] {
+        if let (None, Some(met)) = (&job.told.met, &claim.met) {
+            job.meet(met.clone(), switch);
+        }
+        let first = job.members[usize::from(rank)].as_ref();
+        if let Some(first) = first.filter(|first| first.nonce != claim.nonce) {
             let why = format!(
                 "rank {rank} of job {:?} was claimed twice, from {} and from {peer}: give each \
                  worker its own rank, and each job that starts at the same time its own name",
@@ -83,27 +94,26 @@ impl NamedJobs {
             self.end(id, &why, switch);
             return Err(refusal!(Taken, "{why}"));
         }
-
         self.claims += 1;
-        let (channel, news) = mpsc::channel(NEWS_CAPACITY);
-        let member = job.members[usize::from(rank)].insert(Member {
-            peer,
-            spec: MemberSpec::udp(claim.ipv4.into()),
-            mac: MacAddr::from_u64(claim.mac),
-            offer: None,
-            // Until the job has formed, this serves only to count probes.
-            sender: (rank % u16::from(job.spec.workers)) as u8,
-            reach: None,
-            departure: None,
-            silence: None,
-            serial: self.claims,
-            channel: Some(channel),
-        });
-        apply(switch, Change::Member(id, member.sender, Some(member.spec.clone())));
-        member.tell(News::Admitted(Admitted { key: job.spec.key.unwrap_or_default() }));
-        job.lost.take_if(|(lost, _)| *lost == rank);
-        switch.record(job, Event::Joined { rank, ip: claim.ipv4.into() });
+        let news = job.admit(claim, peer, self.claims, switch);
         Ok((Ticket { job: id, rank, serial: self.claims }, news))
+    }
+
+    /// The ranks may have met elsewhere, and only some of them may know that yet.
+    fn find(&self, port: u16, claim: &Claim) -> Option<&NamedJob> {
+        let named = || {
+            let name = (port, &claim.name, &claim.launch);
+            self.jobs.values().filter(move |job| (job.port, &job.name, &job.launch) == name)
+        };
+        let has_rank = |met: &Met| met.nonces.get(claim.rank as usize) == Some(&claim.nonce);
+        let has_any_of = |job: &NamedJob, met: &Met| {
+            let mut pairs = job.members.iter().zip(&met.nonces);
+            pairs.any(|(member, &nonce)| member.as_ref().is_some_and(|it| it.nonce == nonce))
+        };
+        named().find(|job| job.told.met.as_ref().is_some_and(has_rank)).or_else(|| {
+            let unmet = named().find(|job| job.told.met.is_none());
+            unmet.filter(|job| claim.met.as_ref().is_none_or(|met| has_any_of(job, met)))
+        })
     }
 
     /// Makes a job that has no slots yet, but whose key already gets probes echoed.
@@ -114,47 +124,61 @@ impl NamedJobs {
         now: Nanos,
         switch: &mut impl Switch,
     ) -> Result<JobId, Refusal> {
-        require!(
-            self.jobs.len() < MAX_NAMED_JOBS,
+        let full = refusal!(
             Full,
             "the daemon has {MAX_NAMED_JOBS} named jobs, which is its limit: wait for one to end, \
              or see them with `swml show jobs`"
         );
-        let id = loop {
-            self.launches += 1;
-            let id = (MAX_CONTROLLER_PORTS as u64 + self.launches % MAX_NAMED_JOBS as u64) as JobId;
-            if !self.jobs.contains_key(&id) {
-                break id;
-            }
-        };
-        let senders = (claim.num_workers as usize).min(MAX_WORKERS) as u8;
-        let mut spec = JobSpec::native(senders, job_key(id, (self.random)()), Layout::default());
-        spec.transport = if claim.roce { Transport::Roce } else { Transport::Udp };
-        spec.partition = job_partition(id, self.launches / MAX_NAMED_JOBS as u64);
-        switch.apply(&[Change::Job(id, Some(spec.clone()))]).map_err(no_memory)?;
-        let job = NamedJob {
+        let mut guests = (MAX_JOBS as JobId..).take(if claim.roce { 0 } else { MAX_GUESTS });
+        let id = self.free_id(switch).or_else(|| guests.find(|id| !self.jobs.contains_key(id)));
+        let (id, senders) =
+            (id.ok_or(full.clone())?, (claim.num_workers as usize).min(MAX_WORKERS));
+        let key = job_key(id, (self.random)());
+        let mut job = NamedJob {
             id,
             port,
             name: claim.name.clone(),
             launch: claim.launch.clone(),
             embeds: claim.embed,
-            fraction: 1.0,
-            spec,
-            window: None,
+            fraction: if claim.met.is_some() { 0.0 } else { 1.0 },
+            spec: JobSpec::native(senders as u8, key, Layout::default()),
             started: now,
             members: (0..claim.num_workers).map(|_| None).collect(),
             lost: None,
-            lingering: Vec::new(),
-            has_failure: false,
             is_introduced: claim.is_introduced,
             last_offer: now,
+            timeout: Nanos::from(claim.timeout_seconds.min(MAX_TIMEOUT_SECONDS)) * 1_000_000_000,
             awaited: (now, String::new()),
+            told: Told::default(),
         };
+        job.spec.transport = if claim.roce { Transport::Roce } else { Transport::Udp };
+        if job.is_guest() {
+            job.told.withdrawn = Some(Withdrawn { reason: full.text, is_draining: false });
+        } else {
+            job.spec.partition = job_partition(id, self.launches / MAX_NAMED_JOBS as u64);
+        }
+        job.apply(&[Change::Job(id, Some(job.spec.clone()))], switch)?;
         self.jobs.insert(id, job);
         Ok(id)
     }
 
-    /// Takes any step that follows a claim. Only the caller can answer an inquiry, by [`Self::report`].
+    /// A job whose ranks are all silent gives way if there is no other place.
+    fn free_id(&mut self, switch: &mut impl Switch) -> Option<JobId> {
+        if self.iter().count() == MAX_NAMED_JOBS {
+            let silent = self.iter().find(|job| !job.has_ranks())?.id;
+            self.remove(silent, "its ranks were silent, and another job needed its place", switch);
+        }
+        loop {
+            self.launches += 1;
+            let id = (MAX_CONTROLLER_PORTS as u64 + self.launches % MAX_NAMED_JOBS as u64) as JobId;
+            if !self.jobs.contains_key(&id) {
+                return Some(id);
+            }
+        }
+    }
+
+    /// Takes any step that follows a claim. Only the caller can answer an inquiry, by
+    /// [`Self::report`]. `mtu` is the smallest of the switch's ports.
     pub fn step(
         &mut self,
         ticket: Ticket,
@@ -163,108 +187,64 @@ impl NamedJobs {
         now: Nanos,
         switch: &mut impl Switch,
     ) {
-        let Some(job) = self.job_of(ticket) else { return };
+        let Some(job) = self.job_of(ticket).filter(|it| {
+            it.members[usize::from(ticket.rank)].as_ref().is_some_and(Member::is_connected)
+        }) else {
+            return;
+        };
+        let (rank, has_met) = (ticket.rank, job.told.met.is_some());
         match step {
-            Step::Offer(offer) => self.offer(ticket, offer, mtu, now, switch),
-            Step::Leave(Leave { error, lingers, is_mismatch }) => {
-                let channel = job.member(ticket.rank).channel.clone().filter(|_| lingers);
-                job.lingering
-                    .extend(channel.filter(|_| job.has_formed()).map(|it| (ticket.serial, it)));
-                self.depart(ticket, Some(&error), is_mismatch, switch);
+            Step::Offer(offer) if !job.has_formed() => {
+                take_offer(job, rank, offer, mtu, now, switch)
             }
-            Step::Reach(reach) if job.has_formed() && job.member(ticket.rank).reach.is_none() => {
-                job.member(ticket.rank).reach = Some(reach);
-                job.agree_if_ready();
+            Step::Met(met)
+                if !has_met && lists(&met, job.members.len(), rank, job.member(rank).nonce) =>
+            {
+                job.meet(met, switch)
             }
+            Step::Leave(leave) => job.take_leave(rank, leave, switch),
+            Step::Standing(standing) if has_met => return job.pass_standing(rank, standing),
+            Step::Order(order) if has_met && rank == 0 => return job.pass_order(order),
             Step::Portion(Portion { fraction }) if (0.0..=1.0).contains(&fraction) => {
                 job.fraction = fraction
             }
             Step::Unanswered(Unanswered { milliseconds, account }) => {
                 let since = now.saturating_sub(Nanos::from(milliseconds) * 1_000_000);
                 let account = one_line(&account);
-                job.member(ticket.rank).silence = Some(Silence { since, until: now, account });
+                job.member(rank).silence = Some(Silence { since, until: now, account });
             }
             _ => {}
         }
-    }
-
-    /// `mtu` is the smallest of the switch's ports. A rank whose offer cannot stand is sent away.
-    pub fn offer(
-        &mut self,
-        ticket: Ticket,
-        offer: Offer,
-        mtu: usize,
-        now: Nanos,
-        switch: &mut impl Switch,
-    ) {
-        let Some(job) = self.job_of(ticket).filter(|job| !job.has_formed()) else { return };
-        let (transport, member) = (job.spec.transport, job.member(ticket.rank));
-        if let Err(Refusal { text, .. }) = terms::check(&offer, transport, mtu) {
-            member.tell(News::Ended(Ended { reason: text.clone(), is_over_limit: false }));
-            return self.leave(ticket, Some(&text), switch);
-        }
-        member.offer = Some(offer);
-        job.last_offer = now;
-        self.form_if_ready(ticket.job, now, switch);
+        self.review(ticket.job, now, switch);
     }
 
     pub fn report(&mut self, ticket: Ticket, report: Report) {
-        let job = self.job_of(ticket);
-        if let Some(member) = job.and_then(|job| job.members[usize::from(ticket.rank)].as_ref()) {
-            member.mention(News::Report(report));
+        if let Some(job) = self.job_of(ticket) {
+            job.member(ticket.rank).mention(News::Report(report));
         }
     }
 
-    /// `error` is what the rank said in leaving, or `None` if its stream simply broke.
-    pub fn leave(&mut self, ticket: Ticket, error: Option<&str>, switch: &mut impl Switch) {
-        // A rank that dies while it lingers takes its share with it.
-        if let Some(job) = self.jobs.get_mut(&ticket.job)
-            && job.lingering.iter().any(|(serial, _)| *serial == ticket.serial)
-        {
-            let (rank, address) =
-                (ticket.rank.into(), job.member(ticket.rank).peer.ip().to_string());
-            let reason = BROKEN_STREAM.into();
-            job.announce(Left { rank, address, reason, cause: Cause::Died.into() });
-        }
-        self.depart(ticket, error, false, switch);
-    }
-
-    fn depart(
-        &mut self,
-        ticket: Ticket,
-        error: Option<&str>,
-        is_mismatch: bool,
-        switch: &mut impl Switch,
-    ) {
+    /// A rank's stream has ended, with or without a `Leave` step.
+    pub fn lose(&mut self, ticket: Ticket, loss: Loss, now: Nanos, switch: &mut impl Switch) {
         let Some(job) = self.job_of(ticket) else { return };
-        let Ticket { job: id, rank, .. } = ticket;
-        let failure = if is_mismatch { Cause::Mismatched } else { Cause::Failed };
-        let (cause, why) = match error {
-            None => (Cause::Died, BROKEN_STREAM.into()),
-            Some("") => (Cause::Finished, "it has finished".into()),
-            Some(error) => (failure, format!("it failed: {}", one_line(error))),
-        };
-        let member = job.member(rank);
-        let (ip, address, sender) = (member.ip(), member.peer.ip().to_string(), member.sender);
-        (member.departure, member.channel) = (Some(why.clone()), None);
-        if !job.has_formed() {
-            job.members[usize::from(rank)] = None;
-            job.lost = Some((rank, why.clone()));
-            if !job.present().any(|(_, other)| other.sender == sender) {
-                apply(switch, Change::Member(id, sender, None));
-            }
-        } else {
-            job.announce(Left {
-                rank: rank.into(),
-                address,
-                reason: why.clone(),
-                cause: cause.into(),
-            });
+        let member = job.member(ticket.rank);
+        if member.is_connected() || member.departure.is_none() {
+            job.lose(ticket.rank, loss, now, switch);
+            self.review(ticket.job, now, switch);
         }
-        switch
-            .record(job, Event::Left { rank, ip, why: &why, is_failure: cause != Cause::Finished });
-        if job.present().next().is_none() {
-            self.end(id, "its last rank left", switch);
+    }
+
+    /// Asks all jobs to go on without this daemon, except those that are bound to it.
+    pub fn drain(&mut self, why: &str, switch: &mut impl Switch) {
+        self.is_draining = true;
+        for id in self.ids() {
+            let job = self.jobs.get_mut(&id).expect("only this loop removes jobs");
+            let is_bound = job.spec.transport == Transport::Roce && job.told.met.is_some();
+            match job.has_ranks() {
+                _ if is_bound => {}
+                true => job.withdraw(why.into(), true),
+                false => self.remove(id, why, switch),
+            }
         }
     }
 
@@ -274,105 +254,109 @@ impl NamedJobs {
     }
 
     fn end_with(&mut self, id: JobId, ended: Ended, switch: &mut impl Switch) {
-        let (Some(job), why) = (self.jobs.remove(&id), &*ended.reason) else { return };
-        apply(switch, Change::Job(id, None));
+        self.jobs
+            .get_mut(&id)
+            .into_iter()
+            .for_each(|job| job.tell_all(&News::Ended(ended.clone())));
+        self.remove(id, &ended.reason, switch);
+    }
+
+    /// Closes the job's streams. Ranks that have been told nothing else claim again.
+    fn remove(&mut self, id: JobId, why: &str, switch: &mut impl Switch) {
+        let Some(job) = self.jobs.remove(&id) else { return };
+        job.change(Change::Job(id, None), switch);
         for (rank, member) in job.present() {
-            member.tell(News::Ended(ended.clone()));
-            switch.record(&job, Event::Left { rank, ip: member.ip(), why, is_failure: false });
+            job.record(Event::Left { rank, ip: member.spec.ip, why, is_failure: false }, switch);
         }
-        switch.record(&job, Event::Ended { why });
+        job.record(Event::Ended { why }, switch);
     }
 
-    /// Forms the jobs that have settled, and tells the ranks of the others who is missing.
+    /// Whether time alone could change anything.
+    pub fn needs_ticks(&self) -> bool {
+        let is_lost = |it: &Member| matches!(it.link, Link::Closed(_) | Link::Silent(_));
+        let is_restless = |job: &NamedJob| {
+            !job.has_formed() || job.is_guest() || job.members.iter().flatten().any(is_lost)
+        };
+        self.jobs.values().any(is_restless)
+    }
+
     pub fn tick(&mut self, now: Nanos, switch: &mut impl Switch) {
-        let forming = self.iter().filter(|job| !job.has_formed());
-        for id in forming.map(|job| job.id).collect::<Vec<_>>() {
-            self.form_if_ready(id, now, switch);
+        for id in self.ids() {
+            let job = self.jobs.get_mut(&id).expect("only this loop removes jobs");
+            job.take_attendance(now, switch);
+            job.tell_awaited(now);
+            self.review(id, now, switch);
         }
-        for job in self.jobs.values_mut().filter(|job| !job.has_formed()) {
-            if now >= job.awaited.0 + AWAITED_EVERY
-                && let text = job.describe_wait()
-                && !text.is_empty()
-                && text != job.awaited.1
-            {
-                let news = News::Awaited(Awaited { text: text.clone() });
-                job.present().for_each(|(_, member)| member.mention(news.clone()));
-                job.awaited = (now, text);
-            }
+        // The ranks of a guest get a place that has come free by claiming again.
+        let guest = self.jobs.values().find(|job| job.is_guest() && job.told.order.is_some());
+        if let Some(guest) =
+            guest.filter(|_| self.iter().count() < MAX_NAMED_JOBS && !self.is_draining)
+        {
+            self.remove(guest.id, "a place has come free", switch);
         }
     }
 
-    fn form_if_ready(&mut self, id: JobId, now: Nanos, switch: &mut impl Switch) {
+    /// Forms a job that is ready, and removes one that nobody needs.
+    fn review(&mut self, id: JobId, now: Nanos, switch: &mut impl Switch) {
         let job = self.jobs.get_mut(&id).expect("the caller has found it");
-        let is_ready =
-            job.members.iter().all(|it| it.as_ref().is_some_and(|it| it.offer.is_some()));
-        let has_settled = now >= job.last_offer + SETTLE_TIME.as_nanos() as Nanos;
-        if is_ready
-            && (has_settled || job.is_introduced || job.members.len() == 1)
-            && let Err(refusal) = form(job, switch)
-        {
-            let is_over_limit = refusal.kind == RefusalKind::OverLimit;
-            self.end_with(id, Ended { reason: refusal.text, is_over_limit }, switch);
+        if job.is_over() {
+            job.tell_all(&News::Over(Over {}));
+            self.remove(id, "its last rank left", switch);
+        } else if !job.has_ranks() {
+            match job.expiry() {
+                None => self.remove(id, "its last rank left", switch),
+                Some(expiry) if now >= expiry => self.remove(id, "its ranks stayed silent", switch),
+                Some(_) => {}
+            }
+        } else if let Err(Refusal { kind, text }) = job.advance(now, switch) {
+            let is_over_limit = kind == RefusalKind::OverLimit;
+            self.end_with(id, Ended { reason: text, is_over_limit }, switch);
         }
+    }
+
+    fn ids(&self) -> Vec<JobId> {
+        self.jobs.keys().copied().collect()
     }
 
     fn job_of(&mut self, Ticket { job, rank, serial }: Ticket) -> Option<&mut NamedJob> {
         let holds = |job: &&mut NamedJob| {
             let member = job.members.get(usize::from(rank)).and_then(Option::as_ref);
-            member.is_some_and(|member| member.serial == serial && member.departure.is_none())
+            member.is_some_and(|member| member.serial == serial)
         };
         self.jobs.get_mut(&job).filter(holds)
     }
 }
 
-/// Gives the job its slots, and tells its ranks. All of them have offered.
-fn form(job: &mut NamedJob, switch: &mut impl Switch) -> Result<(), Refusal> {
-    let offers: Vec<_> = job.present().filter_map(|(_, member)| member.offer.clone()).collect();
-    let (hosts, places) = hosts::group(&offers)?;
-    let terms = terms::settle(&offers, hosts.len(), job.spec.transport);
-    job.spec.workers = hosts.len() as u8;
-    job.spec = terms::formed_spec(&job.spec, terms).with_ranks(offers.len());
-    job.window = Some(terms.window as usize);
-    for ((member, offer), &place) in job.members.iter_mut().flatten().zip(&offers).zip(&places) {
-        (member.sender, member.spec.rkey) = (place, offer.rkey);
-        member.spec.queue_pairs = terms::queue_pairs(offer, job.spec.queues);
+/// A rank whose offer cannot stand is sent away, unless its job may be running elsewhere.
+fn take_offer(
+    job: &mut NamedJob,
+    rank: u16,
+    offer: Offer,
+    mtu: usize,
+    now: Nanos,
+    switch: &mut impl Switch,
+) {
+    match terms::check(&offer, job.spec.transport, if job.is_guest() { MAX_MTU } else { mtu }) {
+        Ok(()) => (job.member(rank).offer, job.last_offer) = (Some(offer), now),
+        Err(Refusal { text, .. }) if job.told.met.is_some() => job.withdraw(text, false),
+        Err(Refusal { text, .. }) => {
+            job.member(rank)
+                .tell(News::Ended(Ended { reason: text.clone(), is_over_limit: false }));
+            job.free_place(rank, &format!("it failed: {text}"), true, switch);
+        }
     }
-    let mut changes = vec![Change::Job(job.id, Some(job.spec.clone()))];
-    for (place, leader) in (0..).zip(&hosts) {
-        changes.push(Change::Member(
-            job.id,
-            place,
-            Some(job.member(leader.leader as u16).spec.clone()),
-        ));
-    }
-    switch.apply(&changes).map_err(no_memory)?;
+}
 
-    let formed = Formed {
-        terms: Some(terms),
-        partition: job.spec.partition.into(),
-        daemons: hosts::common_daemons(&offers),
-        launch: offers.iter().fold(0, |all, offer| all ^ offer.launch),
-        secret: offers.iter().fold(0, |all, offer| all ^ offer.secret),
-        hosts: if job.embeds { hosts } else { Vec::new() },
-        ..Formed::default()
-    };
-    for (_, member) in job.present() {
-        let local_ranks = (0..).zip(&places).filter(|(_, place)| **place == member.sender);
-        let local_ranks = local_ranks.map(|(rank, _)| rank).collect();
-        member.tell(News::Formed(Formed {
-            host: member.sender.into(),
-            local_ranks,
-            ..formed.clone()
-        }));
-    }
-    Ok(())
+/// Whether `met` is of a job with this many ranks, in which the process with `nonce` is `rank`.
+fn lists(met: &Met, ranks: usize, rank: u16, nonce: u64) -> bool {
+    met.nonces.len() == ranks && met.nonces[usize::from(rank)] == nonce
 }
 
 fn check_claimed_rank(
     &Claim { rank, num_workers, embed, roce, .. }: &Claim,
-) -> Result<u16, Refusal> {
+) -> Result<(), Refusal> {
     if !embed {
-        return check_rank(rank, num_workers).map(|(rank, _)| rank.into());
+        return check_rank(rank, num_workers).map(drop);
     }
     require!(!roce, Invalid, "only a job over UDP can embed shares");
     require!(
@@ -380,7 +364,7 @@ fn check_claimed_rank(
         OverLimit,
         "there is no rank {rank} of {num_workers}: ranks count from 0, and a job has up to {MAX_RANKS}"
     );
-    Ok(rank as u16)
+    Ok(())
 }
 
 fn check_agreement(job: &NamedJob, claim: &Claim) -> Result<(), Refusal> {
@@ -401,17 +385,4 @@ fn check_agreement(job: &NamedJob, claim: &Claim) -> Result<(), Refusal> {
         job.name
     );
     Ok(())
-}
-
-fn apply(switch: &mut impl Switch, change: Change) {
-    switch.apply(&[change]).expect("only a new job's memory can fail");
-}
-
-fn no_memory(cause: std::io::Error) -> Refusal {
-    refusal!(Full, "the daemon cannot map memory for the job's slots: {cause}")
-}
-
-/// Makes a rank's own words fit for the log and for other ranks.
-fn one_line(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() { ' ' } else { c }).take(MAX_ERROR_LEN).collect()
 }

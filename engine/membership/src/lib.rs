@@ -1,20 +1,29 @@
-//! Named jobs: how ranks form one, and what the others are told when one leaves. It has no I/O or
-//! clock, so the simulation runs it too. `docs/internals/native-protocol.md` has the rules.
+//! Named jobs at one controller: how ranks form one, what they tell each other, and what the others
+//! hear when one is gone. It has no I/O or clock, so the simulation runs it too.
+//! `docs/internals/native-protocol.md` has the rules.
 //!
 //! The caller turns each rank's `Join` call into [`NamedJobs::claim`], [`NamedJobs::step`] and
-//! [`NamedJobs::leave`], and forwards the news that arrives in the rank's channel. It calls
-//! [`NamedJobs::tick`] several times a second, and [`SETTLE_TIME`] after each offer.
+//! [`NamedJobs::lose`], and forwards the news that arrives in the rank's channel. It calls
+//! [`NamedJobs::tick`] every [`TICK_EVERY`] while [`NamedJobs::needs_ticks`], and [`SETTLE_TIME`]
+//! after each offer.
 
+mod departures;
+mod forming;
 mod hosts;
 mod job;
 mod jobs;
+mod member;
 mod terms;
 
 use std::{io, net::Ipv4Addr};
 
-pub use job::{Member, NamedJob, Silence, rank_list};
-pub use jobs::{BROKEN_STREAM, NamedJobs, SETTLE_TIME, Ticket};
+pub use departures::{BROKEN_STREAM, Loss};
+pub use forming::SETTLE_TIME;
+pub use job::{NamedJob, rank_list};
+pub use jobs::{NamedJobs, TICK_EVERY, Ticket};
+pub use member::{Member, Silence};
 use swml_switch::Change;
+pub use terms::least_terms;
 
 /// What named jobs act on.
 pub trait Switch {

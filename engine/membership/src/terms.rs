@@ -1,10 +1,9 @@
 //! What a rank may offer, and what a job settles on.
 
 use swml_limits::{
-    MAX_DAEMONS, MAX_JOB_MEMORY, MAX_THREADS, Refusal, check_payload, check_queues, refusal,
-    require,
+    MAX_JOB_MEMORY, MAX_THREADS, Refusal, check_payload, check_queues, refusal, require,
 };
-use swml_proto::{Offer, Terms};
+use swml_proto::{Offer, Proposal, Terms};
 use swml_switch::{JobSpec, Layout, QueuePairSpec};
 use swml_wire::{
     MAX_SLOTS, PayloadSize, Transport,
@@ -23,11 +22,6 @@ pub(crate) fn check(offer: &Offer, transport: Transport, mtu: usize) -> Result<(
         (1..=MAX_SLOTS).contains(&window),
         Invalid,
         "a window has 1 to {MAX_SLOTS} packets, not {window}"
-    );
-    require!(
-        offer.daemons.len() <= MAX_DAEMONS,
-        OverLimit,
-        "a job uses at most {MAX_DAEMONS} daemons"
     );
     let threads = threads as usize;
     require!(
@@ -66,20 +60,39 @@ pub(crate) fn check(offer: &Offer, transport: Transport, mtu: usize) -> Result<(
     Ok(())
 }
 
+/// The least of each. There must be some terms.
+pub fn least_terms(all: impl Iterator<Item = Option<Terms>>) -> Terms {
+    let least = all.map(Option::unwrap_or_default).reduce(|a, b| Terms {
+        payload: a.payload.min(b.payload),
+        window: a.window.min(b.window),
+        packets_per_message: a.packets_per_message.min(b.packets_per_message),
+        threads: a.threads.min(b.threads),
+    });
+    least.unwrap_or_default()
+}
+
+/// What all ranks' proposals come to.
+pub(crate) fn agree(offers: &[Offer]) -> Proposal {
+    let proposals = || offers.iter().map(|offer| offer.proposal.unwrap_or_default());
+    Proposal {
+        secret: proposals().fold(0, |all, it| all ^ it.secret),
+        terms: Some(least_terms(proposals().map(|it| it.terms))),
+        daemons: proposals().map(|it| it.daemons).min().unwrap_or_default(),
+        meeting_point: proposals().next().and_then(|it| it.meeting_point),
+    }
+}
+
 /// Returns the most that all ranks can do within a job's memory. The offers have been checked.
 pub(crate) fn settle(offers: &[Offer], senders: usize, transport: Transport) -> Terms {
-    let least = |of: fn(Terms) -> u32| {
-        offers.iter().map(|offer| of(offer.terms.unwrap_or_default())).min().unwrap_or_default()
-    };
-    let payload = least(|terms| terms.payload);
+    let Terms { payload, window, packets_per_message, threads } =
+        least_terms(offers.iter().map(|offer| offer.terms));
     let bytes_per_slot = match transport {
         Transport::Udp => Layout::bytes_per_slot(payload as usize, senders as u8),
         Transport::Roce => 2 * payload as usize + ROCE_BYTES_PER_RANK * senders,
     };
-    let window = least(|terms| terms.window).min((MAX_JOB_MEMORY / bytes_per_slot) as u32);
-    let packets_per_message = least(|terms| terms.packets_per_message).min(1 << window.ilog2());
-    let (window, threads) = (window - window % packets_per_message, least(|terms| terms.threads));
-    Terms { payload, window, packets_per_message, threads }
+    let window = window.min((MAX_JOB_MEMORY / bytes_per_slot) as u32);
+    let packets_per_message = packets_per_message.min(1 << window.ilog2());
+    Terms { payload, window: window - window % packets_per_message, packets_per_message, threads }
 }
 
 /// The job that a forming one becomes.

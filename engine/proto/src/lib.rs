@@ -13,17 +13,18 @@ pub mod keepalive {
     use socket2::{SockRef, TcpKeepalive};
 
     /// Silence counts from the last answer, so a longer pause would leave less for a link to be down.
-    pub const IDLE: Duration = Duration::from_secs(1);
-    pub const INTERVAL: Duration = Duration::from_secs(1);
-    pub const RETRIES: u32 = 10;
-    /// The silence after which a host is given up.
-    pub const TIMEOUT: Duration = IDLE.saturating_add(INTERVAL.saturating_mul(RETRIES));
+    const INTERVAL: Duration = Duration::from_secs(1);
+    /// The silence after which a controller gives a connection up. News that it sends meanwhile
+    /// starts the count again, so this can take twice as long.
+    pub const TIMEOUT: Duration = Duration::from_secs(11);
+    /// A rank of a named job must be the last to give up, since a closed connection is its death.
+    pub const RANK_TIMEOUT: Duration = Duration::from_secs(25);
 
-    /// Turns it on for a connection that a controller has accepted.
-    pub fn enable(stream: &impl AsFd) -> io::Result<()> {
+    pub fn enable(stream: &impl AsFd, timeout: Duration) -> io::Result<()> {
         let socket = SockRef::from(stream);
-        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(IDLE).with_interval(INTERVAL))?;
+        socket
+            .set_tcp_keepalive(&TcpKeepalive::new().with_time(INTERVAL).with_interval(INTERVAL))?;
         // This ends the probing, and also covers the time when news is not acknowledged.
-        socket.set_tcp_user_timeout(Some(TIMEOUT))
+        socket.set_tcp_user_timeout(Some(timeout))
     }
 }

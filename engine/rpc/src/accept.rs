@@ -46,7 +46,7 @@ pub(crate) async fn run(
             continue;
         };
         // These fail only on a connection that has already ended.
-        stream.set_nodelay(true).and_then(|()| keepalive::enable(&stream)).ok();
+        stream.set_nodelay(true).and_then(|()| keepalive::enable(&stream, keepalive::TIMEOUT)).ok();
         let (local, client) = (stream.local_addr().ok(), Client::new(address.ip()));
         let (handshake, dismissal) = handshakes.begin().await;
         let peer = Peer { address, local, client, admission, handshake };

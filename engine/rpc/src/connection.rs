@@ -58,6 +58,10 @@ impl Connection {
             None => Err(io::ErrorKind::TimedOut.into()),
         }
     }
+
+    fn note<T>(&self, outcome: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
+        outcome.map(|it| it.inspect_err(|error| self.peer.client.note_error(error)))
+    }
 }
 
 impl Drop for Connection {
@@ -81,7 +85,8 @@ impl AsyncRead for Connection {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        self.stream(context)?.poll_read(context, buffer)
+        let outcome = self.stream(context)?.poll_read(context, buffer);
+        self.note(outcome)
     }
 }
 
@@ -91,7 +96,8 @@ impl AsyncWrite for Connection {
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.stream(context)?.poll_write(context, bytes)
+        let outcome = self.stream(context)?.poll_write(context, bytes);
+        self.note(outcome)
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -1,9 +1,9 @@
-//! The `Jobs` service: it follows each rank's `Join` stream, and keeps time for the jobs that form.
+//! The `Jobs` service: it follows each rank's `Join` stream, and keeps time for the jobs.
 
 use std::{sync::Arc, time::Duration};
 
 use swml_limits::{Refusal, check_job_name, refusal};
-use swml_membership::{NamedJob, SETTLE_TIME, Ticket};
+use swml_membership::{NamedJobs, SETTLE_TIME, TICK_EVERY, Ticket};
 use swml_proto::{JobNews, JoinStep, jobs_server::Jobs, join_step::Step};
 use tokio::{
     sync::Notify,
@@ -12,27 +12,26 @@ use tokio::{
 use tokio_stream::{StreamExt, wrappers::ReceiverStream};
 use tonic::{Request, Streaming, codegen::BoxStream};
 
-use crate::{Peer, Reply, Role, Venue, answer};
+use crate::{Client, Peer, Reply, Role, Venue, answer};
 
 const CLAIM_TIMEOUT: Duration = Duration::from_secs(10);
-const TICK_EVERY: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
 pub(crate) struct JoinService<V> {
     venue: V,
-    claimed: Arc<Notify>,
+    changed: Arc<Notify>,
 }
 
 impl<V: Venue> JoinService<V> {
     pub fn new(venue: V) -> Self {
-        Self { venue, claimed: Arc::default() }
+        Self { venue, changed: Arc::default() }
     }
 
-    /// Never returns. Only a job that is forming needs ticks, so they rest until the next claim.
-    pub async fn tick_while_forming(self) {
+    /// Never returns. Ticks rest until a rank comes or goes.
+    pub async fn keep_time(self) {
         loop {
-            self.claimed.notified().await;
-            while !self.venue.read_jobs(|jobs| jobs.iter().all(NamedJob::has_formed)) {
+            self.changed.notified().await;
+            while self.venue.read_jobs(NamedJobs::needs_ticks) {
                 sleep(TICK_EVERY).await;
                 self.venue.tick();
             }
@@ -54,9 +53,22 @@ impl<V: Venue> JoinService<V> {
         let name = check_job_name(&claim.name).map(|()| claim.name.clone());
         *peer.client.role() = name.ok().map(|name| Role { port, name: Some(name), rank });
         let (ticket, news) = self.venue.claim(&claim, &peer)?;
-        self.claimed.notify_one();
-        tokio::spawn(follow_rank(self.venue.clone(), ticket, steps));
+        self.changed.notify_one();
+        tokio::spawn(self.clone().follow_rank(ticket, steps, peer.client));
         Ok(Box::pin(ReceiverStream::new(news).map(Ok)))
+    }
+
+    async fn follow_rank(self, ticket: Ticket, mut steps: Streaming<JoinStep>, client: Client) {
+        while let Ok(Some(JoinStep { step })) = steps.message().await {
+            let Some(step) = step else { continue };
+            let is_offer = matches!(step, Step::Offer(_));
+            self.venue.step(ticket, step);
+            if is_offer {
+                tokio::spawn(tick_once_settled(self.venue.clone()));
+            }
+        }
+        self.venue.lose(ticket, client.loss());
+        self.changed.notify_one();
     }
 }
 
@@ -67,18 +79,6 @@ impl<V: Venue> Jobs for JoinService<V> {
     async fn join(&self, request: Request<Streaming<JoinStep>>) -> Reply<Self::JoinStream> {
         answer(&self.venue, request, |steps, peer| self.take_claim(steps, peer)).await
     }
-}
-
-async fn follow_rank(venue: impl Venue, ticket: Ticket, mut steps: Streaming<JoinStep>) {
-    while let Ok(Some(JoinStep { step })) = steps.message().await {
-        let Some(step) = step else { continue };
-        let is_offer = matches!(step, Step::Offer(_));
-        venue.step(ticket, step);
-        if is_offer {
-            tokio::spawn(tick_once_settled(venue.clone()));
-        }
-    }
-    venue.leave(ticket);
 }
 
 /// The regular ticks would form the job too, but up to a period later.

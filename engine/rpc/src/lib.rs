@@ -18,7 +18,7 @@ mod venue;
 pub use answer::{Reply, answer};
 pub use client::{Client, Role};
 pub use connection::Peer;
-pub use meeting_point::serve_meeting_point;
+pub use meeting_point::{Admit, serve_meeting_point};
 pub use server::{MAX_MESSAGE, serve};
 pub use token::token_matches;
 pub use venue::{Place, Venue};

@@ -1,4 +1,4 @@
-//! The venue without a switch, at which the ranks of a job that has no daemon meet.
+//! The venue without a switch, at which the ranks of a job that embeds shares meet without a daemon.
 
 use std::{
     io,
@@ -9,7 +9,7 @@ use std::{
 };
 
 use swml_limits::{Refusal, require};
-use swml_membership::{Event, NamedJob, NamedJobs, Ticket};
+use swml_membership::{Event, Loss, NamedJob, NamedJobs, Ticket};
 use swml_proto::{Claim, DescribeResponse, join_step::Step};
 use swml_switch::{Change, Nanos};
 use swml_wire::{MAX_MTU, native};
@@ -24,22 +24,25 @@ use crate::{Peer, Place, Venue, serve, token_matches};
 /// Ranks that are still in the job when it closes have this long to hear why rank 0 has left.
 const LAST_NEWS: Duration = Duration::from_millis(100);
 
+pub type Admit = fn(BorrowedFd<'_>) -> Result<(), Refusal>;
+
 /// Serves the ranks that have this `job` name and `token`, on the current Tokio runtime.
 ///
-/// `on_accept` sees each connection first. After `stopped`, this returns as soon as no rank is left,
+/// `admit` sees each connection first. After `stopped`, this returns as soon as no rank is left,
 /// or those that are have had time for their last news. Connections close with the runtime.
 pub async fn serve_meeting_point(
     listener: TcpListener,
     job: String,
     token: String,
-    on_accept: fn(BorrowedFd<'_>),
+    instance: u64,
+    admit: Admit,
     stopped: impl Future<Output = ()>,
 ) {
     let point = Arc::new(MeetingPoint {
         job,
         token,
-        on_accept,
-        instance: swml_io::random().max(1),
+        admit,
+        instance,
         opened: Instant::now(),
         jobs: Mutex::new(NamedJobs::new(swml_io::random)),
         changed: Notify::new(),
@@ -57,7 +60,7 @@ pub async fn serve_meeting_point(
 struct MeetingPoint {
     job: String,
     token: String,
-    on_accept: fn(BorrowedFd<'_>),
+    admit: Admit,
     instance: u64,
     opened: Instant,
     jobs: Mutex<NamedJobs>,
@@ -89,8 +92,7 @@ impl Venue for Arc<MeetingPoint> {
     }
 
     fn admit(&self, socket: BorrowedFd<'_>, _: IpAddr) -> Result<(), Refusal> {
-        (self.on_accept)(socket);
-        Ok(())
+        (self.admit)(socket)
     }
 
     fn describe(&self, _: &Peer) -> DescribeResponse {
@@ -121,8 +123,8 @@ impl Venue for Arc<MeetingPoint> {
         self.change(|jobs, now, effects| jobs.step(ticket, step, MAX_MTU, now, effects));
     }
 
-    fn leave(&self, ticket: Ticket) {
-        self.change(|jobs, _, effects| jobs.leave(ticket, None, effects));
+    fn lose(&self, ticket: Ticket, loss: Loss) {
+        self.change(|jobs, now, effects| jobs.lose(ticket, loss, now, effects));
     }
 
     fn tick(&self) {

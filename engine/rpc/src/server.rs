@@ -38,7 +38,7 @@ pub fn serve<V: Venue>(
         tokio::select! {
             _ = server.serve_with_incoming(ReceiverStream::new(connections)) => {}
             () = accept::run(listener, venue, accepted) => {}
-            () = jobs.tick_while_forming() => {}
+            () = jobs.keep_time() => {}
         }
     })
 }

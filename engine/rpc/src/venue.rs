@@ -3,7 +3,7 @@
 use std::{net::IpAddr, os::fd::BorrowedFd};
 
 use swml_limits::Refusal;
-use swml_membership::{NamedJobs, Ticket};
+use swml_membership::{Loss, NamedJobs, Ticket};
 use swml_proto::{Claim, DescribeResponse, JobNews, join_step::Step};
 use tokio::sync::mpsc;
 
@@ -32,7 +32,7 @@ pub trait Venue: Clone + Send + Sync + 'static {
     fn step(&self, ticket: Ticket, step: Step);
 
     /// The rank's stream has ended, with or without a `Leave` step.
-    fn leave(&self, ticket: Ticket);
+    fn lose(&self, ticket: Ticket, loss: Loss);
 
     fn tick(&self);
 

@@ -3,6 +3,8 @@
 //! A slot *parks* each rank's values until the last arrives, and then reduces all of them in rank
 //! order. The result stays as a finished datagram while the next round is parked. Every rank has
 //! sent to that round by the time that it completes, so nobody still needs what it overwrites.
+//!
+//! Only a job's new epoch skips rounds, so a slot that gets a later round gives its own up.
 
 use std::{cmp::Ordering, io, ops::Range};
 
@@ -41,7 +43,7 @@ pub(crate) type Claim = (u8, Block);
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Slot {
-    /// The round that is being parked, which is also the count of those that have completed.
+    /// The round that is being parked.
     round: u64,
     seen: Ranks,
     /// The ranks whose parked values are followed by marks.
@@ -73,6 +75,8 @@ pub(crate) struct NativeSlots {
     free_rooms: Vec<u16>,
     results: Zeroed<u8>,
     ranks_in_parts: Option<usize>,
+    /// The latest round that a slot has skipped to. Nobody waits for a slot that is behind it.
+    first_round: u64,
     pub latencies: Latencies,
 }
 
@@ -88,6 +92,7 @@ impl NativeSlots {
             free_rooms: (0..slots).rev().map(|room| room as u16).collect(),
             results: Zeroed::new(slots * (CACHE_LINE + stride))?,
             ranks_in_parts: None,
+            first_round: 0,
             latencies: Latencies::default(),
         })
     }
@@ -113,6 +118,11 @@ impl NativeSlots {
         }
         match header.round.cmp(&slot.round) {
             Ordering::Equal if block.operation.is_defined() => {}
+            Ordering::Greater if block.operation.is_defined() => {
+                self.free_rooms.extend((slot.parked > 0).then_some(slot.room));
+                *slot = Slot { round: header.round, resends: slot.resends, ..Slot::default() };
+                self.first_round = self.first_round.max(header.round);
+            }
             Ordering::Less if header.round + 1 == slot.round => {
                 // A short packet must not fetch a long result.
                 if HEADER_LEN + len != slot.result_len {
@@ -205,8 +215,9 @@ impl NativeSlots {
     pub fn state(&self, slot: usize, round: u64, rank: u8) -> RoundState {
         match self.slots.get(slot) {
             Some(slot) if round < slot.round => RoundState::Complete,
+            Some(slot) if round > slot.round => RoundState::Missing,
             Some(Slot { dissenter: Some(_), .. }) => RoundState::Mismatched,
-            Some(slot) if round == slot.round && slot.seen.contains(rank) => RoundState::Waiting,
+            Some(slot) if slot.seen.contains(rank) => RoundState::Waiting,
             _ => RoundState::Missing,
         }
     }
@@ -218,7 +229,8 @@ impl NativeSlots {
     /// Describes each slot in `range` that has been used, as the set that the Tofino would be using.
     pub fn readings(&self, range: Range<usize>) -> impl Iterator<Item = SetReading> {
         let slots = (range.start as u16..).zip(&self.slots[range]);
-        let slots = slots.filter(|(_, slot)| slot.round > 0 || slot.parked > 0);
+        let is_used = |slot: &Slot| slot.round + u64::from(slot.parked > 0) > self.first_round;
+        let slots = slots.filter(move |(_, slot)| is_used(slot));
         slots.map(|(number, slot)| {
             let is_filling = slot.parked > 0;
             SetReading {

@@ -7,7 +7,7 @@ pub use operation::{Op, Operation, ValueType};
 use crate::{Datagram, MAX_MTU, crc, field, put};
 
 /// A worker and a daemon must have the same, since the meaning of a sum's parts depends on it.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 /// The first byte. The Tofino's header would read it as a size code that does not exist.
 pub const MARKER: u8 = 0x5f;
 pub const HEADER_LEN: usize = 40;
@@ -120,7 +120,7 @@ pub struct Header {
     pub key: u64,
     /// In an echo, this is the core that the probe arrived on.
     pub slot: u16,
-    /// How often the slot has been used before. It has 48 bits.
+    /// It counts the slot's uses, and skips ahead in a new epoch. It has 48 bits.
     pub round: u64,
     pub block: Block,
 }
@@ -196,6 +196,13 @@ impl Header {
         let (header, room) = datagram.split_at_mut(HEADER_LEN);
         let check = crc::update_and_copy(crc::update(0, header), body, room);
         put(header, CHECK, check.to_le_bytes());
+    }
+
+    /// Starts `datagram` with the header and `body`, for a reader in the same process.
+    #[inline(always)]
+    pub fn write_unchecked(&self, body: &[u8], datagram: &mut [u8]) {
+        put(datagram, 0, self.unsealed());
+        datagram[HEADER_LEN..][..body.len()].copy_from_slice(body);
     }
 
     /// A new datagram around `body`, for code that is in no hurry.

@@ -9,6 +9,9 @@
 //! ```
 //!
 //! A failure stops the calls from some number on. Those end once every thread has let go of them.
+//!
+//! The membership also changes epochs through it: it has the threads halt, collects their gaps, and
+//! gives them the next agreement.
 
 // Only the table knows that the pieces which it hands out do not conflict.
 #![allow(unsafe_code)]
@@ -25,12 +28,19 @@ use std::{
 };
 
 use swml_limits::MAX_THREADS;
-use swml_proto::Cause;
+use swml_proto::{Cause, Gaps, Halt};
 
-use crate::{Collective, Error, Format, Piece, Statistics, native::Thread};
+use crate::{
+    Collective, Error, Format, Piece, Statistics,
+    membership::Agreement,
+    native::{Symptom, Thread},
+};
 
 /// Even calls of one packet fill a window with this many, and no work grows with those behind them.
 const MAX_RELEASED: usize = 256;
+
+/// The longest timeout, which is a year. A program that wants none gives this.
+pub const NO_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// It keeps a call's memory alive until the call has ended.
 pub type Owner = Arc<dyn Send + Sync>;
@@ -43,24 +53,62 @@ pub struct Account {
     pub text: String,
 }
 
+/// A share that does not answer as it should.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Doubt {
+    /// Its [id](crate::membership::Destination::id).
+    pub share: u64,
+    pub symptom: Symptom,
+}
+
+/// How a rank's calls have come to their end.
+#[derive(Clone, Debug)]
+pub(crate) enum Farewell {
+    /// It has made this many, and its threads stay to redo those for the other hosts.
+    Finished(u64),
+    /// The program has finished without waiting for all of them.
+    Cancelled,
+    Failed(Error),
+}
+
 /// What the membership is to do for the calls.
 #[derive(Default)]
 pub(crate) struct Errands {
     pub complaint: Option<Account>,
     pub has_new_split: bool,
     pub needs_diagnosis: bool,
-    /// Once the rank is to leave, this says whether it has finished or why it has failed.
-    pub farewell: Option<Result<(), Error>>,
+    /// It is there once the rank is to leave.
+    pub farewell: Option<Farewell>,
+    /// The doubts of all threads, if they have changed.
+    pub doubts: Option<Vec<Doubt>>,
+    /// It comes once, when all threads have halted.
+    pub halt: Option<Halt>,
+    /// Whether a thread has stopped, and so can take part in no further epoch.
+    pub has_stopped: bool,
 }
 
 /// What a thread needs to know besides its new pieces.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub(crate) struct Outlook {
     /// The first call that the thread has not been given or spared.
     pub next: u64,
     pub fails_from: Option<u64>,
+    /// Whether a rank has gone that will send nothing more, and whether one has failed or died.
     pub has_rank_left: bool,
     pub has_rank_failed: bool,
+    pub agreement: Option<Arc<Agreement>>,
+    pub halt_for: u64,
+    /// It is there while the job is cut off from its shares or from a rank.
+    pub outage_timeout: Option<Duration>,
+}
+
+/// What the table knows of a thread.
+struct ThreadState {
+    waker: Waker,
+    statistics: Statistics,
+    doubts: Vec<Doubt>,
+    /// What its role has said in halting, until all threads have halted.
+    halt: Option<Option<(Gaps, u64)>>,
 }
 
 struct Entry {
@@ -83,10 +131,14 @@ struct State {
     format: Format,
     /// It replaces the timeout that the rank joined with, for the calls that are submitted now.
     timeout: Option<Duration>,
-    /// In a job that embeds shares, a rank that has finished waits for the others to leave.
-    is_awaited: bool,
-    threads: Vec<(Waker, Statistics)>,
+    threads: Vec<ThreadState>,
     running_threads: usize,
+    /// The rank has finished, but its threads go on until they are dismissed.
+    is_lingering: bool,
+    /// The latest agreement, and the latest epoch that the threads were told to halt for.
+    agreement: Option<Arc<Agreement>>,
+    halt_for: u64,
+    outage_timeout: Option<Duration>,
     /// The calls that have not ended, and how many of them have been released.
     entries: VecDeque<Entry>,
     released: usize,
@@ -97,6 +149,9 @@ struct State {
     is_over: bool,
     /// The error that names the first rank to leave, or one that has died since.
     departure: Option<Error>,
+    /// How many calls a rank had made when it finished.
+    last_calls: Option<u64>,
+    has_rank_left: bool,
     has_rank_failed: bool,
     fractions: Vec<f32>,
     errands: Errands,
@@ -112,6 +167,16 @@ impl State {
             }
             _ => None,
         }
+    }
+
+    /// The rank makes no more calls, and any that it still submits get `error`.
+    fn finish(&mut self, error: Error) {
+        if self.failure.is_none() {
+            self.is_lingering = self.entries.is_empty();
+            let finished = self.is_lingering.then_some(Farewell::Finished(self.succeeded));
+            self.errands.farewell = Some(finished.unwrap_or(Farewell::Cancelled));
+        }
+        self.fail(error, 0);
     }
 
     /// A failure of an earlier call is the cause of any other.
@@ -135,8 +200,8 @@ pub struct Calls {
 
 impl Calls {
     /// `membership` is woken when it has something to do for the calls.
-    pub fn new(membership: Waker, is_awaited: bool) -> Arc<Self> {
-        let state = Mutex::new(State { is_awaited, ..State::default() });
+    pub fn new(membership: Waker) -> Arc<Self> {
+        let state = Mutex::default();
         let has_news = [const { AtomicBool::new(true) }; _];
         Arc::new(Self { state, has_ended: Condvar::new(), has_news, membership })
     }
@@ -144,8 +209,10 @@ impl Calls {
     /// Makes it ready for calls. Each of `threads` is woken when its driver should be polled.
     pub fn open(&self, format: Format, shares: usize, threads: impl Iterator<Item = Waker>) {
         let mut state = self.lock();
-        state.threads = threads.map(|waker| (waker, Statistics::default())).collect();
-        state.threads.iter().for_each(|(waker, _)| waker.wake_by_ref());
+        let (statistics, doubts) = (Statistics::default(), Vec::new());
+        let thread = |waker| ThreadState { waker, statistics, doubts: doubts.clone(), halt: None };
+        state.threads = threads.map(thread).collect();
+        state.threads.iter().for_each(|thread| thread.waker.wake_by_ref());
         (state.format, state.running_threads) = (format, state.threads.len());
         (state.fractions, state.errands.has_new_split) = (vec![1.0 / shares as f32; shares], true);
         self.membership.wake_by_ref();
@@ -195,7 +262,7 @@ impl Calls {
     }
 
     pub fn wake_first(&self) {
-        self.lock().threads[0].0.wake_by_ref();
+        self.lock().threads[0].waker.wake_by_ref();
     }
 
     /// Notes a call that could not be submitted. The rank leaves once the earlier ones have ended,
@@ -235,12 +302,12 @@ impl Calls {
 
     /// Cancels the unfinished calls. The rank leaves as one that has finished, and so keeps its share up.
     pub fn close(&self) {
-        self.change(|state| {
-            if state.failure.is_none() {
-                state.errands.farewell = Some(Ok(()));
-            }
-            state.fail(Error::Cancelled, 0);
-        });
+        self.change(|state| state.finish(Error::Cancelled));
+    }
+
+    /// Lets the threads of a rank that has finished end, since no other rank needs them any more.
+    pub fn dismiss(&self) {
+        self.change(|state| state.is_lingering = false);
     }
 
     /// Why the calls have failed, or will.
@@ -250,32 +317,82 @@ impl Calls {
 
     /// The counts of all threads, as of the latest piece that each has finished.
     pub fn statistics(&self) -> Statistics {
-        self.lock().threads.iter().fold(Statistics::default(), |all, (_, own)| all.plus(*own))
+        self.lock().threads.iter().fold(Statistics::default(), |all, own| all.plus(own.statistics))
     }
 
-    /// The part of a large call that each share gets.
-    pub fn fractions(&self) -> Vec<f32> {
-        self.lock().fractions.clone()
+    /// The latest agreement, if there has been one, and the part of a large call that each share gets.
+    pub fn split(&self) -> (Option<Arc<Agreement>>, Vec<f32>) {
+        let state = self.lock();
+        (state.agreement.clone(), state.fractions.clone())
     }
 
-    /// A rank has left. Calls that it had made can still end well.
-    pub(crate) fn note_departure(&self, error: Error, cause: Cause) {
+    /// A rank has left. Calls that it had made can still end well, and `calls` may say how many.
+    pub(crate) fn note_departure(&self, error: Error, cause: Cause, calls: Option<u64>) {
         self.change(|state| {
             // A rank that has finished is not to blame for what a dead one has taken with it.
             state.departure.take_if(|_| cause == Cause::Died && !state.has_rank_failed);
             state.departure.get_or_insert(error);
+            state.last_calls = state.last_calls.or(calls);
+            state.has_rank_left |= calls.is_none();
             state.has_rank_failed |= cause != Cause::Finished;
-            (0..state.threads.len()).for_each(|thread| self.notify(state, thread));
+            self.notify_all(state);
         });
     }
 
+    /// Has all threads end their epoch. [`Errands::halt`] says when they have.
+    pub(crate) fn halt(&self, next_epoch: u64) {
+        let state = &mut self.lock();
+        state.halt_for = next_epoch;
+        self.notify_all(state);
+    }
+
+    pub(crate) fn note_halt(&self, thread: usize, halt: Option<(Gaps, u64)>) {
+        let state = &mut *self.lock();
+        state.threads[thread].halt = Some(halt);
+        if state.threads.iter().all(|thread| thread.halt.is_some()) {
+            let each = state.threads.iter_mut().filter_map(|thread| thread.halt.take().flatten());
+            let (gaps, rounds): (_, Vec<_>) = each.unzip();
+            let next_round = rounds.into_iter().max().unwrap_or_default();
+            state.errands.halt = Some(Halt { epoch: state.halt_for, next_round, gaps });
+            self.membership.wake_by_ref();
+        }
+    }
+
+    /// Gives the threads an epoch's agreement. They start with the first, and then need not be told.
+    pub(crate) fn agree(&self, agreement: Arc<Agreement>) {
+        let (state, shares) = (&mut self.lock(), agreement.shares.len());
+        (state.fractions, state.errands.has_new_split) = (vec![1.0 / shares as f32; shares], true);
+        state.agreement = Some(agreement);
+        self.notify_all(state);
+        self.membership.wake_by_ref();
+    }
+
+    pub(crate) fn doubt(&self, thread: usize, doubts: Vec<Doubt>) {
+        let state = &mut *self.lock();
+        state.threads[thread].doubts = doubts;
+        state.errands.doubts =
+            Some(state.threads.iter().flat_map(|it| it.doubts.clone()).collect());
+        self.membership.wake_by_ref();
+    }
+
+    /// While there is an outage, a call without a timeout waits only as long as this says.
+    pub(crate) fn set_outage(&self, timeout: Option<Duration>) {
+        let state = &mut self.lock();
+        if mem::replace(&mut state.outage_timeout, timeout) != timeout {
+            self.notify_all(state);
+        }
+    }
+
     pub(crate) fn take_errands(&self) -> Errands {
-        let errands = &mut self.lock().errands;
+        let State { errands, running_threads, threads, .. } = &mut *self.lock();
         Errands {
             complaint: errands.complaint.take(),
             has_new_split: mem::take(&mut errands.has_new_split),
+            needs_diagnosis: errands.needs_diagnosis,
             farewell: errands.farewell.clone(),
-            ..*errands
+            doubts: errands.doubts.take(),
+            halt: errands.halt.take(),
+            has_stopped: *running_threads < threads.len(),
         }
     }
 
@@ -291,7 +408,8 @@ impl Calls {
     pub(crate) fn complain(&self, account: Account) {
         let mut state = self.lock();
         // With embedded shares, a rank also gets no packet while it waits for another on its host.
-        if !(state.is_awaited && account.text.is_empty()) {
+        let embeds = state.agreement.as_ref().is_some_and(|it| !it.leaders.is_empty());
+        if !(embeds && account.text.is_empty()) {
             state.errands.complaint = Some(account);
             self.membership.wake_by_ref();
         }
@@ -306,9 +424,12 @@ impl Calls {
         }
         let state = self.lock();
         let (thread, block) = (Thread { index, count: state.threads.len() }, state.format.block);
-        outlook.fails_from = state.failure.as_ref().map(|failure| failure.from);
-        outlook.has_rank_left = state.departure.is_some();
-        outlook.has_rank_failed = state.has_rank_failed;
+        outlook.fails_from =
+            state.failure.as_ref().filter(|_| !state.is_lingering).map(|it| it.from);
+        (outlook.has_rank_left, outlook.has_rank_failed) =
+            (state.has_rank_left, state.has_rank_failed);
+        (outlook.halt_for, outlook.outage_timeout) = (state.halt_for, state.outage_timeout);
+        outlook.agreement.clone_from(&state.agreement);
         outlook.next = outlook.next.max(state.succeeded);
         let end =
             (state.succeeded + state.released as u64).min(outlook.fails_from.unwrap_or(u64::MAX));
@@ -328,8 +449,9 @@ impl Calls {
     pub(crate) fn finish(&self, thread: usize, call: u64, counts: Statistics, split: &[f32]) {
         self.change(|state| {
             state.entries[(call - state.succeeded) as usize].unfinished -= 1;
-            state.threads[thread].1 = counts;
-            if thread == 0 && state.fractions != split {
+            state.threads[thread].statistics = counts;
+            // The thread may still be in the epoch before.
+            if thread == 0 && state.fractions != split && state.fractions.len() == split.len() {
                 split.clone_into(&mut state.fractions);
                 state.errands.has_new_split = true;
                 self.membership.wake_by_ref();
@@ -340,7 +462,8 @@ impl Calls {
     /// A thread does no more. If it has a `failure`, that is of this call.
     pub(crate) fn stop(&self, thread: usize, counts: Statistics, failure: Option<(Error, u64)>) {
         self.change(|state| {
-            (state.threads[thread].1, state.running_threads) = (counts, state.running_threads - 1);
+            state.threads[thread].statistics = counts;
+            state.running_threads -= 1;
             if let Some((error, call)) = failure {
                 let is_stall = matches!(error, Error::Stalled { .. });
                 state.fail(state.departure.clone().filter(|_| is_stall).unwrap_or(error), call);
@@ -358,25 +481,31 @@ impl Calls {
             ended.extend(entry.owner);
             (state.succeeded, state.released) = (state.succeeded + 1, state.released - 1);
         }
-        // A rank that has left cannot have finished a call that this one has not made. So this one
-        // needs no more results, and its leaving tells the ranks that serve shares so.
-        let is_done = state.is_awaited && state.entries.is_empty() && state.failure.is_none();
-        if let Some(departure) = state.departure.clone().filter(|_| is_done) {
-            state.errands.farewell = Some(Ok(()));
-            state.fail(departure, 0);
+        if let Some(departure) = state.departure.clone() {
+            match state.last_calls {
+                Some(calls) if state.submitted > calls => state.fail(departure, calls),
+                // A rank that has left cannot have finished a call that this one has not made. So
+                // this one needs no more results, and its leaving tells the other ranks so.
+                _ if state.entries.is_empty() && state.failure.is_none() => state.finish(departure),
+                _ => {}
+            }
         }
         self.release(state);
         if let Some(failure) = &mut state.failure {
             // The diagnosis comes before leaving, which would change what the daemons see.
-            if state.running_threads == 0 && !state.errands.needs_diagnosis {
+            if (state.running_threads == 0 || state.is_lingering) && !state.errands.needs_diagnosis
+            {
                 // If no call is in progress, the next gets the error.
                 let told = state.submitted + u64::from(state.entries.is_empty());
                 failure.known_from.get_or_insert(told);
-                state.errands.farewell.get_or_insert_with(|| Err(failure.error.clone()));
+                state
+                    .errands
+                    .farewell
+                    .get_or_insert_with(|| Farewell::Failed(failure.error.clone()));
                 ended.extend(state.entries.drain(..).filter_map(|entry| entry.owner));
                 (state.released, state.is_over) = (0, true);
             }
-            (0..state.threads.len()).for_each(|thread| self.notify(state, thread));
+            self.notify_all(state);
             self.membership.wake_by_ref();
         }
         if state.waiters > 0 {
@@ -401,8 +530,12 @@ impl Calls {
 
     fn notify(&self, state: &State, thread: usize) {
         if !self.has_news[thread].swap(true, SeqCst) {
-            state.threads[thread].0.wake_by_ref();
+            state.threads[thread].waker.wake_by_ref();
         }
+    }
+
+    fn notify_all(&self, state: &State) {
+        (0..state.threads.len()).for_each(|thread| self.notify(state, thread));
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {

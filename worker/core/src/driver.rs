@@ -2,14 +2,20 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
+use swml_proto::Gaps;
 use swml_wire::native::Operation;
 
-use crate::{Account, Calls, Error, Piece, Statistics, calls::Outlook};
+use crate::{
+    Account, Calls, Doubt, Error, NO_TIMEOUT, Piece, Statistics, calls::Outlook,
+    membership::Agreement,
+};
 
 /// A rank that has failed may have taken results with it, and then nothing but silence says so.
 const DEPARTURE_GRACE: Duration = Duration::from_secs(1);
 /// While a call gets nowhere, the daemons are told so this often.
 const COMPLAIN_EVERY: Duration = Duration::from_secs(1);
+/// The role is asked for its doubts this often.
+const WATCH_EVERY: Duration = Duration::from_millis(100);
 
 /// What a poll has brought.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,7 +28,7 @@ pub enum Activity {
 /// What a thread does with its pieces. After an error, it is only asked what it has finished.
 pub trait Role {
     /// Queues the piece of a call behind the others.
-    fn begin(&mut self, _call: u32, _operation: Operation) {}
+    fn begin(&mut self, _call: u64, _operation: Operation) {}
 
     /// Takes in what has arrived, looks at the timers, and sends what is due, all without waiting.
     ///
@@ -33,7 +39,28 @@ pub trait Role {
     /// Forgets the oldest piece if that is done, and returns whether it was.
     fn finished(&mut self) -> bool;
 
-    /// A rank has left. Returns whether a piece that needs it will now fail as `Stalled` by itself.
+    /// Whether it needs polls even without a piece, since other hosts wait for it to redo blocks.
+    fn has_work(&self) -> bool {
+        false
+    }
+
+    /// Ends its epoch. If it sends, it returns its gaps, and the first round that it has not used.
+    fn halt(&mut self) -> Option<(Gaps, u64)> {
+        None
+    }
+
+    /// Starts the epoch that follows a halt.
+    fn resume(&mut self, _agreement: &Arc<Agreement>, _pieces: &mut [Piece]) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// The shares that do not answer as they should.
+    fn doubts(&self, _now: Duration) -> Vec<Doubt> {
+        Vec::new()
+    }
+
+    /// A rank has stopped for good. Returns whether a piece that needs it will now fail as
+    /// `Stalled` by itself.
     fn note_departure(&mut self, now: Duration) -> bool;
 
     /// The oldest piece has another timeout than those before it.
@@ -78,6 +105,12 @@ pub struct Driver {
     /// Once a rank has left, this says whether the role finds out what follows from that.
     is_role_watchful: Option<bool>,
     grace_from: Option<Duration>,
+    stranded_from: Option<Duration>,
+    /// The epoch that the role is in, and the latest that it has halted for.
+    epoch: u64,
+    halted_for: u64,
+    doubts: Vec<Doubt>,
+    next_watch: Duration,
     last_progress: Duration,
     last_arrival: Duration,
     last_complaint: Duration,
@@ -95,6 +128,11 @@ impl Driver {
             pieces: VecDeque::new(),
             is_role_watchful: None,
             grace_from: None,
+            stranded_from: None,
+            epoch: 0,
+            halted_for: 0,
+            doubts: Vec::new(),
+            next_watch: Duration::ZERO,
             last_progress: Duration::ZERO,
             last_arrival: Duration::ZERO,
             last_complaint: Duration::ZERO,
@@ -108,10 +146,13 @@ impl Driver {
         }
         self.take_news(role, now);
         self.follow_timeout(role);
+        if let Err(error) = self.follow_epoch(role) {
+            return self.stop(role, Some(error));
+        }
         // Results that have arrived count, whatever has happened since.
+        let has_work = !self.is_idle() || role.has_work();
         let pieces = self.pieces.make_contiguous();
-        let outcome =
-            if pieces.is_empty() { Ok(Activity::Silence) } else { role.poll(pieces, now) };
+        let outcome = if has_work { role.poll(pieces, now) } else { Ok(Activity::Silence) };
         let mut activity = *outcome.as_ref().unwrap_or(&Activity::Silence);
         while role.finished() {
             let call = self.pieces.pop_front().expect("the role has begun it").call;
@@ -125,9 +166,10 @@ impl Driver {
         if activity != Activity::Silence {
             self.last_arrival = now;
         }
+        self.watch(role, now);
 
-        let is_late = !self.is_idle() && now >= self.deadline();
-        match outcome.err().or_else(|| is_late.then(|| Error::stalled(self.timeout))) {
+        let is_late = now >= self.deadline();
+        match outcome.err().or_else(|| is_late.then(|| Error::stalled(self.patience()))) {
             Some(mut error) => {
                 let account = role.account(now - self.last_progress, now);
                 if let Some((diagnosis, account)) = error.diagnosis().zip(account) {
@@ -138,7 +180,7 @@ impl Driver {
             None if self.outlook.fails_from.is_some_and(|call| call <= self.oldest()) => {
                 self.stop(role, None)
             }
-            None if self.is_idle() => Next::OnWake,
+            None if self.is_idle() && !role.has_work() => Next::OnWake,
             None if activity == Activity::Silence => Next::OnArrival,
             None => Next::Now,
         }
@@ -150,13 +192,39 @@ impl Driver {
         if known == 0 && !self.is_idle() {
             (self.last_progress, self.last_arrival) = (now, now);
         }
-        self.pieces.range(known..).for_each(|it| role.begin(it.call as u32, it.operation()));
+        self.pieces.range(known..).for_each(|it| role.begin(it.call, it.operation()));
+        self.stranded_from = self.outlook.outage_timeout.map(|_| self.stranded_from.unwrap_or(now));
         // A rank that has finished still serves its share, so a mere pause must not end the call.
         if self.outlook.has_rank_left
             && (!*self.is_role_watchful.get_or_insert_with(|| role.note_departure(now))
                 || self.outlook.has_rank_failed)
         {
             self.grace_from.get_or_insert(now);
+        }
+    }
+
+    fn follow_epoch(&mut self, role: &mut dyn Role) -> Result<(), Error> {
+        if let Some(agreement) = self.outlook.agreement.as_ref().filter(|it| it.epoch > self.epoch)
+        {
+            self.epoch = agreement.epoch;
+            role.resume(agreement, self.pieces.make_contiguous())?;
+        }
+        if self.outlook.halt_for > self.halted_for {
+            (self.halted_for, self.next_watch) = (self.outlook.halt_for, Duration::ZERO);
+            self.calls.note_halt(self.thread, role.halt());
+        }
+        Ok(())
+    }
+
+    fn watch(&mut self, role: &dyn Role, now: Duration) {
+        // A thread without work may sleep for long, and must not leave a doubt standing.
+        if now >= self.next_watch || !(self.doubts.is_empty() || role.has_work()) {
+            self.next_watch = now + WATCH_EVERY;
+            let doubts = role.doubts(now);
+            if doubts != self.doubts {
+                self.calls.doubt(self.thread, doubts.clone());
+                self.doubts = doubts;
+            }
         }
     }
 
@@ -185,6 +253,7 @@ impl Driver {
         let unanswered =
             (waited >= COMPLAIN_EVERY).then(|| Account { waited, text: String::new() });
         if now - self.last_complaint >= COMPLAIN_EVERY
+            && !self.is_idle()
             && let Some(account) = role.account(now - self.last_progress, now).or(unanswered)
         {
             self.last_complaint = now;
@@ -206,8 +275,19 @@ impl Driver {
         self.pieces.front().map_or(self.outlook.next, |piece| piece.call)
     }
 
+    /// A call without a timeout waits for a late rank for ever, but not for a network that is down.
+    fn outage(&self) -> Option<(Duration, Duration)> {
+        self.stranded_from.zip(self.outlook.outage_timeout).filter(|_| self.timeout >= NO_TIMEOUT)
+    }
+
+    fn patience(&self) -> Duration {
+        self.outage().map_or(self.timeout, |(_, timeout)| timeout)
+    }
+
     fn deadline(&self) -> Duration {
-        let grace_end = self.grace_from.map(|from| from.max(self.last_progress) + DEPARTURE_GRACE);
-        grace_end.unwrap_or(Duration::MAX).min(self.last_progress + self.timeout)
+        let grace = self.grace_from.map(|from| (from, DEPARTURE_GRACE));
+        let waits = [(Duration::ZERO, self.timeout)].into_iter().chain(grace).chain(self.outage());
+        let ends = waits.map(|(from, wait)| from.max(self.last_progress) + wait);
+        ends.min().filter(|_| !self.is_idle()).unwrap_or(Duration::MAX)
     }
 }

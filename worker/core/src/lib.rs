@@ -2,8 +2,8 @@
 //! simulation run the same code. This is not a stable interface.
 //!
 //! ```text
-//! Membership ── departures, ends ──► Calls ◄── submit, wait ── the program
-//!     │      ◄── leave, diagnose ──    │ a piece of each call
+//! Membership ─ epochs, departures ─► Calls ◄── submit, wait ── the program
+//!     │      ◄─ doubts, gaps, leave ─  │ a piece of each call
 //!     ▼                                ▼
 //!  System, Paths                    Driver, one for each thread
 //!                                      │
@@ -25,9 +25,9 @@ mod sender;
 mod statistics;
 pub mod tofino;
 
-pub use calls::{Account, Calls, Owner};
+pub use calls::{Account, Calls, Doubt, NO_TIMEOUT, Owner};
 pub use collective::{Collective, Format, Piece};
 pub use driver::{Activity, Driver, Next, Role};
 pub use error::{Error, failed_to, printable};
-pub use sender::{Append, Sender, Transport};
+pub use sender::{Outgoing, Sender, Transport};
 pub use statistics::Statistics;

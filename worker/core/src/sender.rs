@@ -1,41 +1,49 @@
 //! The role of a thread that sends in the native protocol, for itself or for its host.
 
-use std::{sync::Arc, time::Duration};
+use std::{mem::replace, ops::Range, sync::Arc, time::Duration};
 
 use swml_membership::rank_list;
-use swml_wire::native::{self, Header, Operation};
+use swml_proto::Gaps;
+use swml_wire::native::{self, HEADER_LEN, Header, Kind, Operation};
 
 use crate::{
-    Account, Activity, Error, Piece, Role, Statistics,
+    Account, Activity, Doubt, Error, Piece, Role, Statistics,
     host::{Leader, Link},
     membership::Agreement,
-    native::{Body, Exchange, Failure, Shares, Thread},
+    native::{
+        Body, Carried, DOUBT_AFTER, Exchange, Failure, Shares, Symptom, Thread, Transmit, Window,
+    },
 };
 
 /// A share that is there answers a waiting rank's queries four times a second.
 const STUCK_AFTER: Duration = Duration::from_millis(600);
+/// A burst is one of GSO's messages at most, and still in the CPU's cache when the kernel copies it.
+const BURST_DATAGRAMS: usize = 64;
+const BURST_BYTES: usize = 65_000;
 
-/// Queues one datagram, given as its header and its body.
-pub type Append<'a> = &'a mut dyn FnMut(&Header, &[u8]) -> Result<(), Error>;
+/// A datagram that lies in a buffer.
+pub struct Outgoing {
+    pub header: Header,
+    pub bytes: Range<usize>,
+}
 
-/// One thread's ways to the job's shares. Nothing in it waits.
+/// One thread's ways to the job's shares. Nothing in it waits for a reply to data.
 pub trait Transport {
+    /// Changes to the shares of a new epoch. One that it cannot open loses everything.
+    fn reconnect(&mut self, agreement: &Agreement) -> Result<(), Error>;
+
     /// How many consecutive slots of a share keep their order on the way.
     fn run(&self, share: usize) -> usize;
 
-    /// Gives `take` some of what has arrived, and returns whether anything has. Each datagram comes
-    /// with its share, and with whether it has never left this process.
+    /// Gives `take` some of what has arrived, each datagram with its share. Returns whether anything has.
     fn receive(
         &mut self,
-        take: impl FnMut(usize, bool, &[u8]) -> Result<(), Error>,
+        take: impl FnMut(usize, &[u8]) -> Result<(), Error>,
     ) -> Result<bool, Error>;
 
-    /// Sends what `write` appends. Returns whether the share has replied already.
-    fn send(
-        &mut self,
-        share: usize,
-        write: impl FnOnce(Append<'_>) -> Result<(), Error>,
-    ) -> Result<bool, Error>;
+    /// Returns whether the share has replied already. Datagrams to and from the rank's own share
+    /// never leave its process, and so may lack their checks.
+    fn send(&mut self, share: usize, buffer: &[u8], datagrams: &[Outgoing]) -> Result<bool, Error>;
 
     /// The hosts that this rank's own share waits for.
     fn missing_hosts(&self) -> Vec<usize>;
@@ -45,12 +53,20 @@ pub struct Sender<T> {
     pub transport: T,
     /// Why an exchange has failed, in more detail than the error has.
     pub failure: Option<Failure>,
+    agreement: Arc<Agreement>,
+    thread: Thread,
     shares: Shares,
+    /// There is one for each share.
+    windows: Vec<Window>,
+    carried: Carried,
+    burst: Vec<Outgoing>,
     leader: Option<Leader>,
     /// Room for values that do not travel as they are in memory.
     room: Vec<u8>,
-    agreement: Arc<Agreement>,
+    /// The counts of earlier epochs.
+    earlier: Statistics,
     timeout: Duration,
+    is_halted: bool,
     has_rank_left: bool,
 }
 
@@ -62,26 +78,38 @@ impl<T: Transport> Sender<T> {
         transport: T,
         link: Option<Box<dyn Link>>,
     ) -> Self {
-        let plan = |share| agreement.plan(share, thread, transport.run(share));
-        let exchange = |share| Exchange::new(plan(share), agreement.call_timeout);
-        let daemons = agreement.shares.iter().filter(|share| !share.is_embedded()).count();
-        let shares = Shares::new((0..agreement.shares.len()).map(exchange).collect(), daemons);
-        let leader = link.map(|link| Leader::new(agreement.layout(), link, agreement.senders > 1));
-        let room = vec![0; 3 * agreement.payload];
-        let (failure, timeout) = (None, agreement.call_timeout);
-        Self { transport, failure, shares, leader, room, agreement, timeout, has_rank_left: false }
+        let (shares, windows) = begin_epoch(&agreement, thread, &transport);
+        Self {
+            transport,
+            failure: None,
+            thread,
+            shares,
+            windows,
+            carried: Carried::default(),
+            burst: Vec::with_capacity(BURST_DATAGRAMS),
+            leader: link.map(|link| Leader::new(agreement.layout(), link, agreement.senders > 1)),
+            room: vec![0; agreement.payload],
+            earlier: Statistics::default(),
+            timeout: agreement.call_timeout,
+            is_halted: false,
+            has_rank_left: false,
+            agreement,
+        }
     }
 
     fn receive(&mut self, pieces: &mut [Piece], now: Duration) -> Result<Activity, Error> {
         let Self { transport, failure, shares, leader, agreement, timeout, .. } = self;
         let mut activity = Activity::Silence;
-        let has_received = transport.receive(|share, is_own, datagram| {
-            let is_intact = |datagram: &[u8]| is_own || native::is_intact(datagram);
+        let has_received = transport.receive(|share, datagram| {
+            let is_intact = |it: &[u8]| agreement.shares[share].is_own() || native::is_intact(it);
             let result = shares.handle_if(is_intact, share, datagram, now);
             let result = result.map_err(|it| explain(*failure.insert(it), agreement, *timeout))?;
             if let Some((extent, values)) = result {
-                leader.iter_mut().for_each(|leader| leader.write(&extent, values));
-                pieces[extent.call].write(extent.bytes, values);
+                // A block that is redone has the same result again, since all shares round alike.
+                if let Some(piece) = extent.piece {
+                    leader.iter_mut().for_each(|leader| leader.write(&extent, values));
+                    pieces[piece].write(extent.bytes, values);
+                }
                 activity = Activity::Progress;
             }
             Ok(())
@@ -89,35 +117,95 @@ impl<T: Transport> Sender<T> {
         Ok(if has_received { activity.max(Activity::Datagrams) } else { activity })
     }
 
+    /// Sends all that is due, and returns whether the share has replied already.
     fn send(&mut self, share: usize, pieces: &[Piece], now: Duration) -> Result<bool, Error> {
-        let Self { transport, shares, leader, room, .. } = self;
-        transport.send(share, |append| {
-            while let Some(transmit) = shares.poll_transmit(share, now) {
-                let body = match (shares.body(share, &transmit), &*leader) {
-                    (Body::Ready(body), _) => body,
-                    (Body::Input(at), Some(host)) => host.read(&pieces[at.call], at, room),
-                    (Body::Input(at), None) => pieces[at.call].read(at.bytes, room),
-                };
-                let is_marked = body.len() > transmit.body.len();
-                append(&Header { is_marked, ..transmit.header }, body)?;
+        let most = BURST_DATAGRAMS.min(BURST_BYTES / (HEADER_LEN + self.agreement.payload));
+        let mut has_replies = false;
+        loop {
+            self.burst.clear();
+            while self.burst.len() < most
+                && let Some(transmit) = self.shares.poll_transmit(share, now)
+            {
+                let datagram = self.write(share, &transmit, pieces);
+                self.burst.push(datagram);
             }
-            Ok(())
-        })
+            if !self.burst.is_empty() {
+                has_replies |=
+                    self.transport.send(share, self.windows[share].bytes(), &self.burst)?;
+            }
+            if self.burst.len() < most {
+                return Ok(has_replies);
+            }
+        }
+    }
+
+    /// Puts a datagram into its share's window, unless it is there from an earlier try.
+    #[inline]
+    fn write(&mut self, share: usize, transmit: &Transmit, pieces: &[Piece]) -> Outgoing {
+        let Self { shares, windows, carried, leader, room, agreement, .. } = self;
+        let (window, &Transmit { mut header, number, .. }) = (&mut windows[share], transmit);
+        let len = HEADER_LEN + transmit.body.len();
+        if header.kind == Kind::Query {
+            return Outgoing { header, bytes: window.add_query(&header, transmit.body.len()) };
+        } else if let Some((bytes, datagram)) = window.find(number) {
+            header.is_marked = datagram.len() > len;
+            header.seal(datagram);
+            return Outgoing { header, bytes };
+        }
+        let is_own = agreement.shares[share].is_own();
+        let (id, body) = match shares.body(share, transmit) {
+            Body::Input(extent) => (Some((extent.call, header.block.index)), Body::Input(extent)),
+            report => (None, report),
+        };
+        let kept = id.and_then(|id| carried.take(id));
+        let bytes = window.add(number, id, |datagram| {
+            let (values, len) = match (body, &kept) {
+                (_, Some(kept)) => (Some(&kept[HEADER_LEN..]), kept.len()),
+                (Body::Report(values), _) => (Some(values), len),
+                (Body::Input(at), _) => {
+                    let piece = &pieces[at.piece.expect("the blocks of finished calls are kept")];
+                    match leader {
+                        Some(host) => (
+                            None,
+                            HEADER_LEN + host.read(piece, at, room, &mut datagram[HEADER_LEN..]),
+                        ),
+                        None => (Some(piece.read(at.bytes, room)), len),
+                    }
+                }
+            };
+            header.is_marked = len > HEADER_LEN + transmit.body.len();
+            match (values, &mut datagram[..len]) {
+                (Some(values), datagram) if is_own => header.write_unchecked(values, datagram),
+                (Some(values), datagram) => header.write(values, datagram),
+                (None, datagram) if is_own => header.write_unchecked(&[], datagram),
+                (None, datagram) => header.seal(datagram),
+            }
+            len
+        });
+        Outgoing { header, bytes }
+    }
+
+    fn symptoms(
+        &self,
+        patience: Duration,
+        now: Duration,
+    ) -> impl Iterator<Item = (usize, Symptom)> {
+        let exchanges = self.shares.exchanges().enumerate().filter(|_| !self.is_halted);
+        exchanges.filter_map(move |(share, it)| Some((share, it.symptom(patience, now)?)))
     }
 
     /// Names the shares that do not answer, or else the hosts that this one's share lacks.
     fn describe_wait(&self, now: Duration) -> Option<String> {
-        let waits = || self.shares.exchanges().map(|it| it.waited(now).unwrap_or_default());
         let Agreement { shares, leaders, .. } = &*self.agreement;
+        if self.is_halted {
+            return Some("waits for all ranks to agree on other shares".into());
+        }
         // A job's only daemon has the whole picture.
         if matches!(&shares[..], [only] if !only.is_embedded()) {
             return None;
         }
-        let silent = shares.iter().zip(waits()).filter(|(_, wait)| wait.1 >= STUCK_AFTER);
-        let silent = silent.take(4).map(|(share, _)| match share.is_embedded() {
-            true => format!("the embedded share at {}", share.address),
-            false => format!("the daemon at {}", share.address.ip()),
-        });
+        let silent = self.symptoms(STUCK_AFTER, now).filter(|it| it.1 == Symptom::Silence);
+        let silent = silent.take(4).map(|(share, _)| shares[share].to_string());
         let silent = silent.collect::<Vec<_>>().join(" or ");
         if !silent.is_empty() {
             return Some(format!(
@@ -127,21 +215,38 @@ impl<T: Transport> Sender<T> {
         let ranks = in_words(self.transport.missing_hosts().into_iter().map(|host| leaders[host]))?;
         Some(format!("serves a share that waits for the host of {ranks}"))
     }
+
+    fn fail(&mut self, failure: Failure) -> Error {
+        explain(*self.failure.insert(failure), &self.agreement, self.timeout)
+    }
+}
+
+fn begin_epoch(
+    agreement: &Agreement,
+    thread: Thread,
+    transport: &impl Transport,
+) -> (Shares, Vec<Window>) {
+    let plan = |share| agreement.plan(share, thread, transport.run(share));
+    let plans = (0..agreement.shares.len()).map(plan);
+    let windows = plans.clone().map(|plan| Window::new(plan.slots, plan.payload)).collect();
+    (Shares::new(plans.map(Exchange::new).collect(), agreement.daemons()), windows)
 }
 
 impl<T: Transport> Role for Sender<T> {
-    fn begin(&mut self, call: u32, operation: Operation) {
+    fn begin(&mut self, call: u64, operation: Operation) {
         self.shares.begin(call, operation);
     }
 
     fn poll(&mut self, pieces: &mut [Piece], now: Duration) -> Result<Activity, Error> {
+        if self.is_halted {
+            // What has arrived would keep the thread from sleeping.
+            return self.transport.receive(|_, _| Ok(())).map(|_| Activity::Silence);
+        }
         let mut activity = self.receive(pieces, now)?;
         let has_results = activity == Activity::Progress;
         // The host's error waits for the tick, so that pieces whose results are in end well.
         let supplied = self.leader.as_ref().map_or(Ok(false), |it| it.supply(&mut self.shares));
-        self.shares
-            .tick(now)
-            .map_err(|it| explain(*self.failure.insert(it), &self.agreement, self.timeout))?;
+        self.shares.tick(now);
         if supplied? {
             activity = Activity::Progress;
         }
@@ -150,8 +255,7 @@ impl<T: Transport> Role for Sender<T> {
             let is_only_waiting =
                 self.shares.next_tick().is_none() && activity == Activity::Silence;
             if self.has_rank_left && is_only_waiting && leader.is_abandoned() {
-                let failure = *self.failure.insert(Failure::Abandoned);
-                return Err(explain(failure, &self.agreement, self.timeout));
+                return Err(self.fail(Failure::Abandoned));
             }
         }
         for share in 0..self.agreement.shares.len() {
@@ -168,6 +272,40 @@ impl<T: Transport> Role for Sender<T> {
         is_finished
     }
 
+    fn has_work(&self) -> bool {
+        self.shares.has_work() && !self.is_halted
+    }
+
+    fn halt(&mut self) -> Option<(Gaps, u64)> {
+        self.is_halted = true;
+        // The followers must have all results that are in no gap.
+        self.leader.iter().for_each(|leader| leader.publish(&self.shares));
+        Some((self.shares.gaps(), self.shares.exchanges().map(Exchange::next_round).max()?))
+    }
+
+    fn resume(&mut self, agreement: &Arc<Agreement>, _: &mut [Piece]) -> Result<(), Error> {
+        self.transport.reconnect(agreement)?;
+        let (mut shares, windows) = begin_epoch(agreement, self.thread, &self.transport);
+        let gaps = &agreement.gaps[self.thread.index];
+        self.carried.take_over(&replace(&mut self.windows, windows), gaps);
+        shares.resume(&self.shares, gaps, &self.carried).map_err(|it| self.fail(it))?;
+        self.leader.iter_mut().try_for_each(|it| it.resume(agreement.layout(), &shares))?;
+        if self.has_rank_left {
+            shares.note_departure(Duration::ZERO);
+        }
+        self.earlier = self.statistics();
+        (self.shares, self.agreement, self.is_halted) = (shares, agreement.clone(), false);
+        Ok(())
+    }
+
+    fn doubts(&self, now: Duration) -> Vec<Doubt> {
+        let doubt = |(share, symptom): (usize, _)| Doubt {
+            share: self.agreement.shares[share].id,
+            symptom,
+        };
+        self.symptoms(DOUBT_AFTER, now).map(doubt).collect()
+    }
+
     fn note_departure(&mut self, now: Duration) -> bool {
         self.shares.note_departure(now);
         self.has_rank_left = true;
@@ -176,7 +314,6 @@ impl<T: Transport> Role for Sender<T> {
 
     fn set_timeout(&mut self, timeout: Duration) {
         self.timeout = timeout;
-        self.shares.set_timeout(timeout);
     }
 
     fn stop(&mut self, is_mismatch: bool) {
@@ -184,7 +321,7 @@ impl<T: Transport> Role for Sender<T> {
     }
 
     fn next_tick(&self) -> Option<Duration> {
-        self.shares.next_tick()
+        self.shares.next_tick().filter(|_| !self.is_halted)
     }
 
     fn account(&self, waited: Duration, now: Duration) -> Option<Account> {
@@ -198,7 +335,7 @@ impl<T: Transport> Role for Sender<T> {
     }
 
     fn statistics(&self) -> Statistics {
-        self.shares.statistics()
+        self.earlier.plus(self.shares.statistics())
     }
 
     fn fractions(&self) -> &[f32] {
@@ -226,6 +363,7 @@ fn explain(failure: Failure, agreement: &Agreement, timeout: Duration) -> Error 
             );
             Error::Mismatch
         }
-        Failure::Abandoned | Failure::Stalled => Error::stalled(timeout),
+        Failure::Diverged => Error::Mismatch,
+        Failure::Abandoned => Error::stalled(timeout),
     }
 }

@@ -22,7 +22,7 @@ struct Puppet {
 }
 
 impl Role for Puppet {
-    fn begin(&mut self, call: u32, _: Operation) {
+    fn begin(&mut self, call: u64, _: Operation) {
         self.begun.push(call);
     }
 
@@ -65,7 +65,7 @@ fn collective(input: Range<usize>, output: usize, op: Op) -> Collective {
 
 impl Rig {
     fn new(threads: usize, format: Format) -> Self {
-        let calls = Calls::new(Waker::noop().clone(), false);
+        let calls = Calls::new(Waker::noop().clone());
         calls.open(format, 1, (0..threads).map(|_| Waker::noop().clone()));
         let thread =
             |index| (Driver::new(calls.clone(), index, Duration::from_secs(1)), Puppet::default());

@@ -9,13 +9,21 @@ const NOW: Duration = Duration::from_secs(1);
 
 /// Rank 0, with the headers of its only block and of a query about it, made after a rank has left.
 fn waiting() -> (Exchange, Header, Header) {
-    let plan =
-        Plan { key: 7, rank: 0, workers: 3, payload: 128, slots: 4, run: 4, thread: Thread::ONLY };
-    let mut exchange = Exchange::new(plan, Duration::from_secs(60));
+    let plan = Plan {
+        key: 7,
+        rank: 0,
+        workers: 3,
+        payload: 128,
+        slots: 4,
+        run: 4,
+        thread: Thread::ONLY,
+        first_round: 0,
+    };
+    let mut exchange = Exchange::new(plan);
     exchange.submit(0, Operation::default(), 0..1);
     let data = exchange.poll_transmit(Duration::ZERO).unwrap().header;
     exchange.note_departure(Duration::ZERO);
-    exchange.tick(NOW).unwrap();
+    exchange.tick(NOW);
     let query = exchange.poll_transmit(NOW).unwrap().header;
     (exchange, data, query)
 }

@@ -8,7 +8,14 @@ use swml_wire::native;
 use swml_worker_core::{Error, failed_to, membership::Name};
 
 use super::Worker;
-use crate::{control::MeetingPoint, options::Options, sys::networks};
+use crate::{
+    control::MeetingPoint,
+    options::Options,
+    sys::networks::{self, PackedNet},
+};
+
+/// This leaves room for nine addresses.
+const MAX_LABEL_LEN: usize = 64;
 
 /// What each rank tells the others. It fits into one of NCCL's handles.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -22,8 +29,8 @@ struct Card {
     rank: u16,
     port: u16,
     nonce: u64,
-    /// `len` bytes: the job's label if it has a daemon, and else the rank's addresses, each with
-    /// the length of its prefix.
+    /// `len` bytes of the rank's addresses, each with the length of its prefix, and then the job's
+    /// label up to a zero.
     details: [[u8; 4]; 28],
 }
 
@@ -31,7 +38,7 @@ struct Card {
 ///
 /// Each rank makes one, passes its [card](Introduction::card) to all others, and
 /// [joins](Introduction::join) with all cards. The ranks draw their job's name in that way, and it
-/// forms as soon as all are there. Without a daemon, rank 0 opens a meeting point.
+/// forms as soon as all are there. If it embeds shares, rank 0 opens a meeting point.
 pub struct Introduction {
     card: Card,
     /// A rank that cannot join still hands its card out, so that the others do not wait for it.
@@ -90,21 +97,20 @@ impl Introduction {
         let (meeting_point, mut options) = self.prepared?;
         let cards = self.card.check(cards, options.workers)?;
         let first = &cards[0];
-        let mut label = String::from_utf8_lossy(first.details());
-        if first.has_daemon == 0 {
-            // A rendezvous that was given is the launch's rank 0, which a subgroup may lack.
+        // A rendezvous that was given is the launch's rank 0, which a subgroup may lack.
+        options.rendezvous = Some(String::new());
+        if first.port != 0 {
             let ips = networks::meeting_addresses(&Vec::from_iter(cards.iter().map(Card::nets)));
             let addresses = ips.iter().map(|ip| format!("{ip}:{},", first.port));
             options.rendezvous = Some(addresses.collect());
-            label = "".into();
         }
-        (options.job, options.is_introduced) = (Some(first.name(&label)), true);
+        (options.job, options.is_introduced) = (Some(first.name()), true);
         Worker::join_with(options, meeting_point, should_stop)
     }
 }
 
 impl Card {
-    /// Rank 0 of a job without a daemon opens a meeting point here.
+    /// Rank 0 of a job that embeds shares opens a meeting point here.
     fn fill(&mut self, options: &Options, label: &str) -> Result<Option<MeetingPoint>, Error> {
         let has_daemon = !Name::parse_list(&options.controller, 0)?.is_empty();
         let room = size_of_val(&self.details);
@@ -114,35 +120,40 @@ impl Card {
         // The card must tell the others of a bad interface, and for that any peer will do.
         let attach = || options.attachment(Ipv4Addr::LOCALHOST.into()).map(|it| it.ip);
         let chosen_ip = options.interface.is_some().then(attach).transpose()?.or(options.ip);
-        let open = || MeetingPoint::open(&self.name(""));
-        let meeting_point = (options.rank == 0 && !has_daemon).then(open).transpose()?;
-        let label = options.chosen_job().unwrap_or(label);
-        let mut details = Vec::from(&label[..label.floor_char_boundary(room - 1)]);
-        if !has_daemon {
-            let mut nets: Vec<_> = networks::outward().into_iter().flat_map(|it| it.ipv4).collect();
-            if let Some(ip) = chosen_ip {
-                let known = nets.iter().copied().find(|net| net.addr() == ip);
-                nets = vec![known.unwrap_or(ip.into())];
-            }
-            details = nets.into_iter().flat_map(networks::pack).take(room).collect();
-            self.port = meeting_point.as_ref().map_or(0, |it| it.port);
+        let label = if has_daemon { options.chosen_job().unwrap_or(label) } else { "" };
+        let label = &label.as_bytes()[..label.floor_char_boundary(MAX_LABEL_LEN)];
+        let mut nets: Vec<_> = networks::outward().into_iter().flat_map(|it| it.ipv4).collect();
+        if let Some(ip) = chosen_ip {
+            let known = nets.iter().copied().find(|net| net.addr() == ip);
+            nets = vec![known.unwrap_or(ip.into())];
         }
-        self.details.as_flattened_mut()[..details.len()].copy_from_slice(&details);
-        (self.version, self.len) = (native::VERSION as u8, details.len() as u8);
+        let nets = nets.into_iter().take((room - label.len()) / size_of::<PackedNet>());
+        let nets: Vec<_> = nets.flat_map(networks::pack).collect();
+        self.details.as_flattened_mut()[..nets.len() + label.len()]
+            .copy_from_slice(&[&nets, label].concat());
+        self.len = nets.len() as u8;
+
+        let open = || MeetingPoint::open_on(0, &self.name(), has_daemon);
+        let meeting_point = (options.rank == 0 && options.embed).then(open).transpose()?;
+        self.port = meeting_point.as_ref().map_or(0, |it| it.port);
+        self.version = native::VERSION as u8;
         (self.has_daemon, self.embeds) = (has_daemon.into(), options.embed.into());
         Ok(meeting_point)
     }
 
-    fn details(&self) -> &[u8] {
-        self.details.as_flattened().get(..self.len.into()).unwrap_or_default()
+    /// The addresses, and what follows them.
+    fn details(&self) -> (&[u8], &[u8]) {
+        self.details.as_flattened().split_at_checked(self.len.into()).unwrap_or_default()
     }
 
     fn nets(&self) -> Vec<Ipv4Net> {
-        self.details().as_chunks().0.iter().filter_map(networks::unpack).collect()
+        self.details().0.as_chunks().0.iter().filter_map(networks::unpack).collect()
     }
 
-    fn name(&self, label: &str) -> String {
-        format!("{}-{:016x}", if label.is_empty() { "job" } else { label }, self.nonce)
+    fn name(&self) -> String {
+        let label = String::from_utf8_lossy(self.details().1);
+        let label = Some(label.trim_end_matches('\0')).filter(|it| !it.is_empty());
+        format!("{}-{:016x}", label.unwrap_or("job"), self.nonce)
     }
 
     /// Returns the cards, if all fit this one.

@@ -22,8 +22,8 @@ use crate::{
     sys::fork::ProcessLocal,
 };
 
-/// One rank of a job. Dropping it cancels its unfinished calls, and leaves the job. A rank that
-/// serves an embedded share first waits until the others have their results.
+/// One rank of a job. Dropping it cancels its unfinished calls, and leaves the job. In the native
+/// protocol, it first waits until the other ranks have their results.
 ///
 /// Every rank must make the same calls in the same order, with the same type, operator and length.
 /// All ranks get the same bits. After an error, a call's output is a mixture of what it held and
@@ -212,10 +212,12 @@ impl Worker {
         self.agreement.threads
     }
 
-    /// The daemons and embedded shares that the job uses, and how it splits its calls among them.
+    /// The daemons and embedded shares that the job uses now, and how it splits its calls among them.
     pub fn shares(&self) -> Vec<Share> {
-        let fractions = self.calls.get().map(|calls| calls.fractions()).unwrap_or_default();
-        let shares = self.agreement.shares.iter().map(|it| (it.address, it.is_embedded()));
+        let (agreement, fractions) =
+            self.calls.get().map(|calls| calls.split()).unwrap_or_default();
+        let agreement = agreement.as_ref().unwrap_or(&self.agreement);
+        let shares = agreement.shares.iter().map(|it| (it.address, it.is_embedded()));
         let share = |((address, is_embedded), fraction)| Share { address, is_embedded, fraction };
         shares.zip(fractions).map(share).collect()
     }
@@ -239,13 +241,13 @@ impl Drop for Worker {
 impl fmt::Display for Worker {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let counted = |n, noun| format!("{n} {noun}{}", if n == 1 { "" } else { "s" });
-        let Agreement { leaders, shares, threads, .. } = &*self.agreement;
+        let Agreement { leaders, threads, .. } = &*self.agreement;
         write!(out, "{}", counted(self.ranks, "rank"))?;
         // Without embedded shares, the ranks do not learn of each other's hosts.
         if !leaders.is_empty() {
             write!(out, " on {}", counted(leaders.len(), "host"))?;
         }
-        let daemons = shares.iter().filter(|share| !share.is_embedded()).count();
+        let daemons = self.shares().iter().filter(|share| !share.is_embedded).count();
         write!(out, ", {}, {}", counted(daemons, "daemon"), counted(*threads, "thread"))
     }
 }

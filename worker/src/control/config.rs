@@ -1,6 +1,6 @@
 //! Turns a program's options into what its membership needs: where to meet, and under which name.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use swml_proto::{Claim, DEFAULT_PORT};
 use swml_wire::{Transport, native};
@@ -17,15 +17,17 @@ use crate::{
 
 /// Jobs meet on a port that follows from their name, above those that Linux gives out.
 const MEETING_PORTS: std::ops::Range<u16> = 61000..65000;
+/// A program without a timeout expects to outlast an outage as TCP does, which is for this long.
+const OUTAGE_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
-/// Rank 0 opens the meeting point here, if the job needs one and has none.
+/// Rank 0 opens the meeting point here, if the job embeds shares and has none.
 pub fn configure(
     options: &Options,
     meeting_point: &mut Option<MeetingPoint>,
     is_cancelled: &dyn Fn() -> bool,
 ) -> Result<Config, Error> {
     let Options { rank, workers, timeout, .. } = *options;
-    let mut names = Name::parse_list(&options.controller, DEFAULT_PORT)?;
+    let names = Name::parse_list(&options.controller, DEFAULT_PORT)?;
     let (is_rendezvous, roce) = (names.is_empty(), options.transport == Transport::Roce);
     let rendezvous = options.rendezvous.clone().or_else(launcher::first_host);
     if names.len() > 1 && (options.tofino_format || roce) {
@@ -44,14 +46,20 @@ pub fn configure(
         }
         identity => (identity?, None),
     };
-    if let Some(rendezvous) = rendezvous.filter(|_| is_rendezvous) {
-        let port = MEETING_PORTS.start
-            + (crc32fast::hash(name.as_bytes()) % MEETING_PORTS.len() as u32) as u16;
-        names = Name::parse_list(&rendezvous, port)?;
-        let port = names.first().ok_or_else(|| options.nowhere())?.port;
-        if rank == 0 && meeting_point.is_none() {
-            *meeting_point = Some(MeetingPoint::open_on(port, &name)?);
-        }
+    let port = MEETING_PORTS.start
+        + (crc32fast::hash(name.as_bytes()) % MEETING_PORTS.len() as u32) as u16;
+    let may_meet = options.embed && !options.tofino_format && namelessness.is_none();
+    let rendezvous = rendezvous.filter(|_| may_meet || is_rendezvous).unwrap_or_default();
+    let rendezvous = Name::parse_list(&rendezvous, port)?;
+    let port = rendezvous.first().map(|name| name.port);
+    if is_rendezvous && port.is_none() {
+        return Err(options.nowhere());
+    } else if rank == 0 && meeting_point.is_none() && is_rendezvous {
+        *meeting_point = Some(MeetingPoint::open_on(port.unwrap_or(0), &name, false)?);
+    } else if rank == 0 && meeting_point.is_none() && may_meet {
+        // Once the ranks have met at a daemon, any port will do.
+        let open = |port| MeetingPoint::open_on(port, &name, true).ok();
+        *meeting_point = port.and_then(open).or_else(|| open(0));
     }
     let claim = Claim {
         name,
@@ -63,11 +71,14 @@ pub fn configure(
         embed: options.embed,
         native_version: native::VERSION,
         is_introduced: options.is_introduced,
+        nonce: swml_io::random(),
+        timeout_seconds: options.call_timeout().as_secs() as u32,
         ..Claim::default()
     };
     Ok(Config {
         names,
-        is_rendezvous,
+        rendezvous,
+        meeting_point: meeting_point.as_ref().map(|it| (it.instance, it.port)),
         claim,
         namelessness,
         wants_tofino_format: options.tofino_format,
@@ -75,6 +86,7 @@ pub fn configure(
         deadline: if options.is_patient { options.call_timeout().max(timeout) } else { timeout },
         timeout,
         call_timeout: options.call_timeout(),
+        outage_timeout: options.environment.timeout.clone()?.unwrap_or(OUTAGE_TIMEOUT),
     })
 }
 

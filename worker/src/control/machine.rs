@@ -9,7 +9,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use swml_proto::{Claim, JoinStep, join_step::Step};
+use swml_proto::{Claim, JoinStep, join_step::Step, keepalive};
 use swml_switch::JobSpec;
 use swml_wire::Transport;
 use swml_worker_core::{
@@ -20,7 +20,7 @@ use swml_worker_core::{
 use tokio::{
     io::{Interest, unix::AsyncFd},
     sync::mpsc::{self, UnboundedReceiver, UnboundedSender},
-    task::JoinSet,
+    task::JoinHandle,
 };
 use tonic::transport::Channel;
 
@@ -43,35 +43,28 @@ enum Delivery {
 pub struct Machine<'a> {
     options: &'a Options,
     deliveries: (UnboundedSender<Delivery>, UnboundedReceiver<Delivery>),
+    /// The connections that have described a controller, and have no stream yet.
     channels: BTreeMap<SocketAddr, Channel>,
-    streams: Vec<(SocketAddr, UnboundedSender<JoinStep>)>,
-    attempt: Attempt<'a>,
+    streams: BTreeMap<Stream, UnboundedSender<JoinStep>>,
+    claims: usize,
+    echoes: Echoes<'a>,
+    /// These are needed only while the rank joins.
+    host: Option<Arc<Host>>,
+    host_search: Option<JoinHandle<()>>,
+    reserved: Vec<UdpSocket>,
     /// One for each thread. They outlast the calls, since the other ranks may lack results.
     shares: Vec<Arc<EmbeddedShare>>,
 }
 
-/// What is needed only while the rank joins.
-struct Attempt<'a> {
-    tasks: JoinSet<()>,
+struct Echoes<'a> {
     probes: Box<dyn Probes + 'a>,
-    echoes: VecDeque<Event>,
-    host: Option<Arc<Host>>,
-    reserved: Vec<UdpSocket>,
+    arrived: VecDeque<Event>,
 }
 
-impl<'a> Attempt<'a> {
-    fn new(options: &'a Options) -> Self {
-        let probes: Box<dyn Probes> = match options.transport {
-            Transport::Udp => Box::new(UdpProbes::new(options)),
-            Transport::Roce => Box::new(RoceProbes::new(options)),
-        };
-        let (tasks, echoes, host, reserved) = Default::default();
-        Self { tasks, probes, echoes, host, reserved }
-    }
-
-    async fn next_echo(&mut self) -> Event {
+impl Echoes<'_> {
+    async fn next(&mut self) -> Event {
         loop {
-            if let Some(echo) = self.echoes.pop_front() {
+            if let Some(echo) = self.arrived.pop_front() {
                 return echo;
             }
             // A socket that cannot be watched is a path that loses everything.
@@ -86,7 +79,7 @@ impl<'a> Attempt<'a> {
             poll_fn(|it| if is_ready(it) { Poll::Ready(()) } else { Poll::Pending }).await;
             drop(watched);
             let mut keep =
-                |path, echo: &[u8]| self.echoes.push_back(Event::Echo(path, echo.into()));
+                |path, echo: &[u8]| self.arrived.push_back(Event::Echo(path, echo.into()));
             self.probes.receive(&mut keep);
         }
     }
@@ -94,21 +87,42 @@ impl<'a> Attempt<'a> {
 
 impl<'a> Machine<'a> {
     pub fn new(options: &'a Options) -> Self {
-        let (deliveries, attempt) = (mpsc::unbounded_channel(), Attempt::new(options));
-        let (channels, streams, shares) = Default::default();
-        Self { options, deliveries, channels, streams, attempt, shares }
+        let probes: Box<dyn Probes> = match options.transport {
+            Transport::Udp => Box::new(UdpProbes::new(options)),
+            Transport::Roce => Box::new(RoceProbes::new(options)),
+        };
+        let (deliveries, echoes) =
+            (mpsc::unbounded_channel(), Echoes { probes, arrived: VecDeque::new() });
+        let (channels, streams, claims, host, host_search, reserved, shares) = Default::default();
+        Self {
+            options,
+            deliveries,
+            channels,
+            streams,
+            claims,
+            echoes,
+            host,
+            host_search,
+            reserved,
+            shares,
+        }
     }
 
     pub async fn next_event(&mut self) -> Event {
         loop {
             let delivery = tokio::select! {
                 Some(delivery) = self.deliveries.1.recv() => delivery,
-                echo = self.attempt.next_echo() => return echo,
+                echo = self.echoes.next() => return echo,
             };
             match delivery {
-                Delivery::Event(event) => return event,
+                Delivery::Event(event) => {
+                    if let Event::Closed(stream, _) = event {
+                        self.streams.remove(&stream);
+                    }
+                    return event;
+                }
                 Delivery::Channel(address, channel) => _ = self.channels.insert(address, channel),
-                Delivery::Host(host) => self.attempt.host = Some(host),
+                Delivery::Host(host) => self.host = Some(host),
             }
         }
     }
@@ -119,12 +133,12 @@ impl<'a> Machine<'a> {
     }
 
     /// Gives each thread of a rank that has joined its role.
-    pub fn connect(&mut self, agreement: Agreement) -> Result<Opened, Error> {
-        let Attempt { mut probes, host, .. } =
-            std::mem::replace(&mut self.attempt, Attempt::new(self.options));
-        self.channels.clear();
-        let (agreement, mut roles) = (Arc::new(agreement), Vec::new());
-        let host = host.filter(|_| agreement.local_ranks.len() > 1);
+    pub fn connect(&mut self, agreement: Arc<Agreement>) -> Result<Opened, Error> {
+        // All ranks have found their hosts by now.
+        self.host_search.take().into_iter().for_each(|search| search.abort());
+        self.reserved.clear();
+        let (probes, mut roles) = (&mut self.echoes.probes, Vec::new());
+        let host = self.host.take().filter(|_| agreement.local_ranks.len() > 1);
         for thread in Thread::all(agreement.threads) {
             let linked = host.as_ref().map(|host| host.link(&agreement, thread.index));
             let (link, rung_by_host) = linked.transpose()?.unzip();
@@ -146,16 +160,17 @@ impl<'a> Machine<'a> {
 impl System for Machine<'_> {
     fn resolve(&mut self, index: usize, name: &Name) {
         let (deliver, addresses) = (self.deliverer(), grpc::resolve(name.clone()));
-        while self.attempt.tasks.try_join_next().is_some() {}
-        self.attempt.tasks.spawn(async move {
-            deliver(Delivery::Event(Event::Resolved(index, addresses.await)))
-        });
+        tokio::spawn(
+            async move { deliver(Delivery::Event(Event::Resolved(index, addresses.await))) },
+        );
     }
 
     fn describe(&mut self, controller: SocketAddr) {
         let deliver = self.deliverer();
-        self.attempt.tasks.spawn(async move {
-            let outcome = grpc::dial(controller).await.map(|(channel, description)| {
+        let patience =
+            if self.options.tofino_format { keepalive::TIMEOUT } else { keepalive::RANK_TIMEOUT };
+        tokio::spawn(async move {
+            let outcome = grpc::dial(controller, patience).await.map(|(channel, description)| {
                 deliver(Delivery::Channel(controller, channel));
                 description
             });
@@ -164,37 +179,35 @@ impl System for Machine<'_> {
     }
 
     fn claim(&mut self, controller: SocketAddr, claim: Claim) -> Stream {
-        let (stream, (steps, queued)) = (self.streams.len(), mpsc::unbounded_channel());
-        self.streams.push((controller, steps));
+        let (stream, (steps, queued)) = (self.claims, mpsc::unbounded_channel());
+        self.claims += 1;
+        self.streams.insert(stream, steps);
         self.send(stream, Step::Claim(claim));
         let (deliver, channel) = (self.deliverer(), self.channel(controller));
+        self.hang_up(controller);
         tokio::spawn(async move {
             let hear = |news| deliver(Delivery::Event(Event::News(stream, news)));
-            let error = grpc::join(controller, channel, queued, hear).await.err();
-            deliver(Delivery::Event(Event::Closed(stream, error)));
+            let miss = grpc::join(controller, channel, queued, hear).await.err();
+            deliver(Delivery::Event(Event::Closed(stream, miss)));
         });
         stream
     }
 
+    fn hang_up(&mut self, controller: SocketAddr) {
+        self.channels.remove(&controller);
+    }
+
     fn send(&mut self, stream: Stream, step: Step) {
-        let (controller, steps) = self.streams[stream].clone();
-        let is_complaint = matches!(step, Step::Unanswered(_));
         // If the stream has ended, its last event says so.
-        let send = move || _ = steps.send(JoinStep { step: Some(step) });
-        if is_complaint {
-            // Data that is not acknowledged suspends TCP's keepalive, which finds a vanished host.
-            tokio::spawn(async move { grpc::open(controller).await.map(|_| send()) });
-        } else {
-            send();
-        }
+        self.streams.get(&stream).map(|steps| steps.send(JoinStep { step: Some(step) }));
     }
 
     fn find_host(&mut self, key: u64, threads: usize) {
         let deliver = self.deliverer();
-        self.attempt.tasks.spawn(Host::find(key, threads, move |host| {
+        self.host_search = Some(tokio::spawn(Host::find(key, threads, move |host| {
             host.iter().for_each(|host| deliver(Delivery::Host(host.clone())));
             deliver(Delivery::Event(Event::Host(host.map(|host| host.id))));
-        }));
+        })));
     }
 
     fn reserve_ports(&mut self, ip: Ipv4Addr, threads: usize) -> Result<Vec<u32>, Error> {
@@ -203,7 +216,7 @@ impl System for Machine<'_> {
             let socket =
                 UdpSocket::bind((if ip.is_loopback() { Ipv4Addr::UNSPECIFIED } else { ip }, 0))?;
             let port = socket.local_addr()?.port();
-            self.attempt.reserved.push(socket);
+            self.reserved.push(socket);
             Ok(u32::from(port))
         };
         let ports: io::Result<_> = (0..threads).map(reserve).collect();
@@ -211,13 +224,9 @@ impl System for Machine<'_> {
     }
 
     fn serve(&mut self, job: &JobSpec, threads: usize) -> Result<(), Error> {
-        let sockets = self.attempt.reserved.drain(..).take(threads);
+        let sockets = self.reserved.drain(..).take(threads);
         let shares = sockets.map(|socket| EmbeddedShare::start(socket, job).map(Arc::new));
         shares.collect::<Result<_, _>>().map(|shares| self.shares = shares)
-    }
-
-    fn start_over(&mut self) {
-        (self.attempt, self.shares) = (Attempt::new(self.options), Vec::new());
     }
 
     fn random(&mut self) -> u64 {
@@ -225,6 +234,6 @@ impl System for Machine<'_> {
     }
 
     fn paths(&mut self) -> &mut dyn Paths {
-        &mut *self.attempt.probes
+        &mut *self.echoes.probes
     }
 }

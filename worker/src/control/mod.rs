@@ -21,17 +21,19 @@ use swml_worker_core::{
     Calls, Error, failed_to,
     membership::{Agreement, Joined, Membership},
 };
-use tokio::{runtime, sync::Notify, time::sleep_until};
+use tokio::{runtime, sync::Notify, time::sleep};
 
 use crate::{
     options::Options,
     run::{CHECK_EVERY, Opened, Turns},
-    sys,
+    sys::{self, Clock},
     tofino::{self, Controller},
 };
 
 /// A join that was stopped has this long to withdraw its claim, before the caller goes on without it.
 const WITHDRAWAL_TIMEOUT: Duration = Duration::from_secs(1);
+/// While anything is timed, the clock is read this often, so that it can tell a suspension from a sleep.
+const MAX_SLEEP: Duration = Duration::from_secs(1);
 
 /// What the ranks have settled on, and the first thread's loop.
 type Ready = (Arc<Agreement>, Arc<Turns>);
@@ -67,7 +69,7 @@ impl Control {
         mut should_stop: impl FnMut() -> bool,
     ) -> Result<(Self, Ready), Error> {
         let (signals, (ready, progress)) = (Arc::<Signals>::default(), mpsc::channel());
-        let calls = Calls::new(signals.clone().into(), options.embed);
+        let calls = Calls::new(signals.clone().into());
         let (for_thread, of_thread) = (calls.clone(), signals.clone());
         sys::spawn("swml-control", move || {
             let run = || run(&options, meeting_point, &for_thread, &of_thread, &ready);
@@ -115,10 +117,11 @@ fn run(
     let config = config::configure(options, &mut meeting_point, &|| calls.failure().is_some())?;
     let runtime = runtime::Builder::new_current_thread().enable_all().build();
     let runtime = runtime.map_err(failed_to("start the gRPC client"))?;
-    let mut membership = Membership::new(config, calls.clone(), started.elapsed());
+    let mut clock = Clock::new(started);
+    let mut membership = Membership::new(config, calls.clone(), clock.now());
     let (mut machine, mut threads, mut has_joined) = (Machine::new(options), Vec::new(), false);
     while let Some(joined) =
-        runtime.block_on(follow(&mut membership, &mut machine, signals, started))
+        runtime.block_on(follow(&mut membership, &mut machine, signals, &mut clock))
     {
         let opened = match joined {
             Joined::Named(agreement) => machine.connect(agreement),
@@ -139,6 +142,7 @@ fn run(
             Err(error) => calls.end(error),
         }
     }
+    calls.dismiss();
     threads.into_iter().for_each(|thread| _ = thread.join());
     if has_joined {
         // After a failure too, the other ranks can finish earlier calls for as long as the share is up.
@@ -155,20 +159,23 @@ async fn follow(
     membership: &mut Membership,
     machine: &mut Machine<'_>,
     signals: &Signals,
-    started: Instant,
+    clock: &mut Clock,
 ) -> Option<Joined> {
     loop {
-        let joined = membership.poll(started.elapsed(), machine);
+        let joined = membership.poll(clock.now(), machine);
         if joined.is_some() || membership.is_gone() {
             return joined;
         }
         let tick = membership.next_tick();
-        tokio::select! {
-            event = machine.next_event() => membership.handle(event, started.elapsed(), machine),
-            () = sleep_until((started + tick.unwrap_or_default()).into()), if tick.is_some() => {}
-            () = signals.errand.notified() => {}
+        let pause = tick.map_or(MAX_SLEEP, |tick| tick.saturating_sub(clock.now()).min(MAX_SLEEP));
+        let event = tokio::select! {
+            event = machine.next_event() => Some(event),
+            () = sleep(pause), if tick.is_some() => None,
+            () = signals.errand.notified() => None,
             () = signals.abort.notified(), if membership.has_left() => return None,
-        }
+        };
+        let now = clock.after_sleep(pause);
+        event.into_iter().for_each(|event| membership.handle(event, now, machine));
     }
 }
 

@@ -21,7 +21,7 @@ use std::{
 
 use memmap2::{MmapOptions, MmapRaw};
 use nix::{
-    fcntl::{FcntlArg, SealFlag, fcntl},
+    fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl},
     sys::{
         eventfd::{EfdFlags, EventFd},
         memfd::{MFdFlags, memfd_create},
@@ -30,7 +30,7 @@ use nix::{
     unistd::geteuid,
 };
 use swml_limits::MAX_THREADS;
-use swml_worker_core::{Error, failed_to, host::Link, membership::Agreement};
+use swml_worker_core::{Error, failed_to, host::Link, membership::Agreement, native::Thread};
 use tokio::{
     io::Interest,
     net::{UnixListener, UnixStream},
@@ -38,7 +38,7 @@ use tokio::{
 
 use crate::sys::fork;
 
-/// The words before the rings. The first says which job has them.
+/// The words before the rings. The first counts the ranks that have moved on to the next epoch's.
 const HEADER: usize = 8;
 const RETRY_PAUSE: Duration = Duration::from_millis(1);
 const SHARE_MEMORY: &str = "share memory with the ranks on this host";
@@ -46,7 +46,7 @@ const SHARE_MEMORY: &str = "share memory with the ranks on this host";
 pub struct Host {
     pub id: u64,
     /// The memory, and then two eventfds for each thread: the leader's and the followers'.
-    files: Vec<File>,
+    files: Vec<Arc<File>>,
 }
 
 impl Host {
@@ -84,14 +84,15 @@ impl Host {
         fcntl(&memory, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK))?;
         let events =
             (0..2 * threads).map(|_| EventFd::from_flags(EfdFlags::EFD_CLOEXEC).map(OwnedFd::from));
-        let files = [Ok(memory)].into_iter().chain(events).map(|it| it.map(File::from));
+        let files =
+            [Ok(memory)].into_iter().chain(events).map(|it| it.map(File::from).map(Arc::new));
         Ok(Self { id: swml_io::random(), files: files.collect::<nix::Result<_>>()? })
     }
 
     fn give(&self, stream: &UnixStream) -> io::Result<()> {
         check_user(stream)?;
         let (id, descriptors) =
-            (self.id.to_ne_bytes(), Vec::from_iter(self.files.iter().map(File::as_raw_fd)));
+            (self.id.to_ne_bytes(), Vec::from_iter(self.files.iter().map(AsRawFd::as_raw_fd)));
         let (parts, rights) = ([IoSlice::new(&id)], [ControlMessage::ScmRights(&descriptors)]);
         sendmsg::<()>(stream.as_raw_fd(), &parts, &rights, MsgFlags::MSG_NOSIGNAL, None)?;
         Ok(())
@@ -108,8 +109,10 @@ impl Host {
                 return Err(ErrorKind::UnexpectedEof.into());
             };
             // SAFETY: the kernel has just made these descriptors for us, and nothing else has them.
-            let files =
-                descriptors.into_iter().map(|it| unsafe { File::from_raw_fd(it) }).collect();
+            let files = descriptors
+                .into_iter()
+                .map(|it| Arc::new(unsafe { File::from_raw_fd(it) }))
+                .collect();
             Ok(Self { id: u64::from_ne_bytes(id), files })
         };
         stream.async_io(Interest::READABLE, receive).await
@@ -121,21 +124,14 @@ impl Host {
         agreement: &Agreement,
         thread: usize,
     ) -> Result<(Box<dyn Link>, BorrowedFd<'_>), Error> {
-        let link = || -> io::Result<_> {
-            // That is a whole number of pages on any CPU.
-            let len = (8 * (HEADER + agreement.layout().words())).next_multiple_of(64 << 10);
-            let (file, offset) = (&self.files[0], (thread * len) as u64);
-            file.set_len((agreement.threads * len) as u64)?;
-            let memory = MmapOptions::new().offset(offset).len(len).map_raw(file)?;
-            let (pair, own) = (&self.files[1 + 2 * thread..], usize::from(agreement.place > 0));
-            let mapping = Mapping { memory, others: pair[1 - own].try_clone()? };
-            // Launches of one name can overlap at a daemon that neither uses in the end.
-            match mapping.all()[0].compare_exchange(0, agreement.launch, SeqCst, SeqCst) {
-                Err(other) if other != agreement.launch => Err(ErrorKind::ResourceBusy.into()),
-                _ => Ok((Box::new(mapping) as _, pair[own].as_fd())),
-            }
-        };
-        link().map_err(failed_to(SHARE_MEMORY))
+        let (pair, own) = (&self.files[1 + 2 * thread..], usize::from(agreement.place > 0));
+        let (file, thread) =
+            (self.files[0].clone(), Thread { index: thread, count: agreement.threads });
+        let region = Region::map(&file, 0, agreement.layout().words(), thread);
+        let (region, ranks) =
+            (region.map_err(failed_to(SHARE_MEMORY))?, agreement.local_ranks.len());
+        let mapping = Mapping { file, region, thread, ranks, others: pair[1 - own].clone() };
+        Ok((Box::new(mapping), pair[own].as_fd()))
     }
 }
 
@@ -145,12 +141,27 @@ fn check_user(stream: &UnixStream) -> io::Result<()> {
     if is_same { Ok(()) } else { Err(ErrorKind::PermissionDenied.into()) }
 }
 
-struct Mapping {
+/// One thread's words for one epoch. Those of all threads lie behind the epoch before.
+struct Region {
     memory: MmapRaw,
-    others: File,
+    offset: usize,
+    /// Where the next epoch's begin.
+    end: usize,
 }
 
-impl Mapping {
+impl Region {
+    fn map(file: &File, start: usize, words: usize, thread: Thread) -> io::Result<Self> {
+        // That is a whole number of pages on any CPU.
+        let len = (8 * (HEADER + words)).next_multiple_of(64 << 10);
+        let (offset, end) = (start + thread.index * len, start + thread.count * len);
+        file.set_len(end as u64)?;
+        Ok(Self {
+            memory: MmapOptions::new().offset(offset as u64).len(len).map_raw(file)?,
+            offset,
+            end,
+        })
+    }
+
     #[inline]
     fn all(&self) -> &[AtomicU64] {
         // SAFETY: the mapping is aligned, the file cannot shrink, and others may write atomics.
@@ -158,12 +169,31 @@ impl Mapping {
     }
 }
 
+struct Mapping {
+    file: Arc<File>,
+    region: Region,
+    thread: Thread,
+    ranks: usize,
+    others: Arc<File>,
+}
+
 impl Link for Mapping {
     fn words(&self) -> &[AtomicU64] {
-        &self.all()[HEADER..]
+        &self.region.all()[HEADER..]
     }
 
     fn wake_others(&self) {
-        (&self.others).write_all(&1_u64.to_ne_bytes()).expect("an eventfd never fills up");
+        (&*self.others).write_all(&1_u64.to_ne_bytes()).expect("an eventfd never fills up");
+    }
+
+    fn renew(&mut self, words: usize) -> Result<(), Error> {
+        let next = Region::map(&self.file, self.region.end, words, self.thread);
+        let old = std::mem::replace(&mut self.region, next.map_err(failed_to(SHARE_MEMORY))?);
+        if old.all()[0].fetch_add(1, SeqCst) + 1 == self.ranks as u64 {
+            let free = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+            // Otherwise the memory is only freed later, with the job.
+            fallocate(&*self.file, free, old.offset as i64, old.memory.len() as i64).ok();
+        }
+        Ok(())
     }
 }

@@ -18,7 +18,7 @@ use swml_worker_core::{
     Calls, Collective, Driver, Error, Next, Role, host::Follower, membership::Agreement,
 };
 
-use crate::sys::{self, DefaultFloatMode};
+use crate::sys::{self, Clock, DefaultFloatMode};
 
 /// How often a wait looks whether it should stop.
 pub const CHECK_EVERY: Duration = Duration::from_millis(100);
@@ -51,7 +51,7 @@ struct Loop {
     driver: Driver,
     role: Box<dyn Pollable>,
     doorbell: Arc<Doorbell>,
-    started: Instant,
+    clock: Clock,
     contended_until: Duration,
 }
 
@@ -65,14 +65,14 @@ impl Loop {
 
     fn poll_until(&mut self, mut is_enough: impl FnMut(Next) -> bool) -> Result<Next, Error> {
         loop {
-            let now = self.started.elapsed();
+            let now = self.clock.now();
             match self.driver.poll(&mut *self.role, now) {
                 next if next == Next::Never || is_enough(next) => return Ok(next),
                 Next::Now => {}
                 _ if self.spin(now) => {}
                 Next::OnArrival => {
                     let wake = self.driver.rest(&*self.role, now).min(now + CHECK_EVERY);
-                    let timeout = wake.saturating_sub(self.started.elapsed());
+                    let timeout = wake.saturating_sub(self.clock.now());
                     self.doorbell.sleep(self.role.descriptors(), timeout)?;
                 }
                 next => return Ok(next),
@@ -110,12 +110,11 @@ impl Turns {
         doorbell: &Arc<Doorbell>,
         timeout: Duration,
     ) -> Result<(Arc<Self>, JoinHandle<()>), Error> {
-        let (driver, started) = (Driver::new(calls.clone(), index, timeout), Instant::now());
         let own = Loop {
-            driver,
+            driver: Driver::new(calls.clone(), index, timeout),
             role,
             doorbell: doorbell.clone(),
-            started,
+            clock: Clock::new(Instant::now()),
             contended_until: Duration::ZERO,
         };
         let turns = Arc::new(Self { calls: calls.clone(), own: Mutex::new(Some(own)) });

@@ -1,5 +1,6 @@
 //! What the worker needs from its process and its host.
 
+mod clock;
 mod environment;
 mod float_mode;
 pub mod fork;
@@ -10,6 +11,7 @@ pub mod routes;
 
 use std::thread::{self, JoinHandle};
 
+pub use clock::Clock;
 pub use environment::Environment;
 pub use float_mode::DefaultFloatMode;
 use nix::sys::signal::{SigSet, SigmaskHow};

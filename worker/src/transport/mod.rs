@@ -1,4 +1,4 @@
-//! The native protocol's datagrams: the probes of a joining rank, a thread's sockets, and the
+//! The native protocol's datagrams: a rank's probes, a thread's sockets, and the
 //! rank's own share.
 
 mod probes;
@@ -23,7 +23,7 @@ use swml_worker_core::{
 
 use crate::run::Pollable;
 
-/// The paths of a joining rank, which in the end become its threads' ways to the shares.
+/// The paths that a rank probes, and what makes its threads' ways to the shares.
 pub trait Probes: Paths {
     /// One of these is readable when an echo may have come.
     fn descriptors(&self) -> Vec<BorrowedFd<'_>>;

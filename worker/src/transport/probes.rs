@@ -1,7 +1,7 @@
-//! The paths of a rank that joins over UDP: a socket for each.
+//! The paths that a rank probes over UDP: a socket for each.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, btree_map::Entry},
     io,
     net::{Ipv4Addr, SocketAddrV4, UdpSocket},
     os::fd::{AsFd, BorrowedFd},
@@ -19,10 +19,7 @@ use swml_worker_core::{
     native::Thread,
 };
 
-use super::{
-    EmbeddedShare, Probes, Sockets, steering, terms,
-    udp::{Udp, Way},
-};
+use super::{EmbeddedShare, Probes, Sockets, steering, terms, udp::Udp};
 use crate::{
     options::Options,
     run::Pollable,
@@ -34,13 +31,20 @@ pub struct UdpProbes<'a> {
     /// This host's ends of the routes, by their addresses.
     attachments: BTreeMap<Ipv4Addr, Attachment>,
     /// Each path's socket, and what the kernel last said against a probe on it.
-    sockets: Vec<(UdpSocket, Option<Errno>)>,
+    sockets: BTreeMap<usize, (UdpSocket, Option<Errno>)>,
+    opened: usize,
     threads: Option<usize>,
 }
 
 impl<'a> UdpProbes<'a> {
     pub fn new(options: &'a Options) -> Self {
-        Self { options, attachments: BTreeMap::new(), sockets: Vec::new(), threads: None }
+        Self {
+            options,
+            attachments: BTreeMap::new(),
+            sockets: BTreeMap::new(),
+            opened: 0,
+            threads: None,
+        }
     }
 
     /// Returns the new path's id.
@@ -48,11 +52,13 @@ impl<'a> UdpProbes<'a> {
         let socket = UdpSocket::bind((from, 0)).map_err(failed_to(&format!("send from {from}")))?;
         socket.connect(to).map_err(routes::no_route(*to.ip()))?;
         socket.set_nonblocking(true).map_err(failed_to("set up a socket"))?;
-        self.sockets.push((socket, None));
-        Ok(self.sockets.len() - 1)
+        self.opened += 1;
+        self.sockets.insert(self.opened, (socket, None));
+        Ok(self.opened)
     }
 
-    fn connect_to(
+    /// Opens the sockets with which a thread sends to a share.
+    pub(super) fn connect_to(
         &mut self,
         share: &Destination,
         agreement: &Agreement,
@@ -69,14 +75,22 @@ impl<'a> UdpProbes<'a> {
             let path = self.add(from, to).ok()?;
             let core = attempt.core_of(self, path);
             // The socket is kept for data. Once closed, its port could not be bound while a fork had a copy.
-            let (socket, _) = self.sockets.pop()?;
+            let (socket, _) = self.sockets.remove(&path)?;
             socket.set_nonblocking(false).ok().and(core).map(|core| (socket, core))
         });
         let (payload, first) = (agreement.payload, thread.index * share.slots);
         let slots = &mut (first..first + share.slots);
         let mut sockets =
             Sockets::bind(self.options, Some(&daemon), from, payload, slots, steered)?;
-        sockets.connect(&self.attachments[&from], to, native::HEADER_LEN + payload, share.slots)?;
+        let attachment = match self.attachments.entry(from) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(Attachment::find(
+                self.options.interface.as_deref(),
+                Some(from),
+                share.route.to.into(),
+            )?),
+        };
+        sockets.connect(attachment, to, native::HEADER_LEN + payload, share.slots)?;
         Ok(sockets)
     }
 }
@@ -94,17 +108,25 @@ impl Paths for UdpProbes<'_> {
         self.attachments[&route.from].egress(route.to)?;
         let to = SocketAddrV4::new(route.to, port);
         let id = self.add(route.from, to)?;
-        let (socket, _) = &self.sockets[id];
-        gso::forbid_fragments(socket).map_err(failed_to("set up a socket"))?;
-        let own = socket.local_addr().map_err(failed_to("set up a socket"))?;
+        let (socket, _) = &self.sockets[&id];
+        let own = gso::forbid_fragments(socket)
+            .map_err(io::Error::from)
+            .and_then(|()| socket.local_addr());
+        let ends = own
+            .map_err(failed_to("set up a socket"))
+            .and_then(|it| Ok((it, routes::mtu_of(socket)?)));
         let payload = native::payload_within(mtu).min(self.options.payload.unwrap_or(usize::MAX));
+        let (own, mtu) = ends.inspect_err(|_| self.close(id))?;
         let (from, most) = (SocketAddrV4::new(route.from, own.port()), payload + native::OVERHEAD);
-        let mtu = routes::mtu_of(socket)?;
         Ok(Path { id, from, to, mtu, most, overhead: Datagram::HEADERS_LEN })
     }
 
+    fn close(&mut self, path: usize) {
+        self.sockets.remove(&path);
+    }
+
     fn probe(&mut self, path: usize, datagram: &[u8]) {
-        let (socket, last_error) = &mut self.sockets[path];
+        let (socket, last_error) = self.sockets.get_mut(&path).expect("the path is open");
         // The first error may be ICMP's news of an earlier probe.
         if let Err(error) = socket.send(datagram) {
             note(&error, last_error);
@@ -113,7 +135,7 @@ impl Paths for UdpProbes<'_> {
     }
 
     fn last_error(&self, path: usize) -> Option<&'static str> {
-        self.sockets[path].1.map(Errno::desc)
+        self.sockets[&path].1.map(Errno::desc)
     }
 
     fn offer(
@@ -141,12 +163,12 @@ impl Paths for UdpProbes<'_> {
 
 impl Probes for UdpProbes<'_> {
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        self.sockets.iter().map(|(socket, _)| socket.as_fd()).collect()
+        self.sockets.values().map(|(socket, _)| socket.as_fd()).collect()
     }
 
     fn receive(&mut self, take: &mut dyn FnMut(usize, &[u8])) {
         let mut buffer = [0; MAX_MTU];
-        for (path, (socket, last_error)) in self.sockets.iter_mut().enumerate() {
+        for (&path, (socket, last_error)) in &mut self.sockets {
             match socket.recv(&mut buffer) {
                 Ok(len) => take(path, &buffer[..len]),
                 Err(error) => note(&error, last_error),
@@ -161,13 +183,7 @@ impl Probes for UdpProbes<'_> {
         own_share: Option<&Arc<EmbeddedShare>>,
         link: Option<Box<dyn Link>>,
     ) -> Result<Box<dyn Pollable>, Error> {
-        self.sockets.clear();
-        let way = |share: &Destination| match (&share.server, own_share) {
-            (Server::Embedded { is_own: true, .. }, Some(own)) => Ok(Way::Own(own.clone())),
-            _ => self.connect_to(share, agreement, thread).map(Way::Sockets),
-        };
-        let ways = agreement.shares.iter().map(way).collect::<Result<_, _>>()?;
-        let transport = Udp::new(ways, own_share.cloned()).map_err(failed_to("watch a socket"))?;
+        let transport = Udp::new(self.options.clone(), agreement, thread, own_share.cloned())?;
         Ok(Box::new(Sender::new(agreement.clone(), thread, transport, link)))
     }
 }

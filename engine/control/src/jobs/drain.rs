@@ -1,6 +1,7 @@
-//! Draining: the daemon takes no new job, so that it can stop once the running ones are over.
+//! Draining: the daemon takes no new job and asks its jobs to move, so that it can stop.
 
 use swml_limits::{Refusal, require};
+use swml_membership::NamedJob;
 
 use crate::{
     Switch,
@@ -18,14 +19,16 @@ impl Jobs {
 }
 
 impl Switch {
-    /// Refuses new jobs from now on, and ends the named jobs that have not formed.
+    /// Refuses new jobs from now on, and asks the named ones to go on without this daemon.
     pub fn start_draining(&self) {
         let jobs = &mut self.state().jobs;
         jobs.is_draining = true;
-        let forming = jobs.named.iter().filter(|job| !job.has_formed());
-        for id in forming.map(|job| job.id).collect::<Vec<_>>() {
-            jobs.end(id, DRAINING);
-        }
+        jobs.with_named(|named, _, daemon| named.drain(DRAINING, daemon));
+    }
+
+    /// Whether any job may be about to move to its other shares.
+    pub fn has_moving_jobs(&self) -> bool {
+        self.state().jobs.named.iter().any(NamedJob::may_move)
     }
 
     pub fn is_draining(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::{net::IpAddr, os::fd::BorrowedFd};
 
 use swml_limits::Refusal;
-use swml_membership::{NamedJobs, Ticket};
+use swml_membership::{Loss, NamedJobs, Ticket};
 use swml_proto::{Claim, DescribeResponse, join_step::Step};
 use swml_rpc::{Peer, Place, Role, Venue};
 use swml_switch::JobId;
@@ -69,9 +69,9 @@ impl Venue for Controller {
         self.switch.step(ticket, step);
     }
 
-    fn leave(&self, ticket: Ticket) {
+    fn lose(&self, ticket: Ticket, loss: Loss) {
         let jobs = &mut self.switch.state().jobs;
-        jobs.with_named(|named, _, daemon| named.leave(ticket, None, daemon));
+        jobs.with_named(|named, now, daemon| named.lose(ticket, loss, now, daemon));
     }
 
     fn tick(&self) {

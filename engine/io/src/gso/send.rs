@@ -136,9 +136,7 @@ impl GsoSender {
 
 /// Collects datagrams for a connected socket, and sends them together.
 pub struct Outbox {
-    sender: GsoSender,
-    /// A datagram of another length than the one before begins a batch.
-    batches: Vec<GsoBatch>,
+    queue: Queue,
     buffer: Box<[u8]>,
     used: usize,
     datagrams: usize,
@@ -149,8 +147,8 @@ impl Outbox {
     pub fn new(socket: impl AsFd, may_merge: bool) -> Self {
         let mut sender = GsoSender::new(socket);
         sender.has_gso &= may_merge;
-        let (batches, buffer) = (Vec::with_capacity(MAX_SEGMENTS), vec![0; MAX_MESSAGE_LEN].into());
-        Self { sender, batches, buffer, used: 0, datagrams: 0 }
+        let queue = Queue { sender, batches: Vec::with_capacity(MAX_SEGMENTS) };
+        Self { queue, buffer: vec![0; MAX_MESSAGE_LEN].into(), used: 0, datagrams: 0 }
     }
 
     #[inline]
@@ -162,18 +160,48 @@ impl Outbox {
     #[inline]
     pub fn append(&mut self, len: usize) -> &mut [u8] {
         let start = self.used;
-        let batch = match self.batches.last_mut() {
-            Some(batch) if batch.accepts(len) => batch,
-            _ => self.batches.push_mut(self.sender.batch(None, 0, len, start)),
-        };
-        batch.bytes.end += len;
+        self.queue.push(start..start + len);
         (self.used, self.datagrams) = (start + len, self.datagrams + 1);
         &mut self.buffer[start..self.used]
     }
 
     /// Sends what is queued. After an error the rest is dropped, so the outbox always ends up empty.
     pub fn flush(&mut self, socket: impl AsFd) -> Result<(), Errno> {
-        let Self { sender, batches, buffer, .. } = self;
+        (self.used, self.datagrams) = (0, 0);
+        self.queue.flush(socket, &self.buffer)
+    }
+
+    /// Sends `datagrams` from the caller's own `buffer`, with no copy. The outbox must be empty.
+    #[inline]
+    pub fn send_from(
+        &mut self,
+        socket: impl AsFd,
+        buffer: &[u8],
+        datagrams: impl Iterator<Item = Range<usize>>,
+    ) -> Result<(), Errno> {
+        datagrams.for_each(|bytes| self.queue.push(bytes));
+        self.queue.flush(socket, buffer)
+    }
+}
+
+struct Queue {
+    sender: GsoSender,
+    /// A datagram begins a batch unless it lies behind the one before, and has the same length.
+    batches: Vec<GsoBatch>,
+}
+
+impl Queue {
+    #[inline]
+    fn push(&mut self, bytes: Range<usize>) {
+        let batch = match self.batches.last_mut() {
+            Some(batch) if batch.bytes.end == bytes.start && batch.accepts(bytes.len()) => batch,
+            _ => self.batches.push_mut(self.sender.batch(None, 0, bytes.len(), bytes.start)),
+        };
+        batch.bytes.end = bytes.end;
+    }
+
+    fn flush(&mut self, socket: impl AsFd, buffer: &[u8]) -> Result<(), Errno> {
+        let Self { sender, batches } = self;
         let (mut next, mut outcome) = (0, Ok(()));
         while next < batches.len() && outcome.is_ok() {
             match sender.send(&socket, buffer, &batches[next..]) {
@@ -188,7 +216,6 @@ impl Outbox {
             }
         }
         batches.clear();
-        (self.used, self.datagrams) = (0, 0);
         outcome
     }
 }

@@ -11,11 +11,13 @@ use swml_control::{Listeners, Ports, Switch, drop_capabilities};
 use swml_switch::{Address, sum};
 use tokio::{
     signal::unix::{SignalKind, signal},
-    time::{sleep, timeout},
+    time::{Instant, sleep},
 };
 use tracing::{info, warn};
 
-const DRAIN_CHECK_EVERY: Duration = Duration::from_millis(100);
+const DRAIN_CHECK_EVERY: Duration = Duration::from_millis(20);
+/// Jobs move in a few round trips, unless one of their ranks is stopped or cut off.
+const MOVE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub fn run(args: &ServeArgs) -> Result<()> {
     let settings = args.resolve()?;
@@ -48,7 +50,7 @@ pub fn run(args: &ServeArgs) -> Result<()> {
 
     runtime.block_on(async {
         let may_drain = tokio::select! {
-            _ = terminate.recv() => !settings.drain.is_zero(),
+            _ = terminate.recv() => true,
             _ = interrupt.recv() => false,
         };
         tell_systemd(NotifyState::Stopping);
@@ -64,23 +66,21 @@ pub fn run(args: &ServeArgs) -> Result<()> {
     Ok(())
 }
 
-/// Returns when no job is running any more, or after `limit`.
+/// Returns when no job is running any more. Those that cannot move have only until `limit`.
 async fn drain(switch: &Switch, limit: Duration) {
+    let (began, jobs) = (Instant::now(), switch.running_jobs());
     switch.start_draining();
-    info!(jobs = switch.running_jobs(), "draining for up to {limit:?}; a second signal stops it");
-    let jobs_are_over = async {
-        loop {
-            // Sleeping first lets the ranks of the jobs that were forming hear why those ended.
-            sleep(DRAIN_CHECK_EVERY).await;
-            if switch.running_jobs() == 0 {
-                break;
-            }
+    let longest = limit.max(MOVE_TIMEOUT);
+    info!(jobs, "draining for up to {longest:?}; a second signal stops it");
+    while let jobs @ 1.. = switch.running_jobs() {
+        if began.elapsed() >= if switch.has_moving_jobs() { longest } else { limit } {
+            return warn!(
+                jobs,
+                "jobs are still running after {limit:?} (see --drain): named ones over UDP go on \
+                 when they have another share, and the rest will fail"
+            );
         }
-    };
-    if timeout(limit, jobs_are_over).await.is_err()
-        && let jobs @ 1.. = switch.running_jobs()
-    {
-        warn!(jobs, "jobs are still running after {limit:?}, and will fail (see --drain)");
+        sleep(DRAIN_CHECK_EVERY).await;
     }
 }
 

@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use swml_wire::native::Block;
 
@@ -10,10 +10,12 @@ use super::{
     Layout, Link,
     rings::{Counter::*, MISMATCHED, Rings},
 };
-use crate::{Activity, Error, Piece, Role, Statistics};
+use crate::{Activity, Error, Piece, Role, Statistics, membership::Agreement};
 
 /// A follower that saw each of the leader's results would never sleep.
 const FEEL_PULSE_EVERY: Duration = Duration::from_millis(50);
+/// The controllers have this long to say why the leader has stopped.
+const NEWS_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Follower {
     rings: Rings,
@@ -28,15 +30,28 @@ pub struct Follower {
     /// The leader's pulse, and when it was last seen to have changed.
     pulse: (u64, Duration),
     has_rank_left: bool,
+    /// Since when it has known that its leader has stopped.
+    abandoned_at: Option<Duration>,
     fractions: Vec<f32>,
 }
 
 impl Follower {
     pub(crate) fn new(layout: Layout, link: Box<dyn Link>, rank: usize, leader: u32) -> Self {
         let (taken, fractions) = (vec![0; layout.rings()], vec![0.0; layout.rings()]);
-        let (rings, (complete, finished, pulse, has_rank_left)) =
+        let (rings, (complete, finished, pulse, has_rank_left, abandoned_at)) =
             (Rings { layout, link }, Default::default());
-        Self { rings, rank, leader, taken, complete, finished, pulse, has_rank_left, fractions }
+        Self {
+            rings,
+            rank,
+            leader,
+            taken,
+            complete,
+            finished,
+            pulse,
+            has_rank_left,
+            abandoned_at,
+            fractions,
+        }
     }
 
     fn take(&mut self, ring: usize, pieces: &mut [Piece]) {
@@ -100,16 +115,25 @@ impl Role for Follower {
             self.take(ring, pieces);
             outcome = outcome.and_then(|any| Ok(self.fill(ring, planned, pieces)? || any));
         }
-        self.complete = complete;
+        // The rings of a new epoch count nothing until a piece has finished in them.
+        self.complete = self.complete.max(complete);
         let has_filled = outcome?;
         if has_filled {
             self.rings.link.wake_others();
         }
-        let is_waiting = complete - self.finished < pieces.len() as u64;
+        let is_waiting = self.complete - self.finished < pieces.len() as u64;
         if is_waiting && presence == MISMATCHED {
             return Err(Error::Mismatch);
         } else if is_waiting && presence != 0 && self.has_rank_left {
             return Err(Error::stalled(Duration::ZERO));
+        } else if is_waiting
+            && presence != 0
+            && now >= *self.abandoned_at.get_or_insert(now) + NEWS_TIMEOUT
+        {
+            return Err(Error::JobEnded(format!(
+                "rank {}, which sends for this host, has stopped: its own error says why",
+                self.leader
+            )));
         }
         let has_pulse = pulse != self.pulse.0 && now >= self.pulse.1 + FEEL_PULSE_EVERY;
         if has_pulse {
@@ -129,6 +153,15 @@ impl Role for Follower {
         true
     }
 
+    fn resume(&mut self, agreement: &Arc<Agreement>, pieces: &mut [Piece]) -> Result<(), Error> {
+        // The leader has halted, or there would be no new epoch.
+        (0..self.taken.len()).for_each(|ring| self.take(ring, pieces));
+        self.complete = self.complete.max(self.rings.load(0, Finished));
+        let rings = agreement.shares.len();
+        (self.taken, self.fractions) = (vec![0; rings], vec![0.0; rings]);
+        self.rings.renew(agreement.layout())
+    }
+
     fn note_departure(&mut self, _: Duration) -> bool {
         self.has_rank_left = true;
         true
@@ -139,7 +172,7 @@ impl Role for Follower {
     }
 
     fn next_tick(&self) -> Option<Duration> {
-        None
+        self.abandoned_at.map(|it| it + NEWS_TIMEOUT)
     }
 
     fn statistics(&self) -> Statistics {

@@ -24,11 +24,20 @@ pub struct Leader {
     /// Whether there are other hosts, so that this one's values are only a part.
     is_part: bool,
     finished: u64,
+    /// The number of the block in each ring's first cell. Those before it are redone for other
+    /// hosts, and must not wait for a follower that computes.
+    first: Vec<u64>,
 }
 
 impl Leader {
     pub fn new(layout: Layout, link: Box<dyn Link>, is_part: bool) -> Self {
-        Self { rings: Rings { layout, link }, is_part, finished: 0 }
+        Self { first: vec![0; layout.rings()], rings: Rings { layout, link }, is_part, finished: 0 }
+    }
+
+    /// Starts a new epoch, whose `shares` have yet to send anything.
+    pub fn resume(&mut self, layout: Layout, shares: &Shares) -> Result<(), Error> {
+        self.first = shares.finished_blocks();
+        self.rings.renew(layout).map(|()| self.publish_fractions(shares))
     }
 
     /// Lets each exchange send what all followers have filled. Returns whether that is more than before.
@@ -39,7 +48,7 @@ impl Leader {
         let mut has_grown = false;
         for ring in 0..self.rings.layout.rings() {
             let filled = self.followers().map(|rank| self.rings.load(rank, Ready(ring))).min();
-            has_grown |= shares.supply(ring, filled.unwrap_or(u64::MAX));
+            has_grown |= shares.supply(ring, filled.map_or(u64::MAX, |it| self.first[ring] + it));
         }
         Ok(has_grown)
     }
@@ -50,10 +59,10 @@ impl Leader {
         if has_results {
             rings.store(0, Pulse, rings.load(0, Pulse) + 1);
         }
-        let is_due = shares.exchanges().enumerate().any(|(ring, exchange)| {
-            let (done, cells) = (rings.load(0, Done(ring)), rings.layout.cells(ring));
-            exchange.done() >= done + cells / STEPS_PER_RING
-                || rings.load(0, Ready(ring)) < exchange.submitted().min(done + cells)
+        let is_due = self.progress(shares).any(|(ring, done, submitted)| {
+            let (published, cells) = (rings.load(0, Done(ring)), rings.layout.cells(ring));
+            done >= published + cells / STEPS_PER_RING
+                || rings.load(0, Ready(ring)) < submitted.min(published + cells)
         });
         if is_due {
             self.publish(shares);
@@ -64,23 +73,35 @@ impl Leader {
     /// Tells the followers that the oldest piece is done.
     pub fn finish(&mut self, shares: &Shares) {
         self.publish(shares);
-        for (ring, fraction) in shares.fractions().iter().enumerate() {
-            self.rings.store(0, Fraction(ring), fraction.to_bits().into());
-        }
+        self.publish_fractions(shares);
         self.finished += 1;
         self.rings.store(0, Finished, self.finished);
         self.rings.link.wake_others();
     }
 
-    fn publish(&self, shares: &Shares) {
-        for (ring, exchange) in shares.exchanges().enumerate() {
-            let planned = exchange.submitted().min(exchange.done() + self.rings.layout.cells(ring));
+    pub fn publish(&self, shares: &Shares) {
+        for (ring, done, submitted) in self.progress(shares) {
+            let planned = submitted.min(done + self.rings.layout.cells(ring));
             for number in self.rings.load(0, Ready(ring))..planned {
-                self.rings.set_label(ring, number, shares.block(ring, number));
+                self.rings.set_label(ring, number, shares.block(ring, self.first[ring] + number));
             }
-            self.rings.store(0, Done(ring), exchange.done());
+            self.rings.store(0, Done(ring), done);
             self.rings.store(0, Ready(ring), planned);
         }
+    }
+
+    fn publish_fractions(&self, shares: &Shares) {
+        for (ring, fraction) in shares.fractions().iter().enumerate() {
+            self.rings.store(0, Fraction(ring), fraction.to_bits().into());
+        }
+    }
+
+    /// Each ring, with how many of its blocks are done and how many have been submitted.
+    fn progress(&self, shares: &Shares) -> impl Iterator<Item = (usize, u64, u64)> {
+        let each = shares.exchanges().zip(&self.first).enumerate();
+        each.map(|(ring, (it, &first))| {
+            (ring, it.done().saturating_sub(first), it.submitted() - first)
+        })
     }
 
     /// The followers, counted from the leader, that have cells to fill.
@@ -102,30 +123,33 @@ impl Leader {
         self.rings.stop(0, is_mismatch);
     }
 
-    /// Reduces the host's values for a block that is being sent, into `room`, which holds three
-    /// payloads. They are longer than the block if they have marks.
+    /// Reduces the host's values for a block that is being sent into `body`, and returns their
+    /// length. They are longer than the block if they have marks. `room` holds a block.
     #[inline]
-    pub fn read<'a>(&self, own: &Piece, extent: Extent, room: &'a mut [u8]) -> &'a [u8] {
+    pub fn read(&self, own: &Piece, extent: Extent, room: &mut [u8], body: &mut [u8]) -> usize {
         let Operation { value_type, op, .. } = own.operation();
-        let (cell, len) = (self.rings.cell(extent.share, extent.number), extent.bytes.len());
-        let (room, result) = room.split_at_mut(len);
+        let (cell, len) = (self.cell(&extent), extent.bytes.len());
         let mut inputs = ArrayVec::<_, MAX_RANKS>::new();
         inputs.push(own.read(extent.bytes, room));
         // SAFETY: an exchange sends only blocks that all have filled, and that are not done.
         inputs.extend(self.followers().map(|rank| unsafe { self.rings.values(rank, cell, len) }));
         if self.is_part {
-            let len = make_part(value_type, op, &inputs, result);
-            return &result[..len];
+            return make_part(value_type, op, &inputs, body);
         }
-        reduce(value_type, op, &inputs, &mut result[..len]);
-        &result[..len]
+        reduce(value_type, op, &inputs, &mut body[..len]);
+        len
     }
 
     #[inline]
     pub fn write(&mut self, extent: &Extent, result: &[u8]) {
-        let cell = self.rings.cell(extent.share, extent.number);
+        let cell = self.cell(extent);
         // SAFETY: all followers have filled the cell, and so have taken its last result.
         unsafe { self.rings.values_mut(0, cell, result.len()) }.copy_from_slice(result);
+    }
+
+    #[inline]
+    fn cell(&self, extent: &Extent) -> usize {
+        self.rings.cell(extent.share, extent.number - self.first[extent.share])
     }
 
     fn followers(&self) -> std::ops::Range<usize> {

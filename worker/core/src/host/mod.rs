@@ -14,6 +14,8 @@
 //!
 //! The leader *plans* a cell by labelling it with a block. A follower takes a cell's result before
 //! it fills that cell again, so the leader need not be told of the taking.
+//!
+//! Each epoch has new rings. A follower takes what is done in the old ones, and the rest is redone.
 
 mod follower;
 mod leader;

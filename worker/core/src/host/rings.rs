@@ -13,6 +13,8 @@ use std::{
 
 use swml_wire::native::{Block, Op, Operation, ValueType};
 
+use crate::Error;
+
 /// One window is in flight, one is being taken, and two let a follower be late.
 const WINDOWS_PER_RING: usize = 4;
 /// The words in a cache line. What different ranks write lies on different lines.
@@ -25,6 +27,9 @@ pub trait Link: Send {
 
     /// Has a leader's followers polled, or a follower's leader.
     fn wake_others(&self);
+
+    /// Moves on to the next epoch's words. The earlier ones stay until all ranks have done so.
+    fn renew(&mut self, words: usize) -> Result<(), Error>;
 }
 
 /// The counters of each rank. Those for rings follow, one for each.
@@ -101,6 +106,10 @@ pub(super) struct Rings {
 }
 
 impl Rings {
+    pub fn renew(&mut self, layout: Layout) -> Result<(), Error> {
+        self.link.renew(layout.words()).map(|()| self.layout = layout)
+    }
+
     pub fn load(&self, rank: usize, counter: Counter) -> u64 {
         self.counter(rank, counter).load(Acquire)
     }

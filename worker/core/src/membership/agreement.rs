@@ -1,11 +1,11 @@
-//! What the ranks of a job have settled on, and what follows from that for each thread.
+//! What the ranks of a job have settled on for one epoch, and what follows from that for each thread.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{fmt, net::SocketAddr, time::Duration};
 
-use swml_proto::{DescribeResponse, Formed, Terms};
+use swml_proto::{DescribeResponse, Formed, Gaps, Proposal, Terms};
 use swml_switch::{JobId, JobSpec, job_key};
 
-use super::{Config, Route, controllers::Controller};
+use super::{Config, Route};
 use crate::{
     Format,
     host::{Follower, Layout, Link},
@@ -27,6 +27,8 @@ const THREADS_PER_SHARE: usize = 32;
 /// A share that this host can send to.
 #[derive(Clone, Debug)]
 pub struct Destination {
+    /// All ranks know it by this: the job's key on a daemon, or the index of an embedded share's host.
+    pub id: u64,
     /// A daemon's controller, or an embedded share's first socket.
     pub address: SocketAddr,
     pub route: Route,
@@ -50,12 +52,26 @@ impl Destination {
     pub fn is_embedded(&self) -> bool {
         matches!(self.server, Server::Embedded { .. })
     }
+
+    #[inline]
+    pub fn is_own(&self) -> bool {
+        matches!(self.server, Server::Embedded { is_own: true, .. })
+    }
+}
+
+impl fmt::Display for Destination {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let what = if self.is_embedded() { "embedded share" } else { "daemon" };
+        write!(out, "the {what} at {}", self.address)
+    }
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct Agreement {
-    /// A random number, which no other job has.
-    pub launch: u64,
+    pub epoch: u64,
+    /// See [`swml_proto::Plan`].
+    pub first_round: u64,
+    pub gaps: Vec<Gaps>,
     pub name: String,
     pub payload: usize,
     pub threads: usize,
@@ -72,36 +88,22 @@ pub struct Agreement {
     pub call_timeout: Duration,
     /// See [`Format::tofino`].
     pub tofino: Option<&'static str>,
-    /// For RoCE: what the daemon has settled on, and the job's partition key.
+    /// What the ranks have settled on, and for RoCE the job's partition key.
     pub terms: Terms,
     pub partition: u16,
 }
 
 impl Agreement {
-    /// It has no embedded shares yet. Each of `controllers` has formed the job.
-    pub(super) fn new(config: &Config, controllers: &[Controller], formed: &Formed) -> Self {
-        let window = |it: &Controller| {
-            it.heard.formed.as_ref().and_then(|it| it.terms).map_or(0, |it| it.window as usize)
-        };
-        let (claim, terms) = (&config.claim, formed.terms.unwrap_or_default());
-        let senders = if claim.embed { formed.hosts.len() } else { claim.num_workers as usize };
-        let least_window = controllers.iter().map(window).min().unwrap_or_default();
-        let shares = controllers.len() + formed.hosts.len();
-        let threads = usable_threads(terms.threads as usize, least_window, senders, shares);
-        let destination = |it: &Controller| Destination {
-            address: it.address,
-            route: it.routes[0],
-            key: it.key(),
-            // As a power of two, a thread's slots never straddle a stripe of the switch.
-            slots: if threads == 1 { window(it) } else { 1 << (window(it) / threads).ilog2() },
-            server: Server::Daemon(it.description),
-        };
+    /// What holds in every epoch. It has no shares yet.
+    pub(super) fn new(config: &Config, agreed: &Proposal, formed: &Formed) -> Self {
+        let claim = &config.claim;
+        let terms = if claim.roce { formed.terms } else { agreed.terms }.unwrap_or_default();
+        let senders = if claim.embed { formed.hosts.len() } else { config.ranks() };
+        let shares = (agreed.daemons as usize + formed.hosts.len()).max(1);
         Self {
-            launch: formed.launch,
             name: claim.name.clone(),
             payload: terms.payload as usize,
-            threads,
-            shares: controllers.iter().filter(|it| it.is_daemon()).map(destination).collect(),
+            threads: usable_threads(terms.threads as usize, terms.window as usize, senders, shares),
             sender: formed.host as u8,
             senders,
             leaders: formed.hosts.iter().map(|host| host.leader).collect(),
@@ -111,15 +113,31 @@ impl Agreement {
             tofino: claim.roce.then_some("RoCE has no other: use UDP"),
             terms,
             partition: formed.partition as u16,
+            ..Self::default()
         }
     }
 
+    /// The slots that each thread has on a daemon with this window, if there are enough.
+    pub(super) fn slots_of(&self, window: usize) -> Option<usize> {
+        // As a power of two, a thread's slots never straddle a stripe of the switch.
+        let power = (window / self.threads).checked_ilog2()?;
+        Some(if self.threads == 1 { window } else { 1 << power })
+    }
+
+    pub fn daemons(&self) -> usize {
+        self.shares.iter().filter(|share| !share.is_embedded()).count()
+    }
+
+    pub(super) fn share(&self, id: u64) -> Option<&Destination> {
+        self.shares.iter().find(|share| share.id == id)
+    }
+
     /// The slots that each thread has on each embedded share, and the job that those serve.
-    pub(super) fn embedded_job(&self, formed: &Formed, ranks: usize) -> (usize, JobSpec) {
+    pub(super) fn embedded_job(&self, secret: u64, ranks: usize) -> (usize, JobSpec) {
         let slots =
             (WINDOW_OF_THREAD / self.senders).min(self.terms.window as usize / self.threads);
         let layout = swml_switch::Layout { payload: self.payload, slots: slots * self.threads };
-        let key = job_key(EMBEDDED_JOB, formed.secret);
+        let key = job_key(EMBEDDED_JOB, secret);
         (slots, JobSpec::native(self.senders as u8, key, layout).with_ranks(ranks))
     }
 
@@ -130,8 +148,8 @@ impl Agreement {
 
     pub fn plan(&self, share: usize, thread: Thread, run: usize) -> Plan {
         let Destination { key, slots, .. } = self.shares[share];
-        let Self { sender: rank, senders: workers, payload, .. } = *self;
-        Plan { key, rank, workers, payload, slots, run: run.min(slots), thread }
+        let Self { sender: rank, senders: workers, payload, first_round, .. } = *self;
+        Plan { key, rank, workers, payload, slots, run: run.min(slots), thread, first_round }
     }
 
     /// The memory that each thread shares with the host's other ranks, if there are any.

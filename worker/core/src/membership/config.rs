@@ -4,14 +4,17 @@ use std::time::Duration;
 
 use swml_proto::Claim;
 
-use super::{Name, discovery::Discovery};
-use crate::Error;
+use super::Name;
+use crate::{Error, NO_TIMEOUT};
 
 #[derive(Clone, Debug, Default)]
 pub struct Config {
+    /// The daemons, or a meeting point that the program has opened.
     pub names: Vec<Name>,
-    /// Whether the names are rank 0's, which opens a meeting point there for each job.
-    pub is_rendezvous: bool,
+    /// Rank 0's addresses, at which the ranks meet if no daemon lets them.
+    pub rendezvous: Vec<Name>,
+    /// Rank 0 of a job that embeds shares has a meeting point, with this instance and port.
+    pub meeting_point: Option<(u64, u16)>,
     /// What the rank claims with each controller, but for its addresses.
     pub claim: Claim,
     /// Why the claim has no name. That matters only if there is a daemon, as a Tofino has no names.
@@ -19,27 +22,21 @@ pub struct Config {
     pub wants_tofino_format: bool,
     /// Whether the program has chosen the address to send from.
     pub has_own_address: bool,
-    /// When joining fails. Finding the controllers may take only `timeout` of that.
+    /// When joining fails. Finding a controller may take only `timeout` of that.
     pub deadline: Duration,
     pub timeout: Duration,
     pub call_timeout: Duration,
+    /// For how long a call that has no timeout outlasts an outage.
+    pub outage_timeout: Duration,
 }
 
 impl Config {
-    pub(super) fn discovery(&self, from: Duration) -> Discovery {
-        Discovery::new(self.names.len(), from, self.deadline.min(from + self.timeout))
+    /// For how long a call with `timeout` outlasts an outage.
+    pub(super) fn patience(&self, timeout: Duration) -> Duration {
+        if timeout >= NO_TIMEOUT { self.outage_timeout } else { timeout }
     }
 
-    /// Goes on waiting for the other ranks, unless time is up and no probe is on its way.
-    pub(super) fn wait<T>(
-        &self,
-        next_tick: Option<Duration>,
-        now: Duration,
-    ) -> Result<Option<T>, Error> {
-        if next_tick.is_some() || now < self.deadline {
-            return Ok(None);
-        }
-        let (workers, diagnosis) = (self.claim.num_workers as usize, String::new());
-        Err(Error::RanksMissing { workers, waited: self.timeout, diagnosis })
+    pub(super) fn ranks(&self) -> usize {
+        self.claim.num_workers as usize
     }
 }

@@ -1,138 +1,104 @@
-//! Once a job that embeds shares has formed, its leaders start theirs and probe the others', and
-//! all ranks learn which of them every host reaches.
+//! The job's embedded shares. Each leader starts its own, and probes all of them.
 
-use std::{
-    net::{Ipv4Addr, SocketAddr},
-    time::Duration,
-};
+use std::{net::SocketAddr, time::Duration};
 
-use swml_proto::{Formed, Host, Reach, join_step::Step};
+use swml_proto::Host;
 use swml_wire::native;
-use tracing::warn;
 
 use super::{
-    Agreement, Config, Destination, Event, Paths, Route, Server, System,
-    controllers::Controller,
-    probing::{Probing, Target},
+    Agreement, Config, Destination, Paths, Route, Server, System,
+    controllers::Controllers,
+    joining::locate,
+    reach::{Reach, Target},
 };
 use crate::Error;
 
+#[derive(Default)]
 pub(super) struct Embedding {
-    agreement: Agreement,
-    /// Each host's share.
-    shares: Vec<Destination>,
-    is_in_parts: bool,
-    /// It is there until the rank has said what it reaches. A follower has no targets.
-    probing: Option<Probing>,
-    /// What blocks the first share that is missed.
-    trouble: Option<String>,
+    /// Each host's share. A follower sends to none, and so probes none.
+    shares: Vec<(Destination, Option<Reach>)>,
+    /// Whether hosts send parts, whose marks need room in the payload.
+    pub is_in_parts: bool,
 }
 
 impl Embedding {
-    /// `first` is the controller through which the ranks agree.
+    /// `home` is the route by which this rank has offered to be reached.
     pub fn start(
         config: &Config,
-        agreement: Agreement,
-        formed: &Formed,
-        first: &Controller,
-        now: Duration,
+        agreement: &Agreement,
+        (hosts, secret): (&[Host], u64),
+        home: Route,
+        controllers: &Controllers,
         system: &mut dyn System,
     ) -> Result<Self, Error> {
-        let (slots, job) = agreement.embedded_job(formed, config.claim.num_workers as usize);
-        let key = job.key.unwrap_or_default();
-        let destination = |host: &Host| {
-            let ports: Vec<_> = host.ports.iter().map(|&port| port as u16).collect();
-            let route = route_to(host.ipv4.into(), first.routes[0], system.paths());
-            let address = SocketAddr::from((route.to, ports[0]));
-            let server = Server::Embedded { ports, is_own: host.leader == config.claim.rank };
-            Destination { address, route, key, slots, server }
-        };
-        let shares: Vec<_> = formed.hosts.iter().map(destination).collect();
-        let (mut targets, mut trouble) = (Vec::new(), None);
-        if agreement.place == 0 {
+        let (slots, job) = agreement.embedded_job(secret, config.ranks());
+        let (key, is_leader) = (job.key.unwrap_or_default(), agreement.place == 0);
+        if is_leader {
             system.serve(&job, agreement.threads)?;
-            for Destination { address, route, .. } in &shares {
-                let mtu = agreement.payload + native::OVERHEAD;
-                let path = system.paths().open(*route, address.port(), mtu);
-                let path = path.map_err(|error| _ = trouble.get_or_insert(error.to_string()));
-                targets.push(Target::new(path.into_iter().collect(), key, agreement.sender));
-            }
         }
-        let probing = Some(Probing::new(targets, now, config.deadline));
-        Ok(Self { agreement, shares, is_in_parts: job.ranks_in_parts.is_some(), probing, trouble })
+        let share = |(id, host): (u64, &Host)| {
+            let to = locate(host.location, controllers);
+            // If there is no route, probing finds that out.
+            let own = home.from.is_loopback().then(|| system.paths().route(to, None).ok());
+            let route = own.flatten().unwrap_or(Route { to, ..home });
+            let ports: Vec<_> = host.ports.iter().map(|&port| port as u16).collect();
+            let (address, mtu) =
+                (SocketAddr::from((to, ports[0])), agreement.payload + native::OVERHEAD);
+            let target =
+                Target { routes: vec![route], port: ports[0], mtu, key, sender: agreement.sender };
+            let server = Server::Embedded { ports, is_own: host.leader == config.claim.rank };
+            (
+                Destination { id, address, route, key, slots, server },
+                is_leader.then(|| Reach::new(target)),
+            )
+        };
+        Ok(Self {
+            shares: (0..).zip(hosts).map(share).collect(),
+            is_in_parts: job.ranks_in_parts.is_some(),
+        })
     }
 
-    pub fn handle(&mut self, event: Event) {
-        if let (Some(probing), Event::Echo(path, datagram)) = (&mut self.probing, event) {
-            probing.handle(path, &datagram);
-        }
+    pub fn reaches(&mut self) -> impl Iterator<Item = (u64, &mut Reach)> {
+        self.shares.iter_mut().filter_map(|(share, reach)| Some((share.id, reach.as_mut()?)))
     }
 
+    /// `needed` and `deadline` are as for [`Reach::poll`].
     pub fn poll(
         &mut self,
-        first: &Controller,
+        needed: usize,
+        deadline: Duration,
         now: Duration,
-        system: &mut dyn System,
-    ) -> Result<Option<Agreement>, Error> {
-        if let Some(probing) = self.probing.take_if(|probing| probing.poll(now, system.paths())) {
-            let (hosts, payload) = (vec![true; self.shares.len()], self.agreement.payload as u32);
-            let mut reach = Reach { hosts, payload };
-            for (target, is_reached) in probing.targets.iter().zip(&mut reach.hosts) {
-                if let Some((_, mtu)) = target.found() {
-                    reach.payload = reach.payload.min(native::payload_within(mtu) as u32);
-                } else {
-                    *is_reached = false;
-                    self.trouble.get_or_insert_with(|| target.explain(None, system.paths()));
-                }
-            }
-            system.send(first.stream, Step::Reach(reach));
-        }
-        match (&first.heard.agreed, first.heard.departures.first()) {
-            (Some(agreed), _) => self.finish(agreed).map(Some),
-            // A rank that this controller sees leave before the agreement has not taken part in it.
-            (None, Some((departure, _))) => Err(departure.clone()),
-            (None, None) => Ok(None),
-        }
+        paths: &mut dyn Paths,
+    ) {
+        self.reaches().for_each(|(_, reach)| reach.poll(needed, deadline, now, paths));
     }
 
     pub fn next_tick(&self) -> Option<Duration> {
-        self.probing.as_ref().map(Probing::next_tick)
+        self.probed().filter_map(Reach::next_tick).min()
     }
 
-    fn finish(&mut self, agreed: &Reach) -> Result<Agreement, Error> {
-        let mut agreement = std::mem::take(&mut self.agreement);
-        // One host has nothing to gain from the network.
-        if agreed.hosts == [true] {
-            agreement.shares.clear();
-        }
-        let shares = self.shares.drain(..).zip(&agreement.leaders);
-        for ((share, rank), is_reached) in shares.zip(&agreed.hosts) {
-            let at = share.address;
-            match is_reached {
-                true => agreement.shares.push(share),
-                false => warn!("the share of rank {rank} is left out: not every host reaches {at}"),
-            }
-        }
-        if agreement.shares.is_empty() {
-            let general =
-                "no host's share is reached by all others: let UDP pass between the hosts";
-            return Err(Error::PathBlocked(self.trouble.take().unwrap_or(general.into())));
-        }
-        let payload = (agreed.payload as usize).clamp(native::MIN_PAYLOAD, agreement.payload);
-        agreement.payload =
-            if self.is_in_parts { native::payload_beside_marks(payload) } else { payload };
-        Ok(agreement)
+    pub fn is_unsettled(&self) -> bool {
+        !self.probed().all(Reach::has_tried)
     }
-}
 
-/// A rank on the controller's own host offers loopback, as it cannot know how the others reach it.
-fn route_to(share: Ipv4Addr, controller: Route, paths: &mut dyn Paths) -> Route {
-    let to = match share {
-        _ if !share.is_loopback() => share,
-        _ if controller.to.is_loopback() => Ipv4Addr::LOCALHOST,
-        _ => controller.to,
-    };
-    // If there is no route, probing finds that out.
-    let own = controller.from.is_loopback().then(|| paths.route(to, None).ok());
-    own.flatten().unwrap_or(Route { to, ..controller })
+    /// What blocks the first share that is missed.
+    pub fn trouble(&self) -> Option<Error> {
+        self.probed().find_map(|reach| reach.trouble(None))
+    }
+
+    fn probed(&self) -> impl Iterator<Item = &Reach> {
+        self.shares.iter().filter_map(|(_, reach)| reach.as_ref())
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Destination> {
+        self.shares.iter().map(|(share, _)| share)
+    }
+
+    /// The shares that this rank can use, each with the largest payload that it takes.
+    pub fn usable(&self) -> impl Iterator<Item = (Destination, u32)> {
+        self.shares.iter().filter_map(|(share, reach)| {
+            let mtu = reach.as_ref().map_or(Some(swml_wire::MAX_MTU), Reach::mtu)?;
+            Some((share.clone(), native::payload_within(mtu).max(native::MIN_PAYLOAD) as u32))
+        })
+    }
 }

@@ -11,20 +11,52 @@ use crate::Error;
 /// Stands for one `Join` stream. No number is used twice.
 pub type Stream = usize;
 
-/// The answers to what a [`System`] was asked. Each may come at any later time, or never.
+/// The answers to what a [`System`] was asked. Each may come at any later time.
 #[derive(Debug)]
 pub enum Event {
     /// The addresses of the name with this index.
     Resolved(usize, Result<Vec<SocketAddr>, Error>),
     /// A Tofino's controller gives no description.
-    Described(SocketAddr, Result<Option<DescribeResponse>, Error>),
+    Described(SocketAddr, Result<Option<DescribeResponse>, Miss>),
     News(Stream, News),
-    /// The stream's last event. It has an error unless the other end has simply closed it.
-    Closed(Stream, Option<Error>),
+    /// The stream's last event. It has a miss if the claim was not taken.
+    Closed(Stream, Option<Miss>),
     /// The number that the ranks which share this rank's memory have in common.
     Host(Result<u64, Error>),
     /// A datagram has come by the [`Path`] with this id.
     Echo(usize, Vec<u8>),
+}
+
+/// Why a controller is of no use now.
+#[derive(Clone, Debug)]
+pub struct Miss {
+    pub kind: MissKind,
+    pub error: Error,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MissKind {
+    Silent,
+    /// Its host says that nothing listens there.
+    Stopped,
+    /// It is draining, or has no room.
+    Busy,
+    /// This rank cannot work with it, though both are set up well.
+    Unfit,
+    /// It will not have this rank, or the options cannot work with it.
+    Refusing,
+}
+
+impl Miss {
+    pub fn silent(address: SocketAddr) -> Self {
+        let error = Error::Unreachable { address, reason: "it is silent".into() };
+        Self { kind: MissKind::Silent, error }
+    }
+
+    /// Whether it is worth waiting for.
+    pub(super) fn may_pass(&self) -> bool {
+        matches!(self.kind, MissKind::Silent | MissKind::Stopped | MissKind::Busy)
+    }
 }
 
 pub trait System {
@@ -34,6 +66,9 @@ pub trait System {
 
     /// Opens a stream on the connection that described a controller, and so never to its successor.
     fn claim(&mut self, controller: SocketAddr, claim: Claim) -> Stream;
+
+    /// Closes the connection that described a controller, which has got no claim.
+    fn hang_up(&mut self, controller: SocketAddr);
 
     fn send(&mut self, stream: Stream, step: Step);
 
@@ -45,9 +80,6 @@ pub trait System {
 
     /// Starts a share on each of the first `threads` of those ports.
     fn serve(&mut self, job: &JobSpec, threads: usize) -> Result<(), Error>;
-
-    /// Drops the paths, the ports and the host of an attempt that has failed.
-    fn start_over(&mut self);
 
     fn random(&mut self) -> u64;
 
@@ -64,6 +96,8 @@ pub trait Paths {
 
     /// Whatever goes wrong is a loss.
     fn probe(&mut self, path: usize, datagram: &[u8]);
+
+    fn close(&mut self, _path: usize) {}
 
     /// What the kernel last said against a probe.
     fn last_error(&self, _path: usize) -> Option<&'static str> {

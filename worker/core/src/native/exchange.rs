@@ -1,4 +1,4 @@
-//! Decides which block to send, which result counts, and when to ask or give up.
+//! Decides which block to send, which result counts, and when to ask or to doubt the share.
 //!
 //! A rank numbers its blocks through all of its calls, and the number gives the slot and the round:
 //!
@@ -25,24 +25,37 @@ const FAIR_WINDOW: usize = 56;
 const BATCHES_PER_WINDOW: u64 = 3;
 const MAX_BATCH: u64 = 8;
 
+/// A share is in doubt once this many queries have brought nothing good, in at least this time.
+/// The time alone could have passed while this thread did not run.
+const DOUBT_QUERIES: u32 = 6;
+pub const DOUBT_AFTER: Duration = Duration::from_secs(2);
+
 /// Why an exchange cannot go on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Failure {
     /// In the same round, `rank` sent another block than this rank did.
-    Mismatch {
-        ours: Block,
-        rank: u8,
-        theirs: Block,
-    },
+    Mismatch { ours: Block, rank: u8, theirs: Block },
     /// The oldest round lacks a rank's data, and a rank has left.
     Abandoned,
-    Stalled,
+    /// Another host has to redo a block that is in none of this one's calls.
+    Diverged,
+}
+
+/// Why a share is in doubt. A share that waits for a late rank says so, and is not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Symptom {
+    Silence,
+    /// It answers queries, which are short.
+    DataLost,
+    ResultsLost,
 }
 
 /// A datagram to send.
 #[derive(Clone, Debug)]
 pub struct Transmit {
     pub header: Header,
+    /// For data, this is the block's number.
+    pub number: u64,
     /// For data, these are the bytes of its call as that is on the wire. A query has as many zeros.
     pub body: Range<usize>,
 }
@@ -64,7 +77,6 @@ struct Sent {
 #[derive(Debug)]
 pub struct Exchange {
     plan: Plan,
-    timeout: Duration,
     /// The blocks that have never been sent: a call's next, and the index after its last.
     unsent: VecDeque<(Block, u32)>,
     submitted: u64,
@@ -93,17 +105,18 @@ pub struct Exchange {
     recovery_end: u64,
     /// [`Exchange::order`] when a rank was known to have left.
     abandoned_at: Option<u64>,
-    last_progress: Duration,
-    last_status: Duration,
+    /// When it last had a result or was told to wait for one, and its queries since then.
+    last_good: Duration,
+    vain_queries: u32,
+    /// When the latest status came, and what that said of the oldest block.
+    last_status: (Duration, Symptom),
     statistics: Statistics,
 }
 
 impl Exchange {
-    /// It fails when it has awaited results for `timeout` and got none.
-    pub fn new(plan: Plan, timeout: Duration) -> Self {
+    pub fn new(plan: Plan) -> Self {
         Self {
             plan,
-            timeout,
             unsent: VecDeque::new(),
             limit: u64::MAX,
             supplied: u64::MAX,
@@ -123,14 +136,11 @@ impl Exchange {
             is_congested: false,
             recovery_end: 0,
             abandoned_at: None,
-            last_progress: Duration::ZERO,
-            last_status: Duration::ZERO,
+            last_good: Duration::ZERO,
+            vain_queries: 0,
+            last_status: (Duration::ZERO, Symptom::Silence),
             statistics: Statistics::default(),
         }
-    }
-
-    pub fn set_timeout(&mut self, timeout: Duration) {
-        self.timeout = timeout;
     }
 
     pub fn plan(&self) -> Plan {
@@ -162,6 +172,11 @@ impl Exchange {
 
     pub fn submitted(&self) -> u64 {
         self.submitted
+    }
+
+    /// It has used no round from this one on.
+    pub fn next_round(&self) -> u64 {
+        self.place(self.next).1 + 1
     }
 
     /// Whether any block lacks its result, apart from those that wait for a follower's values.
@@ -207,7 +222,8 @@ impl Exchange {
         sent.order = self.order;
         let Sent { block, round, .. } = *sent;
         let header = Header { is_congested: self.is_congested, ..self.header(slot, round, block) };
-        Some(Transmit { header, body: block.operation.bytes_of(block.index, self.plan.payload) })
+        let body = block.operation.bytes_of(block.index, self.plan.payload);
+        Some(Transmit { header, number: self.number(slot, round), body })
     }
 
     /// A lost block has left the network, so it goes again whatever the window.
@@ -235,7 +251,7 @@ impl Exchange {
             self.unsent.pop_front();
         }
         if self.is_idle() {
-            self.last_progress = now;
+            (self.last_good, self.vain_queries) = (now, 0);
             self.timer.restart(now);
         }
         let (slot, round) = self.place(self.next);
@@ -273,10 +289,11 @@ impl Exchange {
         let count = in_run.min((self.next - self.oldest) as usize).min(payload);
         self.order += 1;
         self.statistics.queries += 1;
+        self.vain_queries = self.vain_queries.saturating_add(1);
         self.timer.on_query(now);
         let block = Block { call: self.order as u32, ..Block::default() };
         let header = Header { kind: Kind::Query, ..self.header(slot, round, block) };
-        Some(Transmit { header, body: 0..count })
+        Some(Transmit { header, number: self.oldest, body: 0..count })
     }
 
     /// Takes in any datagram from the switch. It returns each block's result, once.
@@ -286,17 +303,19 @@ impl Exchange {
         datagram: &'a [u8],
         now: Duration,
     ) -> Result<Option<(Block, &'a [u8])>, Failure> {
-        self.handle_if(native::is_intact, datagram, now)
+        let result = self.handle_if(native::is_intact, datagram, now)?;
+        Ok(result.map(|(_, block, values)| (block, values)))
     }
 
-    /// As [`Exchange::handle`], with another check than the datagram's own.
+    /// As [`Exchange::handle`], with another check than the datagram's own. It also returns the
+    /// block's number.
     #[inline]
     pub fn handle_if<'a>(
         &mut self,
         is_intact: impl FnOnce(&[u8]) -> bool,
         datagram: &'a [u8],
         now: Duration,
-    ) -> Result<Option<(Block, &'a [u8])>, Failure> {
+    ) -> Result<Option<(u64, Block, &'a [u8])>, Failure> {
         let is_ours = |(header, _): &(Header, _)| header.key == self.plan.key;
         if let Some((header, body)) = Header::parse(datagram).filter(is_ours)
             && let Some(slot) = usize::from(header.slot).checked_sub(self.plan.first_slot())
@@ -309,14 +328,15 @@ impl Exchange {
                         && body.len()
                             == ours.operation.bytes_of(ours.index, self.plan.payload).len() =>
                 {
-                    self.take_result(&header, now);
-                    return Ok(Some((ours, body)));
+                    return Ok(Some((self.take_result(&header, now), ours, body)));
                 }
                 // Behind NAT, a reply that was meant for another rank can arrive here.
                 (Kind::Mismatch, Some(ours)) if ours != theirs => {
                     return Err(Failure::Mismatch { ours, rank: header.rank, theirs });
                 }
-                (Kind::Status, _) if header.rank == self.plan.rank => {
+                (Kind::Status, _)
+                    if header.rank == self.plan.rank && header.round >= self.plan.first_round =>
+                {
                     return self.take_status(&header, body, now).map(|()| None);
                 }
                 _ => {}
@@ -327,11 +347,11 @@ impl Exchange {
     }
 
     #[inline]
-    fn take_result(&mut self, header: &Header, now: Duration) {
+    fn take_result(&mut self, header: &Header, now: Duration) -> u64 {
         let sent = &mut self.sent[usize::from(header.slot)];
         sent.is_awaited = false;
         self.timer.on_result(sent.first_sent.map(|then| now.saturating_sub(then)), now);
-        self.last_progress = now;
+        (self.last_good, self.vain_queries) = (now, 0);
 
         let number = self.number(header.slot.into(), header.round);
         self.answered = self.answered.max(number + 1);
@@ -350,6 +370,7 @@ impl Exchange {
         } else if self.is_window_full && !has_hole && !self.is_congested {
             self.window.grow();
         }
+        number
     }
 
     /// A longer queue adds no speed, and delays the end of every call. But it may be another
@@ -366,7 +387,7 @@ impl Exchange {
         states: &[u8],
         now: Duration,
     ) -> Result<(), Failure> {
-        self.last_status = now;
+        self.last_status.0 = now;
         let age = (self.order as u32).wrapping_sub(header.block.call);
         let asked_at = self.order.saturating_sub(age.into());
         let is_after_departure = self.abandoned_at.is_some_and(|order| order < asked_at);
@@ -375,6 +396,12 @@ impl Exchange {
             let is_covered = self.awaited(slot, header.round).is_some_and(|it| it.order < asked_at);
             let Some(state) = RoundState::from_code(code).filter(|_| is_covered) else { continue };
             let number = self.number(slot, header.round);
+            match state {
+                _ if number != self.oldest => {}
+                RoundState::Waiting => (self.last_good, self.vain_queries) = (now, 0),
+                RoundState::Complete => self.last_status.1 = Symptom::ResultsLost,
+                _ => self.last_status.1 = Symptom::DataLost,
+            }
             match state {
                 RoundState::Missing | RoundState::Waiting
                     if is_after_departure && number == self.oldest =>
@@ -398,24 +425,21 @@ impl Exchange {
         Ok(())
     }
 
-    /// If it awaits results, returns for how long it has had none, and had no answer at all.
-    pub fn waited(&self, now: Duration) -> Option<(Duration, Duration)> {
-        let since = |time| now.saturating_sub(time);
-        let last_answer = self.last_progress.max(self.last_status);
-        (!self.is_idle()).then(|| (since(self.last_progress), since(last_answer)))
+    /// What is wrong with the share, if it has brought nothing good for `patience`.
+    pub fn symptom(&self, patience: Duration, now: Duration) -> Option<Symptom> {
+        let (answered_at, symptom) = self.last_status;
+        let is_due = self.vain_queries >= DOUBT_QUERIES && now >= self.last_good + patience;
+        let has_answers = answered_at > self.last_good && now < answered_at + patience / 2;
+        (is_due && !self.is_idle()).then_some(if has_answers { symptom } else { Symptom::Silence })
     }
 
     /// When [`Exchange::tick`] next has something to do.
     pub fn next_tick(&self) -> Option<Duration> {
-        (!self.is_idle()).then(|| self.timer.silence_ends().min(self.last_progress + self.timeout))
+        (!self.is_idle()).then(|| self.timer.silence_ends())
     }
 
-    pub fn tick(&mut self, now: Duration) -> Result<(), Failure> {
-        if self.is_idle() {
-            return Ok(());
-        }
-        self.is_query_due |= now >= self.timer.silence_ends();
-        if now < self.last_progress + self.timeout { Ok(()) } else { Err(Failure::Stalled) }
+    pub fn tick(&mut self, now: Duration) {
+        self.is_query_due |= !self.is_idle() && now >= self.timer.silence_ends();
     }
 
     fn is_idle(&self) -> bool {
@@ -431,12 +455,12 @@ impl Exchange {
     #[inline]
     fn place(&self, number: u64) -> (usize, u64) {
         let slots = self.plan.slots as u64;
-        ((number % slots) as usize, number / slots)
+        ((number % slots) as usize, self.plan.first_round + number / slots)
     }
 
     #[inline]
     fn number(&self, slot: usize, round: u64) -> u64 {
-        round * self.plan.slots as u64 + slot as u64
+        (round - self.plan.first_round) * self.plan.slots as u64 + slot as u64
     }
 
     #[inline]

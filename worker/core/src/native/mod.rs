@@ -3,9 +3,12 @@
 //! `Shares` cuts a thread's piece of each call into a range for each share, and an [`Exchange`]
 //! carries each range. A [`Sender`](crate::Sender) drives them. The `Meter` measures rates, `Spans`
 //! has the hosts agree on those, the `Split` makes fractions of them, and the `Cutter` whole blocks.
+//! What has been sent is `kept`, so that a new epoch can fill the `gaps` which the last has left.
 
 mod cutter;
 mod exchange;
+pub(crate) mod gaps;
+mod kept;
 mod meter;
 mod pace;
 mod query_timer;
@@ -14,7 +17,9 @@ mod spans;
 mod split;
 mod thread;
 
-pub use exchange::{Exchange, Failure, Transmit};
+pub(crate) use exchange::DOUBT_AFTER;
+pub use exchange::{Exchange, Failure, Symptom, Transmit};
+pub(crate) use kept::{Carried, Window};
 pub(crate) use shares::{Body, Extent, Shares};
 pub use thread::Thread;
 
@@ -30,6 +35,8 @@ pub struct Plan {
     /// Runs of this many slots share a socket and a core of the switch, and so keep their order.
     pub run: usize,
     pub thread: Thread,
+    /// No earlier epoch has used this round or a later one.
+    pub first_round: u64,
 }
 
 impl Plan {

@@ -2,9 +2,13 @@
 
 use std::{collections::VecDeque, ops::Range, time::Duration};
 
-use swml_wire::native::{Block, Kind, MAX_PAYLOAD, Op, Operation, ValueType};
+use swml_proto::{Gap, Gaps};
+use swml_wire::native::{Block, Op, Operation, ValueType};
 
-use super::{Exchange, Failure, Plan, Transmit, cutter::Cutter, meter::Load, pace, spans::Spans};
+use super::{
+    Carried, Exchange, Failure, Plan, Transmit, cutter::Cutter, gaps, meter::Load, pace,
+    spans::Spans,
+};
 use crate::Statistics;
 
 /// A report has its call's number with this bit flipped, so that no user's call can be taken for it.
@@ -15,8 +19,9 @@ const SMALL_BYTES: u64 = 16 << 10;
 
 /// Some bytes of a call, as it is on the wire.
 pub struct Extent {
-    /// How many unfinished calls are older.
-    pub call: usize,
+    pub call: u64,
+    /// How many unfinished calls are older. A call that has finished is only redone for other hosts.
+    pub piece: Option<usize>,
     pub bytes: Range<usize>,
     /// The share that they go to, and their block's number in its exchange.
     pub share: usize,
@@ -24,25 +29,25 @@ pub struct Extent {
 }
 
 pub enum Body<'a> {
-    Ready(&'a [u8]),
+    Report(&'a [u8]),
     Input(Extent),
 }
 
 /// This thread's piece of a call.
-#[derive(Debug)]
-struct Queued {
-    call: u32,
+#[derive(Clone, Debug)]
+struct Piece {
+    call: u64,
     operation: Operation,
     blocks: Range<u32>,
     /// How many of those count towards spans.
     counted: u64,
 }
 
+/// A piece that has been cut, or a gap that an earlier epoch has left in one.
 #[derive(Debug)]
 struct Running {
-    call: u32,
+    call: u64,
     operation: Operation,
-    counted: u64,
     load: Load,
     /// Each share's blocks, and the numbers that they have in its exchange.
     blocks: Vec<Range<u32>>,
@@ -58,13 +63,12 @@ impl Running {
 /// A report that is on its way.
 #[derive(Debug)]
 struct Report {
-    call: u32,
     values: Vec<f32>,
     share: usize,
     end: u64,
 }
 
-/// After a [`Failure`] it must not be used again.
+/// It lasts for one epoch. After a [`Failure`] it must not be used again.
 #[derive(Debug)]
 pub struct Shares {
     exchanges: Vec<Exchange>,
@@ -72,8 +76,10 @@ pub struct Shares {
     plan: Plan,
     cutter: Cutter,
     spans: Spans,
-    /// The calls that have yet to be cut, and before them those that have been.
-    queued: VecDeque<Queued>,
+    /// The unfinished pieces, how many of them have been cut, and the call after the last that was.
+    pieces: VecDeque<Piece>,
+    cut: usize,
+    next_call: u64,
     running: VecDeque<Running>,
     report: Option<Report>,
 }
@@ -90,10 +96,64 @@ impl Shares {
             plan,
             cutter: Cutter::new(count),
             spans: Spans::new(daemons, count, plan),
-            queued: VecDeque::new(),
+            pieces: VecDeque::new(),
+            cut: 0,
+            next_call: 0,
             running: VecDeque::new(),
             report: None,
         }
+    }
+
+    /// The blocks that may lack their results. All hosts still keep those, if they have sent them.
+    pub fn gaps(&self) -> Gaps {
+        let each = self.running.iter().flat_map(|Running { call, blocks, numbers, .. }| {
+            let shares = self.exchanges.iter().zip(blocks).zip(numbers);
+            shares.map(|((exchange, blocks), numbers)| {
+                let done = exchange.done().clamp(numbers.start, numbers.end) - numbers.start;
+                Gap { call: *call, start: blocks.start + done as u32, end: blocks.end }
+            })
+        });
+        gaps::collect(self.next_call, each)
+    }
+
+    /// Takes over the pieces of the epoch before, and starts on the gaps of all hosts.
+    pub fn resume(&mut self, before: &Self, all: &Gaps, carried: &Carried) -> Result<(), Failure> {
+        let (own, even) = (before.gaps(), vec![1.0; self.exchanges.len()]);
+        for piece in &before.pieces {
+            if piece.call < all.from_call {
+                self.pieces.push_back(Piece { counted: 0, ..piece.clone() });
+                self.cut += 1;
+            } else {
+                self.begin(piece.call, piece.operation);
+            }
+        }
+        self.next_call = all.from_call;
+        for &gap @ Gap { call, start, end } in &all.earlier {
+            let operation = match self.piece_of(call).map(|piece| &self.pieces[piece]) {
+                Some(it) => {
+                    (it.blocks.start <= start && end <= it.blocks.end).then_some(it.operation)
+                }
+                None => carried.operation((call, start)),
+            };
+            // Wherever this host has had a result, only the kept datagram has its input.
+            let kept = carried.within(gap).filter(|&id| !gaps::contains(&own, id)).count();
+            let is_whole = kept + gaps::overlap(&own, gap) == (start..end).len();
+            let operation = operation.filter(|_| is_whole).ok_or(Failure::Diverged)?;
+            let blocks = self.cutter.cut(start..end, self.cutter.lead(0), &even);
+            self.run(call, operation, Load::Light, blocks);
+        }
+        Ok(())
+    }
+
+    /// How many of each share's first blocks belong to calls that have finished here.
+    pub fn finished_blocks(&self) -> Vec<u64> {
+        let last = self.running.iter().rfind(|it| self.piece_of(it.call).is_none());
+        let end = |share: usize| last.map_or(0, |it| it.numbers[share].end);
+        (0..self.exchanges.len()).map(end).collect()
+    }
+
+    pub fn has_work(&self) -> bool {
+        !self.running.is_empty()
     }
 
     pub fn fractions(&self) -> &[f32] {
@@ -102,14 +162,14 @@ impl Shares {
 
     /// Queues this thread's blocks of a call of at most `u32::MAX`. The next [`Shares::tick`] may
     /// start it.
-    pub fn begin(&mut self, call: u32, operation: Operation) {
+    pub fn begin(&mut self, call: u64, operation: Operation) {
         let Plan { thread, payload, .. } = self.plan;
-        let blocks = thread.blocks(call, operation, payload).expect("the thread takes part");
+        let blocks = thread.blocks(call as u32, operation, payload).expect("the thread takes part");
         // A thread that has the links to itself would measure another rate than with the others.
         let is_alone = thread.count > 1 && thread.helpers(operation) == 0;
         let counted = if is_alone || self.is_small(operation) { 0 } else { blocks.len() as u64 };
         self.spans.begin(counted);
-        self.queued.push_back(Queued { call, operation, blocks, counted });
+        self.pieces.push_back(Piece { call, operation, blocks, counted });
     }
 
     fn is_small(&self, operation: Operation) -> bool {
@@ -123,16 +183,32 @@ impl Shares {
 
     /// The block that has this number in a share's exchange, unless it is a report's or is done.
     pub fn block(&self, share: usize, number: u64) -> Option<Block> {
-        let index = self.running.partition_point(|call| call.numbers[share].end <= number);
-        let Running { call, operation, blocks, numbers, .. } = self.running.get(index)?;
-        let index = blocks[share].start + number.checked_sub(numbers[share].start)? as u32;
-        Some(Block { call: *call, index, operation: *operation })
+        let Running { call, operation, blocks, numbers, .. } = self.running_at(share, number)?;
+        let index = blocks[share].start + (number - numbers[share].start) as u32;
+        Some(Block { call: *call as u32, index, operation: *operation })
     }
 
-    /// Forgets the oldest call if that is done, and returns whether it was.
+    #[inline]
+    fn running_at(&self, share: usize, number: u64) -> Option<&Running> {
+        let index = self.running.partition_point(|it| it.numbers[share].end <= number);
+        self.running.get(index).filter(|it| it.numbers[share].start <= number)
+    }
+
+    #[inline]
+    fn piece_of(&self, call: u64) -> Option<usize> {
+        self.pieces.binary_search_by_key(&call, |piece| piece.call).ok()
+    }
+
+    /// Forgets the oldest piece if that is done, and returns whether it was.
     pub fn finished(&mut self) -> bool {
-        let call = self.running.pop_front_if(|call| call.is_done(&self.exchanges));
-        call.inspect(|call| self.spans.finish(call.counted)).is_some()
+        let oldest = self.pieces.front().map_or(u64::MAX, |piece| piece.call);
+        let is_due = |it: &mut Running| it.call <= oldest && it.is_done(&self.exchanges);
+        while self.running.pop_front_if(is_due).is_some() {}
+        let is_done = self.cut > 0 && self.running.front().is_none_or(|it| it.call > oldest);
+        let Some(piece) = self.pieces.pop_front_if(|_| is_done) else { return false };
+        self.cut -= 1;
+        self.spans.finish(piece.counted);
+        true
     }
 
     #[inline]
@@ -140,18 +216,15 @@ impl Shares {
         self.exchanges[share].poll_transmit(now)
     }
 
-    /// Says where the body of a datagram is to be found.
+    /// Says where the values of a data packet are to be found.
     #[inline]
-    pub fn body(&self, share: usize, transmit: &Transmit) -> Body<'_> {
-        let (block, bytes) = (transmit.header.block, transmit.body.clone());
-        match &self.report {
-            _ if transmit.header.kind != Kind::Data => {
-                Body::Ready(&const { [0; MAX_PAYLOAD] }[bytes])
+    pub fn body(&self, share: usize, Transmit { header, number, body }: &Transmit) -> Body<'_> {
+        match (self.extent(share, *number, header.block), &self.report) {
+            (Some(extent), _) => Body::Input(extent),
+            (None, Some(report)) => {
+                Body::Report(&bytemuck::cast_slice(&report.values)[body.clone()])
             }
-            Some(report) if report.call == block.call => {
-                Body::Ready(&bytemuck::cast_slice(&report.values)[bytes])
-            }
-            _ => Body::Input(self.extent(share, block)),
+            (None, None) => unreachable!("a block is a call's or a report's"),
         }
     }
 
@@ -169,15 +242,13 @@ impl Shares {
             Err(Failure::Abandoned) if self.has_finished_oldest(share) => None,
             result => result?,
         };
-        let Some((block, values)) = result else { return Ok(None) };
-        match &mut self.report {
-            Some(report) if report.call == block.call => {
-                let bytes = block.operation.bytes_of(block.index, self.plan.payload);
-                bytemuck::cast_slice_mut(&mut report.values)[bytes].copy_from_slice(values);
-                Ok(None)
-            }
-            _ => Ok(Some((self.extent(share, block), values))),
+        let Some((number, block, values)) = result else { return Ok(None) };
+        let extent = self.extent(share, number, block);
+        if let (None, Some(report)) = (&extent, &mut self.report) {
+            let bytes = block.operation.bytes_of(block.index, self.plan.payload);
+            bytemuck::cast_slice_mut(&mut report.values)[bytes].copy_from_slice(values);
         }
+        Ok(extent.map(|extent| (extent, values)))
     }
 
     fn has_finished_oldest(&self, share: usize) -> bool {
@@ -185,30 +256,29 @@ impl Shares {
         self.running.front().is_some_and(|call| call.numbers[share].end <= done)
     }
 
+    /// A report's block has none.
     #[inline]
-    fn extent(&self, share: usize, Block { call, index, operation }: Block) -> Extent {
-        let age = |call: u32| call.wrapping_sub(self.running[0].call);
-        let call = self.running.partition_point(|running| age(running.call) < age(call));
-        let Running { blocks, numbers, .. } = &self.running[call];
-        let number = numbers[share].start + u64::from(index - blocks[share].start);
-        Extent { call, bytes: operation.bytes_of(index, self.plan.payload), share, number }
+    fn extent(&self, share: usize, number: u64, block: Block) -> Option<Extent> {
+        let call = self.running_at(share, number)?.call;
+        let bytes = block.operation.bytes_of(block.index, self.plan.payload);
+        Some(Extent { call, piece: self.piece_of(call), bytes, share, number })
     }
 
     /// Call it after datagrams have been handled or calls begun, and by [`Shares::next_tick`].
-    pub fn tick(&mut self, now: Duration) -> Result<(), Failure> {
+    pub fn tick(&mut self, now: Duration) {
         if let Some(report) = self.report.take_if(|it| self.exchanges[it.share].done() >= it.end) {
             self.spans.hear(report.values);
         }
         self.measure(now);
         while self.may_cut()
-            && let Some(call) = self.queued.pop_front()
+            && let Some(piece) = self.pieces.get(self.cut).cloned()
         {
-            self.cut(call);
+            self.cut(piece);
             self.measure(now);
         }
         let calls = self.running.iter().map(|call| (call.load, &call.numbers[..]));
         pace::limit(&mut self.exchanges, self.daemons, calls);
-        self.exchanges.iter_mut().try_for_each(|exchange| exchange.tick(now))
+        self.exchanges.iter_mut().for_each(|exchange| exchange.tick(now));
     }
 
     fn measure(&mut self, now: Duration) {
@@ -217,27 +287,32 @@ impl Shares {
 
     /// A calibration has the links to itself, so the calls before it end first, as do its own.
     fn may_cut(&mut self) -> bool {
-        let Self { exchanges, spans, queued, running, .. } = self;
+        let Self { exchanges, spans, pieces, cut, running, .. } = self;
         spans.make_room() && {
-            let begins = queued.front().is_some_and(|next| spans.is_calibration(next.counted));
+            let begins = pieces.get(*cut).is_some_and(|next| spans.is_calibration(next.counted));
             let ends = running.back().is_some_and(|last| last.load == Load::Calibration);
             spans.is_open() || !(begins || ends) || running.iter().all(|it| it.is_done(exchanges))
         }
     }
 
-    fn cut(&mut self, Queued { call, operation, blocks, counted }: Queued) {
+    fn cut(&mut self, Piece { call, operation, blocks, counted }: Piece) {
         let lead = self.cutter.lead(self.spans.split().favourite());
         if let Some(values) = self.spans.open() {
-            self.submit_report(call ^ REPORT, values, lead);
+            self.submit_report(call as u32 ^ REPORT, values, lead);
         }
         let (load, weights) = self.spans.add(counted);
         let blocks = match self.is_small(operation) {
             true => self.cutter.whole(blocks, lead),
             false => self.cutter.cut(blocks, lead, &weights),
         };
-        let pieces = self.exchanges.iter_mut().zip(blocks.iter().cloned());
-        let numbers = pieces.map(|(it, blocks)| it.submit(call, operation, blocks)).collect();
-        self.running.push_back(Running { call, operation, counted, load, blocks, numbers });
+        self.run(call, operation, load, blocks);
+        (self.cut, self.next_call) = (self.cut + 1, call + 1);
+    }
+
+    fn run(&mut self, call: u64, operation: Operation, load: Load, blocks: Vec<Range<u32>>) {
+        let each = self.exchanges.iter_mut().zip(blocks.iter().cloned());
+        let numbers = each.map(|(it, blocks)| it.submit(call as u32, operation, blocks)).collect();
+        self.running.push_back(Running { call, operation, load, blocks, numbers });
     }
 
     fn submit_report(&mut self, call: u32, values: Vec<f32>, share: usize) {
@@ -245,7 +320,7 @@ impl Shares {
             Operation { value_type: ValueType::F32, op: Op::Max, len: values.len() as u64 };
         let blocks = 0..operation.blocks(self.plan.payload) as u32;
         let end = self.exchanges[share].submit(call, operation, blocks).end;
-        self.report = Some(Report { call, values, share, end });
+        self.report = Some(Report { values, share, end });
     }
 
     pub fn exchanges(&self) -> impl Iterator<Item = &Exchange> {
@@ -257,10 +332,6 @@ impl Shares {
     }
 
     /// From now on, a round that is found to be incomplete never will be.
-    pub fn set_timeout(&mut self, timeout: Duration) {
-        self.exchanges.iter_mut().for_each(|exchange| exchange.set_timeout(timeout));
-    }
-
     pub fn note_departure(&mut self, now: Duration) {
         self.exchanges.iter_mut().for_each(|exchange| exchange.note_departure(now));
     }
@@ -272,19 +343,28 @@ impl Shares {
 
 #[cfg(test)]
 mod tests {
-    use swml_wire::native::Header;
+    use swml_wire::native::{Header, Kind};
 
     use super::{super::Thread, *};
 
     #[test]
     fn an_embedded_share_waits_for_one_that_has_fallen_behind() {
         let thread = Thread::ONLY;
-        let plan = Plan { key: 1, rank: 0, workers: 2, slots: 8, run: 8, payload: 64, thread };
-        let exchange = || Exchange::new(plan, Duration::from_secs(1));
+        let plan = Plan {
+            key: 1,
+            rank: 0,
+            workers: 2,
+            slots: 8,
+            run: 8,
+            payload: 64,
+            thread,
+            first_round: 0,
+        };
+        let exchange = || Exchange::new(plan);
         let (mut shares, now) = (Shares::new(vec![exchange(), exchange()], 0), Duration::ZERO);
         shares.begin(0, Operation { value_type: ValueType::I32, op: Op::Sum, len: 16 * 256 });
         let mut answer = |share| {
-            shares.tick(now).unwrap();
+            shares.tick(now);
             let data = shares.poll_transmit(share, now)?;
             let result = Header { kind: Kind::Result, ..data.header }.wrap(&[0; 64]);
             shares.handle_if(|_| true, share, &result, now).unwrap().map(drop)

@@ -1,0 +1,345 @@
+//! A rank's place with one controller: a daemon's, or a meeting point.
+//!
+//! ```text
+//! claim ──► Admitted ──► probes ──► offer ──► Formed
+//! ```
+//!
+//! A place outlasts its stream, since the same controller may give it back.
+
+use std::{
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    time::Duration,
+};
+
+use swml_limits::check_native_version;
+use swml_proto::{
+    Admitted, Claim, DescribeResponse, Embedding, Formed, Inquiry, Leave, Left, Met, Offer, Order,
+    Proposal, Report, Standing, Terms, Withdrawn, join_step::Step,
+};
+use swml_wire::{MAX_SLOTS, MAX_WORKERS, native, switchml};
+
+use super::{
+    Agreement, Config, Destination, Miss, MissKind, Paths, Route, Server, Stream, System,
+    reach::{Reach, Target},
+};
+use crate::{Error, printable};
+
+/// A daemon that is there answers a claim within this time.
+const CLAIM_TIMEOUT: Duration = Duration::from_secs(3);
+/// A daemon whose echoes have not come has this long to say whether it has had any probe.
+const REPORT_TIMEOUT: Duration = Duration::from_millis(400);
+/// A daemon's share is used for this long without a stream, in case only the connection has broken.
+const RETURN_TIME: Duration = Duration::from_millis(200);
+
+/// All that a rank has to say. Each stream gets each part once, and again when that changes.
+#[derive(Default)]
+pub(super) struct Statement {
+    pub proposal: Option<Proposal>,
+    pub met: Option<Met>,
+    pub embedding: Option<Embedding>,
+    pub standing: Option<Standing>,
+    /// Only rank 0 gives any.
+    pub order: Option<Order>,
+    pub leave: Option<Leave>,
+}
+
+/// How much of the statement a stream has had.
+#[derive(Default)]
+struct Sent {
+    met: bool,
+    /// Whether the offer had its embedding.
+    offer: Option<bool>,
+    standing: u64,
+    order: u64,
+    leave: bool,
+}
+
+pub(super) struct Controller {
+    pub address: SocketAddr,
+    pub description: DescribeResponse,
+    pub stream: Option<Stream>,
+    /// Until then, an answer to the claim is waited for, or a lost stream's successor.
+    awaited_until: Option<Duration>,
+    inquiry_until: Option<Duration>,
+    sent: Sent,
+    /// There is at least one, the likeliest first.
+    routes: Vec<Route>,
+    pub key: Option<u64>,
+    /// Only a daemon that has admitted the rank is probed.
+    pub reach: Option<Reach>,
+    offer: Option<Result<Offer, Error>>,
+    pub formed: Option<Formed>,
+    pub withdrawn: Option<Withdrawn>,
+    pub absent: Vec<Left>,
+    pub report: Option<Report>,
+}
+
+impl Controller {
+    pub fn new(
+        config: &Config,
+        address: SocketAddr,
+        description: DescribeResponse,
+        paths: &mut dyn Paths,
+    ) -> Result<Self, Miss> {
+        check_native_version(native::VERSION, description.native_version)
+            .map_err(|it| Miss { kind: MissKind::Unfit, error: Error::Refused(it.text) })?;
+        let routes = routes(config, address, &description, paths);
+        Ok(Self {
+            address,
+            description,
+            stream: None,
+            awaited_until: None,
+            inquiry_until: None,
+            sent: Sent::default(),
+            routes: routes.map_err(|error| Miss { kind: MissKind::Refusing, error })?,
+            key: None,
+            reach: None,
+            offer: None,
+            formed: None,
+            withdrawn: None,
+            absent: Vec::new(),
+            report: None,
+        })
+    }
+
+    pub fn claim(
+        &mut self,
+        claim: &Claim,
+        met: Option<&Met>,
+        now: Duration,
+        system: &mut dyn System,
+    ) {
+        let Route { from, mac, .. } = self.route();
+        let claim = Claim { ipv4: from.into(), mac, met: met.cloned(), ..claim.clone() };
+        self.stream = Some(system.claim(self.address, claim));
+        (self.sent, self.awaited_until) =
+            (Sent { met: met.is_some(), ..Sent::default() }, Some(now + CLAIM_TIMEOUT));
+        if self.withdrawn.take().is_some() {
+            self.forget_place(system.paths());
+        }
+        self.absent.clear();
+    }
+
+    pub fn note_closed(&mut self, now: Duration) {
+        (self.stream, self.awaited_until, self.inquiry_until) =
+            (None, Some(now + RETURN_TIME), None);
+        self.absent.clear();
+    }
+
+    pub fn note_admitted(&mut self, Admitted { key, sender }: Admitted, paths: &mut dyn Paths) {
+        self.awaited_until = None;
+        if self.key != Some(key) {
+            self.forget_place(paths);
+            let (port, mtu) = (*switchml::PORTS.start(), self.description.mtu as usize);
+            let target =
+                Target { routes: self.routes.clone(), port, mtu, key, sender: sender as u8 };
+            (self.key, self.reach) = (Some(key), self.is_daemon().then(|| Reach::new(target)));
+        }
+    }
+
+    pub fn note_withdrawn(&mut self, withdrawn: Withdrawn, paths: &mut dyn Paths) {
+        // Whatever place the rank had here, the daemon has none for it now.
+        if self.awaited_until.take().is_some() {
+            self.forget_place(paths);
+        }
+        self.withdrawn = Some(withdrawn);
+    }
+
+    pub fn note_met(&mut self) {
+        self.sent.met = true;
+    }
+
+    pub fn note_formed(&mut self, formed: Formed, embeds: bool) -> Result<(), Error> {
+        let offer = self.offer.as_ref().and_then(|offer| offer.as_ref().ok());
+        if !offer.is_none_or(|offer| is_possible(&formed, offer, embeds)) {
+            return Err(another_job());
+        }
+        self.reach.iter_mut().for_each(|reach| reach.target.sender = formed.host as u8);
+        self.formed = Some(formed);
+        Ok(())
+    }
+
+    pub fn forget_place(&mut self, paths: &mut dyn Paths) {
+        self.reach.take().into_iter().for_each(|reach| reach.close(paths));
+        (self.key, self.offer, self.formed, self.sent.offer) = (None, None, None, None);
+    }
+
+    /// `needed` and `deadline` are as for [`Reach::poll`].
+    pub fn poll(
+        &mut self,
+        needed: usize,
+        deadline: Duration,
+        now: Duration,
+        system: &mut dyn System,
+    ) {
+        if self.stream.is_none() || self.key.is_none() {
+            self.awaited_until.take_if(|until| now >= *until);
+        }
+        self.inquiry_until.take_if(|until| now >= *until || self.report.is_some());
+        let Some(reach) = &mut self.reach else { return };
+        let has_tried = reach.has_tried();
+        reach.poll(needed, deadline, now, system.paths());
+        if !has_tried && reach.is_blocked() {
+            self.inquire(system);
+            self.inquiry_until = Some(now + REPORT_TIMEOUT);
+        }
+    }
+
+    pub fn next_tick(&self) -> Option<Duration> {
+        let awaited = self.awaited_until.filter(|_| self.stream.is_none() || self.key.is_none());
+        [awaited, self.inquiry_until, self.reach.as_ref().and_then(Reach::next_tick)]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    pub fn inquire(&mut self, system: &mut dyn System) {
+        self.report = None;
+        self.send(Step::Inquiry(Inquiry {}), system);
+    }
+
+    pub fn send(&self, step: Step, system: &mut dyn System) {
+        self.stream.into_iter().for_each(|stream| system.send(stream, step.clone()));
+    }
+
+    /// Finds what this rank can do here, with IP packets of up to `most` bytes.
+    pub fn prepare_offer(
+        &mut self,
+        most: usize,
+        paths: &mut dyn Paths,
+    ) -> Option<&Result<Offer, Error>> {
+        let (route, key) = (self.route(), self.key.unwrap_or_default());
+        let mtu = self.mtu()?.min(most);
+        Some(self.offer.get_or_insert_with(|| paths.offer(&self.description, key, route, mtu)))
+    }
+
+    /// Sends what the stream has not had yet.
+    pub fn tell(&mut self, statement: &Statement, system: &mut dyn System) {
+        let Statement { proposal, met, embedding, standing, order, leave } = statement;
+        let (Some(stream), sent) = (self.stream, &mut self.sent) else { return };
+        if let Some(met) = met.as_ref().filter(|_| !sent.met) {
+            sent.met = true;
+            system.send(stream, Step::Met(met.clone()));
+        }
+        if let (Some(Ok(offer)), Some(_)) = (&self.offer, proposal)
+            && sent.offer.replace(embedding.is_some()) != Some(embedding.is_some())
+        {
+            let offer =
+                Offer { proposal: *proposal, embedding: embedding.clone(), ..offer.clone() };
+            system.send(stream, Step::Offer(offer));
+        }
+        if let Some(standing) = standing.as_ref().filter(|it| it.serial > sent.standing) {
+            sent.standing = standing.serial;
+            system.send(stream, Step::Standing(standing.clone()));
+        }
+        if let Some(order) = order.as_ref().filter(|it| it.serial > sent.order) {
+            sent.order = order.serial;
+            system.send(stream, Step::Order(order.clone()));
+        }
+        if let Some(leave) = leave.as_ref().filter(|_| !sent.leave) {
+            sent.leave = true;
+            system.send(stream, Step::Leave(leave.clone()));
+        }
+    }
+
+    pub fn is_daemon(&self) -> bool {
+        !self.description.is_meeting_point
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.withdrawn.as_ref().is_some_and(|it| it.is_draining)
+    }
+
+    pub fn route(&self) -> Route {
+        self.reach.as_ref().map_or(self.routes[0], |reach| reach.target.routes[0])
+    }
+
+    /// The longest IP packet that this rank could offer, once that is known. Where there is no
+    /// share, there is nothing to probe.
+    pub fn mtu(&self) -> Option<usize> {
+        let is_answered = self.key.is_some() || self.withdrawn.is_some();
+        let unprobed = is_answered.then(|| self.route().mtu);
+        self.reach.as_ref().map_or(unprobed, Reach::mtu).filter(|_| self.stream.is_some())
+    }
+
+    /// Whether it will soon be known if the place is of any use.
+    pub fn is_unsettled(&self) -> bool {
+        let is_probing = self.reach.as_ref().is_some_and(|reach| !reach.has_tried());
+        is_probing || self.inquiry_until.is_some() || self.awaited_until.is_some()
+    }
+
+    /// The job's key here, while nothing speaks against using the daemon's share.
+    pub fn promising_key(&self) -> Option<u64> {
+        let is_there = self.stream.is_some() || self.awaited_until.is_some();
+        let is_reached =
+            self.reach.as_ref().is_some_and(|it| !it.has_tried() || it.mtu().is_some());
+        let is_offered = !matches!(self.offer, Some(Err(_)));
+        self.key.filter(|_| is_there && is_reached && is_offered && self.withdrawn.is_none())
+    }
+
+    /// The daemon's share and its payload, if all ranks have offered and this one can use it.
+    pub fn share(&self, agreement: &Agreement) -> Option<(Destination, u32)> {
+        let (key, terms) = (self.promising_key()?, self.formed.as_ref()?.terms?);
+        let (slots, server) =
+            (agreement.slots_of(terms.window as usize)?, Server::Daemon(self.description));
+        let share =
+            Destination { id: key, address: self.address, route: self.route(), key, slots, server };
+        Some((share, terms.payload))
+    }
+
+    /// Why this rank cannot use the daemon's share, if that is known.
+    pub fn trouble(&self) -> Option<Miss> {
+        let has_arrived = self.report.as_ref().map(|report| report.probes > 0);
+        let blocked = self.reach.as_ref().and_then(|reach| reach.trouble(has_arrived));
+        let (kind, error) = match (&self.withdrawn, &self.offer) {
+            (Some(withdrawn), _) => (MissKind::Busy, Error::Refused(printable(&withdrawn.reason))),
+            (_, Some(Err(error))) => (MissKind::Refusing, error.clone()),
+            _ => (MissKind::Unfit, blocked.filter(|_| self.inquiry_until.is_none())?),
+        };
+        Some(Miss { kind, error })
+    }
+}
+
+pub(super) fn another_job() -> Error {
+    Error::Refused("it formed another job than this rank offered: start all ranks again".into())
+}
+
+fn routes(
+    config: &Config,
+    dialled: SocketAddr,
+    description: &DescribeResponse,
+    paths: &mut dyn Paths,
+) -> Result<Vec<Route>, Error> {
+    let daemon = Some(description).filter(|it| !it.is_meeting_point);
+    let (own, mut route) = (Ipv4Addr::from(description.ipv4), |ip| paths.route(ip, daemon));
+    // The ICRC covers the addresses, so RoCE cannot cross NAT.
+    let may_be_translated = description.is_called_on_ipv4 && !config.claim.roce;
+    // Rank 0 reaches all of its own addresses, and must not offer one that the others do not.
+    let addresses = config.names.len().max(config.rendezvous.len());
+    let has_choice = config.claim.rank == 0 && addresses > 1 && !config.has_own_address;
+    match dialled.ip().to_canonical() {
+        _ if daemon.is_none() && has_choice => Ok(vec![route(Ipv4Addr::LOCALHOST)?]),
+        IpAddr::V4(dialled) if daemon.is_none() => Ok(vec![route(dialled)?]),
+        IpAddr::V4(dialled) if may_be_translated && dialled != own => {
+            Ok([route(dialled)?].into_iter().chain(route(own).ok()).collect())
+        }
+        _ => Ok(vec![route(own)?]),
+    }
+}
+
+fn is_possible(formed: &Formed, offer: &Offer, embeds: bool) -> bool {
+    let (terms, most) = (formed.terms.unwrap_or_default(), offer.terms.unwrap_or_default());
+    are_within(terms, most)
+        && formed.hosts.len() <= MAX_WORKERS
+        && formed.hosts.iter().all(|host| host.ports.len() >= terms.threads as usize)
+        && (!embeds || (formed.host as usize) < formed.hosts.len())
+}
+
+/// Whether a rank that can do `most` can work with `terms`.
+pub(super) fn are_within(terms: Terms, most: Terms) -> bool {
+    (native::MIN_PAYLOAD as u32..=most.payload).contains(&terms.payload)
+        && (terms.payload as usize).is_multiple_of(native::PAYLOAD_STEP)
+        && (1..=MAX_SLOTS as u32).contains(&terms.window)
+        && (1..=most.packets_per_message).contains(&terms.packets_per_message)
+        && (1..=most.threads).contains(&terms.threads)
+}

@@ -1,0 +1,81 @@
+//! Keeps a share that fails again and again out for longer each time, since each failure is a stall.
+
+use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+
+use super::Destination;
+
+/// A share must be back for this long after its second failure, and twice as long after each further.
+const FIRST_WAIT: Duration = Duration::from_secs(2);
+const MAX_WAIT: Duration = Duration::from_secs(600);
+/// Its failures are forgotten once it has served for this long.
+const FORGET_AFTER: Duration = Duration::from_secs(300);
+
+#[derive(Default)]
+struct Record {
+    failures: u32,
+    admitted_at: Duration,
+    /// While it is back and kept out, this is until when.
+    out_until: Option<Duration>,
+}
+
+/// A restarted daemon is another share, so records go by address.
+#[derive(Default)]
+pub(super) struct Probation(BTreeMap<SocketAddr, Record>);
+
+impl Probation {
+    /// Returns the `usable` shares that the job should use, given those that it does.
+    pub fn admit<'a>(
+        &mut self,
+        usable: &[&'a Destination],
+        current: &[Destination],
+        now: Duration,
+    ) -> Vec<&'a Destination> {
+        let is_new = |share: &Destination| current.iter().all(|it| it.id != share.id);
+        for (address, record) in &mut self.0 {
+            let back = usable
+                .iter()
+                .find(|it| it.address == *address && is_new(it) && record.failures > 1);
+            record.out_until = back.map(|share| {
+                record.out_until.unwrap_or_else(|| {
+                    let wait = (FIRST_WAIT * (1 << (record.failures - 2).min(16))).min(MAX_WAIT);
+                    tracing::info!(
+                        "{share} has failed {} times, and is kept out for {wait:?}",
+                        record.failures
+                    );
+                    now + wait
+                })
+            });
+        }
+        let is_out = |share: &Destination| {
+            self.0.get(&share.address).is_some_and(|it| it.out_until > Some(now))
+        };
+        let admitted: Vec<_> = usable.iter().copied().filter(|share| !is_out(share)).collect();
+        // Any share is better than none.
+        if admitted.is_empty() { usable.into() } else { admitted }
+    }
+
+    /// A share that leaves because it is `draining` has not failed.
+    pub fn note_plan(
+        &mut self,
+        next: &[&Destination],
+        current: &[Destination],
+        draining: &[u64],
+        now: Duration,
+    ) {
+        let has_failed = |it: &&Destination| {
+            !draining.contains(&it.id) && next.iter().all(|next| next.id != it.id)
+        };
+        for share in current.iter().filter(has_failed) {
+            let record = self.0.entry(share.address).or_default();
+            let is_recent = now < record.admitted_at + FORGET_AFTER;
+            record.failures = if is_recent { record.failures + 1 } else { 1 };
+        }
+        for share in next.iter().filter(|share| current.iter().all(|it| it.id != share.id)) {
+            self.0.entry(share.address).and_modify(|record| record.admitted_at = now);
+        }
+    }
+
+    pub fn ends(&self) -> impl Iterator<Item = Duration> {
+        self.0.values().filter_map(|record| record.out_until)
+    }
+}

@@ -1,0 +1,218 @@
+//! Tells the user, once for each time that it happens, what the job has lost and what it waits for.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use swml_proto::{Cause, Left};
+use tracing::{info, warn};
+
+use super::{
+    Agreement, Destination, Miss, MissKind, Server, controllers::Controllers, epochs::Epochs,
+};
+use crate::{
+    Error,
+    native::{DOUBT_AFTER, Symptom},
+    printable,
+};
+
+/// A job moves away from a share within this time, unless it cannot.
+const MOVE_TIME: Duration = Duration::from_secs(1);
+/// A warning names this many shares at most.
+const MAX_NAMED: usize = 4;
+
+#[derive(Default)]
+pub(super) struct Warnings {
+    /// What was last said of each share that is left out, by its name or address.
+    left_out: BTreeMap<String, String>,
+    /// The cause that each share was last doubted for, by its id.
+    causes: BTreeMap<u64, String>,
+    /// The doubts that have been warned of.
+    silent: Vec<u64>,
+    absent: Option<u32>,
+    is_stranded: bool,
+    next_tick: Option<Duration>,
+}
+
+impl Warnings {
+    /// Call it for each new agreement. `before` has no shares if that is the first.
+    pub fn note_plan(&mut self, before: &Agreement, epochs: &Epochs, controllers: &Controllers) {
+        let now = &*epochs.agreement;
+        self.note_troubles(epochs, controllers);
+        let is_out = |share: &&Destination| now.shares.iter().all(|it| it.address != share.address);
+        let is_first = before.shares.is_empty();
+        let embedded = epochs.embedding.all().filter(|_| is_first);
+        for share in before.shares.iter().chain(embedded).filter(is_out) {
+            let (at, cause) = (share.address, self.causes.remove(&share.id));
+            let is_lost = controllers.open().all(|it| it.address != at);
+            let text = match (&share.server, cause) {
+                (Server::Daemon(_), Some(cause)) => format!("a daemon is left out: {cause}"),
+                (Server::Daemon(_), None) if is_lost => {
+                    format!("a daemon is left out: {at} has closed its connection")
+                }
+                (Server::Daemon(_), None) => {
+                    format!("a daemon is left out: not every rank reaches {at}")
+                }
+                (Server::Embedded { .. }, cause) => {
+                    let why = cause.unwrap_or(format!("not every host reaches {at}"));
+                    format!(
+                        "the share of rank {} is left out: {why}",
+                        now.leaders[share.id as usize]
+                    )
+                }
+            };
+            self.leave_out(at.to_string(), text, false);
+        }
+        for at in
+            controllers.daemons().filter(|_| is_first && !epochs.is_one_host()).map(|it| it.address)
+        {
+            if now.shares.iter().all(|it| it.address != at) {
+                self.leave_out(
+                    at.to_string(),
+                    format!("a daemon is left out: not every rank reaches {at}"),
+                    false,
+                );
+            }
+        }
+        for share in now.shares.iter().filter(|share| before.share(share.id).is_none()) {
+            self.left_out.remove(&share.address.to_string());
+            if !is_first {
+                info!("{share} has joined the job");
+            }
+        }
+        self.causes.clear();
+    }
+
+    /// Call it after each poll of a job that has a plan.
+    pub fn poll(&mut self, epochs: &Epochs, controllers: &Controllers, now: Duration) {
+        self.note_troubles(epochs, controllers);
+        let (mut due, mut next_tick) = (Vec::new(), None);
+        self.silent.retain(|&id| epochs.doubts(id));
+        if !epochs.is_halted() {
+            self.causes.retain(|&id, _| epochs.doubts(id));
+        }
+        for &(doubt, since) in &epochs.doubts {
+            let Some(share) = epochs.agreement.share(doubt.share) else { continue };
+            let cause = cause(share, doubt.symptom, epochs, controllers);
+            // A daemon that is known to have stopped has had its own warning.
+            let is_told = self.silent.contains(&share.id)
+                || self.left_out.contains_key(&share.address.to_string());
+            if now < since + MOVE_TIME {
+                next_tick = next_tick.into_iter().chain([since + MOVE_TIME]).min();
+            } else if !is_told {
+                self.silent.push(share.id);
+                due.push(cause.clone());
+            }
+            self.causes.insert(share.id, cause);
+        }
+        if !due.is_empty() {
+            let more = due.len().saturating_sub(MAX_NAMED);
+            let more = if more > 0 {
+                format!("; the same holds for {more} more shares")
+            } else {
+                String::new()
+            };
+            due.truncate(MAX_NAMED);
+            warn!(
+                "calls have waited for {:?}, as {}{more}",
+                DOUBT_AFTER + MOVE_TIME,
+                due.join("; ")
+            );
+        }
+        self.next_tick = next_tick;
+    }
+
+    fn note_troubles(&mut self, epochs: &Epochs, controllers: &Controllers) {
+        if epochs.is_one_host() {
+            return;
+        }
+        for (at, miss) in controllers.troubles() {
+            let has_served = epochs.agreement.shares.iter().any(|it| it.address.to_string() == at);
+            let text = match miss.kind {
+                MissKind::Stopped if has_served => {
+                    format!("{at} has stopped, and is used again when it is back")
+                }
+                MissKind::Busy if has_served => {
+                    format!("{at} is draining, and is used again when it is back")
+                }
+                _ => describe(&at, &miss),
+            };
+            // A daemon may come back as one that this rank cannot work with.
+            let is_news = matches!(miss.error, Error::Refused(_)) && !miss.may_pass();
+            self.leave_out(at, format!("a daemon is left out: {text}"), is_news);
+        }
+    }
+
+    fn leave_out(&mut self, at: String, text: String, is_news: bool) {
+        if self.left_out.get(&at).is_none_or(|told| is_news && *told != text) {
+            warn!("{text}");
+            self.left_out.insert(at, text);
+        }
+    }
+
+    /// `patience` is how long calls outlast an outage.
+    pub fn note_outage(&mut self, is_stranded: bool, absent: Option<&Left>, patience: Duration) {
+        if is_stranded && !self.is_stranded {
+            warn!(
+                "no share is left that all ranks can use, and the job waits up to {patience:?} for one"
+            );
+        }
+        let absent = absent.filter(|left| left.cause() == Cause::Silent);
+        if let Some(Left { rank, address, .. }) = absent.filter(|it| Some(it.rank) != self.absent) {
+            let address = printable(address);
+            warn!(
+                "the host of rank {rank} at {address} is silent, and calls wait up to {patience:?} for it"
+            );
+        }
+        (self.is_stranded, self.absent) = (is_stranded, absent.map(|left| left.rank));
+    }
+
+    /// What a call that has timed out should say of the shares.
+    pub fn diagnosis(&self, epochs: &Epochs, controllers: &Controllers) -> String {
+        let troubles = controllers.troubles().into_iter().filter(|_| !epochs.is_one_host());
+        let troubles =
+            troubles.map(|(at, miss)| format!(" A daemon is left out: {}.", describe(&at, &miss)));
+        let causes = self.causes.values().map(|cause| format!(" It waited as {cause}."));
+        let absent =
+            controllers.absent(|it| epochs.trusts(it)).map(|Left { rank, address, .. }| {
+                format!(" The host of rank {rank} at {} is silent.", printable(address))
+            });
+        absent.into_iter().chain(causes.chain(troubles).take(MAX_NAMED)).collect()
+    }
+
+    pub fn next_tick(&self) -> Option<Duration> {
+        self.next_tick
+    }
+}
+
+fn describe(at: &str, miss: &Miss) -> String {
+    match &miss.error {
+        Error::Refused(why) => Error::Refused(format!("at {at}, {why}")).to_string(),
+        error if error.to_string().contains(at) => error.to_string(),
+        error => format!("at {at}, {error}"),
+    }
+}
+
+/// Names the path to a share that is in doubt, and what is likely to be wrong with it.
+fn cause(
+    share: &Destination,
+    symptom: Symptom,
+    epochs: &Epochs,
+    controllers: &Controllers,
+) -> String {
+    let (from, to, mtu) = (share.route.from, share.route.to, epochs.needed_mtu());
+    let is_up = controllers.open().any(|it| it.key == Some(share.id) && it.report.is_some());
+    let likely = match symptom {
+        Symptom::DataLost => format!(
+            "gets short packets from {from}, but not long ones: the MTU on the way to {to} has probably shrunk below {mtu}"
+        ),
+        Symptom::ResultsLost => format!(
+            "gets short packets to {from}, but not long ones: the MTU on the way from {to} has probably shrunk below {mtu}"
+        ),
+        Symptom::Silence if is_up => format!(
+            "answers over TCP, but not UDP from {from} to {to}: a firewall probably drops that"
+        ),
+        Symptom::Silence => format!(
+            "does not answer UDP from {from} to {to}: its process is stopped, or its host, a link or a firewall has cut it off"
+        ),
+    };
+    format!("{share} {likely}")
+}
