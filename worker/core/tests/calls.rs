@@ -23,7 +23,7 @@ struct Puppet {
 
 impl Role for Puppet {
     fn begin(&mut self, call: u64, _: Operation) {
-        self.begun.push(call);
+        self.begun.push(call as u32);
     }
 
     fn poll(&mut self, _: &mut [Piece], _: Duration) -> Result<Activity, Error> {
