@@ -138,8 +138,8 @@ impl<'a> World<'a> {
         let exchange = |rank| {
             let (Layout { payload, slots }, workers) = (LAYOUT, WORKERS.into());
             let plan =
-                Plan { key: KEY, rank, workers, payload, slots, run: STRIPE, thread: Thread::ONLY };
-            Some(Exchange::new(plan, Duration::from_secs(3600)))
+                Plan { key: KEY, rank, workers, payload, slots, run: STRIPE, thread: Thread::ONLY, first_round: 0 };
+            Some(Exchange::new(plan))
         };
         let ranks = (0..WORKERS).map(exchange).collect();
         let (calls, packets, results, now, has_forgery, has_departure) = Default::default();
@@ -188,7 +188,7 @@ impl<'a> World<'a> {
     fn transmit(&mut self) {
         for (rank, exchange) in (0..).zip(&mut self.ranks) {
             let Some(exchange) = exchange else { continue };
-            exchange.tick(self.now).unwrap();
+            exchange.tick(self.now);
             while let Some(transmit) = exchange.poll_transmit(self.now) {
                 let is_data = transmit.header.kind == Kind::Data;
                 let byte = if is_data { byte(rank, transmit.header.block) } else { 0 };

@@ -59,14 +59,7 @@ fn is_explained(
     workload: &Workload,
 ) -> bool {
     let (launch, finished) = (process.spec, process.program.finishes.len());
-    // A share that has gone with its host says nothing, and so only the grace ends the call.
-    let lost_peer = match *error {
-        Error::RankLeft { rank, .. } if launch.embeds => Some(rank),
-        Error::RankLeft { rank, .. } if process.failures.contains(&Failure::Abandoned) => {
-            Some(rank)
-        }
-        _ => None,
-    };
+    let lost_peer = if let Error::RankLeft { rank, .. } = *error { Some(rank) } else { None };
     let has_lost_victim = lost_peer == Some(launch.victim);
     // A rank that fails takes its share with it, and so the last results of the others.
     let has_got_to = |call| finished == call || (launch.embeds && finished < call);
@@ -78,10 +71,7 @@ fn is_explained(
         {
             true
         }
-        (Trouble::Crashes | Trouble::LosesDaemon, Error::RanksMissing { .. }) => true,
-        (Trouble::LosesDaemon, Error::SwitchStopped { .. }) => true,
-        // A rank may never have reached that daemon, or hear sooner from another.
-        (Trouble::LosesDaemon, _) => lost_peer.is_some() && scenario.daemons > 1,
+        (Trouble::Crashes, Error::RanksMissing { .. }) => true,
         (Trouble::Crashes, Error::Refused(why)) => why.contains("formed another job"),
         (Trouble::Crashes, _) => has_lost_victim,
         (Trouble::DiesLingering, Error::RankLeft { reason, .. }) => {

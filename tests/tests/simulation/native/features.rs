@@ -3,11 +3,12 @@
 use swml_wire::native::Block;
 use swml_worker_core::{
     Error,
+    membership::{Agreement, Destination},
     native::{Failure, Thread},
 };
 
 use super::{
-    rank::{Ending, Process},
+    rank::{Ending, Process, Resumption},
     scenario::{SECOND, Trouble},
     splits, switch,
     workload::{LARGE_BLOCKS, Workload},
@@ -32,7 +33,6 @@ pub fn of(process: &Process<'_>, workload: &Workload) -> Vec<String> {
         && !is_victim
         && process.departure.is_some_and(|time| program.finishes.last() > Some(&(time + SECOND)));
     let has_rejoined = has_finished && machine.rejoins > 0;
-    let has_old_departure = process.departure.is_some_and(|time| Some(time) < program.began());
     let finished =
         || workload.inputs[process.rank][..program.finishes.len()].iter().map(|it| it.operation);
     let thread = Thread { index: 0, count: job.threads.max(1) };
@@ -73,7 +73,6 @@ pub fn of(process: &Process<'_>, workload: &Workload) -> Vec<String> {
         ("a follower that waited after a departure", is_follower && has_waited),
         ("a sender that waited after a departure", !is_follower && has_waited),
         ("a second attempt", has_rejoined),
-        ("a departure in a failed attempt", has_rejoined && has_old_departure),
         ("over 256 calls in flight", program.most_in_flight > 256),
         ("a call that read an unfinished output", has_dependent_call),
         ("a refusal behind unfinished calls", has_late_refusal),
@@ -84,5 +83,45 @@ pub fn of(process: &Process<'_>, workload: &Workload) -> Vec<String> {
     let types =
         long_calls.map(|it| format!("a follower whose {:?} went round its rings", it.value_type));
     let names = features.into_iter().filter(|(_, holds)| *holds).map(|(name, _)| name.into());
-    names.chain(types).collect()
+    names.chain(types).chain(of_epochs(process, &job).map(String::from)).collect()
+}
+
+fn of_epochs(process: &Process<'_>, first: &Agreement) -> impl Iterator<Item = &'static str> {
+    let Process { epochs, spec, .. } = process;
+    let oldest_gap =
+        |it: &Resumption| it.agreement.gaps[0].earlier.first().map(|gap| gap.call as usize);
+    let agreements: Vec<_> =
+        [first].into_iter().chain(epochs.iter().map(|it| &it.agreement)).collect();
+    let has_gained = |pair: &[&Agreement]| {
+        let is_new = |share: &Destination| pair[0].shares.iter().all(|it| it.id != share.id);
+        pair[1].shares.iter().any(|share| !share.is_embedded() && is_new(share))
+    };
+    let has_redone = |pair: &[Resumption]| {
+        oldest_gap(&pair[0]).is_some() && oldest_gap(&pair[0]) == oldest_gap(&pair[1])
+    };
+    let any = |holds: &dyn Fn(&Resumption) -> bool| epochs.iter().any(holds);
+    let features = [
+        (
+            "a leader that redid blocks",
+            first.local_ranks.len() > 1 && any(&|it| oldest_gap(it).is_some()),
+        ),
+        (
+            "a redo of a call that had ended",
+            any(&|it| oldest_gap(it).is_some_and(|call| call < it.finished)),
+        ),
+        ("a redo after the end", any(&|it| oldest_gap(it).is_some() && it.finished == spec.calls)),
+        ("a redo after a redo", epochs.windows(2).any(has_redone)),
+        (
+            "a redo on several threads",
+            any(&|it| it.agreement.gaps.iter().filter(|it| !it.earlier.is_empty()).count() > 1),
+        ),
+        ("a start without daemons", first.senders > 1 && first.daemons() == 0),
+        ("an epoch without daemons", any(&|it| it.agreement.daemons() == 0)),
+        ("a daemon that joined", agreements.windows(2).any(has_gained)),
+        (
+            "an embedded share that was left out",
+            any(&|it| it.agreement.shares.len() < it.agreement.daemons() + first.leaders.len()),
+        ),
+    ];
+    features.into_iter().filter_map(|(name, holds)| holds.then_some(name))
 }

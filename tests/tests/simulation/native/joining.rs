@@ -24,7 +24,7 @@ fn all_ranks_end_well_if_a_daemon_restarts_while_their_job_forms() {
         let scenario = Scenario { daemons, ..hosts(seed).with(shorten) };
         scenario.with_trouble(Trouble::DaemonRestartsInSetUp)
     };
-    simulate(240, scenario, &["a second attempt", "a departure in a failed attempt"]);
+    simulate(240, scenario, &["a second attempt"]);
 }
 
 /// A rank that misses a daemon waits seconds for it, with the others' descriptions in hand.

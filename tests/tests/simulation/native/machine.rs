@@ -2,7 +2,8 @@
 
 use std::{
     cell::RefCell,
-    net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4},
+    collections::BTreeMap,
+    net::{Ipv4Addr, SocketAddr, SocketAddrV4},
     rc::Rc,
 };
 
@@ -32,32 +33,40 @@ pub struct Machine<'a> {
     rank: usize,
     pub sockets: Sockets,
     streams: Vec<Stream>,
-    pub attempt: Attempt,
+    /// Where its probes go, by their paths' ids.
+    paths: BTreeMap<usize, SocketAddrV4>,
+    opened: usize,
+    /// The host's memory, and the listener that only a rank which is joining keeps.
+    pub host: Option<(Rc<Memory>, Option<Rc<Listener>>)>,
     /// There is one for each thread.
     pub shares: Vec<Rc<RefCell<Share>>>,
-    /// How often it has started over.
+    /// How often it has claimed a place with a controller that it had had a stream with.
     pub rejoins: usize,
-    /// Whether its latest step said that it leaves.
+    /// Whether it has said that it leaves the job.
     pub has_left: bool,
-}
-
-/// What is needed only while the rank joins.
-#[derive(Default)]
-pub struct Attempt {
-    paths: Vec<SocketAddrV4>,
-    pub memory: Option<Rc<Memory>>,
-    _listener: Option<Rc<Listener>>,
 }
 
 impl<'a> Machine<'a> {
     pub fn new(process: usize, launch: &'a Launch, rank: usize) -> Self {
-        let (sockets, (streams, attempt, shares, rejoins, has_left)) =
+        let (sockets, (streams, paths, opened, host, shares, rejoins, has_left)) =
             (Sockets::new(process, rank), Default::default());
-        Self { process, launch, rank, sockets, streams, attempt, shares, rejoins, has_left }
+        Self {
+            process,
+            launch,
+            rank,
+            sockets,
+            streams,
+            paths,
+            opened,
+            host,
+            shares,
+            rejoins,
+            has_left,
+        }
     }
 
     pub fn echo(&self, datagram: &Datagram<'_>) -> Option<membership::Event> {
-        let path = self.attempt.paths.iter().position(|to| *to.ip() == datagram.source)?;
+        let (&path, _) = self.paths.iter().find(|(_, to)| *to.ip() == datagram.source)?;
         Some(membership::Event::Echo(path, datagram.payload.into()))
     }
 
@@ -65,7 +74,7 @@ impl<'a> Machine<'a> {
     pub fn close(&mut self, delay: Nanos, network: &mut Network) {
         self.streams.drain(..).for_each(|stream| network.send_step(stream, None, delay));
         self.sockets.close(network);
-        (self.attempt, self.shares) = Default::default();
+        (self.paths, self.host, self.shares) = Default::default();
     }
 }
 
@@ -84,11 +93,6 @@ impl Online<'_, '_> {
     }
 }
 
-fn switch_of(controller: SocketAddr) -> usize {
-    let IpAddr::V4(ip) = controller.ip() else { unreachable!("all switches have IPv4") };
-    switch::at(ip)
-}
-
 impl System for Online<'_, '_> {
     fn resolve(&mut self, index: usize, name: &Name) {
         let address = SocketAddr::new(name.host.parse().unwrap(), name.port);
@@ -96,30 +100,32 @@ impl System for Online<'_, '_> {
     }
 
     fn describe(&mut self, controller: SocketAddr) {
-        let (process, switch) = (self.0.process, switch_of(controller));
-        let arrival = self.1.control_arrival(process, switch);
-        self.1.schedule(arrival, Event::Describe { process, switch });
+        let process = self.0.process;
+        let arrival = self.1.control_arrival(process, switch::controller_at(controller));
+        self.1.schedule(arrival, Event::Describe { process, address: controller });
     }
 
     fn claim(&mut self, controller: SocketAddr, claim: Claim) -> Stream {
-        let stream = self.1.streams.len();
-        self.1.streams.push((self.0.process, switch_of(controller)));
+        let switch = switch::controller_at(controller);
+        self.0.rejoins +=
+            usize::from(self.0.streams.iter().any(|&it| self.1.streams[it].switch == switch));
+        let stream = self.1.connect(self.0.process, switch);
         self.0.streams.push(stream);
         self.send(stream, Step::Claim(claim));
         stream
     }
 
+    fn hang_up(&mut self, _: SocketAddr) {}
+
     fn send(&mut self, stream: Stream, step: Step) {
-        self.0.has_left = matches!(step, Step::Leave(_));
+        self.0.has_left |= matches!(&step, Step::Leave(leave) if !leave.moves);
         self.1.send_step(stream, Some(step), 0);
     }
 
     fn find_host(&mut self, key: u64, _: usize) {
-        let Self(Machine { launch, rank, attempt, .. }, network) = self;
-        let (memory, listener) =
-            network.listeners.find(launch.host_of(*rank), key, &mut network.rng);
-        let id = memory.id;
-        (attempt.memory, attempt._listener) = (Some(memory), listener);
+        let Self(Machine { launch, rank, host, .. }, network) = self;
+        let id =
+            host.insert(network.listeners.find(launch.host_of(*rank), key, &mut network.rng)).0.id;
         self.answer(membership::Event::Host(Ok(id)));
     }
 
@@ -131,11 +137,6 @@ impl System for Online<'_, '_> {
         let start = |_| Rc::new(RefCell::new(Share::new(self.own_switch(), job)));
         self.0.shares = (0..threads).map(start).collect();
         Ok(())
-    }
-
-    fn start_over(&mut self) {
-        (self.0.attempt, self.0.shares) = Default::default();
-        self.0.rejoins += 1;
     }
 
     fn random(&mut self) -> u64 {
@@ -159,14 +160,18 @@ impl Paths for Online<'_, '_> {
 
     fn open(&mut self, route: Route, port: u16, mtu: usize) -> Result<Path, Error> {
         let (from, to) = (SocketAddrV4::new(route.from, 0), SocketAddrV4::new(route.to, port));
-        let (id, most) =
-            (self.0.attempt.paths.len(), mtu.min(self.0.launch.payload + native::OVERHEAD));
-        self.0.attempt.paths.push(to);
+        let (id, most) = (self.0.opened, mtu.min(self.0.launch.payload + native::OVERHEAD));
+        self.0.opened += 1;
+        self.0.paths.insert(id, to);
         Ok(Path { id, from, to, mtu: MTU, most, overhead: Datagram::HEADERS_LEN })
     }
 
+    fn close(&mut self, path: usize) {
+        self.0.paths.remove(&path);
+    }
+
     fn probe(&mut self, path: usize, datagram: &[u8]) {
-        self.0.sockets.send((Task::Control, 0), self.0.attempt.paths[path], datagram, self.1);
+        self.0.sockets.send((Task::Control, 0), self.0.paths[&path], datagram, self.1);
     }
 
     fn offer(

@@ -9,7 +9,7 @@ use std::{
 };
 
 use fastrand::Rng;
-use swml_worker_core::{host::Link, membership::Agreement};
+use swml_worker_core::{Error, host::Link, membership::Agreement};
 
 /// The socket on which the first rank of a host gives the memory to the others.
 pub struct Listener(Rc<Memory>);
@@ -29,7 +29,7 @@ impl Listeners {
         if let Some(first) = self.0.get(&(machine, key)).and_then(Weak::upgrade) {
             return (first.0.clone(), None);
         }
-        let memory = Rc::new(Memory { id: rng.u64(..), regions: RefCell::default() });
+        let memory = Rc::new(Memory { id: rng.u64(..), threads: RefCell::default() });
         let listener = Rc::new(Listener(memory.clone()));
         self.0.insert((machine, key), Rc::downgrade(&listener));
         (memory, Some(listener))
@@ -38,41 +38,57 @@ impl Listeners {
 
 pub struct Memory {
     pub id: u64,
-    /// There is one for each thread.
-    regions: RefCell<BTreeMap<usize, Arc<Region>>>,
+    threads: RefCell<BTreeMap<usize, Arc<OfThread>>>,
 }
 
-struct Region {
-    words: Vec<AtomicU64>,
+#[derive(Default)]
+struct OfThread {
+    /// The words of each epoch.
+    regions: Mutex<Vec<Arc<[AtomicU64]>>>,
     /// These are the leader's waker, and the followers'.
     wakers: Mutex<[Vec<Waker>; 2]>,
 }
 
+impl OfThread {
+    fn region(&self, epoch: usize, len: usize) -> Arc<[AtomicU64]> {
+        let regions = &mut self.regions.lock().unwrap();
+        if regions.len() == epoch {
+            regions.push((0..len).map(|_| AtomicU64::new(0)).collect());
+        }
+        assert_eq!(regions[epoch].len(), len, "the ranks of a host have different layouts");
+        regions[epoch].clone()
+    }
+}
+
 impl Memory {
     pub fn link(&self, agreement: &Agreement, thread: usize, waker: Waker) -> Box<dyn Link> {
-        let (len, side) = (agreement.layout().words(), usize::from(agreement.place > 0));
-        let new = || {
-            let words = (0..len).map(|_| AtomicU64::new(0)).collect();
-            Arc::new(Region { words, wakers: Mutex::default() })
-        };
-        let region = self.regions.borrow_mut().entry(thread).or_insert_with(new).clone();
-        assert_eq!(region.words.len(), len, "the ranks of a host have different layouts");
-        region.wakers.lock().unwrap()[side].push(waker);
-        Box::new(Mapping { region, side })
+        let thread = self.threads.borrow_mut().entry(thread).or_default().clone();
+        let (words, side) =
+            (thread.region(0, agreement.layout().words()), usize::from(agreement.place > 0));
+        thread.wakers.lock().unwrap()[side].push(waker);
+        Box::new(Mapping { thread, epoch: 0, words, side })
     }
 }
 
 struct Mapping {
-    region: Arc<Region>,
+    thread: Arc<OfThread>,
+    epoch: usize,
+    words: Arc<[AtomicU64]>,
     side: usize,
 }
 
 impl Link for Mapping {
     fn words(&self) -> &[AtomicU64] {
-        &self.region.words
+        &self.words
     }
 
     fn wake_others(&self) {
-        self.region.wakers.lock().unwrap()[1 - self.side].iter().for_each(Waker::wake_by_ref);
+        self.thread.wakers.lock().unwrap()[1 - self.side].iter().for_each(Waker::wake_by_ref);
+    }
+
+    fn renew(&mut self, words: usize) -> Result<(), Error> {
+        self.epoch += 1;
+        self.words = self.thread.region(self.epoch, words);
+        Ok(())
     }
 }

@@ -3,19 +3,22 @@
 //! A `World` plays a `Scenario`. Each `Process` runs the worker's core, and a `Program` makes its
 //! calls. `machine`, `transport` and `memory` stand in for the kernel and gRPC, the `Scheduler` gives
 //! each thread its turns, and the `Network` queues what passes between processes and switches.
-//! `workload` judges every result, `endings` every error, and `splits` every split.
+//! `workload` judges every result, `endings` every error, and `splits` every split. `trouble`
+//! befalls a rank, and `upsets` the daemons and the network.
 //!
-//! The tests here and in `shares`, `streams`, `followers`, `threads`, `joining`, `leaving` and
-//! `queueing` draw scenarios from seeds. Those in `costs`, `share_costs` and `stream_costs` measure
-//! time and packets.
+//! The tests here and in `shares`, `streams`, `followers`, `threads`, `joining`, `leaving`,
+//! `failover` and `queueing` draw scenarios from seeds. Those in `costs`, `share_costs` and
+//! `stream_costs` measure time and packets.
 
 mod bound;
 mod chain;
 mod cores;
 mod costs;
+mod cuts;
 mod endings;
 #[path = "../../../../engine/switch/src/reduce/exact.rs"]
 mod exact;
+mod failover;
 mod features;
 mod followers;
 mod hosts;
@@ -41,6 +44,7 @@ mod switch;
 mod threads;
 mod transport;
 mod trouble;
+mod upsets;
 mod workload;
 mod world;
 
@@ -53,11 +57,26 @@ use crate::{chosen_seeds, scenario::MS};
 
 /// Runs `seeds` scenarios. Each of `expected` must be in a verdict, an ending or a feature of one of them.
 fn simulate(seeds: u64, scenario: impl Fn(u64) -> Scenario, expected: &[&str]) {
+    simulate_and(seeds, scenario, expected, |_, _| {});
+}
+
+/// The same with a further `check` of each.
+fn simulate_and(
+    seeds: u64,
+    scenario: impl Fn(u64) -> Scenario,
+    expected: &[&str],
+    check: fn(&Scenario, &World<'_>),
+) {
     let test = std::thread::current().name().unwrap_or_default().to_owned();
     let mut seen = BTreeSet::new();
     for seed in chosen_seeds().unwrap_or(0..seeds) {
         let scenario = scenario(seed);
-        let Ok(world) = panic::catch_unwind(|| World::play(&scenario)) else {
+        let play = || {
+            let world = World::play(&scenario);
+            check(&scenario, &world);
+            world
+        };
+        let Ok(world) = panic::catch_unwind(play) else {
             panic!(
                 "seed {seed} failed: {scenario:#?}\nRun it again with:\n  \
                  SWML_SEEDS={seed} cargo test -p swml-tests --test simulation {test}"
@@ -133,7 +152,7 @@ fn a_crash_is_named_to_the_others_and_leaves_nothing_for_the_next_launch() {
 #[test]
 fn a_restarted_daemon_takes_no_packet_of_the_old_one() {
     let scenario = |seed| with(Trouble::LosesDaemon)(seed).then(Start::OnceAllHaveEnded, "job");
-    simulate(30, scenario, &["SwitchStopped", "UnknownJob"]);
+    simulate(30, scenario, &["a daemon that joined", "UnknownJob"]);
 }
 
 #[test]

@@ -1,14 +1,16 @@
 //! Links that lose, damage, repeat, reorder and hold frames, and the queue of what happens next.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, net::SocketAddr};
 
 use fastrand::Rng;
-use swml_proto::join_step::Step;
+use swml_membership::Loss;
+use swml_proto::{join_step::Step, keepalive};
 use swml_switch::Nanos;
 use swml_wire::{Datagram, native};
 use swml_worker_core::membership::{self, Stream};
 
 use super::{
+    cuts::{Cut, Cuts, Node, Severity},
     hosts::Hosts,
     memory::Listeners,
     scenario::{RateChange, Scenario},
@@ -64,18 +66,33 @@ pub enum Event {
     },
     Describe {
         process: usize,
-        switch: usize,
+        address: SocketAddr,
     },
-    /// `None` says that the stream has broken.
+    /// `None` says that the process has closed the stream.
     Step(Stream, Option<Step>),
+    /// A stream that has broken on the way ends for its controller, or for its process.
+    LostByController(Stream, Loss),
+    LostByProcess(Stream),
     /// Something reaches the control thread of a process.
     Control(usize, membership::Event),
-    /// A switch's controller looks for jobs that have settled.
+    /// A switch's controller looks at its timers.
     Tick(usize),
     Start(usize),
-    Stop(usize),
+    /// The meeting point of a process opens or closes.
+    Open(usize),
+    Close(usize),
     Turn(usize, Task),
     StockTurn(usize),
+}
+
+/// A `Join` stream.
+#[derive(Clone, Copy)]
+pub struct Connection {
+    pub process: usize,
+    pub switch: usize,
+    /// Nothing arrives before TCP has sent it again, and nothing at all once it has broken.
+    held_until: Nanos,
+    is_broken: bool,
 }
 
 pub struct Network {
@@ -84,8 +101,10 @@ pub struct Network {
     pub hosts: Hosts,
     pub faults: Faults,
     pub listeners: Listeners,
-    /// The process and the switch of each `Join` stream.
-    pub streams: Vec<(usize, usize)>,
+    pub streams: Vec<Connection>,
+    pub cuts: Cuts,
+    /// The machine of each switch, and so of each process.
+    pub nodes: Vec<Node>,
     pub controllers: usize,
     pub cores: usize,
     links: Option<Links>,
@@ -104,6 +123,9 @@ pub struct Network {
 
 impl Network {
     pub fn new(scenario: &Scenario) -> Self {
+        let first_host = Node::Host(scenario.launches[0].host_of(0));
+        let node =
+            |switch| if switch < scenario.daemons { Node::Daemon(switch) } else { first_host };
         Self {
             now: 0,
             rng: Rng::with_seed(scenario.seed).fork(),
@@ -111,6 +133,8 @@ impl Network {
             faults: scenario.faults,
             listeners: Listeners::default(),
             streams: Vec::new(),
+            cuts: Cuts::default(),
+            nodes: (0..scenario.controllers()).map(node).collect(),
             cores: scenario.cores,
             controllers: scenario.controllers(),
             links: scenario.shaping.map(Links::new),
@@ -133,6 +157,7 @@ impl Network {
         loop {
             let ((time, _), event) = self.events.pop_first()?;
             self.now = time;
+            let Some(event) = self.pass(event) else { continue };
             let Event::Queued { hop, ends, way, frame } = event else { return Some(event) };
             match self.links.as_mut().unwrap().cross(time, hop, ends[hop], frame.len()) {
                 Some(time) if hop == 0 => {
@@ -142,6 +167,60 @@ impl Network {
                 None => {}
             }
         }
+    }
+
+    /// Returns the event, unless it is on a stream that a cut holds up or has broken.
+    fn pass(&mut self, event: Event) -> Option<Event> {
+        use membership::Event::{Closed, News};
+        let (Event::Step(stream, _) | Event::Control(_, News(stream, _) | Closed(stream, _))) =
+            event
+        else {
+            return Some(event);
+        };
+        let Connection { process, switch, held_until, is_broken } = self.streams[stream];
+        let blocked_until = self.cuts.blocks_tcp(self.ends(process, switch), self.now);
+        let until = match blocked_until.filter(|_| held_until <= self.now) {
+            _ if is_broken => return None,
+            // TCP doubles its pause with each try.
+            Some(end) => end + 1 + self.rng.u64(..end - self.now),
+            None if held_until > self.now => held_until,
+            None => return Some(event),
+        };
+        self.streams[stream].held_until = until;
+        self.schedule(until, event);
+        None
+    }
+
+    pub fn ends(&self, process: usize, switch: usize) -> [Node; 2] {
+        [self.nodes[self.controllers + process], self.nodes[switch]]
+    }
+
+    pub fn cut(&mut self, cut: Cut) {
+        self.cuts.0.push(cut);
+        let [early, late] = [keepalive::TIMEOUT, keepalive::RANK_TIMEOUT]
+            .map(|it| self.now + it.as_nanos() as Nanos);
+        for stream in (0..self.streams.len())
+            .filter(|_| cut.severity == Severity::Everything && cut.until > early)
+        {
+            let Connection { process, switch, .. } = self.streams[stream];
+            if cut.parts(self.ends(process, switch)) {
+                let noticed = late.min(cut.until + self.rng.u64(..cut.until - self.now));
+                self.break_stream(stream, (early, Loss::Silent), noticed);
+            }
+        }
+    }
+
+    /// The controller finds a `loss` at its time, and the process an end at `noticed`.
+    pub fn break_stream(&mut self, stream: Stream, (time, loss): (Nanos, Loss), noticed: Nanos) {
+        if !std::mem::replace(&mut self.streams[stream].is_broken, true) {
+            self.schedule(time, Event::LostByController(stream, loss));
+            self.schedule(noticed, Event::LostByProcess(stream));
+        }
+    }
+
+    pub fn connect(&mut self, process: usize, switch: usize) -> Stream {
+        self.streams.push(Connection { process, switch, held_until: 0, is_broken: false });
+        self.streams.len() - 1
     }
 
     /// Changes the rates, and lets go of the frames, that were meant for this call.
@@ -164,13 +243,13 @@ impl Network {
     }
 
     pub fn send_step(&mut self, stream: Stream, step: Option<Step>, delay: Nanos) {
-        let (process, switch) = self.streams[stream];
+        let Connection { process, switch, .. } = self.streams[stream];
         self.schedule(self.control_arrival(process, switch) + delay, Event::Step(stream, step));
     }
 
     /// Carries what a controller says on a stream.
     pub fn tell(&mut self, stream: Stream, event: membership::Event, delay: Nanos) {
-        let (process, switch) = self.streams[stream];
+        let Connection { process, switch, .. } = self.streams[stream];
         self.schedule(
             self.control_arrival(process, switch) + delay,
             Event::Control(process, event),
@@ -199,7 +278,9 @@ impl Network {
     }
 
     fn send_once(&mut self, owner: Owner, way: Way, mut frame: Vec<u8>) {
-        if self.happens(self.faults.loss) {
+        let (Way::Up { switch, .. } | Way::Down { switch }) = way;
+        let is_cut = matches!(owner, Owner::Process(id) if self.cuts.drops(self.ends(id, switch), frame.len(), self.now));
+        if is_cut || self.happens(self.faults.loss) {
             return;
         }
         // The Tofino's format has no check of its own.

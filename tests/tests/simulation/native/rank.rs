@@ -24,6 +24,8 @@ use super::{
 };
 
 const JOIN_TIMEOUT: Duration = Duration::from_secs(30);
+/// Upsets may hold a job up for this long before it has started.
+const UPSET_JOIN_TIMEOUT: Duration = Duration::from_secs(600);
 /// No wait in any scenario is this long, so a process that lives for this long has found a fault.
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(3600);
 
@@ -43,6 +45,12 @@ struct Loop {
     driver: Driver,
     role: AnyRole,
     next: Next,
+}
+
+/// An epoch's agreement, and how many calls had ended well when that came.
+pub struct Resumption {
+    pub agreement: Agreement,
+    pub finished: usize,
 }
 
 pub struct Process<'a> {
@@ -65,7 +73,9 @@ pub struct Process<'a> {
     pub exited: Option<Nanos>,
     /// Why the exchanges of its threads have failed.
     pub failures: Vec<Failure>,
-    /// Each split that its first thread has held, if it sends.
+    /// What its first thread has gone through after the first epoch, if it sends.
+    pub epochs: Vec<Resumption>,
+    /// Each split that its first thread has held in its latest epoch, if it sends.
     pub splits: Vec<Vec<f32>>,
     /// When it was first told that a rank had left.
     pub departure: Option<Nanos>,
@@ -83,9 +93,14 @@ impl<'a> Process<'a> {
     ) -> Self {
         let (spec, now) = (&scenario.launches[launch], Duration::from_nanos(started));
         let name = |switch| Name::parse(&switch::address_of(switch).to_string(), 0).unwrap();
+        let meeting_point = scenario.meeting_point_of(launch);
+        let has_rendezvous = scenario.daemons == 0 || scenario.has_rendezvous;
+        let own = (Self::instance_of(id), switch::address_of(meeting_point).port());
+        let timeout = if scenario.upsets.most > 0 { UPSET_JOIN_TIMEOUT } else { JOIN_TIMEOUT };
         let config = Config {
-            names: (0..scenario.controllers()).map(name).collect(),
-            is_rendezvous: scenario.daemons == 0,
+            names: (0..scenario.daemons).map(name).collect(),
+            rendezvous: Vec::from_iter(has_rendezvous.then(|| name(meeting_point))),
+            meeting_point: (spec.embeds && rank == 0).then_some(own),
             claim: Claim {
                 name: spec.name.into(),
                 rank: rank as u32,
@@ -93,14 +108,16 @@ impl<'a> Process<'a> {
                 embed: spec.embeds,
                 native_version: native::VERSION,
                 is_introduced: spec.is_introduced,
+                nonce: id as u64,
+                timeout_seconds: 20,
                 ..Claim::default()
             },
-            deadline: now + JOIN_TIMEOUT,
-            timeout: JOIN_TIMEOUT,
+            deadline: now + timeout,
+            timeout,
             call_timeout: CALL_TIMEOUT,
             ..Config::default()
         };
-        let calls = Calls::new(bells.waker(id, Task::Control), spec.embeds);
+        let calls = Calls::new(bells.waker(id, Task::Control));
         Self {
             id,
             launch,
@@ -118,10 +135,20 @@ impl<'a> Process<'a> {
             ending: None,
             exited: None,
             failures: Vec::new(),
+            epochs: Vec::new(),
             splits: Vec::new(),
             departure: None,
             sent: (0, 0),
         }
+    }
+
+    /// The instance of a process's meeting point, which no daemon has.
+    pub fn instance_of(id: usize) -> u64 {
+        u64::MAX - id as u64
+    }
+
+    pub fn epoch(&self) -> u64 {
+        self.epochs.last().map_or(0, |it| it.agreement.epoch)
     }
 
     pub fn suffers(&self) -> Option<Trouble> {
@@ -185,18 +212,19 @@ impl<'a> Process<'a> {
             self.membership.handle(event, now, system);
         }
         match self.membership.poll(now, system) {
-            Some(Joined::Named(agreement)) => self.start_threads(Arc::new(agreement)),
+            Some(Joined::Named(agreement)) => self.start_threads(agreement),
             Some(Joined::Stock(_)) => unreachable!("every controller has a description"),
             None if self.membership.is_gone() && self.agreement.is_none() => {
                 self.ending = Some(Ending::Failed(self.calls.failure().expect("it has a reason")));
             }
+            None if self.membership.is_gone() => self.calls.dismiss(),
             None => {}
         }
         if self.events.is_empty() { self.membership.next_tick() } else { Some(now) }
     }
 
     fn start_threads(&mut self, agreement: Arc<Agreement>) {
-        let memory = std::mem::take(&mut self.machine.attempt).memory;
+        let memory = self.machine.host.take().map(|(memory, _)| memory);
         let memory = memory.filter(|_| agreement.local_ranks.len() > 1);
         let waker = |index| self.bells.waker(self.id, Task::Thread(index));
         for thread @ Thread { index, .. } in Thread::all(agreement.threads) {
@@ -243,6 +271,11 @@ impl<'a> Process<'a> {
                 let (count, bytes) = sender.transport.flush(&mut self.machine.sockets, network);
                 self.sent = (self.sent.0 + count, self.sent.1 + bytes);
                 self.failures.extend(sender.failure.take());
+                if let Some(agreement) = sender.transport.resumed.take().filter(|_| index == 0) {
+                    self.epochs
+                        .push(Resumption { agreement, finished: self.program.finishes.len() });
+                    self.splits.clear();
+                }
                 if index == 0 && self.splits.last().is_none_or(|last| last != sender.fractions()) {
                     self.splits.push(sender.fractions().to_vec());
                 }

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use swml_switch::Nanos;
 
-use super::{network::Faults, scheduler::Contention};
+use super::{network::Faults, scheduler::Contention, upsets::Upsets};
 use crate::{
     links::Shaping,
     scenario::{MS, US, pick},
@@ -164,6 +164,9 @@ pub struct Scenario {
     pub daemons: usize,
     /// A rank, and a daemon that it does not reach.
     pub unreached: Option<(usize, usize)>,
+    /// Whether the ranks know rank 0's address although they have daemons.
+    pub has_rendezvous: bool,
+    pub upsets: Upsets,
     pub cores: usize,
     pub stripe: usize,
     pub faults: Faults,
@@ -283,9 +286,14 @@ impl Scenario {
         })
     }
 
-    /// Without a daemon the ranks meet at rank 0, whose controller gets no share.
+    /// The daemons, and then the meeting points.
     pub fn controllers(&self) -> usize {
-        self.daemons.max(1)
+        self.meeting_point_of(self.launches.len() - 1) + 1
+    }
+
+    /// Launches without a daemon take turns with one address.
+    pub fn meeting_point_of(&self, launch: usize) -> usize {
+        self.daemons + if self.daemons == 0 { 0 } else { launch }
     }
 
     pub fn with_trouble(mut self, trouble: Trouble) -> Self {

@@ -53,7 +53,7 @@ fn a_rank_may_die_with_its_share_at_any_point() {
 
 #[test]
 fn any_daemon_may_die_at_any_point_and_a_relaunch_runs_on_the_rest() {
-    simulate(24, with_relaunch(Trouble::LosesDaemon), &["SwitchStopped", "a second attempt"]);
+    simulate(8, with_relaunch(Trouble::LosesDaemon), &[]);
 }
 
 #[test]

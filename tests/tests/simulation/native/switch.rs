@@ -6,7 +6,7 @@ use std::{
 };
 
 use swml_limits::MAX_NAMED_JOBS;
-use swml_membership::{NamedJobs, SETTLE_TIME, Ticket};
+use swml_membership::{Loss, NamedJobs, SETTLE_TIME, TICK_EVERY, Ticket};
 use swml_proto::{Claim, DescribeResponse, JobNews, Report, join_step::Step};
 use swml_switch::{JobId, Nanos};
 use swml_wire::native;
@@ -14,7 +14,7 @@ use swml_worker_core::{
     Error,
     membership::{
         Event::{Closed, News},
-        Stream,
+        Miss, MissKind, Stream,
     },
 };
 use tokio::sync::mpsc::Receiver;
@@ -22,11 +22,13 @@ use tokio::sync::mpsc::Receiver;
 use super::{
     cores::Cores,
     network::{Event, Network},
-    scenario::Scenario,
+    scenario::{SECOND, Scenario},
 };
 use crate::rank::SWITCH_IP;
 
 const CONTROLLER_PORT: u16 = 50099;
+/// A daemon that drains stops after this time, if its jobs have not left by then.
+const DRAIN_TIME: Nanos = 3 * SECOND;
 pub const MTU: usize = 9000;
 
 pub fn ip_of(switch: usize) -> Ipv4Addr {
@@ -38,7 +40,12 @@ pub fn at(ip: Ipv4Addr) -> usize {
 }
 
 pub fn address_of(switch: usize) -> SocketAddr {
-    (ip_of(switch), CONTROLLER_PORT).into()
+    (ip_of(switch), CONTROLLER_PORT + switch as u16).into()
+}
+
+/// A meeting point is on all addresses of its host, so only the port tells.
+pub fn controller_at(address: SocketAddr) -> usize {
+    (address.port() - CONTROLLER_PORT).into()
 }
 
 /// Where a process's `Join` stream comes from.
@@ -51,7 +58,9 @@ pub struct Switch {
     pub cores: Cores,
     pub jobs: NamedJobs,
     description: DescribeResponse,
-    is_up: bool,
+    pub is_up: bool,
+    drains_until: Option<Nanos>,
+    next_tick: Nanos,
     /// The processes that have a connection, which a description opens.
     connected: BTreeSet<usize>,
     streams: BTreeMap<Stream, (Ticket, Receiver<JobNews>)>,
@@ -67,7 +76,7 @@ impl Switch {
             stripe: scenario.stripe as u32,
             mtu: MTU as u32,
             native_version: native::VERSION,
-            is_meeting_point: scenario.daemons == 0,
+            is_meeting_point: index >= scenario.daemons,
             ..DescribeResponse::default()
         };
         Self::down(index, description)
@@ -82,6 +91,8 @@ impl Switch {
             jobs,
             description,
             is_up: false,
+            drains_until: None,
+            next_tick: 0,
             connected: BTreeSet::new(),
             streams,
             first_job: None,
@@ -89,10 +100,34 @@ impl Switch {
     }
 
     pub fn start(&mut self, network: &mut Network) {
+        // Jobs order their daemons by their instances, and tests find them by their indices.
+        self.start_as((self.index as u64 + 1) << 32 | u64::from(network.rng.u32(..)), network);
+    }
+
+    pub fn start_as(&mut self, instance: u64, network: &mut Network) {
         let mut rng = network.rng.fork();
-        // Jobs order their daemons by this, and tests find them by their indices.
-        self.description.instance = (self.index as u64 + 1) << 32 | u64::from(rng.u32(..));
-        (self.jobs, self.is_up) = (NamedJobs::new(move || rng.u64(..)), true);
+        if !std::mem::replace(&mut self.is_up, true) {
+            (self.jobs, self.description.instance) =
+                (NamedJobs::new(move || rng.u64(..)), instance);
+        }
+    }
+
+    pub fn instance(&self) -> Option<u64> {
+        self.is_up.then_some(self.description.instance)
+    }
+
+    pub fn streams(&self) -> impl Iterator<Item = Stream> {
+        self.streams.keys().copied()
+    }
+
+    pub fn drain(&mut self, network: &mut Network) {
+        self.drains_until.get_or_insert(network.now + DRAIN_TIME);
+        self.jobs.drain("it is draining", &mut self.cores);
+        self.forward_news(network);
+    }
+
+    pub fn has_drained(&self, now: Nanos) -> bool {
+        self.drains_until.is_some_and(|end| now >= end || self.jobs.iter().next().is_none())
     }
 
     /// Forgets every job, and breaks every stream. Each rank notices that within `unnoticed`.
@@ -108,7 +143,7 @@ impl Switch {
         &mut self,
         process: usize,
         is_reached: bool,
-    ) -> Result<Option<DescribeResponse>, Error> {
+    ) -> Result<Option<DescribeResponse>, Miss> {
         if !(self.is_up && is_reached) {
             return Err(self.unreachable());
         }
@@ -116,41 +151,50 @@ impl Switch {
         Ok(Some(self.description))
     }
 
-    fn unreachable(&self) -> Error {
-        Error::Unreachable { address: address_of(self.index), reason: "connection refused".into() }
+    fn unreachable(&self) -> Miss {
+        let (address, reason) = (address_of(self.index), "connection refused".into());
+        Miss { kind: MissKind::Stopped, error: Error::Unreachable { address, reason } }
     }
 
-    /// Does what the controller does with a step of a stream, or with its end.
-    pub fn take_step(&mut self, stream: Stream, step: Option<Step>, network: &mut Network) {
-        let unreachable =
-            (!self.connected.contains(&network.streams[stream].0)).then(|| self.unreachable());
+    /// Does what the controller does with a step of a stream.
+    pub fn take_step(&mut self, stream: Stream, step: Step, network: &mut Network) {
+        let process = network.streams[stream].process;
+        let unreachable = (!self.connected.contains(&process)).then(|| self.unreachable());
         let Self { jobs, cores, streams, first_job, .. } = self;
-        let (now, peer) = (network.now, peer_of(network.streams[stream].0));
+        let (now, peer) = (network.now, peer_of(process));
+        let refusal = |kind, text| Closed(stream, Some(Miss { kind, error: Error::Refused(text) }));
         match (step, streams.get(&stream).map(|&(ticket, _)| ticket)) {
-            (Some(Step::Claim(_)), _) if unreachable.is_some() => {
+            (Step::Claim(_), _) if unreachable.is_some() => {
                 network.tell(stream, Closed(stream, unreachable), 0);
             }
-            (Some(Step::Claim(claim)), _) => {
+            (Step::Claim(_), _) if self.drains_until.is_some() => {
+                network.tell(stream, refusal(MissKind::Busy, "it is draining".into()), 0);
+            }
+            (Step::Claim(claim), _) => {
                 match jobs.claim(CONTROLLER_PORT, &claim, peer, now, cores) {
                     Ok((ticket, channel)) => {
                         first_job.get_or_insert(ticket.job);
                         streams.insert(stream, (ticket, channel));
                     }
-                    Err(refusal) => {
-                        network.tell(stream, Closed(stream, Some(Error::Refused(refusal.text))), 0);
-                    }
+                    Err(why) => network.tell(stream, refusal(MissKind::Refusing, why.text), 0),
                 }
             }
-            (Some(Step::Inquiry(_)), Some(ticket)) => jobs.report(ticket, Report::default()),
-            (Some(step), Some(ticket)) => {
+            (Step::Inquiry(_), Some(ticket)) => jobs.report(ticket, Report::default()),
+            (step, Some(ticket)) => {
                 if matches!(step, Step::Offer(_)) {
                     let settled = now + SETTLE_TIME.as_nanos() as Nanos;
                     network.schedule(settled, Event::Tick(self.index));
                 }
                 jobs.step(ticket, step, MTU, now, cores);
             }
-            (None, Some(ticket)) => jobs.leave(ticket, None, cores),
             _ => {}
+        }
+        self.forward_news(network);
+    }
+
+    pub fn lose(&mut self, stream: Stream, loss: Loss, network: &mut Network) {
+        if let Some((ticket, _)) = self.streams.remove(&stream) {
+            self.jobs.lose(ticket, loss, network.now, &mut self.cores);
         }
         self.forward_news(network);
     }
@@ -170,6 +214,11 @@ impl Switch {
             }
             !channel.is_closed()
         });
+        if (self.jobs.needs_ticks() || self.drains_until.is_some()) && self.next_tick <= network.now
+        {
+            self.next_tick = network.now + TICK_EVERY.as_nanos() as Nanos;
+            network.schedule(self.next_tick, Event::Tick(self.index));
+        }
     }
 
     /// Lets other jobs come and go, until the next job will take the index of the first. Only the
@@ -185,7 +234,7 @@ impl Switch {
         for _ in 0..MAX_NAMED_JOBS {
             let call = self.jobs.claim(CONTROLLER_PORT, &claim, peer_of(0), 0, &mut self.cores);
             let (ticket, _) = call.unwrap();
-            self.jobs.leave(ticket, Some(""), &mut self.cores);
+            self.jobs.lose(ticket, Loss::Closed, 0, &mut self.cores);
             if usize::from(ticket.job + 1) % MAX_NAMED_JOBS == usize::from(first) % MAX_NAMED_JOBS {
                 break;
             }

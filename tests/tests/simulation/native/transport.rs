@@ -1,10 +1,15 @@
 //! The simulated [`Transport`]: one thread's queues to the network, and its own share.
 
-use std::{cell::RefCell, collections::VecDeque, net::SocketAddrV4, rc::Rc};
+use std::{
+    cell::RefCell,
+    collections::VecDeque,
+    net::{Ipv4Addr, SocketAddrV4},
+    rc::Rc,
+};
 
-use swml_wire::{Datagram, switchml};
+use swml_wire::{Datagram, native::HEADER_LEN, switchml};
 use swml_worker_core::{
-    Append, Error, Transport,
+    Error, Outgoing, Transport,
     membership::{Agreement, Destination, Server},
 };
 
@@ -23,13 +28,16 @@ pub struct Queues {
     thread: usize,
     sockets: usize,
     ways: Vec<Way>,
-    /// The rank's own share, and its place among the job's.
-    own: Option<(usize, Rc<RefCell<Share>>)>,
-    inbox: VecDeque<(usize, Vec<u8>)>,
+    /// The rank's own share, and its place among the job's if it has one.
+    own: Option<Rc<RefCell<Share>>>,
+    own_place: Option<usize>,
+    inbox: VecDeque<(Ipv4Addr, Vec<u8>)>,
     /// Each datagram comes with its share and its slot.
     outbox: Vec<(usize, usize, Vec<u8>)>,
     /// The datagrams that it has sent, and the bytes of those that went into frames.
     sent: (usize, usize),
+    /// The agreement that it has been given since the owner last looked, if that was not the first.
+    pub resumed: Option<Agreement>,
 }
 
 impl Queues {
@@ -39,6 +47,16 @@ impl Queues {
         sockets: usize,
         machine: &Machine<'_>,
     ) -> Self {
+        let (own, (ways, own_place, inbox, outbox, sent, resumed)) =
+            (machine.shares.get(thread).cloned(), Default::default());
+        let mut queues =
+            Self { thread, sockets, ways, own, own_place, inbox, outbox, sent, resumed };
+        queues.connect(agreement);
+        queues
+    }
+
+    fn connect(&mut self, agreement: &Agreement) {
+        let Self { thread, sockets, .. } = *self;
         let way = |&Destination { route, slots, ref server, .. }: &Destination| {
             let (port, stripe) = match server {
                 Server::Daemon(it) if it.cores > 1 => {
@@ -53,16 +71,12 @@ impl Queues {
                 if slots <= stripe { per_socket } else { stripe.min(1 << per_socket.ilog2()) };
             Way { to: SocketAddrV4::new(route.to, port), run, first_slot: thread * slots }
         };
-        let is_own = |it: &Destination| matches!(it.server, Server::Embedded { is_own: true, .. });
-        let own = agreement.shares.iter().position(is_own).zip(machine.shares.get(thread).cloned());
-        let (ways, (inbox, outbox, sent)) =
-            (agreement.shares.iter().map(way).collect(), Default::default());
-        Self { thread, sockets, ways, own, inbox, outbox, sent }
+        self.ways = agreement.shares.iter().map(way).collect();
+        self.own_place = agreement.shares.iter().position(Destination::is_own);
     }
 
     pub fn deliver(&mut self, datagram: &Datagram<'_>) {
-        let share = self.ways.iter().position(|way| *way.to.ip() == datagram.source);
-        self.inbox.extend(share.map(|share| (share, datagram.payload.into())));
+        self.inbox.push_back((datagram.source, datagram.payload.into()));
     }
 
     /// Gives the network what has been sent, and returns the counts since the last time.
@@ -72,7 +86,7 @@ impl Queues {
             let from = (Task::Thread(self.thread), (slot - first_slot) / run % self.sockets);
             self.sent.1 += sockets.send(from, to, &datagram, network);
         }
-        if let Some((_, own)) = &self.own {
+        if let Some(own) = &self.own {
             own.borrow_mut().flush(network);
         }
         std::mem::take(&mut self.sent)
@@ -80,44 +94,47 @@ impl Queues {
 }
 
 impl Transport for Queues {
+    fn reconnect(&mut self, agreement: &Agreement) -> Result<(), Error> {
+        self.connect(agreement);
+        self.resumed = Some(agreement.clone());
+        Ok(())
+    }
+
     fn run(&self, share: usize) -> usize {
         self.ways[share].run
     }
 
     fn receive(
         &mut self,
-        mut take: impl FnMut(usize, bool, &[u8]) -> Result<(), Error>,
+        mut take: impl FnMut(usize, &[u8]) -> Result<(), Error>,
     ) -> Result<bool, Error> {
         let mut count = 0;
         while count < BURST
-            && let Some((share, datagram)) = self.inbox.pop_front()
+            && let Some((from, datagram)) = self.inbox.pop_front()
         {
             count += 1;
-            take(share, false, &datagram)?;
+            let share = self.ways.iter().position(|way| *way.to.ip() == from);
+            share.map_or(Ok(()), |share| take(share, &datagram))?;
         }
-        while let Some((share, own)) = &self.own
+        while let (Some(share), Some(own)) = (self.own_place, &self.own)
             && let Some(datagram) = own.borrow_mut().for_leader.pop_front()
         {
             count += 1;
-            take(*share, true, &datagram)?;
+            take(share, &datagram)?;
         }
         Ok(count > 0)
     }
 
-    fn send(
-        &mut self,
-        share: usize,
-        write: impl FnOnce(Append<'_>) -> Result<(), Error>,
-    ) -> Result<bool, Error> {
-        let own = self.own.as_ref().filter(|(place, _)| *place == share).map(|(_, own)| own);
-        write(&mut |header, body| {
-            self.sent.0 += 1;
+    fn send(&mut self, share: usize, buffer: &[u8], datagrams: &[Outgoing]) -> Result<bool, Error> {
+        let own = self.own.as_ref().filter(|_| self.own_place == Some(share));
+        self.sent.0 += datagrams.len();
+        for Outgoing { header, bytes } in datagrams {
+            let datagram = &buffer[bytes.clone()];
             match own {
-                Some(own) => own.borrow_mut().serve_leader(header, body),
-                None => self.outbox.push((share, header.slot.into(), header.wrap(body))),
+                Some(own) => own.borrow_mut().serve_leader(header, &datagram[HEADER_LEN..]),
+                None => self.outbox.push((share, header.slot.into(), datagram.into())),
             }
-            Ok(())
-        })?;
+        }
         Ok(own.is_some_and(|own| !own.borrow().for_leader.is_empty()))
     }
 

@@ -11,8 +11,8 @@ use super::{
 };
 use crate::scenario::{MS, pick};
 
-/// Keepalive gives a silent host up after this time.
-const KEEPALIVE: Nanos = 11 * SECOND;
+/// The news of a death may be held up for this long.
+const HELD_UP: Nanos = 11 * SECOND;
 
 impl World<'_> {
     /// Call it after each turn of a process.
@@ -43,8 +43,8 @@ impl World<'_> {
         self.at_risk_from = None;
         match trouble {
             Trouble::LosesDaemon => {
-                let daemon = network.rng.usize(..self.switches.len());
-                let has_spare = self.switches.len() > 1 + self.scenario.unreached.iter().len();
+                let daemon = network.rng.usize(..self.scenario.daemons);
+                let has_spare = self.scenario.daemons > 1 + self.scenario.unreached.iter().len();
                 self.switches[daemon].stop(0, network);
                 if !has_spare {
                     self.switches[daemon].start(network);
@@ -59,6 +59,7 @@ impl World<'_> {
     pub(super) fn restart_in_set_up(&mut self, daemon: usize, is_tick: bool) {
         let (switch, network) = (&mut self.switches[daemon], &mut self.network);
         let is_due = self.scenario.launches[0].trouble == Some(Trouble::DaemonRestartsInSetUp)
+            && daemon < self.scenario.daemons
             && self.scenario.unreached.is_none_or(|(_, missed)| missed != daemon)
             && switch.jobs.iter().any(|job| !job.has_formed())
             && self
@@ -84,7 +85,7 @@ impl World<'_> {
     }
 
     fn kill(&mut self, id: usize, trouble: Trouble) {
-        let unnoticed = pick(&mut self.network.rng, [0, 0, KEEPALIVE]);
+        let unnoticed = pick(&mut self.network.rng, [0, 0, HELD_UP]);
         self.processes[id].ending = Some(Ending::Killed);
         self.exit(id, unnoticed);
         if trouble == Trouble::RestartsInSetUp

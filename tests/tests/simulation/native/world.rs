@@ -1,13 +1,15 @@
 //! Plays one scenario to its end: it starts the launches, and passes events on.
 
+use swml_membership::Loss;
 use swml_switch::{Nanos, Verdicts};
 use swml_wire::{
     Datagram,
     native::{Header, Kind},
 };
-use swml_worker_core::membership;
+use swml_worker_core::membership::{self, Miss};
 
 use super::{
+    cuts::Node,
     endings,
     network::{Event, Network, Owner, Way},
     rank::{Ending, Process},
@@ -16,6 +18,7 @@ use super::{
     splits,
     stock::StockJob,
     switch::{self, Switch},
+    upsets::History,
     workload::Workload,
 };
 use crate::scenario::{MS, pick};
@@ -26,6 +29,8 @@ const MAX_EVENTS: usize = 4_000_000;
 const START_SPREAD: Nanos = 50 * MS;
 /// No step or news is on its way for this long.
 const CONTROL_DELAY: Nanos = 20 * MS;
+/// A rank gives a connection up that gets no answer for this long.
+const CONNECT_TIMEOUT: Nanos = 2500 * MS;
 
 pub struct World<'a> {
     pub(super) scenario: &'a Scenario,
@@ -40,6 +45,7 @@ pub struct World<'a> {
     stock_turns: Vec<Nanos>,
     /// While trouble is to come, this is how many calls its victim begins before that.
     pub(super) at_risk_from: Option<usize>,
+    pub(super) history: History,
 }
 
 impl<'a> World<'a> {
@@ -55,13 +61,22 @@ impl<'a> World<'a> {
             stock_job: None,
             stock_turns: Vec::new(),
             at_risk_from: None,
+            history: History::default(),
         };
-        world.switches[..scenario.daemons].iter_mut().for_each(|it| it.start(&mut world.network));
+        for daemon in 0..scenario.daemons {
+            if scenario.upsets.late.contains(&daemon) {
+                let time = world.network.rng.u64(..3 * SECOND);
+                world.network.schedule(time, Event::Start(daemon));
+            } else {
+                world.switches[daemon].start(&mut world.network);
+            }
+        }
         world.start_launches();
         let mut events = 0;
         while let Some(event) = world.network.next_event() {
             events += 1;
             assert!(events < MAX_EVENTS, "the scenario does not end");
+            world.upset_by_chance(&event);
             world.handle(event);
         }
 
@@ -103,20 +118,33 @@ impl<'a> World<'a> {
                 }
                 _ => {}
             },
-            Event::Describe { process, switch } => {
+            Event::Describe { process, address } => {
+                let switch = switch::controller_at(address);
                 let is_reached =
                     self.scenario.unreached != Some((self.processes[process].rank, switch));
-                let answer = self.switches[switch].describe(process, is_reached);
-                let event = membership::Event::Described(switch::address_of(switch), answer);
-                network.schedule(
-                    network.control_arrival(process, switch),
-                    Event::Control(process, event),
-                );
+                let (answer, time) =
+                    match network.cuts.blocks_tcp(network.ends(process, switch), now) {
+                        Some(_) => (Err(Miss::silent(address)), now + CONNECT_TIMEOUT),
+                        None => (
+                            self.switches[switch].describe(process, is_reached),
+                            network.control_arrival(process, switch),
+                        ),
+                    };
+                let event = membership::Event::Described(address, answer);
+                network.schedule(time, Event::Control(process, event));
             }
-            Event::Step(stream, step) => {
-                let (_, switch) = network.streams[stream];
+            Event::Step(stream, Some(step)) => {
+                let switch = network.streams[stream].switch;
                 self.restart_in_set_up(switch, false);
                 self.switches[switch].take_step(stream, step, &mut self.network);
+            }
+            Event::Step(stream, None) => self.handle(Event::LostByController(stream, Loss::Closed)),
+            Event::LostByController(stream, loss) => {
+                self.switches[network.streams[stream].switch].lose(stream, loss, network);
+            }
+            Event::LostByProcess(stream) => {
+                let process = network.streams[stream].process;
+                self.handle(Event::Control(process, membership::Event::Closed(stream, None)));
             }
             Event::Control(id, event) => {
                 self.processes[id].hear(event, now);
@@ -125,9 +153,22 @@ impl<'a> World<'a> {
             Event::Tick(switch) => {
                 self.restart_in_set_up(switch, true);
                 self.switches[switch].tick(&mut self.network);
+                if self.switches[switch].has_drained(now) {
+                    self.kill_daemon(switch);
+                }
             }
             Event::Start(switch) => self.switches[switch].start(network),
-            Event::Stop(switch) => self.switches[switch].stop(0, network),
+            Event::Open(id) => {
+                let switch = self.scenario.meeting_point_of(self.processes[id].launch);
+                self.switches[switch].start_as(Process::instance_of(id), network);
+            }
+            Event::Close(id) => {
+                let own = self
+                    .switches
+                    .iter_mut()
+                    .find(|it| it.instance() == Some(Process::instance_of(id)));
+                own.into_iter().for_each(|it| it.stop(0, network));
+            }
             Event::Turn(id, task) => {
                 if self.scheduler.take_turn(id, task, network) {
                     self.run(id, task);
@@ -182,11 +223,11 @@ impl<'a> World<'a> {
         let (process, network) = (&mut self.processes[id], &mut self.network);
         process.exit(unnoticed, network);
         let (launch, rank, mut delay) = (process.launch, process.rank, 0);
-        if self.scenario.daemons == 0 && rank == 0 {
-            if matches!(process.ending, Some(Ending::Finished)) {
+        if process.spec.embeds && rank == 0 {
+            if self.scenario.daemons == 0 && matches!(process.ending, Some(Ending::Finished)) {
                 delay = pick(&mut network.rng, [0, 100 * MS, SECOND]);
             }
-            network.schedule(network.now + delay, Event::Stop(0));
+            network.schedule(network.now + delay, Event::Close(id));
         }
         if self.scenario.launches.get(launch + 1).is_some_and(|it| it.start == Start::RankByRank) {
             self.spawn(launch + 1, rank, delay);
@@ -259,8 +300,10 @@ impl<'a> World<'a> {
         let (id, at) = (self.processes.len(), self.network.now + CONTROL_DELAY + delay);
         let bells = self.scheduler.bells.clone();
         self.processes.push(Process::new(id, self.scenario, (launch, rank), at, bells));
-        if self.scenario.daemons == 0 && rank == 0 {
-            self.network.schedule(at, Event::Start(0));
+        let spec = &self.scenario.launches[launch];
+        self.network.nodes.push(Node::Host(spec.host_of(rank)));
+        if spec.embeds && rank == 0 {
+            self.network.schedule(at, Event::Open(id));
         }
         self.scheduler.add_process();
         self.scheduler.wake(id, Task::Control, at, &mut self.network);

@@ -61,6 +61,8 @@ pub(super) struct Controller {
     /// Until then, an answer to the claim is waited for, or a lost stream's successor.
     awaited_until: Option<Duration>,
     inquiry_until: Option<Duration>,
+    /// Whether the daemon answered over TCP when the first probes had failed, as in no outage.
+    is_path_at_fault: bool,
     sent: Sent,
     /// There is at least one, the likeliest first.
     routes: Vec<Route>,
@@ -90,6 +92,7 @@ impl Controller {
             stream: None,
             awaited_until: None,
             inquiry_until: None,
+            is_path_at_fault: false,
             sent: Sent::default(),
             routes: routes.map_err(|error| Miss { kind: MissKind::Refusing, error })?,
             key: None,
@@ -175,7 +178,9 @@ impl Controller {
         if self.stream.is_none() || self.key.is_none() {
             self.awaited_until.take_if(|until| now >= *until);
         }
-        self.inquiry_until.take_if(|until| now >= *until || self.report.is_some());
+        if self.inquiry_until.take_if(|until| now >= *until || self.report.is_some()).is_some() {
+            self.is_path_at_fault = self.report.is_some();
+        }
         let Some(reach) = &mut self.reach else { return };
         let has_tried = reach.has_tried();
         reach.poll(needed, deadline, now, system.paths());
@@ -291,10 +296,14 @@ impl Controller {
     pub fn trouble(&self) -> Option<Miss> {
         let has_arrived = self.report.as_ref().map(|report| report.probes > 0);
         let blocked = self.reach.as_ref().and_then(|reach| reach.trouble(has_arrived));
+        let blocked = blocked.filter(|_| self.inquiry_until.is_none());
+        let is_outage =
+            self.reach.as_ref().is_some_and(Reach::is_blocked) && !self.is_path_at_fault;
         let (kind, error) = match (&self.withdrawn, &self.offer) {
             (Some(withdrawn), _) => (MissKind::Busy, Error::Refused(printable(&withdrawn.reason))),
             (_, Some(Err(error))) => (MissKind::Refusing, error.clone()),
-            _ => (MissKind::Unfit, blocked.filter(|_| self.inquiry_until.is_none())?),
+            _ if is_outage => (MissKind::Silent, blocked?),
+            _ => (MissKind::Unfit, blocked?),
         };
         Some(Miss { kind, error })
     }
