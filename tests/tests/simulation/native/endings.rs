@@ -73,7 +73,7 @@ fn is_explained(
         }
         (Trouble::Crashes, Error::RanksMissing { .. }) => true,
         (Trouble::Crashes, Error::Refused(why)) => why.contains("formed another job"),
-        (Trouble::Crashes, _) => has_lost_victim,
+        (Trouble::Crashes | Trouble::Cancels, _) => has_lost_victim,
         (Trouble::DiesLingering, Error::RankLeft { reason, .. }) => {
             has_lost_victim && reason == BROKEN_STREAM
         }
@@ -102,7 +102,8 @@ fn is_true_mismatch(process: &Process<'_>, workload: &Workload) -> bool {
             let rank = *agreement.leaders.get(usize::from(rank)).unwrap_or(&rank.into());
             ours != theirs && is_made_by(process.rank, ours) && is_made_by(rank as usize, theirs)
         }
-        _ => false,
+        Failure::Diverged => true,
+        Failure::Abandoned => false,
     };
     let mut found = process.failures.iter().filter(|it| **it != Failure::Abandoned).peekable();
     // Within a host, a mismatch is found or passed on with no exchange.

@@ -61,7 +61,8 @@ fn a_follower_or_a_leader_may_die_at_any_point() {
 
 #[test]
 fn a_rank_that_finishes_early_is_named_to_the_others() {
-    simulate(20, with(Trouble::FinishesEarly), &["an abandoned leader", "an abandoned follower"]);
+    simulate(10, with(Trouble::FinishesEarly), &["an abandoned follower"]);
+    simulate(14, with(Trouble::Cancels), &["an abandoned leader", "an abandoned follower"]);
 }
 
 #[test]

@@ -29,13 +29,14 @@ fn ranks_that_need_the_share_of_one_that_dies_while_it_lingers_fail() {
 
 #[test]
 fn calls_that_a_rank_made_before_it_left_end_well_on_all_daemons() {
-    let scenario = |seed| {
+    let scenario = |seed, trouble| {
         let mut scenario = Scenario::with_shares(seed).with(|launch| {
             (launch.embeds, launch.large_calls, launch.compute) = (false, 0.0, 0);
             (launch.calls, launch.depth) = (4, 4);
         });
         (scenario.daemons, scenario.unreached, scenario.faults.loss) = (4, None, 0.2);
-        scenario.with_trouble(Trouble::FinishesEarly)
+        scenario.with_trouble(trouble)
     };
-    simulate(40, scenario, &["Abandoned"]);
+    simulate(30, |seed| scenario(seed, Trouble::FinishesEarly), &["RankLeft"]);
+    simulate(10, |seed| scenario(seed, Trouble::Cancels), &["Abandoned"]);
 }

@@ -122,7 +122,9 @@ impl<'a> Program<'a> {
                 self.start(workload, network);
                 self.compute(network);
             } else {
-                return (self.finishes.len() == workload.inputs[self.rank].len()).then_some(Ok(()));
+                let cancels = self.launch.trouble_of(self.rank) == Some(Trouble::Cancels);
+                let done = if cancels { self.calls_begun() } else { self.finishes.len() };
+                return (done == workload.inputs[self.rank].len()).then_some(Ok(()));
             }
         }
     }

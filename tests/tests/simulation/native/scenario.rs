@@ -41,6 +41,8 @@ pub enum Trouble {
     IsLate(Nanos),
     /// It leaves out its last calls.
     FinishesEarly,
+    /// It leaves without waiting for the calls that it has in flight at the end.
+    Cancels,
     /// It has a bad argument in this call.
     IsRefusedIn(usize),
     /// Once any rank has finished, its process, its threads or its shares stop for seconds.

@@ -98,7 +98,8 @@ fn a_small_call_takes_one_round_trip_to_one_share() {
         for rank in World::play(&scenario).processes {
             let time = rank.program.finishes[CALLS - 1] - rank.program.began().unwrap();
             assert!(time < CALLS as Nanos * 3 * LATENCY, "the calls took {time} ns");
-            assert_eq!(rank.sent.0, CALLS);
+            // Rank 0 has the plan first, and so may ask about the first call.
+            assert!((CALLS..=CALLS + usize::from(rank.rank == 0)).contains(&rank.sent.0));
         }
     }
 }

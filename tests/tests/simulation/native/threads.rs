@@ -25,5 +25,5 @@ fn a_mismatch_stops_all_threads() {
 #[test]
 fn a_rank_that_dies_or_finishes_early_stops_all_threads() {
     simulate(8, |seed| any(seed).with_trouble(Trouble::Crashes), &["RankLeft"]);
-    simulate(6, |seed| any(seed).with_trouble(Trouble::FinishesEarly), &["Abandoned"]);
+    simulate(6, |seed| any(seed).with_trouble(Trouble::FinishesEarly), &["RankLeft"]);
 }

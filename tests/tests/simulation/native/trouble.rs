@@ -87,11 +87,12 @@ impl World<'_> {
     fn kill(&mut self, id: usize, trouble: Trouble) {
         let unnoticed = pick(&mut self.network.rng, [0, 0, HELD_UP]);
         self.processes[id].ending = Some(Ending::Killed);
-        self.exit(id, unnoticed);
+        // The next launch must wait for the new process too.
         if trouble == Trouble::RestartsInSetUp
             || (trouble == Trouble::Crashes && self.network.rng.bool())
         {
             self.spawn(self.processes[id].launch, self.processes[id].rank, unnoticed);
         }
+        self.exit(id, unnoticed);
     }
 }
