@@ -96,7 +96,8 @@ fn ranks_that_have_finished_redo_the_last_call_for_one_that_lacks_its_result() {
 
 #[test]
 fn ranks_that_differ_or_die_get_errors_whatever_befalls_the_daemons() {
-    for trouble in [Trouble::Disagrees, Trouble::Crashes, Trouble::FinishesEarly, Trouble::Cancels] {
+    for trouble in [Trouble::Disagrees, Trouble::Crashes, Trouble::FinishesEarly, Trouble::Cancels]
+    {
         let scenario = |seed| {
             // Only a controller can say that a rank has gone, and rank 0's outlasts any daemon.
             let scenario = upset(seed, &[Kill, Drain]).with(|launch| launch.embeds = true);

@@ -271,7 +271,12 @@ impl<'a> Process<'a> {
                 let (count, bytes) = sender.transport.flush(&mut self.machine.sockets, network);
                 self.sent = (self.sent.0 + count, self.sent.1 + bytes);
                 self.failures.extend(sender.failure.take());
-                if let Some(agreement) = sender.transport.resumed.take().filter(|_| index == 0) {
+                if let Some(agreement) = sender
+                    .transport
+                    .resumed
+                    .take()
+                    .filter(|_| index == 0 && self.failures.is_empty())
+                {
                     self.epochs
                         .push(Resumption { agreement, finished: self.program.finishes.len() });
                     self.splits.clear();

@@ -114,6 +114,8 @@ impl Transport for Queues {
         {
             count += 1;
             let share = self.ways.iter().position(|way| *way.to.ip() == from);
+            // A rank has no socket for its own share.
+            let share = share.filter(|&share| Some(share) != self.own_place);
             share.map_or(Ok(()), |share| take(share, &datagram))?;
         }
         while let (Some(share), Some(own)) = (self.own_place, &self.own)
