@@ -37,14 +37,15 @@ pub struct NamedJobs {
     claims: u64,
     /// Jobs take the ids in turn, so that an id and its RoCE partition keys rest for long.
     launches: u64,
-    is_draining: bool,
+    /// Why it takes no new job, once it drains.
+    draining: Option<String>,
 }
 
 impl NamedJobs {
     /// Keys come from `random`. One job's key must tell nothing of another's.
     pub fn new(mut random: impl FnMut() -> u64 + Send + 'static) -> Self {
         let (launches, random) = (random() >> 32, Box::new(random));
-        Self { jobs: BTreeMap::new(), claims: 0, launches, random, is_draining: false }
+        Self { jobs: BTreeMap::new(), claims: 0, launches, random, draining: None }
     }
 
     /// The jobs that have a place on the cores.
@@ -124,6 +125,8 @@ impl NamedJobs {
         now: Nanos,
         switch: &mut impl Switch,
     ) -> Result<JobId, Refusal> {
+        // Its ranks try again, as they do while the daemon is down.
+        self.draining.as_ref().map_or(Ok(()), |why| Err(refusal!(Full, "{why}")))?;
         let full = refusal!(
             Full,
             "the daemon has {MAX_NAMED_JOBS} named jobs, which is its limit: wait for one to end, \
@@ -236,7 +239,7 @@ impl NamedJobs {
 
     /// Asks all jobs to go on without this daemon, except those that are bound to it.
     pub fn drain(&mut self, why: &str, switch: &mut impl Switch) {
-        self.is_draining = true;
+        self.draining = Some(why.into());
         for id in self.ids() {
             let job = self.jobs.get_mut(&id).expect("only this loop removes jobs");
             let is_bound = job.spec.transport == Transport::Roce && job.told.met.is_some();
@@ -290,7 +293,7 @@ impl NamedJobs {
         // The ranks of a guest get a place that has come free by claiming again.
         let guest = self.jobs.values().find(|job| job.is_guest() && job.told.order.is_some());
         if let Some(guest) =
-            guest.filter(|_| self.iter().count() < MAX_NAMED_JOBS && !self.is_draining)
+            guest.filter(|_| self.iter().count() < MAX_NAMED_JOBS && self.draining.is_none())
         {
             self.remove(guest.id, "a place has come free", switch);
         }

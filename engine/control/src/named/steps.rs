@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use swml_limits::{Refusal, RefusalKind, require};
+use swml_limits::{Refusal, require};
 use swml_membership::Ticket;
 use swml_proto::{Claim, Report, join_step::Step};
 use swml_rpc::{Peer, Place, token_matches};
@@ -15,8 +15,6 @@ impl Switch {
     pub(crate) fn claim(&self, port: u16, claim: &Claim, peer: &Peer) -> Result<Place, Refusal> {
         self.check_token(claim)?;
         let jobs = &mut self.state().jobs;
-        // The rank may try again, as it does while the daemon is down.
-        jobs.check_not_draining().map_err(|it| Refusal { kind: RefusalKind::Full, ..it })?;
         if claim.roce {
             require_raw_frames(&jobs.limits)?;
         }

@@ -5,7 +5,7 @@ use std::{
     net::{Ipv4Addr, SocketAddr},
 };
 
-use swml_limits::MAX_NAMED_JOBS;
+use swml_limits::{MAX_NAMED_JOBS, Refusal, RefusalKind};
 use swml_membership::{Loss, NamedJobs, SETTLE_TIME, TICK_EVERY, Ticket};
 use swml_proto::{Claim, DescribeResponse, JobNews, Report, join_step::Step};
 use swml_switch::{JobId, Nanos};
@@ -162,13 +162,13 @@ impl Switch {
         let unreachable = (!self.connected.contains(&process)).then(|| self.unreachable());
         let Self { jobs, cores, streams, first_job, .. } = self;
         let (now, peer) = (network.now, peer_of(process));
-        let refusal = |kind, text| Closed(stream, Some(Miss { kind, error: Error::Refused(text) }));
+        let refusal = |Refusal { kind, text }| {
+            let kind = if kind == RefusalKind::Full { MissKind::Busy } else { MissKind::Refusing };
+            Closed(stream, Some(Miss { kind, error: Error::Refused(text) }))
+        };
         match (step, streams.get(&stream).map(|&(ticket, _)| ticket)) {
             (Step::Claim(_), _) if unreachable.is_some() => {
                 network.tell(stream, Closed(stream, unreachable), 0);
-            }
-            (Step::Claim(_), _) if self.drains_until.is_some() => {
-                network.tell(stream, refusal(MissKind::Busy, "it is draining".into()), 0);
             }
             (Step::Claim(claim), _) => {
                 match jobs.claim(CONTROLLER_PORT, &claim, peer, now, cores) {
@@ -176,7 +176,7 @@ impl Switch {
                         first_job.get_or_insert(ticket.job);
                         streams.insert(stream, (ticket, channel));
                     }
-                    Err(why) => network.tell(stream, refusal(MissKind::Refusing, why.text), 0),
+                    Err(why) => network.tell(stream, refusal(why), 0),
                 }
             }
             (Step::Inquiry(_), Some(ticket)) => jobs.report(ticket, Report::default()),
