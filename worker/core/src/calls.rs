@@ -424,8 +424,9 @@ impl Calls {
         }
         let state = self.lock();
         let (thread, block) = (Thread { index, count: state.threads.len() }, state.format.block);
-        outlook.fails_from =
-            state.failure.as_ref().filter(|_| !state.is_lingering).map(|it| it.from);
+        // Nothing can be redone without all ranks, and followers must see their leader stop.
+        let lingers = state.is_lingering && !state.has_rank_left;
+        outlook.fails_from = state.failure.as_ref().filter(|_| !lingers).map(|it| it.from);
         (outlook.has_rank_left, outlook.has_rank_failed) =
             (state.has_rank_left, state.has_rank_failed);
         (outlook.halt_for, outlook.outage_timeout) = (state.halt_for, state.outage_timeout);
