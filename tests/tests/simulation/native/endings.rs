@@ -63,7 +63,8 @@ fn is_explained(
     let has_lost_victim = lost_peer == Some(launch.victim);
     // A rank that fails takes its share with it, and so the last results of the others.
     let has_got_to = |call| finished == call || (launch.embeds && finished < call);
-    let has_only_rank_0 = scenario.daemons == 0 && process.agreement.is_none();
+    let has_only_rank_0 =
+        (scenario.daemons == 0 || scenario.has_rendezvous) && process.agreement.is_none();
     match (trouble, error) {
         // Rank 0 closes the meeting point when it gives up.
         (Trouble::Crashes, Error::Unreachable { .. } | Error::RankLeft { rank: 0, .. })

@@ -344,17 +344,23 @@ impl Membership {
     fn obstacle(&self, now: Duration) -> Option<Error> {
         let Self { config, controllers, epochs, order, .. } = self;
         let blocked = epochs.as_ref().and_then(|epochs| epochs.embedding.trouble());
+        let troubles = || controllers.troubles().into_iter().map(|(_, miss)| miss);
         if order.is_stranded && !controllers.discovery.has_daemons() {
             let general =
                 "no host's share is reached by all others: let UDP pass between the hosts";
             return Some(blocked.unwrap_or(Error::PathBlocked(general.into())));
+        } else if let Some(miss) = troubles().next()
+            && order.is_stranded
+            && !troubles().any(|miss| miss.may_pass())
+        {
+            return Some(miss.error);
         }
         // A path that is being probed gets to say what blocks it.
         let is_probing = controllers.open().any(|it| it.reach.is_some() && it.is_unsettled())
             || epochs.as_ref().is_some_and(|epochs| epochs.embedding.is_unsettled());
         self.departures.obstacle().or_else(|| {
             let is_cut_off = order.is_stranded || controllers.open().next().is_none();
-            let trouble = controllers.troubles().into_iter().map(|it| it.1.error).chain(blocked);
+            let trouble = troubles().map(|miss| miss.error).chain(blocked);
             let (workers, waited, diagnosis) = (config.ranks(), config.timeout, String::new());
             let missing = Error::RanksMissing { workers, waited, diagnosis };
             let error = trouble.filter(|_| is_cut_off).chain([missing]).next();

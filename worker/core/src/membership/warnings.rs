@@ -186,6 +186,11 @@ impl Warnings {
 fn describe(at: &str, miss: &Miss) -> String {
     match &miss.error {
         Error::Refused(why) => Error::Refused(format!("at {at}, {why}")).to_string(),
+        Error::Unreachable { address, reason } => {
+            format!(
+                "no answer from the controller at {address} ({reason}), which is still looked for"
+            )
+        }
         error if error.to_string().contains(at) => error.to_string(),
         error => format!("at {at}, {error}"),
     }
