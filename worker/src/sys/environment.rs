@@ -7,6 +7,8 @@ use swml_worker_core::Error;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
+use super::log::Line;
+
 /// One that is malformed is an error for whoever needs it.
 type Parsed<T> = Result<Option<T>, Error>;
 
@@ -53,7 +55,7 @@ impl Environment {
     pub fn start_log(&self, default: LevelFilter) {
         // It would panic in reporting that standard error is closed.
         let lines = fmt::layer().with_writer(stderr).log_internal_errors(false);
-        let lines = lines.with_ansi(false).without_time();
+        let lines = lines.with_ansi(false).event_format(Line);
         tracing_subscriber::registry().with(self.log_filter(default)).with(lines).try_init().ok();
     }
 

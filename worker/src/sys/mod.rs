@@ -6,6 +6,7 @@ mod float_mode;
 pub mod fork;
 pub mod grpc;
 pub mod launcher;
+mod log;
 pub mod networks;
 pub mod routes;
 
