@@ -153,8 +153,8 @@ swml_status swml_join_through(const swml_options *options, const char *label,
 /* Cancels the unfinished calls, leaves the job and frees the worker, which may be NULL. No other
  * thread may be using it. The handles of its calls stay valid until swml_wait.
  *
- * A rank that serves a share first waits until the others have their results. It does so too if the
- * process exits with status 0 and has not called this. */
+ * It first waits until the other ranks have their results. A rank does so too if the process exits
+ * with status 0 and has not called this. */
 void swml_leave(swml_worker *worker);
 
 /* Reduces `count` elements on this thread, after the calls that were started before.

@@ -35,9 +35,9 @@ struct Rank {
 }
 
 impl Rank {
-    fn new(worker: Worker, embeds: bool, should_stop: ShouldStop) -> Self {
+    fn new(worker: Worker, should_stop: ShouldStop) -> Self {
         let job = CString::new(worker.job()).unwrap_or_default();
-        Self { worker: exit::watch(worker, embeds), job, should_stop }
+        Self { worker: exit::watch(worker), job, should_stop }
     }
 }
 
@@ -99,7 +99,7 @@ unsafe extern "C" fn swml_join(options: *const RawOptions, worker: Place<Handle<
         // SAFETY: The caller passes strings that are null or end with a zero.
         let options = unsafe { raw.read(raw.place()?) }?;
         let worker = Worker::join_unless(&options, || raw.should_stop.ask())?;
-        Ok(Rank::new(worker, options.embed, raw.should_stop))
+        Ok(Rank::new(worker, raw.should_stop))
     })
 }
 
@@ -118,14 +118,13 @@ unsafe extern "C" fn swml_join_through(
         let (rank, workers) = (place.rank, place.workers);
         // SAFETY: The caller passes strings that are null or end with a zero.
         let (options, label) = unsafe { (raw.read(place), options::text(label, "label")) };
-        let embeds = options.as_ref().is_ok_and(|options| options.embed);
         let introduction = options
             .and_then(|options| Ok(Introduction::new(&options, &label?.unwrap_or_default())))
             .unwrap_or_else(|error| Introduction::failed(rank, error));
         let own = introduction.card().to_vec();
         let join = |cards: &[u8]| {
             let worker = introduction.join_unless(cards, || raw.should_stop.ask())?;
-            Ok(Rank::new(worker, embeds, raw.should_stop))
+            Ok(Rank::new(worker, raw.should_stop))
         };
         // Every rank refuses a count as wild as this by itself, so none needs room for it.
         if u16::try_from(workers).is_err() {

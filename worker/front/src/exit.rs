@@ -1,6 +1,7 @@
-//! Leaves the jobs in which this process serves a share, if it ends well without leaving them.
+//! Leaves this process's jobs, if it ends well without leaving them.
 //!
-//! The other ranks may still lack their last results, which would vanish with the process.
+//! The other ranks may still lack their last results. Those may be in this process's share, or have
+//! to be reduced again from its values.
 
 #![allow(unsafe_code, reason = "only the C library knows of the exit")]
 
@@ -28,17 +29,15 @@ unsafe extern "C" {
     fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
 }
 
-/// Makes the handle of a worker, which leaves at exit if it `embeds` shares.
-pub fn watch(worker: Worker, embeds: bool) -> Arc<Worker> {
+/// Makes the handle of a worker, which leaves at exit.
+pub fn watch(worker: Worker) -> Arc<Worker> {
     static ONCE: Once = Once::new();
     let worker = Arc::new(worker);
-    if embeds {
-        // SAFETY: The library is never unloaded, so the handler is still there at exit.
-        ONCE.call_once(|| _ = unsafe { on_exit(note_status, null_mut()) });
-        let mut workers = WORKERS.lock().expect("no holder panics");
-        workers.retain(|worker| worker.strong_count() > 0);
-        workers.push(Arc::downgrade(&worker));
-    }
+    // SAFETY: The library is never unloaded, so the handler is still there at exit.
+    ONCE.call_once(|| _ = unsafe { on_exit(note_status, null_mut()) });
+    let mut workers = WORKERS.lock().expect("no holder panics");
+    workers.retain(|worker| worker.strong_count() > 0);
+    workers.push(Arc::downgrade(&worker));
     worker
 }
 

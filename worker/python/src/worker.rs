@@ -90,7 +90,7 @@ impl Worker {
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         self.is_closed.store(true, SeqCst);
-        // A rank that serves a share waits for the others, and Ctrl-C must end that wait too.
+        // A rank waits for the others, and Ctrl-C must end that wait too.
         interruptible(py, |has_raised| {
             self.joined.leave_unless(has_raised);
             Ok(())

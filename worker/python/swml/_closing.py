@@ -1,4 +1,4 @@
-"""When and how a worker leaves its job, since other ranks may still need its share."""
+"""When and how a worker leaves its job, since other ranks may still need it."""
 
 from __future__ import annotations
 

@@ -41,8 +41,7 @@ impl Group {
         if speaks {
             tally::announce(&worker);
         }
-        let embeds = worker.shares().iter().any(|share| share.is_embedded);
-        Self { worker: exit::watch(worker, embeds), requests: Mutex::default() }
+        Self { worker: exit::watch(worker), requests: Mutex::default() }
     }
 
     /// The request is there until it has been collected, or the group is closed.

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::abi::{Failure, Status};
 
-/// NCCL has just had all nodes meet, and a missing daemon delays the program by this much.
+/// NCCL has just had all nodes meet, and a job that cannot form delays the program by this much.
 const TIMEOUT: Duration = Duration::from_secs(15);
 const TIMEOUT_AFTER_FAILURE: Duration = Duration::from_secs(1);
 /// The sum that tries the job out is as long as NCCL's shortest request.
@@ -58,7 +58,8 @@ fn try_to_join(
         options.ip = star.hub_address();
     }
     if has_failed() {
-        // A program makes many communicators, and each would wait for the same missing daemon.
+        // A program makes many communicators. Each would wait for the same name that does not
+        // resolve, or for the same missing daemon if it embeds no shares.
         (options.call_timeout, options.is_patient) = (Some(options.timeout), true);
         options.timeout = options.timeout.min(TIMEOUT_AFTER_FAILURE);
     }

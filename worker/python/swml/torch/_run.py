@@ -180,7 +180,7 @@ def _adopt_later(
             _adoption.install(carrier, group, devices, store)
     elif launch.way is not Way.BACK_END:
         meeting = Meeting(store, group.rank(), group.size(), _START_TIMEOUT)
-        # A second try would wait for the same missing daemon.
+        # A second try would wait as long, for the same cause.
         if not any(meeting.gather("failed" if launch.has_failed else "")):
             _start(group, devices, meeting, launch, is_one_host)
 

@@ -89,7 +89,7 @@ public:
         library->cancel(worker_.get());
     }
 
-    // A rank that serves a share waits here for the others, until `deadline` or Ctrl-C.
+    // A rank waits here for the others, until `deadline` or Ctrl-C.
     void leave(Clock::time_point deadline) {
         leave_by_ = deadline;
         Facts last = facts();
