@@ -95,6 +95,8 @@ private:
             {"types", [&] { reduce_every_type(); }},
             // The numbers are the bytes of f32, and how many times.
             {"sum", [&] { time_sums(numbers.at(0), numbers.at(1)); }},
+            // It goes on until the file "enough" is in DIRECTORY, and then once more.
+            {"sum-until-told", [&] { sum_until_told(numbers.at(0)); }},
             {"sum-on-all", [&] { sum_on_all(numbers.at(0)); }},
             // It leaves all slots outstanding.
             {"post", [&] { proxies_.back().post(tensor(1 << 20, f32, sum), 0); }},
@@ -171,6 +173,14 @@ private:
         for (size_t time = 0; time < times; time++)
             if (!allreduce(tensor(bytes / sizeof(float), f32, sum))) return;
         say("summed in " + to_string(std::chrono::duration<double>(Clock::now() - start).count()));
+    }
+
+    void sum_until_told(size_t bytes) {
+        for (bool is_told = false; !is_told;) {
+            is_told = bootstrap_.all_gather(bootstrap_.has("enough") ? "yes" : "no")[0] == "yes";
+            if (!allreduce(tensor(bytes / sizeof(float), f32, sum))) return;
+        }
+        say("summed");
     }
 
     // NCCL keeps no order between communicators, so each node starts another one first.

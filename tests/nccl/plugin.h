@@ -1,4 +1,5 @@
-// What the drivers have in common: loading the plugin, its log, and a stand-in for NCCL's bootstrap.
+// What the drivers have in common: loading the plugin, its log, and a stand-in for NCCL's
+// bootstrap.
 #pragma once
 
 #include <dlfcn.h>
@@ -96,6 +97,8 @@ public:
     }
 
     void barrier() { all_gather(""); }
+
+    bool has(const std::string& file) const { return std::filesystem::exists(directory_ / file); }
 
 private:
     std::filesystem::path directory_;

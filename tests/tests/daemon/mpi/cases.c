@@ -35,7 +35,7 @@ static _Thread_local int calls_by_mpi;
 
 /* To the CPU, a CUDA device's memory is a mapping without any access. */
 enum { DEVICE_BYTES = 1 << 23 };
-static char *device;
+static char* device;
 
 static void open_device(bool is_open) {
     CHECK(!device || !mprotect(device, DEVICE_BYTES, is_open ? PROT_READ | PROT_WRITE : PROT_NONE));
@@ -43,10 +43,10 @@ static void open_device(bool is_open) {
 
 /* This definition comes before the MPI library's, and so sees what libswml-mpi passes on. It also
  * makes the library one that can reach the device. */
-int PMPI_Allreduce(const void *input, void *output, int count, MPI_Datatype type, MPI_Op op,
+int PMPI_Allreduce(const void* input, void* output, int count, MPI_Datatype type, MPI_Op op,
                    MPI_Comm comm) {
     calls_by_mpi++;
-    __typeof__(PMPI_Allreduce) *real = dlsym(RTLD_NEXT, "PMPI_Allreduce");
+    __typeof__(PMPI_Allreduce)* real = dlsym(RTLD_NEXT, "PMPI_Allreduce");
     open_device(true);
     int status = real(input, output, count, type, op, comm);
     open_device(false);
@@ -55,7 +55,7 @@ int PMPI_Allreduce(const void *input, void *output, int count, MPI_Datatype type
 
 /* Floats get whole numbers of both signs, whose sums are exact in any order. Integers get bits that
  * would be ordered otherwise if they were taken for floats, or for the other signedness. */
-static void fill(void *buffer, size_t bytes, MPI_Datatype type) {
+static void fill(void* buffer, size_t bytes, MPI_Datatype type) {
     static atomic_uint calls;
     unsigned seed = (unsigned)rank * 1000 + calls++;
     bool is_single = type == MPI_FLOAT || type == MPI_REAL || type == MPI_C_FLOAT_COMPLEX;
@@ -63,11 +63,11 @@ static void fill(void *buffer, size_t bytes, MPI_Datatype type) {
     for (size_t at = 0; at < bytes / (is_double ? 8 : 4); at++) {
         int number = rand_r(&seed) % 2000 - 1000;
         if (is_single)
-            ((float *)buffer)[at] = (float)number;
+            ((float*)buffer)[at] = (float)number;
         else if (is_double)
-            ((double *)buffer)[at] = number;
+            ((double*)buffer)[at] = number;
         else
-            ((int32_t *)buffer)[at] = number * 100003;
+            ((int32_t*)buffer)[at] = number * 100003;
     }
 }
 
@@ -77,7 +77,7 @@ static void check(int line, bool by_swml, int count, MPI_Datatype type, MPI_Op o
     MPI_Type_get_extent(type, &lower, &extent);
     size_t bytes = (size_t)(count * extent);
     char *input = calloc(bytes + 1, 1), *expected = calloc(bytes + 1, 1), *room = malloc(bytes + 1);
-    char *output = room + (layout == UNALIGNED_ON_RANK_1 && rank == 1);
+    char* output = room + (layout == UNALIGNED_ON_RANK_1 && rank == 1);
     fill(input, bytes, type);
     PMPI_Allreduce(input, expected, count, type, op, comm);
 
@@ -87,17 +87,15 @@ static void check(int line, bool by_swml, int count, MPI_Datatype type, MPI_Op o
         MPI_Allreduce(layout == IN_PLACE ? MPI_IN_PLACE : input, output, count, type, op, comm);
     if (status != MPI_SUCCESS || memcmp(output, expected, bytes))
         errx(1, "line %d: rank %d has a wrong result", line, rank);
-    if (calls_by_mpi != !by_swml)
-        errx(1, "line %d: rank %d's call went the other way", line, rank);
+    if (calls_by_mpi != !by_swml) errx(1, "line %d: rank %d's call went the other way", line, rank);
     bytes_by_swml += by_swml ? (long)bytes : 0;
     free(input), free(expected), free(room);
 }
 
-static void exclusive_or(void *input, void *output, int *count, MPI_Datatype *type) {
+static void exclusive_or(void* input, void* output, int* count, MPI_Datatype* type) {
     int size;
     MPI_Type_size(*type, &size);
-    for (int at = 0; at < *count * size; at++)
-        ((char *)output)[at] ^= ((char *)input)[at];
+    for (int at = 0; at < *count * size; at++) ((char*)output)[at] ^= ((char*)input)[at];
 }
 
 static void calls(void) {
@@ -133,14 +131,13 @@ static void calls(void) {
 /* Each worker has a thread of this name. */
 static int count_workers(void) {
     int count = 0;
-    DIR *tasks = opendir("/proc/self/task");
-    for (struct dirent *task; (task = readdir(tasks));) {
+    DIR* tasks = opendir("/proc/self/task");
+    for (struct dirent* task; (task = readdir(tasks));) {
         char path[300], name[20];
         sprintf(path, "/proc/self/task/%s/comm", task->d_name);
-        FILE *file = fopen(path, "r");
+        FILE* file = fopen(path, "r");
         count += file && fgets(name, sizeof name, file) && !strcmp(name, "swml-control\n");
-        if (file)
-            fclose(file);
+        if (file) fclose(file);
     }
     closedir(tasks);
     return count;
@@ -155,8 +152,8 @@ static void check_on_gpu(int count, MPI_Datatype type, MPI_Op op, int on_gpu, in
     int size, own = ranks >> rank & 1 ? on_gpu : 0;
     MPI_Type_size(type, &size);
     size_t bytes = (size_t)(count * size);
-    char *input = own & INPUT_ON_GPU ? device : host;
-    char *output = own & OUTPUT_ON_GPU ? device : host + (own || rank ? DEVICE_BYTES / 2 : 0);
+    char* input = own & INPUT_ON_GPU ? device : host;
+    char* output = own & OUTPUT_ON_GPU ? device : host + (own || rank ? DEVICE_BYTES / 2 : 0);
     open_device(true);
     fill(input, bytes, type);
     PMPI_Allreduce(input, expected, count, type, op, WORLD);
@@ -190,18 +187,17 @@ static void gpu(void) {
 
 /* A thread takes a moment to get its name, and to vanish. */
 static bool has_workers(int count) {
-    for (int tries = 0; tries < 3000 && count_workers() != count; tries++)
-        usleep(10000);
+    for (int tries = 0; tries < 3000 && count_workers() != count; tries++) usleep(10000);
     return count_workers() == count;
 }
 
-static void *sum_often(void *comm) {
+static void* sum_often(void* comm) {
     for (int call = 0; call < 5; call++)
-        BY_SWML(COUNT, MPI_INT, MPI_SUM, *(MPI_Comm *)comm, SEPARATE);
+        BY_SWML(COUNT, MPI_INT, MPI_SUM, *(MPI_Comm*)comm, SEPARATE);
     return NULL;
 }
 
-static int sum_in_finalize(MPI_Comm comm, int key, void *value, void *state) {
+static int sum_in_finalize(MPI_Comm comm, int key, void* value, void* state) {
     (void)comm, (void)key, (void)value, (void)state;
     BY_SWML(COUNT, MPI_INT, MPI_SUM, WORLD, SEPARATE);
     return MPI_SUCCESS;
@@ -224,17 +220,14 @@ static void communicators(void) {
     /* The second round's communicators get the handles of the first's. */
     for (int round = 0; round < 2; round++) {
         pthread_t threads[2];
-        for (int at = 0; at < 2; at++)
-            MPI_Comm_dup(round ? half : WORLD, &copies[at]);
+        for (int at = 0; at < 2; at++) MPI_Comm_dup(round ? half : WORLD, &copies[at]);
         for (int at = 0; at < 2; at++)
             CHECK(!pthread_create(&threads[at], NULL, sum_often, &copies[at]));
-        for (int at = 0; at < 2; at++)
-            pthread_join(threads[at], NULL);
+        for (int at = 0; at < 2; at++) pthread_join(threads[at], NULL);
         CHECK(has_workers(4));
         /* With embedded shares, one rank's leaving ends that thread on the others too. */
         MPI_Barrier(WORLD);
-        for (int at = 0; at < 2; at++)
-            MPI_Comm_free(&copies[at]);
+        for (int at = 0; at < 2; at++) MPI_Comm_free(&copies[at]);
         CHECK(has_workers(2));
     }
     BY_SWML(COUNT, MPI_INT, MPI_SUM, half, SEPARATE);
@@ -254,16 +247,14 @@ static void many_communicators(void) {
     }
     BY_SWML(COUNT, MPI_INT, MPI_SUM, copies[0], SEPARATE);
     BY_MPI(COUNT, MPI_INT, MPI_SUM, copies[COMMUNICATORS - 1], SEPARATE);
-    for (int at = 0; at < COMMUNICATORS; at++)
-        MPI_Comm_free(&copies[at]);
+    for (int at = 0; at < COMMUNICATORS; at++) MPI_Comm_free(&copies[at]);
     BY_SWML(COUNT, MPI_INT, MPI_SUM, WORLD, SEPARATE);
 }
 
 static int count_descriptors(void) {
     int count = 0;
-    DIR *descriptors = opendir("/proc/self/fd");
-    while (readdir(descriptors))
-        count++;
+    DIR* descriptors = opendir("/proc/self/fd");
+    while (readdir(descriptors)) count++;
     closedir(descriptors);
     return count;
 }
@@ -287,12 +278,10 @@ static void endings(void) {
     for (int at = 0; at < 4; at++) {
         MPI_Comm_dup(WORLD, &copies[at]);
         BY_SWML(4 * COUNT, MPI_FLOAT, MPI_SUM, copies[at], IN_PLACE);
-        if (rank == 0)
-            MPI_Comm_free(&copies[at]);
+        if (rank == 0) MPI_Comm_free(&copies[at]);
     }
     MPI_Barrier(WORLD);
-    for (int at = 3; rank != 0 && at >= 0; at--)
-        MPI_Comm_free(&copies[at]);
+    for (int at = 3; rank != 0 && at >= 0; at--) MPI_Comm_free(&copies[at]);
     BY_SWML(4 * COUNT, MPI_FLOAT, MPI_SUM, WORLD, IN_PLACE);
 }
 
@@ -300,8 +289,8 @@ static void endings(void) {
  * are. */
 static int absent_ranks;
 
-int PMPI_Comm_size(MPI_Comm comm, int *size) {
-    __typeof__(PMPI_Comm_size) *real = dlsym(RTLD_NEXT, "PMPI_Comm_size");
+int PMPI_Comm_size(MPI_Comm comm, int* size) {
+    __typeof__(PMPI_Comm_size)* real = dlsym(RTLD_NEXT, "PMPI_Comm_size");
     int status = real(comm, size);
     *size += absent_ranks;
     return status;
@@ -310,9 +299,9 @@ int PMPI_Comm_size(MPI_Comm comm, int *size) {
 /* With this set, joining ends as it does for a job on too many hosts. */
 static bool has_too_many_hosts;
 
-swml_status swml_join_through(const swml_options *options, const char *label,
-                              swml_all_gather *all_gather, void *context, swml_worker **worker) {
-    __typeof__(swml_join_through) *real = dlsym(RTLD_NEXT, "swml_join_through");
+swml_status swml_join_through(const swml_options* options, const char* label,
+                              swml_all_gather* all_gather, void* context, swml_worker** worker) {
+    __typeof__(swml_join_through)* real = dlsym(RTLD_NEXT, "swml_join_through");
     return has_too_many_hosts ? SWML_ERROR_OVER_LIMIT
                               : real(options, label, all_gather, context, worker);
 }
@@ -327,8 +316,8 @@ static void many_ranks(void) {
 /* While a rank sleeps in here, no peer's message or one-sided call is served. */
 static int sleeps;
 
-bool swml_test(const swml_call *call, uint64_t timeout_us) {
-    __typeof__(swml_test) *real = dlsym(RTLD_NEXT, "swml_test");
+bool swml_test(const swml_call* call, uint64_t timeout_us) {
+    __typeof__(swml_test)* real = dlsym(RTLD_NEXT, "swml_test");
     sleeps += timeout_us > 0;
     return real(call, timeout_us);
 }
@@ -354,8 +343,7 @@ static void progress(void) {
         CHECK(values[0] == 3 && calls_by_mpi == 0 && sleeps <= 1);
         bytes_by_swml += sizeof values;
         MPI_Wait(&request, MPI_STATUS_IGNORE);
-        if (rank == 0)
-            MPI_Recv(NULL, 0, MPI_CHAR, 1, 1, WORLD, MPI_STATUS_IGNORE);
+        if (rank == 0) MPI_Recv(NULL, 0, MPI_CHAR, 1, 1, WORLD, MPI_STATUS_IGNORE);
     }
 }
 
@@ -373,6 +361,17 @@ static void late(void) {
     }
 }
 
+/* It sums until rank 0 finds the file "enough", and then once more. */
+static void until_told(void) {
+    FILE* file = rank == 0 ? fopen("rank-0.pid", "w") : NULL;
+    CHECK(rank || (file && fprintf(file, "%d", getpid()) > 0 && !fclose(file)));
+    for (int is_told = 0; !is_told;) {
+        is_told = !access("enough", F_OK);
+        MPI_Bcast(&is_told, 1, MPI_INT, 0, WORLD);
+        BY_SWML(16 * COUNT, MPI_INT, MPI_SUM, WORLD, IN_PLACE);
+    }
+}
+
 /* One MiB goes through swml, and 64 MiB have an operator that it lacks. */
 static void bypassing(void) {
     BY_SWML(1 << 18, MPI_INT, MPI_SUM, WORLD, IN_PLACE);
@@ -381,7 +380,7 @@ static void bypassing(void) {
 
 static int errors_handled;
 
-static void handle(MPI_Comm *comm, int *code, ...) {
+static void handle(MPI_Comm* comm, int* code, ...) {
     errors_handled += *comm == WORLD && *code == MPI_ERR_OTHER;
 }
 
@@ -401,14 +400,13 @@ static void errors(void) {
     BY_MPI(1, MPI_INT, MPI_SUM, WORLD, SEPARATE);
 }
 
-int main(int argc, char **argv) {
+int main(int argc, char** argv) {
     int level;
     MPI_Init_thread(&argc, &argv, MPI_THREAD_MULTIPLE, &level);
     CHECK(argc == 2 && level == MPI_THREAD_MULTIPLE);
     MPI_Comm_rank(WORLD, &rank);
     /* The MPI library goes on in shared memory, and swml sees separate hosts. */
-    if (getenv("NETNS"))
-        CHECK(!setns(open(getenv("NETNS"), O_RDONLY), CLONE_NEWNET));
+    if (getenv("NETNS")) CHECK(!setns(open(getenv("NETNS"), O_RDONLY), CLONE_NEWNET));
     if (!strcmp(argv[1], "calls"))
         calls();
     else if (!strcmp(argv[1], "gpu"))
@@ -427,6 +425,8 @@ int main(int argc, char **argv) {
         progress();
     else if (!strcmp(argv[1], "late"))
         late();
+    else if (!strcmp(argv[1], "until_told"))
+        until_told();
     else if (!strcmp(argv[1], "bypassing"))
         bypassing();
     else if (!strcmp(argv[1], "errors"))

@@ -1,5 +1,6 @@
 //! `libswml-mpi.so`, preloaded into programs under Open MPI. The cases are in `cases.c`.
 
+mod failover;
 mod loading;
 mod nonblocking;
 
@@ -47,7 +48,7 @@ impl Cluster {
     }
 
     /// Each of `parts` is a number of ranks, and the variables that they get.
-    fn launch(&self, parts: &[(usize, &str)], program: &Path, case: &str) -> Finished {
+    fn start(&self, parts: &[(usize, &str)], program: &Path, case: &str) -> Process {
         let preload = prefix().join("lib/libswml-mpi.so");
         let (preload, program) = (preload.display(), program.display());
         let part = |(ranks, variables): &(usize, &str)| {
@@ -63,20 +64,24 @@ impl Cluster {
         let mut command = self.netns.command("mpirun");
         command.args(arguments.split_whitespace()).env("TMPDIR", self.daemon.directory());
         command.current_dir(self.daemon.directory());
-        Process::run(command)
+        Process::spawn(command)
+    }
+
+    fn launch(&self, parts: &[(usize, &str)], program: &Path, case: &str) -> Finished {
+        self.start(parts, program, case).wait()
     }
 
     fn run(&self, ranks: usize, variables: &str, case: &str) -> Finished {
         self.launch(&[(ranks, &format!("{} {variables}", self.controller))], &CASES, case)
     }
 
-    /// Runs two ranks on the first host of `lan` and one on the second, with the daemon of `lan`.
-    fn run_on(&self, lan: &Lan, case: &str) -> Finished {
+    /// Starts two ranks on the first host of `lan` and one on the second, with the daemon of `lan`.
+    fn start_on(&self, lan: &Lan, variables: &str, case: &str) -> Process {
         let [first, second] = [0, 1].map(|host| {
             let (netns, controller) = (lan.workers[host].path(), lan.controller_address());
-            format!("NETNS={netns} SWML_CONTROLLER={controller} {SHARED_MEMORY}")
+            format!("NETNS={netns} SWML_CONTROLLER={controller} {SHARED_MEMORY} {variables}")
         });
-        self.launch(&[(2, &first), (1, &second)], &CASES, case)
+        self.start(&[(2, &first), (1, &second)], &CASES, case)
     }
 
     /// The program prints how many bytes it expects its ranks to have sent to the daemon.
@@ -108,7 +113,7 @@ fn shares_outlast_the_others_last_calls_and_hold_nobody_up() {
     let _daemon = lan.serve("--backend udp");
     let _rule = Rule::add(&lan, "worker0", "ip daddr 198.18.0.2 numgen inc mod 10 == 0 drop");
     for case in ["calls", "endings"] {
-        cluster.run_on(&lan, case).success();
+        cluster.start_on(&lan, "", case).wait().success();
     }
 }
 
@@ -118,7 +123,7 @@ fn hosts_with_no_udp_between_them_use_the_daemon() {
     let lan = Lan::new(2);
     let _daemon = lan.serve("--backend udp");
     let _rule = Rule::add(&lan, "worker0", "ip daddr 198.18.0.2 drop");
-    let finished = cluster.run_on(&lan, "calls");
+    let finished = cluster.start_on(&lan, "", "calls").wait();
     assert!(finished.stderr.contains("the share of rank 2 is left out"), "{}", finished.stderr);
     finished.success();
 }
@@ -224,7 +229,8 @@ fn a_failure_goes_to_the_error_handler() {
     }
 
     cluster.daemon.stop(Signal::SIGKILL);
-    let finished = cluster.run(2, "SWML_TIMEOUT=0.2 SWML_MPI_MIN_BYTES=0", "one_value_by_swml");
+    let variables = format!("{DAEMON_ONLY} SWML_TIMEOUT=0.2 SWML_MPI_MIN_BYTES=0");
+    let finished = cluster.run(2, &variables, "one_value_by_swml");
     finished.failure(&["swml: MPI_Allreduce failed: no answer from the controller"]);
 }
 

@@ -53,6 +53,6 @@ fn a_failure_reaches_the_program() {
     finished.failure(&["SWML_EMBED is \"no\": set it to 0 or 1"]);
 
     cluster.daemon.stop(Signal::SIGKILL);
-    let finished = run(&cluster, 2, "SWML_TIMEOUT=0.2", "single start_up");
+    let finished = run(&cluster, 2, &format!("{DAEMON_ONLY} SWML_TIMEOUT=0.2"), "single start_up");
     finished.failure(&["swml: MPI_Iallreduce failed: no answer from the controller"]);
 }

@@ -78,18 +78,17 @@ fn a_new_communicator_follows_unloading_and_nothing_is_left_of_the_old() {
 }
 
 #[test]
-fn a_share_outlasts_a_node_that_ends_before_the_others_have_their_results() {
+fn a_node_that_ends_stays_until_the_others_have_their_results() {
     require_root!();
     // With jumbo frames, all of the smallest request is on its way before any result.
     let lan = Lan::with(2, Veth { queues: 1, mtu: 9000 });
     for (steps, events) in [("", ""), (" close", ", closed")] {
         let mut nodes = Nodes::start(&lan.workers, &[], &format!("connect stop sum:4:1{steps}"));
         nodes.processes.iter().for_each(Process::wait_until_stopped);
-        let rule = Rule::add(&lan, "worker0", &format!("{RESULT} drop"));
+        let _rule = Rule::add(&lan, "worker0", &format!("{RESULT} drop"));
         nodes.processes.iter().for_each(Process::resume);
-        nodes.wait_for(0, if steps.is_empty() { "summed" } else { "closed" });
-        assert!(!nodes.processes[1].stdout().contains("summed"));
-        drop(rule);
-        nodes.finish_all(&format!("connected, summed{events}"));
+        // The second node gets its result only by moving the call to its own share.
+        let finished = nodes.finish_all(&format!("connected, summed{events}"));
+        assert_has(&finished[1].stderr, &["swml: warning: the share of rank 0 is left out"]);
     }
 }

@@ -8,6 +8,8 @@ use super::nodes::{CONTROLLER, DAEMON, Nodes, assert_has};
 use crate::worker::{tampering::Rule, tofino::with_relay};
 
 const WARNING: &str = "swml: warning: allreduce stays with NCCL's ring, since node ";
+/// With embedded shares, a job can do without its daemon.
+const DAEMON_ONLY: (&str, &str) = ("SWML_EMBED", "0");
 
 #[track_caller]
 fn assert_all_take_the_ring(mut nodes: Nodes, phrases: &[&str]) {
@@ -44,7 +46,7 @@ fn the_others_do_not_wait_for_a_node_that_cannot_reach_the_daemon() {
     let _daemon = lan.serve(DAEMON);
     for odd in [0, 2] {
         let nodes = Nodes::start_with(&lan.workers, 12, |node, command| {
-            command.envs(CONTROLLER).env("SWML_TIMEOUT", "1000").arg("connect");
+            command.envs([CONTROLLER[0], DAEMON_ONLY, ("SWML_TIMEOUT", "1000")]).arg("connect");
             if node == odd {
                 command.env("SWML_CONTROLLER", "198.18.0.254:1").env("SWML_TIMEOUT", "3");
             }
@@ -59,7 +61,7 @@ fn after_a_failure_no_communicator_waits_long_for_a_daemon() {
     let lan = Lan::new(2);
     let daemon = lan.serve(DAEMON);
     let rule = Rule::add(&lan, "worker1", "drop");
-    let variables = [CONTROLLER[0], ("SWML_TIMEOUT", "1000")];
+    let variables = [CONTROLLER[0], DAEMON_ONLY, ("SWML_TIMEOUT", "1000")];
     let mut nodes = Nodes::start(&lan.workers, &variables, "connect stop connect");
     nodes.processes.iter().for_each(Process::wait_until_stopped);
     drop((rule, daemon));
@@ -83,7 +85,9 @@ fn a_path_that_passes_only_probes_takes_all_to_the_ring() {
     let lan = Lan::new(2);
     // These are the first two bytes of data in the native protocol.
     let _rule = Rule::add(&lan, "worker1", "@th,64,16 0x5f00 drop");
-    let nodes = Nodes::start(&lan.workers, &[("SWML_TIMEOUT", "4")], "connect");
+    let _daemon = lan.serve(DAEMON);
+    let variables = [CONTROLLER[0], DAEMON_ONLY, ("SWML_TIMEOUT", "4")];
+    let nodes = Nodes::start(&lan.workers, &variables, "connect");
     assert_all_take_the_ring(nodes, &["cannot join"]);
 }
 

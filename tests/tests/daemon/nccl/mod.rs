@@ -2,6 +2,7 @@
 
 mod devices;
 mod endings;
+mod failover;
 mod fallback;
 mod net;
 mod nodes;

@@ -1,6 +1,6 @@
 //! Runs `tests/nccl/collnet.cc` on each host of a job.
 
-use std::{process::Command, sync::LazyLock};
+use std::{fs, process::Command, sync::LazyLock};
 
 use swml_tests::{Finished, Netns, Process, nccl::Driver, wait_until};
 use tempfile::TempDir;
@@ -10,7 +10,7 @@ pub const CONTROLLER: [(&str, &str); 1] = [("SWML_CONTROLLER", "198.18.0.254")];
 
 pub struct Nodes {
     pub processes: Vec<Process>,
-    _directory: TempDir,
+    directory: TempDir,
 }
 
 impl Nodes {
@@ -34,7 +34,7 @@ impl Nodes {
             prepare(node, &mut command);
             Process::spawn(command)
         };
-        Self { processes: hosts.iter().enumerate().map(start).collect(), _directory: directory }
+        Self { processes: hosts.iter().enumerate().map(start).collect(), directory }
     }
 
     /// Each node takes its own steps.
@@ -45,6 +45,11 @@ impl Nodes {
     #[track_caller]
     pub fn wait_for(&self, node: usize, text: &str) {
         wait_until(text, || self.processes[node].stdout().contains(text));
+    }
+
+    /// Ends the step `sum-until-told`.
+    pub fn tell(&self) {
+        fs::write(self.directory.path().join("enough"), "").unwrap();
     }
 
     /// Waits for a node, which must end well and have reported `events`.
