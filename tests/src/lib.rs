@@ -7,11 +7,13 @@ mod controller;
 mod daemon;
 pub mod frames;
 mod guest;
+mod job;
 pub mod nccl;
 pub mod nccl_net;
 mod netns;
 mod peer;
 mod process;
+mod rule;
 mod skip;
 mod topology;
 pub mod tshark;
@@ -26,9 +28,11 @@ pub use controller::{Controller, Pending};
 pub use daemon::{Daemon, swml_binary};
 pub use frames::Station;
 pub use guest::{Guest, Hardware, Kernel, Nic, Running, prepared};
+pub use job::{Job, Launch, ROUND_OF_CALLS};
 pub use netns::Netns;
 pub use peer::Peer;
 pub use process::{Finished, Process};
+pub use rule::Rule;
 pub use skip::{has_program, has_root, skip};
 pub use topology::{Lan, Link, Loopback, Veth};
 
@@ -62,6 +66,18 @@ pub fn wait_for_within<T>(
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     wait_for(what, || condition().then_some(()));
+}
+
+/// Runs scenarios that mostly wait at the same time. Each has a thread with its name, and all of
+/// them run to their end.
+#[macro_export]
+macro_rules! side_by_side {
+    ($($scenario:expr),+ $(,)?) => {
+        std::thread::scope(|scope| {
+            $(let named = std::thread::Builder::new().name(stringify!($scenario).into());
+            named.spawn_scoped(scope, || $scenario).unwrap();)+
+        })
+    };
 }
 
 /// A file in `tests/captures`.

@@ -103,6 +103,21 @@ impl Lan {
         Daemon::start(&self.switch, &format!("--interface eth0 {arguments}"))
     }
 
+    /// Starts a daemon with the `udp` back end on a worker's host. It spins no core.
+    #[track_caller]
+    pub fn serve_on(&self, worker: usize) -> Daemon {
+        Daemon::start(&self.workers[worker], "--interface eth0 --backend udp --idle-sleep 0")
+    }
+
+    /// Pulls a host's cable. The host loses its carrier, and the others are told nothing.
+    pub fn unplug(&self, worker: usize) {
+        self.fabric.sh(&format!("ip link set worker{worker} down"));
+    }
+
+    pub fn plug(&self, worker: usize) {
+        self.fabric.sh(&format!("ip link set worker{worker} up"));
+    }
+
     /// Gives the link of a host, `None` being the switch's, a rate and a queue in each direction.
     pub fn shape(&self, worker: Option<usize>, Link { megabits, queue_kib, burst_kib }: Link) {
         let (host, port) = self.link_of(worker);

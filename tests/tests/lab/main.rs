@@ -5,6 +5,7 @@ mod aarch64;
 mod af_xdp;
 mod doctor;
 mod dpdk;
+mod failover;
 mod kubernetes;
 mod mpich;
 mod nccl_net;

@@ -6,6 +6,7 @@ mod command;
 mod demo;
 mod departures;
 mod diagnosis;
+mod failover;
 mod failures;
 mod faults;
 mod finding;

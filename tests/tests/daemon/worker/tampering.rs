@@ -2,32 +2,10 @@
 
 use std::{thread, time::Duration};
 
+pub use swml_tests::Rule;
 use swml_tests::{Lan, Peer, Veth};
 
 const IPV4: [u8; 2] = [8, 0];
-
-/// An nftables rule for the UDP packets that enter the bridge on one port, until it is dropped.
-pub struct Rule<'a> {
-    lan: &'a Lan,
-    port: &'a str,
-}
-
-impl<'a> Rule<'a> {
-    pub fn add(lan: &'a Lan, port: &'a str, rule: &str) -> Self {
-        lan.fabric.sh(&format!(
-            "nft 'table netdev {port} {{ chain entry {{
-                type filter hook ingress device {port} priority 0; ip protocol udp {rule};
-            }}; }}'"
-        ));
-        Self { lan, port }
-    }
-}
-
-impl Drop for Rule<'_> {
-    fn drop(&mut self) {
-        self.lan.fabric.try_sh(&format!("nft delete table netdev {}", self.port));
-    }
-}
 
 /// A further port of the bridge, through which frames can pass by the test.
 pub struct Detour<'a> {

@@ -1,0 +1,88 @@
+//! Paths to a share that break under a running job, and are mended.
+
+use nix::sys::signal::Signal;
+use swml_tests::{Job, Lan, Rule, require_root, side_by_side, wait_until};
+
+fn two_hosts_lose_udp_between_them() {
+    let lan = Lan::new(4);
+    let _daemon = lan.serve_on(3);
+    let mut job = Job::start(&lan, &[0, 1, 2, 2], &[3], "SWML_EMBED=1");
+    job.wait_until_on(&[0, 1, 2, 3]);
+    // Data cannot go one way, and so results cannot either.
+    let rule = Rule::add(&lan, "worker2", "ip daddr 198.18.0.2 drop");
+    job.wait_until_on(&[0, 3]);
+    job.wait_for_warning(&["the share of rank 1 is left out", "198.18.0.2"]);
+    job.wait_for_warning(&["the share of rank 2 is left out", "198.18.0.3"]);
+    drop(rule);
+    job.wait_until_on(&[0, 1, 2, 3]);
+    job.finish();
+}
+
+fn the_only_daemon_is_unplugged_for_a_while() {
+    let lan = Lan::new(3);
+    let _daemon = lan.serve_on(2);
+    let mut job = Job::start(&lan, &[0, 1, 1], &[2], "SWML_EMBED=1");
+    job.wait_until_on(&[0, 1, 2]);
+    lan.unplug(2);
+    job.wait_until_on(&[0, 1]);
+    job.wait_for_warning(&["a daemon is left out", "198.18.0.3:50099"]);
+    lan.plug(2);
+    job.wait_until_on(&[0, 1, 2]);
+    job.finish();
+}
+
+/// The bridge drops long packets that enter on `port` for `to`, and says nothing.
+fn the_mtu_shrinks_behind_a_black_hole(port: &str, to: &str, way: &str) {
+    let lan = Lan::new(4);
+    let _daemons = [2, 3].map(|host| lan.serve_on(host));
+    let mut job = Job::start(&lan, &[0, 1], &[2, 3], "");
+    job.wait_until_on(&[2, 3]);
+    let rule = Rule::add(&lan, port, &format!("ip daddr {to} ip length > 1200 drop"));
+    job.wait_until_on(&[3]);
+    job.wait_for_warning_of(1, &[&format!("the MTU on the way {way} 198.18.0.3"), "shrunk below"]);
+    drop(rule);
+    job.wait_until_on(&[2, 3]);
+    job.finish();
+}
+
+/// There is no other way, so the job waits.
+fn the_mtu_of_a_host_shrinks(host: usize) {
+    let lan = Lan::new(3);
+    let _daemon = lan.serve_on(2);
+    let mut job = Job::start(&lan, &[0, 1], &[2], "");
+    job.wait_until_on(&[2]);
+    lan.workers[host].sh("ip link set eth0 mtu 1200");
+    // A rank whose block was short enough is only told to wait for the other.
+    let names_it = |line: &String| line.contains("MTU on the way") && line.contains("198.18.0.3");
+    wait_until("a warning of the MTU", || job.warnings().iter().any(names_it));
+    lan.workers[host].sh("ip link set eth0 mtu 1500");
+    job.wait_until_on(&[2]);
+    job.finish();
+}
+
+/// The daemon then has packets and messages of an epoch that is over.
+fn a_stopped_daemon_goes_on() {
+    let lan = Lan::new(4);
+    let daemons = [2, 3].map(|host| lan.serve_on(host));
+    let mut job = Job::start(&lan, &[0, 1], &[2, 3], "");
+    job.wait_until_on(&[2, 3]);
+    daemons[0].signal(Signal::SIGSTOP);
+    job.wait_until_on(&[3]);
+    daemons[0].resume();
+    job.wait_until_on(&[2, 3]);
+    job.finish();
+}
+
+#[test]
+fn a_share_is_left_out_while_its_path_is_broken() {
+    require_root!();
+    side_by_side!(
+        two_hosts_lose_udp_between_them(),
+        the_only_daemon_is_unplugged_for_a_while(),
+        the_mtu_shrinks_behind_a_black_hole("worker1", "198.18.0.3", "to"),
+        the_mtu_shrinks_behind_a_black_hole("worker2", "198.18.0.2", "from"),
+        the_mtu_of_a_host_shrinks(1),
+        the_mtu_of_a_host_shrinks(2),
+        a_stopped_daemon_goes_on(),
+    );
+}
