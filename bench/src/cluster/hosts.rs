@@ -27,7 +27,6 @@ impl Cluster {
             lan.shape(Some(host), Link { megabits, ..LINK });
             lan.offload(Some(host));
         }
-        let serve = |host| Daemon::start(host, "--backend udp --interface eth0 --idle-sleep 0");
         let ips: Vec<_> =
             (hosts..lan.workers.len()).map(|host| Station::worker(host).ip.to_string()).collect();
         Self {
@@ -35,7 +34,7 @@ impl Cluster {
                 .map(|rank| lan.workers[rank / ranks_per_host].clone())
                 .collect(),
             controllers: ips.join(","),
-            daemons: lan.workers[hosts..].iter().map(serve).collect(),
+            daemons: (hosts..lan.workers.len()).map(|host| lan.serve_on(host)).collect(),
             lan,
         }
     }

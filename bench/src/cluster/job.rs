@@ -11,6 +11,7 @@ use swml_worker::{Options, Statistics, Worker};
 
 pub struct Job {
     pub workers: Vec<Worker>,
+    hosts: Vec<Netns>,
 }
 
 /// Runs `work` for each item on a thread of its own.
@@ -39,13 +40,15 @@ impl Job {
             host.enter();
             Ok(Worker::join(&options)?)
         })?;
-        Ok(Self { workers })
+        Ok(Self { workers, hosts: hosts.into() })
     }
 
     /// Makes `calls` sums of `bytes` of `f32`, and returns the Mbit/s of one rank's values.
     pub fn sum(&mut self, bytes: usize, calls: usize) -> Result<f64> {
         let count = self.workers.len();
         let times = in_parallel(&mut self.workers, |rank, worker| {
+            // A call opens the sockets of a share that has joined.
+            self.hosts[rank].enter();
             let (mut values, mut time) = (vec![0.0; bytes / 4], Duration::ZERO);
             // This lines the ranks up, as a barrier would.
             worker.allreduce(&mut [0])?;

@@ -1,6 +1,7 @@
 //! Whole jobs on hosts whose links have a rate and a small queue.
 
 mod congestion;
+mod failover;
 mod hosts;
 mod job;
 mod nccl;
@@ -51,6 +52,7 @@ pub fn run(is_quick: bool, is_wanted: &dyn Fn(&str) -> bool, report: &mut Report
     let cases = &mut Cases { is_quick, is_wanted, report };
     congestion::run(cases)?;
     shares::run(cases)?;
+    failover::run(cases)?;
     nccl_net::run(cases)?;
     nccl::run(cases)?;
     torch::run(cases)

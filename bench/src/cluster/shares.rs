@@ -15,9 +15,9 @@ use crate::{
     turns::{self, Spread},
 };
 
-const BYTES: usize = 4 << 20;
+pub const BYTES: usize = 4 << 20;
 /// The split has this many calls to settle.
-const SETTLING_CALLS: usize = 10;
+pub const SETTLING_CALLS: usize = 10;
 
 /// The name, the hosts, the ranks on each, and each daemon's Mbit/s.
 const CLUSTERS: &[(&str, usize, usize, &[u32])] = &[
