@@ -102,19 +102,19 @@ impl NamedJobs {
 
     /// The ranks may have met elsewhere, and only some of them may know that yet.
     fn find(&self, port: u16, claim: &Claim) -> Option<&NamedJob> {
-        let named = || {
-            let name = (port, &claim.name, &claim.launch);
-            self.jobs.values().filter(move |job| (job.port, &job.name, &job.launch) == name)
-        };
+        let named =
+            || self.jobs.values().filter(|job| (job.port, &job.name) == (port, &claim.name));
         let has_rank = |met: &Met| met.nonces.get(claim.rank as usize) == Some(&claim.nonce);
         let has_any_of = |job: &NamedJob, met: &Met| {
             let mut pairs = job.members.iter().zip(&met.nonces);
             pairs.any(|(member, &nonce)| member.as_ref().is_some_and(|it| it.nonce == nonce))
         };
-        named().find(|job| job.told.met.as_ref().is_some_and(has_rank)).or_else(|| {
-            let unmet = named().find(|job| job.told.met.is_none());
-            unmet.filter(|job| claim.met.as_ref().is_none_or(|met| has_any_of(job, met)))
-        })
+        let is_sought = |job: &&NamedJob| match &claim.met {
+            Some(met) => has_any_of(job, met),
+            None => job.launch == claim.launch,
+        };
+        let met = named().find(|job| job.told.met.as_ref().is_some_and(has_rank));
+        met.or_else(|| named().filter(|job| job.told.met.is_none()).find(is_sought))
     }
 
     /// Makes a job that has no slots yet, but whose key already gets probes echoed.
@@ -203,7 +203,11 @@ impl NamedJobs {
             Step::Met(met)
                 if !has_met && lists(&met, job.members.len(), rank, job.member(rank).nonce) =>
             {
-                job.meet(met, switch)
+                // Ranks that name their daemons differently wait apart at a meeting point.
+                if self.jobs.values().any(|other| other.told.met.as_ref() == Some(&met)) {
+                    return self.remove(ticket.job, "its ranks have met elsewhere", switch);
+                }
+                self.jobs.get_mut(&ticket.job).expect("it has been found").meet(met, switch)
             }
             Step::Leave(leave) => job.take_leave(rank, leave, switch),
             Step::Standing(standing) if has_met => return job.pass_standing(rank, standing),

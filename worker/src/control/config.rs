@@ -1,6 +1,9 @@
 //! Turns a program's options into what its membership needs: where to meet, and under which name.
 
-use std::time::{Duration, Instant};
+use std::{
+    net::Ipv4Addr,
+    time::{Duration, Instant},
+};
 
 use swml_proto::{Claim, DEFAULT_PORT};
 use swml_wire::{Transport, native};
@@ -49,8 +52,10 @@ pub fn configure(
     let port = MEETING_PORTS.start
         + (crc32fast::hash(name.as_bytes()) % MEETING_PORTS.len() as u32) as u16;
     let may_meet = options.embed && !options.tofino_format && namelessness.is_none();
-    let rendezvous = rendezvous.filter(|_| may_meet || is_rendezvous).unwrap_or_default();
-    let rendezvous = Name::parse_list(&rendezvous, port)?;
+    let is_rendezvous_guessed = rendezvous.is_none();
+    let rendezvous = rendezvous.unwrap_or(Ipv4Addr::LOCALHOST.to_string());
+    let rendezvous =
+        Name::parse_list(if may_meet || is_rendezvous { &rendezvous } else { "" }, port)?;
     let port = rendezvous.first().map(|name| name.port);
     if is_rendezvous && port.is_none() {
         return Err(options.nowhere());
@@ -78,6 +83,7 @@ pub fn configure(
     Ok(Config {
         names,
         rendezvous,
+        is_rendezvous_guessed,
         meeting_point: meeting_point.as_ref().map(|it| (it.instance, it.port)),
         claim,
         namelessness,

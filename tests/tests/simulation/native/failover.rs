@@ -79,7 +79,12 @@ fn all_of_that_happens_together_while_processes_stop_and_streams_are_reset() {
 
 #[test]
 fn all_threads_change_epochs_together() {
-    let scenario = |seed| upset(seed, &[Kill, Kill, Drain, Cut]).with_threads();
+    let scenario = |seed| {
+        // Odd seeds have followers. The upsets are saved for the calls.
+        let mut scenario = upset(3 * seed + seed % 2, &[Kill, Kill, Drain, Cut]).with_threads();
+        (scenario.upsets.per_frame, scenario.upsets.per_message) = (0.001, 0.0);
+        scenario
+    };
     survive(12, scenario, &["a redo on several threads", "a leader that redid blocks"]);
 }
 

@@ -50,7 +50,9 @@ impl Controllers {
             }
             match self.place_with(config, address, description, system) {
                 Ok(Some(index)) => {
-                    self.all[index].claim(&config.claim, self.statement.met.as_ref(), now, system);
+                    let is_spare = !self.all[index].is_daemon() && self.discovery.has_daemons();
+                    let claim = if is_spare { &config.spare_claim() } else { &config.claim };
+                    self.all[index].claim(claim, self.statement.met.as_ref(), now, system);
                     continue;
                 }
                 Ok(None) => self.discovery.note_alias(address),

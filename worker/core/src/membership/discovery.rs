@@ -81,6 +81,9 @@ impl Discovery {
     }
 
     pub fn add(&mut self, name: Name, is_rendezvous: bool) {
+        if self.lookups.iter().any(|it| (&it.name, it.is_rendezvous) == (&name, is_rendezvous)) {
+            return;
+        }
         let (addresses, error, is_resolving, resolved_at) = Default::default();
         self.lookups.push(Lookup {
             name,

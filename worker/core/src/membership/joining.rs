@@ -107,8 +107,10 @@ impl Joining {
         let discovery = &controllers.discovery;
         let has_daemons = discovery.has_daemons();
         let troubles = if has_daemons { controllers.troubles() } else { discovery.misses(true) };
+        let has_fallback =
+            has_daemons && discovery.may_fall_back() && !config.is_rendezvous_guessed;
         let is_final = |kind| match kind {
-            MissKind::Unfit => !(has_daemons && discovery.may_fall_back()),
+            MissKind::Unfit => !has_fallback,
             kind => kind == MissKind::Refusing,
         };
         let has_choice = controllers
@@ -120,7 +122,7 @@ impl Joining {
             troubles.iter().find(|(_, miss)| !has_choice && is_final(miss.kind))
         {
             return Err(miss.error.clone());
-        } else if has_choice || controllers.open().any(is_of_use) {
+        } else if has_choice || (has_fallback && controllers.meeting_point().is_some()) {
             self.alone_since.take_if(|_| self.is_claiming);
             return Ok(());
         }
@@ -144,13 +146,10 @@ impl Joining {
         controllers: &mut Controllers,
         system: &mut dyn System,
     ) -> Result<(), Error> {
-        let has_daemon = controllers.daemons().any(|it| it.mtu().is_some());
-        let counts = |it: &Controller| it.is_daemon() == has_daemon && it.mtu().is_some();
-        let Some(first) = controllers.open().filter(|it| counts(it)).min_by_key(|it| it.address)
-        else {
-            return Ok(());
-        };
+        let Some(first) = first_of(controllers) else { return Ok(()) };
         let (route, instance) = *self.home.insert((first.route(), first.description.instance));
+        let has_daemon = first.is_daemon();
+        let counts = |it: &Controller| it.is_daemon() == has_daemon && it.mtu().is_some();
         let mtu = controllers
             .open()
             .filter(|it| counts(it))
@@ -186,6 +185,10 @@ impl Joining {
         controllers: &mut Controllers,
         system: &mut dyn System,
     ) -> Result<(), Error> {
+        // A daemon that has come since the proposal may be where the others know this host from.
+        let first = first_of(controllers).filter(|it| it.is_daemon() && !self.is_finding_host);
+        self.home =
+            self.home.map(|home| first.map_or(home, |it| (it.route(), it.description.instance)));
         let statement = &mut controllers.statement;
         let (Some(met), Some(own), Some((route, beside))) =
             (&statement.met, statement.proposal, self.home)
@@ -221,12 +224,26 @@ pub(super) fn note_met(
     {
         return Err(another_job());
     }
-    if let Some(MeetingPoint { location, port: port @ 1.., .. }) = agreed.meeting_point {
+    controllers.statement.met = Some(met);
+    note_meeting_point(agreed.meeting_point.and_then(|it| it.location), controllers);
+    Ok(())
+}
+
+/// Adds rank 0's `location` to those at which its meeting point is looked for.
+pub(super) fn note_meeting_point(location: Option<Location>, controllers: &mut Controllers) {
+    let agreed = controllers.statement.met.as_ref().and_then(|met| met.agreed);
+    if let Some(MeetingPoint { port: port @ 1.., .. }) = agreed.and_then(|it| it.meeting_point) {
         let host = locate(location, controllers).to_string();
         controllers.discovery.add(Name { host, port: port as u16 }, true);
     }
-    controllers.statement.met = Some(met);
-    Ok(())
+}
+
+/// The controller whose network the job takes. That is a daemon, if any is of use.
+fn first_of(controllers: &Controllers) -> Option<&Controller> {
+    controllers
+        .open()
+        .filter(|it| it.mtu().is_some())
+        .min_by_key(|it| (!it.is_daemon(), it.address))
 }
 
 /// A rank on a controller's own host gives loopback, as it cannot know how the others reach it.

@@ -236,6 +236,10 @@ impl Membership {
                     return Ok(Some(Joined::Stock(found)));
                 }
                 Some(Outcome::Formed(formed, home)) => {
+                    joining::note_meeting_point(
+                        formed.hosts.first().and_then(|it| it.location),
+                        controllers,
+                    );
                     self.epochs = Some(Epochs::start(config, &formed, home, controllers, system)?);
                     self.stage = Stage::Starting;
                 }
@@ -378,7 +382,11 @@ impl Membership {
             calls.note_departure(leaving::error_of(left), left.cause(), left.calls);
         }
         let is_cut_off = !controllers.open().any(|it| epochs.trusts(it));
-        let is_stranded = order.is_stranded
+        // A daemon that drains still serves a job that has nowhere to go.
+        let is_served = |id| controllers.open().any(|it| it.key == Some(id) && it.is_draining());
+        let is_served =
+            epochs.agreement.shares.iter().all(|it| is_served(it.id)) && epochs.doubts.is_empty();
+        let is_stranded = (order.is_stranded && !is_served)
             || (controllers.open().next().is_none() && epochs.embedding.all().next().is_none());
         let is_waiting = !epochs.doubts.is_empty()
             || epochs.is_halted()
@@ -393,11 +401,9 @@ impl Membership {
         // What goes wrong once the job is over is of no interest.
         if !(self.is_over || self.departures.has_failure() || epochs.agreement.tofino.is_some()) {
             warnings.poll(epochs, controllers, now);
-            warnings.note_outage(
-                is_stranded && !controllers.all.iter().any(Controller::is_unsettled),
-                absent,
-                patience,
-            );
+            if !controllers.all.iter().any(Controller::is_unsettled) {
+                warnings.note_outage(is_stranded, absent, patience);
+            }
         }
     }
 

@@ -7,7 +7,7 @@ use swml_proto::DEFAULT_PORT;
 use crate::Error;
 
 /// `HOST` or `HOST:PORT`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Name {
     pub host: String,
     pub port: u16,
