@@ -9,7 +9,7 @@ use crate::{Event, Member, NamedJob, Switch, member::Link};
 pub const BROKEN_STREAM: &str = "its process has ended";
 const SILENT_HOST: &str = "its host is silent";
 /// Something on the way may close a stream too. A rank that is alive claims again within this time.
-const RETURN_TIME: Nanos = 300_000_000;
+const RETURN_TIME: Nanos = 500_000_000;
 /// A rank's own words are cut to this many characters.
 const MAX_TEXT_LEN: usize = 1000;
 

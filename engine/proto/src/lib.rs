@@ -17,8 +17,11 @@ pub mod keepalive {
     /// The silence after which a controller gives a connection up. News that it sends meanwhile
     /// starts the count again, so this can take twice as long.
     pub const TIMEOUT: Duration = Duration::from_secs(11);
-    /// A rank of a named job must be the last to give up, since a closed connection is its death.
-    pub const RANK_TIMEOUT: Duration = Duration::from_secs(25);
+    /// After this silence a rank of a named job tries a new connection, since TCP's pauses grow.
+    pub const STALE_AFTER: Duration = Duration::from_secs(6);
+    /// It keeps the old one until that has been replaced or the controller has given it up, since a
+    /// closed connection is its death.
+    pub const RANK_TIMEOUT: Duration = Duration::from_secs(40);
 
     pub fn enable(stream: &impl AsFd, timeout: Duration) -> io::Result<()> {
         let socket = SockRef::from(stream);

@@ -9,7 +9,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use swml_proto::{Claim, JoinStep, join_step::Step, keepalive};
+use swml_proto::{Claim, JoinStep, join_step::Step};
 use swml_switch::JobSpec;
 use swml_wire::Transport;
 use swml_worker_core::{
@@ -28,7 +28,7 @@ use crate::{
     host::Host,
     options::Options,
     run::{Doorbell, Opened},
-    sys::grpc,
+    sys::grpc::{self, Connection},
     tofino::RoceProbes,
     transport::{EmbeddedShare, Probes, UdpProbes},
 };
@@ -36,7 +36,7 @@ use crate::{
 /// What a task sends back. The machine keeps some things before it passes their events on.
 enum Delivery {
     Event(Event),
-    Channel(SocketAddr, Channel),
+    Connection(SocketAddr, Connection),
     Host(Arc<Host>),
 }
 
@@ -44,7 +44,7 @@ pub struct Machine<'a> {
     options: &'a Options,
     deliveries: (UnboundedSender<Delivery>, UnboundedReceiver<Delivery>),
     /// The connections that have described a controller, and have no stream yet.
-    channels: BTreeMap<SocketAddr, Channel>,
+    connections: BTreeMap<SocketAddr, Connection>,
     streams: BTreeMap<Stream, UnboundedSender<JoinStep>>,
     claims: usize,
     echoes: Echoes<'a>,
@@ -93,11 +93,12 @@ impl<'a> Machine<'a> {
         };
         let (deliveries, echoes) =
             (mpsc::unbounded_channel(), Echoes { probes, arrived: VecDeque::new() });
-        let (channels, streams, claims, host, host_search, reserved, shares) = Default::default();
+        let (connections, streams, claims, host, host_search, reserved, shares) =
+            Default::default();
         Self {
             options,
             deliveries,
-            channels,
+            connections,
             streams,
             claims,
             echoes,
@@ -121,7 +122,7 @@ impl<'a> Machine<'a> {
                     }
                     return event;
                 }
-                Delivery::Channel(address, channel) => _ = self.channels.insert(address, channel),
+                Delivery::Connection(address, it) => _ = self.connections.insert(address, it),
                 Delivery::Host(host) => self.host = Some(host),
             }
         }
@@ -129,7 +130,7 @@ impl<'a> Machine<'a> {
 
     /// The controller must have been described.
     pub fn channel(&self, controller: SocketAddr) -> Channel {
-        self.channels[&controller].clone()
+        self.connections[&controller].channel.clone()
     }
 
     /// Gives each thread of a rank that has joined its role.
@@ -167,11 +168,9 @@ impl System for Machine<'_> {
 
     fn describe(&mut self, controller: SocketAddr) {
         let deliver = self.deliverer();
-        let patience =
-            if self.options.tofino_format { keepalive::TIMEOUT } else { keepalive::RANK_TIMEOUT };
         tokio::spawn(async move {
-            let outcome = grpc::dial(controller, patience).await.map(|(channel, description)| {
-                deliver(Delivery::Channel(controller, channel));
+            let outcome = grpc::dial(controller).await.map(|(connection, description)| {
+                deliver(Delivery::Connection(controller, connection));
                 description
             });
             deliver(Delivery::Event(Event::Described(controller, outcome)));
@@ -181,20 +180,22 @@ impl System for Machine<'_> {
     fn claim(&mut self, controller: SocketAddr, claim: Claim) -> Stream {
         let (stream, (steps, queued)) = (self.claims, mpsc::unbounded_channel());
         self.claims += 1;
-        self.streams.insert(stream, steps);
+        self.streams.insert(stream, steps.clone());
         self.send(stream, Step::Claim(claim));
-        let (deliver, channel) = (self.deliverer(), self.channel(controller));
-        self.hang_up(controller);
+        let connection = self.connections.remove(&controller).expect("it has been described");
+        let deliver = self.deliverer();
         tokio::spawn(async move {
             let hear = |news| deliver(Delivery::Event(Event::News(stream, news)));
-            let miss = grpc::join(controller, channel, queued, hear).await.err();
-            deliver(Delivery::Event(Event::Closed(stream, miss)));
+            let close = |miss| deliver(Delivery::Event(Event::Closed(stream, miss)));
+            close(grpc::join(controller, connection, queued, hear, || close(None)).await.err());
+            // The end of its steps would tell the controller that the rank has died.
+            drop(steps);
         });
         stream
     }
 
     fn hang_up(&mut self, controller: SocketAddr) {
-        self.channels.remove(&controller);
+        self.connections.remove(&controller);
     }
 
     fn send(&mut self, stream: Stream, step: Step) {

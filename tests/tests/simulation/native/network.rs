@@ -13,7 +13,7 @@ use super::{
     cuts::{Cut, Cuts, Node, Severity},
     hosts::Hosts,
     memory::Listeners,
-    scenario::{RateChange, Scenario},
+    scenario::{RateChange, SECOND, Scenario},
     scheduler::Task,
 };
 use crate::{
@@ -197,15 +197,16 @@ impl Network {
 
     pub fn cut(&mut self, cut: Cut) {
         self.cuts.0.push(cut);
-        let [early, late] = [keepalive::TIMEOUT, keepalive::RANK_TIMEOUT]
+        let [stale, given_up] = [keepalive::STALE_AFTER, keepalive::TIMEOUT]
             .map(|it| self.now + it.as_nanos() as Nanos);
-        for stream in (0..self.streams.len())
-            .filter(|_| cut.severity == Severity::Everything && cut.until > early)
-        {
+        let is_long = cut.severity == Severity::Everything && cut.until > stale;
+        // After a shorter cut, the controller's end lasts until the rank has replaced it.
+        let loss =
+            (if cut.until > given_up { given_up } else { given_up + 30 * SECOND }, Loss::Silent);
+        for stream in (0..self.streams.len()).filter(|_| is_long) {
             let Connection { process, switch, .. } = self.streams[stream];
             if cut.parts(self.ends(process, switch)) {
-                let noticed = late.min(cut.until + self.rng.u64(..cut.until - self.now));
-                self.break_stream(stream, (early, Loss::Silent), noticed);
+                self.break_stream(stream, loss, stale);
             }
         }
     }

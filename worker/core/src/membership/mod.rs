@@ -399,8 +399,10 @@ impl Membership {
             lingering.update(self.departures.has_failure(), has_outage.then_some(patience), now);
         }
         // What goes wrong once the job is over is of no interest.
-        if !(self.is_over || self.departures.has_failure() || epochs.agreement.tofino.is_some()) {
-            warnings.poll(epochs, controllers, now);
+        if !(self.is_over || self.departures.has_failure()) {
+            if epochs.agreement.tofino.is_none() {
+                warnings.poll(epochs, controllers, now);
+            }
             if !controllers.all.iter().any(Controller::is_unsettled) {
                 warnings.note_outage(is_stranded, absent, patience);
             }

@@ -19,7 +19,7 @@ pub enum Event {
     /// A Tofino's controller gives no description.
     Described(SocketAddr, Result<Option<DescribeResponse>, Miss>),
     News(Stream, News),
-    /// The stream's last event. It has a miss if the claim was not taken.
+    /// The stream has ended or gone silent, and is of no more use. A miss says that its claim failed.
     Closed(Stream, Option<Miss>),
     /// The number that the ranks which share this rank's memory have in common.
     Host(Result<u64, Error>),
