@@ -41,7 +41,6 @@ enum Delivery {
 }
 
 pub struct Machine<'a> {
-    options: &'a Options,
     deliveries: (UnboundedSender<Delivery>, UnboundedReceiver<Delivery>),
     /// The connections that have described a controller, and have no stream yet.
     connections: BTreeMap<SocketAddr, Connection>,
@@ -96,7 +95,6 @@ impl<'a> Machine<'a> {
         let (connections, streams, claims, host, host_search, reserved, shares) =
             Default::default();
         Self {
-            options,
             deliveries,
             connections,
             streams,
