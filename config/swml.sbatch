@@ -6,6 +6,8 @@
 #   sbatch --nodes=8 --partition=gpu : --nodes=2 --partition=cpu swml.sbatch srun swml allreduce --embed
 #
 #SBATCH --job-name=swml
+# The command can do without a spare node that fails.
+#SBATCH --no-kill
 set -euo pipefail
 
 usage='usage: sbatch ... swml.sbatch [--spare N] [--interface IF] [--config FILE] COMMAND...'
@@ -49,7 +51,7 @@ start_daemons() {
             "${!SLURM_GPU@}" "${!SLURM_TRES_@}" "${!SLURM_CPUS_PER_@}" "${!SRUN_CPUS_PER_@}" \
             "${!SLURM_MEM_@}" "${!SLURM_THREADS_PER_@}" SLURM_{JOB_NODELIST,EXACT,OVERLAP,HINT,HOSTFILE}
         exec srun "$@" --job-name=swml-serve --nodes="$spare" --ntasks="$spare" --ntasks-per-node=1 \
-            --whole --gres=none --immediate=100 --mpi=none --kill-on-bad-exit=0 --wait=0 \
+            --whole --gres=none --immediate=100 --mpi=none --no-kill --kill-on-bad-exit=0 --wait=0 \
             bash -c "$(declare -f serve); serve \"\$@\"" serve "$first_worker" "$interface" "$config"
     }
     step_pid=$! step_input=${step[1]}
@@ -67,6 +69,12 @@ start_daemons() {
 stop_daemons() {
     exec {step_input}>&-
     wait "$step_pid" || true
+}
+
+# Slurm would do this itself, were it not for --no-kill.
+requeue_if_a_worker_is_down() {
+    [[ -z $(sinfo --noheader --nodes="$SLURM_JOB_NODELIST" --states=down --format=%N) ]] ||
+        scontrol requeue "$SLURM_JOB_ID" || true
 }
 
 # Prints a list of counts such as "2(x3),1" with one line for each node.
@@ -162,4 +170,8 @@ elif ((spare > 0)); then
     narrow
     start_daemons --nodelist="$(IFS=, && echo "${nodes[*]:workers}")"
 fi
-"$@"
+"$@" || {
+    status=$?
+    requeue_if_a_worker_is_down
+    exit $status
+}

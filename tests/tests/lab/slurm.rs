@@ -153,6 +153,25 @@ fn nothing_is_left_of_a_job_that_fails_or_is_cancelled() {
 }
 
 #[test]
+fn a_job_outlives_a_spare_node_and_is_requeued_without_a_workers_node() {
+    let Some(slurm) = start_slurm() else { return };
+    let job = "--spare 2 srun swml allreduce --elements 100000 --delay 100 --iterations 3000";
+    let id = slurm.sh(&format!("{AS_USER} {SBATCH} --parsable --nodes=4 swml.sbatch {job}"));
+    let id = id.trim();
+    slurm.wait_until(&format!("grep 'rank 1 of 2' log/job-{id}"));
+
+    // Slurm ends the job's processes on a node that it takes for dead, and can still reach.
+    slurm.sh("scontrol update NodeName=node4 State=DOWN Reason=test");
+    let jobs = format!("swml show jobs --json --admin-socket tmp/swml-{id}-node3.sock");
+    slurm.wait_until(&format!("{jobs} | grep -E '\"share\": ?1'"));
+    let state = format!("squeue --noheader --jobs={id} --format=%T");
+    assert_eq!(slurm.sh(&state), "RUNNING\n");
+
+    slurm.sh("scontrol update NodeName=node2 State=DOWN Reason=test");
+    slurm.wait_until(&format!("{state} | grep PENDING"));
+}
+
+#[test]
 fn a_job_runs_without_a_daemon_that_cannot_start() {
     let Some(slurm) = start_slurm() else { return };
     let other = "nsenter --net=/run/netns/node3 swml serve --backend udp --interface data0";
