@@ -1,5 +1,8 @@
 //! The Helm chart and the Indexed Job of `config/kubernetes`, on real pods.
 
+use std::time::Duration;
+
+use serde_json::Value;
 use swml_tests::{Process, has_program, prepared, require_root, wait_for_within};
 
 use crate::{
@@ -30,12 +33,12 @@ fn a_job_is_spread_over_the_daemons_of_the_chart() {
     let daemons = cluster.sh("kubectl get pods --output 'jsonpath={.items[*].status.podIP}'");
     let daemons: Vec<_> = daemons.split(' ').collect();
     assert_eq!(daemons.len(), 2);
-    // The name gets a daemon's address a moment after its pod is ready.
+    // The name gets a daemon's address a moment after its pod has one.
     cluster.wait_until("test $(getent hosts swml.default.svc.cluster.local | wc -l) = 2");
 
     run_the_indexed_job(&cluster, &daemons);
     check_the_token(&cluster);
-    delete_a_pod_that_has_a_job(&cluster);
+    replace_the_daemons_of_running_jobs(&cluster);
 }
 
 fn run_the_indexed_job(cluster: &Sandbox, daemons: &[&str]) {
@@ -50,9 +53,11 @@ fn run_the_indexed_job(cluster: &Sandbox, daemons: &[&str]) {
     assert_ranks_used(&reports, 4, daemons);
 }
 
-/// A job of one rank on the node itself, which lasts for as long as a test may wait.
-const LONE_RANK: &str = "swml allreduce --controller swml-0.swml.default.svc.cluster.local \
-                         --rank 0 --workers 1 --elements 1000 --delay 100 --iterations 3000";
+/// A job of one rank on the node itself, which has no share but the daemons.
+const LONE_RANK: &str =
+    "swml allreduce --controller swml.default.svc.cluster.local --rank 0 --workers 1";
+/// These flags make a job last for as long as the test may.
+const LASTING: [&str; 3] = ["--elements=100000", "--delay=100", "--iterations=30000"];
 const TOKEN: &str = "kubectl get secret swml --output 'jsonpath={.data.token}' | base64 --decode";
 
 fn check_the_token(cluster: &Sandbox) {
@@ -62,18 +67,72 @@ fn check_the_token(cluster: &Sandbox) {
     assert_eq!(cluster.sh(TOKEN), token);
 }
 
-fn delete_a_pod_that_has_a_job(cluster: &Sandbox) {
-    let script = format!("export SWML_TOKEN=$({TOKEN}); echo $$ >rank.pid; exec {LONE_RANK}");
-    let mut rank = Process::spawn(cluster.command(&script));
-    wait_for_within(PATIENCE, "the job to form", || rank.stdout().contains("rank 0").then_some(()));
-    cluster.sh("kubectl delete pod swml-0 --wait=false
-                kubectl wait pod swml-0 --for condition=Ready=false --timeout 4m");
-    let pod = cluster.try_sh("kubectl get pod swml-0 --output json").json();
-    assert_eq!(pod["metadata"]["deletionGracePeriodSeconds"], 610);
-    cluster.sh("kubectl exec swml-0 -- swml show jobs");
-    assert!(rank.is_running());
+/// Well below the chart's drain, so only a daemon whose jobs have moved stops within it.
+const HANDOVER: Duration = Duration::from_secs(40);
 
-    cluster.sh("kill $(cat rank.pid)");
-    let uid = &pod["metadata"]["uid"];
-    cluster.wait_until(&format!("kubectl get pods --output json >pods && ! grep {uid} pods"));
+fn replace_the_daemons_of_running_jobs(cluster: &Sandbox) {
+    // The Indexed Job, with two ranks.
+    let flags = LASTING.join(", ");
+    cluster.sh(&format!(
+        r#"sed -E 's/name: allreduce/name: lasting/; s/: ("?)4/: \12/; s/--json/{flags}/' \
+           config/indexed-job.yaml | kubectl apply --filename -"#
+    ));
+    let flags = LASTING.join(" ");
+    let script = format!("export SWML_TOKEN=$({TOKEN}); echo $$ >pid; exec {LONE_RANK} {flags}");
+    let mut lone_rank = Process::spawn(cluster.command(&script));
+    let mut wait_for_sums = |pod: &str, jobs: usize| {
+        let mut first = None;
+        wait_for_within(PATIENCE, &format!("{jobs} jobs to sum on {pod}"), || {
+            assert!(lone_rank.is_running(), "{}", lone_rank.log());
+            let rounds = rounds_of_jobs(cluster, pod).filter(|it| it.len() == jobs)?;
+            let first = first.get_or_insert(rounds.clone());
+            rounds.iter().zip(first).all(|(now, first)| now > first).then_some(())
+        });
+    };
+    ["swml-0", "swml-1"].into_iter().for_each(|pod| wait_for_sums(pod, 2));
+
+    let old = uid_of(cluster, "swml-0");
+    cluster.sh("kubectl rollout restart statefulset swml");
+    wait_until_gone(cluster, &old);
+    ["swml-0", "swml-1"].into_iter().for_each(|pod| wait_for_sums(pod, 2));
+
+    cluster.sh("kubectl scale statefulset swml --replicas 3");
+    wait_for_sums("swml-2", 2);
+    let old = ["swml-1", "swml-2"].map(|pod| uid_of(cluster, pod));
+    cluster.sh("kubectl scale statefulset swml --replicas 1");
+    old.iter().for_each(|old| wait_until_gone(cluster, old));
+    wait_for_sums("swml-0", 2);
+
+    // The lone rank cannot move, and so keeps the last daemon. New jobs can still find its name.
+    let old = uid_of(cluster, "swml-0");
+    cluster.sh("kubectl delete pod swml-0 --wait=false
+                kubectl wait pod swml-0 --for condition=Ready=false --timeout 4m
+                getent hosts swml.default.svc.cluster.local");
+    let pod = cluster.try_sh("kubectl get pod swml-0 --output json").json();
+    assert_eq!(pod["metadata"]["deletionGracePeriodSeconds"], 70);
+    wait_for_sums("swml-0", 1);
+    cluster.sh("kill $(cat pid)");
+    wait_until_gone(cluster, &old);
+    // The other job has had no daemon at all for a while.
+    wait_for_within(PATIENCE, "the Indexed Job to use the new pod", || {
+        rounds_of_jobs(cluster, "swml-0")?.into_iter().find(|&rounds| rounds > 0)
+    });
+}
+
+/// The rounds that `pod` has completed for each job that gives it a part, if it is running.
+fn rounds_of_jobs(cluster: &Sandbox, pod: &str) -> Option<Vec<u64>> {
+    let shown = cluster.try_sh(&format!("kubectl exec {pod} -- swml show jobs --json")).stdout;
+    let jobs: Vec<Value> = serde_json::from_str(&shown).ok()?;
+    let served = jobs.iter().filter(|job| job["share"].as_f64() > Some(0.0));
+    served.map(|job| job["completed"].as_u64()).collect()
+}
+
+fn uid_of(cluster: &Sandbox, pod: &str) -> String {
+    cluster.sh(&format!("kubectl get pod {pod} --output 'jsonpath={{.metadata.uid}}'"))
+}
+
+fn wait_until_gone(cluster: &Sandbox, uid: &str) {
+    wait_for_within(HANDOVER, "the old pod to stop", || {
+        (!cluster.sh("kubectl get pods --output json").contains(uid)).then_some(())
+    });
 }

@@ -4,8 +4,11 @@ metadata:
   name: {{ .Release.Name }}
   labels: {{- include "swml.labels" . | nindent 4 }}
 spec:
-  # The name then has the address of each ready daemon, and workers use them all.
+  # The name then has the address of each daemon, and workers use them all.
   clusterIP: None
+  # Workers find out for themselves which daemons work. A name that vanished while none is ready
+  # would keep new jobs from starting on their embedded shares.
+  publishNotReadyAddresses: true
   ipFamilies: [IPv4]
   selector: {{- include "swml.labels" . | nindent 4 }}
   ports:

@@ -55,7 +55,7 @@ spec:
             httpGet: {path: /readyz, port: metrics}
             periodSeconds: 2
             timeoutSeconds: 2
-          # A restart fails every job, so a fault gets a minute to pass.
+          # Stock workers do not outlive a restart, so a fault gets a minute to pass.
           livenessProbe:
             httpGet: {path: /healthz, port: metrics}
             periodSeconds: 10
