@@ -11,16 +11,22 @@ from ranks import wait_until
 
 
 class Daemon:
-    controller = "127.0.0.1:50099"
-
-    def __init__(self, directory):
-        self._admin = ["--admin-socket", f"{directory}/admin.sock"]
-        network = ["--backend", "udp", "--interface", "lo", "--ip", "127.0.0.1"]
-        command = [os.environ["SWML"], "serve", *network, "--listen", self.controller]
-        self.process = subprocess.Popen([*command, *self._admin, "--log-level", "warn"])
+    def __init__(self, directory, ip="127.0.0.1", interface="lo"):
+        self.controller, self._address = f"{ip}:50099", (ip, 50099)
+        self._admin = ["--admin-socket", f"{directory}/{ip}.sock"]
+        self._network = ["--backend", "udp", "--interface", interface, "--ip", ip]
         # Ranks on one host would reduce among themselves, and leave the daemon idle.
         self.env = {"SWML_CONTROLLER": self.controller, "SWML_EMBED": "0"}
+        self.start()
+
+    def start(self):
+        command = [os.environ["SWML"], "serve", *self._network, "--listen", self.controller]
+        self.process = subprocess.Popen([*command, *self._admin, "--log-level", "warn"])
         wait_until(self._listens)
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
 
     def show(self, table):
         command = [os.environ["SWML"], "show", table, "--json", *self._admin]
@@ -32,7 +38,7 @@ class Daemon:
     def _listens(self):
         assert self.process.poll() is None, "the daemon has ended"
         with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", 50099)) == 0
+            return probe.connect_ex(self._address) == 0
 
 
 def pytest_configure():
@@ -52,8 +58,7 @@ def compiled_back_end():
 def daemon(tmp_path_factory):
     daemon = Daemon(tmp_path_factory.mktemp("daemon"))
     yield daemon
-    daemon.process.kill()
-    daemon.process.wait()
+    daemon.close()
 
 
 @pytest.fixture(params=["daemon", "embedded"])

@@ -103,7 +103,7 @@ def test_a_group_with_both_gives_the_back_end_only_host_tensors(daemon):
 
 
 def without_a_daemon(rank, size):
-    hook(rank, SWML_CONTROLLER="127.0.0.1:1", SWML_TIMEOUT="0.2")
+    hook(rank, SWML_CONTROLLER="127.0.0.1:1", SWML_EMBED="0", SWML_TIMEOUT="0.2")
     init(rank, size, "nccl", is_bound=True)
     for _ in range(2):
         sum_ranks(dist.new_group(backend="gloo"), device="cpu")

@@ -85,8 +85,15 @@ def become_host(rank):
         subprocess.check_call(f"ip link add eth0 type veth peer eth0 netns {peer}", shell=True)
         (directory() / "cabled").touch()
     wait_until((directory() / "cabled").exists)
-    setup = f"link set lo up\naddress add 198.18.0.{rank + 1}/24 dev eth0\nlink set eth0 up\n"
-    subprocess.run(["ip", "-batch", "-"], input=setup, text=True, check=True)
+    bring_up(rank)
+
+
+def ip(*commands):
+    subprocess.run(["ip", "-batch", "-"], input="\n".join([*commands, ""]), text=True, check=True)
+
+
+def bring_up(rank):
+    ip("link set lo up", f"address add 198.18.0.{rank + 1}/24 dev eth0", "link set eth0 up")
     wait_until(lambda: b"state UP" in subprocess.check_output(["ip", "link", "show", "eth0"]))
 
 

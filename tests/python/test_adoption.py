@@ -29,6 +29,9 @@ def test_groups_sum_through_swml_and_still_look_like_gloos(backend):
     ranks.run(adopted, 3, backend, env={"CUDA_VISIBLE_DEVICES": ""})
 
 
+NO_SHARE = {"SWML_CONTROLLER": "127.0.0.1:1", "SWML_EMBED": "0", "SWML_TIMEOUT": "0.2"}
+
+
 def without_swml(rank, size, envs, logs):
     os.environ.update(envs[rank])
     os.dup2(os.open(logs[rank], os.O_WRONLY | os.O_CREAT), 2)
@@ -43,7 +46,7 @@ def without_swml(rank, size, envs, logs):
 @pytest.mark.parametrize(
     ("envs", "cause"),
     [
-        ([{"SWML_CONTROLLER": "127.0.0.1:1", "SWML_TIMEOUT": "0.2"}] * 2, "0: no answer from"),
+        ([NO_SHARE] * 2, "0: no answer from"),
         ([{}, {"SWML_THREADS": "many"}], '1: SWML_THREADS is "many"'),
         ([{}, {"XDG_CACHE_HOME": "/proc/none", "CXX": "none"}], "1: the back end must be compiled"),
     ],

@@ -27,7 +27,7 @@ def refused(rank, size, envs, error, text):
 @pytest.mark.parametrize(
     ("envs", "error", "text"),
     [
-        ([{"SWML_CONTROLLER": "127.0.0.1:1"}], swml.UnreachableError, "127.0.0.1:1"),
+        ([{"SWML_CONTROLLER": "127.0.0.1:1", "SWML_EMBED": "0"}], swml.UnreachableError, "0.1:1"),
         ([{"SWML_EMBED": "0"}], ValueError, "name a daemon"),
         ([{"SWML_EMBED": "maybe"}], ValueError, "0 or 1"),
         ([{"SWML_CONTROLLER": "127.0.0.1"}, {}], ValueError, "SWML_CONTROLLER differs"),
