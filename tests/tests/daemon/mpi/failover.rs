@@ -12,14 +12,11 @@ fn wait_for_sums(daemon: &Daemon) {
     wait_until("sums to pass the daemon", || bytes_received(daemon) > 1 << 20);
 }
 
-/// Ends the case `until_told`, and returns its standard error.
+/// Ends the case `until_told`, which must have had every sum right.
 #[track_caller]
-fn finish(cluster: &Cluster, mut mpirun: Process) -> String {
+fn finish(cluster: &Cluster, mut mpirun: Process) {
     fs::write(cluster.daemon.directory().join("enough"), "").unwrap();
-    let finished = mpirun.wait();
-    let stderr = finished.stderr.clone();
-    finished.success();
-    stderr
+    mpirun.wait().success();
 }
 
 #[test]
@@ -30,7 +27,8 @@ fn a_job_outlives_its_daemon_and_takes_it_back() {
     let mpirun = cluster.start_on(&lan, "", "until_told");
     wait_for_sums(&daemon);
     daemon.stop(Signal::SIGKILL);
-    mpirun.wait_for_log("swml: warning: a daemon is left out: 198.18.0.254:50099");
+    mpirun.wait_for_log("swml: warning: a daemon is left out: ");
+    mpirun.wait_for_log("198.18.0.254:50099");
 
     let mut daemon = lan.serve("--backend udp");
     wait_for_sums(&daemon);

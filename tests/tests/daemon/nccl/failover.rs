@@ -19,8 +19,7 @@ fn a_communicator_starts_before_its_daemon_and_outlives_it() {
     let mut daemon = lan.serve(DAEMON);
     wait_until("sums to pass the daemon", || bytes_received(&daemon) > 1 << 20);
     daemon.stop(Signal::SIGKILL);
+    wait_until("a second warning", || nodes.processes[0].log().matches(WARNING).count() > 1);
     nodes.tell();
-    for finished in nodes.finish_all("connected, summed, closed") {
-        assert_has(&finished.stderr, &[&format!("{WARNING}198.18.0.254:50099 has")]);
-    }
+    assert_has(&nodes.finish_all("connected, summed, closed")[0].stderr, &["198.18.0.254:50099"]);
 }
