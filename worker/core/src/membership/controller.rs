@@ -13,14 +13,15 @@ use std::{
 
 use swml_limits::check_native_version;
 use swml_proto::{
-    Admitted, Claim, DescribeResponse, Embedding, Formed, Inquiry, Leave, Left, Met, Offer, Order,
-    Proposal, Report, Standing, Terms, Withdrawn, join_step::Step,
+    Admitted, Claim, DescribeResponse, Formed, Inquiry, Left, Met, Offer, Report, Terms, Withdrawn,
+    join_step::Step,
 };
 use swml_wire::{MAX_SLOTS, MAX_WORKERS, native, switchml};
 
 use super::{
     Agreement, Config, Destination, Miss, MissKind, Paths, Route, Server, Stream, System,
     reach::{Reach, Target},
+    statement::{Sent, Statement},
 };
 use crate::{Error, printable};
 
@@ -31,35 +32,14 @@ const REPORT_TIMEOUT: Duration = Duration::from_millis(400);
 /// A daemon's share is used for this long without a stream, in case only the connection has broken.
 const RETURN_TIME: Duration = Duration::from_millis(200);
 
-/// All that a rank has to say. Each stream gets each part once, and again when that changes.
-#[derive(Default)]
-pub(super) struct Statement {
-    pub proposal: Option<Proposal>,
-    pub met: Option<Met>,
-    pub embedding: Option<Embedding>,
-    pub standing: Option<Standing>,
-    /// Only rank 0 gives any.
-    pub order: Option<Order>,
-    pub leave: Option<Leave>,
-}
-
-/// How much of the statement a stream has had.
-#[derive(Default)]
-struct Sent {
-    met: bool,
-    /// Whether the offer had its embedding.
-    offer: Option<bool>,
-    standing: u64,
-    order: u64,
-    leave: bool,
-}
-
 pub(super) struct Controller {
     pub address: SocketAddr,
     pub description: DescribeResponse,
     pub stream: Option<Stream>,
     /// Until then, an answer to the claim is waited for, or a lost stream's successor.
     awaited_until: Option<Duration>,
+    /// Whether the stream has had `Admitted`.
+    is_admitted: bool,
     inquiry_until: Option<Duration>,
     /// Whether the daemon answered over TCP when the first probes had failed, as in no outage.
     is_path_at_fault: bool,
@@ -91,6 +71,7 @@ impl Controller {
             description,
             stream: None,
             awaited_until: None,
+            is_admitted: false,
             inquiry_until: None,
             is_path_at_fault: false,
             sent: Sent::default(),
@@ -115,8 +96,8 @@ impl Controller {
         let Route { from, mac, .. } = self.route();
         let claim = Claim { ipv4: from.into(), mac, met: met.cloned(), ..claim.clone() };
         self.stream = Some(system.claim(self.address, claim));
-        (self.sent, self.awaited_until) =
-            (Sent { met: met.is_some(), ..Sent::default() }, Some(now + CLAIM_TIMEOUT));
+        (self.sent, self.is_admitted) = (Sent::default(), false);
+        (self.sent.met, self.awaited_until) = (met.is_some(), Some(now + CLAIM_TIMEOUT));
         if self.withdrawn.take().is_some() {
             self.forget_place(system.paths());
         }
@@ -130,7 +111,7 @@ impl Controller {
     }
 
     pub fn note_admitted(&mut self, Admitted { key, sender }: Admitted, paths: &mut dyn Paths) {
-        self.awaited_until = None;
+        (self.awaited_until, self.is_admitted) = (None, true);
         if self.key != Some(key) {
             self.forget_place(paths);
             let (port, mtu) = (*switchml::PORTS.start(), self.description.mtu as usize);
@@ -142,10 +123,10 @@ impl Controller {
 
     pub fn note_withdrawn(&mut self, withdrawn: Withdrawn, paths: &mut dyn Paths) {
         // Whatever place the rank had here, the daemon has none for it now.
-        if self.awaited_until.take().is_some() {
+        if !self.is_admitted {
             self.forget_place(paths);
         }
-        self.withdrawn = Some(withdrawn);
+        (self.awaited_until, self.withdrawn) = (None, Some(withdrawn));
     }
 
     pub fn note_met(&mut self) {
@@ -175,9 +156,7 @@ impl Controller {
         now: Duration,
         system: &mut dyn System,
     ) {
-        if self.stream.is_none() || self.key.is_none() {
-            self.awaited_until.take_if(|until| now >= *until);
-        }
+        self.awaited_until.take_if(|until| now >= *until);
         if self.inquiry_until.take_if(|until| now >= *until || self.report.is_some()).is_some() {
             self.is_path_at_fault = self.report.is_some();
         }
@@ -191,8 +170,7 @@ impl Controller {
     }
 
     pub fn next_tick(&self) -> Option<Duration> {
-        let awaited = self.awaited_until.filter(|_| self.stream.is_none() || self.key.is_none());
-        [awaited, self.inquiry_until, self.reach.as_ref().and_then(Reach::next_tick)]
+        [self.awaited_until, self.inquiry_until, self.reach.as_ref().and_then(Reach::next_tick)]
             .into_iter()
             .flatten()
             .min()
@@ -218,33 +196,11 @@ impl Controller {
         Some(self.offer.get_or_insert_with(|| paths.offer(&self.description, key, route, mtu)))
     }
 
-    /// Sends what the stream has not had yet.
     pub fn tell(&mut self, statement: &Statement, system: &mut dyn System) {
-        let Statement { proposal, met, embedding, standing, order, leave } = statement;
-        let (Some(stream), sent) = (self.stream, &mut self.sent) else { return };
-        if let Some(met) = met.as_ref().filter(|_| !sent.met) {
-            sent.met = true;
-            system.send(stream, Step::Met(met.clone()));
-        }
-        if let (Some(Ok(offer)), Some(_)) = (&self.offer, proposal)
-            && sent.offer.replace(embedding.is_some()) != Some(embedding.is_some())
-        {
-            let offer =
-                Offer { proposal: *proposal, embedding: embedding.clone(), ..offer.clone() };
-            system.send(stream, Step::Offer(offer));
-        }
-        if let Some(standing) = standing.as_ref().filter(|it| it.serial > sent.standing) {
-            sent.standing = standing.serial;
-            system.send(stream, Step::Standing(standing.clone()));
-        }
-        if let Some(order) = order.as_ref().filter(|it| it.serial > sent.order) {
-            sent.order = order.serial;
-            system.send(stream, Step::Order(order.clone()));
-        }
-        if let Some(leave) = leave.as_ref().filter(|_| !sent.leave) {
-            sent.leave = true;
-            system.send(stream, Step::Leave(leave.clone()));
-        }
+        let (Some(stream), offer) = (self.stream, self.offer.iter().flatten().next()) else {
+            return;
+        };
+        statement.tell(offer, &mut self.sent, |step| system.send(stream, step));
     }
 
     pub fn is_daemon(&self) -> bool {

@@ -7,9 +7,8 @@ use swml_membership::BROKEN_STREAM;
 use swml_proto::{Cause, DescribeResponse, Leave, Left, join_step::Step};
 
 use super::{
-    Config, Miss, MissKind, Stream, System,
-    controller::{Controller, Statement},
-    discovery::Discovery,
+    Config, Miss, MissKind, Stream, System, controller::Controller, discovery::Discovery,
+    statement::Statement,
 };
 use crate::{Error, printable};
 
@@ -94,9 +93,9 @@ impl Controllers {
 
     /// Once the ranks have met, they know which meeting point is theirs.
     fn is_of_this_job(&self, description: &DescribeResponse) -> bool {
-        let own = self.statement.met.as_ref().map(|met| met.agreed.and_then(|it| it.meeting_point));
-        !description.is_meeting_point
-            || own.is_none_or(|own| own.is_some_and(|it| it.instance == description.instance))
+        let is_own =
+            self.statement.meeting_point().is_some_and(|it| it.instance == description.instance);
+        is_own || !description.is_meeting_point || self.statement.met.is_none()
     }
 
     fn lost(&self, address: SocketAddr) -> Option<&Controller> {

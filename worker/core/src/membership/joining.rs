@@ -90,6 +90,9 @@ impl Joining {
         }
         self.find_host(config, controllers, system)?;
         let formed = controllers.all.iter().find_map(|controller| controller.formed.clone());
+        if let Some(first) = formed.as_ref().and_then(|formed| formed.hosts.first()) {
+            note_meeting_point(first.location, controllers);
+        }
         Ok(formed.zip(self.home).map(|(formed, (route, _))| Outcome::Formed(formed, route)))
     }
 
@@ -230,9 +233,8 @@ pub(super) fn note_met(
 }
 
 /// Adds rank 0's `location` to those at which its meeting point is looked for.
-pub(super) fn note_meeting_point(location: Option<Location>, controllers: &mut Controllers) {
-    let agreed = controllers.statement.met.as_ref().and_then(|met| met.agreed);
-    if let Some(MeetingPoint { port: port @ 1.., .. }) = agreed.and_then(|it| it.meeting_point) {
+fn note_meeting_point(location: Option<Location>, controllers: &mut Controllers) {
+    if let Some(MeetingPoint { port: port @ 1.., .. }) = controllers.statement.meeting_point() {
         let host = locate(location, controllers).to_string();
         controllers.discovery.add(Name { host, port: port as u16 }, true);
     }

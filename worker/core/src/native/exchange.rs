@@ -60,6 +60,9 @@ pub struct Transmit {
     pub body: Range<usize>,
 }
 
+/// A block's number, the block, and its result.
+pub type Answer<'a> = (u64, Block, &'a [u8]);
+
 /// The latest block that went to a slot.
 #[derive(Clone, Copy, Debug, Default)]
 struct Sent {
@@ -307,15 +310,14 @@ impl Exchange {
         Ok(result.map(|(_, block, values)| (block, values)))
     }
 
-    /// As [`Exchange::handle`], with another check than the datagram's own. It also returns the
-    /// block's number.
+    /// As [`Exchange::handle`], with another check than the datagram's own.
     #[inline]
     pub fn handle_if<'a>(
         &mut self,
         is_intact: impl FnOnce(&[u8]) -> bool,
         datagram: &'a [u8],
         now: Duration,
-    ) -> Result<Option<(u64, Block, &'a [u8])>, Failure> {
+    ) -> Result<Option<Answer<'a>>, Failure> {
         let is_ours = |(header, _): &(Header, _)| header.key == self.plan.key;
         if let Some((header, body)) = Header::parse(datagram).filter(is_ours)
             && let Some(slot) = usize::from(header.slot).checked_sub(self.plan.first_slot())

@@ -9,16 +9,14 @@
 //! ```
 //!
 //! A failure stops the calls from some number on. Those end once every thread has let go of them.
-//!
-//! The membership also changes epochs through it: it has the threads halt, collects their gaps, and
-//! gives them the next agreement.
 
 // Only the table knows that the pieces which it hands out do not conflict.
 #![allow(unsafe_code)]
 
+mod errands;
+
 use std::{
     collections::VecDeque,
-    mem,
     sync::{
         Arc, Condvar, Mutex, MutexGuard,
         atomic::{AtomicBool, Ordering::SeqCst},
@@ -27,14 +25,12 @@ use std::{
     time::Duration,
 };
 
+pub use errands::{Account, Doubt};
+pub(crate) use errands::{Errands, Farewell};
 use swml_limits::MAX_THREADS;
-use swml_proto::{Cause, Gaps, Halt};
+use swml_proto::Gaps;
 
-use crate::{
-    Collective, Error, Format, Piece, Statistics,
-    membership::Agreement,
-    native::{Symptom, Thread},
-};
+use crate::{Collective, Error, Format, Piece, Statistics, membership::Agreement, native::Thread};
 
 /// Even calls of one packet fill a window with this many, and no work grows with those behind them.
 const MAX_RELEASED: usize = 256;
@@ -44,48 +40,6 @@ pub const NO_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// It keeps a call's memory alive until the call has ended.
 pub type Owner = Arc<dyn Send + Sync>;
-
-/// What a call that is stuck waits for.
-#[derive(Clone, Debug)]
-pub struct Account {
-    pub waited: Duration,
-    /// It completes a sentence that begins with the rank. It is empty if no packet comes at all.
-    pub text: String,
-}
-
-/// A share that does not answer as it should.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Doubt {
-    /// Its [id](crate::membership::Destination::id).
-    pub share: u64,
-    pub symptom: Symptom,
-}
-
-/// How a rank's calls have come to their end.
-#[derive(Clone, Debug)]
-pub(crate) enum Farewell {
-    /// It has made this many, and its threads stay to redo those for the other hosts.
-    Finished(u64),
-    /// The program has finished without waiting for all of them.
-    Cancelled,
-    Failed(Error),
-}
-
-/// What the membership is to do for the calls.
-#[derive(Default)]
-pub(crate) struct Errands {
-    pub complaint: Option<Account>,
-    pub has_new_split: bool,
-    pub needs_diagnosis: bool,
-    /// It is there once the rank is to leave.
-    pub farewell: Option<Farewell>,
-    /// The doubts of all threads, if they have changed.
-    pub doubts: Option<Vec<Doubt>>,
-    /// It comes once, when all threads have halted.
-    pub halt: Option<Halt>,
-    /// Whether a thread has stopped, and so can take part in no further epoch.
-    pub has_stopped: bool,
-}
 
 /// What a thread needs to know besides its new pieces.
 #[derive(Default)]
@@ -324,95 +278,6 @@ impl Calls {
     pub fn split(&self) -> (Option<Arc<Agreement>>, Vec<f32>) {
         let state = self.lock();
         (state.agreement.clone(), state.fractions.clone())
-    }
-
-    /// A rank has left. Calls that it had made can still end well, and `calls` may say how many.
-    pub(crate) fn note_departure(&self, error: Error, cause: Cause, calls: Option<u64>) {
-        self.change(|state| {
-            // A rank that has finished is not to blame for what a dead one has taken with it.
-            state.departure.take_if(|_| cause == Cause::Died && !state.has_rank_failed);
-            state.departure.get_or_insert(error);
-            state.last_calls = state.last_calls.or(calls);
-            state.has_rank_left |= calls.is_none();
-            state.has_rank_failed |= cause != Cause::Finished;
-            self.notify_all(state);
-        });
-    }
-
-    /// Has all threads end their epoch. [`Errands::halt`] says when they have.
-    pub(crate) fn halt(&self, next_epoch: u64) {
-        let state = &mut self.lock();
-        state.halt_for = next_epoch;
-        self.notify_all(state);
-    }
-
-    pub(crate) fn note_halt(&self, thread: usize, halt: Option<(Gaps, u64)>) {
-        let state = &mut *self.lock();
-        state.threads[thread].halt = Some(halt);
-        if state.threads.iter().all(|thread| thread.halt.is_some()) {
-            let each = state.threads.iter_mut().filter_map(|thread| thread.halt.take().flatten());
-            let (gaps, rounds): (_, Vec<_>) = each.unzip();
-            let next_round = rounds.into_iter().max().unwrap_or_default();
-            state.errands.halt = Some(Halt { epoch: state.halt_for, next_round, gaps });
-            self.membership.wake_by_ref();
-        }
-    }
-
-    /// Gives the threads an epoch's agreement. They start with the first, and then need not be told.
-    pub(crate) fn agree(&self, agreement: Arc<Agreement>) {
-        let (state, shares) = (&mut self.lock(), agreement.shares.len());
-        (state.fractions, state.errands.has_new_split) = (vec![1.0 / shares as f32; shares], true);
-        state.agreement = Some(agreement);
-        self.notify_all(state);
-        self.membership.wake_by_ref();
-    }
-
-    pub(crate) fn doubt(&self, thread: usize, doubts: Vec<Doubt>) {
-        let state = &mut *self.lock();
-        state.threads[thread].doubts = doubts;
-        state.errands.doubts =
-            Some(state.threads.iter().flat_map(|it| it.doubts.clone()).collect());
-        self.membership.wake_by_ref();
-    }
-
-    /// While there is an outage, a call without a timeout waits only as long as this says.
-    pub(crate) fn set_outage(&self, timeout: Option<Duration>) {
-        let state = &mut self.lock();
-        if mem::replace(&mut state.outage_timeout, timeout) != timeout {
-            self.notify_all(state);
-        }
-    }
-
-    pub(crate) fn take_errands(&self) -> Errands {
-        let State { errands, running_threads, threads, .. } = &mut *self.lock();
-        Errands {
-            complaint: errands.complaint.take(),
-            has_new_split: mem::take(&mut errands.has_new_split),
-            needs_diagnosis: errands.needs_diagnosis,
-            farewell: errands.farewell.clone(),
-            doubts: errands.doubts.take(),
-            halt: errands.halt.take(),
-            has_stopped: *running_threads < threads.len(),
-        }
-    }
-
-    /// Adds what the controllers say to a timeout, which the calls then get.
-    pub(crate) fn explain(&self, text: &str) {
-        self.change(|state| {
-            state.errands.needs_diagnosis = false;
-            let diagnosis = state.failure.as_mut().and_then(|failure| failure.error.diagnosis());
-            diagnosis.into_iter().for_each(|diagnosis| *diagnosis += text);
-        });
-    }
-
-    pub(crate) fn complain(&self, account: Account) {
-        let mut state = self.lock();
-        // With embedded shares, a rank also gets no packet while it waits for another on its host.
-        let embeds = state.agreement.as_ref().is_some_and(|it| !it.leaders.is_empty());
-        if !(embeds && account.text.is_empty()) {
-            state.errands.complaint = Some(account);
-            self.membership.wake_by_ref();
-        }
     }
 
     /// Gives a thread its pieces of the calls that were released since its last look. It is cheap
