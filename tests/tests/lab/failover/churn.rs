@@ -7,8 +7,9 @@ use std::{
     time::{Duration, Instant},
 };
 
+use fastrand::Rng;
 use nix::sys::signal::Signal;
-use swml_tests::{Daemon, Job, Lan, Link, Process, Veth, require_root, side_by_side};
+use swml_tests::{Daemon, Job, Lan, Link, Process, Rule, Veth, require_root, side_by_side};
 
 /// The KiB that the files have which a rank shares with the others on its host.
 fn shared_kib(rank: &Process) -> u64 {
@@ -131,11 +132,70 @@ fn daemons_that_read_frames_on_two_cores_replace_each_other() {
     job.finish();
 }
 
+fn the_only_daemon_is_upgraded() {
+    let lan = Lan::new(3);
+    let mut daemon = lan.serve_on(2);
+    let mut job = Job::start(&lan, &[0, 1], &[2], "");
+    job.wait_until_on(&[2]);
+    daemon.stop(Signal::SIGTERM).success();
+    let _daemon = lan.serve_on(2);
+    job.wait_until_on(&[2]);
+    job.finish();
+}
+
+/// Each daemon has its own faults, so at times none is left. The hosts lose 2% of their UDP too.
+fn faults_come_at_random(seed: u64) {
+    let lan = Lan::new(5);
+    let _losses =
+        ["worker0", "worker1"].map(|it| Rule::add(&lan, it, "numgen random mod 50 0 drop"));
+    let daemons = [2, 3, 4].map(|host| (host, lan.serve_on(host)));
+    let mut jobs = ["", "SWML_EMBED=1 SWML_THREADS=2"]
+        .map(|settings| Job::start(&lan, &[0, 1, 1], &[2, 3, 4], settings));
+    jobs.iter_mut().for_each(Job::wait_for_calls);
+    let torment = |(host, mut daemon): (usize, Daemon)| {
+        let (mut rng, port) = (Rng::with_seed(seed << 8 | host as u64), format!("worker{host}"));
+        let pause = |rng: &mut Rng| thread::sleep(Duration::from_millis(rng.u64(..3000)));
+        for _ in 0..6 {
+            match rng.u8(..5) {
+                fault @ (0 | 1) => {
+                    daemon.stop(if fault == 0 { Signal::SIGKILL } else { Signal::SIGTERM });
+                    daemon = lan.serve_on(host);
+                }
+                2 => {
+                    daemon.signal(Signal::SIGSTOP);
+                    pause(&mut rng);
+                    daemon.resume();
+                }
+                3 => {
+                    lan.unplug(host);
+                    pause(&mut rng);
+                    lan.plug(host);
+                }
+                _ => {
+                    let _rule = Rule::add(&lan, &port, "drop");
+                    pause(&mut rng);
+                }
+            }
+            pause(&mut rng);
+        }
+        daemon
+    };
+    let _daemons = thread::scope(|scope| {
+        daemons.map(|it| scope.spawn(move || torment(it))).map(|it| it.join().unwrap())
+    });
+    for mut job in jobs {
+        job.wait_for_calls();
+        job.finish();
+    }
+}
+
 #[test]
 fn killed_daemons_come_back() {
     require_root!();
     side_by_side!(
         daemons_die_while_a_rank_is_stopped(),
+        the_only_daemon_is_upgraded(),
+        faults_come_at_random(1),
         a_daemon_that_flaps_is_kept_out_for_longer_each_time(),
         daemons_that_read_frames_on_two_cores_replace_each_other(),
     );

@@ -73,6 +73,47 @@ fn a_stopped_daemon_goes_on() {
     job.finish();
 }
 
+/// No connection is closed, so the ranks hold streams that the new daemon has never heard of.
+fn the_only_daemon_restarts_while_it_is_unplugged() {
+    let lan = Lan::new(3);
+    let daemon = lan.serve_on(2);
+    let mut job = Job::start(&lan, &[0, 1], &[2], "");
+    job.wait_until_on(&[2]);
+    lan.unplug(2);
+    drop(daemon);
+    lan.workers[2].sh("ss --kill --tcp state all");
+    job.wait_for_warning(&["198.18.0.3:50099 does not answer UDP"]);
+    let _daemon = lan.serve_on(2);
+    lan.plug(2);
+    job.wait_until_on(&[2]);
+    job.finish();
+}
+
+fn a_late_daemon_has_too_small_an_mtu() {
+    let lan = Lan::new(4);
+    let _steady = lan.serve_on(3);
+    let mut job = Job::start(&lan, &[0, 1], &[2, 3], "");
+    job.wait_until_on(&[3]);
+    lan.workers[2].sh("ip link set eth0 mtu 1200");
+    let _late = lan.serve_on(2);
+    job.wait_for_warning(&["a daemon is left out", "the MTU on the way to 198.18.0.3 is"]);
+    job.wait_until_on(&[3]);
+    lan.workers[2].sh("ip link set eth0 mtu 1500");
+    job.wait_until_on(&[2, 3]);
+    job.finish();
+}
+
+/// That daemon's connections are still open, and it cannot confirm the death.
+fn a_rank_dies_while_a_daemon_is_unplugged() {
+    let lan = Lan::new(4);
+    let _daemons = [2, 3].map(|host| lan.serve_on(host));
+    let mut job = Job::start(&lan, &[0, 1], &[2, 3], "--no-timeout");
+    job.wait_until_on(&[2, 3]);
+    lan.unplug(2);
+    job.ranks[0].stop(Signal::SIGKILL);
+    job.ranks[1].wait().failure(&["rank 0 at 198.18.0.1 has left the job"]);
+}
+
 #[test]
 fn a_share_is_left_out_while_its_path_is_broken() {
     require_root!();
@@ -84,5 +125,8 @@ fn a_share_is_left_out_while_its_path_is_broken() {
         the_mtu_of_a_host_shrinks(1),
         the_mtu_of_a_host_shrinks(2),
         a_stopped_daemon_goes_on(),
+        the_only_daemon_restarts_while_it_is_unplugged(),
+        a_late_daemon_has_too_small_an_mtu(),
+        a_rank_dies_while_a_daemon_is_unplugged(),
     );
 }
