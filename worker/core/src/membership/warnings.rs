@@ -1,6 +1,9 @@
 //! Tells the user, once for each time that it happens, what the job has lost and what it waits for.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use swml_proto::{Cause, Left};
 use tracing::{info, warn};
@@ -23,6 +26,8 @@ const MAX_NAMED: usize = 4;
 pub(super) struct Warnings {
     /// What was last said of each share that is left out, by its name or address.
     left_out: BTreeMap<String, String>,
+    /// Those of them that were missed for a reason that may pass.
+    awaited: BTreeSet<String>,
     /// The cause that each share was last doubted for, by its id.
     causes: BTreeMap<u64, String>,
     /// The doubts that have been warned of.
@@ -74,6 +79,7 @@ impl Warnings {
         }
         for share in now.shares.iter().filter(|share| before.share(share.id).is_none()) {
             self.left_out.remove(&share.address.to_string());
+            self.awaited.remove(&share.address.to_string());
             if !is_first {
                 info!("{share} has joined the job");
             }
@@ -135,8 +141,13 @@ impl Warnings {
                 }
                 _ => describe(&at, &miss),
             };
-            // A daemon may come back as one that this rank cannot work with.
-            let is_news = matches!(miss.error, Error::Refused(_)) && !miss.may_pass();
+            // A daemon may come back as one that this rank cannot work with, or cannot reach.
+            let is_news = if miss.may_pass() {
+                self.awaited.insert(at.clone());
+                false
+            } else {
+                self.awaited.remove(&at) || matches!(miss.error, Error::Refused(_))
+            };
             self.leave_out(at, format!("a daemon is left out: {text}"), is_news);
         }
     }
