@@ -76,10 +76,14 @@ fn all_processes_are_suspended_for_longer_than_the_timeout() {
     let settings = "SWML_EMBED=1 SWML_TIMEOUT=20 SWML_THREADS=2 --delay 0";
     let mut job = Job::start(&lan, &[0, 1, 1], &[2], settings);
     job.wait_until_on(&[0, 1, 2]);
-    job.signal(Signal::SIGSTOP);
+    // The daemon pauses for a little longer, so that the ranks wake with no result to read.
+    let moment = Duration::from_millis(500);
     daemon.signal(Signal::SIGSTOP);
+    sleep(moment);
+    job.signal(Signal::SIGSTOP);
     sleep(LONG_PAUSE);
     job.signal(Signal::SIGCONT);
+    sleep(moment);
     daemon.resume();
     job.wait_until_on(&[0, 1, 2]);
     job.finish();
