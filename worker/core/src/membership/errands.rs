@@ -90,6 +90,12 @@ impl Membership {
             }
             None => {}
         }
+        let mute = controllers.daemons().find(|daemon| daemon.report.is_none());
+        if let Some(address) = mute.map(|daemon| daemon.address).filter(|_| text.is_empty()) {
+            text = format!(
+                " The daemon at {address} does not answer: it is stopped, or cut off from this host."
+            );
+        }
         // The calls then wake it again, to leave.
         self.calls.explain(&text);
         None
