@@ -90,6 +90,8 @@ pub enum JobState {
     Active,
     Idle,
     Stalled,
+    /// It runs on its other shares, since not all of its ranks can use this one.
+    Unused,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

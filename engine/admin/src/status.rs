@@ -91,7 +91,11 @@ fn job(job: &JobName, launch: &LaunchSnapshot) -> Job {
     Job {
         job: label(job),
         started_seconds: seconds(launch.started),
-        state: if is_forming { JobState::Forming } else { JobState::Idle },
+        state: match is_forming {
+            _ if launch.is_left_out => JobState::Unused,
+            true => JobState::Forming,
+            false => JobState::Idle,
+        },
         transport: launch.spec.transport,
         format: Format::of(&launch.spec),
         workers,

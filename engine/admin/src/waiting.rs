@@ -45,6 +45,7 @@ pub fn diagnose(
         if let Some(launch) = launch {
             let workers = workers.next().unwrap_or_default();
             match launch.probing {
+                _ if launch.is_left_out => {}
                 Some(_) => setting_up.extend(diagnosis.forming(name, launch)),
                 None => waiting.extend(diagnosis.running(job, launch, workers)),
             }

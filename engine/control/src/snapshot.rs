@@ -77,6 +77,10 @@ pub struct LaunchSnapshot {
     pub senders: Vec<usize>,
     /// The part of each large call that goes to this daemon.
     pub share: f32,
+    /// Whether the job runs on its other shares only.
+    pub is_left_out: bool,
+    /// Nobody waits for what the slots got before this time.
+    pub epoch_began: Nanos,
     /// The ranks of a named job that has yet to form which are still probing their paths.
     pub probing: Option<Vec<u16>>,
     /// The ranks that have left a named job, and why. While it forms, this has the latest only.
@@ -112,6 +116,7 @@ impl LaunchSnapshot {
         let probing = job.present().filter(|(_, member)| member.offer.is_none());
         let members = (0..).zip(&job.members);
         let left = members.filter_map(|(rank, it)| Some((rank, it.as_ref()?.departure.clone()?)));
+        let is_left_out = job.runs_elsewhere();
         Self {
             started: job.started,
             last_joined: job.last_offer,
@@ -122,7 +127,9 @@ impl LaunchSnapshot {
             members: job.members.iter().map(|it| it.as_ref().map(member)).collect(),
             reading,
             senders,
-            share: job.fraction,
+            share: if is_left_out { 0.0 } else { job.fraction },
+            is_left_out,
+            epoch_began: job.epoch_began,
             probing: (!job.has_formed()).then(|| probing.map(|(rank, _)| rank).collect()),
             departures: left.chain(job.lost.clone()).collect(),
         }
@@ -194,6 +201,8 @@ impl Switch {
                 embeds: false,
                 senders: (0..launch.members.len()).collect(),
                 share: 1.0,
+                is_left_out: false,
+                epoch_began: 0,
                 probing: None,
                 departures: Vec::new(),
             });

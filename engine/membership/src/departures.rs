@@ -8,6 +8,8 @@ use crate::{Event, Member, NamedJob, Switch, member::Link};
 /// Why a rank is gone that has not said so.
 pub const BROKEN_STREAM: &str = "its process has ended";
 const SILENT_HOST: &str = "its host is silent";
+const MOVED: &str = "it goes on without this daemon";
+pub(crate) const LAST_LEFT: &str = "its last rank left";
 /// Something on the way may close a stream too. A rank that is alive claims again within this time.
 const RETURN_TIME: Nanos = 500_000_000;
 /// A rank's own words are cut to this many characters.
@@ -26,7 +28,7 @@ impl NamedJob {
         let Leave { error, lingers, is_mismatch, moves, calls, has_joined, follows } = leave;
         let failure = if is_mismatch { Cause::Mismatched } else { Cause::Failed };
         let (cause, reason) = match &*error {
-            _ if moves => (Cause::Finished, "it goes on without this daemon".into()),
+            _ if moves => (Cause::Finished, MOVED.into()),
             "" => (Cause::Finished, "it has finished".into()),
             error => (failure, format!("it failed: {}", one_line(error))),
         };
@@ -118,7 +120,7 @@ impl NamedJob {
         self.update_absent();
     }
 
-    pub(crate) fn update_absent(&mut self) {
+    fn update_absent(&mut self) {
         let absence = |(rank, member): (u32, &Option<Member>)| {
             let (since, cause, reason) = match member.as_ref()?.link {
                 Link::Dead(since) => (since, Cause::Died, BROKEN_STREAM),
@@ -132,13 +134,24 @@ impl NamedJob {
         absent.sort_by_key(|&(since, _)| since);
         let absent: Vec<_> = absent.into_iter().map(|(_, left)| left).collect();
         if absent != self.told.absent {
-            self.told.absent = absent;
-            self.tell_all(&self.absent_news());
+            self.told.absent.clone_from(&absent);
+            self.tell_all(&News::Absent(Absent { ranks: absent }));
         }
     }
 
-    pub(crate) fn absent_news(&self) -> News {
-        News::Absent(Absent { ranks: self.told.absent.clone() })
+    /// Whether time alone could change who is absent, or what the ranks know of that.
+    pub(crate) fn needs_attendance(&self) -> bool {
+        let is_lost = |it: &Member| matches!(it.link, Link::Closed(_) | Link::Silent(_));
+        let is_dead = |it: &&Member| matches!(it.link, Link::Dead(_));
+        let mut members = self.members.iter().flatten();
+        members.clone().filter(is_dead).count() != self.told.absent.len() || members.any(is_lost)
+    }
+
+    /// Says why a job that has no rank here is removed.
+    pub(crate) fn describe_end(&self) -> &'static str {
+        let has_moved = |it: &Member| it.departure.as_deref() == Some(MOVED);
+        let is_running = self.told.departures.is_empty();
+        if is_running && self.members.iter().flatten().any(has_moved) { MOVED } else { LAST_LEFT }
     }
 
     pub(crate) fn is_over(&self) -> bool {

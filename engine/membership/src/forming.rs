@@ -85,7 +85,7 @@ impl NamedJob {
         for rank in 0..self.members.len() as u16 {
             let sender = self.member(rank).sender;
             let formed = self.formed_for(sender).expect("it has just formed");
-            self.member(rank).tell(News::Formed(formed));
+            self.member(rank).tell(&News::Formed(formed));
         }
         Ok(())
     }
@@ -106,7 +106,7 @@ impl NamedJob {
             && text != self.awaited.1
         {
             let news = News::Awaited(Awaited { text: text.clone() });
-            self.members.iter_mut().flatten().for_each(|member| member.mention(news.clone()));
+            self.members.iter_mut().flatten().for_each(|member| member.mention(&news));
             self.awaited = (now, text);
         }
     }

@@ -4,10 +4,10 @@ use std::net::SocketAddr;
 
 use swml_limits::{MAX_JOBS, Refusal, refusal};
 use swml_proto::{
-    Admitted, Claim, Formed, JobNews, Left, Met, Order, Standing, Withdrawn, job_news::News,
+    Absent, Admitted, Claim, Formed, JobNews, Left, Met, Order, Withdrawn, job_news::News,
 };
 use swml_switch::{Change, JobId, JobSpec, MemberSpec, Nanos};
-use swml_wire::{MacAddr, Transport};
+use swml_wire::MacAddr;
 use tokio::sync::mpsc;
 
 use crate::{
@@ -37,6 +37,8 @@ pub struct NamedJob {
     /// Whether no other launch can have its name.
     pub(crate) is_introduced: bool,
     pub last_offer: Nanos,
+    /// Nobody waits for what its slots got before this time.
+    pub epoch_began: Nanos,
     /// For how long it outlasts the silence of its ranks.
     pub(crate) timeout: Nanos,
     /// When its ranks were last told who is missing, and what they were told.
@@ -66,12 +68,6 @@ impl NamedJob {
         usize::from(self.id) >= MAX_JOBS
     }
 
-    /// Whether it would leave if it were asked to. Only the Tofino's format is bound to its switch.
-    pub fn may_move(&self) -> bool {
-        self.spec.transport == Transport::Udp
-            && self.told.order.as_ref().is_none_or(|order| !order.is_stranded)
-    }
-
     /// The ranks that have claimed a place and not left it.
     pub fn present(&self) -> impl Iterator<Item = (u16, &Member)> {
         let members = (0..).zip(&self.members);
@@ -85,7 +81,7 @@ impl NamedJob {
     }
 
     pub(crate) fn tell_all(&mut self, news: &News) {
-        self.members.iter_mut().flatten().for_each(|member| member.tell(news.clone()));
+        self.members.iter_mut().flatten().for_each(|member| member.tell(news));
     }
 
     pub(crate) fn apply(
@@ -120,6 +116,7 @@ impl NamedJob {
         let (rank, ip) = (claim.rank as u16, claim.ipv4.into());
         let standings = if rank == 0 { 2 * self.members.len() } else { 0 };
         let (channel, news) = mpsc::channel(NEWS_CAPACITY + standings);
+        let is_back = self.present().any(|(other, _)| other == rank);
         if self.has_formed() {
             let member = self.member(rank);
             (member.peer, member.serial, member.link) = (peer, serial, Link::Open(channel));
@@ -139,15 +136,17 @@ impl NamedJob {
                 nonce: claim.nonce,
                 serial,
                 link: Link::Open(channel),
+                backlog: 0,
                 has_left: false,
                 standing: None,
             });
         }
         self.lost.take_if(|(lost, _)| *lost == rank);
-        self.record(Event::Joined { rank, ip }, switch);
-        self.update_absent();
+        if !is_back {
+            self.record(Event::Joined { rank, ip }, switch);
+        }
         for news in self.news_so_far(rank) {
-            self.member(rank).tell(news);
+            self.member(rank).tell(&news);
         }
         news
     }
@@ -164,20 +163,11 @@ impl NamedJob {
         let others = self.members.iter().flatten().filter(|_| rank == 0);
         all.extend(others.filter_map(|it| it.standing.clone().map(News::Standing)));
         all.extend(departures.iter().cloned().map(News::Left));
-        all.extend((!self.told.absent.is_empty()).then(|| self.absent_news()));
+        // The others hear of its return with the next tick, as many ranks may come back at once.
+        let absent = self.told.absent.iter().filter(|left| left.rank != u32::from(rank));
+        let ranks: Vec<_> = absent.cloned().collect();
+        all.extend((!ranks.is_empty()).then_some(News::Absent(Absent { ranks })));
         all
-    }
-
-    pub(crate) fn pass_standing(&mut self, rank: u16, standing: Standing) {
-        let standing = Standing { rank: rank.into(), ..standing };
-        self.members[0].iter_mut().for_each(|first| first.tell(News::Standing(standing.clone())));
-        self.member(rank).standing = Some(standing);
-    }
-
-    pub(crate) fn pass_order(&mut self, order: Order) {
-        let others = self.members[1..].iter_mut().flatten();
-        others.for_each(|member| member.tell(News::Order(order.clone())));
-        self.told.order = Some(order);
     }
 
     pub(crate) fn withdraw(&mut self, reason: String, is_draining: bool) {

@@ -15,7 +15,9 @@ use swml_wire::{MAX_MTU, MAX_WORKERS, Transport, native};
 use tokio::sync::mpsc;
 
 use crate::{
-    Event, Loss, Member, NamedJob, Silence, Switch, departures::one_line, job::Told, member::Link,
+    Event, Loss, Member, NamedJob, Silence, Switch,
+    departures::{LAST_LEFT, one_line},
+    job::Told,
     terms,
 };
 
@@ -150,6 +152,7 @@ impl NamedJobs {
             lost: None,
             is_introduced: claim.is_introduced,
             last_offer: now,
+            epoch_began: 0,
             timeout: Nanos::from(claim.timeout_seconds.min(MAX_TIMEOUT_SECONDS)) * 1_000_000_000,
             awaited: (now, String::new()),
             told: Told::default(),
@@ -157,6 +160,9 @@ impl NamedJobs {
         job.spec.transport = if claim.roce { Transport::Roce } else { Transport::Udp };
         if job.is_guest() {
             job.told.withdrawn = Some(Withdrawn { reason: full.text, is_draining: false });
+            if !self.jobs.values().any(NamedJob::is_guest) {
+                switch.record(&job, Event::NoPlace);
+            }
         } else {
             job.spec.partition = job_partition(id, self.launches / MAX_NAMED_JOBS as u64);
         }
@@ -211,7 +217,7 @@ impl NamedJobs {
             }
             Step::Leave(leave) => job.take_leave(rank, leave, switch),
             Step::Standing(standing) if has_met => return job.pass_standing(rank, standing),
-            Step::Order(order) if has_met && rank == 0 => return job.pass_order(order),
+            Step::Order(order) if has_met && rank == 0 => return job.pass_order(order, now),
             Step::Portion(Portion { fraction }) if (0.0..=1.0).contains(&fraction) => {
                 job.fraction = fraction
             }
@@ -227,7 +233,7 @@ impl NamedJobs {
 
     pub fn report(&mut self, ticket: Ticket, report: Report) {
         if let Some(job) = self.job_of(ticket) {
-            job.member(ticket.rank).mention(News::Report(report));
+            job.member(ticket.rank).mention(&News::Report(report));
         }
     }
 
@@ -280,11 +286,7 @@ impl NamedJobs {
 
     /// Whether time alone could change anything.
     pub fn needs_ticks(&self) -> bool {
-        let is_lost = |it: &Member| matches!(it.link, Link::Closed(_) | Link::Silent(_));
-        let is_restless = |job: &NamedJob| {
-            !job.has_formed() || job.is_guest() || job.members.iter().flatten().any(is_lost)
-        };
-        self.jobs.values().any(is_restless)
+        self.jobs.values().any(|job| !job.has_formed() || job.is_guest() || job.needs_attendance())
     }
 
     pub fn tick(&mut self, now: Nanos, switch: &mut impl Switch) {
@@ -308,10 +310,11 @@ impl NamedJobs {
         let job = self.jobs.get_mut(&id).expect("the caller has found it");
         if job.is_over() {
             job.tell_all(&News::Over(Over {}));
-            self.remove(id, "its last rank left", switch);
+            self.remove(id, LAST_LEFT, switch);
         } else if !job.has_ranks() {
+            let why = job.describe_end();
             match job.expiry() {
-                None => self.remove(id, "its last rank left", switch),
+                None => self.remove(id, why, switch),
                 Some(expiry) if now >= expiry => self.remove(id, "its ranks stayed silent", switch),
                 Some(_) => {}
             }
@@ -338,17 +341,18 @@ impl NamedJobs {
 fn take_offer(
     job: &mut NamedJob,
     rank: u16,
-    offer: Offer,
+    mut offer: Offer,
     mtu: usize,
     now: Nanos,
     switch: &mut impl Switch,
 ) {
+    offer.embedding.take_if(|_| !job.embeds);
     match terms::check(&offer, job.spec.transport, if job.is_guest() { MAX_MTU } else { mtu }) {
         Ok(()) => (job.member(rank).offer, job.last_offer) = (Some(offer), now),
         Err(Refusal { text, .. }) if job.told.met.is_some() => job.withdraw(text, false),
         Err(Refusal { text, .. }) => {
             job.member(rank)
-                .tell(News::Ended(Ended { reason: text.clone(), is_over_limit: false }));
+                .tell(&News::Ended(Ended { reason: text.clone(), is_over_limit: false }));
             job.free_place(rank, &format!("it failed: {text}"), true, switch);
         }
     }

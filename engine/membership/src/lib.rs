@@ -13,6 +13,7 @@ mod hosts;
 mod job;
 mod jobs;
 mod member;
+mod relay;
 mod terms;
 
 use std::{io, net::Ipv4Addr};
@@ -36,7 +37,19 @@ pub trait Switch {
 /// Something for the log.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event<'a> {
-    Joined { rank: u16, ip: Ipv4Addr },
-    Left { rank: u16, ip: Ipv4Addr, why: &'a str, is_failure: bool },
-    Ended { why: &'a str },
+    Joined {
+        rank: u16,
+        ip: Ipv4Addr,
+    },
+    Left {
+        rank: u16,
+        ip: Ipv4Addr,
+        why: &'a str,
+        is_failure: bool,
+    },
+    Ended {
+        why: &'a str,
+    },
+    /// The job has become a guest, and no other is one.
+    NoPlace,
 }

@@ -9,6 +9,8 @@ use tokio::sync::mpsc;
 
 /// A rank's channel holds this much news, and rank 0's also the others' standings.
 pub(crate) const NEWS_CAPACITY: usize = 32;
+/// Its news may be this long on average, in bytes.
+const MEAN_NEWS_LEN: usize = 32 << 10;
 
 /// A rank that has claimed its place.
 #[derive(Debug)]
@@ -28,6 +30,8 @@ pub struct Member {
     pub(crate) nonce: u64,
     pub(crate) serial: u64,
     pub(crate) link: Link,
+    /// The bytes of news since its channel was last empty.
+    pub(crate) backlog: usize,
     /// Whether it has left the job, and not only this controller.
     pub(crate) has_left: bool,
     pub(crate) standing: Option<Standing>,
@@ -58,17 +62,20 @@ pub struct Silence {
 
 impl Member {
     /// A rank that has fallen too far behind loses its stream, and catches up by claiming again.
-    pub(crate) fn tell(&mut self, news: News) {
-        if let Link::Open(channel) = &self.link
-            && let Err(mpsc::error::TrySendError::Full(_)) =
-                channel.try_send(JobNews { news: Some(news) })
-        {
+    pub(crate) fn tell(&mut self, news: &News) {
+        let Link::Open(channel) = &self.link else { return };
+        let (room, most) = (channel.capacity(), channel.max_capacity());
+        self.backlog = news.encoded_len() + if room < most { self.backlog } else { 0 };
+        if room == 0 || self.backlog > most * MEAN_NEWS_LEN {
             self.link = Link::Ended;
+        } else {
+            // If the stream has just closed, its owner is about to say so.
+            channel.try_send(JobNews { news: Some(news.clone()) }).ok();
         }
     }
 
     /// Tells it something that a rank which is not reading can do without.
-    pub(crate) fn mention(&mut self, news: News) {
+    pub(crate) fn mention(&mut self, news: &News) {
         if matches!(&self.link, Link::Open(it) if it.capacity() > it.max_capacity() / 2) {
             self.tell(news);
         }

@@ -110,7 +110,7 @@ pub struct ServeArgs {
     #[arg(long, value_name = "S", help_heading = JOBS)]
     #[serde(deserialize_with = "one")]
     pub(crate) job_expiry: Option<Seconds>,
-    /// On SIGTERM, take no new job and wait this many seconds for running ones [default: 0]
+    /// On SIGTERM, wait this many seconds for jobs that cannot move to other shares [default: 0]
     #[arg(long, value_name = "S", help_heading = JOBS)]
     #[serde(deserialize_with = "one")]
     pub(crate) drain: Option<Seconds>,

@@ -78,7 +78,8 @@ impl Diagnosis<'_> {
             && launch.reading.ranks.iter().all(|rank| rank.counters.new_data() == 0);
         let judge = |number: usize| {
             let reading = &launch.reading.ranks[number];
-            let awaited_since = reading.owed_since.or(is_unproven.then_some(launch.last_joined));
+            let owed_since = reading.owed_since.filter(|&since| since >= launch.epoch_began);
+            let awaited_since = owed_since.or(is_unproven.then_some(launch.last_joined));
             let Ok(index) = workers.binary_search_by_key(&number, |worker| worker.rank) else {
                 let waited = self.ago(awaited_since?);
                 return Some(self.unregistered(&job.name, number, waited).of(number, None, waited));

@@ -3,6 +3,7 @@
 use std::io;
 
 use swml_cores::Dataplane;
+use swml_limits::MAX_NAMED_JOBS;
 use swml_membership::{Event, NamedJob, NamedJobs, Switch};
 use swml_switch::{Change, Nanos};
 
@@ -26,6 +27,12 @@ impl Switch for Daemon<'_> {
                 Notice::WorkerLeft { job, rank, ip, why: why.into(), is_failure }
             }
             Event::Ended { why } => Notice::JobEnded { job, why: why.into() },
+            Event::NoPlace => {
+                return tracing::warn!(
+                    "the daemon has {MAX_NAMED_JOBS} named jobs, which is its limit: job {job} and \
+                     later ones get no share here until one ends"
+                );
+            }
         });
     }
 }

@@ -73,11 +73,12 @@ async fn drain(switch: &Switch, limit: Duration) {
     let longest = limit.max(MOVE_TIMEOUT);
     info!(jobs, "draining for up to {longest:?}; a second signal stops it");
     while let jobs @ 1.. = switch.running_jobs() {
-        if began.elapsed() >= if switch.has_moving_jobs() { longest } else { limit } {
+        let limit = if switch.has_moving_jobs() { longest } else { limit };
+        if began.elapsed() >= limit {
             return warn!(
                 jobs,
-                "jobs are still running after {limit:?} (see --drain): named ones over UDP go on \
-                 when they have another share, and the rest will fail"
+                "jobs are still running (see --drain): named ones over UDP go on when they have \
+                 another share, and the rest will fail"
             );
         }
         sleep(DRAIN_CHECK_EVERY).await;
