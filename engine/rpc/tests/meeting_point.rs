@@ -47,12 +47,13 @@ async fn more_ranks_than_handshakes_may_connect_at_once() {
             (0..MAX_RANKS as u32).map(|rank| claim(endpoint.clone(), rank)).collect();
         timeout(Duration::from_secs(60), ranks.join_all()).await.unwrap();
     };
-    serve_meeting_point(listener, "job".into(), String::new(), |_| (), all_are_admitted).await;
+    serve_meeting_point(listener, "job".into(), String::new(), 1, |_| Ok(()), all_are_admitted)
+        .await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn without_a_job_it_stops_at_once() {
     let (listener, start) = (TcpListener::bind("127.0.0.1:0").unwrap(), Instant::now());
-    serve_meeting_point(listener, "job".into(), String::new(), |_| (), async {}).await;
+    serve_meeting_point(listener, "job".into(), String::new(), 1, |_| Ok(()), async {}).await;
     assert_eq!(start.elapsed(), Duration::ZERO);
 }

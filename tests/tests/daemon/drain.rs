@@ -11,7 +11,7 @@ use crate::{
     registration::assert_refused,
     rig::{Backend, QUIET, Rig},
     traffic::{Round, UdpJob},
-    worker::{check_sums, join},
+    worker::{abandon, check_sums, join},
 };
 
 /// Far longer than any test waits, so a daemon that stops has another reason.
@@ -21,9 +21,10 @@ fn running_job(subnet: &Loopback) -> Vec<Worker> {
     join(&vec![Netns::machine(); 2], subnet.controller_address(), |_| {})
 }
 
-fn first_of_two_ranks(subnet: &Loopback) -> Process {
+fn one_of_two_ranks(subnet: &Loopback, arguments: &str) -> Process {
     let controller = subnet.controller_address();
-    let arguments = format!("allreduce --controller {controller} --rank 0 --workers 2");
+    let arguments =
+        format!("allreduce --controller {controller} --workers 2 --elements 1000 {arguments}");
     Process::spawn(Netns::machine().swml(&arguments))
 }
 
@@ -46,20 +47,22 @@ fn a_named_job_runs_to_its_end_while_new_ones_are_refused() {
     start_draining(&daemon);
     assert_eq!(probe("/readyz"), ("503".into(), "draining\n".into()));
     assert_eq!(probe("/healthz").0, "200");
-    first_of_two_ranks(&subnet).wait().failure(&["is draining"]);
+    one_of_two_ranks(&subnet, "--rank 0 --timeout 3").wait().failure(&["is draining"]);
     check_sums(&mut workers, &[10_000]);
     drop(workers);
     daemon.wait().success();
 }
 
 #[test]
-fn a_job_that_is_forming_is_told_why_it_ends() {
+fn a_job_that_is_forming_lets_it_stop_and_forms_on_its_successor() {
     let subnet = Loopback::claim();
     let mut daemon = subnet.serve(LONG);
-    let mut rank = first_of_two_ranks(&subnet);
+    let mut first = one_of_two_ranks(&subnet, "--rank 0");
     daemon.wait_for_log("joined");
     daemon.stop(Signal::SIGTERM).success();
-    rank.wait().failure(&["is draining"]);
+    let _successor = subnet.serve("");
+    one_of_two_ranks(&subnet, "--rank 1").wait().success();
+    first.wait().success();
 }
 
 #[test]
@@ -80,10 +83,11 @@ fn a_second_signal_stops_it() {
     let subnet = Loopback::claim();
     for signal in [Signal::SIGTERM, Signal::SIGINT] {
         let mut daemon = subnet.serve(LONG);
-        let _workers = running_job(&subnet);
+        let workers = running_job(&subnet);
         start_draining(&daemon);
         assert!(daemon.is_running());
         daemon.stop(signal).success();
+        abandon(workers);
     }
 }
 
@@ -92,12 +96,13 @@ fn it_waits_no_longer_than_it_was_told_and_not_at_all_for_sigint() {
     let subnet = Loopback::claim();
     for (arguments, signal, gives_up) in [
         ("--drain 0.3", Signal::SIGTERM, true),
-        ("", Signal::SIGTERM, false),
+        ("", Signal::SIGTERM, true),
         (LONG, Signal::SIGINT, false),
     ] {
         let mut daemon = subnet.serve(arguments);
-        let _workers = running_job(&subnet);
+        let workers = running_job(&subnet);
         let stopped = daemon.stop(signal);
+        abandon(workers);
         assert_eq!(stopped.stderr.contains("still running"), gives_up, "{}", stopped.stderr);
         stopped.success();
     }

@@ -28,3 +28,32 @@ impl Clock {
         self.time
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOUR: Duration = Duration::from_secs(3600);
+    const GAP: Duration = Duration::from_secs(10);
+
+    fn last_read_a_gap_ago() -> Clock {
+        Clock { read_at: Instant::now() - GAP, time: HOUR }
+    }
+
+    #[test]
+    fn a_suspension_counts_as_one_step() {
+        assert_eq!(last_read_a_gap_ago().now(), HOUR + MAX_STEP);
+        assert_eq!(last_read_a_gap_ago().after_sleep(GAP / 10), HOUR + GAP / 10 + MAX_STEP);
+    }
+
+    #[test]
+    fn a_sleep_counts_for_as_long_as_it_took() {
+        let time = last_read_a_gap_ago().after_sleep(HOUR);
+        assert!((HOUR + GAP..HOUR + HOUR).contains(&time), "{time:?}");
+    }
+
+    #[test]
+    fn it_counts_from_its_start() {
+        assert!(Clock::new(Instant::now() - GAP).now() >= GAP);
+    }
+}

@@ -219,3 +219,32 @@ impl Queue {
         outcome
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{net::UdpSocket, time::Duration};
+
+    use super::*;
+
+    #[test]
+    fn datagrams_leave_a_callers_buffer_as_they_are_given() {
+        let [from, to] = [(); 2].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
+        from.connect(to.local_addr().unwrap()).unwrap();
+        to.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+        let buffer: Vec<u8> = (0..=255).collect();
+        // They touch, leave a gap, go back, change their length, and outnumber one batch.
+        let ranges = [0..10, 10..20, 30..40, 20..30, 30..35, 35..45].into_iter();
+        let ranges = ranges.chain((0..=MAX_SEGMENTS).map(|at| at..at + 1));
+        for may_merge in [true, false] {
+            let mut outbox = Outbox::new(&from, may_merge);
+            outbox.send_from(&from, &buffer, ranges.clone()).unwrap();
+            outbox.append(3).copy_from_slice(b"own");
+            outbox.flush(&from).unwrap();
+            for expected in ranges.clone().map(|range| &buffer[range]).chain([&b"own"[..]]) {
+                let mut datagram = [0; 256];
+                let len = to.recv(&mut datagram).unwrap();
+                assert_eq!(&datagram[..len], expected);
+            }
+        }
+    }
+}

@@ -8,6 +8,8 @@ use swml_wire::native::{self, Op, Operation, ValueType};
 use super::*;
 
 const ROUNDS: u8 = 4;
+/// A new epoch begins with this round, if the ranks have not used the one before.
+const FIRST_ROUND: u8 = 3;
 const LAYOUT: Layout = Layout { payload: native::MIN_PAYLOAD, slots: 1 };
 /// Even a sum in `f64` loses a small value that it adds to this.
 const LARGE: f32 = (1_u64 << 60) as f32;
@@ -18,6 +20,8 @@ struct Rank {
     round: u8,
     /// That result has been sent to it. It may take it at any later time, or never.
     is_answered: bool,
+    /// The last round that it sent before a new epoch.
+    halted_in: Option<u8>,
 }
 
 /// The ranks, and the packets that changed the slot, which can be played again to get it back.
@@ -105,7 +109,7 @@ impl Search {
 }
 
 /// Visits every reachable state, and returns the rounds that ranks are in where nothing can change.
-fn explore(workers: u8, dissent: Option<(u8, u8)>) -> HashSet<u8> {
+fn explore(workers: u8, dissent: Option<(u8, u8)>, may_skip: bool) -> HashSet<u8> {
     let mut search = Search { slots: NativeSlots::new(LAYOUT, workers).unwrap(), dissent };
     let mut open = vec![World { ranks: vec![Rank::default(); workers.into()], history: vec![] }];
     let (mut seen, mut last_rounds) = (HashSet::new(), HashSet::new());
@@ -115,14 +119,22 @@ fn explore(workers: u8, dissent: Option<(u8, u8)>) -> HashSet<u8> {
             continue;
         }
         let others = open.len();
-        for (rank, &Rank { round, is_answered }) in (0..).zip(&world.ranks) {
-            for round in 0..=round.min(ROUNDS - 1) {
+        for (rank, &Rank { round, is_answered, halted_in }) in (0..).zip(&world.ranks) {
+            let is_sent = |&it: &u8| it >= FIRST_ROUND || halted_in.is_none_or(|last| it <= last);
+            for round in (0..=round.min(ROUNDS - 1)).filter(is_sent) {
                 search.restore(&world);
                 open.extend(search.deliver(&world, rank, round));
             }
             if is_answered {
                 let next = open.push_mut(world.clone());
-                next.ranks[usize::from(rank)] = Rank { round: round + 1, is_answered: false };
+                next.ranks[usize::from(rank)] =
+                    Rank { round: round + 1, is_answered: false, halted_in };
+            }
+        }
+        if may_skip && world.ranks.iter().all(|rank| rank.round + 1 < FIRST_ROUND) {
+            for rank in &mut open.push_mut(world.clone()).ranks {
+                *rank =
+                    Rank { round: FIRST_ROUND, is_answered: false, halted_in: Some(rank.round) };
             }
         }
         if open.len() == others {
@@ -142,13 +154,20 @@ fn the_values_have_a_sum_that_depends_on_the_order() {
 #[test]
 fn every_order_of_arrival_gives_the_sum_in_rank_order_and_none_is_stuck() {
     for workers in 1..=4 {
-        assert_eq!(explore(workers, None), [ROUNDS].into());
+        assert_eq!(explore(workers, None, false), [ROUNDS].into());
+    }
+}
+
+#[test]
+fn a_new_epoch_at_any_point_gets_nothing_from_the_one_before() {
+    for workers in 1..=3 {
+        assert_eq!(explore(workers, None, true), [ROUNDS].into());
     }
 }
 
 #[test]
 fn no_order_of_arrival_gets_past_a_round_in_which_ranks_differ() {
     for (workers, rank, round) in [(2, 0, 0), (2, 1, 3), (3, 0, 1), (3, 1, 2), (3, 2, 1)] {
-        assert_eq!(explore(workers, Some((rank, round))), [round].into());
+        assert_eq!(explore(workers, Some((rank, round)), false), [round].into());
     }
 }

@@ -92,6 +92,24 @@ fn a_round_is_summed_once_and_resent_until_the_next_completes() {
 }
 
 #[test]
+fn a_new_epoch_skips_rounds_and_nobody_waits_for_the_slots_that_it_leaves_behind() {
+    let mut rig = Rig::udp(1, &JobSpec::udp(1, None, false));
+    let members = [0, 1].map(|rank| MemberSpec::udp(ip(rank)));
+    rig.add_named_job(JOB, &JobSpec::native(2, key(JOB), LAYOUT), &members);
+    complete(&mut rig, 0);
+    for header in [data(0, 1), Header { slot: 2, ..data(0, 0) }] {
+        assert_eq!(send(&mut rig, header, &pair(100)).0, Verdict::Added);
+    }
+    assert_eq!(send(&mut rig, data(1, 5), &pair(2)), (Verdict::Added, vec![]));
+    assert_eq!(send(&mut rig, data(0, 1), &pair(100)), (Verdict::LateDuplicate, vec![]));
+    assert_eq!(send(&mut rig, data(0, 4), &pair(100)), (Verdict::WrongSize, vec![]));
+    let mut sets = Vec::new();
+    rig.0[0].read_sets(JOB, 0, &mut sets);
+    assert_eq!(Vec::from_iter(sets.iter().map(|set| (set.slot, set.missing))), [(1, 1)]);
+    assert_eq!(send(&mut rig, data(0, 5), &pair(1)).1[0].2, pair(3));
+}
+
+#[test]
 fn a_part_is_summed_with_its_marks_whether_it_comes_first_or_last() {
     let rig = &mut rig();
     let average = Operation { value_type: ValueType::F16, op: Op::Avg, len: 66 };
@@ -182,7 +200,7 @@ fn a_packet_that_the_job_cannot_have_sent_is_dropped_and_changes_nothing() {
         (UnknownJob, wrap(Header { key: 0, ..good })),
         (UnknownJob, wrap(Header { rank: 2, ..good })),
         (BadHeader, wrap(Header { slot: LAYOUT.slots as u16, ..good })),
-        (BadHeader, wrap(Header { round: 1, ..good })),
+        (BadHeader, wrap(asking(Operation { op: Op::Avg, ..SUM }, data(0, 1)))),
         (BadHeader, wrap(asking(Operation { op: Op::Avg, ..SUM }, good))),
         (WrongSize, good.wrap(&[0; 7])),
         (WrongSize, good.wrap(&[0; LAYOUT.payload + 8])),

@@ -120,7 +120,7 @@ fn a_program_that_fails_is_not_said_to_have_finished() {
 }
 
 #[test]
-fn a_daemon_that_dies_or_is_absent_is_an_error() {
+fn a_daemon_that_dies_is_a_warning_and_one_that_resets_the_job_or_is_absent_an_error() {
     if !has_toolchain() {
         return;
     }
@@ -129,7 +129,12 @@ fn a_daemon_that_dies_or_is_absent_is_an_error() {
     let mut waiting = Process::spawn(case("wait_for_ever", &loopback));
     waiting.wait_for_log("waiting");
     daemon.stop(Signal::SIGKILL);
-    waiting.wait().failure(&["status 6", "the daemon has stopped"]);
+    waiting.wait_for_log("swml: warning: a daemon is left out");
+    let successor = loopback.serve("");
+    successor.wait_for_log("worker joined");
+    successor.try_admin("reset").success();
+    waiting.wait().failure(&["status 6", "it was reset"]);
+    drop(successor);
 
     for (name, value, phrase) in [
         ("SWML_TIMEOUT", "0.2", "status 2: no answer from the controller"),

@@ -19,7 +19,7 @@ fn the_error_names_the_address_the_port_and_the_direction() {
                 try_join(&lan.workers[host], lan.controller_address(), (0, 2), |options| {
                     (options.transport, options.job) = (transport, Some(format!("case {case}")));
                 });
-            joined.err().filter(|error| !error.to_string().contains("answers neither"))
+            joined.err().filter(|error| !error.to_string().contains("does not answer UDP"))
         });
         assert!(matches!(error, Error::PathBlocked(_)), "{error}");
         let port = if transport == Transport::Udp { 48864 } else { 4791 };

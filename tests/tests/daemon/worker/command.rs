@@ -55,9 +55,9 @@ fn it_says_what_is_wrong() {
 #[test]
 fn it_fails_clearly_when_the_daemon_is_killed_during_the_calls() {
     let loopback = Loopback::claim();
-    // The Tofino's set-up keeps no stream open, so its ranks only miss their results.
+    // A named job waits for the daemon to come back. The Tofino's set-up only misses its results.
     for (format, phrases) in [
-        ("", &["the daemon has stopped", "swml serve"][..]),
+        ("--call-timeout 3", &["no result for 3s", "left out", "swml serve"][..]),
         ("--tofino-format --call-timeout 3", &["no result"]),
     ] {
         let mut daemon = loopback.serve("");

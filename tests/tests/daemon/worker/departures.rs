@@ -5,7 +5,7 @@ use std::{thread, time::Duration};
 use nix::sys::signal::Signal;
 use swml_proto::keepalive;
 use swml_tests::{Lan, Process, require_root, wait_until};
-use swml_worker::{Error, Op};
+use swml_worker::{Error, Op, Transport};
 
 use super::{TRANSPORTS, assert_says, check_sums, in_parallel, join, start_rank};
 
@@ -36,22 +36,26 @@ fn a_killed_rank_is_named_with_its_address() {
 }
 
 #[test]
-fn a_vanished_host_is_named() {
+fn a_vanished_host_is_named_when_the_call_times_out() {
     require_root!();
     in_parallel(["worker1", "switch"], |_, port| {
         let lan = Lan::new(2);
         let _daemon = lan.serve("--idle-sleep 0");
         let jobs = TRANSPORTS.map(|transport| {
-            join(&lan.workers, lan.controller_address(), |options| options.transport = transport)
+            join(&lan.workers, lan.controller_address(), |options| {
+                options.transport = transport;
+                options.call_timeout = Some(keepalive::TIMEOUT + Duration::from_secs(4));
+            })
         });
         // Its link stays up, so nothing but silence tells.
         lan.fabric.sh(&format!("ip link set {port} nomaster"));
         in_parallel(jobs.into_iter().flatten(), |index, mut worker| {
             let error = worker.allreduce(&mut [1; 1000]).unwrap_err();
+            assert!(matches!(error, Error::Stalled { .. }), "{error}");
             if (port, index % 2) == ("worker1", 0) {
-                assert_says(&error, &["rank 1 at 198.18.0.2 has left", "unreachable"]);
+                assert_says(&error, &["The host of rank 1 at 198.18.0.2 is silent"]);
             } else {
-                assert_says(&error, &["198.18.0.254:50099", "gone silent"]);
+                assert_says(&error, &["198.18.0.254:50099", "does not answer"]);
             }
         });
     });
@@ -117,6 +121,9 @@ fn a_reset_and_a_stopped_daemon_say_so() {
             assert_says(&workers[1].allreduce(&mut [1; 1000]).unwrap_err(), &[phrase]);
         };
         check(&mut || drop(daemon.try_admin("reset").success()), "ended the job: it was reset");
-        check(&mut || drop(daemon.stop(Signal::SIGTERM).success()), "the daemon has stopped");
+        // A job over UDP would wait for the daemon to come back.
+        if transport == Transport::Roce {
+            check(&mut || drop(daemon.stop(Signal::SIGTERM).success()), "the daemon has stopped");
+        }
     }
 }

@@ -7,7 +7,7 @@ use swml_proto::BroadcastRequest;
 use swml_tests::{Lan, Loopback, Netns, require_root, wait_until};
 use swml_worker::{Error, Options, Transport, Worker};
 
-use super::{WAYS, check_sums, in_parallel, join};
+use super::{WAYS, assert_says, check_sums, in_parallel, join};
 
 const CALL_TIMEOUT: Duration = Duration::from_millis(300);
 
@@ -16,7 +16,7 @@ fn assert_poisoned(worker: &mut Worker) {
 }
 
 #[test]
-fn a_killed_daemon_is_named_and_its_successor_can_be_joined() {
+fn a_killed_daemon_that_stays_away_is_named_and_its_successor_can_be_joined() {
     require_root!();
     let lan = Lan::new(2);
     let on_sockets = [false, true].map(|tofino_format| ("udp", (Transport::Udp, tofino_format)));
@@ -24,16 +24,17 @@ fn a_killed_daemon_is_named_and_its_successor_can_be_joined() {
         let mut daemon = lan.serve(&format!("--backend {backend}"));
         let mut workers = join(&lan.workers, lan.controller_address(), |options| {
             (options.transport, options.tofino_format) = way;
-            options.call_timeout = way.1.then_some(10 * CALL_TIMEOUT).or(options.call_timeout);
+            options.call_timeout = Some(10 * CALL_TIMEOUT);
         });
         check_sums(&mut workers, &[1000]);
         daemon.stop(Signal::SIGKILL);
         in_parallel(workers.iter_mut().zip(&lan.workers), |_, (worker, host)| {
             host.enter();
             let error = worker.allreduce(&mut [1; 1000]).unwrap_err();
-            // The Tofino's set-up keeps no stream open, so its ranks only miss their results.
             match way {
+                // The Tofino's set-up keeps no stream open, so its ranks only miss their results.
                 (_, true) => assert!(matches!(error, Error::Stalled { .. }), "{error}"),
+                (Transport::Udp, _) => assert_says(&error, &["no result", "198.18.0.254:50099"]),
                 _ => assert!(matches!(error, Error::SwitchStopped { .. }), "{error}"),
             }
             assert_poisoned(worker);

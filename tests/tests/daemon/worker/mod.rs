@@ -67,6 +67,11 @@ fn try_join(
     Worker::join(&options)
 }
 
+/// Drops workers whose daemon is gone. Otherwise they would wait for it, in case one lacks a result.
+pub fn abandon(workers: Vec<Worker>) {
+    workers.iter().for_each(|worker| worker.canceller().cancel());
+}
+
 /// Starts `swml allreduce` with short calls.
 fn start_rank(host: &Netns, controller: SocketAddr, arguments: &str) -> Process {
     Process::spawn(host.swml(&format!(

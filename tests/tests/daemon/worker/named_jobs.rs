@@ -1,9 +1,9 @@
 //! Many jobs on one port, where their names come from, and who may start one.
 
-use std::{fs, process::Command};
+use std::{fs, process::Command, thread, time::Duration};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use swml_tests::{Lan, Loopback, Netns, Process, require_root, wait_for};
+use swml_tests::{Lan, Loopback, Netns, Process, TIMEOUT, require_root};
 use swml_worker::Error;
 use tempfile::NamedTempFile;
 
@@ -44,27 +44,31 @@ fn jobs_share_a_port_their_hosts_and_a_process() {
 }
 
 #[test]
-fn the_job_after_the_256th_is_refused_until_one_ends() {
+fn the_job_after_the_256th_waits_until_one_ends() {
     // Each worker holds several descriptors.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
     let loopback = Loopback::claim();
-    let _daemon = loopback.serve("--idle-sleep 0");
-    let start = |job: Option<usize>| {
+    let daemon = loopback.serve("--idle-sleep 0");
+    let start = |job: Option<usize>, timeout| {
         try_join(&Netns::machine(), loopback.controller_address(), (0, 1), |options| {
             (options.job, options.tofino_format) =
                 (job.map(|it| format!("job {it}")), job.is_none());
-            options.window = Some(4);
+            (options.window, options.timeout) = (Some(4), timeout);
         })
     };
-    let mut jobs: Vec<_> = (0..256).map(|job| start(Some(job)).unwrap()).collect();
-    let error = start(Some(256)).unwrap_err();
+    let mut jobs: Vec<_> = (0..256).map(|job| start(Some(job), TIMEOUT).unwrap()).collect();
+    let error = start(Some(256), Duration::from_secs(2)).unwrap_err();
     assert!(matches!(error, Error::Refused(_)), "{error}");
     assert_says(&error, &["256 named jobs"]);
-    jobs.push(start(None).unwrap());
+    jobs.push(start(None, TIMEOUT).unwrap());
 
-    jobs.swap_remove(100);
-    jobs.push(wait_for("a free place", || start(Some(256)).ok()));
+    thread::scope(|scope| {
+        let guest = scope.spawn(|| start(Some(257), TIMEOUT).unwrap());
+        daemon.wait_for_log(r#"its limit: job "job 257" and later ones get no share"#);
+        jobs.swap_remove(100);
+        jobs.push(guest.join().unwrap());
+    });
     jobs.chunks_mut(1).for_each(|job| _ = check_sums(job, &[10]));
 }
 

@@ -96,12 +96,14 @@ fn a_killed_daemon_is_named_by_every_rank_and_a_relaunch_runs_on_the_rest() {
             start(&lan, &[0, 0, 1], &format!("--controller 198.18.0.3,198.18.0.254 {job} {calls}"))
         })
     };
-    let jobs = launch(ENDLESS);
+    let mut jobs = launch(ENDLESS);
     jobs.iter().for_each(|ranks| wait_until_joined(ranks));
     victim.stop(Signal::SIGKILL);
-    for mut rank in jobs.into_iter().flatten() {
-        rank.wait().failure(&["the daemon has stopped", "198.18.0.3:50099"]);
+    for rank in jobs.iter_mut().flatten() {
+        rank.wait_for_log("a daemon is left out: 198.18.0.3:50099");
+        assert!(rank.is_running());
     }
+    drop(jobs);
     for mut rank in launch(SHORT).into_iter().flatten() {
         assert_eq!(daemons_of(&mut rank), ["198.18.0.254:50099"]);
     }

@@ -3,12 +3,11 @@
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use swml_tests::{Daemon, Lan, require_root, wait_until};
+use swml_tests::{Daemon, Lan, Process, require_root, wait_until};
 use swml_worker::Worker;
 
 use super::{
-    super::assert_says, ENDLESS, SWITCH, in_parallel, options, serve, share_ips, start,
-    wait_until_joined,
+    super::assert_says, SWITCH, in_parallel, options, serve, share_ips, wait_until_joined,
 };
 
 const BOTH: &str = "198.18.0.254,198.18.0.3";
@@ -17,15 +16,28 @@ fn wait_until_it_says(daemon: &Daemon, words: &str) {
     wait_until(words, || daemon.admin("show waiting").to_string().contains(words));
 }
 
+/// Rank 0 waits at every share, and the job cannot move away from one that fails. Calls this
+/// short are not timed, so every share keeps a part of them.
+fn start_with_rank_1_frozen(lan: &Lan, arguments: &str) -> [Process; 2] {
+    let ranks = [(0, 0), (1, 600_000)].map(|(rank, delay)| {
+        Process::spawn(lan.workers[rank].swml(&format!(
+            "allreduce --rank {rank} --workers 2 --timeout 60 --delay {delay} {arguments} \
+             --elements 20000"
+        )))
+    });
+    wait_until_joined(&ranks);
+    ranks[1].signal(Signal::SIGSTOP);
+    ranks
+}
+
 #[test]
 fn a_frozen_daemon_is_named_by_the_others() {
     require_root!();
     let lan = Lan::new(3);
     let [healthy, frozen] = [&lan.switch, &lan.workers[2]].map(|host| serve(host, ""));
-    let ranks = start(&lan, &[0, 1], &format!("--controller {BOTH} {ENDLESS}"));
-    wait_until_joined(&ranks);
+    let _ranks = start_with_rank_1_frozen(&lan, &format!("--controller {BOTH}"));
     frozen.signal(Signal::SIGSTOP);
-    wait_until_it_says(&healthy, "has no answer from the daemon at 198.18.0.3,");
+    wait_until_it_says(&healthy, "has no answer from the daemon at 198.18.0.3:50099,");
     assert!(!healthy.admin("show waiting").to_string().contains("path_blocked"));
 }
 
@@ -45,16 +57,11 @@ fn a_frozen_daemon_leaves_the_others_time_to_form_the_job() {
 }
 
 #[test]
-fn a_firewall_between_two_hosts_is_named_by_the_daemon() {
+fn a_frozen_ranks_share_is_named_by_the_daemon() {
     require_root!();
     let lan = Lan::new(2);
     let daemon = serve(&lan.switch, "");
-    // Calls this short are not timed, so every share keeps a part of them.
-    let ranks = start(&lan, &[0, 1], &format!("--controller {SWITCH} --embed {ENDLESS}"));
-    wait_until_joined(&ranks);
-    lan.workers[0]
-        .sh("nft 'add table ip t; add chain ip t c { type filter hook input priority 0; }; \
-         add rule ip t c ip saddr 198.18.0.2 drop'");
+    let _ranks = start_with_rank_1_frozen(&lan, &format!("--controller {SWITCH} --embed"));
     wait_until_it_says(&daemon, "has no answer from the embedded share at 198.18.0.2:");
 }
 

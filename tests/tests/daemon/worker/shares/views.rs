@@ -2,9 +2,9 @@
 
 use serde_json::json;
 use swml_tests::{Lan, require_root, wait_until};
-use swml_worker::Op;
+use swml_worker::{Op, Worker};
 
-use super::{SWITCH, check_sums, join, serve};
+use super::{SWITCH, check_sums, in_parallel, join, options, serve};
 
 #[test]
 fn each_daemon_shows_its_share() {
@@ -45,4 +45,23 @@ fn the_awaited_host_is_named_by_its_leader() {
     });
     let late = [3, 4].map(|rank| workers[rank].start_in_place([1; 10], Op::Sum));
     early.into_iter().chain(late).for_each(|call| assert_eq!(call.wait().unwrap(), [6; 10]));
+}
+
+#[test]
+fn a_job_that_runs_without_a_daemon_is_not_stalled_there() {
+    require_root!();
+    let lan = Lan::new(2);
+    let [_used, unused] = [&lan.switch, &lan.workers[1]].map(|it| serve(it, "--stall-after 0.1"));
+    // Rank 0's orders get there in one job, and only the other rank's standings in the other.
+    let _jobs = [0, 1].map(|knower| {
+        in_parallel(&lan.workers, |rank, host| {
+            let controllers = if rank == knower { "198.18.0.254,198.18.0.2" } else { SWITCH };
+            host.run(|| Worker::join(&options(controllers, rank, 2, false)).unwrap())
+        })
+    });
+    wait_until("both jobs to be unused", || {
+        let jobs = unused.admin("show jobs");
+        (0..2).all(|job| jobs[job]["state"] == "unused" && jobs[job]["share"] == 0.0)
+    });
+    assert_eq!(unused.admin("show waiting"), json!([]));
 }
