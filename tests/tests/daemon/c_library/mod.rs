@@ -131,7 +131,7 @@ fn a_daemon_that_dies_is_a_warning_and_one_that_resets_the_job_or_is_absent_an_e
     daemon.stop(Signal::SIGKILL);
     waiting.wait_for_log("swml: warning: a daemon is left out");
     let successor = loopback.serve("");
-    successor.wait_for_log("worker joined");
+    wait_until("both ranks", || successor.log().matches("worker joined").count() == 2);
     successor.try_admin("reset").success();
     waiting.wait().failure(&["status 6", "it was reset"]);
     drop(successor);
