@@ -7,7 +7,7 @@ use swml_switch::Nanos;
 
 use crate::rig::*;
 
-const RETURN_TIME: Nanos = 300_000_000;
+const RETURN_TIME: Nanos = 500_000_000;
 
 fn linger() -> Step {
     Step::Leave(Leave { lingers: true, calls: Some(5), ..Leave::default() })
