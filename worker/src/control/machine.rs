@@ -198,7 +198,9 @@ impl System for Machine<'_> {
 
     fn send(&mut self, stream: Stream, step: Step) {
         // If the stream has ended, its last event says so.
-        self.streams.get(&stream).map(|steps| steps.send(JoinStep { step: Some(step) }));
+        if let Some(steps) = self.streams.get(&stream) {
+            steps.send(JoinStep { step: Some(step) }).ok();
+        }
     }
 
     fn find_host(&mut self, key: u64, threads: usize) {

@@ -109,9 +109,7 @@ impl Paths for UdpProbes<'_> {
         let to = SocketAddrV4::new(route.to, port);
         let id = self.add(route.from, to)?;
         let (socket, _) = &self.sockets[&id];
-        let own = gso::forbid_fragments(socket)
-            .map_err(io::Error::from)
-            .and_then(|()| socket.local_addr());
+        let own = gso::forbid_fragments(socket).and_then(|()| socket.local_addr());
         let ends = own
             .map_err(failed_to("set up a socket"))
             .and_then(|it| Ok((it, routes::mtu_of(socket)?)));
