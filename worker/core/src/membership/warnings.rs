@@ -12,7 +12,7 @@ use super::{
     Agreement, Destination, Miss, MissKind, Server, controllers::Controllers, epochs::Epochs,
 };
 use crate::{
-    Error,
+    Doubt, Error,
     native::{DOUBT_AFTER, Symptom},
     printable,
 };
@@ -30,6 +30,8 @@ pub(super) struct Warnings {
     awaited: BTreeSet<String>,
     /// The cause that each share was last doubted for, by its id.
     causes: BTreeMap<u64, String>,
+    /// The threads' doubts by share. A halt ends those, and may itself last if no share is left.
+    doubts: BTreeMap<u64, (Doubt, Duration)>,
     /// The doubts that have been warned of.
     silent: Vec<u64>,
     absent: Option<u32>,
@@ -85,17 +87,20 @@ impl Warnings {
             }
         }
         self.causes.clear();
+        self.doubts.clear();
     }
 
     /// Call it after each poll of a job that has a plan.
     pub fn poll(&mut self, epochs: &Epochs, controllers: &Controllers, now: Duration) {
         self.note_troubles(epochs, controllers);
         let (mut due, mut next_tick) = (Vec::new(), None);
-        self.silent.retain(|&id| epochs.doubts(id));
         if !epochs.is_halted() {
+            self.doubts.clear();
+            self.silent.retain(|&id| epochs.doubts(id));
             self.causes.retain(|&id, _| epochs.doubts(id));
         }
-        for &(doubt, since) in &epochs.doubts {
+        self.doubts.extend(epochs.doubts.iter().map(|&it| (it.0.share, it)));
+        for &(doubt, since) in self.doubts.values() {
             let Some(share) = epochs.agreement.share(doubt.share) else { continue };
             let cause = cause(share, doubt.symptom, epochs, controllers);
             // A daemon that is known to have stopped has had its own warning.
