@@ -122,7 +122,8 @@ fn udp_stops_for_good_under_calls_without_a_timeout() {
     let jobs = start_all(&lan, &[0, 1], &[PLAIN, MIXED, EMBEDDED], "SWML_TIMEOUT=20 --no-timeout");
     let _rule = Rule::add(&lan, "worker1", "drop");
     for mut job in jobs {
-        job.wait_for_warning_of(1, &["UDP from 198.18.0.2 to", "firewall"]);
+        // Its calls or its probes may be the first to find that out.
+        job.wait_for_warning_of(1, &["from 198.18.0.2", "firewall"]);
         job.wait_for_warning(&["no share is left", "waits up to 20s"]);
         job.ranks.iter_mut().for_each(|rank| _ = rank.wait().failure(&["no result for 20s"]));
     }
