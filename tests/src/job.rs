@@ -97,9 +97,15 @@ impl Job {
 
     #[track_caller]
     pub fn wait_for_warning_of(&self, rank: usize, phrases: &[&str]) {
-        let says_all = |line: &String| phrases.iter().all(|phrase| line.contains(phrase));
         let what = format!("rank {rank} to warn of {phrases:?}");
-        wait_until(&what, || warnings(&self.ranks[rank]).iter().any(says_all));
+        wait_until(&what, || has_warned(&self.ranks[rank], phrases));
+    }
+
+    /// Only the first rank to doubt a share is sure to name the cause.
+    #[track_caller]
+    pub fn wait_for_warning_of_any(&self, phrases: &[&str]) {
+        let what = format!("a rank to warn of {phrases:?}");
+        wait_until(&what, || self.ranks.iter().any(|rank| has_warned(rank, phrases)));
     }
 
     /// Those of all ranks so far.
@@ -131,6 +137,10 @@ fn shares(line: &str, host: usize) -> Option<Vec<Ipv4Addr>> {
     shares.iter_mut().filter(|it| it.is_loopback()).for_each(|own| *own = ip(host));
     shares.sort();
     Some(shares)
+}
+
+fn has_warned(rank: &Process, phrases: &[&str]) -> bool {
+    warnings(rank).iter().any(|line| phrases.iter().all(|phrase| line.contains(phrase)))
 }
 
 fn warnings(rank: &Process) -> Vec<String> {

@@ -52,8 +52,7 @@ fn a_rank_is_unplugged(rank: usize) {
     sleep(LONG_PAUSE);
     let silent = format!("the host of rank {rank} at 198.18.0.{} is silent", rank + 1);
     jobs[0].wait_for_warning_of(1 - rank, &[&silent, "wait up to 600s"]);
-    let path = format!("does not answer UDP from 198.18.0.{}", rank + 1);
-    jobs.iter().for_each(|job| job.wait_for_warning_of(rank, &[&path]));
+    jobs.iter().for_each(|job| job.wait_for_warning_of_any(&["does not answer UDP from"]));
     lan.plug(rank);
     finish_all(jobs, &kinds);
 }

@@ -1,7 +1,7 @@
 //! Paths to a share that break under a running job, and are mended.
 
 use nix::sys::signal::Signal;
-use swml_tests::{Job, Lan, Rule, require_root, side_by_side, wait_until};
+use swml_tests::{Job, Lan, Rule, require_root, side_by_side};
 
 fn two_hosts_lose_udp_between_them() {
     let lan = Lan::new(4);
@@ -52,9 +52,7 @@ fn the_mtu_of_a_host_shrinks(host: usize) {
     let mut job = Job::start(&lan, &[0, 1], &[2], "");
     job.wait_until_on(&[2]);
     lan.workers[host].sh("ip link set eth0 mtu 1200");
-    // A rank whose block was short enough is only told to wait for the other.
-    let names_it = |line: &String| line.contains("MTU on the way") && line.contains("198.18.0.3");
-    wait_until("a warning of the MTU", || job.warnings().iter().any(names_it));
+    job.wait_for_warning_of_any(&["MTU on the way", "198.18.0.3"]);
     lan.workers[host].sh("ip link set eth0 mtu 1500");
     job.wait_until_on(&[2]);
     job.finish();
@@ -82,7 +80,7 @@ fn the_only_daemon_restarts_while_it_is_unplugged() {
     lan.unplug(2);
     drop(daemon);
     lan.workers[2].sh("ss --kill --tcp state all");
-    job.wait_for_warning(&["198.18.0.3:50099 does not answer UDP"]);
+    job.wait_for_warning_of_any(&["198.18.0.3:50099 does not answer UDP"]);
     let _daemon = lan.serve_on(2);
     lan.plug(2);
     job.wait_until_on(&[2]);

@@ -61,15 +61,15 @@ fn check_silence<T>(lan: &Lan, silence: impl FnOnce(&Daemon) -> T, warning: &[&s
     let _silence = silence(&daemons[0]);
     job.wait_until_on(&[3]);
     job.wait_for_warning(&["a daemon is left out", "198.18.0.3:50099"]);
-    job.wait_for_warning_of(1, warning);
+    job.wait_for_warning_of_any(warning);
     job.finish();
 }
 
 #[test]
 fn a_silent_daemon_is_left_out_with_the_likely_cause() {
     require_root!();
-    let path = "UDP from 198.18.0.2 to 198.18.0.3";
-    let (cut_off, firewall) = (["does not answer", path], ["answers over TCP", path, "a firewall"]);
+    let cut_off = ["does not answer UDP from 198.18.0.", "to 198.18.0.3"];
+    let firewall = ["answers over TCP", "UDP from 198.18.0.2 to 198.18.0.3", "a firewall"];
     let [a, b, c, d] = &std::array::from_fn(|_| Lan::new(4));
     side_by_side!(
         check_silence(a, |_| a.unplug(2), &cut_off),
