@@ -93,12 +93,10 @@ fn a_late_daemon_has_too_small_an_mtu() {
     let mut job = Job::start(&lan, &[0, 1], &[2, 3], "");
     job.wait_until_on(&[3]);
     lan.workers[2].sh("ip link set eth0 mtu 1200");
-    let late = lan.serve_on(2);
+    let _late = lan.serve_on(2);
     job.wait_for_warning(&["a daemon is left out", "the MTU on the way to 198.18.0.3 is"]);
     job.wait_until_on(&[3]);
-    drop(late);
     lan.workers[2].sh("ip link set eth0 mtu 1500");
-    let _mended = lan.serve_on(2);
     job.wait_until_on(&[2, 3]);
     job.finish();
 }

@@ -8,7 +8,7 @@ use swml_proto::{Cause, DescribeResponse, Leave, Left, join_step::Step};
 
 use super::{
     Config, Miss, MissKind, Stream, System, controller::Controller, discovery::Discovery,
-    statement::Statement,
+    reach::too_narrow, statement::Statement,
 };
 use crate::{Error, printable};
 
@@ -21,17 +21,20 @@ pub(super) struct Controllers {
     pub closing: Vec<Stream>,
     /// It names rank 0, once the job's meeting point has closed.
     pub closed_meeting_point: Option<Left>,
+    /// The length of the job's IP packets, once that is settled.
+    pub needed_mtu: usize,
 }
 
 impl Controllers {
     pub fn new(config: &Config, now: Duration) -> Self {
-        let (all, statement, closing, closed_meeting_point) = Default::default();
+        let (all, statement, closing, closed_meeting_point, needed_mtu) = Default::default();
         Self {
             discovery: Discovery::new(config, now),
             all,
             statement,
             closing,
             closed_meeting_point,
+            needed_mtu,
         }
     }
 
@@ -73,6 +76,7 @@ impl Controllers {
         let unfit = |why: String| Miss { kind: MissKind::Unfit, error: Error::Refused(why) };
         let description =
             description.ok_or_else(|| unfit("it has only the Tofino's format".into()))?;
+        let mtu = description.mtu as usize;
         let index = self.all.partition_point(|it| it.description.instance < description.instance);
         match self.all.get(index).filter(|it| it.description.instance == description.instance) {
             Some(known) if known.stream.is_some() => return Ok(None),
@@ -83,6 +87,11 @@ impl Controllers {
             }
             None if !description.is_meeting_point && self.daemons().count() == MAX_DAEMONS => {
                 return Err(unfit(format!("a job uses at most {MAX_DAEMONS} daemons")));
+            }
+            // Only a new description would show that its MTU has been raised.
+            None if !description.is_meeting_point && mtu < self.needed_mtu => {
+                let error = too_narrow(description.ipv4.into(), mtu, self.needed_mtu);
+                return Err(Miss { kind: MissKind::Unfit, error });
             }
             None => self
                 .all
@@ -168,21 +177,17 @@ impl Controllers {
         }
     }
 
-    /// `needed` and `deadline` are as for [`Controller::poll`].
-    pub fn poll(
-        &mut self,
-        needed: usize,
-        deadline: Duration,
-        now: Duration,
-        system: &mut dyn System,
-    ) {
+    /// First probes end by `deadline`.
+    pub fn poll(&mut self, deadline: Duration, now: Duration, system: &mut dyn System) {
         let is_forgotten =
             |it: &Controller| it.stream.is_none() && !self.discovery.lists(it.address);
         let is_stray = |it: &Controller| !self.is_of_this_job(&it.description);
         let unwanted = self.all.iter().filter(|it| is_forgotten(it) || is_stray(it));
         let unwanted: Vec<_> = unwanted.map(|it| it.description.instance).collect();
         self.move_from(|it| unwanted.contains(&it.description.instance), now, system);
-        self.all.iter_mut().for_each(|controller| controller.poll(needed, deadline, now, system));
+        self.all
+            .iter_mut()
+            .for_each(|controller| controller.poll(self.needed_mtu, deadline, now, system));
     }
 
     pub fn tell(&mut self, system: &mut dyn System) {

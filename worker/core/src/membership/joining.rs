@@ -74,7 +74,7 @@ impl Joining {
         }
         if self.is_claiming {
             controllers.claim_found(config, now, system)?;
-            controllers.poll(0, config.deadline, now, system);
+            controllers.poll(config.deadline, now, system);
         }
         if controllers.statement.met.is_none() {
             self.check_hope(config, controllers, now)?;

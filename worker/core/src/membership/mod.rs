@@ -200,8 +200,9 @@ impl Membership {
             return Ok(());
         };
         let deadline = if epochs.has_plan() { Duration::MAX } else { config.deadline };
+        controllers.needed_mtu = epochs.needed_mtu();
         controllers.claim_found(config, now, system)?;
-        controllers.poll(epochs.needed_mtu(), deadline, now, system);
+        controllers.poll(deadline, now, system);
         epochs.embedding.poll(epochs.needed_mtu(), deadline, now, system.paths());
         epochs.is_ending =
             self.departures.first().is_some() || controllers.statement.leave.is_some();

@@ -1,6 +1,6 @@
 //! Whether this host's packets get to a share and back. It probes until they do.
 
-use std::time::Duration;
+use std::{net::Ipv4Addr, time::Duration};
 
 use super::{
     Paths, Route,
@@ -124,11 +124,16 @@ impl Reach {
         Some(match self.finding.as_ref()? {
             Finding::Blocked(blockage) => Error::PathBlocked(blockage.explain(has_arrived)),
             Finding::NoPath(error) => error.clone(),
-            &Finding::Open(mtu) if mtu < self.needed => Error::PathBlocked(format!(
-                "the MTU on the way to {} is {mtu}, and the job's packets have {} bytes: raise it",
-                self.target.routes[0].to, self.needed
-            )),
+            &Finding::Open(mtu) if mtu < self.needed => {
+                too_narrow(self.target.routes[0].to, mtu, self.needed)
+            }
             Finding::Open(_) | Finding::Doubted => return None,
         })
     }
+}
+
+pub(super) fn too_narrow(to: Ipv4Addr, mtu: usize, needed: usize) -> Error {
+    Error::PathBlocked(format!(
+        "the MTU on the way to {to} is {mtu}, and the job's packets have {needed} bytes: raise it"
+    ))
 }
