@@ -16,6 +16,8 @@ use crate::{Reply, Venue, accept, answer, join::JoinService};
 const MAX_STREAMS_PER_CONNECTION: u32 = 256;
 /// A registration of one queue pair for each slot takes at most 160 KiB.
 pub const MAX_MESSAGE: usize = 256 << 10;
+/// A rank's gaps take about half of this, if every other share is lost under 256 calls in flight.
+const MAX_STEP: usize = 1 << 20;
 
 /// Opens a bound socket to workers. The future serves the `Jobs` and `Switch` services and `others`,
 /// and accepts connections until it is dropped. Both steps need a Tokio runtime.
@@ -27,7 +29,7 @@ pub fn serve<V: Venue>(
     let listener = accept::listen(socket)?;
     let jobs = JoinService::new(venue.clone());
     let routes = others
-        .add_service(JobsServer::new(jobs.clone()).max_decoding_message_size(MAX_MESSAGE))
+        .add_service(JobsServer::new(jobs.clone()).max_decoding_message_size(MAX_STEP))
         .add_service(
             SwitchServer::new(Describer(venue.clone())).max_decoding_message_size(MAX_MESSAGE),
         );

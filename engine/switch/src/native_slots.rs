@@ -4,7 +4,8 @@
 //! order. The result stays as a finished datagram while the next round is parked. Every rank has
 //! sent to that round by the time that it completes, so nobody still needs what it overwrites.
 //!
-//! Only a job's new epoch skips rounds, so a slot that gets a later round gives its own up.
+//! Only a job's new epoch skips rounds, so a slot that gets a later round gives its own up. A
+//! rank may then send the result itself, for the ranks that lack it.
 
 use std::{cmp::Ordering, io, ops::Range};
 
@@ -48,6 +49,8 @@ struct Slot {
     seen: Ranks,
     /// The ranks whose parked values are followed by marks.
     marked: Ranks,
+    /// A rank whose parked values are the result already.
+    final_rank: Option<u8>,
     parked: u8,
     /// The parking room that it holds while `parked` is above 0.
     room: u16,
@@ -156,6 +159,9 @@ impl NativeSlots {
         if header.is_marked {
             slot.marked.insert(rank);
         }
+        if header.is_final {
+            slot.final_rank = Some(rank);
+        }
         slot.parked += 1;
         let place = usize::from(slot.room) * usize::from(self.workers) + usize::from(rank);
         self.rooms[place * self.stride..][..body.len()].copy_from_slice(body);
@@ -166,7 +172,7 @@ impl NativeSlots {
     #[inline(never)]
     fn complete(&mut self, header: &Header, body: &[u8], now: Nanos) {
         let (index, workers) = (usize::from(header.slot), usize::from(self.workers));
-        let Slot { room, len, marked, .. } = self.slots[index];
+        let Slot { room, len, marked, final_rank, .. } = self.slots[index];
         let Operation { value_type, op, .. } = header.block.operation;
         let parked =
             &self.rooms[usize::from(room) * workers * self.stride..][..workers * self.stride];
@@ -182,13 +188,16 @@ impl NativeSlots {
 
         let start = self.result_start(index);
         let result = &mut self.results[start..][..HEADER_LEN + len];
-        match self.ranks_in_parts {
-            Some(ranks) => reduce_parts(value_type, op, &inputs, ranks, &mut result[HEADER_LEN..]),
-            None => reduce(value_type, op, &inputs, &mut result[HEADER_LEN..]),
+        let values = &mut result[HEADER_LEN..];
+        match (final_rank.or(header.is_final.then_some(header.rank)), self.ranks_in_parts) {
+            (Some(rank), _) => values.copy_from_slice(&inputs[usize::from(rank)][..len]),
+            (None, Some(ranks)) => reduce_parts(value_type, op, &inputs, ranks, values),
+            (None, None) => reduce(value_type, op, &inputs, values),
         }
         let slot = &mut self.slots[index];
         let is_congested = slot.is_congested;
-        Header { kind: Kind::Result, is_congested, is_marked: false, ..*header }.seal(result);
+        Header { kind: Kind::Result, is_congested, is_marked: false, is_final: false, ..*header }
+            .seal(result);
 
         self.latencies.record(now.saturating_sub(slot.stamp));
         let (round, resends, result_len) = (slot.round + 1, slot.resends, result.len());

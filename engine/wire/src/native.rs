@@ -31,6 +31,7 @@ const OP: usize = 33;
 
 const CONGESTED: u8 = 1;
 const MARKED: u8 = 2;
+const FINAL: u8 = 4;
 
 /// The largest payload that fits an IP packet of `mtu` bytes.
 pub const fn payload_within(mtu: usize) -> usize {
@@ -116,6 +117,8 @@ pub struct Header {
     pub is_congested: bool,
     /// In data, the values are a host's part of a sum, and their marks follow them.
     pub is_marked: bool,
+    /// In data, the values are the result, which the rank has from an earlier epoch.
+    pub is_final: bool,
     /// Names the job.
     pub key: u64,
     /// In an echo, this is the core that the probe arrived on.
@@ -141,6 +144,7 @@ impl Header {
             rank: bytes[RANK],
             is_congested: bytes[FLAGS] & CONGESTED != 0,
             is_marked: bytes[FLAGS] & MARKED != 0,
+            is_final: bytes[FLAGS] & FINAL != 0,
             key: word(KEY),
             slot: word(SLOT_AND_ROUND) as u16,
             round: word(SLOT_AND_ROUND) >> 16,
@@ -170,7 +174,9 @@ impl Header {
     #[inline(always)]
     fn unsealed(&self) -> [u8; HEADER_LEN] {
         let Block { call, index, operation: Operation { value_type, op, len } } = self.block;
-        let flags = (u8::from(self.is_congested) * CONGESTED) | (u8::from(self.is_marked) * MARKED);
+        let flags = (u8::from(self.is_congested) * CONGESTED)
+            | (u8::from(self.is_marked) * MARKED)
+            | (u8::from(self.is_final) * FINAL);
         let mut bytes = [0; HEADER_LEN];
         put(&mut bytes, 0, [MARKER, self.kind as u8, self.rank, flags]);
         put(&mut bytes, KEY, self.key.to_le_bytes());
@@ -196,13 +202,6 @@ impl Header {
         let (header, room) = datagram.split_at_mut(HEADER_LEN);
         let check = crc::update_and_copy(crc::update(0, header), body, room);
         put(header, CHECK, check.to_le_bytes());
-    }
-
-    /// Starts `datagram` with the header and `body`, for a reader in the same process.
-    #[inline(always)]
-    pub fn write_unchecked(&self, body: &[u8], datagram: &mut [u8]) {
-        put(datagram, 0, self.unsealed());
-        datagram[HEADER_LEN..][..body.len()].copy_from_slice(body);
     }
 
     /// A new datagram around `body`, for code that is in no hurry.
@@ -232,6 +231,7 @@ mod tests {
         rank: 5,
         is_congested: true,
         is_marked: false,
+        is_final: false,
         key: 0x1122_3344_5566_7788,
         slot: 0x0102,
         round: 0xa1a2_a3a4_a5a6,

@@ -183,6 +183,21 @@ impl Piece {
         }
     }
 
+    /// The results of these bytes, as they are in memory.
+    pub(crate) fn output(&self, bytes: Range<usize>) -> &[u8] {
+        let Range { start, end } = self.in_memory(bytes);
+        // SAFETY: the bytes are this piece's, which nobody else writes.
+        unsafe { slice::from_raw_parts(self.output.add(start), end - start) }
+    }
+
+    /// Turns results in memory back into the bits that they had on the wire.
+    pub(crate) fn narrow_results(operation: Operation, results: &[u8]) -> Vec<u8> {
+        match operation.value_type {
+            ValueType::F32AsBf16 => results.chunks(4).flat_map(|it| [it[2], it[3]]).collect(),
+            _ => results.into(),
+        }
+    }
+
     /// Returns the output. The first time, it gets a copy of the input.
     pub fn in_place(&mut self) -> &mut [u8] {
         if self.input != self.output {

@@ -37,7 +37,7 @@ pub trait Role {
     fn poll(&mut self, pieces: &mut [Piece], now: Duration) -> Result<Activity, Error>;
 
     /// Forgets the oldest piece if that is done, and returns whether it was.
-    fn finished(&mut self) -> bool;
+    fn finished(&mut self, oldest: Option<&Piece>) -> bool;
 
     /// Whether it needs polls even without a piece, since other hosts wait for it to redo blocks.
     fn has_work(&self) -> bool {
@@ -154,7 +154,7 @@ impl Driver {
         let pieces = self.pieces.make_contiguous();
         let outcome = if has_work { role.poll(pieces, now) } else { Ok(Activity::Silence) };
         let mut activity = *outcome.as_ref().unwrap_or(&Activity::Silence);
-        while role.finished() {
+        while role.finished(self.pieces.front()) {
             let call = self.pieces.pop_front().expect("the role has begun it").call;
             self.calls.finish(self.thread, call, role.statistics(), role.fractions());
             self.follow_timeout(role);

@@ -29,5 +29,5 @@ pub use calls::{Account, Calls, Doubt, NO_TIMEOUT, Owner};
 pub use collective::{Collective, Format, Piece};
 pub use driver::{Activity, Driver, Next, Role};
 pub use error::{Error, failed_to, printable};
-pub use sender::{Outgoing, Sender, Transport};
+pub use sender::{Append, Sender, Transport};
 pub use statistics::Statistics;

@@ -1,31 +1,23 @@
 //! The role of a thread that sends in the native protocol, for itself or for its host.
 
-use std::{mem::replace, ops::Range, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use swml_membership::rank_list;
 use swml_proto::Gaps;
-use swml_wire::native::{self, HEADER_LEN, Header, Kind, Operation};
+use swml_wire::native::{self, Header, Operation};
 
 use crate::{
     Account, Activity, Doubt, Error, Piece, Role, Statistics,
     host::{Leader, Link},
     membership::Agreement,
-    native::{
-        Body, Carried, DOUBT_AFTER, Exchange, Failure, Shares, Symptom, Thread, Transmit, Window,
-    },
+    native::{Body, DOUBT_AFTER, Exchange, Failure, Shares, Symptom, Thread},
 };
 
 /// A share that is there answers a waiting rank's queries four times a second.
 const STUCK_AFTER: Duration = Duration::from_millis(600);
-/// A burst is one of GSO's messages at most, and still in the CPU's cache when the kernel copies it.
-const BURST_DATAGRAMS: usize = 64;
-const BURST_BYTES: usize = 65_000;
 
-/// A datagram that lies in a buffer.
-pub struct Outgoing {
-    pub header: Header,
-    pub bytes: Range<usize>,
-}
+/// Queues one datagram, given as its header and its body.
+pub type Append<'a> = &'a mut dyn FnMut(&Header, &[u8]) -> Result<(), Error>;
 
 /// One thread's ways to the job's shares. Nothing in it waits for a reply to data.
 pub trait Transport {
@@ -41,9 +33,12 @@ pub trait Transport {
         take: impl FnMut(usize, &[u8]) -> Result<(), Error>,
     ) -> Result<bool, Error>;
 
-    /// Returns whether the share has replied already. Datagrams to and from the rank's own share
-    /// never leave its process, and so may lack their checks.
-    fn send(&mut self, share: usize, buffer: &[u8], datagrams: &[Outgoing]) -> Result<bool, Error>;
+    /// Sends what `write` appends. Returns whether the share has replied already.
+    fn send(
+        &mut self,
+        share: usize,
+        write: impl FnOnce(Append<'_>) -> Result<(), Error>,
+    ) -> Result<bool, Error>;
 
     /// The hosts that this rank's own share waits for.
     fn missing_hosts(&self) -> Vec<usize>;
@@ -56,10 +51,6 @@ pub struct Sender<T> {
     agreement: Arc<Agreement>,
     thread: Thread,
     shares: Shares,
-    /// There is one for each share.
-    windows: Vec<Window>,
-    carried: Carried,
-    burst: Vec<Outgoing>,
     leader: Option<Leader>,
     /// Room for values that do not travel as they are in memory.
     room: Vec<u8>,
@@ -78,17 +69,13 @@ impl<T: Transport> Sender<T> {
         transport: T,
         link: Option<Box<dyn Link>>,
     ) -> Self {
-        let (shares, windows) = begin_epoch(&agreement, thread, &transport);
         Self {
+            shares: begin_epoch(&agreement, thread, &transport),
             transport,
             failure: None,
             thread,
-            shares,
-            windows,
-            carried: Carried::default(),
-            burst: Vec::with_capacity(BURST_DATAGRAMS),
             leader: link.map(|link| Leader::new(agreement.layout(), link, agreement.senders > 1)),
-            room: vec![0; agreement.payload],
+            room: vec![0; 3 * agreement.payload],
             earlier: Statistics::default(),
             timeout: agreement.call_timeout,
             is_halted: false,
@@ -105,7 +92,7 @@ impl<T: Transport> Sender<T> {
             let result = shares.handle_if(is_intact, share, datagram, now);
             let result = result.map_err(|it| explain(*failure.insert(it), agreement, *timeout))?;
             if let Some((extent, values)) = result {
-                // A block that is redone has the same result again, since all shares round alike.
+                // A block that is redone has the same result again.
                 if let Some(piece) = extent.piece {
                     leader.iter_mut().for_each(|leader| leader.write(&extent, values));
                     pieces[piece].write(extent.bytes, values);
@@ -117,72 +104,27 @@ impl<T: Transport> Sender<T> {
         Ok(if has_received { activity.max(Activity::Datagrams) } else { activity })
     }
 
-    /// Sends all that is due, and returns whether the share has replied already.
     fn send(&mut self, share: usize, pieces: &[Piece], now: Duration) -> Result<bool, Error> {
-        let most = BURST_DATAGRAMS.min(BURST_BYTES / (HEADER_LEN + self.agreement.payload));
-        let mut has_replies = false;
-        loop {
-            self.burst.clear();
-            while self.burst.len() < most
-                && let Some(transmit) = self.shares.poll_transmit(share, now)
-            {
-                let datagram = self.write(share, &transmit, pieces);
-                self.burst.push(datagram);
-            }
-            if !self.burst.is_empty() {
-                has_replies |=
-                    self.transport.send(share, self.windows[share].bytes(), &self.burst)?;
-            }
-            if self.burst.len() < most {
-                return Ok(has_replies);
-            }
-        }
-    }
-
-    /// Puts a datagram into its share's window, unless it is there from an earlier try.
-    #[inline]
-    fn write(&mut self, share: usize, transmit: &Transmit, pieces: &[Piece]) -> Outgoing {
-        let Self { shares, windows, carried, leader, room, agreement, .. } = self;
-        let (window, &Transmit { mut header, number, .. }) = (&mut windows[share], transmit);
-        let len = HEADER_LEN + transmit.body.len();
-        if header.kind == Kind::Query {
-            return Outgoing { header, bytes: window.add_query(&header, transmit.body.len()) };
-        } else if let Some((bytes, datagram)) = window.find(number) {
-            header.is_marked = datagram.len() > len;
-            header.seal(datagram);
-            return Outgoing { header, bytes };
-        }
-        let is_own = agreement.shares[share].is_own();
-        let (id, body) = match shares.body(share, transmit) {
-            Body::Input(extent) => (Some((extent.call, header.block.index)), Body::Input(extent)),
-            report => (None, report),
-        };
-        let kept = id.and_then(|id| carried.take(id));
-        let bytes = window.add(number, id, |datagram| {
-            let (values, len) = match (body, &kept) {
-                (_, Some(kept)) => (Some(&kept[HEADER_LEN..]), kept.len()),
-                (Body::Report(values), _) => (Some(values), len),
-                (Body::Input(at), _) => {
-                    let piece = &pieces[at.piece.expect("the blocks of finished calls are kept")];
-                    match leader {
-                        Some(host) => (
-                            None,
-                            HEADER_LEN + host.read(piece, at, room, &mut datagram[HEADER_LEN..]),
-                        ),
-                        None => (Some(piece.read(at.bytes, room)), len),
+        let Self { transport, shares, leader, room, .. } = self;
+        transport.send(share, |append| {
+            while let Some(transmit) = shares.poll_transmit(share, now) {
+                let (body, is_final) = match shares.body(share, &transmit) {
+                    Body::Ready(body) => (body, false),
+                    Body::Final(result) => (result, true),
+                    Body::Input(at) => {
+                        let piece =
+                            &pieces[at.piece.expect("the results of finished calls are carried")];
+                        match leader {
+                            Some(host) => (host.read(piece, at, room), false),
+                            None => (piece.read(at.bytes, room), false),
+                        }
                     }
-                }
-            };
-            header.is_marked = len > HEADER_LEN + transmit.body.len();
-            match (values, &mut datagram[..len]) {
-                (Some(values), datagram) if is_own => header.write_unchecked(values, datagram),
-                (Some(values), datagram) => header.write(values, datagram),
-                (None, datagram) if is_own => header.write_unchecked(&[], datagram),
-                (None, datagram) => header.seal(datagram),
+                };
+                let is_marked = body.len() > transmit.body.len();
+                append(&Header { is_marked, is_final, ..transmit.header }, body)?;
             }
-            len
-        });
-        Outgoing { header, bytes }
+            Ok(())
+        })
     }
 
     fn symptoms(
@@ -221,15 +163,9 @@ impl<T: Transport> Sender<T> {
     }
 }
 
-fn begin_epoch(
-    agreement: &Agreement,
-    thread: Thread,
-    transport: &impl Transport,
-) -> (Shares, Vec<Window>) {
-    let plan = |share| agreement.plan(share, thread, transport.run(share));
-    let plans = (0..agreement.shares.len()).map(plan);
-    let windows = plans.clone().map(|plan| Window::new(plan.slots, plan.payload)).collect();
-    (Shares::new(plans.map(Exchange::new).collect(), agreement.daemons()), windows)
+fn begin_epoch(agreement: &Agreement, thread: Thread, transport: &impl Transport) -> Shares {
+    let exchange = |share| Exchange::new(agreement.plan(share, thread, transport.run(share)));
+    Shares::new((0..agreement.shares.len()).map(exchange).collect(), agreement.daemons())
 }
 
 impl<T: Transport> Role for Sender<T> {
@@ -266,8 +202,8 @@ impl<T: Transport> Role for Sender<T> {
         Ok(activity)
     }
 
-    fn finished(&mut self) -> bool {
-        let is_finished = self.shares.finished();
+    fn finished(&mut self, oldest: Option<&Piece>) -> bool {
+        let is_finished = self.shares.finished(oldest);
         self.leader.iter_mut().filter(|_| is_finished).for_each(|it| it.finish(&self.shares));
         is_finished
     }
@@ -283,12 +219,11 @@ impl<T: Transport> Role for Sender<T> {
         Some((self.shares.gaps(), self.shares.exchanges().map(Exchange::next_round).max()?))
     }
 
-    fn resume(&mut self, agreement: &Arc<Agreement>, _: &mut [Piece]) -> Result<(), Error> {
+    fn resume(&mut self, agreement: &Arc<Agreement>, pieces: &mut [Piece]) -> Result<(), Error> {
         self.transport.reconnect(agreement)?;
-        let (mut shares, windows) = begin_epoch(agreement, self.thread, &self.transport);
+        let mut shares = begin_epoch(agreement, self.thread, &self.transport);
         let gaps = &agreement.gaps[self.thread.index];
-        self.carried.take_over(&replace(&mut self.windows, windows), gaps);
-        shares.resume(&self.shares, gaps, &self.carried).map_err(|it| self.fail(it))?;
+        shares.resume(&mut self.shares, gaps, pieces).map_err(|it| self.fail(it))?;
         self.leader.iter_mut().try_for_each(|it| it.resume(agreement.layout(), &shares))?;
         if self.has_rank_left {
             shares.note_departure(Duration::ZERO);

@@ -30,7 +30,7 @@ impl Role for Puppet {
         self.error.take().map_or(Ok(Activity::Silence), Err)
     }
 
-    fn finished(&mut self) -> bool {
+    fn finished(&mut self, _: Option<&Piece>) -> bool {
         self.finishing.checked_sub(1).map(|left| self.finishing = left).is_some()
     }
 

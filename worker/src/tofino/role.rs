@@ -53,7 +53,7 @@ impl Role for TofinoSender {
         })
     }
 
-    fn finished(&mut self) -> bool {
+    fn finished(&mut self, _: Option<&Piece>) -> bool {
         self.exchange.is_done() && std::mem::take(&mut self.has_begun)
     }
 

@@ -18,7 +18,7 @@ use nix::{
 use swml_io::gso::{self, GroReader, MAX_MESSAGE_LEN, MAX_SEGMENTS, Outbox};
 use swml_proto::DescribeResponse;
 
-use swml_worker_core::{Error, Outgoing, failed_to};
+use swml_worker_core::{Error, failed_to};
 
 use crate::{
     options::Options,
@@ -123,7 +123,8 @@ impl Sockets {
     /// Queues a datagram for `slot`, which the caller must fill.
     #[inline]
     pub fn append(&mut self, slot: usize, len: usize) -> Result<&mut [u8], Error> {
-        let index = socket_of(slot - self.first_slot, self.run, self.sockets.len());
+        let count = self.sockets.len();
+        let index = if count == 1 { 0 } else { (slot - self.first_slot) / self.run % count };
         if !self.outboxes[index].has_room(len) {
             self.flush_one(index)?;
         }
@@ -135,19 +136,10 @@ impl Sockets {
     }
 
     fn flush_one(&mut self, index: usize) -> Result<(), Error> {
-        check_sent(self.outboxes[index].flush(&self.sockets[index]))
-    }
-
-    /// Sends `datagrams` from where they lie in `buffer`.
-    #[inline]
-    pub fn send(&mut self, buffer: &[u8], datagrams: &[Outgoing]) -> Result<(), Error> {
-        let Self { ref sockets, ref mut outboxes, first_slot, run, .. } = *self;
-        let socket_of =
-            |it: &Outgoing| socket_of(usize::from(it.header.slot) - first_slot, run, sockets.len());
-        outboxes.iter_mut().zip(sockets).enumerate().try_for_each(|(index, (outbox, socket))| {
-            let own = datagrams.iter().filter(|it| socket_of(it) == index);
-            check_sent(outbox.send_from(socket, buffer, own.map(|it| it.bytes.clone())))
-        })
+        match self.outboxes[index].flush(&self.sockets[index]) {
+            Err(errno) if !is_loss(errno) => Err(failed_to("send to the switch")(errno)),
+            _ => Ok(()),
+        }
     }
 
     /// Gives `take` a batch of datagrams from each socket, and returns whether there were any.
@@ -171,18 +163,6 @@ impl Sockets {
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.sockets.iter().map(AsFd::as_fd)
     }
-}
-
-/// `slot` counts from the thread's first.
-#[inline]
-fn socket_of(slot: usize, run: usize, sockets: usize) -> usize {
-    if sockets == 1 { 0 } else { slot / run % sockets }
-}
-
-fn check_sent(outcome: Result<(), Errno>) -> Result<(), Error> {
-    outcome.or_else(|errno| {
-        if is_loss(errno) { Ok(()) } else { Err(failed_to("send to the switch")(errno)) }
-    })
 }
 
 /// The switch's `udp` back end reads a flow on the core `port % cores`, so such a port saves a

@@ -9,7 +9,7 @@ use std::{
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use swml_wire::native::HEADER_LEN;
 use swml_worker_core::{
-    Error, Outgoing, Sender, Transport, failed_to,
+    Append, Error, Sender, Transport, failed_to,
     membership::{Agreement, Destination},
     native::Thread,
 };
@@ -147,18 +147,29 @@ impl Transport for Udp {
     }
 
     #[inline]
-    fn send(&mut self, share: usize, buffer: &[u8], datagrams: &[Outgoing]) -> Result<bool, Error> {
+    fn send(
+        &mut self,
+        share: usize,
+        write: impl FnOnce(Append<'_>) -> Result<(), Error>,
+    ) -> Result<bool, Error> {
         match &mut self.ways[share] {
-            Way::Sockets(sockets) => sockets.send(buffer, datagrams).map(|()| false),
+            Way::Sockets(sockets) => {
+                write(&mut |header, body| {
+                    let datagram = sockets.append(header.slot.into(), HEADER_LEN + body.len());
+                    datagram.map(|datagram| header.write(body, datagram))
+                })?;
+                sockets.flush().map(|()| false)
+            }
             Way::Own(own) => {
                 let mut server = own.server();
-                for Outgoing { header, bytes } in datagrams {
-                    server.serve_leader(header, &buffer[bytes.clone()][HEADER_LEN..]);
-                }
+                write(&mut |header, body| {
+                    server.serve_leader(header, body);
+                    Ok(())
+                })?;
                 server.flush();
                 Ok(server.has_replies_for_leader())
             }
-            Way::Closed => Ok(false),
+            Way::Closed => write(&mut |_, _| Ok(())).map(|()| false),
         }
     }
 

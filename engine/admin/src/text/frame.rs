@@ -72,12 +72,14 @@ fn native(datagram: &[u8]) -> Result<String, Malformed> {
     let Some((header, body)) = native::Header::parse(datagram) else {
         return Ok(format!("swml packet of an unknown kind, type or operator{damage}"));
     };
-    let native::Header { kind, rank, is_congested, is_marked, key, slot, round, block } = header;
+    let native::Header { kind, rank, is_congested, is_marked, is_final, key, slot, round, block } =
+        header;
     let Block { call, index, operation } = block;
     let (place, len) = (format!("slot {slot} round {round}"), body.len());
     let call = format!("{place} call {call} block {index} ({operation})");
     let details = match kind {
         Kind::Data if is_marked => format!("{call} {len} B with marks"),
+        Kind::Data if is_final => format!("{call} {len} B final"),
         Kind::Data | Kind::Result => format!("{call} {len} B"),
         Kind::Mismatch => call,
         Kind::Query => format!("{place} count {len}"),

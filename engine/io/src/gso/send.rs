@@ -136,7 +136,9 @@ impl GsoSender {
 
 /// Collects datagrams for a connected socket, and sends them together.
 pub struct Outbox {
-    queue: Queue,
+    sender: GsoSender,
+    /// A datagram of another length than the one before begins a batch.
+    batches: Vec<GsoBatch>,
     buffer: Box<[u8]>,
     used: usize,
     datagrams: usize,
@@ -147,8 +149,8 @@ impl Outbox {
     pub fn new(socket: impl AsFd, may_merge: bool) -> Self {
         let mut sender = GsoSender::new(socket);
         sender.has_gso &= may_merge;
-        let queue = Queue { sender, batches: Vec::with_capacity(MAX_SEGMENTS) };
-        Self { queue, buffer: vec![0; MAX_MESSAGE_LEN].into(), used: 0, datagrams: 0 }
+        let (batches, buffer) = (Vec::with_capacity(MAX_SEGMENTS), vec![0; MAX_MESSAGE_LEN].into());
+        Self { sender, batches, buffer, used: 0, datagrams: 0 }
     }
 
     #[inline]
@@ -160,48 +162,18 @@ impl Outbox {
     #[inline]
     pub fn append(&mut self, len: usize) -> &mut [u8] {
         let start = self.used;
-        self.queue.push(start..start + len);
+        let batch = match self.batches.last_mut() {
+            Some(batch) if batch.accepts(len) => batch,
+            _ => self.batches.push_mut(self.sender.batch(None, 0, len, start)),
+        };
+        batch.bytes.end += len;
         (self.used, self.datagrams) = (start + len, self.datagrams + 1);
         &mut self.buffer[start..self.used]
     }
 
     /// Sends what is queued. After an error the rest is dropped, so the outbox always ends up empty.
     pub fn flush(&mut self, socket: impl AsFd) -> Result<(), Errno> {
-        (self.used, self.datagrams) = (0, 0);
-        self.queue.flush(socket, &self.buffer)
-    }
-
-    /// Sends `datagrams` from the caller's own `buffer`, with no copy. The outbox must be empty.
-    #[inline]
-    pub fn send_from(
-        &mut self,
-        socket: impl AsFd,
-        buffer: &[u8],
-        datagrams: impl Iterator<Item = Range<usize>>,
-    ) -> Result<(), Errno> {
-        datagrams.for_each(|bytes| self.queue.push(bytes));
-        self.queue.flush(socket, buffer)
-    }
-}
-
-struct Queue {
-    sender: GsoSender,
-    /// A datagram begins a batch unless it lies behind the one before, and has the same length.
-    batches: Vec<GsoBatch>,
-}
-
-impl Queue {
-    #[inline]
-    fn push(&mut self, bytes: Range<usize>) {
-        let batch = match self.batches.last_mut() {
-            Some(batch) if batch.bytes.end == bytes.start && batch.accepts(bytes.len()) => batch,
-            _ => self.batches.push_mut(self.sender.batch(None, 0, bytes.len(), bytes.start)),
-        };
-        batch.bytes.end = bytes.end;
-    }
-
-    fn flush(&mut self, socket: impl AsFd, buffer: &[u8]) -> Result<(), Errno> {
-        let Self { sender, batches } = self;
+        let Self { sender, batches, buffer, .. } = self;
         let (mut next, mut outcome) = (0, Ok(()));
         while next < batches.len() && outcome.is_ok() {
             match sender.send(&socket, buffer, &batches[next..]) {
@@ -216,35 +188,7 @@ impl Queue {
             }
         }
         batches.clear();
+        (self.used, self.datagrams) = (0, 0);
         outcome
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::{net::UdpSocket, time::Duration};
-
-    use super::*;
-
-    #[test]
-    fn datagrams_leave_a_callers_buffer_as_they_are_given() {
-        let [from, to] = [(); 2].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
-        from.connect(to.local_addr().unwrap()).unwrap();
-        to.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
-        let buffer: Vec<u8> = (0..=255).collect();
-        // They touch, leave a gap, go back, change their length, and outnumber one batch.
-        let ranges = [0..10, 10..20, 30..40, 20..30, 30..35, 35..45].into_iter();
-        let ranges = ranges.chain((0..=MAX_SEGMENTS).map(|at| at..at + 1));
-        for may_merge in [true, false] {
-            let mut outbox = Outbox::new(&from, may_merge);
-            outbox.send_from(&from, &buffer, ranges.clone()).unwrap();
-            outbox.append(3).copy_from_slice(b"own");
-            outbox.flush(&from).unwrap();
-            for expected in ranges.clone().map(|range| &buffer[range]).chain([&b"own"[..]]) {
-                let mut datagram = [0; 256];
-                let len = to.recv(&mut datagram).unwrap();
-                assert_eq!(&datagram[..len], expected);
-            }
-        }
     }
 }

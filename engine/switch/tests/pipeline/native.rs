@@ -110,6 +110,20 @@ fn a_new_epoch_skips_rounds_and_nobody_waits_for_the_slots_that_it_leaves_behind
 }
 
 #[test]
+fn final_data_is_the_result_whether_it_comes_first_or_last() {
+    let mut rig = Rig::udp(1, &JobSpec::udp(1, None, false));
+    let members = [0, 1].map(|rank| MemberSpec::udp(ip(rank)));
+    rig.add_named_job(JOB, &JobSpec::native(2, key(JOB), LAYOUT), &members);
+    for round in 0..2 {
+        let mut packets = [(Header { is_final: true, ..data(0, round) }, 7), (data(1, round), 3)];
+        packets.rotate_left(round as usize);
+        let [_, (_, replies)] = packets.map(|(header, value)| send(&mut rig, header, &pair(value)));
+        let results = replies.into_iter().map(|(_, header, body)| (header.is_final, body));
+        assert_eq!(Vec::from_iter(results), [(false, pair(7)), (false, pair(7))]);
+    }
+}
+
+#[test]
 fn a_part_is_summed_with_its_marks_whether_it_comes_first_or_last() {
     let rig = &mut rig();
     let average = Operation { value_type: ValueType::F16, op: Op::Avg, len: 66 };

@@ -7,9 +7,9 @@ use std::{
     rc::Rc,
 };
 
-use swml_wire::{Datagram, native::HEADER_LEN, switchml};
+use swml_wire::{Datagram, switchml};
 use swml_worker_core::{
-    Error, Outgoing, Transport,
+    Append, Error, Transport,
     membership::{Agreement, Destination, Server},
 };
 
@@ -127,16 +127,20 @@ impl Transport for Queues {
         Ok(count > 0)
     }
 
-    fn send(&mut self, share: usize, buffer: &[u8], datagrams: &[Outgoing]) -> Result<bool, Error> {
+    fn send(
+        &mut self,
+        share: usize,
+        write: impl FnOnce(Append<'_>) -> Result<(), Error>,
+    ) -> Result<bool, Error> {
         let own = self.own.as_ref().filter(|_| self.own_place == Some(share));
-        self.sent.0 += datagrams.len();
-        for Outgoing { header, bytes } in datagrams {
-            let datagram = &buffer[bytes.clone()];
+        write(&mut |header, body| {
+            self.sent.0 += 1;
             match own {
-                Some(own) => own.borrow_mut().serve_leader(header, &datagram[HEADER_LEN..]),
-                None => self.outbox.push((share, header.slot.into(), datagram.into())),
+                Some(own) => own.borrow_mut().serve_leader(header, body),
+                None => self.outbox.push((share, header.slot.into(), header.wrap(body))),
             }
-        }
+            Ok(())
+        })?;
         Ok(own.is_some_and(|own| !own.borrow().for_leader.is_empty()))
     }
 

@@ -142,7 +142,7 @@ impl Role for Follower {
         Ok(if has_filled || has_pulse { Activity::Progress } else { Activity::Silence })
     }
 
-    fn finished(&mut self) -> bool {
+    fn finished(&mut self, _: Option<&Piece>) -> bool {
         if self.finished == self.complete {
             return false;
         }

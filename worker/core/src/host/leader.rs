@@ -123,21 +123,23 @@ impl Leader {
         self.rings.stop(0, is_mismatch);
     }
 
-    /// Reduces the host's values for a block that is being sent into `body`, and returns their
-    /// length. They are longer than the block if they have marks. `room` holds a block.
+    /// Reduces the host's values for a block that is being sent, into `room`, which holds three
+    /// payloads. They are longer than the block if they have marks.
     #[inline]
-    pub fn read(&self, own: &Piece, extent: Extent, room: &mut [u8], body: &mut [u8]) -> usize {
+    pub fn read<'a>(&self, own: &Piece, extent: Extent, room: &'a mut [u8]) -> &'a [u8] {
         let Operation { value_type, op, .. } = own.operation();
         let (cell, len) = (self.cell(&extent), extent.bytes.len());
+        let (room, result) = room.split_at_mut(len);
         let mut inputs = ArrayVec::<_, MAX_RANKS>::new();
         inputs.push(own.read(extent.bytes, room));
         // SAFETY: an exchange sends only blocks that all have filled, and that are not done.
         inputs.extend(self.followers().map(|rank| unsafe { self.rings.values(rank, cell, len) }));
         if self.is_part {
-            return make_part(value_type, op, &inputs, body);
+            let len = make_part(value_type, op, &inputs, result);
+            return &result[..len];
         }
-        reduce(value_type, op, &inputs, &mut body[..len]);
-        len
+        reduce(value_type, op, &inputs, &mut result[..len]);
+        &result[..len]
     }
 
     #[inline]

@@ -1,7 +1,7 @@
 //! How a rank leaves its job, and how it hears that another has.
 //!
 //! A rank that has finished *lingers* until all have. Another may still lack a result, and if that
-//! result's share is lost, it takes this rank's kept values to get it again.
+//! result's share is lost, only a rank that has kept the result can give it.
 
 use std::time::Duration;
 

@@ -168,6 +168,16 @@ impl Exchange {
         self.oldest
     }
 
+    /// All hosts have the results below this number, since all have sent a block a window later.
+    pub fn known_to_all(&self) -> u64 {
+        self.answered.saturating_sub(self.plan.slots as u64)
+    }
+
+    /// The numbers from [`Exchange::done`] on that have their results.
+    pub fn answered_early(&self) -> impl Iterator<Item = u64> {
+        (self.oldest..self.answered).filter(|&number| !self.sent[self.place(number).0].is_awaited)
+    }
+
     /// All blocks below this number have been sent.
     pub fn sent(&self) -> u64 {
         self.next

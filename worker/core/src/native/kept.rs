@@ -1,116 +1,100 @@
-//! Keeps what a thread has sent until every host has its result, since a share may be lost first.
+//! Keeps results that another host may lack, since their share may be lost before it has them.
 //!
-//! A result overwrites its input, and the program overwrites both once the call has ended. So each
-//! datagram is written to a [`Window`] and sent from there, which keeps it at the cost of no copy.
-//!
-//! A host sends number `s` only when it has all results up to `s − slots`. Once this host may send
-//! `s`, all others have sent `s − slots`, and so have the result of `s − 2·slots`. That is dropped.
+//! A result has overwritten its input, so a host that has one can only pass it on. While the call
+//! runs, it is in the output. So only the end of a call is copied, and a long call costs almost nothing.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    ops::Range,
+};
 
 use swml_proto::{Gap, Gaps};
-use swml_wire::native::{self, HEADER_LEN, Header, Operation};
+use swml_wire::native::Operation;
 
 use super::gaps;
+use crate::Piece;
 
 /// A call's number, and a block's index in it.
-pub type BlockId = (u64, u32);
+type BlockId = (u64, u32);
 
-/// The latest datagrams of one exchange. They lie back to back, so that GSO can send many as one.
-pub struct Window {
-    /// A ring, and then room for a query.
-    bytes: Vec<u8>,
-    head: usize,
-    /// The longest datagram.
-    stride: usize,
-    /// They are found by their blocks' numbers.
-    sent: Vec<Option<Sent>>,
+/// The latest results from one share, of calls that may have ended.
+pub struct Tail {
+    payload: usize,
+    runs: VecDeque<Run>,
+    /// The runs' values, as they were in memory.
+    values: VecDeque<u8>,
 }
 
-#[derive(Clone)]
-struct Sent {
-    number: u64,
-    /// A report belongs to no call.
-    id: Option<BlockId>,
-    bytes: Range<usize>,
+/// Consecutive blocks of a call.
+struct Run {
+    call: u64,
+    operation: Operation,
+    blocks: Range<u32>,
+    /// The number after that of its last block, and the length of its values.
+    end: u64,
+    len: usize,
 }
 
-impl Window {
+impl Tail {
+    /// It never has more than two windows.
     pub fn new(slots: usize, payload: usize) -> Self {
-        let stride = HEADER_LEN + payload + native::marks_len(payload / 2);
-        // Going round wastes less than one more datagram.
-        let bytes = vec![0; (2 * slots + 2) * stride];
-        Self { bytes, head: 0, stride, sent: vec![None; 2 * slots] }
+        Self {
+            payload,
+            runs: VecDeque::new(),
+            values: VecDeque::with_capacity(2 * slots * payload),
+        }
     }
 
-    pub fn bytes(&self) -> &[u8] {
-        &self.bytes
-    }
-
-    /// Returns where the block with this number is, if it has been sent before.
-    #[inline]
-    pub fn find(&mut self, number: u64) -> Option<(Range<usize>, &mut [u8])> {
-        let sent = self.sent[self.place(number)].as_ref().filter(|it| it.number == number)?;
-        Some((sent.bytes.clone(), &mut self.bytes[sent.bytes.clone()]))
-    }
-
-    /// Has `write` make the datagram of the next number and return its length.
-    #[inline]
-    pub fn add(
-        &mut self,
-        number: u64,
-        id: Option<BlockId>,
-        write: impl FnOnce(&mut [u8]) -> usize,
-    ) -> Range<usize> {
-        let start = if self.head + 2 * self.stride > self.bytes.len() { 0 } else { self.head };
-        self.head = start + write(&mut self.bytes[start..][..self.stride]);
-        let place = self.place(number);
-        self.sent[place] = Some(Sent { number, id, bytes: start..self.head });
-        start..self.head
-    }
-
-    /// Writes a query, which stays until the next.
-    pub fn add_query(&mut self, header: &Header, count: usize) -> Range<usize> {
-        let start = self.bytes.len() - self.stride;
-        let bytes = start..start + HEADER_LEN + count;
-        header.seal(&mut self.bytes[bytes.clone()]);
-        bytes
-    }
-
-    #[inline]
-    fn place(&self, number: u64) -> usize {
-        (number % self.sent.len() as u64) as usize
+    /// Copies the results of `blocks`, which have `numbers`. All hosts have those below `known`.
+    pub fn keep(&mut self, piece: &Piece, blocks: Range<u32>, numbers: Range<u64>, known: u64) {
+        while let Some(run) = self.runs.pop_front_if(|run| run.end <= known) {
+            self.values.drain(..run.len);
+        }
+        let count = numbers.end.saturating_sub(known.max(numbers.start)) as u32;
+        if count > 0 {
+            let (blocks, operation) = (blocks.end - count..blocks.end, piece.operation());
+            let edge = |block| operation.bytes_of(block, self.payload).start;
+            let values = piece.output(edge(blocks.start)..edge(blocks.end));
+            self.values.extend(values);
+            self.runs.push_back(Run {
+                call: piece.call,
+                operation,
+                blocks,
+                end: numbers.end,
+                len: values.len(),
+            });
+        }
     }
 }
 
-/// The datagrams that earlier epochs have sent, and that this one has yet to send again.
+/// The results that this host has of the blocks which an epoch redoes, as they are on the wire.
 #[derive(Default)]
-pub struct Carried(BTreeMap<BlockId, Vec<u8>>);
+pub struct Carried(BTreeMap<BlockId, (Operation, Vec<u8>)>);
 
 impl Carried {
-    /// Adds what an epoch's `windows` have, and keeps only what lies in `gaps`.
-    pub fn take_over(&mut self, windows: &[Window], gaps: &Gaps) {
+    /// Keeps what lies in `gaps`, of its own results and those of the last epoch's `tails`.
+    pub fn take_over(&mut self, tails: Vec<Tail>, gaps: &Gaps) {
         self.0.retain(|&id, _| gaps::contains(gaps, id));
-        for Window { bytes: all, sent, .. } in windows {
-            for Sent { id, bytes, .. } in sent.iter().flatten() {
-                if let Some(id) = id.filter(|&id| gaps::contains(gaps, id)) {
-                    self.0.insert(id, all[bytes.clone()].into());
-                }
+        for Tail { payload, runs, values } in tails {
+            let values = Vec::from(values);
+            let mut rest = &values[..];
+            for Run { call, operation, blocks, len, .. } in runs {
+                let in_memory = rest.split_off(..len).expect("each run has its values");
+                let wire = Piece::narrow_results(operation, in_memory);
+                // An empty call has one block too.
+                let each = wire.chunks(payload).chain([&[][..]]);
+                let wanted =
+                    blocks.zip(each).filter(|&(index, _)| gaps::contains(gaps, (call, index)));
+                self.0.extend(wanted.map(|(index, it)| ((call, index), (operation, it.into()))));
             }
         }
     }
 
-    /// Returns a block's datagram, which its new window keeps from then on.
-    #[inline]
-    pub fn take(&mut self, id: BlockId) -> Option<Vec<u8>> {
-        if self.0.is_empty() { None } else { self.0.remove(&id) }
+    pub fn get(&self, id: BlockId) -> Option<&(Operation, Vec<u8>)> {
+        self.0.get(&id)
     }
 
     pub fn within(&self, Gap { call, start, end }: Gap) -> impl Iterator<Item = BlockId> {
         self.0.range((call, start)..(call, end)).map(|(&id, _)| id)
-    }
-
-    pub fn operation(&self, id: BlockId) -> Option<Operation> {
-        Some(Header::parse(self.0.get(&id)?)?.0.block.operation)
     }
 }

@@ -3,7 +3,7 @@
 //! `Shares` cuts a thread's piece of each call into a range for each share, and an [`Exchange`]
 //! carries each range. A [`Sender`](crate::Sender) drives them. The `Meter` measures rates, `Spans`
 //! has the hosts agree on those, the `Split` makes fractions of them, and the `Cutter` whole blocks.
-//! What has been sent is `kept`, so that a new epoch can fill the `gaps` which the last has left.
+//! The latest results are `kept`, so that a new epoch can fill the `gaps` which the last has left.
 
 mod cutter;
 mod exchange;
@@ -19,7 +19,6 @@ mod thread;
 
 pub(crate) use exchange::DOUBT_AFTER;
 pub use exchange::{Exchange, Failure, Symptom, Transmit};
-pub(crate) use kept::{Carried, Window};
 pub(crate) use shares::{Body, Extent, Shares};
 pub use thread::Thread;
 

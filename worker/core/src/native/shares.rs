@@ -1,15 +1,20 @@
 //! Spreads a host's calls over its shares, an [`Exchange`] each, as its [`Spans`] say.
 
-use std::{collections::VecDeque, ops::Range, time::Duration};
+use std::{collections::VecDeque, mem::take, ops::Range, time::Duration};
 
 use swml_proto::{Gap, Gaps};
-use swml_wire::native::{Block, Op, Operation, ValueType};
+use swml_wire::native::{Block, Kind, MAX_PAYLOAD, Op, Operation, ValueType};
 
 use super::{
-    Carried, Exchange, Failure, Plan, Transmit, cutter::Cutter, gaps, meter::Load, pace,
+    Exchange, Failure, Plan, Transmit,
+    cutter::Cutter,
+    gaps,
+    kept::{Carried, Tail},
+    meter::Load,
+    pace,
     spans::Spans,
 };
-use crate::Statistics;
+use crate::{Piece, Statistics};
 
 /// A report has its call's number with this bit flipped, so that no user's call can be taken for it.
 const REPORT: u32 = 1 << 31;
@@ -29,13 +34,15 @@ pub struct Extent {
 }
 
 pub enum Body<'a> {
-    Report(&'a [u8]),
+    Ready(&'a [u8]),
+    /// The result, which this host has from an earlier epoch.
+    Final(&'a [u8]),
     Input(Extent),
 }
 
 /// This thread's piece of a call.
 #[derive(Clone, Debug)]
-struct Piece {
+struct Begun {
     call: u64,
     operation: Operation,
     blocks: Range<u32>,
@@ -69,7 +76,6 @@ struct Report {
 }
 
 /// It lasts for one epoch. After a [`Failure`] it must not be used again.
-#[derive(Debug)]
 pub struct Shares {
     exchanges: Vec<Exchange>,
     daemons: usize,
@@ -77,11 +83,15 @@ pub struct Shares {
     cutter: Cutter,
     spans: Spans,
     /// The unfinished pieces, how many of them have been cut, and the call after the last that was.
-    pieces: VecDeque<Piece>,
+    pieces: VecDeque<Begun>,
     cut: usize,
     next_call: u64,
     running: VecDeque<Running>,
     report: Option<Report>,
+    /// There is one for each share.
+    tails: Vec<Tail>,
+    /// It has blocks only of the calls before this one.
+    carried: (Carried, u64),
 }
 
 impl Shares {
@@ -91,6 +101,8 @@ impl Shares {
         let (count, plan) = (exchanges.len(), exchanges[0].plan());
         exchanges.iter_mut().for_each(|exchange| exchange.share_link(count));
         Self {
+            tails: exchanges.iter().map(|it| Tail::new(it.plan().slots, plan.payload)).collect(),
+            carried: Default::default(),
             exchanges,
             daemons,
             plan,
@@ -104,7 +116,7 @@ impl Shares {
         }
     }
 
-    /// The blocks that may lack their results. All hosts still keep those, if they have sent them.
+    /// The blocks that may lack their results. Any host that has those results still keeps them.
     pub fn gaps(&self) -> Gaps {
         let each = self.running.iter().flat_map(|Running { call, blocks, numbers, .. }| {
             let shares = self.exchanges.iter().zip(blocks).zip(numbers);
@@ -117,11 +129,17 @@ impl Shares {
     }
 
     /// Takes over the pieces of the epoch before, and starts on the gaps of all hosts.
-    pub fn resume(&mut self, before: &Self, all: &Gaps, carried: &Carried) -> Result<(), Failure> {
+    pub fn resume(
+        &mut self,
+        before: &mut Self,
+        all: &Gaps,
+        pieces: &[Piece],
+    ) -> Result<(), Failure> {
+        let carried = before.carry(all, pieces);
         let (own, even) = (before.gaps(), vec![1.0; self.exchanges.len()]);
         for piece in &before.pieces {
             if piece.call < all.from_call {
-                self.pieces.push_back(Piece { counted: 0, ..piece.clone() });
+                self.pieces.push_back(Begun { counted: 0, ..piece.clone() });
                 self.cut += 1;
             } else {
                 self.begin(piece.call, piece.operation);
@@ -133,16 +151,37 @@ impl Shares {
                 Some(it) => {
                     (it.blocks.start <= start && end <= it.blocks.end).then_some(it.operation)
                 }
-                None => carried.operation((call, start)),
+                None => carried.get((call, start)).map(|&(operation, _)| operation),
             };
-            // Wherever this host has had a result, only the kept datagram has its input.
+            // Wherever this host has had a result, its input is gone.
             let kept = carried.within(gap).filter(|&id| !gaps::contains(&own, id)).count();
             let is_whole = kept + gaps::overlap(&own, gap) == (start..end).len();
             let operation = operation.filter(|_| is_whole).ok_or(Failure::Diverged)?;
             let blocks = self.cutter.cut(start..end, self.cutter.lead(0), &even);
             self.run(call, operation, Load::Light, blocks);
         }
+        self.carried = (carried, all.from_call);
         Ok(())
+    }
+
+    /// Returns all results that this host has of the blocks in `gaps`.
+    fn carry(&mut self, gaps: &Gaps, pieces: &[Piece]) -> Carried {
+        let mut tails = take(&mut self.tails);
+        for (share, (exchange, tail)) in self.exchanges.iter().zip(&mut tails).enumerate() {
+            for number in
+                (exchange.known_to_all()..exchange.done()).chain(exchange.answered_early())
+            {
+                if let Some(Block { index, .. }) = self.block(share, number)
+                    && let Some(piece) =
+                        self.running_at(share, number).and_then(|it| self.piece_of(it.call))
+                {
+                    tail.keep(&pieces[piece], index..index + 1, number..number + 1, 0);
+                }
+            }
+        }
+        let (mut carried, _) = take(&mut self.carried);
+        carried.take_over(tails, gaps);
+        carried
     }
 
     /// How many of each share's first blocks belong to calls that have finished here.
@@ -169,7 +208,7 @@ impl Shares {
         let is_alone = thread.count > 1 && thread.helpers(operation) == 0;
         let counted = if is_alone || self.is_small(operation) { 0 } else { blocks.len() as u64 };
         self.spans.begin(counted);
-        self.pieces.push_back(Piece { call, operation, blocks, counted });
+        self.pieces.push_back(Begun { call, operation, blocks, counted });
     }
 
     fn is_small(&self, operation: Operation) -> bool {
@@ -200,10 +239,20 @@ impl Shares {
     }
 
     /// Forgets the oldest piece if that is done, and returns whether it was.
-    pub fn finished(&mut self) -> bool {
-        let oldest = self.pieces.front().map_or(u64::MAX, |piece| piece.call);
+    pub fn finished(&mut self, piece: Option<&Piece>) -> bool {
+        let oldest = piece.map_or(u64::MAX, |piece| piece.call);
         let is_due = |it: &mut Running| it.call <= oldest && it.is_done(&self.exchanges);
-        while self.running.pop_front_if(is_due).is_some() {}
+        while let Some(Running { call, blocks, numbers, .. }) = self.running.pop_front_if(is_due) {
+            // An older call's results are carried, and a host that is alone has nobody to help.
+            let Some(piece) = piece.filter(|_| call == oldest && self.plan.workers > 1) else {
+                continue;
+            };
+            for ((tail, exchange), (blocks, numbers)) in
+                self.tails.iter_mut().zip(&self.exchanges).zip(blocks.into_iter().zip(numbers))
+            {
+                tail.keep(piece, blocks, numbers, exchange.known_to_all());
+            }
+        }
         let is_done = self.cut > 0 && self.running.front().is_none_or(|it| it.call > oldest);
         let Some(piece) = self.pieces.pop_front_if(|_| is_done) else { return false };
         self.cut -= 1;
@@ -216,15 +265,20 @@ impl Shares {
         self.exchanges[share].poll_transmit(now)
     }
 
-    /// Says where the values of a data packet are to be found.
+    /// Says where the body of a datagram is to be found.
     #[inline]
     pub fn body(&self, share: usize, Transmit { header, number, body }: &Transmit) -> Body<'_> {
-        match (self.extent(share, *number, header.block), &self.report) {
-            (Some(extent), _) => Body::Input(extent),
-            (None, Some(report)) => {
-                Body::Report(&bytemuck::cast_slice(&report.values)[body.clone()])
-            }
-            (None, None) => unreachable!("a block is a call's or a report's"),
+        if header.kind != Kind::Data {
+            return Body::Ready(&const { [0; MAX_PAYLOAD] }[body.clone()]);
+        }
+        let Some(extent) = self.extent(share, *number, header.block) else {
+            let report = self.report.as_ref().expect("a block is a call's or a report's");
+            return Body::Ready(&bytemuck::cast_slice(&report.values)[body.clone()]);
+        };
+        let (carried, until) = &self.carried;
+        match (extent.call < *until).then(|| carried.get((extent.call, header.block.index))) {
+            Some(Some((_, result))) => Body::Final(result),
+            _ => Body::Input(extent),
         }
     }
 
@@ -295,7 +349,7 @@ impl Shares {
         }
     }
 
-    fn cut(&mut self, Piece { call, operation, blocks, counted }: Piece) {
+    fn cut(&mut self, Begun { call, operation, blocks, counted }: Begun) {
         let lead = self.cutter.lead(self.spans.split().favourite());
         if let Some(values) = self.spans.open() {
             self.submit_report(call as u32 ^ REPORT, values, lead);
@@ -343,7 +397,7 @@ impl Shares {
 
 #[cfg(test)]
 mod tests {
-    use swml_wire::native::{Header, Kind};
+    use swml_wire::native::Header;
 
     use super::{super::Thread, *};
 
