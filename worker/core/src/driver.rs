@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
-use swml_proto::Gaps;
+use swml_proto::Halt;
 use swml_wire::native::Operation;
 
 use crate::{
@@ -44,8 +44,8 @@ pub trait Role {
         false
     }
 
-    /// Ends its epoch. If it sends, it returns its gaps, and the first round that it has not used.
-    fn halt(&mut self) -> Option<(Gaps, u64)> {
+    /// Ends its epoch. If it sends, it returns its thread's part of what rank 0 must know.
+    fn halt(&mut self) -> Option<Halt> {
         None
     }
 

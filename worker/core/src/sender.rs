@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use swml_membership::rank_list;
-use swml_proto::Gaps;
+use swml_proto::{Halt, Speeds};
 use swml_wire::native::{self, Header, Operation};
 
 use crate::{
@@ -165,7 +165,14 @@ impl<T: Transport> Sender<T> {
 
 fn begin_epoch(agreement: &Agreement, thread: Thread, transport: &impl Transport) -> Shares {
     let exchange = |share| Exchange::new(agreement.plan(share, thread, transport.run(share)));
-    Shares::new((0..agreement.shares.len()).map(exchange).collect(), agreement.daemons())
+    let mut shares =
+        Shares::new((0..agreement.shares.len()).map(exchange).collect(), agreement.daemons());
+    if let Some(Speeds { daemons, rates, link }) = agreement.speeds.get(thread.index) {
+        let rate_of = |id| daemons.iter().zip(rates).find(|it| *it.0 == id).map_or(0.0, |it| *it.1);
+        let rates = agreement.shares.iter().take(agreement.daemons()).map(|it| rate_of(it.id));
+        shares.inherit(&Vec::from_iter(rates), *link);
+    }
+    shares
 }
 
 impl<T: Transport> Role for Sender<T> {
@@ -212,11 +219,20 @@ impl<T: Transport> Role for Sender<T> {
         self.shares.has_work() && !self.is_halted
     }
 
-    fn halt(&mut self) -> Option<(Gaps, u64)> {
+    fn halt(&mut self) -> Option<Halt> {
         self.is_halted = true;
         // The followers must have all results that are in no gap.
         self.leader.iter().for_each(|leader| leader.publish(&self.shares));
-        Some((self.shares.gaps(), self.shares.exchanges().map(Exchange::next_round).max()?))
+        let speeds = self.shares.known_rates().map(|(rates, link)| {
+            let daemons = self.agreement.shares.iter().take(rates.len()).map(|it| it.id).collect();
+            Speeds { daemons, rates: rates.into(), link }
+        });
+        Some(Halt {
+            epoch: self.agreement.epoch + 1,
+            next_round: self.shares.exchanges().map(Exchange::next_round).max()?,
+            gaps: vec![self.shares.gaps()],
+            speeds: vec![speeds.unwrap_or_default()],
+        })
     }
 
     fn resume(&mut self, agreement: &Arc<Agreement>, pieces: &mut [Piece]) -> Result<(), Error> {

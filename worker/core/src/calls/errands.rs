@@ -5,7 +5,7 @@
 
 use std::{mem, sync::Arc, time::Duration};
 
-use swml_proto::{Cause, Gaps, Halt};
+use swml_proto::{Cause, Halt};
 
 use super::{Calls, State};
 use crate::{Error, membership::Agreement, native::Symptom};
@@ -73,14 +73,16 @@ impl Calls {
         self.notify_all(state);
     }
 
-    pub(crate) fn note_halt(&self, thread: usize, halt: Option<(Gaps, u64)>) {
+    pub(crate) fn note_halt(&self, thread: usize, halt: Option<Halt>) {
         let state = &mut *self.lock();
         state.threads[thread].halt = Some(halt);
         if state.threads.iter().all(|thread| thread.halt.is_some()) {
-            let each = state.threads.iter_mut().filter_map(|thread| thread.halt.take().flatten());
-            let (gaps, rounds): (_, Vec<_>) = each.unzip();
-            let next_round = rounds.into_iter().max().unwrap_or_default();
-            state.errands.halt = Some(Halt { epoch: state.halt_for, next_round, gaps });
+            let all = state.errands.halt.insert(Halt { epoch: state.halt_for, ..Halt::default() });
+            for own in state.threads.iter_mut().filter_map(|thread| thread.halt.take().flatten()) {
+                all.next_round = all.next_round.max(own.next_round);
+                all.gaps.extend(own.gaps);
+                all.speeds.extend(own.speeds);
+            }
             self.membership.wake_by_ref();
         }
     }

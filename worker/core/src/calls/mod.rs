@@ -28,7 +28,7 @@ use std::{
 pub use errands::{Account, Doubt};
 pub(crate) use errands::{Errands, Farewell};
 use swml_limits::MAX_THREADS;
-use swml_proto::Gaps;
+use swml_proto::Halt;
 
 use crate::{Collective, Error, Format, Piece, Statistics, membership::Agreement, native::Thread};
 
@@ -62,7 +62,7 @@ struct ThreadState {
     statistics: Statistics,
     doubts: Vec<Doubt>,
     /// What its role has said in halting, until all threads have halted.
-    halt: Option<Option<(Gaps, u64)>>,
+    halt: Option<Option<Halt>>,
 }
 
 struct Entry {

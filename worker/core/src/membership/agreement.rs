@@ -2,7 +2,7 @@
 
 use std::{fmt, net::SocketAddr, time::Duration};
 
-use swml_proto::{DescribeResponse, Formed, Gaps, Proposal, Terms};
+use swml_proto::{DescribeResponse, Formed, Gaps, Proposal, Speeds, Terms};
 use swml_switch::{JobId, JobSpec, job_key};
 
 use super::{Config, Route};
@@ -72,6 +72,7 @@ pub struct Agreement {
     /// See [`swml_proto::Plan`].
     pub first_round: u64,
     pub gaps: Vec<Gaps>,
+    pub speeds: Vec<Speeds>,
     pub name: String,
     pub payload: usize,
     pub threads: usize,

@@ -186,7 +186,8 @@ impl Coordinator {
         // A round is left out, so that every slot skips, and forgets the epoch before.
         let first_round = halts.clone().map(|halt| halt.next_round + 1).max().unwrap_or_default();
         let (epoch, gaps) = (self.order.epoch, (0..threads).map(of_thread).collect());
-        self.order.plan = Some(Plan { epoch, shares, payload, first_round, gaps });
+        let speeds = halts.clone().next().map(|own| own.speeds.clone()).unwrap_or_default();
+        self.order.plan = Some(Plan { epoch, shares, payload, first_round, gaps, speeds });
         self.order.serial += 1;
         true
     }

@@ -202,9 +202,17 @@ impl Epochs {
         };
         let is_whole =
             !shares.is_empty() && (plan.epoch == 0 || plan.gaps.len() == self.agreement.threads);
-        let Plan { epoch, first_round, .. } = *plan;
-        let (gaps, before) = (plan.gaps.clone(), Agreement::clone(&self.agreement));
-        is_whole.then_some(Agreement { epoch, first_round, gaps, shares, payload, ..before })
+        let Plan { epoch, first_round, gaps, speeds, .. } = plan.clone();
+        let before = Agreement::clone(&self.agreement);
+        is_whole.then_some(Agreement {
+            epoch,
+            first_round,
+            gaps,
+            speeds,
+            shares,
+            payload,
+            ..before
+        })
     }
 
     /// Brings the statement's standing up to date, and returns the shares that it lists.

@@ -136,7 +136,8 @@ impl Shares {
         pieces: &[Piece],
     ) -> Result<(), Failure> {
         let carried = before.carry(all, pieces);
-        let (own, even) = (before.gaps(), vec![1.0; self.exchanges.len()]);
+        let (own, weights) =
+            (before.gaps(), Vec::from_iter(self.fractions().iter().map(|&it| it.into())));
         for piece in &before.pieces {
             if piece.call < all.from_call {
                 self.pieces.push_back(Begun { counted: 0, ..piece.clone() });
@@ -157,7 +158,11 @@ impl Shares {
             let kept = carried.within(gap).filter(|&id| !gaps::contains(&own, id)).count();
             let is_whole = kept + gaps::overlap(&own, gap) == (start..end).len();
             let operation = operation.filter(|_| is_whole).ok_or(Failure::Diverged)?;
-            let blocks = self.cutter.cut(start..end, self.cutter.lead(0), &even);
+            let blocks = self.cutter.cut(
+                start..end,
+                self.cutter.lead(self.spans.split().favourite()),
+                &weights,
+            );
             self.run(call, operation, Load::Light, blocks);
         }
         self.carried = (carried, all.from_call);
@@ -189,6 +194,16 @@ impl Shares {
         let last = self.running.iter().rfind(|it| self.piece_of(it.call).is_none());
         let end = |share: usize| last.map_or(0, |it| it.numbers[share].end);
         (0..self.exchanges.len()).map(end).collect()
+    }
+
+    /// See [`Split::known`](super::split::Split::known).
+    pub fn known_rates(&self) -> Option<(&[f32], f32)> {
+        self.spans.split().known()
+    }
+
+    /// Call it before anything has been cut.
+    pub fn inherit(&mut self, daemons: &[f32], link: f32) {
+        self.spans.inherit(daemons, link);
     }
 
     pub fn has_work(&self) -> bool {

@@ -78,6 +78,11 @@ impl Spans {
         &self.split
     }
 
+    /// See [`Split::inherit`].
+    pub fn inherit(&mut self, daemons: &[f32], link: f32) {
+        self.split.inherit(daemons, link);
+    }
+
     /// A call of this many blocks has been made.
     pub fn begin(&mut self, blocks: u64) {
         if self.backlog > 0 {

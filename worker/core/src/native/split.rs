@@ -82,6 +82,24 @@ impl Split {
         }
     }
 
+    /// The daemons' rates and the links', once they have been measured.
+    pub fn known(&self) -> Option<(&[f32], f32)> {
+        (self.link > 0.0).then_some((&self.daemons, self.link))
+    }
+
+    /// Starts from what an earlier epoch knew, with no calibration. A daemon whose rate is 0 is
+    /// taken to be like the others.
+    pub fn inherit(&mut self, daemons: &[f32], link: f32) {
+        let known = || daemons.iter().copied().filter(is_rate);
+        let mean = known().sum::<f32>() / known().count() as f32;
+        if is_rate(&mean) && is_rate(&link) {
+            self.daemons = daemons.iter().map(|it| if is_rate(it) { *it } else { mean }).collect();
+            (self.link, self.latest_link, self.calibrations) = (link, link, u32::MAX);
+            self.probed_daemons = self.daemons.iter().sum();
+            self.plan();
+        }
+    }
+
     /// The part of the blocks that each share gets.
     pub fn fractions(&self) -> &[f32] {
         &self.fractions
@@ -106,7 +124,6 @@ impl Split {
 
     /// Takes in the maximum of all hosts' rates, since the one that came last waited for nobody.
     pub fn learn(&mut self, &Rates { daemons: ref rates, calibrated, carried }: &Rates) {
-        let is_rate = |rate: &f32| rate.is_normal() && *rate > 0.0;
         let is_known = |(rate, known)| is_rate(rate) || (*rate == 0.0 && is_rate(known));
         let link = if self.embedded > 0 && self.calibrations == 0 {
             calibrated
@@ -120,7 +137,7 @@ impl Split {
         self.learn_daemons(rates);
         if calibrated > 0.0 {
             (self.link, self.latest_link) = (calibrated.max(self.link * DECLINE), calibrated);
-            self.calibrations += 1;
+            self.calibrations = self.calibrations.saturating_add(1);
             self.link_probe_end = self.reports + PROBE_REPORTS;
         } else {
             self.learn_link(carried);
@@ -190,6 +207,10 @@ impl Split {
     }
 }
 
+fn is_rate(rate: &f32) -> bool {
+    rate.is_normal() && *rate > 0.0
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -231,6 +252,15 @@ mod tests {
             }
             assert_eq!(split.fractions()[0], 1.0, "after {odd:?}");
         }
+    }
+
+    #[test]
+    fn a_new_epoch_starts_from_the_rates_of_the_last() {
+        let mut split = Split::new(3, 8, 8);
+        split.inherit(&[1500.0, 0.0, 500.0], 8000.0);
+        // The links have 4,840 to spare, and a block for an embedded share costs them 1.75.
+        let rates = split.fractions().iter().map(|it| (it * 5765.7).round());
+        assert_eq!(Vec::from_iter(rates)[..4], [1500.0, 1000.0, 500.0, 346.0]);
     }
 
     #[test]
