@@ -185,7 +185,8 @@ impl NamedJob {
                 ref ranks => Some(format!("ranks {}", rank_list(ranks))),
             }
         };
-        let absent = ranks(Option::is_none).map(|ranks| format!("{ranks} to start"));
+        let verb = if self.told.met.is_some() { "arrive" } else { "start" };
+        let absent = ranks(Option::is_none).map(|ranks| format!("{ranks} to {verb}"));
         let probing = ranks(|member| member.as_ref().is_some_and(|it| it.offer.is_none()))
             .map(|ranks| format!("{ranks} to find a way for packets"));
         let awaited: Vec<_> = absent.into_iter().chain(probing).collect();

@@ -54,6 +54,7 @@ fn a_rank_is_unplugged(rank: usize) {
     jobs[0].wait_for_warning_of(1 - rank, &[&silent, "wait up to 600s"]);
     jobs.iter().for_each(|job| job.wait_for_warning_of_any(&["does not answer UDP from"]));
     lan.plug(rank);
+    jobs[0].wait_for_warning_of(1 - rank, &["the job can go on again"]);
     finish_all(jobs, &kinds);
 }
 

@@ -66,6 +66,11 @@ impl Calls {
         });
     }
 
+    /// How many calls have ended well.
+    pub(crate) fn succeeded(&self) -> u64 {
+        self.lock().succeeded
+    }
+
     /// Has all threads end their epoch. [`Errands::halt`] says when they have.
     pub(crate) fn halt(&self, next_epoch: u64) {
         let state = &mut self.lock();

@@ -35,6 +35,7 @@ const RETURN_TIME: Duration = Duration::from_millis(200);
 pub(super) struct Controller {
     pub address: SocketAddr,
     pub description: DescribeResponse,
+    embeds: bool,
     pub stream: Option<Stream>,
     /// Until then, an answer to the claim is waited for, or a lost stream's successor.
     awaited_until: Option<Duration>,
@@ -53,6 +54,8 @@ pub(super) struct Controller {
     pub formed: Option<Formed>,
     pub withdrawn: Option<Withdrawn>,
     pub absent: Vec<Left>,
+    /// Which ranks the job waits for here, until it has formed.
+    pub awaited: String,
     pub report: Option<Report>,
 }
 
@@ -61,14 +64,16 @@ impl Controller {
         config: &Config,
         address: SocketAddr,
         description: DescribeResponse,
+        is_spare: bool,
         paths: &mut dyn Paths,
     ) -> Result<Self, Miss> {
         check_native_version(native::VERSION, description.native_version)
             .map_err(|it| Miss { kind: MissKind::Unfit, error: Error::Refused(it.text) })?;
-        let routes = routes(config, address, &description, paths);
+        let routes = routes(config, address, &description, is_spare, paths);
         Ok(Self {
             address,
             description,
+            embeds: config.claim.embed,
             stream: None,
             awaited_until: None,
             is_admitted: false,
@@ -82,6 +87,7 @@ impl Controller {
             formed: None,
             withdrawn: None,
             absent: Vec::new(),
+            awaited: String::new(),
             report: None,
         })
     }
@@ -133,9 +139,9 @@ impl Controller {
         self.sent.met = true;
     }
 
-    pub fn note_formed(&mut self, formed: Formed, embeds: bool) -> Result<(), Error> {
+    pub fn note_formed(&mut self, formed: Formed) -> Result<(), Error> {
         let offer = self.offer.as_ref().and_then(|offer| offer.as_ref().ok());
-        if !offer.is_none_or(|offer| is_possible(&formed, offer, embeds)) {
+        if !offer.is_none_or(|offer| is_possible(&formed, offer, self.embeds)) {
             return Err(another_job());
         }
         self.reach.iter_mut().for_each(|reach| reach.target.sender = formed.host as u8);
@@ -215,18 +221,25 @@ impl Controller {
         self.reach.as_ref().map_or(self.routes[0], |reach| reach.target.routes[0])
     }
 
-    /// The longest IP packet that this rank could offer, once that is known. Where there is no
-    /// share, there is nothing to probe.
+    /// The longest IP packet that this rank could offer, once that is known. It offers without an
+    /// echo where there is no share, or where a job that has other shares can only meet.
     pub fn mtu(&self) -> Option<usize> {
         let is_answered = self.key.is_some() || self.withdrawn.is_some();
-        let unprobed = is_answered.then(|| self.route().mtu);
-        self.reach.as_ref().map_or(unprobed, Reach::mtu).filter(|_| self.stream.is_some())
+        let most = if self.is_daemon() { self.description.mtu as usize } else { usize::MAX };
+        let is_blind = self.reach.is_none() || (self.embeds && self.is_path_at_fault);
+        let unprobed = (is_answered && is_blind).then(|| self.route().mtu.min(most));
+        self.reach.as_ref().and_then(Reach::mtu).or(unprobed).filter(|_| self.stream.is_some())
     }
 
     /// Whether it will soon be known if the place is of any use.
     pub fn is_unsettled(&self) -> bool {
         let is_probing = self.reach.as_ref().is_some_and(|reach| !reach.has_tried());
         is_probing || self.inquiry_until.is_some() || self.awaited_until.is_some()
+    }
+
+    /// Whether its stream has only just been lost, or is being replaced.
+    pub fn may_return(&self) -> bool {
+        self.formed.is_some() && self.awaited_until.is_some()
     }
 
     /// The job's key here, while nothing speaks against using the daemon's share.
@@ -273,6 +286,7 @@ fn routes(
     config: &Config,
     dialled: SocketAddr,
     description: &DescribeResponse,
+    is_spare: bool,
     paths: &mut dyn Paths,
 ) -> Result<Vec<Route>, Error> {
     let daemon = Some(description).filter(|it| !it.is_meeting_point);
@@ -280,8 +294,9 @@ fn routes(
     // The ICRC covers the addresses, so RoCE cannot cross NAT.
     let may_be_translated = description.is_called_on_ipv4 && !config.claim.roce;
     // Rank 0 reaches all of its own addresses, and must not offer one that the others do not.
-    let addresses = config.names.len().max(config.rendezvous.len());
-    let has_choice = config.claim.rank == 0 && addresses > 1 && !config.has_own_address;
+    let addresses =
+        if is_spare || config.names.is_empty() { &config.rendezvous } else { &config.names };
+    let has_choice = config.claim.rank == 0 && addresses.len() > 1 && !config.has_own_address;
     match dialled.ip().to_canonical() {
         _ if daemon.is_none() && has_choice => Ok(vec![route(Ipv4Addr::LOCALHOST)?]),
         IpAddr::V4(dialled) if daemon.is_none() => Ok(vec![route(dialled)?]),

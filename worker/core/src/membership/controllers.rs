@@ -93,9 +93,11 @@ impl Controllers {
                 let error = too_narrow(description.ipv4.into(), mtu, self.needed_mtu);
                 return Err(Miss { kind: MissKind::Unfit, error });
             }
-            None => self
-                .all
-                .insert(index, Controller::new(config, address, description, system.paths())?),
+            None => {
+                let is_spare = self.discovery.has_daemons();
+                let new = Controller::new(config, address, description, is_spare, system.paths())?;
+                self.all.insert(index, new);
+            }
         }
         Ok(Some(index))
     }

@@ -261,6 +261,15 @@ impl Discovery {
         from + self.daemons().map(wait).max().unwrap_or_default().min(time_left)
     }
 
+    /// Those that have not answered in the time that a job waits for them count as silent meanwhile.
+    pub fn note_silences(&mut self) {
+        for (&address, dial) in
+            self.dials.iter_mut().filter(|it| matches!(it.1.state, State::Dialling))
+        {
+            dial.miss.get_or_insert_with(|| Miss::silent(address));
+        }
+    }
+
     /// The controllers that have answered and are not in use, in the order of their addresses.
     pub fn found(&self) -> impl Iterator<Item = Found> {
         self.dials.iter().filter_map(|(&address, dial)| match dial.state {

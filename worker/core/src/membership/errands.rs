@@ -81,9 +81,10 @@ impl Membership {
         if now < until && controllers.daemons().any(|daemon| daemon.report.is_none()) {
             return Some(until);
         }
+        let controllers = &self.controllers;
         let mut text = controllers.diagnosis();
         match &self.epochs {
-            Some(epochs) => text += &self.warnings.diagnosis(epochs, controllers),
+            Some(epochs) => text = self.outage_diagnosis(epochs) + &text,
             // A meeting point knows only who is missing.
             None if text.is_empty() && !self.awaited.is_empty() => {
                 text = format!(" The job waits for {}", printable(&self.awaited));
@@ -119,9 +120,10 @@ impl Membership {
         if let (Stage::Lingering(lingering), Some(leave)) =
             (&self.stage, &self.controllers.statement.leave)
         {
-            // A lone sender has nothing that another lacks, and a job that has failed needs nothing.
+            // It waits for a controller to return only if another rank may need it then.
             let is_needless = self.epochs.as_ref().is_some_and(|it| it.agreement.senders == 1)
-                || self.departures.has_failure();
+                || self.departures.has_failure()
+                || leave.calls == Some(self.settled.calls);
             if self.is_over || (is_needless && self.controllers.open().next().is_none()) {
                 self.controllers.leave(&Leave { lingers: false, ..leave.clone() }, system);
                 self.stage = Stage::Leaving(now + LEAVE_TIMEOUT);

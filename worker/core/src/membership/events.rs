@@ -55,7 +55,7 @@ impl Membership {
                 controller.note_met();
                 joining::note_met(&self.config, &mut self.controllers, met)?;
             }
-            News::Formed(formed) => controller.note_formed(formed, self.config.claim.embed)?,
+            News::Formed(formed) => controller.note_formed(formed)?,
             News::Standing(standing) => {
                 self.coordinator.iter_mut().for_each(|it| it.hear(standing.clone()))
             }
@@ -69,7 +69,8 @@ impl Membership {
                 tracing::info!("job {job:?} at {address} waits for {}", printable(&awaited.text));
                 self.awaited = awaited.text;
             }
-            News::Order(_) | News::Left(_) | News::Awaited(_) => {}
+            News::Awaited(awaited) => controller.awaited = awaited.text,
+            News::Order(_) | News::Left(_) => {}
             News::Ended(Ended { reason, is_over_limit }) => {
                 let reason = format!("{} (at {address})", printable(&reason));
                 self.is_over = true;

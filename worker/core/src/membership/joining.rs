@@ -71,6 +71,7 @@ impl Joining {
                 return Ok(Some(Outcome::Stock(stock)));
             }
             self.is_claiming = controllers.discovery.found().next().is_some();
+            controllers.discovery.note_silences();
         }
         if self.is_claiming {
             controllers.claim_found(config, now, system)?;
@@ -131,9 +132,15 @@ impl Joining {
         }
         let since = *self.alone_since.get_or_insert(now);
         let time_left = config.deadline.min(since + config.timeout).saturating_sub(now);
-        let error =
+        let mut error =
             troubles.into_iter().next().map_or_else(|| discovery.failure(), |it| it.1.error);
         if time_left.is_zero() {
+            if let Error::Unreachable { reason, .. } = &mut error
+                && config.is_rendezvous_guessed
+                && !config.rendezvous.is_empty()
+            {
+                *reason += "; to start without it, ranks on several hosts need SWML_RENDEZVOUS";
+            }
             return Err(error);
         } else if now >= since + QUIET_FOR && error.to_string() != self.last_complaint {
             self.last_complaint = error.to_string();
@@ -259,9 +266,10 @@ pub(super) fn locate(location: Option<Location>, controllers: &Controllers) -> I
     }
 }
 
-/// Whether the ranks could meet there. A daemon that is only full lets them.
+/// Whether the ranks could meet there. A daemon may let them although it has no share for them.
 fn is_of_use(controller: &Controller) -> bool {
-    controller.trouble().is_none_or(|miss| miss.kind == MissKind::Busy)
+    let may_offer = controller.mtu().is_some();
+    controller.trouble().is_none_or(|miss| may_offer && miss.kind != MissKind::Refusing)
 }
 
 /// Returns the controller to set up with, if that must be done as a stock worker does it.

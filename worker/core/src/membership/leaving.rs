@@ -13,6 +13,8 @@ use crate::{Error, calls::Farewell, printable};
 pub(super) const LEAVE_TIMEOUT: Duration = Duration::from_millis(500);
 /// Once a rank has failed, the others have given up within this time.
 const LINGER_AFTER_FAILURE: Duration = Duration::from_secs(3);
+/// A rank that lacks a result has asked for it again several times within this time.
+const SETTLE_TIME: Duration = Duration::from_secs(1);
 
 /// The departures that a rank has heard of: the first, and the first failure or death.
 #[derive(Default)]
@@ -89,5 +91,28 @@ impl Lingering {
 
     pub fn end(&self) -> Duration {
         self.outage_end.map_or(self.until, |end| end.min(self.until))
+    }
+}
+
+/// How many of a rank's calls all ranks have had time to get the results of.
+#[derive(Default)]
+pub(super) struct Settled {
+    pub calls: u64,
+    /// How many calls had ended at this time, since when the job has had a share.
+    sample: Option<(u64, Duration)>,
+}
+
+impl Settled {
+    pub fn poll(&mut self, ended: u64, is_served: bool, now: Duration) {
+        if let Some((calls, _)) =
+            self.sample.take_if(|&mut (_, time)| !is_served || now >= time + SETTLE_TIME)
+        {
+            self.calls = if is_served { calls } else { self.calls };
+        }
+        self.sample = self.sample.or(is_served.then_some((ended, now)));
+    }
+
+    pub fn next_tick(&self) -> Option<Duration> {
+        self.sample.map(|(_, time)| time + SETTLE_TIME)
     }
 }

@@ -30,6 +30,7 @@ mod path_search;
 mod probation;
 mod probing;
 mod reach;
+mod stalls;
 mod statement;
 mod system;
 mod upkeep;
@@ -45,8 +46,9 @@ use coordinator::Coordinator;
 pub use discovery::{Found, QUIET_FOR};
 use epochs::Epochs;
 use joining::{Joining, Outcome};
-use leaving::{Departures, Lingering};
+use leaving::{Departures, Lingering, Settled};
 pub use name::Name;
+use stalls::Stalls;
 use swml_proto::{Cause, Order};
 pub use system::{Event, Miss, MissKind, Path, Paths, Route, Stream, System};
 use warnings::Warnings;
@@ -87,7 +89,10 @@ pub struct Membership {
     departures: Departures,
     /// Whether a controller has said that all ranks have left.
     is_over: bool,
+    /// Only a job without embedded shares counts these, since only that can lose all controllers.
+    settled: Settled,
     warnings: Warnings,
+    stalls: Stalls,
     /// What a controller last said of who is missing.
     awaited: String,
     /// Until then, it waits for the daemons to say why the job is stuck.
@@ -106,7 +111,9 @@ impl Membership {
             coordinator: (config.claim.rank == 0).then(|| Coordinator::new(config.ranks())),
             departures: Departures::default(),
             is_over: false,
+            settled: Settled::default(),
             warnings: Warnings::default(),
+            stalls: Stalls::default(),
             awaited: String::new(),
             inquiry: None,
             polled_at: now,
@@ -140,7 +147,13 @@ impl Membership {
         };
         let embedding = self.epochs.as_ref().and_then(|epochs| epochs.embedding.next_tick());
         let coordinator = self.coordinator.as_ref().and_then(|it| it.next_tick(self.polled_at));
-        let others = [self.inquiry, self.controllers.next_tick(), self.warnings.next_tick()];
+        let others = [
+            self.inquiry,
+            self.controllers.next_tick(),
+            self.warnings.next_tick(),
+            self.stalls.next_tick(),
+            self.settled.next_tick(),
+        ];
         [own, embedding, coordinator].into_iter().chain(others).flatten().min()
     }
 

@@ -5,7 +5,11 @@ use std::time::Duration;
 use swml_proto::Order;
 
 use super::{
-    Membership, Stage, controller::Controller, controllers::Controllers, epochs::Epochs, leaving,
+    Membership, Stage,
+    controllers::Controllers,
+    epochs::Epochs,
+    leaving,
+    stalls::{self, Hindrances},
 };
 use crate::Error;
 
@@ -47,6 +51,10 @@ impl Membership {
         for left in self.departures.take_new() {
             calls.note_departure(leaving::error_of(left), left.cause(), left.calls);
         }
+        if epochs.embedding.all().next().is_none() {
+            let is_served = controllers.open().any(|it| epochs.trusts(it)) && !epochs.is_halted();
+            self.settled.poll(calls.succeeded(), is_served, now);
+        }
         let is_stranded = is_stranded(order, epochs, controllers);
         let absent = controllers.absent(|it| epochs.trusts(it));
         // Without a controller, a rank cannot tell a late peer from a lost one by silence alone.
@@ -62,14 +70,34 @@ impl Membership {
         }
         // What goes wrong once the job is over is of no interest.
         if self.is_over || self.departures.has_failure() {
+            (self.warnings, self.stalls) = Default::default();
             return;
         }
         if epochs.agreement.tofino.is_none() {
             warnings.poll(epochs, controllers, now);
         }
-        if !controllers.all.iter().any(Controller::is_unsettled) {
-            warnings.note_outage(is_stranded, absent, patience);
-        }
+        let is_lost = |id| controllers.all.iter().all(|it| it.key != Some(id));
+        let hindrances = Hindrances {
+            // A stream that has just been lost may be back at once.
+            is_stranded: is_stranded && controllers.all.iter().all(|it| !it.may_return()),
+            silent_rank: absent,
+            needs_change: !epochs.doubts.is_empty()
+                || epochs.is_halted()
+                || epochs.agreement.shares.iter().any(|it| !it.is_embedded() && is_lost(it.id)),
+            has_silent_share: warnings.has_silent_share(),
+            patience,
+        };
+        self.stalls.poll(&hindrances, controllers, now);
+    }
+
+    /// What a call that has timed out should say of the other ranks and the shares.
+    pub(super) fn outage_diagnosis(&self, epochs: &Epochs) -> String {
+        let controllers = &self.controllers;
+        let absent = controllers.absent(|it| epochs.trusts(it)).map(stalls::silence_of);
+        let disagreement = stalls::disagreement(controllers).filter(|_| epochs.has_plan());
+        let sentence = |text: String| format!(" {}{}.", text[..1].to_uppercase(), &text[1..]);
+        let own: String = absent.into_iter().chain(disagreement).map(sentence).collect();
+        own + &self.warnings.diagnosis(epochs, controllers)
     }
 }
 
@@ -78,7 +106,15 @@ fn is_stranded(order: &Order, epochs: &Epochs, controllers: &Controllers) -> boo
     let drains = |id| controllers.open().any(|it| it.key == Some(id) && it.is_draining());
     let is_served =
         epochs.agreement.shares.iter().all(|it| drains(it.id)) && epochs.doubts.is_empty();
-    let has_nothing =
-        controllers.open().next().is_none() && epochs.embedding.all().next().is_none();
+    // Rank 0 can say so only through a controller that has all ranks. UDP may pass without TCP.
+    let may_work = epochs.agreement.tofino.is_none()
+        && epochs.doubts.is_empty()
+        && controllers
+            .all
+            .iter()
+            .any(|it| it.key.is_some_and(|key| epochs.agreement.share(key).is_some()));
+    let has_nothing = !may_work
+        && epochs.embedding.all().next().is_none()
+        && controllers.open().all(|it| it.formed.is_none());
     has_nothing || (order.is_stranded && !is_served)
 }

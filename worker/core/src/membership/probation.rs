@@ -14,6 +14,8 @@ const FORGET_AFTER: Duration = Duration::from_secs(300);
 struct Record {
     failures: u32,
     admitted_at: Duration,
+    /// Whether it has to wait before it is admitted again.
+    is_suspect: bool,
     /// While it is back and kept out, this is until when.
     out_until: Option<Duration>,
 }
@@ -32,9 +34,8 @@ impl Probation {
     ) -> Vec<&'a Destination> {
         let is_new = |share: &Destination| current.iter().all(|it| it.id != share.id);
         for (address, record) in &mut self.0 {
-            let back = usable
-                .iter()
-                .find(|it| it.address == *address && is_new(it) && record.failures > 1);
+            let back =
+                usable.iter().find(|it| it.address == *address && is_new(it) && record.is_suspect);
             record.out_until = back.map(|share| {
                 record.out_until.unwrap_or_else(|| {
                     let wait = (FIRST_WAIT * (1 << (record.failures - 2).min(16))).min(MAX_WAIT);
@@ -69,9 +70,12 @@ impl Probation {
             let record = self.0.entry(share.address).or_default();
             let is_recent = now < record.admitted_at + FORGET_AFTER;
             record.failures = if is_recent { record.failures + 1 } else { 1 };
+            record.is_suspect = record.failures > 1;
         }
         for share in next.iter().filter(|share| current.iter().all(|it| it.id != share.id)) {
-            self.0.entry(share.address).and_modify(|record| record.admitted_at = now);
+            self.0
+                .entry(share.address)
+                .and_modify(|it| (it.admitted_at, it.is_suspect) = (now, false));
         }
     }
 

@@ -1,20 +1,20 @@
-//! Tells the user, once for each time that it happens, what the job has lost and what it waits for.
+//! Tells the user, once for each time that it happens, which shares the job has lost and why.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
     time::Duration,
 };
 
-use swml_proto::{Cause, Left};
 use tracing::{info, warn};
 
 use super::{
-    Agreement, Destination, Miss, MissKind, Server, controllers::Controllers, epochs::Epochs,
+    Agreement, Destination, Miss, MissKind, Server, controller::Controller,
+    controllers::Controllers, epochs::Epochs,
 };
 use crate::{
     Doubt, Error,
     native::{DOUBT_AFTER, Symptom},
-    printable,
 };
 
 /// A job moves away from a share within this time, unless it cannot.
@@ -34,8 +34,6 @@ pub(super) struct Warnings {
     doubts: BTreeMap<u64, (Doubt, Duration)>,
     /// The doubts that have been warned of.
     silent: Vec<u64>,
-    absent: Option<u32>,
-    is_stranded: bool,
     next_tick: Option<Duration>,
 }
 
@@ -80,12 +78,12 @@ impl Warnings {
             }
         }
         for share in now.shares.iter().filter(|share| before.share(share.id).is_none()) {
-            self.left_out.remove(&share.address.to_string());
-            self.awaited.remove(&share.address.to_string());
+            self.forget(share.address);
             if !is_first {
                 info!("{share} has joined the job");
             }
         }
+        self.silent.clear();
         self.causes.clear();
         self.doubts.clear();
     }
@@ -102,10 +100,13 @@ impl Warnings {
         self.doubts.extend(epochs.doubts.iter().map(|&it| (it.0.share, it)));
         for &(doubt, since) in self.doubts.values() {
             let Some(share) = epochs.agreement.share(doubt.share) else { continue };
+            // The silence of a daemon that has since been replaced needs no other cause.
+            if !share.is_embedded() && controllers.all.iter().all(|it| it.key != Some(share.id)) {
+                self.causes.remove(&share.id);
+                continue;
+            }
             let cause = cause(share, doubt.symptom, epochs, controllers);
-            // A daemon that is known to have stopped has had its own warning.
-            let is_told = self.silent.contains(&share.id)
-                || self.left_out.contains_key(&share.address.to_string());
+            let is_told = self.silent.contains(&share.id);
             if now < since + MOVE_TIME {
                 next_tick = next_tick.into_iter().chain([since + MOVE_TIME]).min();
             } else if !is_told {
@@ -135,13 +136,20 @@ impl Warnings {
         if epochs.is_one_host() {
             return;
         }
+        // A daemon whose connection has only been broken is back with no new plan.
+        let is_in_use = |it: &&Controller| {
+            it.promising_key().and_then(|key| epochs.agreement.share(key)).is_some()
+        };
+        controllers.daemons().filter(is_in_use).for_each(|it| self.forget(it.address));
         for (at, miss) in controllers.troubles() {
             let has_served = epochs.agreement.shares.iter().any(|it| it.address.to_string() == at);
-            let text = match miss.kind {
-                MissKind::Stopped if has_served => {
-                    format!("{at} has stopped, and is used again when it is back")
+            let text = match (&miss.error, miss.kind) {
+                (Error::Unreachable { reason, .. }, _) if has_served => {
+                    format!(
+                        "{at} has stopped or is cut off ({reason}), and is used again when it is back"
+                    )
                 }
-                MissKind::Busy if has_served => {
+                (_, MissKind::Busy) if has_served => {
                     format!("{at} is draining, and is used again when it is back")
                 }
                 _ => describe(&at, &miss),
@@ -157,6 +165,13 @@ impl Warnings {
         }
     }
 
+    fn forget(&mut self, share: SocketAddr) {
+        if !self.left_out.is_empty() {
+            self.left_out.remove(&share.to_string());
+            self.awaited.remove(&share.to_string());
+        }
+    }
+
     fn leave_out(&mut self, at: String, text: String, is_news: bool) {
         if self.left_out.get(&at).is_none_or(|told| is_news && *told != text) {
             warn!("{text}");
@@ -164,21 +179,9 @@ impl Warnings {
         }
     }
 
-    /// `patience` is how long calls outlast an outage.
-    pub fn note_outage(&mut self, is_stranded: bool, absent: Option<&Left>, patience: Duration) {
-        if is_stranded && !self.is_stranded {
-            warn!(
-                "no share is left that all ranks can use, and the job waits up to {patience:?} for one"
-            );
-        }
-        let absent = absent.filter(|left| left.cause() == Cause::Silent);
-        if let Some(Left { rank, address, .. }) = absent.filter(|it| Some(it.rank) != self.absent) {
-            let address = printable(address);
-            warn!(
-                "the host of rank {rank} at {address} is silent, and calls wait up to {patience:?} for it"
-            );
-        }
-        (self.is_stranded, self.absent) = (is_stranded, absent.map(|left| left.rank));
+    /// Whether a share has been said to be silent, and still is.
+    pub fn has_silent_share(&self) -> bool {
+        !self.silent.is_empty()
     }
 
     /// What a call that has timed out should say of the shares.
@@ -187,11 +190,7 @@ impl Warnings {
         let troubles =
             troubles.map(|(at, miss)| format!(" A daemon is left out: {}.", describe(&at, &miss)));
         let causes = self.causes.values().map(|cause| format!(" It waited as {cause}."));
-        let absent =
-            controllers.absent(|it| epochs.trusts(it)).map(|Left { rank, address, .. }| {
-                format!(" The host of rank {rank} at {} is silent.", printable(address))
-            });
-        absent.into_iter().chain(causes.chain(troubles).take(MAX_NAMED)).collect()
+        troubles.chain(causes).take(MAX_NAMED).collect()
     }
 
     pub fn next_tick(&self) -> Option<Duration> {
@@ -223,16 +222,19 @@ fn cause(
     let is_up = controllers.open().any(|it| it.key == Some(share.id) && it.report.is_some());
     let likely = match symptom {
         Symptom::DataLost => format!(
-            "gets short packets from {from}, but not long ones: the MTU on the way to {to} has probably shrunk below {mtu}"
+            "gets short packets from {from}, but not long ones: the MTU on the way to {to} has \
+             probably shrunk below {mtu}"
         ),
         Symptom::ResultsLost => format!(
-            "gets short packets to {from}, but not long ones: the MTU on the way from {to} has probably shrunk below {mtu}"
+            "gets short packets to {from}, but not long ones: the MTU on the way from {to} has \
+             probably shrunk below {mtu}"
         ),
         Symptom::Silence if is_up => format!(
             "answers over TCP, but not UDP from {from} to {to}: a firewall probably drops that"
         ),
         Symptom::Silence => format!(
-            "does not answer UDP from {from} to {to}: its process is stopped, or its host, a link or a firewall has cut it off"
+            "does not answer UDP from {from} to {to}: its process is stopped, or its host, a \
+             link or a firewall has cut it off"
         ),
     };
     format!("{share} {likely}")

@@ -429,7 +429,8 @@ impl Exchange {
                 }
             }
         }
-        if self.lost.len() > lost_before {
+        // A path that loses every long packet is not helped by more of them.
+        if self.lost.len() > lost_before && self.vain_queries < 2 * DOUBT_QUERIES {
             self.timer.restart(now);
         } else if is_waiting {
             self.timer.on_late_peer();
