@@ -313,9 +313,13 @@ impl NamedJobs {
             self.remove(id, LAST_LEFT, switch);
         } else if !job.has_ranks() {
             let why = job.describe_end();
+            // Its packets may still pass, although its streams do not.
+            let is_heard = || switch.last_heard(job).is_some_and(|time| now < time + job.timeout);
             match job.expiry() {
                 None => self.remove(id, why, switch),
-                Some(expiry) if now >= expiry => self.remove(id, "its ranks stayed silent", switch),
+                Some(expiry) if now >= expiry && !is_heard() => {
+                    self.remove(id, "its ranks stayed silent", switch)
+                }
                 Some(_) => {}
             }
         } else if let Err(Refusal { kind, text }) = job.advance(now, switch) {

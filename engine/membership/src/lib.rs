@@ -23,13 +23,18 @@ pub use forming::SETTLE_TIME;
 pub use job::{NamedJob, rank_list};
 pub use jobs::{NamedJobs, TICK_EVERY, Ticket};
 pub use member::{Member, Silence};
-use swml_switch::Change;
+use swml_switch::{Change, Nanos};
 pub use terms::least_terms;
 
 /// What named jobs act on.
 pub trait Switch {
     /// Returns once every core has made the changes. Only a new job's memory can fail.
     fn apply(&mut self, changes: &[Change]) -> io::Result<()>;
+
+    /// When the job's latest packet came, if any has.
+    fn last_heard(&self, _job: &NamedJob) -> Option<Nanos> {
+        None
+    }
 
     fn record(&mut self, job: &NamedJob, event: Event<'_>);
 }

@@ -19,6 +19,10 @@ impl Switch for Daemon<'_> {
         self.dataplane.apply(changes)
     }
 
+    fn last_heard(&self, job: &NamedJob) -> Option<Nanos> {
+        self.dataplane.read_ranks(job.id, &job.spec).last_heard()
+    }
+
     fn record(&mut self, job: &NamedJob, event: Event<'_>) {
         let job = JobName::from(job);
         self.notices.post(match event {

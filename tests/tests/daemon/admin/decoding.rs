@@ -18,7 +18,8 @@ fn packet(kind: Kind, value_type: ValueType, body: &[u8]) -> Vec<u8> {
     let (block, is_congested) = (Block { call: 7, index: 9, operation }, kind == Kind::Result);
     let key = 0xabcd_0000_0000_0011;
     let (rank, slot, round, is_marked) = (2, 300, 1 << 33, false);
-    Header { kind, rank, is_congested, is_marked, key, slot, round, block }.wrap(body)
+    Header { kind, rank, is_congested, is_marked, is_final: false, key, slot, round, block }
+        .wrap(body)
 }
 
 fn frame(datagram: &[u8]) -> Vec<u8> {

@@ -5,4 +5,5 @@
 mod churn;
 mod outages;
 mod paths;
+mod stalls;
 mod unfit;

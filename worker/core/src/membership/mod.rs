@@ -223,6 +223,8 @@ impl Membership {
         epochs.poll((config.claim.rank, coordinator.as_mut()), order, controllers, calls, now)?;
         if !Arc::ptr_eq(&before, &epochs.agreement) {
             self.warnings.note_plan(&before, epochs, controllers);
+        } else if order.is_stranded && !epochs.has_plan() {
+            self.warnings.note_troubles(epochs, controllers);
         }
         Ok(())
     }

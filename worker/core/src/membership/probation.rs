@@ -83,3 +83,41 @@ impl Probation {
         self.0.values().filter_map(|record| record.out_until)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::Ipv4Addr;
+
+    use super::{super::*, *};
+
+    fn daemon(id: u64, port: u16) -> Destination {
+        let (ip, server) = (Ipv4Addr::LOCALHOST, Server::Daemon(Default::default()));
+        let route = Route { to: ip, from: ip, mac: 0, mtu: 1500 };
+        Destination { id, address: (ip, port).into(), route, key: id, slots: 1, server }
+    }
+
+    #[test]
+    fn each_failure_doubles_the_wait_and_a_drain_costs_none() {
+        let (mut probation, mut now) = (Probation::default(), Duration::ZERO);
+        let mut seconds_out = |id: u64, drains: bool| {
+            let ([steady, old, new], lost_at) =
+                ([daemon(0, 1), daemon(id, 2), daemon(id + 1, 2)], now);
+            probation.note_plan(
+                &[&steady],
+                &[steady.clone(), old],
+                drains.then_some(id).as_slice(),
+                now,
+            );
+            let (usable, current) = ([&steady, &new], [steady.clone()]);
+            while probation.admit(&usable, &current, now).len() < 2 {
+                assert_eq!(probation.admit(&[&new], &[], now).len(), 1, "it is better than none");
+                now += Duration::from_secs(1);
+            }
+            probation.note_plan(&usable, &current, &[], now);
+            (now - lost_at).as_secs()
+        };
+        let drains = [false, false, false, true, false];
+        let waits: Vec<_> = (1..).zip(drains).map(|(id, drains)| seconds_out(id, drains)).collect();
+        assert_eq!(waits, [0, 2, 4, 0, 8]);
+    }
+}

@@ -47,7 +47,7 @@ impl Warnings {
         let embedded = epochs.embedding.all().filter(|_| is_first);
         for share in before.shares.iter().chain(embedded).filter(is_out) {
             let (at, cause) = (share.address, self.causes.remove(&share.id));
-            let is_lost = controllers.open().all(|it| it.address != at);
+            let is_lost = controllers.open().all(|it| it.key != Some(share.id));
             let text = match (&share.server, cause) {
                 (Server::Daemon(_), Some(cause)) => format!("a daemon is left out: {cause}"),
                 (Server::Daemon(_), None) if is_lost => {
@@ -132,7 +132,8 @@ impl Warnings {
         self.next_tick = next_tick;
     }
 
-    fn note_troubles(&mut self, epochs: &Epochs, controllers: &Controllers) {
+    /// Warns of each daemon that this rank has found to be of no use.
+    pub fn note_troubles(&mut self, epochs: &Epochs, controllers: &Controllers) {
         if epochs.is_one_host() {
             return;
         }
