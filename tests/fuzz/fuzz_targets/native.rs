@@ -137,8 +137,16 @@ impl<'a> World<'a> {
         }
         let exchange = |rank| {
             let (Layout { payload, slots }, workers) = (LAYOUT, WORKERS.into());
-            let plan =
-                Plan { key: KEY, rank, workers, payload, slots, run: STRIPE, thread: Thread::ONLY, first_round: 0 };
+            let plan = Plan {
+                key: KEY,
+                rank,
+                workers,
+                payload,
+                slots,
+                run: STRIPE,
+                thread: Thread::ONLY,
+                first_round: 0,
+            };
             Some(Exchange::new(plan))
         };
         let ranks = (0..WORKERS).map(exchange).collect();

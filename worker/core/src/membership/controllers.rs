@@ -88,14 +88,14 @@ impl Controllers {
             None if !description.is_meeting_point && self.daemons().count() == MAX_DAEMONS => {
                 return Err(unfit(format!("a job uses at most {MAX_DAEMONS} daemons")));
             }
-            // Only a new description would show that its MTU has been raised.
-            None if !description.is_meeting_point && mtu < self.needed_mtu => {
-                let error = too_narrow(description.ipv4.into(), mtu, self.needed_mtu);
-                return Err(Miss { kind: MissKind::Unfit, error });
-            }
             None => {
                 let is_spare = self.discovery.has_daemons();
                 let new = Controller::new(config, address, description, is_spare, system.paths())?;
+                // Only a new description would show that its MTU has been raised.
+                if new.is_daemon() && mtu < self.needed_mtu {
+                    let error = too_narrow(new.route().to, mtu, self.needed_mtu);
+                    return Err(Miss { kind: MissKind::Unfit, error });
+                }
                 self.all.insert(index, new);
             }
         }
