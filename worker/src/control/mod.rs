@@ -18,7 +18,7 @@ use std::{
 use machine::Machine;
 pub use meeting_point::MeetingPoint;
 use swml_worker_core::{
-    Calls, Error, failed_to,
+    Calls, Error, NO_TIMEOUT, failed_to,
     membership::{Agreement, Joined, Membership},
 };
 use tokio::{runtime, sync::Notify, time::sleep};
@@ -167,7 +167,7 @@ async fn follow(
             return joined;
         }
         let tick = membership.next_tick();
-        let pause = tick.map_or(MAX_SLEEP, |tick| tick.saturating_sub(clock.now()).min(MAX_SLEEP));
+        let pause = tick.map_or(NO_TIMEOUT, |tick| tick.saturating_sub(clock.now()).min(MAX_SLEEP));
         let event = tokio::select! {
             event = machine.next_event() => Some(event),
             () = sleep(pause), if tick.is_some() => None,
