@@ -57,7 +57,7 @@ fn it_fails_clearly_when_the_daemon_is_killed_during_the_calls() {
     let loopback = Loopback::claim();
     // A named job waits for the daemon to come back. The Tofino's set-up only misses its results.
     for (format, phrases) in [
-        ("--call-timeout 3", &["no result for 3s", "left out", "swml serve"][..]),
+        ("--call-timeout 3", &["no result for 3s", "left out", "has stopped"][..]),
         ("--tofino-format --call-timeout 3", &["no result"]),
     ] {
         let mut daemon = loopback.serve("");

@@ -55,7 +55,7 @@ fn a_vanished_host_is_named_when_the_call_times_out() {
             if (port, index % 2) == ("worker1", 0) {
                 assert_says(&error, &["The host of rank 1 at 198.18.0.2 is silent"]);
             } else {
-                assert_says(&error, &["198.18.0.254:50099", "does not answer"]);
+                assert_says(&error, &["no answer from the controller at 198.18.0.254:50099"]);
             }
         });
     });

@@ -73,9 +73,9 @@ impl Probation {
             record.is_suspect = record.failures > 1;
         }
         for share in next.iter().filter(|share| current.iter().all(|it| it.id != share.id)) {
-            self.0
-                .entry(share.address)
-                .and_modify(|it| (it.admitted_at, it.is_suspect) = (now, false));
+            if let Some(record) = self.0.get_mut(&share.address) {
+                (record.admitted_at, record.is_suspect, record.out_until) = (now, false, None);
+            }
         }
     }
 
