@@ -13,8 +13,8 @@ use crate::{Error, calls::Farewell, printable};
 pub(super) const LEAVE_TIMEOUT: Duration = Duration::from_millis(500);
 /// Once a rank has failed, the others have given up within this time.
 const LINGER_AFTER_FAILURE: Duration = Duration::from_secs(3);
-/// A rank that lacks a result has asked for it again several times within this time.
-const SETTLE_TIME: Duration = Duration::from_secs(1);
+/// A rank that lacks a result has it within this time, or has doubted the share and halted the job.
+const SETTLE_TIME: Duration = Duration::from_secs(10);
 
 /// The departures that a rank has heard of: the first, and the first failure or death.
 #[derive(Default)]

@@ -64,7 +64,7 @@ fn a_job_whose_calls_ended_long_ago_does_not_wait_for_its_daemon_to_leave() {
     let controller = "198.18.0.3:50099".parse().unwrap();
     let mut workers = join(&lan.workers[..2], controller, |it| it.timeout = 100 * TIMEOUT);
     check_sums(&mut workers, &[1]);
-    thread::sleep(Duration::from_secs(4));
+    thread::sleep(Duration::from_secs(22));
     daemon.stop(Signal::SIGKILL);
     let leaving = thread::spawn(|| drop(workers));
     wait_until("the ranks to leave", || leaving.is_finished());
