@@ -5,6 +5,7 @@
 
 mod controller;
 mod daemon;
+mod faulty_switch;
 pub mod frames;
 mod guest;
 mod job;
@@ -26,6 +27,7 @@ use std::{
 
 pub use controller::{Controller, Pending};
 pub use daemon::{Daemon, swml_binary};
+pub use faulty_switch::{Faults, FaultySwitch, Harm};
 pub use frames::Station;
 pub use guest::{Guest, Hardware, Kernel, Nic, Running, prepared};
 pub use job::{Job, Launch, ROUND_OF_CALLS};

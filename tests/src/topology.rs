@@ -137,7 +137,7 @@ impl Lan {
     }
 
     /// A host, and the bridge's port that leads to it.
-    fn link_of(&self, worker: Option<usize>) -> (&Netns, String) {
+    pub(crate) fn link_of(&self, worker: Option<usize>) -> (&Netns, String) {
         match worker {
             Some(rank) => (&self.workers[rank], format!("worker{rank}")),
             None => (&self.switch, "switch".into()),

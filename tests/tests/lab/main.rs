@@ -6,6 +6,7 @@ mod af_xdp;
 mod doctor;
 mod dpdk;
 mod failover;
+mod faulty_network;
 mod kubernetes;
 mod mpich;
 mod nccl_net;
