@@ -10,6 +10,7 @@ mod faulty_network;
 mod kubernetes;
 mod mpich;
 mod nccl_net;
+mod pauses;
 mod rig;
 mod sandbox;
 mod shares;

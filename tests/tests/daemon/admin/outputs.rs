@@ -3,10 +3,7 @@
 use std::{
     fs::File,
     io::{self, BufRead, BufReader},
-    net::UdpSocket,
     process::Command,
-    thread,
-    time::Duration,
 };
 
 use nix::{
@@ -14,9 +11,7 @@ use nix::{
     unistd::mkfifo,
 };
 use serde_json::Value;
-use swml_tests::{
-    Daemon, Loopback, Netns, Process, frames::SWITCHML_PORT, require_root, swml_binary, wait_until,
-};
+use swml_tests::{Daemon, Loopback, Netns, Process, require_root, swml_binary, wait_until};
 
 use super::{show, telemetry::get};
 use crate::{
@@ -97,32 +92,6 @@ fn no_command_crashes_on_a_closed_output() {
         assert!(matches!(status.code(), Some(0 | 1)), "{status} from {command:?}");
     }
     assert!(daemon.directory().join("profile/report.html").is_file());
-}
-
-#[test]
-fn a_trace_outlasts_a_pause_of_its_reader() {
-    let subnet = Loopback::claim();
-    let daemon = subnet.serve("--idle-sleep 1");
-    let mut trace = Process::spawn(daemon.admin_command("trace 400"));
-    trace.wait_for_log("Tracing");
-    trace.signal(Signal::SIGSTOP);
-    let socket = UdpSocket::bind((subnet.worker(0).ip, 0)).unwrap();
-    let send = |count| {
-        let to = (subnet.switch_ip(), SWITCHML_PORT);
-        (0..count).for_each(|_| _ = socket.send_to(&[0; 4000], to).unwrap());
-    };
-    // These overfill the socket, and then the reader stays away for longer than a request may take.
-    (0..20).for_each(|_| {
-        send(10);
-        thread::sleep(Duration::from_millis(10));
-    });
-    thread::sleep(Duration::from_secs(22));
-    trace.signal(Signal::SIGCONT);
-    wait_until("the trace to end", || {
-        send(50);
-        !trace.is_running()
-    });
-    assert_eq!(trace.wait().success().lines().count(), 400);
 }
 
 #[test]

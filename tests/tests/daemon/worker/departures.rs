@@ -1,6 +1,6 @@
 //! A named job's ranks learn who has gone, and wait for one that is only slow.
 
-use std::{thread, time::Duration};
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use swml_proto::keepalive;
@@ -59,30 +59,6 @@ fn a_vanished_host_is_named_when_the_call_times_out() {
             }
         });
     });
-}
-
-#[test]
-fn a_rank_that_is_stopped_for_longer_than_keepalive_or_joining_allow_stays() {
-    require_root!();
-    let lan = Lan::new(2);
-    let _daemon = lan.serve("--idle-sleep 0");
-    let jobs = in_parallel(["udp", "roce"], |_, transport| {
-        let job = format!("--job {transport} --transport {transport} --iterations 3 --delay 500");
-        let start = |rank: usize| {
-            Process::spawn(lan.workers[rank].swml(&format!(
-                "allreduce --controller {} --rank {rank} --workers 2 --elements 1000 {job} \
-                 --timeout 12 --call-timeout 1800",
-                lan.controller_address()
-            )))
-        };
-        let ranks = [0, 1].map(start);
-        wait_until("rank 1 to join", || ranks[1].stdout().contains("in flight"));
-        ranks[1].signal(Signal::SIGSTOP);
-        ranks
-    });
-    thread::sleep(keepalive::TIMEOUT + Duration::from_secs(2));
-    jobs.iter().for_each(|[_, stopped]| stopped.signal(Signal::SIGCONT));
-    jobs.into_iter().flatten().for_each(|mut rank| drop(rank.wait().success()));
 }
 
 #[test]

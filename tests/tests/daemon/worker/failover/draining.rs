@@ -1,9 +1,7 @@
 //! Daemons that are told to stop, and those that a job does not need.
 
-use std::{thread, time::Duration};
-
 use nix::sys::signal::Signal;
-use swml_tests::{Daemon, Job, Lan, TIMEOUT, require_root, wait_until};
+use swml_tests::{Daemon, Job, Lan, require_root, wait_until};
 
 use super::super::{check_sums, join};
 
@@ -54,18 +52,4 @@ fn a_job_on_one_host_takes_no_place_and_does_not_miss_its_daemon() {
     job.wait_for_calls();
     job.finish();
     assert_eq!(job.warnings(), [""; 0]);
-}
-
-#[test]
-fn a_job_whose_calls_ended_long_ago_does_not_wait_for_its_daemon_to_leave() {
-    require_root!();
-    let lan = Lan::new(3);
-    let mut daemon = lan.serve_on(2);
-    let controller = "198.18.0.3:50099".parse().unwrap();
-    let mut workers = join(&lan.workers[..2], controller, |it| it.timeout = 100 * TIMEOUT);
-    check_sums(&mut workers, &[1]);
-    thread::sleep(Duration::from_secs(22));
-    daemon.stop(Signal::SIGKILL);
-    let leaving = thread::spawn(|| drop(workers));
-    wait_until("the ranks to leave", || leaving.is_finished());
 }
