@@ -68,7 +68,6 @@ def seconds(step: Step, calls: int, gloo: dist.ProcessGroup) -> float:
 
 def run_rank(rank: int, options: argparse.Namespace) -> None:
     os.setns(os.open(options.hosts[rank], os.O_RDONLY), os.CLONE_NEWNET)
-    os.environ.update(MASTER_PORT="29500", GLOO_SOCKET_IFNAME="eth0")
     if options.cpus:
         os.sched_setaffinity(0, [options.cpus[rank]])
     torch.set_num_threads(1)

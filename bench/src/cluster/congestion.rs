@@ -118,21 +118,6 @@ fn incast(
     ])
 }
 
-/// Makes calls until `stop` is set on rank 0, and returns the Mbit/s of all ranks together.
-fn keep_summing(job: &mut Job, stop: &AtomicBool) -> Result<f64> {
-    let start = Instant::now();
-    let bytes = in_parallel(&mut job.workers, |rank, worker| {
-        let (mut values, mut bytes) = (vec![0; 64 * KIB], 0);
-        while values[0] == 0 {
-            values[0] = i32::from(rank == 0 && stop.load(Relaxed));
-            worker.allreduce(&mut values)?;
-            bytes += size_of_val(&values[..]);
-        }
-        Ok(bytes)
-    })?;
-    Ok(bytes.iter().sum::<usize>() as f64 * 8e-6 / start.elapsed().as_secs_f64())
-}
-
 /// Jobs of 4 and 8 ranks share the switch's port, and the second starts when the first has it all.
 fn two_jobs(queue_kib: u32, seconds: f64) -> Result<Vec<Finding>> {
     let network = Network::new(12, 2, queue_kib, "udp");
@@ -145,7 +130,7 @@ fn two_jobs(queue_kib: u32, seconds: f64) -> Result<Vec<Finding>> {
             thread::sleep(Duration::from_secs_f64(seconds));
             stop.store(true, Relaxed);
         });
-        in_parallel(&mut jobs, |_, job| keep_summing(job, &stop))
+        in_parallel(&mut jobs, |_, job| job.keep_summing(&stop))
     })?;
     let ratio = (rates[0] / rates[1]).max(rates[1] / rates[0]);
     Ok(vec![(
@@ -175,7 +160,7 @@ fn beside_tcp(queue_kib: u32, seconds: f64) -> Result<Vec<Finding>> {
             stop.store(true, Relaxed);
             bytes as f64 * 8e-6 / start.elapsed().as_secs_f64()
         });
-        (keep_summing(&mut job, &stop), tcp.join().expect("it does not panic"))
+        (job.keep_summing(&stop), tcp.join().expect("it does not panic"))
     });
     let link = f64::from(WORKER_MEGABITS);
     Ok(vec![

@@ -1,6 +1,7 @@
 //! A job whose ranks are threads of this process, each on its own host.
 
 use std::{
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
     thread,
     time::{Duration, Instant},
 };
@@ -64,6 +65,21 @@ impl Job {
         })?;
         let slowest = times.into_iter().max().unwrap_or_default();
         Ok((bytes * calls) as f64 * 8e-6 / slowest.as_secs_f64())
+    }
+
+    /// Makes calls until `stop` is set on rank 0, and returns the Mbit/s of all ranks together.
+    pub fn keep_summing(&mut self, stop: &AtomicBool) -> Result<f64> {
+        let start = Instant::now();
+        let bytes = in_parallel(&mut self.workers, |rank, worker| {
+            let (mut values, mut bytes) = (vec![0; 64 << 10], 0);
+            while values[0] == 0 {
+                values[0] = i32::from(rank == 0 && stop.load(Relaxed));
+                worker.allreduce(&mut values)?;
+                bytes += size_of_val(&values[..]);
+            }
+            Ok(bytes)
+        })?;
+        Ok(bytes.iter().sum::<usize>() as f64 * 8e-6 / start.elapsed().as_secs_f64())
     }
 
     /// The sum of one count over all ranks.

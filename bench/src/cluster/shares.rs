@@ -19,29 +19,36 @@ pub const BYTES: usize = 4 << 20;
 /// The split has this many calls to settle.
 pub const SETTLING_CALLS: usize = 10;
 
-/// The name, the hosts, the ranks on each, and each daemon's Mbit/s.
-const CLUSTERS: &[(&str, usize, usize, &[u32])] = &[
-    ("0", 8, 1, &[]),
-    ("1", 8, 1, &[100]),
-    ("2", 8, 1, &[100; 2]),
-    ("4", 8, 1, &[100; 4]),
-    ("8", 8, 1, &[100; 8]),
-    ("unequal", 8, 1, &[400, 100, 25]),
-    ("pairs", 4, 2, &[400]),
+/// The name, the hosts, the ranks on each, each daemon's Mbit/s, and the part of the best rate to reach.
+const CLUSTERS: &[(&str, usize, usize, &[u32], f64)] = &[
+    ("0", 8, 1, &[], 0.85),
+    ("1", 8, 1, &[100], 0.85),
+    ("2", 8, 1, &[100; 2], 0.85),
+    ("4", 8, 1, &[100; 4], 0.88),
+    ("8", 8, 1, &[100; 8], 0.88),
+    ("unequal", 8, 1, &[400, 100, 25], 0.88),
+    ("pairs", 4, 2, &[400], 0.85),
 ];
+/// These also run on links that pass bursts of only a millisecond.
+const WITH_SHORT_BURSTS: [&str; 3] = ["4", "8", "unequal"];
 
 /// The Mbit/s of BytePS's split, if packets had no headers.
 pub fn best_rate(hosts: usize, daemons: &[u32]) -> f64 {
-    let (n, link) = (hosts as f64, f64::from(WORKER_MEGABITS));
-    let through_daemons = (f64::from(daemons.iter().sum::<u32>()) / n).min(link);
-    through_daemons + (link - through_daemons) * n / (2.0 * (n - 1.0))
+    best_rate_of(&vec![WORKER_MEGABITS; hosts], daemons)
+}
+
+/// The same for any links. A host that serves a part `p` of each call carries `1 + (n - 2) p` calls,
+/// and a daemon `n p`. At best all links are full, unless the slowest host's is with `p = 0`.
+pub fn best_rate_of(hosts: &[u32], daemons: &[u32]) -> f64 {
+    let (n, total) = (hosts.len() as f64, |links: &[u32]| f64::from(links.iter().sum::<u32>()));
+    let all_full = (total(hosts) + total(daemons) * (n - 2.0) / n) / (2.0 * (n - 1.0));
+    hosts.iter().copied().map(f64::from).fold(all_full, f64::min)
 }
 
 pub fn run(cases: &mut Cases<'_>) -> Result<()> {
-    let (turns, has_ring) = if cases.is_quick { (1, false) } else { (3, true) };
-    for &(name, hosts, ranks_per_host, daemons) in CLUSTERS {
-        cases.measure(&format!("shares_{name}"), || {
-            let cluster = Cluster::new(hosts, ranks_per_host, daemons);
+    let (turns, is_quick) = (cases.rounds(), cases.is_quick);
+    for &(name, hosts, ranks_per_host, daemons, least) in CLUSTERS {
+        let measure = |cluster: Cluster, has_ring: bool| {
             let mut job = cluster.join()?;
             job.sum(BYTES, SETTLING_CALLS)?;
             let (rate, versus_ring) = if has_ring && has_program("mpirun") {
@@ -65,7 +72,7 @@ pub fn run(cases: &mut Cases<'_>) -> Result<()> {
                 (
                     "of_best",
                     rate / best_rate(hosts, daemons),
-                    (ranks_per_host == 1).then_some(AtLeast(0.85)),
+                    (ranks_per_host == 1).then_some(AtLeast(least)),
                     "of the best split's rate",
                 ),
             ];
@@ -73,7 +80,16 @@ pub fn run(cases: &mut Cases<'_>) -> Result<()> {
                 ("versus_ring", ratio, Some(AtLeast(1.0)), "times Open MPI's best ring")
             }));
             Ok(findings)
-        })?;
+        };
+        let cluster = || Cluster::new(hosts, ranks_per_host, daemons);
+        cases.measure(&format!("shares_{name}"), || measure(cluster(), !is_quick))?;
+        if WITH_SHORT_BURSTS.contains(&name) {
+            cases.measure(&format!("bursts_{name}"), || {
+                let mut cluster = cluster();
+                cluster.shorten_bursts();
+                measure(cluster, false)
+            })?;
+        }
     }
     cases.measure("shares_slowed", slowed_daemon)?;
     cases.measure("scale", scale)
@@ -81,10 +97,10 @@ pub fn run(cases: &mut Cases<'_>) -> Result<()> {
 
 /// One of two daemons drops to a quarter of its rate.
 fn slowed_daemon() -> Result<Vec<Finding>> {
-    let cluster = Cluster::new(8, 1, &[200, 200]);
+    let mut cluster = Cluster::new(8, 1, &[200, 200]);
     let mut job = cluster.join()?;
     job.sum(BYTES, 4)?;
-    cluster.lan.shape(Some(9), Link { megabits: 50, ..LINK });
+    cluster.shape(9, Link { megabits: 50, ..LINK });
     job.sum(BYTES, SETTLING_CALLS)?;
     let share = job.sum(BYTES, 3)? / best_rate(8, &[200, 50]);
     Ok(vec![("of_best", share, Some(AtLeast(0.85)), "of the best split's rate")])

@@ -18,10 +18,6 @@ const ROWS: &[(&str, usize, &[u32], &str, f64)] = &[
 ];
 
 pub fn run(cases: &mut Cases<'_>) -> Result<()> {
-    if !pytorch::is_installed() {
-        eprintln!("The rows for PyTorch are left out: they need {}.", pytorch::NEEDS);
-        return Ok(());
-    }
     let turns = if cases.is_quick { 1 } else { 5 };
     for &(name, ranks, daemons, arguments, target) in ROWS {
         cases.measure(&format!("torch_{name}"), || {
