@@ -40,9 +40,12 @@ pub struct Options {
     /// UDP ports that a thread sends from. By default one for each of the switch's cores that its
     /// slots are on.
     pub ports: Option<usize>,
-    /// The most threads that send a long call in the native protocol. By default it is
-    /// `SWML_THREADS`, or else follows from the link's speed and the CPUs.
+    /// The threads that send a long call in the native protocol. By default it is `SWML_THREADS`,
+    /// or else the job uses as many as it finds to help, on up to half of a rank's CPUs.
     pub threads: Option<usize>,
+    /// The CPUs that the ranks of a host take themselves to have, for tests on a small machine.
+    #[doc(hidden)]
+    pub cpus_of_host: Option<usize>,
     /// Packets in a RoCE message: a power of two.
     pub packets_per_message: usize,
     /// How long to wait for the daemon, and for the other ranks to join. By default it is
@@ -99,6 +102,7 @@ impl Options {
             window: None,
             ports: None,
             threads: None,
+            cpus_of_host: None,
             packets_per_message: 1,
             timeout: timeout.unwrap_or(Duration::from_secs(60)),
             call_timeout: None,
@@ -192,11 +196,6 @@ impl Options {
 
     pub(crate) fn attachment(&self, peer: IpAddr) -> Result<Attachment, Error> {
         Attachment::find(self.interface.as_deref(), self.ip, peer)
-    }
-
-    /// The ranks that send on this host's link, as far as the launcher tells.
-    pub(crate) fn senders_on_host(&self) -> usize {
-        if self.embed { 1 } else { Launch::of_this_process().ranks_on_host().unwrap_or(1) }
     }
 
     pub(crate) fn call_timeout(&self) -> Duration {

@@ -16,13 +16,15 @@ const ROCE_BYTES_PER_RANK: usize = 96;
 
 /// `mtu` is the smallest of the switch's ports.
 pub(crate) fn check(offer: &Offer, transport: Transport, mtu: usize) -> Result<(), Refusal> {
-    let Terms { payload, window, packets_per_message, threads } = offer.terms.unwrap_or_default();
+    let Terms { payload, window, packets_per_message, threads, lone_window } =
+        offer.terms.unwrap_or_default();
     let (payload, window) = (payload as usize, window as usize);
     require!(
         (1..=MAX_SLOTS).contains(&window),
         Invalid,
         "a window has 1 to {MAX_SLOTS} packets, not {window}"
     );
+    require!(lone_window != Some(0), Invalid, "a thread's window has at least 1 packet");
     let threads = threads as usize;
     require!(
         (1..=MAX_THREADS).contains(&threads),
@@ -67,6 +69,7 @@ pub fn least_terms(all: impl Iterator<Item = Option<Terms>>) -> Terms {
         window: a.window.min(b.window),
         packets_per_message: a.packets_per_message.min(b.packets_per_message),
         threads: a.threads.min(b.threads),
+        lone_window: a.lone_window.min(b.lone_window),
     });
     least.unwrap_or_default()
 }
@@ -84,7 +87,7 @@ pub(crate) fn agree(offers: &[Offer]) -> Proposal {
 
 /// Returns the most that all ranks can do within a job's memory. The offers have been checked.
 pub(crate) fn settle(offers: &[Offer], senders: usize, transport: Transport) -> Terms {
-    let Terms { payload, window, packets_per_message, threads } =
+    let least @ Terms { payload, window, packets_per_message, .. } =
         least_terms(offers.iter().map(|offer| offer.terms));
     let bytes_per_slot = match transport {
         Transport::Udp => Layout::bytes_per_slot(payload as usize, senders as u8),
@@ -92,7 +95,7 @@ pub(crate) fn settle(offers: &[Offer], senders: usize, transport: Transport) -> 
     };
     let window = window.min((MAX_JOB_MEMORY / bytes_per_slot) as u32);
     let packets_per_message = packets_per_message.min(1 << window.ilog2());
-    Terms { payload, window: window - window % packets_per_message, packets_per_message, threads }
+    Terms { window: window - window % packets_per_message, packets_per_message, ..least }
 }
 
 /// The job that a forming one becomes.

@@ -1,13 +1,15 @@
 //! One thread's way through the calls: it takes its pieces, polls its [`Role`], and gives up in time.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{collections::VecDeque, ops::Range, sync::Arc, time::Duration};
 
 use swml_proto::Halt;
 use swml_wire::native::Operation;
 
 use crate::{
-    Account, Calls, Doubt, Error, NO_TIMEOUT, Piece, Statistics, calls::Outlook,
+    Account, Calls, Doubt, Error, NO_TIMEOUT, Piece, Statistics,
+    calls::{Outlook, Timesheet, Turn},
     membership::Agreement,
+    native::Thread,
 };
 
 /// A rank that has failed may have taken results with it, and then nothing but silence says so.
@@ -102,6 +104,10 @@ pub struct Driver {
     outlook: Outlook,
     /// Those that it has not finished, the oldest first.
     pieces: VecDeque<Piece>,
+    /// How many of those are of long calls, and what the latest poll did if there were any.
+    long_pieces: usize,
+    turn: Option<Turn>,
+    timesheet: Timesheet,
     /// Once a rank has left, this says whether the role finds out what follows from that.
     is_role_watchful: Option<bool>,
     grace_from: Option<Duration>,
@@ -126,6 +132,9 @@ impl Driver {
             timeout,
             outlook: Outlook::default(),
             pieces: VecDeque::new(),
+            long_pieces: 0,
+            turn: None,
+            timesheet: Timesheet::default(),
             is_role_watchful: None,
             grace_from: None,
             stranded_from: None,
@@ -144,7 +153,14 @@ impl Driver {
         if self.has_stopped {
             return Next::Never;
         }
+        let known = self.pieces.len();
         self.take_news(role, now);
+        if self.outlook.is_replaced {
+            self.pieces.clear();
+            self.has_stopped = true;
+            return Next::Never;
+        }
+        let (has_begun, long_pieces) = (self.pieces.len() > known, self.long_pieces);
         self.follow_timeout(role);
         if let Err(error) = self.follow_epoch(role) {
             return self.stop(role, Some(error));
@@ -155,7 +171,9 @@ impl Driver {
         let outcome = if has_work { role.poll(pieces, now) } else { Ok(Activity::Silence) };
         let mut activity = *outcome.as_ref().unwrap_or(&Activity::Silence);
         while role.finished(self.pieces.front()) {
-            let call = self.pieces.pop_front().expect("the role has begun it").call;
+            let oldest = self.pieces.pop_front().map(|it| (it.call, it.operation()));
+            let (call, operation) = oldest.expect("the role has begun it");
+            self.long_pieces -= usize::from(Thread::is_long(operation));
             self.calls.finish(self.thread, call, role.statistics(), role.fractions());
             self.follow_timeout(role);
             activity = Activity::Progress;
@@ -167,6 +185,12 @@ impl Driver {
             self.last_arrival = now;
         }
         self.watch(role, now);
+        self.turn = (long_pieces > 0).then_some(Turn {
+            has_worked: has_begun || activity != Activity::Silence,
+            has_progress: activity == Activity::Progress,
+            has_finished: self.long_pieces < long_pieces,
+            has_more: self.long_pieces > 0,
+        });
 
         let is_late = now >= self.deadline();
         match outcome.err().or_else(|| is_late.then(|| Error::stalled(self.patience()))) {
@@ -186,13 +210,28 @@ impl Driver {
         }
     }
 
+    /// Call it after each poll. If the job measures what its threads gain, it asks `during` when
+    /// that poll began and ended, by a clock that all threads of the rank have in common.
+    #[inline]
+    pub fn time_poll(&mut self, during: impl FnOnce() -> Range<Duration>) {
+        if let Some(turn) = self.turn.take()
+            && self.outlook.agreement.as_ref().is_some_and(|it| it.is_measured())
+            && let Some(stint) = self.timesheet.note(during(), turn)
+        {
+            self.calls.note_stint(stint);
+        }
+    }
+
     fn take_news(&mut self, role: &mut dyn Role, now: Duration) {
         let known = self.pieces.len();
         self.calls.look(self.thread, &mut self.outlook, &mut self.pieces);
         if known == 0 && !self.is_idle() {
             (self.last_progress, self.last_arrival) = (now, now);
         }
-        self.pieces.range(known..).for_each(|it| role.begin(it.call, it.operation()));
+        for piece in self.pieces.range(known..) {
+            role.begin(piece.call, piece.operation());
+            self.long_pieces += usize::from(Thread::is_long(piece.operation()));
+        }
         self.stranded_from = self.outlook.outage_timeout.map(|_| self.stranded_from.unwrap_or(now));
         // A rank that has finished still serves its share, so a mere pause must not end the call.
         if self.outlook.has_rank_left
@@ -206,7 +245,8 @@ impl Driver {
     fn follow_epoch(&mut self, role: &mut dyn Role) -> Result<(), Error> {
         if let Some(agreement) = self.outlook.agreement.as_ref().filter(|it| it.epoch > self.epoch)
         {
-            self.epoch = agreement.epoch;
+            // A thread that is new in this epoch has no halt to make up for.
+            (self.epoch, self.halted_for) = (agreement.epoch, agreement.epoch);
             role.resume(agreement, self.pieces.make_contiguous())?;
         }
         if self.outlook.halt_for > self.halted_for {

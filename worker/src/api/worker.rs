@@ -204,12 +204,24 @@ impl Worker {
 
     /// The most packets in flight to the first share, as the ranks agreed. Congestion control may allow fewer.
     pub fn window(&self) -> usize {
-        self.agreement.threads * self.agreement.shares[0].slots
+        let agreement = self.latest_agreement();
+        agreement.threads * agreement.shares[0].slots
     }
 
-    /// The threads that send a long call, as the ranks agreed.
+    /// The threads that send a long call now. Unless [`Options::threads`] fixes that, it changes with
+    /// what the job measures.
     pub fn threads(&self) -> usize {
-        self.agreement.threads
+        self.latest_agreement().threads
+    }
+
+    /// The most threads that the job may come to use.
+    pub fn most_threads(&self) -> usize {
+        self.agreement.most_threads
+    }
+
+    fn latest_agreement(&self) -> Arc<Agreement> {
+        let latest = self.calls.get().ok().and_then(|calls| calls.split().0);
+        latest.unwrap_or_else(|| self.agreement.clone())
     }
 
     /// The daemons and embedded shares that the job uses now, and how it splits its calls among them.
@@ -237,18 +249,19 @@ impl Drop for Worker {
     }
 }
 
-/// Describes the job, as in "4 ranks on 2 hosts, 1 daemon, 2 threads".
+/// Describes the job, as in "4 ranks on 2 hosts, 1 daemon, up to 4 threads".
 impl fmt::Display for Worker {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let counted = |n, noun| format!("{n} {noun}{}", if n == 1 { "" } else { "s" });
-        let Agreement { leaders, threads, .. } = &*self.agreement;
+        let Agreement { leaders, most_threads, .. } = &*self.agreement;
         write!(out, "{}", counted(self.ranks, "rank"))?;
         // Without embedded shares, the ranks do not learn of each other's hosts.
         if !leaders.is_empty() {
             write!(out, " on {}", counted(leaders.len(), "host"))?;
         }
         let daemons = self.shares().iter().filter(|share| !share.is_embedded).count();
-        write!(out, ", {}, {}", counted(daemons, "daemon"), counted(*threads, "thread"))
+        let bound = if self.agreement.is_measured() { "up to " } else { "" };
+        write!(out, ", {}, {bound}{}", counted(daemons, "daemon"), counted(*most_threads, "thread"))
     }
 }
 

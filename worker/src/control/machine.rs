@@ -1,4 +1,4 @@
-//! The real [`System`]: gRPC, probes, the host's memory and the rank's own shares.
+//! The real [`System`]: gRPC, probes, the host's memory, and the rank's own shares and threads.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -27,10 +27,10 @@ use tonic::transport::Channel;
 use crate::{
     host::Host,
     options::Options,
-    run::{Doorbell, Opened},
+    run::{Crew, Doorbell, Opened},
     sys::grpc::{self, Connection},
     tofino::RoceProbes,
-    transport::{EmbeddedShare, Probes, UdpProbes},
+    transport::{EmbeddedShare, Probes, UdpProbes, threads},
 };
 
 /// What a task sends back. The machine keeps some things before it passes their events on.
@@ -41,13 +41,18 @@ enum Delivery {
 }
 
 pub struct Machine<'a> {
+    options: &'a Options,
+    pub crew: Crew,
+    /// How many threads have a role, and the roles that are ready to replace theirs.
+    threads: usize,
+    recruits: Option<Opened>,
     deliveries: (UnboundedSender<Delivery>, UnboundedReceiver<Delivery>),
     /// The connections that have described a controller, and have no stream yet.
     connections: BTreeMap<SocketAddr, Connection>,
     streams: BTreeMap<Stream, UnboundedSender<JoinStep>>,
     claims: usize,
     echoes: Echoes<'a>,
-    /// These are needed only while the rank joins.
+    /// These are needed only while the rank joins, or may get more threads.
     host: Option<Arc<Host>>,
     host_search: Option<JoinHandle<()>>,
     reserved: Vec<UdpSocket>,
@@ -85,7 +90,7 @@ impl Echoes<'_> {
 }
 
 impl<'a> Machine<'a> {
-    pub fn new(options: &'a Options) -> Self {
+    pub fn new(options: &'a Options, crew: Crew) -> Self {
         let probes: Box<dyn Probes> = match options.transport {
             Transport::Udp => Box::new(UdpProbes::new(options)),
             Transport::Roce => Box::new(RoceProbes::new(options)),
@@ -95,6 +100,10 @@ impl<'a> Machine<'a> {
         let (connections, streams, claims, host, host_search, reserved, shares) =
             Default::default();
         Self {
+            options,
+            crew,
+            threads: 0,
+            recruits: None,
             deliveries,
             connections,
             streams,
@@ -135,11 +144,26 @@ impl<'a> Machine<'a> {
     pub fn connect(&mut self, agreement: Arc<Agreement>) -> Result<Opened, Error> {
         // All ranks have found their hosts by now.
         self.host_search.take().into_iter().for_each(|search| search.abort());
-        self.reserved.clear();
+        let later = agreement.most_threads - agreement.threads;
+        self.reserved.truncate(if agreement.place == 0 { later } else { 0 });
+        self.host.take_if(|_| agreement.local_ranks.len() < 2);
+        self.threads = agreement.threads;
+        let opened = self.open(agreement);
+        self.host.take_if(|_| later == 0);
+        opened
+    }
+
+    /// Has the recruits take over.
+    pub fn regroup(&mut self, agreement: Arc<Agreement>) {
+        let recruits = self.recruits.take().expect("the rank has said that it is ready");
+        self.threads = agreement.threads;
+        self.crew.assign(Opened { agreement, ..recruits });
+    }
+
+    fn open(&mut self, agreement: Arc<Agreement>) -> Result<Opened, Error> {
         let (probes, mut roles) = (&mut self.echoes.probes, Vec::new());
-        let host = self.host.take().filter(|_| agreement.local_ranks.len() > 1);
         for thread in Thread::all(agreement.threads) {
-            let linked = host.as_ref().map(|host| host.link(&agreement, thread.index));
+            let linked = self.host.as_ref().map(|host| host.link(&agreement, thread.index));
             let (link, rung_by_host) = linked.transpose()?.unzip();
             let role = match link {
                 Some(link) if agreement.place > 0 => Box::new(agreement.follower(link)),
@@ -225,9 +249,26 @@ impl System for Machine<'_> {
     }
 
     fn serve(&mut self, job: &JobSpec, threads: usize) -> Result<(), Error> {
-        let sockets = self.reserved.drain(..).take(threads);
-        let shares = sockets.map(|socket| EmbeddedShare::start(socket, job).map(Arc::new));
-        shares.collect::<Result<_, _>>().map(|shares| self.shares = shares)
+        while self.shares.len() < threads {
+            // The port must stay reserved for another attempt.
+            let socket = self.reserved[0].try_clone().map_err(failed_to("serve a share"))?;
+            self.shares.push(Arc::new(EmbeddedShare::start(socket, job)?));
+            self.reserved.remove(0);
+        }
+        Ok(())
+    }
+
+    fn may_run(&mut self, next: &Agreement) -> Result<(), Error> {
+        threads::check(self.options, self.threads, next)
+    }
+
+    fn recruit(&mut self, next: Agreement) -> Result<(), Error> {
+        self.crew.grow(next.threads)?;
+        self.open(Arc::new(next)).map(|opened| self.recruits = Some(opened))
+    }
+
+    fn disband(&mut self) {
+        self.recruits = None;
     }
 
     fn random(&mut self) -> u64 {

@@ -10,8 +10,7 @@ use std::{
         Arc, Mutex,
         mpsc::{self, RecvTimeoutError::Timeout},
     },
-    task::{Wake, Waker},
-    thread::JoinHandle,
+    task::Wake,
     time::{Duration, Instant},
 };
 
@@ -25,7 +24,7 @@ use tokio::{runtime, sync::Notify, time::sleep};
 
 use crate::{
     options::Options,
-    run::{CHECK_EVERY, Opened, Turns},
+    run::{CHECK_EVERY, Crew, Opened, Turns},
     sys::{self, Clock},
     tofino::{self, Controller},
 };
@@ -119,12 +118,16 @@ fn run(
     let runtime = runtime.map_err(failed_to("start the gRPC client"))?;
     let mut clock = Clock::new(started);
     let mut membership = Membership::new(config, calls.clone(), clock.now());
-    let (mut machine, mut threads, mut has_joined) = (Machine::new(options), Vec::new(), false);
+    let (mut machine, mut has_joined) = (Machine::new(options, Crew::new(calls.clone())), false);
     while let Some(joined) =
         runtime.block_on(follow(&mut membership, &mut machine, signals, &mut clock))
     {
         let opened = match joined {
             Joined::Named(agreement) => machine.connect(agreement),
+            Joined::Regrouped(agreement) => {
+                machine.regroup(agreement);
+                continue;
+            }
             Joined::Stock((address, _)) if options.needs_native => Err(Error::Invalid(format!(
                 "the switch at {address} has only the Tofino's format: name a daemon, or none"
             ))),
@@ -137,13 +140,13 @@ fn run(
                 tofino::set_up(options, &controller, daemon.as_ref())
             }
         };
-        match opened.and_then(|opened| start_threads(opened, calls, &mut threads)) {
+        match opened.and_then(|opened| start_threads(opened, &mut machine.crew)) {
             Ok(opened) => has_joined = ready.send(opened).is_ok(),
             Err(error) => calls.end(error),
         }
     }
     calls.dismiss();
-    threads.into_iter().for_each(|thread| _ = thread.join());
+    machine.crew.join();
     if has_joined {
         // After a failure too, the other ranks can finish earlier calls for as long as the share is up.
         runtime.block_on(signals.release.notified());
@@ -154,7 +157,7 @@ fn run(
     Ok(())
 }
 
-/// Runs the membership until it has joined, or is gone.
+/// Runs the membership until it has joined or regrouped, or is gone.
 async fn follow(
     membership: &mut Membership,
     machine: &mut Machine<'_>,
@@ -179,20 +182,9 @@ async fn follow(
     }
 }
 
-fn start_threads(
-    Opened { agreement, roles }: Opened,
-    calls: &Arc<Calls>,
-    threads: &mut Vec<JoinHandle<()>>,
-) -> Result<Ready, Error> {
-    let (mut loops, mut wakers) = (Vec::new(), Vec::new());
-    let started = roles.into_iter().enumerate().try_for_each(|(index, (role, doorbell))| {
-        let (turns, thread) = Turns::start(calls, index, role, &doorbell, agreement.call_timeout)?;
-        threads.push(thread);
-        loops.push(turns);
-        wakers.push(Waker::from(doorbell));
-        Ok(())
-    });
-    // After a failure too, since only the calls can stop the threads that have started.
-    calls.open(agreement.format(), agreement.shares.len(), wakers.into_iter());
-    started.map(|()| (agreement, loops.remove(0)))
+fn start_threads(opened: Opened, crew: &mut Crew) -> Result<Ready, Error> {
+    let agreement = opened.agreement.clone();
+    crew.grow(agreement.threads)?;
+    crew.assign(opened);
+    Ok((agreement, crew.first()))
 }

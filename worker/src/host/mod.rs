@@ -4,24 +4,23 @@
 //! connect. Ranks that have the same one are a host, whatever their kernels' identities say. The
 //! kernel frees both when the last rank has ended, however that happens.
 
-// Taking descriptors from another process, and mapping its memory, is unsafe.
+// Taking descriptors from another process is unsafe.
 #![allow(unsafe_code)]
+
+mod mapping;
 
 use std::{
     fs::File,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
-    io::{self, ErrorKind, IoSlice, IoSliceMut, Write},
+    io::{self, ErrorKind, IoSlice, IoSliceMut},
     os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd},
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::SeqCst},
-    },
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
-use memmap2::{MmapOptions, MmapRaw};
+use mapping::{Mapping, Place};
 use nix::{
-    fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl},
+    fcntl::{FcntlArg, SealFlag, fcntl},
     sys::{
         eventfd::{EfdFlags, EventFd},
         memfd::{MFdFlags, memfd_create},
@@ -38,8 +37,6 @@ use tokio::{
 
 use crate::sys::fork;
 
-/// The words before the rings. The first counts the ranks that have moved on to the next epoch's.
-const HEADER: usize = 8;
 const RETRY_PAUSE: Duration = Duration::from_millis(1);
 const SHARE_MEMORY: &str = "share memory with the ranks on this host";
 
@@ -47,6 +44,7 @@ pub struct Host {
     pub id: u64,
     /// The memory, and then two eventfds for each thread: the leader's and the followers'.
     files: Vec<Arc<File>>,
+    place: Arc<Mutex<Place>>,
 }
 
 impl Host {
@@ -86,7 +84,11 @@ impl Host {
             (0..2 * threads).map(|_| EventFd::from_flags(EfdFlags::EFD_CLOEXEC).map(OwnedFd::from));
         let files =
             [Ok(memory)].into_iter().chain(events).map(|it| it.map(File::from).map(Arc::new));
-        Ok(Self { id: swml_io::random(), files: files.collect::<nix::Result<_>>()? })
+        Ok(Self {
+            id: swml_io::random(),
+            files: files.collect::<nix::Result<_>>()?,
+            place: Arc::default(),
+        })
     }
 
     fn give(&self, stream: &UnixStream) -> io::Result<()> {
@@ -113,7 +115,7 @@ impl Host {
                 .into_iter()
                 .map(|it| Arc::new(unsafe { File::from_raw_fd(it) }))
                 .collect();
-            Ok(Self { id: u64::from_ne_bytes(id), files })
+            Ok(Self { id: u64::from_ne_bytes(id), files, place: Arc::default() })
         };
         stream.async_io(Interest::READABLE, receive).await
     }
@@ -125,12 +127,8 @@ impl Host {
         thread: usize,
     ) -> Result<(Box<dyn Link>, BorrowedFd<'_>), Error> {
         let (pair, own) = (&self.files[1 + 2 * thread..], usize::from(agreement.place > 0));
-        let (file, thread) =
-            (self.files[0].clone(), Thread { index: thread, count: agreement.threads });
-        let region = Region::map(&file, 0, agreement.layout().words(), thread);
-        let (region, ranks) =
-            (region.map_err(failed_to(SHARE_MEMORY))?, agreement.local_ranks.len());
-        let mapping = Mapping { file, region, thread, ranks, others: pair[1 - own].clone() };
+        let thread = Thread { index: thread, count: agreement.threads };
+        let mapping = Mapping::new(self, agreement, thread, pair[1 - own].clone())?;
         Ok((Box::new(mapping), pair[own].as_fd()))
     }
 }
@@ -139,61 +137,4 @@ impl Host {
 fn check_user(stream: &UnixStream) -> io::Result<()> {
     let is_same = stream.peer_cred()?.uid() == geteuid().as_raw();
     if is_same { Ok(()) } else { Err(ErrorKind::PermissionDenied.into()) }
-}
-
-/// One thread's words for one epoch. Those of all threads lie behind the epoch before.
-struct Region {
-    memory: MmapRaw,
-    offset: usize,
-    /// Where the next epoch's begin.
-    end: usize,
-}
-
-impl Region {
-    fn map(file: &File, start: usize, words: usize, thread: Thread) -> io::Result<Self> {
-        // That is a whole number of pages on any CPU.
-        let len = (8 * (HEADER + words)).next_multiple_of(64 << 10);
-        let (offset, end) = (start + thread.index * len, start + thread.count * len);
-        file.set_len(end as u64)?;
-        Ok(Self {
-            memory: MmapOptions::new().offset(offset as u64).len(len).map_raw(file)?,
-            offset,
-            end,
-        })
-    }
-
-    #[inline]
-    fn all(&self) -> &[AtomicU64] {
-        // SAFETY: the mapping is aligned, the file cannot shrink, and others may write atomics.
-        unsafe { std::slice::from_raw_parts(self.memory.as_ptr().cast(), self.memory.len() / 8) }
-    }
-}
-
-struct Mapping {
-    file: Arc<File>,
-    region: Region,
-    thread: Thread,
-    ranks: usize,
-    others: Arc<File>,
-}
-
-impl Link for Mapping {
-    fn words(&self) -> &[AtomicU64] {
-        &self.region.all()[HEADER..]
-    }
-
-    fn wake_others(&self) {
-        (&*self.others).write_all(&1_u64.to_ne_bytes()).expect("an eventfd never fills up");
-    }
-
-    fn renew(&mut self, words: usize) -> Result<(), Error> {
-        let next = Region::map(&self.file, self.region.end, words, self.thread);
-        let old = std::mem::replace(&mut self.region, next.map_err(failed_to(SHARE_MEMORY))?);
-        if old.all()[0].fetch_add(1, SeqCst) + 1 == self.ranks as u64 {
-            let free = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-            // Otherwise the memory is only freed later, with the job.
-            fallocate(&*self.file, free, old.offset as i64, old.memory.len() as i64).ok();
-        }
-        Ok(())
-    }
 }

@@ -3,22 +3,27 @@
 //! Each driver has a thread of the worker's own. A blocking call borrows the first driver, and so
 //! needs no other thread unless it is long.
 
+mod crew;
 mod doorbell;
 
 use std::{
     os::fd::BorrowedFd,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::{Arc, Mutex},
-    thread::{self, JoinHandle},
+    sync::{
+        Arc, Mutex, MutexGuard,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    thread,
     time::{Duration, Instant},
 };
 
+pub use crew::Crew;
 pub use doorbell::Doorbell;
 use swml_worker_core::{
     Calls, Collective, Driver, Error, Next, Role, host::Follower, membership::Agreement,
 };
 
-use crate::sys::{self, Clock, DefaultFloatMode};
+use crate::sys::{Clock, DefaultFloatMode};
 
 /// How often a wait looks whether it should stop.
 pub const CHECK_EVERY: Duration = Duration::from_millis(100);
@@ -52,10 +57,22 @@ struct Loop {
     role: Box<dyn Pollable>,
     doorbell: Arc<Doorbell>,
     clock: Clock,
+    /// All of a rank's loops time their polls from this.
+    started: Instant,
     contended_until: Duration,
 }
 
 impl Loop {
+    fn new(
+        driver: Driver,
+        role: Box<dyn Pollable>,
+        doorbell: Arc<Doorbell>,
+        started: Instant,
+    ) -> Self {
+        let clock = Clock::new(Instant::now());
+        Self { driver, role, doorbell, clock, started, contended_until: Duration::ZERO }
+    }
+
     /// Polls until `is_enough` says so, or the driver has had no piece for a moment.
     fn run(&mut self, is_enough: impl FnMut(Next) -> bool) -> Next {
         let outcome = catch_unwind(AssertUnwindSafe(|| self.poll_until(is_enough)));
@@ -66,7 +83,9 @@ impl Loop {
     fn poll_until(&mut self, mut is_enough: impl FnMut(Next) -> bool) -> Result<Next, Error> {
         loop {
             let now = self.clock.now();
-            match self.driver.poll(&mut *self.role, now) {
+            let next = self.driver.poll(&mut *self.role, now);
+            self.driver.time_poll(|| self.clock.read_at() - self.started..self.started.elapsed());
+            match next {
                 next if next == Next::Never || is_enough(next) => return Ok(next),
                 Next::Now => {}
                 _ if self.spin(now) => {}
@@ -99,29 +118,17 @@ pub struct Turns {
     calls: Arc<Calls>,
     /// It is dropped, with its sockets, once its driver has stopped.
     own: Mutex<Option<Loop>>,
+    /// Whether its thread will get no further loop.
+    is_dismissed: AtomicBool,
 }
 
 impl Turns {
-    /// Starts the thread `index`, which ends once the calls have failed.
-    pub fn start(
-        calls: &Arc<Calls>,
-        index: usize,
-        role: Box<dyn Pollable>,
-        doorbell: &Arc<Doorbell>,
-        timeout: Duration,
-    ) -> Result<(Arc<Self>, JoinHandle<()>), Error> {
-        let own = Loop {
-            driver: Driver::new(calls.clone(), index, timeout),
-            role,
-            doorbell: doorbell.clone(),
-            clock: Clock::new(Instant::now()),
-            contended_until: Duration::ZERO,
-        };
-        let turns = Arc::new(Self { calls: calls.clone(), own: Mutex::new(Some(own)) });
-        let of_thread = turns.clone();
-        let thread = sys::spawn("swml-calls", move || of_thread.serve(index == 0))?;
-        doorbell.set_thread(thread.thread().clone());
-        Ok((turns, thread))
+    fn new(calls: Arc<Calls>) -> Self {
+        Self { calls, own: Mutex::new(None), is_dismissed: false.into() }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Option<Loop>> {
+        self.own.lock().expect("the loop catches panics")
     }
 
     fn serve(&self, is_first: bool) {
@@ -130,7 +137,9 @@ impl Turns {
             // The first loop must be free for the next blocking call at once.
             let has_stopped =
                 |it: &mut Loop| it.run(|next| is_first && next == Next::OnWake) == Next::Never;
-            if self.own.lock().expect("the loop catches panics").take_if(has_stopped).is_some() {
+            let mut own = self.lock();
+            own.take_if(has_stopped);
+            if own.is_none() && self.is_dismissed.load(SeqCst) {
                 return;
             }
         }

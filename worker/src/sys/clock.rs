@@ -20,6 +20,10 @@ impl Clock {
         self.after_sleep(Duration::ZERO)
     }
 
+    pub fn read_at(&self) -> Instant {
+        self.read_at
+    }
+
     /// The time, if the thread has meant to sleep for up to `sleep` since it last asked.
     #[inline]
     pub fn after_sleep(&mut self, sleep: Duration) -> Duration {

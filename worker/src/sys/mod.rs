@@ -1,5 +1,6 @@
 //! What the worker needs from its process and its host.
 
+pub mod allowance;
 mod clock;
 mod environment;
 mod float_mode;

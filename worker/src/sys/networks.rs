@@ -6,7 +6,7 @@ use ipnet::Ipv4Net;
 use swml_io::{ethtool::Ethtool, interface::Interface, interfaces::Interfaces};
 
 /// The speed of an interface's link, or 0 if it does not tell.
-pub fn megabits_per_second(interface: &Interface) -> usize {
+fn megabits_per_second(interface: &Interface) -> usize {
     let ethtool = Ethtool::open(&interface.name).ok();
     ethtool.and_then(|it| it.megabits_per_second()).unwrap_or(0) as usize
 }

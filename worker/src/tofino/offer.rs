@@ -56,7 +56,13 @@ impl Offer {
     pub fn from_number(number: u64) -> Option<Self> {
         let payload = PayloadSize::from_code((number >> 32) as u32 ^ 1 << 8)?.bytes() as u32;
         let [window, packets_per_message] = [number >> 16, number].map(|n| u32::from(n as u16));
-        Self::from_terms(Terms { payload, window, packets_per_message, threads: 1 })
+        Self::from_terms(Terms {
+            payload,
+            window,
+            packets_per_message,
+            threads: 1,
+            lone_window: None,
+        })
     }
 
     pub fn from_terms(terms: Terms) -> Option<Self> {
@@ -72,7 +78,7 @@ impl From<Offer> for Terms {
     fn from(Offer { payload, window, packets_per_message }: Offer) -> Self {
         let [payload, window, packets_per_message] =
             [payload.bytes(), window, packets_per_message].map(|number| number as u32);
-        Self { payload, window, packets_per_message, threads: 1 }
+        Self { payload, window, packets_per_message, threads: 1, lone_window: None }
     }
 }
 

@@ -47,7 +47,16 @@ pub fn set_up(
     let agreement = Arc::new(Agreement {
         payload: plan.payload.bytes(),
         threads: 1,
-        shares: vec![Destination { id: 0, address, route, key: 0, slots: plan.window(), server }],
+        most_threads: 1,
+        shares: vec![Destination {
+            id: 0,
+            address,
+            route,
+            key: 0,
+            terms: offer.into(),
+            slots: plan.window(),
+            server,
+        }],
         call_timeout: options.call_timeout(),
         tofino: Some(why),
         terms: offer.into(),

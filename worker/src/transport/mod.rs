@@ -7,6 +7,7 @@ mod share;
 mod sockets;
 pub mod steering;
 pub mod terms;
+pub mod threads;
 mod udp;
 
 use std::{os::fd::BorrowedFd, sync::Arc};

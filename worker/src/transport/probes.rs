@@ -19,7 +19,7 @@ use swml_worker_core::{
     native::Thread,
 };
 
-use super::{EmbeddedShare, Probes, Sockets, steering, terms, udp::Udp};
+use super::{EmbeddedShare, Probes, Sockets, steering, terms, threads, udp::Udp};
 use crate::{
     options::Options,
     run::Pollable,
@@ -145,16 +145,17 @@ impl Paths for UdpProbes<'_> {
     ) -> Result<Offer, Error> {
         let (options, daemon) = (self.options, Some(controller).filter(|it| !it.is_meeting_point));
         let payload = terms::payload(options, daemon.map_or(mtu, |it| it.mtu as usize), mtu)?;
-        // Every daemon must be offered the same number, so the first route decides.
-        let wanted = || terms::threads(options, &self.attachments[&route.from], daemon.is_some());
-        let threads = *self.threads.get_or_insert_with(wanted);
+        // Every daemon must be offered the same number.
+        let threads = *self.threads.get_or_insert_with(|| threads::most(options));
         let window = terms::window(options, daemon, payload, threads);
         // Only a socket can tell how much the kernel will hold for a thread.
         let mut held = 0..window;
         Sockets::bind(options, daemon, route.from, payload, &mut held, vec![])?;
+        let lone_window = terms::window(options, daemon, payload, 1).min(held.len()) as u32;
+        let lone_window = options.threads.is_none().then_some(lone_window);
         let [payload, window, threads] =
             [payload, window.min(held.len() * threads), threads].map(|it| it as u32);
-        let terms = Some(Terms { payload, window, packets_per_message: 1, threads });
+        let terms = Some(Terms { payload, window, packets_per_message: 1, threads, lone_window });
         Ok(Offer { terms, ..Offer::default() })
     }
 }

@@ -116,7 +116,13 @@ pub fn claim(name: &str, rank: u32, num_workers: u32) -> Claim {
 }
 
 pub const fn terms(payload: usize, window: usize, packets_per_message: u32) -> Terms {
-    Terms { payload: payload as u32, window: window as u32, packets_per_message, threads: 1 }
+    Terms {
+        payload: payload as u32,
+        window: window as u32,
+        packets_per_message,
+        threads: 1,
+        lone_window: None,
+    }
 }
 
 impl Rig {

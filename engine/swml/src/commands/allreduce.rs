@@ -59,7 +59,7 @@ pub struct Args {
     /// UDP ports that a thread sends from [default: one for each of the daemon's cores]
     #[arg(long, value_name = "N")]
     ports: Option<usize>,
-    /// The most threads that send a long call [default: SWML_THREADS, or what fills the link]
+    /// The threads that send a long call [default: SWML_THREADS, or as many as help]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
     /// RoCE uses a packet socket, and needs CAP_NET_RAW but no RDMA device
@@ -130,10 +130,13 @@ pub fn run(args: Args) -> Result<()> {
     let Options { rank, workers, transport, .. } = options;
     let mut workload = Workload::join(&options)?;
     let (payload, window) = (workload.worker.payload(), workload.worker.window());
-    let threads = workload.worker.threads();
     let mut text: Box<dyn Write> =
         if args.json { Box::new(io::sink()) } else { Box::new(io::stdout()) };
-    let from = if threads > 1 { format!(" from {threads} threads") } else { String::new() };
+    let from = match (workload.worker.threads(), workload.worker.most_threads()) {
+        (_, 1) => String::new(),
+        (threads, most) if threads == most => format!(" from {threads} threads"),
+        (_, most) => format!(" from up to {most} threads"),
+    };
     writeln!(text, "rank {rank} of {workers}: {payload} B payloads, {window} in flight{from}")?;
 
     let mut results = Vec::new();
@@ -178,7 +181,7 @@ pub fn run(args: Args) -> Result<()> {
             transport,
             payload,
             window,
-            threads,
+            threads: workload.worker.threads(),
             packets_sent,
             retransmissions,
             queries,

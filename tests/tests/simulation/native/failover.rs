@@ -27,6 +27,7 @@ fn upset(seed: u64, kinds: &[Upset]) -> Scenario {
         most: rng.usize(1..=6),
         per_frame: pick(rng, [0.0003, 0.002, 0.01]),
         per_message: pick(rng, [0.0, 0.003, 0.03]),
+        per_pause: 0.03,
         strikes_again: rng.bool(),
         late: (0..daemons).filter(|_| rng.u8(..4) == 0).collect(),
     };
@@ -39,7 +40,7 @@ fn survive(seeds: u64, scenario: impl Fn(u64) -> Scenario, expected: &[&str]) {
     simulate_and(seeds, scenario, expected, |scenario, world| {
         let launches = scenario.launches.clone();
         let calm = Scenario { launches, daemons: 1, cores: 1, stripe: 1, ..Scenario::default() };
-        let calm = calm.with(|launch| launch.trouble = None);
+        let calm = calm.with(|launch| (launch.trouble, launch.cpus) = (None, None));
         let is_same = World::play(&calm).workloads[0].results == world.workloads[0].results;
         assert!(is_same, "the upsets have changed a result");
     });
@@ -86,6 +87,20 @@ fn all_threads_change_epochs_together() {
         scenario
     };
     survive(12, scenario, &["a redo on several threads", "a leader that redid blocks"]);
+}
+
+#[test]
+fn the_count_of_threads_changes_amid_any_upsets() {
+    let scenario = |seed| {
+        let kinds = [Kill, Kill, Drain, Cut, Reset, Pause];
+        let mut scenario = upset(3 * seed + seed % 2, &kinds).with_regroupings();
+        (scenario.upsets.per_frame, scenario.upsets.per_message) = (0.0003, 0.0);
+        scenario.upsets.most = 4;
+        scenario
+    };
+    let expected =
+        ["a redo after a regrouping", "a regrouping after a redo", "a follower that regrouped"];
+    survive(12, scenario, &expected);
 }
 
 #[test]

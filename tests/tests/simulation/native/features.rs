@@ -44,6 +44,7 @@ pub fn of(process: &Process<'_>, workload: &Workload) -> Vec<String> {
     });
     let has_late_refusal = matches!(process.suffers(), Some(Trouble::IsRefusedIn(1..)))
         && program.most_in_flight == spec.calls;
+    let counts = Vec::from_iter(process.regroupings.iter().map(|&(threads, _)| threads));
     let features = [
         ("a split that moved", splits::has_moved(process)),
         ("large calls of two lengths", has_large_mismatch),
@@ -72,6 +73,13 @@ pub fn of(process: &Process<'_>, workload: &Workload) -> Vec<String> {
         ("a call on a follower's threads", has_used_threads && is_follower),
         ("a follower that waited after a departure", is_follower && has_waited),
         ("a sender that waited after a departure", !is_follower && has_waited),
+        ("a sender that regrouped", !is_follower && !counts.is_empty()),
+        ("a follower that regrouped", is_follower && !counts.is_empty()),
+        ("a regrouping to four threads", counts.contains(&4)),
+        ("a regrouping to fewer threads", !counts.is_sorted()),
+        ("a regrouping among overlapping calls", !counts.is_empty() && program.most_in_flight > 1),
+        ("a regrouping after a rank had given up", process.has_dealt_again),
+        ("a halt that changed nothing", process.epochs.len() > counts.len()),
         ("a second attempt", has_rejoined),
         ("over 256 calls in flight", program.most_in_flight > 256),
         ("a call that read an unfinished output", has_dependent_call),
@@ -99,6 +107,9 @@ fn of_epochs(process: &Process<'_>, first: &Agreement) -> impl Iterator<Item = &
     let has_redone = |pair: &[Resumption]| {
         oldest_gap(&pair[0]).is_some() && oldest_gap(&pair[0]) == oldest_gap(&pair[1])
     };
+    let regroups_after_redo = |pair: &[Resumption]| {
+        oldest_gap(&pair[0]).is_some() && pair[0].agreement.threads != pair[1].agreement.threads
+    };
     let any = |holds: &dyn Fn(&Resumption) -> bool| epochs.iter().any(holds);
     let features = [
         (
@@ -115,6 +126,11 @@ fn of_epochs(process: &Process<'_>, first: &Agreement) -> impl Iterator<Item = &
             "a redo on several threads",
             any(&|it| it.agreement.gaps.iter().filter(|it| !it.earlier.is_empty()).count() > 1),
         ),
+        (
+            "a redo after a regrouping",
+            first.threads == 1 && any(&|it| it.agreement.threads > 1 && oldest_gap(it).is_some()),
+        ),
+        ("a regrouping after a redo", epochs.windows(2).any(regroups_after_redo)),
         ("a start without daemons", first.senders > 1 && first.daemons() == 0),
         ("an epoch without daemons", any(&|it| it.agreement.daemons() == 0)),
         ("a daemon that joined", agreements.windows(2).any(has_gained)),

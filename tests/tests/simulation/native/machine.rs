@@ -12,7 +12,7 @@ use swml_switch::{JobSpec, Nanos};
 use swml_wire::{Datagram, native, switchml};
 use swml_worker_core::{
     Error,
-    membership::{self, Name, Path, Paths, Route, Stream, System},
+    membership::{self, Agreement, Name, Path, Paths, Route, Stream, System},
 };
 
 use super::{
@@ -40,6 +40,8 @@ pub struct Machine<'a> {
     pub host: Option<(Rc<Memory>, Option<Rc<Listener>>)>,
     /// There is one for each thread.
     pub shares: Vec<Rc<RefCell<Share>>>,
+    /// How many threads it has made ready to replace those that run.
+    pub recruits: Option<usize>,
     /// How often it has claimed a place with a controller that it had had a stream with.
     pub rejoins: usize,
     /// Whether it has said that it leaves the job.
@@ -60,6 +62,7 @@ impl<'a> Machine<'a> {
             opened,
             host,
             shares,
+            recruits: None,
             rejoins,
             has_left,
         }
@@ -134,9 +137,29 @@ impl System for Online<'_, '_> {
     }
 
     fn serve(&mut self, job: &JobSpec, threads: usize) -> Result<(), Error> {
-        let start = |_| Rc::new(RefCell::new(Share::new(self.own_switch(), job)));
-        self.0.shares = (0..threads).map(start).collect();
+        let switch = self.own_switch();
+        let start = |_| Rc::new(RefCell::new(Share::new(switch, job)));
+        self.0.shares.extend((self.0.shares.len()..threads).map(start));
         Ok(())
+    }
+
+    fn may_run(&mut self, _: &Agreement) -> Result<(), Error> {
+        let Machine { launch, rank, .. } = *self.0;
+        let cpus = launch.cpus.expect("a fixed count never changes");
+        if rank == launch.victim && self.1.happens(cpus.declining) {
+            Err(Error::Cancelled)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn recruit(&mut self, next: Agreement) -> Result<(), Error> {
+        self.0.recruits = Some(next.threads);
+        Ok(())
+    }
+
+    fn disband(&mut self) {
+        self.0.recruits = None;
     }
 
     fn random(&mut self) -> u64 {
@@ -186,7 +209,8 @@ impl Paths for Online<'_, '_> {
         // The ranks differ, so that the job has something to settle.
         let [payload, window, threads] =
             [payload, launch.window + rank % 2, 1 + launch.more_threads].map(|it| it as u32);
-        let terms = Terms { payload, window, packets_per_message: 1, threads };
+        let lone_window = launch.cpus.map(|_| window);
+        let terms = Terms { payload, window, packets_per_message: 1, threads, lone_window };
         Ok(Offer { terms: Some(terms), ..Offer::default() })
     }
 }

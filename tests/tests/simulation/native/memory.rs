@@ -9,7 +9,11 @@ use std::{
 };
 
 use fastrand::Rng;
-use swml_worker_core::{Error, host::Link, membership::Agreement};
+use swml_worker_core::{
+    Error,
+    host::{Layout, Link},
+    membership::Agreement,
+};
 
 /// The socket on which the first rank of a host gives the memory to the others.
 pub struct Listener(Rc<Memory>);
@@ -44,35 +48,36 @@ pub struct Memory {
 #[derive(Default)]
 struct OfThread {
     /// The words of each epoch.
-    regions: Mutex<Vec<Arc<[AtomicU64]>>>,
+    regions: Mutex<BTreeMap<u64, Arc<[AtomicU64]>>>,
     /// These are the leader's waker, and the followers'.
     wakers: Mutex<[Vec<Waker>; 2]>,
 }
 
 impl OfThread {
-    fn region(&self, epoch: usize, len: usize) -> Arc<[AtomicU64]> {
+    fn region(&self, layout: &Layout) -> Arc<[AtomicU64]> {
         let regions = &mut self.regions.lock().unwrap();
-        if regions.len() == epoch {
-            regions.push((0..len).map(|_| AtomicU64::new(0)).collect());
-        }
-        assert_eq!(regions[epoch].len(), len, "the ranks of a host have different layouts");
-        regions[epoch].clone()
+        let words = regions.entry(layout.epoch).or_insert_with(|| blank(layout));
+        assert_eq!(words.len(), layout.words(), "the ranks of a host have different layouts");
+        words.clone()
     }
+}
+
+fn blank(layout: &Layout) -> Arc<[AtomicU64]> {
+    (0..layout.words()).map(|_| AtomicU64::new(0)).collect()
 }
 
 impl Memory {
     pub fn link(&self, agreement: &Agreement, thread: usize, waker: Waker) -> Box<dyn Link> {
         let thread = self.threads.borrow_mut().entry(thread).or_default().clone();
-        let (words, side) =
-            (thread.region(0, agreement.layout().words()), usize::from(agreement.place > 0));
+        let (layout, side) = (agreement.layout(), usize::from(agreement.place > 0));
+        let words = if layout.epoch == 0 { thread.region(&layout) } else { blank(&layout) };
         thread.wakers.lock().unwrap()[side].push(waker);
-        Box::new(Mapping { thread, epoch: 0, words, side })
+        Box::new(Mapping { thread, words, side })
     }
 }
 
 struct Mapping {
     thread: Arc<OfThread>,
-    epoch: usize,
     words: Arc<[AtomicU64]>,
     side: usize,
 }
@@ -86,9 +91,8 @@ impl Link for Mapping {
         self.thread.wakers.lock().unwrap()[1 - self.side].iter().for_each(Waker::wake_by_ref);
     }
 
-    fn renew(&mut self, words: usize) -> Result<(), Error> {
-        self.epoch += 1;
-        self.words = self.thread.region(self.epoch, words);
+    fn renew(&mut self, layout: &Layout) -> Result<(), Error> {
+        self.words = self.thread.region(layout);
         Ok(())
     }
 }

@@ -6,8 +6,8 @@
 //! `workload` judges every result, `endings` every error, and `splits` every split. `trouble`
 //! befalls a rank, and `upsets` the daemons and the network.
 //!
-//! The tests here and in `shares`, `streams`, `followers`, `threads`, `joining`, `leaving`,
-//! `failover` and `queueing` draw scenarios from seeds. Those in `costs`, `share_costs` and
+//! The tests here and in `shares`, `streams`, `followers`, `threads`, `regrouping`, `joining`,
+//! `leaving`, `failover` and `queueing` draw scenarios from seeds. Those in `costs`, `share_costs` and
 //! `stream_costs` measure time and packets.
 
 mod bound;
@@ -30,6 +30,7 @@ mod network;
 mod program;
 mod queueing;
 mod rank;
+mod regrouping;
 mod scenario;
 mod scheduler;
 mod share;

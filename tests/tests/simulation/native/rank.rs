@@ -81,6 +81,12 @@ pub struct Process<'a> {
     pub departure: Option<Nanos>,
     /// The datagrams that it has sent since it joined, and the bytes of their frames.
     pub sent: (usize, usize),
+    /// The CPU time that its latest turn has taken.
+    pub worked: Nanos,
+    /// Each later count of its threads, with the first call that had it.
+    pub regroupings: Vec<(usize, usize)>,
+    /// Whether threads that were replaced had been given pieces since their halt.
+    pub has_dealt_again: bool,
 }
 
 impl<'a> Process<'a> {
@@ -139,6 +145,9 @@ impl<'a> Process<'a> {
             splits: Vec::new(),
             departure: None,
             sent: (0, 0),
+            worked: 0,
+            regroupings: Vec::new(),
+            has_dealt_again: false,
         }
     }
 
@@ -212,7 +221,13 @@ impl<'a> Process<'a> {
             self.membership.handle(event, now, system);
         }
         match self.membership.poll(now, system) {
-            Some(Joined::Named(agreement)) => self.start_threads(agreement),
+            Some(Joined::Named(agreement)) => {
+                self.machine.host.iter_mut().for_each(|(_, listener)| *listener = None);
+                self.start_threads(&agreement);
+                self.bells.ring(self.id, Task::Program);
+                self.agreement = Some(agreement);
+            }
+            Some(Joined::Regrouped(agreement)) => self.regroup(&agreement, now),
             Some(Joined::Stock(_)) => unreachable!("every controller has a description"),
             None if self.membership.is_gone() && self.agreement.is_none() => {
                 self.ending = Some(Ending::Failed(self.calls.failure().expect("it has a reason")));
@@ -223,15 +238,29 @@ impl<'a> Process<'a> {
         if self.events.is_empty() { self.membership.next_tick() } else { Some(now) }
     }
 
-    fn start_threads(&mut self, agreement: Arc<Agreement>) {
-        let memory = self.machine.host.take().map(|(memory, _)| memory);
+    fn regroup(&mut self, agreement: &Arc<Agreement>, now: Duration) {
+        assert_eq!(self.machine.recruits.take(), Some(agreement.threads));
+        for Loop { mut driver, role, .. } in self.loops.drain(..) {
+            let mut role: Box<dyn Role> = match role {
+                AnyRole::Sender(sender) => sender,
+                AnyRole::Follower(follower) => Box::new(follower),
+            };
+            self.has_dealt_again |= !driver.is_idle();
+            assert_eq!(driver.poll(&mut *role, now), Next::Never, "an old thread goes on");
+        }
+        self.regroupings.push((agreement.threads, agreement.gaps[0].from_call as usize));
+        self.start_threads(agreement);
+    }
+
+    fn start_threads(&mut self, agreement: &Arc<Agreement>) {
+        let memory = self.machine.host.as_ref().map(|(memory, _)| memory);
         let memory = memory.filter(|_| agreement.local_ranks.len() > 1);
         let waker = |index| self.bells.waker(self.id, Task::Thread(index));
         for thread @ Thread { index, .. } in Thread::all(agreement.threads) {
-            let role = match memory.as_ref().map(|it| it.link(&agreement, index, waker(index))) {
+            let role = match memory.as_ref().map(|it| it.link(agreement, index, waker(index))) {
                 Some(link) if agreement.place > 0 => AnyRole::Follower(agreement.follower(link)),
                 link => {
-                    let queues = Queues::new(&agreement, index, self.spec.sockets, &self.machine);
+                    let queues = Queues::new(agreement, index, self.spec.sockets, &self.machine);
                     AnyRole::Sender(Sender::new(agreement.clone(), thread, queues, link).into())
                 }
             };
@@ -240,8 +269,6 @@ impl<'a> Process<'a> {
         }
         let wakers = (0..agreement.threads).map(waker);
         self.calls.open(agreement.format(), agreement.shares.len(), wakers);
-        self.bells.ring(self.id, Task::Program);
-        self.agreement = Some(agreement);
     }
 
     fn run_program(&mut self, workload: &mut Workload, network: &mut Network) -> Option<Nanos> {
@@ -270,6 +297,10 @@ impl<'a> Process<'a> {
                 *next = driver.poll(&mut **sender, now);
                 let (count, bytes) = sender.transport.flush(&mut self.machine.sockets, network);
                 self.sent = (self.sent.0 + count, self.sent.1 + bytes);
+                let cpus = self.spec.cpus.unwrap_or_default();
+                let is_victim = self.rank == self.spec.victim;
+                self.worked =
+                    count as Nanos * if is_victim { cpus.on_victim } else { cpus.per_datagram };
                 self.failures.extend(sender.failure.take());
                 if let Some(agreement) = sender
                     .transport
@@ -287,6 +318,7 @@ impl<'a> Process<'a> {
                 &**sender
             }
         };
+        driver.time_poll(|| now..now + Duration::from_nanos(self.worked));
         match next {
             Next::Now => Some(now),
             Next::OnArrival => Some(driver.rest(role, now)),

@@ -62,6 +62,20 @@ pub struct Bursts {
     pub gap: Nanos,
 }
 
+/// What the ranks' threads run on.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cpus {
+    /// What a datagram takes of its thread's time, and on the victim.
+    pub per_datagram: Nanos,
+    pub on_victim: Nanos,
+    /// From this call on, all threads of a rank take turns on one CPU.
+    pub crowded_from: Option<usize>,
+    /// The chance that the victim cannot afford another count of threads.
+    pub declining: f64,
+    /// This share of the ranks' messages in a regrouping is up to a second late.
+    pub stalling: f64,
+}
+
 /// The processes that are meant to form one job.
 #[derive(Clone, Debug, Default)]
 pub struct Launch {
@@ -88,6 +102,8 @@ pub struct Launch {
     pub hosts: Vec<usize>,
     /// The threads that a rank offers besides its first.
     pub more_threads: usize,
+    /// If it has these, the job starts with one thread and measures what more would gain.
+    pub cpus: Option<Cpus>,
     pub is_introduced: bool,
     /// The most calls that a rank has in flight.
     pub depth: usize,
@@ -285,6 +301,23 @@ impl Scenario {
         self.with(|launch| {
             (launch.more_threads, launch.window) = (more_threads, 9 * (1 + more_threads));
             (launch.payload, launch.calls, launch.large_calls) = (1432, 4, 0.6);
+        })
+    }
+
+    /// Has the ranks try up to four threads, which takes a dozen long calls on slow CPUs.
+    pub fn with_regroupings(self) -> Self {
+        let declining = if self.seed % 5 == 4 { 0.3 } else { 0.0 };
+        let crowded_from = (self.seed % 4 == 1).then_some(0);
+        let cpus = Cpus {
+            per_datagram: 2 * MS,
+            on_victim: 2 * MS,
+            crowded_from,
+            declining,
+            stalling: 0.0,
+        };
+        self.with_threads().with(|launch| {
+            (launch.cpus, launch.depth) = (Some(cpus), launch.depth.min(3));
+            (launch.calls, launch.large_calls) = (18, 0.9);
         })
     }
 

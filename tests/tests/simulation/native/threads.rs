@@ -6,7 +6,7 @@ use super::{
 };
 
 /// Even seeds have followers.
-fn any(seed: u64) -> Scenario {
+pub fn any(seed: u64) -> Scenario {
     let hosts =
         if seed.is_multiple_of(2) { Scenario::with_followers } else { Scenario::with_shares };
     Scenario { shaping: None, rate_changes: Vec::new(), ..hosts(seed).with_threads() }

@@ -1,6 +1,7 @@
 //! What befalls the daemons and the network while a job runs. None of it may cost a call.
 
 use swml_membership::Loss;
+use swml_proto::join_step::Step;
 use swml_switch::Nanos;
 
 use super::{
@@ -36,6 +37,8 @@ pub struct Upsets {
     /// The chance of one at each frame, and at each message of a controller.
     pub per_frame: f64,
     pub per_message: f64,
+    /// The chance at each message of a rank that takes part in a regrouping.
+    pub per_pause: f64,
     /// Whether one follows soon after each change of epoch, and after the first rank has finished.
     pub strikes_again: bool,
     /// These daemons start only once the job has run for a while.
@@ -73,6 +76,7 @@ impl World<'_> {
                 history.countdown = history.countdown.map(|count| count - 1);
                 upsets.per_frame
             }
+            Event::Step(_, Some(Step::Standing(it))) if it.pause.is_some() => upsets.per_pause,
             Event::Step(..) | Event::Control(..) => upsets.per_message,
             _ => 0.0,
         };

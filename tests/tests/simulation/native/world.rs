@@ -1,6 +1,7 @@
 //! Plays one scenario to its end: it starts the launches, and passes events on.
 
 use swml_membership::Loss;
+use swml_proto::job_news::News;
 use swml_switch::{Nanos, Verdicts};
 use swml_wire::{
     Datagram,
@@ -146,6 +147,10 @@ impl<'a> World<'a> {
                 let process = network.streams[stream].process;
                 self.handle(Event::Control(process, membership::Event::Closed(stream, None)));
             }
+            Event::Control(id, event) if is_held_up(&self.processes[id], &event, network) => {
+                let time = now + network.rng.u64(..SECOND);
+                network.schedule(time, Event::Control(id, event));
+            }
             Event::Control(id, event) => {
                 self.processes[id].hear(event, now);
                 self.rouse(id, Task::Control);
@@ -200,6 +205,15 @@ impl<'a> World<'a> {
             return;
         }
         let next = process.run(task, &mut workloads[process.launch], network);
+        if let worked @ 1.. = std::mem::take(&mut process.worked) {
+            let crowded_from = process.spec.cpus.and_then(|it| it.crowded_from);
+            let is_crowded = crowded_from.is_some_and(|call| process.program.calls_begun() > call);
+            let shares_cpu =
+                |it: &Task| *it == task || (is_crowded && matches!(it, Task::Thread(_)));
+            Task::all()
+                .filter(shares_cpu)
+                .for_each(|it| scheduler.pause(id, it, network.now + worked));
+        }
         // A pause in joining could outlast the time to settle, and then launches may mix.
         if process.agreement.is_some() {
             scheduler.pause_by_chance(id, task, network);
@@ -308,6 +322,12 @@ impl<'a> World<'a> {
         self.scheduler.add_process();
         self.scheduler.wake(id, Task::Control, at, &mut self.network);
     }
+}
+
+fn is_held_up(process: &Process<'_>, event: &membership::Event, network: &mut Network) -> bool {
+    matches!(event, membership::Event::News(_, News::Order(_) | News::Standing(_)))
+        && process.machine.recruits.is_some()
+        && process.spec.cpus.is_some_and(|cpus| network.happens(cpus.stalling))
 }
 
 fn is_lost_tail(process: &Process<'_>, frame: &[u8]) -> bool {

@@ -1,13 +1,13 @@
 //! What passes between a rank's membership and its threads.
 //!
 //! To change epochs, the membership has the threads halt, collects their gaps, and gives them the
-//! next agreement.
+//! next agreement. To change their count, it first holds the calls back.
 
 use std::{mem, sync::Arc, time::Duration};
 
 use swml_proto::{Cause, Halt};
 
-use super::{Calls, State};
+use super::{Calls, Gauge, Sample, State, load::Stint};
 use crate::{Error, membership::Agreement, native::Symptom};
 
 /// What a call that is stuck waits for.
@@ -50,6 +50,7 @@ pub(crate) struct Errands {
     pub halt: Option<Halt>,
     /// Whether a thread has stopped, and so can take part in no further epoch.
     pub has_stopped: bool,
+    pub sample: Option<Sample>,
 }
 
 impl Calls {
@@ -69,6 +70,27 @@ impl Calls {
     /// How many calls have ended well.
     pub(crate) fn succeeded(&self) -> u64 {
         self.lock().succeeded
+    }
+
+    /// Holds back the calls from `call` on that have not been released, and returns the first of those.
+    pub(crate) fn hold_from(&self, call: u64) -> u64 {
+        let state = &mut *self.lock();
+        let call = call.max(state.unreleased());
+        state.held_from = Some(call);
+        self.release(state);
+        call
+    }
+
+    pub(crate) fn stop_holding(&self) {
+        self.hold_from(u64::MAX);
+    }
+
+    pub(crate) fn note_stint(&self, stint: Stint) {
+        let State { gauge, threads, errands, .. } = &mut *self.lock();
+        if let Some(sample) = gauge.add(stint, threads.len()) {
+            errands.sample = Some(sample);
+            self.membership.wake_by_ref();
+        }
     }
 
     /// Has all threads end their epoch. [`Errands::halt`] says when they have.
@@ -96,7 +118,8 @@ impl Calls {
     pub(crate) fn agree(&self, agreement: Arc<Agreement>) {
         let (state, shares) = (&mut self.lock(), agreement.shares.len());
         (state.fractions, state.errands.has_new_split) = (vec![1.0 / shares as f32; shares], true);
-        state.agreement = Some(agreement);
+        (state.agreement, state.gauge, state.errands.sample) =
+            (Some(agreement), Gauge::default(), None);
         self.notify_all(state);
         self.membership.wake_by_ref();
     }
@@ -127,6 +150,7 @@ impl Calls {
             doubts: errands.doubts.take(),
             halt: errands.halt.take(),
             has_stopped: *running_threads < threads.len(),
+            sample: errands.sample.take(),
         }
     }
 

@@ -14,6 +14,7 @@
 #![allow(unsafe_code)]
 
 mod errands;
+mod load;
 
 use std::{
     collections::VecDeque,
@@ -27,6 +28,8 @@ use std::{
 
 pub use errands::{Account, Doubt};
 pub(crate) use errands::{Errands, Farewell};
+use load::Gauge;
+pub(crate) use load::{Sample, Timesheet, Turn};
 use swml_limits::MAX_THREADS;
 use swml_proto::Halt;
 
@@ -52,6 +55,8 @@ pub(crate) struct Outlook {
     pub has_rank_failed: bool,
     pub agreement: Option<Arc<Agreement>>,
     pub halt_for: u64,
+    /// Whether that agreement is for another count of threads, which replace these.
+    pub is_replaced: bool,
     /// It is there while the job is cut off from its shares or from a rank.
     pub outage_timeout: Option<Duration>,
 }
@@ -87,6 +92,11 @@ struct State {
     timeout: Option<Duration>,
     threads: Vec<ThreadState>,
     running_threads: usize,
+    /// The counts of the threads that those have replaced.
+    earlier: Statistics,
+    gauge: Gauge,
+    /// No call is released from this one on, so that the threads can be replaced.
+    held_from: Option<u64>,
     /// The rank has finished, but its threads go on until they are dismissed.
     is_lingering: bool,
     /// The latest agreement, and the latest epoch that the threads were told to halt for.
@@ -113,6 +123,15 @@ struct State {
 }
 
 impl State {
+    fn statistics(&self) -> Statistics {
+        self.threads.iter().fold(self.earlier, |all, own| all.plus(own.statistics))
+    }
+
+    /// The first call that has not been released.
+    fn unreleased(&self) -> u64 {
+        self.succeeded + self.released as u64
+    }
+
     fn outcome(&self, call: u64) -> Option<Result<(), Error>> {
         match &self.failure {
             _ if call < self.succeeded => Some(Ok(())),
@@ -161,12 +180,23 @@ impl Calls {
     }
 
     /// Makes it ready for calls. Each of `threads` is woken when its driver should be polled.
+    ///
+    /// For an epoch with another count of threads, call it again once the old drivers have been
+    /// dropped, and before a new one is polled.
     pub fn open(&self, format: Format, shares: usize, threads: impl Iterator<Item = Waker>) {
-        let mut state = self.lock();
+        let state = &mut *self.lock();
+        state.earlier = state.statistics();
         let (statistics, doubts) = (Statistics::default(), Vec::new());
         let thread = |waker| ThreadState { waker, statistics, doubts: doubts.clone(), halt: None };
         state.threads = threads.map(thread).collect();
+        // The old threads had halted before they were given any of these.
+        let first = Thread { index: 0, count: state.threads.len() };
+        for entry in &mut state.entries {
+            entry.unfinished = 1 + first.helpers(entry.collective.operation());
+        }
+        self.has_news.iter().for_each(|it| it.store(true, SeqCst));
         state.threads.iter().for_each(|thread| thread.waker.wake_by_ref());
+        state.errands.doubts = Some(doubts);
         (state.format, state.running_threads) = (format, state.threads.len());
         (state.fractions, state.errands.has_new_split) = (vec![1.0 / shares as f32; shares], true);
         self.membership.wake_by_ref();
@@ -271,7 +301,7 @@ impl Calls {
 
     /// The counts of all threads, as of the latest piece that each has finished.
     pub fn statistics(&self) -> Statistics {
-        self.lock().threads.iter().fold(Statistics::default(), |all, own| all.plus(own.statistics))
+        self.lock().statistics()
     }
 
     /// The latest agreement, if there has been one, and the part of a large call that each share gets.
@@ -296,9 +326,9 @@ impl Calls {
             (state.has_rank_left, state.has_rank_failed);
         (outlook.halt_for, outlook.outage_timeout) = (state.halt_for, state.outage_timeout);
         outlook.agreement.clone_from(&state.agreement);
+        outlook.is_replaced = state.agreement.as_ref().is_some_and(|it| it.threads != thread.count);
         outlook.next = outlook.next.max(state.succeeded);
-        let end =
-            (state.succeeded + state.released as u64).min(outlook.fails_from.unwrap_or(u64::MAX));
+        let end = state.unreleased().min(outlook.fails_from.unwrap_or(u64::MAX));
         while outlook.next < end {
             let Entry { collective, timeout, .. } =
                 &state.entries[(outlook.next - state.succeeded) as usize];
@@ -346,6 +376,13 @@ impl Calls {
         while let Some(entry) = state.entries.pop_front_if(|entry| entry.unfinished == 0) {
             ended.extend(entry.owner);
             (state.succeeded, state.released) = (state.succeeded + 1, state.released - 1);
+            let operation = entry.collective.operation();
+            if Thread::is_long(operation) {
+                state.gauge.count(operation.wire_len());
+            }
+            if state.held_from == Some(state.succeeded) {
+                self.membership.wake_by_ref();
+            }
         }
         if let Some(departure) = state.departure.clone() {
             match state.last_calls {
@@ -382,11 +419,12 @@ impl Calls {
     /// Lets calls run in order, each once those whose memory it shares have ended.
     fn release(&self, state: &mut State) {
         while state.released < MAX_RELEASED
+            && state.held_from.is_none_or(|call| state.unreleased() < call)
             && let Some(next) = state.entries.get(state.released)
             && let mut running = state.entries.range(..state.released).rev()
             && !running.any(|earlier| earlier.collective.conflicts_with(&next.collective))
         {
-            let call = (state.succeeded + state.released as u64) as u32;
+            let call = state.unreleased() as u32;
             Thread::all(state.threads.len())
                 .filter(|thread| thread.place(call, next.collective.operation()).is_some())
                 .for_each(|thread| self.notify(state, thread.index));

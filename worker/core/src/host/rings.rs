@@ -28,8 +28,8 @@ pub trait Link: Send {
     /// Has a leader's followers polled, or a follower's leader.
     fn wake_others(&self);
 
-    /// Moves on to the next epoch's words. The earlier ones stay until all ranks have done so.
-    fn renew(&mut self, words: usize) -> Result<(), Error>;
+    /// Moves on to the words of a later epoch. The earlier ones stay until all ranks have left them.
+    fn renew(&mut self, layout: &Layout) -> Result<(), Error>;
 }
 
 /// The counters of each rank. Those for rings follow, one for each.
@@ -53,6 +53,7 @@ pub(super) const MISMATCHED: u64 = 2;
 
 #[derive(Clone, Debug)]
 pub struct Layout {
+    pub epoch: u64,
     pub(super) ranks: usize,
     pub(super) payload: usize,
     /// Each ring's first cell, and the number of all cells.
@@ -61,10 +62,15 @@ pub struct Layout {
 
 impl Layout {
     /// `slots` has those of each share.
-    pub(crate) fn new(ranks: usize, payload: usize, slots: impl Iterator<Item = usize>) -> Self {
+    pub(crate) fn new(
+        epoch: u64,
+        ranks: usize,
+        payload: usize,
+        slots: impl Iterator<Item = usize>,
+    ) -> Self {
         let mut starts = vec![0];
         slots.for_each(|slots| starts.push(starts[starts.len() - 1] + WINDOWS_PER_RING * slots));
-        Self { ranks, payload, starts }
+        Self { epoch, ranks, payload, starts }
     }
 
     pub fn words(&self) -> usize {
@@ -107,7 +113,7 @@ pub(super) struct Rings {
 
 impl Rings {
     pub fn renew(&mut self, layout: Layout) -> Result<(), Error> {
-        self.link.renew(layout.words()).map(|()| self.layout = layout)
+        self.link.renew(&layout).map(|()| self.layout = layout)
     }
 
     pub fn load(&self, rank: usize, counter: Counter) -> u64 {

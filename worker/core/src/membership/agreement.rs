@@ -33,7 +33,8 @@ pub struct Destination {
     pub address: SocketAddr,
     pub route: Route,
     pub key: u64,
-    /// The slots that each thread has there.
+    /// What the job has there, and the slots of that which each thread has.
+    pub terms: Terms,
     pub slots: usize,
     pub server: Server,
 }
@@ -75,7 +76,9 @@ pub struct Agreement {
     pub speeds: Vec<Speeds>,
     pub name: String,
     pub payload: usize,
+    /// The threads of this epoch, and the most that any may have.
     pub threads: usize,
+    pub most_threads: usize,
     /// The daemons come first. All hosts have the same order.
     pub shares: Vec<Destination>,
     /// The rank in this host's packets, and how many ranks send.
@@ -101,10 +104,13 @@ impl Agreement {
         let terms = if claim.roce { formed.terms } else { agreed.terms }.unwrap_or_default();
         let senders = if claim.embed { formed.hosts.len() } else { config.ranks() };
         let shares = (agreed.daemons as usize + formed.hosts.len()).max(1);
+        let most_threads =
+            usable_threads(terms.threads as usize, terms.window as usize, senders, shares);
         Self {
             name: claim.name.clone(),
             payload: terms.payload as usize,
-            threads: usable_threads(terms.threads as usize, terms.window as usize, senders, shares),
+            threads: if terms.lone_window.is_some() { 1 } else { most_threads },
+            most_threads,
             sender: formed.host as u8,
             senders,
             leaders: formed.hosts.iter().map(|host| host.leader).collect(),
@@ -118,11 +124,41 @@ impl Agreement {
         }
     }
 
-    /// The slots that each thread has on a daemon with this window, if there are enough.
-    pub(super) fn slots_of(&self, window: usize) -> Option<usize> {
+    /// Whether the count of threads follows what the job measures.
+    pub fn is_measured(&self) -> bool {
+        self.terms.lone_window.is_some() && self.most_threads > 1
+    }
+
+    /// The same for a count of threads, if the job may have that and its shares have the slots.
+    pub(super) fn with_threads(&self, threads: usize) -> Option<Self> {
+        let is_allowed = self.is_measured() && (1..=self.most_threads).contains(&threads);
+        let mut next =
+            (is_allowed || threads == self.threads).then(|| Self { threads, ..self.clone() })?;
+        for (index, share) in self.shares.iter().enumerate() {
+            next.shares[index].slots = if share.is_embedded() {
+                next.embedded_slots()
+            } else {
+                next.slots_of(share.terms)?
+            };
+        }
+        Some(next)
+    }
+
+    /// The slots that each thread has on a daemon with these terms, if there are enough.
+    pub(super) fn slots_of(&self, terms: Terms) -> Option<usize> {
+        let window = self.window_of_thread(terms);
         // As a power of two, a thread's slots never straddle a stripe of the switch.
-        let power = (window / self.threads).checked_ilog2()?;
+        let power = window.checked_ilog2()?;
         Some(if self.threads == 1 { window } else { 1 << power })
+    }
+
+    /// The slots that each thread has on each embedded share.
+    pub(super) fn embedded_slots(&self) -> usize {
+        (WINDOW_OF_THREAD / self.senders).min(self.window_of_thread(self.terms))
+    }
+
+    fn window_of_thread(&self, Terms { window, lone_window, .. }: Terms) -> usize {
+        (window as usize / self.threads).min(lone_window.unwrap_or(window) as usize)
     }
 
     pub fn daemons(&self) -> usize {
@@ -133,13 +169,12 @@ impl Agreement {
         self.shares.iter().find(|share| share.id == id)
     }
 
-    /// The slots that each thread has on each embedded share, and the job that those serve.
-    pub(super) fn embedded_job(&self, secret: u64, ranks: usize) -> (usize, JobSpec) {
-        let slots =
-            (WINDOW_OF_THREAD / self.senders).min(self.terms.window as usize / self.threads);
-        let layout = swml_switch::Layout { payload: self.payload, slots: slots * self.threads };
+    /// The job that the embedded shares serve.
+    pub(super) fn embedded_job(&self, secret: u64, ranks: usize) -> JobSpec {
+        let (payload, slots) = (self.terms.payload as usize, self.embedded_slots() * self.threads);
+        let layout = swml_switch::Layout { payload, slots };
         let key = job_key(EMBEDDED_JOB, secret);
-        (slots, JobSpec::native(self.senders as u8, key, layout).with_ranks(ranks))
+        JobSpec::native(self.senders as u8, key, layout).with_ranks(ranks)
     }
 
     pub fn format(&self) -> Format {
@@ -155,7 +190,12 @@ impl Agreement {
 
     /// The memory that each thread shares with the host's other ranks, if there are any.
     pub fn layout(&self) -> Layout {
-        Layout::new(self.local_ranks.len(), self.payload, self.shares.iter().map(|it| it.slots))
+        Layout::new(
+            self.epoch,
+            self.local_ranks.len(),
+            self.payload,
+            self.shares.iter().map(|it| it.slots),
+        )
     }
 
     /// The role of a thread of a rank whose place is not the first.

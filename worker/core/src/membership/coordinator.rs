@@ -7,13 +7,14 @@
 //! ```
 //!
 //! A halt that not all ranks hear would stop a job that could go on. So a *roll call* comes first,
-//! and during an outage, or while a rank is stopped, nothing else happens.
+//! and during an outage, or while a rank is stopped, nothing else happens. A regrouping has had
+//! all ranks' answers, and so goes from `Steady` to `Halting`.
 
 use std::{collections::BTreeMap, time::Duration};
 
-use swml_proto::{Order, Plan, Standing};
+use swml_proto::{Gaps, Order, Plan, Speeds, Standing};
 
-use super::{Destination, probation::Probation};
+use super::{Agreement, Destination, probation::Probation, regrouping::Organizer};
 use crate::native::gaps;
 
 /// The first plan waits this long for a daemon at which all ranks have claimed.
@@ -35,9 +36,9 @@ enum Phase {
 
 /// What rank 0 itself knows of the shares.
 pub(super) struct View<'a> {
-    /// Those that it can use, in the order for a plan, and those of the latest plan.
+    /// Those that it can use, in the order for a plan.
     pub usable: &'a [Destination],
-    pub current: &'a [Destination],
+    pub agreement: &'a Agreement,
     /// The ids of those that drain.
     pub draining: Vec<u64>,
     pub daemons: Vec<u64>,
@@ -47,8 +48,15 @@ pub(super) struct View<'a> {
     pub may_move: bool,
 }
 
+impl View<'_> {
+    fn current(&self) -> &[Destination] {
+        &self.agreement.shares
+    }
+}
+
 pub(super) struct Coordinator {
     pub order: Order,
+    pub organizer: Organizer,
     phase: Phase,
     standings: Vec<Option<Standing>>,
     /// For each share's id: how many ranks can use it, and how many more expect to.
@@ -58,9 +66,10 @@ pub(super) struct Coordinator {
 
 impl Coordinator {
     pub fn new(ranks: usize) -> Self {
-        let (order, counts, probation) = Default::default();
+        let (order, organizer, counts, probation) = Default::default();
         Self {
             order,
+            organizer,
             phase: Phase::Starting(None),
             standings: vec![None; ranks],
             counts,
@@ -93,15 +102,21 @@ impl Coordinator {
         let is_common =
             |it: &&Destination| self.counts.get(&it.id).is_some_and(|it| it[0] == ranks);
         let common: Vec<_> = view.usable.iter().filter(is_common).collect();
-        let wanted = self.probation.admit(&common, view.current, now);
-        let is_whole = view.current.iter().all(|it| is_common(&it));
-        let needs_change =
-            view.may_move && !(is_whole && (view.is_ending || wanted.len() == view.current.len()));
+        let wanted = self.probation.admit(&common, view.current(), now);
+        let is_whole = view.current().iter().all(|it| is_common(&it));
+        let needs_change = view.may_move
+            && !(is_whole && (view.is_ending || wanted.len() == view.current().len()));
 
         if self.order.daemons != view.daemons || (self.order.is_stranded && !wanted.is_empty()) {
             (self.order.daemons, self.order.serial) = (view.daemons.clone(), serial + 1);
             self.order.is_stranded &= wanted.is_empty();
         }
+        let may_regroup = self.phase == Phase::Steady && !needs_change && !view.is_ending;
+        if !may_regroup && self.phase != Phase::Halting {
+            self.organizer.ordered = None;
+        }
+        let regroups =
+            may_regroup && self.organizer.poll(view.agreement, self.standings.iter().flatten());
         self.phase = match self.phase {
             Phase::Starting(deadline) => {
                 let deadline = deadline.unwrap_or(now + START_TIMEOUT);
@@ -118,7 +133,7 @@ impl Coordinator {
                 self.order.serial += 1;
                 Phase::Calling(now, self.order.serial)
             }
-            Phase::Steady => Phase::Steady,
+            Phase::Steady if !regroups => Phase::Steady,
             Phase::Calling(_, serial) if self.all().any(|it| it.heard < serial) => self.phase,
             Phase::Calling(since, _) if now >= since + SLOW_ROLL_CALL => {
                 Phase::Settling(now + SETTLE_TIME)
@@ -129,7 +144,7 @@ impl Coordinator {
                 self.strand();
                 Phase::Steady
             }
-            Phase::Calling(..) | Phase::Settling(_) => {
+            Phase::Steady | Phase::Calling(..) | Phase::Settling(_) => {
                 (self.order.epoch, self.order.serial) =
                     (self.order.epoch + 1, self.order.serial + 1);
                 Phase::Halting
@@ -145,6 +160,10 @@ impl Coordinator {
                 }
             }
         };
+        if self.order.regrouping != self.organizer.ordered {
+            (self.order.regrouping, self.order.serial) =
+                (self.organizer.ordered, self.order.serial + 1);
+        }
         self.order.serial != serial
     }
 
@@ -173,7 +192,7 @@ impl Coordinator {
             self.strand();
             return false;
         }
-        self.probation.note_plan(wanted, view.current, &view.draining, now);
+        self.probation.note_plan(wanted, view.current(), &view.draining, now);
         let shares: Vec<_> = wanted.iter().map(|share| share.id).collect();
         let ways = self.all().flat_map(|it| &it.ways).filter(|way| shares.contains(&way.id));
         let least = || ways.map(|way| way.payload).min().unwrap_or_default();
@@ -187,10 +206,27 @@ impl Coordinator {
         let first_round = halts.clone().map(|halt| halt.next_round + 1).max().unwrap_or_default();
         let (epoch, gaps) = (self.order.epoch, (0..threads).map(of_thread).collect());
         let speeds = halts.clone().next().map(|own| own.speeds.clone()).unwrap_or_default();
-        self.order.plan = Some(Plan { epoch, shares, payload, first_round, gaps, speeds });
-        self.order.serial += 1;
+        let threads = view.agreement.threads as u32;
+        let mut plan = Plan { epoch, shares, payload, first_round, gaps, speeds, threads };
+        // The ranks have made their new threads ready for the shares that they had.
+        if let Some((threads, call)) = self.organizer.conclude(self.standings.iter().flatten())
+            && plan.shares.iter().eq(view.current().iter().map(|share| &share.id))
+        {
+            regroup(&mut plan, threads, call);
+        }
+        (self.order.plan, self.order.serial) = (Some(plan), self.order.serial + 1);
         true
     }
+}
+
+/// Gives the calls from `from_call` on to another count of threads, each with its part of the rates.
+fn regroup(plan: &mut Plan, threads: usize, from_call: u64) {
+    let part = plan.threads as f32 / threads as f32;
+    let Speeds { daemons, rates, link } = plan.speeds.first().cloned().unwrap_or_default();
+    let rates = rates.iter().map(|rate| rate * part).collect();
+    plan.speeds = vec![Speeds { daemons, rates, link: link * part }; threads];
+    plan.gaps = vec![Gaps { from_call, earlier: Vec::new() }; threads];
+    plan.threads = threads as u32;
 }
 
 /// The ids that a rank lists, each with the index of its count.

@@ -19,6 +19,8 @@ pub(super) struct Embedding {
     shares: Vec<(Destination, Option<Reach>)>,
     /// Whether hosts send parts, whose marks need room in the payload.
     pub is_in_parts: bool,
+    /// The job's secret and its count of ranks, if this rank serves a share.
+    served: Option<(u64, usize)>,
 }
 
 impl Embedding {
@@ -31,7 +33,8 @@ impl Embedding {
         controllers: &Controllers,
         system: &mut dyn System,
     ) -> Result<Self, Error> {
-        let (slots, job) = agreement.embedded_job(secret, config.ranks());
+        let (terms, slots) = (agreement.terms, agreement.embedded_slots());
+        let job = agreement.embedded_job(secret, config.ranks());
         let (key, is_leader) = (job.key.unwrap_or_default(), agreement.place == 0);
         if is_leader {
             system.serve(&job, agreement.threads)?;
@@ -48,14 +51,24 @@ impl Embedding {
                 Target { routes: vec![route], port: ports[0], mtu, key, sender: agreement.sender };
             let server = Server::Embedded { ports, is_own: host.leader == config.claim.rank };
             (
-                Destination { id, address, route, key, slots, server },
+                Destination { id, address, route, key, terms, slots, server },
                 is_leader.then(|| Reach::new(target)),
             )
         };
         Ok(Self {
             shares: (0..).zip(hosts).map(share).collect(),
             is_in_parts: job.ranks_in_parts.is_some(),
+            served: is_leader.then_some((secret, config.ranks())),
         })
+    }
+
+    /// Starts a share for each of the threads of `next` that has none yet.
+    pub fn serve(&self, next: &Agreement, system: &mut dyn System) -> Result<(), Error> {
+        let Some((secret, ranks)) = self.served else { return Ok(()) };
+        // A share outlasts its epoch, and its thread's slots end latest when that is the last thread.
+        (1..=next.threads)
+            .filter_map(|count| next.with_threads(count))
+            .try_for_each(|it| system.serve(&it.embedded_job(secret, ranks), it.threads))
     }
 
     pub fn reaches(&mut self) -> impl Iterator<Item = (u64, &mut Reach)> {

@@ -1,7 +1,7 @@
 //! A rank's part in choosing the job's shares: it says which it can use, and follows rank 0's orders.
 //!
-//! An *epoch* is the time for which the job has one set of shares. Between two, all threads halt and
-//! give their gaps, and the next begins by redoing the union of those.
+//! An *epoch* is the time for which the job has one set of shares and one count of threads. Between
+//! two, all threads halt and give their gaps, and the next begins by redoing the union of those.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -14,6 +14,7 @@ use super::{
     controllers::Controllers,
     coordinator::{Coordinator, View},
     embedding::Embedding,
+    regrouping::Participant,
 };
 use crate::{Calls, Doubt, Error};
 
@@ -27,6 +28,7 @@ pub(super) struct Epochs {
     pub doubts: Vec<(Doubt, Duration)>,
     halted_for: u64,
     pub halt: Option<Halt>,
+    pub participant: Participant,
     standing: Standing,
     /// The shares that the next plan may name, even if this rank has lost them by then.
     listed: BTreeMap<u64, Destination>,
@@ -68,6 +70,7 @@ impl Epochs {
             doubts,
             halted_for,
             halt,
+            participant: Participant::default(),
             standing,
             listed,
             is_ending,
@@ -131,21 +134,26 @@ impl Epochs {
         controllers: &mut Controllers,
         calls: &Calls,
         now: Duration,
+        system: &mut dyn System,
     ) -> Result<(), Error> {
         loop {
-            let had_plan = self.has_plan();
+            let (had_plan, threads) = (self.has_plan(), self.agreement.threads);
             self.obey(order, controllers, calls, now)?;
             // The threads must be started before anything else can happen to them.
-            if self.has_plan() != had_plan || (!had_plan && self.embedding.is_unsettled()) {
+            let has_new_threads = self.has_plan() != had_plan || self.agreement.threads != threads;
+            if has_new_threads || (!had_plan && self.embedding.is_unsettled()) {
                 return Ok(());
             }
+            let job = (&*self.agreement, &self.embedding);
+            self.participant.follow(order.regrouping, job, calls, system);
+            self.participant.poll(order.regrouping, calls, now);
             let usable = self.state(rank, order.serial, controllers);
             let Some(coordinator) = &mut coordinator else { return Ok(()) };
             controllers.statement.standing.take().into_iter().for_each(|own| coordinator.hear(own));
             let draining = controllers.all.iter().filter(|it| it.is_draining());
             let view = View {
                 usable: &usable,
-                current: &self.agreement.shares,
+                agreement: &self.agreement,
                 draining: draining.filter_map(|it| it.key).collect(),
                 daemons: controllers.daemons().map(|it| it.description.instance).collect(),
                 is_ending: self.is_ending,
@@ -167,12 +175,12 @@ impl Epochs {
     ) -> Result<(), Error> {
         let is_new = |plan: &&Plan| !self.has_plan() || plan.epoch > self.agreement.epoch;
         if let Some(plan) = order.plan.as_ref().filter(is_new) {
-            let is_first = !self.has_plan();
+            let needs_threads = !self.has_plan() || plan.threads as usize != self.agreement.threads;
             self.agreement = Arc::new(self.agreement_for(plan).ok_or_else(another_job)?);
             (self.payload, self.halt) = (Some(plan.payload), None);
             self.listed.clear();
             calls.agree(self.agreement.clone());
-            if is_first {
+            if needs_threads {
                 return Ok(());
             }
         }
@@ -200,19 +208,14 @@ impl Epochs {
         } else {
             payload
         };
-        let is_whole =
-            !shares.is_empty() && (plan.epoch == 0 || plan.gaps.len() == self.agreement.threads);
+        let threads = plan.threads as usize;
+        let is_whole = !shares.is_empty() && (plan.epoch == 0 || plan.gaps.len() == threads);
+        let has_threads =
+            threads == self.agreement.threads || self.participant.recruits == Some(threads);
         let Plan { epoch, first_round, gaps, speeds, .. } = plan.clone();
         let before = Agreement::clone(&self.agreement);
-        is_whole.then_some(Agreement {
-            epoch,
-            first_round,
-            gaps,
-            speeds,
-            shares,
-            payload,
-            ..before
-        })
+        let next = Agreement { epoch, first_round, gaps, speeds, shares, payload, ..before };
+        next.with_threads(threads).filter(|_| is_whole && has_threads)
     }
 
     /// Brings the statement's standing up to date, and returns the shares that it lists.
@@ -240,6 +243,8 @@ impl Epochs {
             ways,
             pending,
             halt: self.halt.clone(),
+            is_busy: self.participant.is_busy,
+            pause: self.participant.pause,
         };
         if standing != self.standing || standing.serial == 0 {
             self.listed.extend(usable.iter().map(|share| (share.id, share.clone())));

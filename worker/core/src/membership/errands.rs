@@ -27,6 +27,7 @@ impl Membership {
             doubts,
             halt,
             has_stopped,
+            sample,
         } = self.calls.take_errands();
         if let Some(Account { waited, text: account }) = complaint {
             let milliseconds = waited.as_millis().try_into().unwrap_or(u32::MAX);
@@ -38,6 +39,10 @@ impl Membership {
                 .into_iter()
                 .for_each(|it| epochs.note_doubts(it, &mut self.controllers, now, system));
             epochs.halt = halt.or(epochs.halt.take());
+            sample.into_iter().for_each(|it| epochs.participant.note(it));
+        }
+        if let Some((coordinator, sample)) = self.coordinator.as_mut().zip(sample) {
+            coordinator.organizer.sample = Some(sample);
         }
         if has_new_split && self.config.claim.rank == 0 {
             self.tell_portions(system);

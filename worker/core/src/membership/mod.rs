@@ -7,7 +7,8 @@
 //! ```
 //!
 //! Controllers may come and go in every stage, since they only introduce the ranks and pass their
-//! messages on. The job's [`epochs`] and rank 0's [`coordinator`] choose its shares.
+//! messages on. The job's [`epochs`] and rank 0's [`coordinator`] choose its shares,
+//! and a [`regrouping`] changes its count of threads.
 //!
 //! Its owner gives it each [`Event`], and polls it after that, when the [`Calls`] wake it, and by
 //! [`Membership::next_tick`]. Whatever fails, in joining or later, becomes the failure of the calls.
@@ -30,9 +31,11 @@ mod path_search;
 mod probation;
 mod probing;
 mod reach;
+mod regrouping;
 mod stalls;
 mod statement;
 mod system;
+mod tuner;
 mod upkeep;
 mod warnings;
 
@@ -55,11 +58,13 @@ use warnings::Warnings;
 
 use crate::{Calls, Error};
 
-/// How joining has ended well.
+/// What the owner has to do for a rank that has joined.
 #[derive(Debug)]
 pub enum Joined {
     /// The owner must start the threads with this first agreement. They get later ones from the calls.
     Named(Arc<Agreement>),
+    /// The owner must replace the threads with those that it has [recruited](System::recruit).
+    Regrouped(Arc<Agreement>),
     /// The rank must set up as a stock worker does, with this controller. It has no stream then.
     Stock(Found),
 }
@@ -153,6 +158,7 @@ impl Membership {
             self.warnings.next_tick(),
             self.stalls.next_tick(),
             self.settled.next_tick(),
+            self.epochs.as_ref().and_then(|epochs| epochs.participant.next_tick()),
         ];
         [own, embedding, coordinator].into_iter().chain(others).flatten().min()
     }
@@ -186,7 +192,9 @@ impl Membership {
         if matches!(self.stage, Stage::Outside | Stage::Leaving(_) | Stage::Gone) {
             return Ok(None);
         }
-        self.follow_epochs(now, system)?;
+        if let Some(agreement) = self.follow_epochs(now, system)? {
+            return Ok(Some(Joined::Regrouped(agreement)));
+        }
         self.keep_up(now, system);
         let is_trusted =
             |it: &Controller| self.epochs.as_ref().is_none_or(|epochs| epochs.trusts(it));
@@ -206,11 +214,16 @@ impl Membership {
         }
     }
 
-    fn follow_epochs(&mut self, now: Duration, system: &mut dyn System) -> Result<(), Error> {
+    /// Returns a new agreement if that has another count of threads.
+    fn follow_epochs(
+        &mut self,
+        now: Duration,
+        system: &mut dyn System,
+    ) -> Result<Option<Arc<Agreement>>, Error> {
         let Self { config, calls, controllers, epochs: Some(epochs), order, coordinator, .. } =
             self
         else {
-            return Ok(());
+            return Ok(None);
         };
         let deadline = if epochs.has_plan() { Duration::MAX } else { config.deadline };
         controllers.needed_mtu = epochs.needed_mtu();
@@ -220,13 +233,20 @@ impl Membership {
         epochs.is_ending =
             self.departures.first().is_some() || controllers.statement.leave.is_some();
         let before = epochs.agreement.clone();
-        epochs.poll((config.claim.rank, coordinator.as_mut()), order, controllers, calls, now)?;
+        epochs.poll(
+            (config.claim.rank, coordinator.as_mut()),
+            order,
+            controllers,
+            calls,
+            now,
+            system,
+        )?;
         if !Arc::ptr_eq(&before, &epochs.agreement) {
             self.warnings.note_plan(&before, epochs, controllers);
         } else if order.is_stranded && !epochs.has_plan() {
             self.warnings.note_troubles(epochs, controllers);
         }
-        Ok(())
+        Ok((epochs.agreement.threads != before.threads).then(|| epochs.agreement.clone()))
     }
 
     fn fail(&mut self, error: Error) {

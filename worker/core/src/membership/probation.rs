@@ -93,7 +93,15 @@ mod tests {
     fn daemon(id: u64, port: u16) -> Destination {
         let (ip, server) = (Ipv4Addr::LOCALHOST, Server::Daemon(Default::default()));
         let route = Route { to: ip, from: ip, mac: 0, mtu: 1500 };
-        Destination { id, address: (ip, port).into(), route, key: id, slots: 1, server }
+        Destination {
+            id,
+            address: (ip, port).into(),
+            route,
+            key: id,
+            terms: Default::default(),
+            slots: 1,
+            server,
+        }
     }
 
     #[test]

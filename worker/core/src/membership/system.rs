@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use swml_proto::{Claim, DescribeResponse, Offer, job_news::News, join_step::Step};
 use swml_switch::JobSpec;
 
-use super::Name;
+use super::{Agreement, Name};
 use crate::Error;
 
 /// Stands for one `Join` stream. No number is used twice.
@@ -78,8 +78,17 @@ pub trait System {
     /// Returns a UDP port for each thread, on which this rank could serve a share.
     fn reserve_ports(&mut self, ip: Ipv4Addr, threads: usize) -> Result<Vec<u32>, Error>;
 
-    /// Starts a share on each of the first `threads` of those ports.
+    /// Starts a share on each of the first `threads` of those ports that has none.
     fn serve(&mut self, job: &JobSpec, threads: usize) -> Result<(), Error>;
+
+    /// Fails unless the rank can spare what the threads of `next` need.
+    fn may_run(&mut self, next: &Agreement) -> Result<(), Error>;
+
+    /// Makes the threads of `next` ready beside those that run, so that changing over cannot fail.
+    fn recruit(&mut self, next: Agreement) -> Result<(), Error>;
+
+    /// Lets go of those, unless they have taken over.
+    fn disband(&mut self);
 
     fn random(&mut self) -> u64;
 

@@ -21,10 +21,15 @@ impl Thread {
         (0..count).map(move |index| Self { index, count })
     }
 
+    /// Whether several threads would each have a part of the call.
+    pub fn is_long(operation: Operation) -> bool {
+        operation.wire_len() >= 2 * LEAST_BYTES
+    }
+
     /// How many threads have a part of the call besides the first, which has one of every call.
     pub fn helpers(self, operation: Operation) -> usize {
-        let worth = operation.wire_len() / LEAST_BYTES;
-        if worth < 2 { 0 } else { worth.min(self.count as u64 - 1) as usize }
+        let worth = if Self::is_long(operation) { operation.wire_len() / LEAST_BYTES } else { 0 };
+        worth.min(self.count as u64 - 1) as usize
     }
 
     /// Its place among the threads that have a part of the call. Helpers take turns from call to call.

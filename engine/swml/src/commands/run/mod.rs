@@ -36,7 +36,7 @@ pub struct Args {
     /// The name under which the ranks meet [default: SWML_JOB, or from the launcher]
     #[arg(long, value_name = "NAME")]
     job: Option<String>,
-    /// The most threads that send a long call [default: SWML_THREADS, or what fills the link]
+    /// The threads that send a long call [default: SWML_THREADS, or as many as help]
     #[arg(long, value_name = "N")]
     threads: Option<String>,
     /// Seconds to wait for the daemon, and for the other ranks to join [default: SWML_TIMEOUT]
