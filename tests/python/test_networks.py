@@ -96,7 +96,7 @@ def test_with_no_choice_the_shares_are_on_a_network_that_all_hosts_have():
     assert shares == [{"198.18.1.1", "198.18.1.2"}] * 2
 
 
-# The default number of threads also follows from the CPUs, of which a test machine may have few.
+# The most threads follow from the CPUs, of which a test machine may have few.
 MANY_CPUS = """
 #include <string.h>
 int sched_getaffinity(int process, size_t bytes, void *mask) {
@@ -111,14 +111,12 @@ dist.init_process_group("swml", store=dist.HashStore(), rank=0, world_size=1)
 """
 
 
-def test_a_rank_that_meets_by_loopback_has_threads_for_its_real_link(tmp_path):
+def test_a_rank_that_meets_by_loopback_may_use_half_of_its_cpus(tmp_path):
     compiler = ["cc", "-shared", "-fPIC", "-o", tmp_path / "cpus.so", "-xc", "-"]
     subprocess.run(compiler, input=MANY_CPUS, text=True, check=True)
-    setup = """
-        ip link set lo up && ip tuntap add fast mode tap && ip address add 198.18.0.1/24 dev fast &&
-        ip link set fast up && ethtool -s fast speed 25000 duplex full && exec "$@"
-    """
+    # The machine's own quota would count too.
+    setup = 'ip link set lo up && mount -t tmpfs tmpfs /sys/fs/cgroup && exec "$@"'
     rank = ["env", f"LD_PRELOAD={tmp_path}/cpus.so", sys.executable, "-c", ONE_RANK]
-    command = ["unshare", "--net", "sh", "-c", setup, "sh", *rank]
+    command = ["unshare", "--net", "--mount", "sh", "-c", setup, "sh", *rank]
     output = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
-    assert "0 daemons, 2 threads" in output
+    assert "0 daemons, up to 8 threads" in output

@@ -75,7 +75,7 @@ def talking(rank, size, log, broadcast_mib):
 
 
 def lines_of(tmp_path, broadcast_mib, **env):
-    ranks.run(talking, 2, tmp_path / "log", broadcast_mib, env=env)
+    ranks.run(talking, 2, tmp_path / "log", broadcast_mib, env={"SWML_THREADS": "1", **env})
     logs = [(tmp_path / f"log-{rank}").read_text() for rank in range(2)]
     first, second = (re.findall(r"^swml: (.*)", log, re.MULTILINE) for log in logs)
     assert not second

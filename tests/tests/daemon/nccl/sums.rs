@@ -22,7 +22,8 @@ fn every_version_of_the_tables_takes_the_recorded_run_through_a_daemon() {
     for version in [10, 11, 12] {
         let before = bytes_received(&daemon);
         let mut nodes = Nodes::start_with(&lan.workers, version, |_, command| {
-            command.envs(CONTROLLER).env("SWML_EMBED", "0").args(["connect", "trace", "close"]);
+            command.envs(CONTROLLER).envs([("SWML_EMBED", "0"), ("SWML_THREADS", "1")]);
+            command.args(["connect", "trace", "close"]);
         });
         let [first, second] = &nodes.finish_all(&trace())[..] else { unreachable!() };
         assert!(bytes_received(&daemon) - before > 2 * (1472 << 10));

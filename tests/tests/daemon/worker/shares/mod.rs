@@ -9,6 +9,7 @@ mod introductions;
 mod meeting;
 mod mismatches;
 mod paths;
+mod regrouping;
 mod results;
 mod scale;
 mod stalls;
