@@ -14,13 +14,15 @@ local kinds = { [0] = "Data", "Result", "Query", "Status", "Mismatch", "Probe", 
 local types = { [0] = "i32", "i64", "f16", "bf16", "f32", "f64", "f32 as bf16" }
 local operators = { [0] = "sum", "min", "max", "avg" }
 local states = { [0] = "missing", "waiting", "complete", "mismatched" }
+local signals = { [0] = "clear", "mistake", "loss", "overflow" }
 
 local swml = Proto("swml", "swml native protocol")
 local native = {
     kind = ProtoField.uint8("swml.kind", "Kind", base.DEC, kinds),
     rank = ProtoField.uint8("swml.rank", "Rank"),
-    congested = ProtoField.bool("swml.congested", "Congested", 8, nil, 0x01),
-    marked = ProtoField.bool("swml.marked", "Marks follow the values", 8, nil, 0x02),
+    signal = ProtoField.uint8("swml.signal", "Signal", base.DEC, signals, 0x03),
+    lead_bits = ProtoField.uint8("swml.lead_bits", "Bits of the lead", base.DEC, nil, 0xf0),
+    marked = ProtoField.bool("swml.marked", "Marks follow the values", 8, nil, 0x04),
     check = ProtoField.uint32("swml.check", "Check", base.HEX),
     key = ProtoField.uint64("swml.key", "Key", base.HEX),
     job_id = ProtoField.uint16("swml.job_id", "Job id"),
@@ -100,7 +102,8 @@ local function dissect_native(bytes, packet, root)
 
     local at = {}
     for _, place in ipairs({
-        { "kind", 1, 1 }, { "rank", 2, 1 }, { "congested", 3, 1 }, { "marked", 3, 1 },
+        { "kind", 1, 1 }, { "rank", 2, 1 }, { "signal", 3, 1 }, { "lead_bits", 3, 1 },
+        { "marked", 3, 1 },
         { "check", 4, 4 },
         { "key", 8, 8 }, { "job_id", 8, 2 }, { "slot", 16, 2 }, { "round", 18, 6 },
         { "call", 24, 4 }, { "block", 28, 4 }, { "type", 32, 1 }, { "operator", 33, 1 },
@@ -116,7 +119,7 @@ local function dissect_native(bytes, packet, root)
         return
     end
     if bytes:len() > NATIVE_HEADER_LEN then
-        local is_marked = at.marked:bitfield(6, 1) == 1
+        local is_marked = at.marked:bitfield(5, 1) == 1
         dissect_native_body(bytes(NATIVE_HEADER_LEN), tree, kind, value_type, is_marked)
     end
 
@@ -131,7 +134,8 @@ local function dissect_native(bytes, packet, root)
             at.call:le_uint(), at.block:le_uint(), operators[operator],
             tostring(at.length:le_uint64()), types[value_type])
     end
-    packet.cols.info = info .. (at.congested:bitfield(7, 1) == 1 and " congested" or "")
+    local signal = at.signal:bitfield(6, 2)
+    packet.cols.info = info .. (signal > 0 and " " .. signals[signal] or "")
 end
 
 -- A RoCE rank's probes and their echoes are the bodies of SENDs.

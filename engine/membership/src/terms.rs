@@ -16,7 +16,7 @@ const ROCE_BYTES_PER_RANK: usize = 96;
 
 /// `mtu` is the smallest of the switch's ports.
 pub(crate) fn check(offer: &Offer, transport: Transport, mtu: usize) -> Result<(), Refusal> {
-    let Terms { payload, window, packets_per_message, threads, lone_window } =
+    let Terms { payload, window, packets_per_message, threads, lone_window, .. } =
         offer.terms.unwrap_or_default();
     let (payload, window) = (payload as usize, window as usize);
     require!(
@@ -69,6 +69,7 @@ pub fn least_terms(all: impl Iterator<Item = Option<Terms>>) -> Terms {
         window: a.window.min(b.window),
         packets_per_message: a.packets_per_message.min(b.packets_per_message),
         threads: a.threads.min(b.threads),
+        slots: a.slots.min(b.slots),
         lone_window: a.lone_window.min(b.lone_window),
     });
     least.unwrap_or_default()
@@ -93,16 +94,17 @@ pub(crate) fn settle(offers: &[Offer], senders: usize, transport: Transport) -> 
         Transport::Udp => Layout::bytes_per_slot(payload as usize, senders as u8),
         Transport::Roce => 2 * payload as usize + ROCE_BYTES_PER_RANK * senders,
     };
-    let window = window.min((MAX_JOB_MEMORY / bytes_per_slot) as u32);
+    let most = (MAX_JOB_MEMORY / bytes_per_slot).min(MAX_SLOTS) as u32;
+    let (window, slots) = (window.min(most), least.slots.min(most));
     let packets_per_message = packets_per_message.min(1 << window.ilog2());
-    Terms { window: window - window % packets_per_message, packets_per_message, ..least }
+    Terms { window: window - window % packets_per_message, packets_per_message, slots, ..least }
 }
 
 /// The job that a forming one becomes.
 pub(crate) fn formed_spec(forming: &JobSpec, terms: Terms) -> JobSpec {
     let (payload, slots) = (terms.payload as usize, terms.window as usize);
     if forming.transport == Transport::Udp {
-        return forming.with_layout(Layout { payload, slots });
+        return forming.with_layout(Layout { payload, slots: slots.max(terms.slots as usize) });
     }
     let size = PayloadSize::from_bytes(payload).expect("every offer had such a size");
     let packets = terms.packets_per_message as usize;

@@ -12,7 +12,7 @@ use std::{cmp::Ordering, io, ops::Range};
 use arrayvec::ArrayVec;
 use swml_wire::{
     MAX_WORKERS,
-    native::{Block, HEADER_LEN, Header, Kind, Operation, RoundState, marks_len},
+    native::{Block, Feedback, HEADER_LEN, Header, Kind, Operation, RoundState, marks_len},
 };
 
 use crate::{
@@ -54,7 +54,7 @@ struct Slot {
     parked: u8,
     /// The parking room that it holds while `parked` is above 0.
     room: u16,
-    is_congested: bool,
+    feedback: Feedback,
     /// When the round's first values came or, while it has none, when the last round completed.
     stamp: Nanos,
     /// The round's first rank, and the first that differed from it.
@@ -147,7 +147,7 @@ impl NativeSlots {
         } else if len != slot.len {
             return Verdict::WrongSize;
         }
-        slot.is_congested |= header.is_congested;
+        slot.feedback = slot.feedback.merge(header.feedback);
         if slot.seen.contains(rank) {
             return Verdict::Repeated;
         }
@@ -195,8 +195,8 @@ impl NativeSlots {
             (None, None) => reduce(value_type, op, &inputs, values),
         }
         let slot = &mut self.slots[index];
-        let is_congested = slot.is_congested;
-        Header { kind: Kind::Result, is_congested, is_marked: false, is_final: false, ..*header }
+        let feedback = slot.feedback;
+        Header { kind: Kind::Result, feedback, is_marked: false, is_final: false, ..*header }
             .seal(result);
 
         self.latencies.record(now.saturating_sub(slot.stamp));

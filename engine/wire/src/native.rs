@@ -1,13 +1,15 @@
 //! The packets of swml's own protocol, which `docs/internals/native-protocol.md` specifies.
 
+mod feedback;
 mod operation;
 
+pub use feedback::{Feedback, Signal};
 pub use operation::{Op, Operation, ValueType};
 
 use crate::{Datagram, MAX_MTU, crc, field, put};
 
 /// A worker and a daemon must have the same, since the meaning of a sum's parts depends on it.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 /// The first byte. The Tofino's header would read it as a size code that does not exist.
 pub const MARKER: u8 = 0x5f;
 pub const HEADER_LEN: usize = 40;
@@ -29,9 +31,9 @@ const BLOCK: usize = 28;
 const TYPE: usize = 32;
 const OP: usize = 33;
 
-const CONGESTED: u8 = 1;
-const MARKED: u8 = 2;
-const FINAL: u8 = 4;
+/// The other flags are the [`Feedback`].
+const MARKED: u8 = 4;
+const FINAL: u8 = 8;
 
 /// The largest payload that fits an IP packet of `mtu` bytes.
 pub const fn payload_within(mtu: usize) -> usize {
@@ -113,8 +115,8 @@ pub struct Block {
 pub struct Header {
     pub kind: Kind,
     pub rank: u8,
-    /// In data, the rank has found a loss. In a result, some rank had.
-    pub is_congested: bool,
+    /// In data, this is the rank's own. In a result, it is merged from all ranks'.
+    pub feedback: Feedback,
     /// In data, the values are a host's part of a sum, and their marks follow them.
     pub is_marked: bool,
     /// In data, the values are the result, which the rank has from an earlier epoch.
@@ -142,7 +144,7 @@ impl Header {
         let header = Self {
             kind: *Kind::ALL.get(usize::from(bytes[KIND]))?,
             rank: bytes[RANK],
-            is_congested: bytes[FLAGS] & CONGESTED != 0,
+            feedback: Feedback::from_flags(bytes[FLAGS]),
             is_marked: bytes[FLAGS] & MARKED != 0,
             is_final: bytes[FLAGS] & FINAL != 0,
             key: word(KEY),
@@ -174,7 +176,7 @@ impl Header {
     #[inline(always)]
     fn unsealed(&self) -> [u8; HEADER_LEN] {
         let Block { call, index, operation: Operation { value_type, op, len } } = self.block;
-        let flags = (u8::from(self.is_congested) * CONGESTED)
+        let flags = self.feedback.flags()
             | (u8::from(self.is_marked) * MARKED)
             | (u8::from(self.is_final) * FINAL);
         let mut bytes = [0; HEADER_LEN];
@@ -229,7 +231,7 @@ mod tests {
     const HEADER: Header = Header {
         kind: Kind::Result,
         rank: 5,
-        is_congested: true,
+        feedback: Feedback { signal: Signal::Loss, lead_bits: 9 },
         is_marked: false,
         is_final: false,
         key: 0x1122_3344_5566_7788,
@@ -245,7 +247,7 @@ mod tests {
     #[test]
     fn the_layout_is_the_specified_one() {
         // The check is from Python's zlib.
-        let expected = b"\x5f\x01\x05\x01\x0e\xdf\x2e\x62\x88\x77\x66\x55\x44\x33\x22\x11\
+        let expected = b"\x5f\x01\x05\x92\xb7\x9a\x8c\x61\x88\x77\x66\x55\x44\x33\x22\x11\
             \x02\x01\xa6\xa5\xa4\xa3\xa2\xa1\x07\0\0\0\x09\0\0\0\x04\x03\xb6\xb5\xb4\xb3\xb2\xb1body";
         assert_eq!(HEADER.wrap(b"body"), expected);
         assert_eq!(Header::parse(expected), Some((HEADER, &b"body"[..])));

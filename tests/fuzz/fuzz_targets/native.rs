@@ -143,7 +143,9 @@ impl<'a> World<'a> {
                 workers,
                 payload,
                 slots,
+                buffer: slots,
                 run: STRIPE,
+                is_own: false,
                 thread: Thread::ONLY,
                 first_round: 0,
             };

@@ -46,7 +46,7 @@ fn job(workers: usize, is_roce: bool, shaping: Shaping) -> Scenario {
 
 /// Links on which nothing is ever dropped.
 fn fast_job(workers: usize, is_roce: bool) -> Scenario {
-    job(workers, is_roce, Shaping { worker: 10_000, port: 400_000, queue: 4096 * KIB })
+    job(workers, is_roce, Shaping { worker: 10_000, port: 400_000, queue: 4096 * KIB, burst: 0 })
 }
 
 #[track_caller]
@@ -66,7 +66,7 @@ fn a_job_fills_its_bottleneck_and_sends_little_twice() {
     for (workers, port, queue, least_share) in
         [(4, 800, 64, 0.85), (8, 100, 128, 0.85), (16, 400, 64, 0.85), (32, 100, 64, 0.8)]
     {
-        let shaping = Shaping { worker: 100, port, queue: queue * KIB };
+        let shaping = Shaping { worker: 100, port, queue: queue * KIB, burst: 0 };
         let scenario =
             Scenario { calls: 64 / workers, call_len: 256, ..job(workers, false, shaping) };
         assert_fills(&scenario, least_share);
@@ -75,7 +75,7 @@ fn a_job_fills_its_bottleneck_and_sends_little_twice() {
 
 #[test]
 fn so_do_roce_messages_on_several_cores() {
-    let job = job(4, true, Shaping { worker: 100, port: 400, queue: 64 * KIB });
+    let job = job(4, true, Shaping { worker: 100, port: 400, queue: 64 * KIB, burst: 0 });
     assert_fills(&Scenario { cores: 4, ..job.clone() }, 0.85);
     assert_fills(&Scenario { packets_per_message: 4, ..job }, 0.85);
 }
@@ -119,6 +119,6 @@ fn heavy_loss_slows_a_job_without_stopping_it() {
 
 #[test]
 fn ranks_whose_messages_never_fit_the_queue_together_still_finish() {
-    let job = job(8, true, Shaping { worker: 100, port: 100, queue: 16 * KIB });
+    let job = job(8, true, Shaping { worker: 100, port: 100, queue: 16 * KIB, burst: 0 });
     World::play(&Scenario { packets_per_message: 4, calls: 2, call_len: 32, ..job });
 }

@@ -15,8 +15,7 @@
 mod bf16;
 mod calls;
 mod collective;
-pub mod congestion;
-mod driver;
+pub mod driver;
 mod error;
 pub mod host;
 pub mod membership;

@@ -1,6 +1,6 @@
 //! The role of a thread that sends in the native protocol, for itself or for its host.
 
-use std::{sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use swml_membership::rank_list;
 use swml_proto::{Halt, Speeds};
@@ -10,7 +10,7 @@ use crate::{
     Account, Activity, Doubt, Error, Piece, Role, Statistics,
     host::{Leader, Link},
     membership::Agreement,
-    native::{Body, DOUBT_AFTER, Exchange, Failure, Shares, Symptom, Thread},
+    native::{Body, DOUBT_AFTER, Exchange, Failure, Laggard, Shares, Symptom, Thread},
 };
 
 /// A share that is there answers a waiting rank's queries four times a second.
@@ -59,6 +59,8 @@ pub struct Sender<T> {
     timeout: Duration,
     is_halted: bool,
     has_rank_left: bool,
+    /// The shares that it has named as too slow.
+    named: Vec<SocketAddr>,
 }
 
 impl<T: Transport> Sender<T> {
@@ -80,6 +82,7 @@ impl<T: Transport> Sender<T> {
             timeout: agreement.call_timeout,
             is_halted: false,
             has_rank_left: false,
+            named: Vec::new(),
             agreement,
         }
     }
@@ -158,6 +161,33 @@ impl<T: Transport> Sender<T> {
         Some(format!("serves a share that waits for the host of {ranks}"))
     }
 
+    /// All hosts leave the same shares out, so one says it for the job.
+    fn name_laggards(&mut self) {
+        for Laggard { share, speed } in self.shares.laggards() {
+            let Agreement { shares, leaders, .. } = &*self.agreement;
+            let share = &shares[share];
+            if self.named.contains(&share.address) {
+                continue;
+            }
+            self.named.push(share.address);
+            let like = if leaders.is_empty() { "the fastest daemon" } else { "a host's link" };
+            match speed {
+                Some(speed) => tracing::warn!(
+                    "a daemon is left out: {} is slow or busy, and carries only {:.0}% as much as \
+                     {like}; it is used again when it is faster",
+                    share.address,
+                    100.0 * speed
+                ),
+                None => tracing::warn!(
+                    "the share of rank {} is left out: the host {} is slower than the others, and \
+                     the job is faster if it only sends",
+                    leaders[share.id as usize],
+                    share.address.ip()
+                ),
+            }
+        }
+    }
+
     fn fail(&mut self, failure: Failure) -> Error {
         explain(*self.failure.insert(failure), &self.agreement, self.timeout)
     }
@@ -212,6 +242,9 @@ impl<T: Transport> Role for Sender<T> {
     fn finished(&mut self, oldest: Option<&Piece>) -> bool {
         let is_finished = self.shares.finished(oldest);
         self.leader.iter_mut().filter(|_| is_finished).for_each(|it| it.finish(&self.shares));
+        if is_finished && (self.agreement.sender, self.thread.index) == (0, 0) {
+            self.name_laggards();
+        }
         is_finished
     }
 
@@ -225,7 +258,7 @@ impl<T: Transport> Role for Sender<T> {
         self.leader.iter().for_each(|leader| leader.publish(&self.shares));
         let speeds = self.shares.known_rates().map(|(rates, link)| {
             let daemons = self.agreement.shares.iter().take(rates.len()).map(|it| it.id).collect();
-            Speeds { daemons, rates: rates.into(), link }
+            Speeds { daemons, rates, link }
         });
         Some(Halt {
             epoch: self.agreement.epoch + 1,

@@ -15,7 +15,9 @@ fn waiting() -> (Exchange, Header, Header) {
         workers: 3,
         payload: 128,
         slots: 4,
+        buffer: 4,
         run: 4,
+        is_own: false,
         thread: Thread::ONLY,
         first_round: 0,
     };

@@ -205,7 +205,7 @@ impl Worker {
     /// The most packets in flight to the first share, as the ranks agreed. Congestion control may allow fewer.
     pub fn window(&self) -> usize {
         let agreement = self.latest_agreement();
-        agreement.threads * agreement.shares[0].slots
+        agreement.threads * agreement.shares[0].room.buffer
     }
 
     /// The threads that send a long call now. Unless [`Options::threads`] fixes that, it changes with

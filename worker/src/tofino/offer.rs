@@ -61,7 +61,7 @@ impl Offer {
             window,
             packets_per_message,
             threads: 1,
-            lone_window: None,
+            ..Terms::default()
         })
     }
 
@@ -78,7 +78,7 @@ impl From<Offer> for Terms {
     fn from(Offer { payload, window, packets_per_message }: Offer) -> Self {
         let [payload, window, packets_per_message] =
             [payload.bytes(), window, packets_per_message].map(|number| number as u32);
-        Self { payload, window, packets_per_message, threads: 1, lone_window: None }
+        Self { payload, window, packets_per_message, threads: 1, ..Self::default() }
     }
 }
 

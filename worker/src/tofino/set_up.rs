@@ -11,7 +11,7 @@ use swml_proto::DescribeResponse;
 use swml_wire::Transport;
 use swml_worker_core::{
     Error,
-    membership::{Agreement, Destination, Route, Server},
+    membership::{Agreement, Destination, Room, Route, Server},
 };
 
 use super::{Controller, DataPath, offer::Offer, roce::RocePath, role::TofinoSender, udp::UdpPath};
@@ -54,7 +54,7 @@ pub fn set_up(
             route,
             key: 0,
             terms: offer.into(),
-            slots: plan.window(),
+            room: Room { slots: plan.window(), buffer: plan.window() },
             server,
         }],
         call_timeout: options.call_timeout(),

@@ -78,8 +78,8 @@ impl<'a> UdpProbes<'a> {
             let (socket, _) = self.sockets.remove(&path)?;
             socket.set_nonblocking(false).ok().and(core).map(|core| (socket, core))
         });
-        let (payload, first) = (agreement.payload, thread.index * share.slots);
-        let slots = &mut (first..first + share.slots);
+        let (payload, first) = (agreement.payload, thread.index * share.room.slots);
+        let slots = &mut (first..first + share.room.slots);
         let mut sockets =
             Sockets::bind(self.options, Some(&daemon), from, payload, slots, steered)?;
         let attachment = match self.attachments.entry(from) {
@@ -90,7 +90,7 @@ impl<'a> UdpProbes<'a> {
                 share.route.to.into(),
             )?),
         };
-        sockets.connect(attachment, to, native::HEADER_LEN + payload, share.slots)?;
+        sockets.connect(attachment, to, native::HEADER_LEN + payload, share.room.slots)?;
         Ok(sockets)
     }
 }
@@ -153,9 +153,11 @@ impl Paths for UdpProbes<'_> {
         Sockets::bind(options, daemon, route.from, payload, &mut held, vec![])?;
         let lone_window = terms::window(options, daemon, payload, 1).min(held.len()) as u32;
         let lone_window = options.threads.is_none().then_some(lone_window);
+        let slots = terms::slots(options, payload) as u32;
         let [payload, window, threads] =
             [payload, window.min(held.len() * threads), threads].map(|it| it as u32);
-        let terms = Some(Terms { payload, window, packets_per_message: 1, threads, lone_window });
+        let terms =
+            Some(Terms { payload, window, packets_per_message: 1, threads, lone_window, slots });
         Ok(Offer { terms, ..Offer::default() })
     }
 }

@@ -1,7 +1,7 @@
 //! The most that a rank can do: its payload and its window.
 
 use swml_proto::DescribeResponse;
-use swml_wire::{MAX_WORKERS, native};
+use swml_wire::{MAX_SLOTS, MAX_WORKERS, native};
 use swml_worker_core::Error;
 
 use crate::options::Options;
@@ -10,6 +10,8 @@ use crate::options::Options;
 const WINDOW_BYTES: usize = 512 << 10;
 /// The stock worker's window, which the switch's default ring is sized for.
 const WINDOW_PACKETS: usize = 256;
+/// This is 10 Gbit/s for 5 ms, and about what a daemon has room for with two ranks.
+const LONG_PATH_BYTES: usize = 6 << 20;
 
 /// The most packets that this rank would have in flight, if its buffers were no limit.
 pub fn window(
@@ -29,6 +31,11 @@ pub fn window(
             .min(switch.max_slots as usize)
     });
     options.window.unwrap_or(fitting.max(options.packets_per_message))
+}
+
+/// The most that a long path may have in flight. The daemon cuts that to a job's memory.
+pub fn slots(options: &Options, payload: usize) -> usize {
+    options.window.unwrap_or((LONG_PATH_BYTES / payload).min(MAX_SLOTS))
 }
 
 /// The payload of the native protocol, which fills `mtu` unless the options say otherwise.

@@ -72,7 +72,7 @@ fn native(datagram: &[u8]) -> Result<String, Malformed> {
     let Some((header, body)) = native::Header::parse(datagram) else {
         return Ok(format!("swml packet of an unknown kind, type or operator{damage}"));
     };
-    let native::Header { kind, rank, is_congested, is_marked, is_final, key, slot, round, block } =
+    let native::Header { kind, rank, feedback, is_marked, is_final, key, slot, round, block } =
         header;
     let Block { call, index, operation } = block;
     let (place, len) = (format!("slot {slot} round {round}"), body.len());
@@ -87,9 +87,12 @@ fn native(datagram: &[u8]) -> Result<String, Malformed> {
         Kind::Probe | Kind::Echo => format!("{len} B"),
     };
     let kind = format!("{kind:?}").to_lowercase();
-    let congested = if is_congested { " congested" } else { "" };
+    let signal = match feedback.signal {
+        native::Signal::Clear => String::new(),
+        signal => format!(" {signal:?}").to_lowercase(),
+    };
     // The low bits of a key are the id that `swml show` gives the job.
-    Ok(format!("swml {kind} job #{} rank {rank} {details}{congested}{damage}", key as JobId))
+    Ok(format!("swml {kind} job #{} rank {rank} {details}{signal}{damage}", key as JobId))
 }
 
 /// Counts the slots of a status that are in each state.

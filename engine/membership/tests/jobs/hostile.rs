@@ -100,7 +100,7 @@ fn random_step(rng: &mut Rng) -> Step {
             let [payload, window, packets_per_message, threads, first_qpn] =
                 [128, 8, 1, 1, 0].map(|usual| number(rng, usual));
             let terms =
-                Some(Terms { payload, window, packets_per_message, threads, lone_window: None });
+                Some(Terms { payload, window, packets_per_message, threads, ..Terms::default() });
             let share = Embedding { host_id: rng.u64(..2), location: None, ports: vec![1] };
             let embedding = (rng.u8(..4) > 0).then_some(share);
             Step::Offer(Offer { terms, first_qpn, embedding, ..Offer::default() })

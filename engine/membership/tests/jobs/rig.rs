@@ -122,6 +122,7 @@ pub const fn terms(payload: usize, window: usize, packets_per_message: u32) -> T
         packets_per_message,
         threads: 1,
         lone_window: None,
+        slots: 0,
     }
 }
 

@@ -149,14 +149,17 @@ fn a_part_is_summed_with_its_marks_whether_it_comes_first_or_last() {
 }
 
 #[test]
-fn one_ranks_congestion_reaches_all_for_one_round() {
+fn the_gravest_signal_and_the_longest_lead_reach_all_ranks_for_one_round() {
+    use swml_wire::native::{Feedback, Signal::*};
     let rig = &mut rig();
-    for (round, is_congested) in [(0, true), (1, false)] {
+    let rounds = [[(Overflow, 1), (Loss, 9), (Overflow, 9)], [(Clear, 3), (Clear, 0), (Clear, 3)]];
+    for (round, each) in (0..).zip(rounds) {
+        let [first, second, merged] = each.map(|(signal, lead)| Feedback::new(signal, lead));
         send(rig, data(0, round), &pair(1));
-        send(rig, Header { is_congested, ..data(0, round) }, &pair(1));
-        let (_, results) = send(rig, data(1, round), &pair(2));
-        let flags: Vec<_> = results.iter().map(|(_, header, _)| header.is_congested).collect();
-        assert_eq!(flags, [is_congested; 2]);
+        send(rig, Header { feedback: first, ..data(0, round) }, &pair(1));
+        let (_, results) = send(rig, Header { feedback: second, ..data(1, round) }, &pair(2));
+        let heard: Vec<_> = results.iter().map(|(_, header, _)| header.feedback).collect();
+        assert_eq!(heard, [merged; 2]);
     }
 }
 

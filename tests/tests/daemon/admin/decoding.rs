@@ -5,7 +5,7 @@ use std::time::Duration;
 use pcap_file::pcap::{PcapPacket, PcapWriter};
 use swml_tests::{Netns, Station, frames, has_program, require_root};
 use swml_wire::{
-    native::{Block, Header, Kind, Op, Operation, ValueType},
+    native::{Block, Feedback, Header, Kind, Op, Operation, Signal, ValueType},
     roce::{Bth, opcode},
 };
 use tempfile::NamedTempFile;
@@ -15,11 +15,11 @@ use crate::rig::{Backend, Rig};
 
 fn packet(kind: Kind, value_type: ValueType, body: &[u8]) -> Vec<u8> {
     let operation = Operation { value_type, op: Op::Max, len: 1 << 40 };
-    let (block, is_congested) = (Block { call: 7, index: 9, operation }, kind == Kind::Result);
+    let signal = if kind == Kind::Result { Signal::Overflow } else { Signal::Clear };
+    let (block, feedback) = (Block { call: 7, index: 9, operation }, Feedback::new(signal, 200));
     let key = 0xabcd_0000_0000_0011;
     let (rank, slot, round, is_marked) = (2, 300, 1 << 33, false);
-    Header { kind, rank, is_congested, is_marked, is_final: false, key, slot, round, block }
-        .wrap(body)
+    Header { kind, rank, feedback, is_marked, is_final: false, key, slot, round, block }.wrap(body)
 }
 
 fn frame(datagram: &[u8]) -> Vec<u8> {
@@ -63,7 +63,7 @@ fn a_trace_decodes_every_kind() {
         "job #17 rank 2 slot 300 round 8589934592 call 7 block 9 (the max of 1099511627776 f32)";
     let expected = [
         &format!("swml data {call} 4 B"),
-        &format!("swml result {call} 4 B congested"),
+        &format!("swml result {call} 4 B overflow"),
         "swml query job #17 rank 2 slot 300 round 8589934592 count 4",
         "swml status job #17 rank 2 slot 300 round 8589934592 missing 1 waiting 2 complete 1",
         &format!("swml mismatch {call}"),
@@ -87,7 +87,7 @@ fn the_dissector_reads_every_kind() {
     let call = format!("{place} call=7 block=9 max of 1099511627776 f32");
     let expected = [
         &format!("Data {call}"),
-        &format!("Result {call} congested"),
+        &format!("Result {call} overflow"),
         &format!("Query {place}"),
         &format!("Status {place} 0,1,1,2"),
         &format!("Mismatch {call}"),

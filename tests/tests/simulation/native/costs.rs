@@ -26,6 +26,7 @@ pub fn job(workers: usize, port: u64, queue: usize, call_len: usize, calls: usiz
         workers,
         payload: PAYLOAD,
         window: (2048 / workers).min(256),
+        slots: 4096,
         sockets: 1,
         calls,
         call_len,
@@ -41,7 +42,7 @@ pub fn job(workers: usize, port: u64, queue: usize, call_len: usize, calls: usiz
         cores: 1,
         stripe: 128,
         faults: Faults { latency: 20 * US, jitter: 20 * US, ..Faults::default() },
-        shaping: Some(Shaping { worker: RATE, port: port * RATE, queue: queue as u64 }),
+        shaping: Some(Shaping { worker: RATE, port: port * RATE, queue: queue as u64, burst: 0 }),
         ..Scenario::default()
     }
 }
@@ -90,24 +91,19 @@ fn every_bottleneck_is_filled_if_its_queue_holds_two_packets_of_each_rank() {
     }
 }
 
-/// The window doubles until it is far longer than the queue of a rank's own link.
 #[test]
-fn slow_start_loses_two_windows_at_most_however_long_the_call() {
+fn slow_start_hardly_overshoots_the_queue_of_a_ranks_own_link() {
     for call_len in [MIB, 4 * MIB] {
         let (share, sent) = measure(4, 4, 64 * KIB, call_len, 1);
-        assert!(share >= 0.85 && (sent - 1.0) * (call_len / PAYLOAD) as f64 <= 2.0 * 256.0);
+        assert!(share >= 0.9 && sent <= 1.05);
     }
 }
 
-/// Windows are whole packets. With one, a rank sends nothing while that crosses its own link twice.
 #[test]
-fn a_shorter_queue_costs_no_more_than_waiting_for_each_result() {
-    for port in [1, 8] {
-        // These times are in frames on a worker's link, and the latency is 0.6 of one.
-        let (busy, idle) = (32.0 / port as f64, 2.6);
-        let (share, sent) = measure(32, port, 64 * KIB, 256 * KIB, 2);
-        assert!(share >= 0.85 * busy / (busy + idle) && sent <= 1.15);
-    }
+fn a_queue_may_hold_little_more_than_one_packet_of_each_rank() {
+    assert!([1, 4, 8].map(|port| fills(32, port, 64 * KIB, 256 * KIB, 8)) == [true; 3]);
+    // One packet of each rank would fill 0.81 of this port, and two often overflow its queue.
+    assert!(measure(32, 2, 64 * KIB, 256 * KIB, 8).0 >= 0.7);
 }
 
 /// Returns how many times more of the port one of two jobs takes than the other, while both run.

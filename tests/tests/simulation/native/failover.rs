@@ -31,8 +31,8 @@ fn upset(seed: u64, kinds: &[Upset]) -> Scenario {
         strikes_again: rng.bool(),
         late: (0..daemons).filter(|_| rng.u8(..4) == 0).collect(),
     };
-    let (unreached, shaping, rate_changes) = Default::default();
-    Scenario { daemons, has_rendezvous, upsets, unreached, shaping, rate_changes, ..scenario }
+    let (unreached, shaping, changes) = Default::default();
+    Scenario { daemons, has_rendezvous, upsets, unreached, shaping, changes, ..scenario }
 }
 
 /// Every rank must finish, with the bits of a run that is left alone.

@@ -86,7 +86,7 @@ pub fn of(process: &Process<'_>, workload: &Workload) -> Vec<String> {
         ("a refusal behind unfinished calls", has_late_refusal),
     ];
     // A ring has four cells for each slot.
-    let cells = job.shares.iter().map(|share| 4 * share.slots as u64).sum::<u64>();
+    let cells = job.shares.iter().map(|share| 4 * share.room.buffer as u64).sum::<u64>();
     let long_calls = finished().filter(|call| is_follower && call.blocks(job.payload) > 3 * cells);
     let types =
         long_calls.map(|it| format!("a follower whose {:?} went round its rings", it.value_type));

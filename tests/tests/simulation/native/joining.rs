@@ -33,10 +33,7 @@ fn ranks_agree_on_their_daemons_although_one_has_restarted_since_it_was_describe
     let scenario = |seed: u64| {
         let scenario = Scenario::with_shares(seed).with(shorten);
         let scenario = Scenario { daemons: 3, unreached: Some((0, seed as usize % 3)), ..scenario };
-        Scenario {
-            rate_changes: Vec::new(),
-            ..scenario.with_trouble(Trouble::DaemonRestartsInSetUp)
-        }
+        Scenario { changes: Vec::new(), ..scenario.with_trouble(Trouble::DaemonRestartsInSetUp) }
     };
     simulate(30, scenario, &["a second attempt"]);
 }

@@ -209,8 +209,9 @@ impl Paths for Online<'_, '_> {
         // The ranks differ, so that the job has something to settle.
         let [payload, window, threads] =
             [payload, launch.window + rank % 2, 1 + launch.more_threads].map(|it| it as u32);
+        let slots = launch.slots as u32;
         let lone_window = launch.cpus.map(|_| window);
-        let terms = Terms { payload, window, packets_per_message: 1, threads, lone_window };
+        let terms = Terms { payload, window, packets_per_message: 1, threads, lone_window, slots };
         Ok(Offer { terms: Some(terms), ..Offer::default() })
     }
 }

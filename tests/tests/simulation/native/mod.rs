@@ -7,8 +7,8 @@
 //! befalls a rank, and `upsets` the daemons and the network.
 //!
 //! The tests here and in `shares`, `streams`, `followers`, `threads`, `regrouping`, `joining`,
-//! `leaving`, `failover` and `queueing` draw scenarios from seeds. Those in `costs`, `share_costs` and
-//! `stream_costs` measure time and packets.
+//! `leaving`, `failover` and `queueing` draw scenarios from seeds. Those in `costs`, `path_costs`,
+//! `share_costs`, `stream_costs` and `slow_servers` measure time and packets.
 
 mod bound;
 mod chain;
@@ -27,6 +27,7 @@ mod leaving;
 mod machine;
 mod memory;
 mod network;
+mod path_costs;
 mod program;
 mod queueing;
 mod rank;
@@ -36,6 +37,7 @@ mod scheduler;
 mod share;
 mod share_costs;
 mod shares;
+mod slow_servers;
 mod sockets;
 mod splits;
 mod stock;

@@ -13,7 +13,7 @@ use super::{
     cuts::{Cut, Cuts, Node, Severity},
     hosts::Hosts,
     memory::Listeners,
-    scenario::{RateChange, SECOND, Scenario},
+    scenario::{Change, SECOND, Scenario},
     scheduler::Task,
 };
 use crate::{
@@ -39,6 +39,9 @@ pub struct Faults {
     pub latency: Nanos,
     /// The longest random delay of a frame. It does not change the order of frames.
     pub jitter: Nanos,
+    /// The same for a delay that does, and a share of frames that are late by so much.
+    pub scatter: Nanos,
+    pub lateness: (f64, Nanos),
 }
 
 /// Who has a socket: a process of a launch, or a rank of the job in the Tofino's format.
@@ -108,7 +111,7 @@ pub struct Network {
     pub controllers: usize,
     pub cores: usize,
     links: Option<Links>,
-    rate_changes: Vec<RateChange>,
+    changes: Vec<(usize, Change)>,
     /// Events are sorted by time, and then by the order in which they were made.
     events: BTreeMap<(Nanos, u64), Event>,
     made: u64,
@@ -138,7 +141,7 @@ impl Network {
             cores: scenario.cores,
             controllers: scenario.controllers(),
             links: scenario.shaping.map(Links::new),
-            rate_changes: scenario.rate_changes.clone(),
+            changes: scenario.changes.clone(),
             events: BTreeMap::new(),
             made: 0,
             last_arrivals: Vec::new(),
@@ -163,7 +166,7 @@ impl Network {
                 Some(time) if hop == 0 => {
                     self.schedule(time, Event::Queued { hop: 1, ends, way, frame });
                 }
-                Some(time) => self.schedule(time, Event::Frame(way, frame)),
+                Some(time) => self.deliver(time, way, frame),
                 None => {}
             }
         }
@@ -224,10 +227,13 @@ impl Network {
         self.streams.len() - 1
     }
 
-    /// Changes the rates, and lets go of the frames, that were meant for this call.
+    /// Makes the changes, and lets go of the frames, that were meant for this call.
     pub fn note_call(&mut self) {
-        for change in self.rate_changes.iter().filter(|change| change.call == self.calls) {
-            self.links.as_mut().unwrap().set_port_rate(change.daemon, change.rate);
+        for &(_, change) in self.changes.iter().filter(|it| it.0 == self.calls) {
+            match change {
+                Change::Rate(end, rate) => self.links.as_mut().unwrap().set_rate(end, rate),
+                Change::Latency(latency) => self.faults.latency = latency,
+            }
         }
         self.calls += 1;
         for frame in self.held.remove(&self.calls).unwrap_or_default() {
@@ -311,8 +317,15 @@ impl Network {
         if self.links.is_some() && ends[0] != ends[1] {
             self.schedule(time, Event::Queued { hop: 0, ends, way, frame });
         } else {
-            self.schedule(time, Event::Frame(way, frame));
+            self.deliver(time, way, frame);
         }
+    }
+
+    fn deliver(&mut self, time: Nanos, way: Way, frame: Vec<u8>) {
+        let Faults { scatter, lateness: (share, delay), .. } = self.faults;
+        let scatter = if scatter > 0 { self.rng.u64(..scatter) } else { 0 };
+        let delay = if self.happens(share) { delay } else { 0 };
+        self.schedule(time + scatter + delay, Event::Frame(way, frame));
     }
 
     fn end_of(&self, switch: usize) -> End {

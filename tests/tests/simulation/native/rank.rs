@@ -62,7 +62,7 @@ pub struct Process<'a> {
     pub started: Nanos,
     pub machine: Machine<'a>,
     bells: Bells,
-    calls: Arc<Calls>,
+    pub calls: Arc<Calls>,
     membership: Membership,
     events: VecDeque<Event>,
     loops: Vec<Loop>,

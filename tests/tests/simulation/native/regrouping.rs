@@ -19,7 +19,7 @@ fn any(seed: u64) -> Scenario {
 
 /// Two ranks that may have four threads. The second is the victim.
 fn measured(cpus: Cpus, call_len: usize, calls: usize) -> Scenario {
-    let shaping = Some(Shaping { worker: 50, port: 200, queue: 1 << 20 });
+    let shaping = Some(Shaping { worker: 50, port: 200, queue: 1 << 20, burst: 0 });
     Scenario { shaping, ..job(2, 4, 0, call_len, calls) }.with(|launch| {
         (launch.more_threads, launch.cpus, launch.window, launch.victim) = (3, Some(cpus), 64, 1);
     })
@@ -101,7 +101,7 @@ fn threads_that_share_a_cpu_are_given_up() {
         let cpus = Cpus { crowded_from: Some(call), ..taking(8 * ON_THE_LINK) };
         play(&measured(cpus, 128 * KIB, calls).with(|launch| launch.more_threads = 1)).0
     };
-    assert_eq!(crowded_from(0, 20), [2, 1]);
+    assert_eq!(crowded_from(0, 30), [2, 1]);
     assert_eq!(crowded_from(20, 40), [2]);
     assert_eq!(crowded_from(20, 70), [2, 1]);
 }

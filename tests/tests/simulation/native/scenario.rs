@@ -5,7 +5,7 @@ use swml_switch::Nanos;
 
 use super::{network::Faults, scheduler::Contention, upsets::Upsets};
 use crate::{
-    links::Shaping,
+    links::{End, Shaping},
     scenario::{MS, US, pick},
 };
 
@@ -87,6 +87,8 @@ pub struct Launch {
     /// The longest that a rank's path carries, in bytes of values.
     pub payload: usize,
     pub window: usize,
+    /// A long path's window grows to this, if that is more.
+    pub slots: usize,
     pub sockets: usize,
     pub calls: usize,
     /// The most bytes in a call, but for this share of calls, which are large enough to be timed.
@@ -134,6 +136,7 @@ impl Launch {
             workers,
             payload,
             window,
+            slots: window * (1 + workers % 3),
             sockets: rng.usize(1..=3),
             calls,
             call_len: (blocks * payload).max(16),
@@ -166,12 +169,11 @@ impl Launch {
     }
 }
 
-/// When rank 0 begins this call, a daemon's port gets this rate in Mbit/s.
 #[derive(Clone, Copy, Debug)]
-pub struct RateChange {
-    pub call: usize,
-    pub daemon: usize,
-    pub rate: u64,
+pub enum Change {
+    /// A link gets this rate in Mbit/s.
+    Rate(End, u64),
+    Latency(Nanos),
 }
 
 #[derive(Clone, Debug, Default)]
@@ -191,7 +193,8 @@ pub struct Scenario {
     pub contention: Contention,
     /// If set, links have a rate and a finite queue.
     pub shaping: Option<Shaping>,
-    pub rate_changes: Vec<RateChange>,
+    /// Each comes when rank 0 begins its call.
+    pub changes: Vec<(usize, Change)>,
     /// A job in the Tofino's format, on the same hosts.
     pub stock_job: Option<crate::Scenario>,
 }
@@ -209,6 +212,7 @@ impl Scenario {
             remapping: pick(rng, [None, None, Some(0.0), Some(0.03)]),
             latency: 10 * US,
             jitter: pick(rng, [US, 100 * US, 3 * MS]),
+            ..Faults::default()
         };
         Self {
             seed,
@@ -238,6 +242,7 @@ impl Scenario {
             workers,
             payload: 128,
             window: pick(rng, [1, 3, 8, 21]),
+            slots: 16 * (seed % 3) as usize,
             sockets: rng.usize(1..=3),
             calls,
             call_len: blocks * 128,
@@ -250,21 +255,14 @@ impl Scenario {
         };
         let has_unreached = daemons > 1 && rng.u8(..3) == 0;
         let unreached = has_unreached.then(|| (rng.usize(..workers), rng.usize(..daemons)));
-        let shaping = rng.bool().then_some(Shaping { worker: 200, port: 200, queue: 8192 });
-        let change = |_| RateChange {
-            call: rng.usize(..calls),
-            daemon: rng.usize(..daemons),
-            rate: pick(rng, [5, 50, 1000]),
+        let shaping =
+            rng.bool().then_some(Shaping { worker: 200, port: 200, queue: 8192, burst: 0 });
+        let change = |_| {
+            let (call, end) = (rng.usize(..calls), End::Port(rng.usize(..daemons)));
+            (call, Change::Rate(end, pick(rng, [5, 50, 1000])))
         };
-        let rate_changes = (0..4).filter(|_| shaping.is_some()).map(change).collect();
-        Self {
-            launches: vec![launch],
-            daemons,
-            unreached,
-            shaping,
-            rate_changes,
-            ..Self::any(seed)
-        }
+        let changes = (0..4).filter(|_| shaping.is_some()).map(change).collect();
+        Self { launches: vec![launch], daemons, unreached, shaping, changes, ..Self::any(seed) }
     }
 
     /// Up to three hosts of up to four ranks, and up to two daemons. A ring has four windows, and
@@ -281,6 +279,7 @@ impl Scenario {
             workers: hosts.len(),
             payload: pick(rng, [128, 136]),
             window: pick(rng, [1, 2, 3, 8]),
+            slots: 40 * (seed % 2) as usize,
             sockets: rng.usize(1..=2),
             calls: 4 + depth / 2,
             call_len: pick(rng, [128, 3 * 128, 20 * 128]),

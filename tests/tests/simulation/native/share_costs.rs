@@ -4,10 +4,13 @@ use swml_switch::Nanos;
 
 use super::{
     costs::{KIB, MIB, RATE, job},
-    scenario::{RateChange, Scenario},
+    scenario::{Change, Scenario},
     world::World,
 };
-use crate::scenario::US;
+use crate::{
+    links::End,
+    scenario::{MS, US},
+};
 
 const HOSTS: usize = 8;
 /// The split has this many calls to settle, and the next ones are timed.
@@ -17,10 +20,10 @@ const CALLS_BEFORE_SLOWING: usize = 4;
 
 /// Hosts with embedded shares, and daemons with these rates in Mbit/s.
 pub fn cluster(daemons: &[u64], call_len: usize, calls: usize) -> Scenario {
-    let change = |(daemon, &rate)| RateChange { call: 0, daemon, rate };
+    let change = |(daemon, &rate)| (0, Change::Rate(End::Port(daemon), rate));
     Scenario {
         daemons: daemons.len(),
-        rate_changes: daemons.iter().enumerate().map(change).collect(),
+        changes: daemons.iter().enumerate().map(change).collect(),
         ..job(HOSTS, 1, 256 * KIB, call_len, calls).with(|launch| launch.embeds = true)
     }
 }
@@ -59,15 +62,16 @@ fn steady(daemons: &[u64], call_len: usize) -> (f64, Vec<f32>) {
 fn slowed(call_len: usize) -> (f64, Vec<f32>) {
     let calls = CALLS_BEFORE_SLOWING + SETTLING_CALLS + TIMED_CALLS;
     let mut scenario = cluster(&[200, 200], call_len, calls);
-    scenario.rate_changes.push(RateChange { call: CALLS_BEFORE_SLOWING, daemon: 1, rate: 50 });
+    scenario.changes.push((CALLS_BEFORE_SLOWING, Change::Rate(End::Port(1), 50)));
     of_best(&scenario, &[200, 50])
 }
 
 /// Calls this short are cheap, but stay well below the best rate. So only their split is judged.
 const SHORT_CALL: usize = 512 * KIB;
 
+/// A slow daemon gets less than it could take, so that it is never late.
 fn assert_falls_by_quarters(parts: &[f32]) {
-    assert!(parts.windows(2).all(|pair| (2.7..6.0).contains(&(pair[0] / pair[1]))), "{parts:?}");
+    assert!(parts.windows(2).all(|pair| (2.7..12.0).contains(&(pair[0] / pair[1]))), "{parts:?}");
 }
 
 #[test]
@@ -81,11 +85,20 @@ fn the_split_follows_a_daemon_that_slows_down() {
 }
 
 #[test]
-#[ignore = "it takes minutes"]
 fn every_cluster_comes_near_its_best_split() {
     let clusters: [&[u64]; 5] = [&[400, 100, 25], &[100; 4], &[100], &[], &[100; 8]];
     let parts = clusters.iter().map(|daemons| steady(daemons, 4 * MIB).0);
-    assert!(parts.fold(slowed(4 * MIB).0, f64::min) >= 0.85);
+    assert!(parts.fold(slowed(4 * MIB).0, f64::min) >= 0.88);
+}
+
+#[test]
+fn links_that_pass_bursts_do_not_mislead_the_split() {
+    let parts = [&[400, 100, 25][..], &[100; 4], &[100; 8]].map(|daemons| {
+        let mut scenario = cluster(daemons, 4 * MIB, SETTLING_CALLS + TIMED_CALLS);
+        scenario.shaping.as_mut().unwrap().burst = MS;
+        of_best(&scenario, daemons).0
+    });
+    assert!(parts.iter().all(|&part| part >= 0.88));
 }
 
 #[test]

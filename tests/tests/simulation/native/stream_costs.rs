@@ -41,7 +41,6 @@ fn a_stream_of_jumbo_frames_soon_comes_near_its_best_split() {
 }
 
 #[test]
-#[ignore = "it takes minutes"]
 fn every_cluster_keeps_a_stream_near_its_best_split() {
     let parts = [1500, 9000].map(|mtu| CLUSTERS.map(|daemons| of_best(daemons, mtu, 3, 100)));
     assert!(parts.as_flattened().iter().all(|&part| part >= 0.85));

@@ -20,7 +20,7 @@ fn any(seed: u64) -> Scenario {
 
 #[test]
 fn results_are_right_while_a_stream_moves_the_split_under_any_fault() {
-    simulate(12, any, &["a split that moved", "a leader whose split moved"]);
+    simulate(24, any, &["a split that moved", "a leader whose split moved"]);
 }
 
 #[test]
@@ -31,7 +31,7 @@ fn ranks_that_differ_anywhere_in_a_stream_get_errors() {
 #[test]
 fn threads_take_turns_with_the_calls_of_a_stream() {
     let scenario = |seed| {
-        let threads = Scenario { shaping: None, rate_changes: Vec::new(), ..any(seed) };
+        let threads = Scenario { shaping: None, changes: Vec::new(), ..any(seed) };
         threads.with_threads().with(|launch| {
             (launch.more_threads, launch.window) = (3, 36);
             (launch.calls, launch.call_len, launch.large_calls) = (10, 200 << 10, 0.0);

@@ -9,7 +9,7 @@ use super::{
 pub fn any(seed: u64) -> Scenario {
     let hosts =
         if seed.is_multiple_of(2) { Scenario::with_followers } else { Scenario::with_shares };
-    Scenario { shaping: None, rate_changes: Vec::new(), ..hosts(seed).with_threads() }
+    Scenario { shaping: None, changes: Vec::new(), ..hosts(seed).with_threads() }
 }
 
 #[test]

@@ -10,7 +10,7 @@ use std::{
 use swml_wire::{Datagram, switchml};
 use swml_worker_core::{
     Append, Error, Transport,
-    membership::{Agreement, Destination, Server},
+    membership::{Agreement, Destination, Room, Server},
 };
 
 use super::{machine::Machine, network::Network, scheduler::Task, share::Share, sockets::Sockets};
@@ -57,20 +57,21 @@ impl Queues {
 
     fn connect(&mut self, agreement: &Agreement) {
         let Self { thread, sockets, .. } = *self;
-        let way = |&Destination { route, slots, ref server, .. }: &Destination| {
-            let (port, stripe) = match server {
-                Server::Daemon(it) if it.cores > 1 => {
-                    (*switchml::PORTS.start(), it.stripe as usize)
-                }
-                Server::Daemon(_) => (*switchml::PORTS.start(), usize::MAX),
-                Server::Embedded { ports, .. } => (ports[thread], usize::MAX),
+        let way =
+            |&Destination { route, room: Room { slots, .. }, ref server, .. }: &Destination| {
+                let (port, stripe) = match server {
+                    Server::Daemon(it) if it.cores > 1 => {
+                        (*switchml::PORTS.start(), it.stripe as usize)
+                    }
+                    Server::Daemon(_) => (*switchml::PORTS.start(), usize::MAX),
+                    Server::Embedded { ports, .. } => (ports[thread], usize::MAX),
+                };
+                // A run keeps its order only if it has one socket and one core.
+                let per_socket = slots.div_ceil(sockets);
+                let run =
+                    if slots <= stripe { per_socket } else { stripe.min(1 << per_socket.ilog2()) };
+                Way { to: SocketAddrV4::new(route.to, port), run, first_slot: thread * slots }
             };
-            // A run keeps its order only if it has one socket and one core.
-            let per_socket = slots.div_ceil(sockets);
-            let run =
-                if slots <= stripe { per_socket } else { stripe.min(1 << per_socket.ilog2()) };
-            Way { to: SocketAddrV4::new(route.to, port), run, first_slot: thread * slots }
-        };
         self.ways = agreement.shares.iter().map(way).collect();
         self.own_place = agreement.shares.iter().position(Destination::is_own);
     }

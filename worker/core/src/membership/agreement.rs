@@ -14,7 +14,7 @@ use crate::{
 
 /// The only job of an embedded share's pipeline.
 pub const EMBEDDED_JOB: JobId = 0;
-/// A thread has this many packets in flight at most, over all embedded shares.
+/// On a short path, a thread has this many packets in flight at most, over all embedded shares.
 const WINDOW_OF_THREAD: usize = 512;
 /// With fewer slots than this, a thread would spend its time on system calls.
 const LEAST_SLOTS: usize = 8;
@@ -23,6 +23,13 @@ const MAX_PATHS: usize = 256;
 /// This many threads fill a port of 400 Gbit/s. More would only overflow its queue, since each keeps
 /// a packet in flight.
 const THREADS_PER_SHARE: usize = 32;
+
+/// What one thread has on one share. See [`Plan`].
+#[derive(Clone, Copy, Debug)]
+pub struct Room {
+    pub slots: usize,
+    pub buffer: usize,
+}
 
 /// A share that this host can send to.
 #[derive(Clone, Debug)]
@@ -33,9 +40,9 @@ pub struct Destination {
     pub address: SocketAddr,
     pub route: Route,
     pub key: u64,
-    /// What the job has there, and the slots of that which each thread has.
+    /// What the job has there, and each thread's part of that.
     pub terms: Terms,
-    pub slots: usize,
+    pub room: Room,
     pub server: Server,
 }
 
@@ -135,30 +142,31 @@ impl Agreement {
         let mut next =
             (is_allowed || threads == self.threads).then(|| Self { threads, ..self.clone() })?;
         for (index, share) in self.shares.iter().enumerate() {
-            next.shares[index].slots = if share.is_embedded() {
-                next.embedded_slots()
-            } else {
-                next.slots_of(share.terms)?
-            };
+            next.shares[index].room =
+                if share.is_embedded() { next.embedded_room() } else { next.room_of(share.terms)? };
         }
         Some(next)
     }
 
-    /// The slots that each thread has on a daemon with these terms, if there are enough.
-    pub(super) fn slots_of(&self, terms: Terms) -> Option<usize> {
-        let window = self.window_of_thread(terms);
+    /// The room that each thread has on a daemon with these terms, if there is enough.
+    pub(super) fn room_of(&self, terms: Terms) -> Option<Room> {
+        let Room { slots, buffer } = self.room_of_thread(terms);
         // As a power of two, a thread's slots never straddle a stripe of the switch.
-        let power = window.checked_ilog2()?;
-        Some(if self.threads == 1 { window } else { 1 << power })
+        let power = slots.checked_ilog2().filter(|_| buffer > 0)?;
+        let slots = if self.threads == 1 { slots } else { 1 << power };
+        Some(Room { slots, buffer: buffer.min(slots) })
     }
 
-    /// The slots that each thread has on each embedded share.
-    pub(super) fn embedded_slots(&self) -> usize {
-        (WINDOW_OF_THREAD / self.senders).min(self.window_of_thread(self.terms))
+    /// The room that each thread has on each embedded share.
+    pub(super) fn embedded_room(&self) -> Room {
+        let Room { slots, buffer } = self.room_of_thread(self.terms);
+        let buffer = buffer.min(WINDOW_OF_THREAD / self.senders);
+        Room { slots: buffer.max(slots / self.senders), buffer }
     }
 
-    fn window_of_thread(&self, Terms { window, lone_window, .. }: Terms) -> usize {
-        (window as usize / self.threads).min(lone_window.unwrap_or(window) as usize)
+    fn room_of_thread(&self, Terms { window, lone_window, slots, .. }: Terms) -> Room {
+        let buffer = (window as usize / self.threads).min(lone_window.unwrap_or(window) as usize);
+        Room { slots: buffer.max(slots as usize / self.threads), buffer }
     }
 
     pub fn daemons(&self) -> usize {
@@ -171,7 +179,8 @@ impl Agreement {
 
     /// The job that the embedded shares serve.
     pub(super) fn embedded_job(&self, secret: u64, ranks: usize) -> JobSpec {
-        let (payload, slots) = (self.terms.payload as usize, self.embedded_slots() * self.threads);
+        let (payload, slots) =
+            (self.terms.payload as usize, self.embedded_room().slots * self.threads);
         let layout = swml_switch::Layout { payload, slots };
         let key = job_key(EMBEDDED_JOB, secret);
         JobSpec::native(self.senders as u8, key, layout).with_ranks(ranks)
@@ -183,9 +192,20 @@ impl Agreement {
     }
 
     pub fn plan(&self, share: usize, thread: Thread, run: usize) -> Plan {
-        let Destination { key, slots, .. } = self.shares[share];
+        let Destination { key, room: Room { slots, buffer }, .. } = self.shares[share];
         let Self { sender: rank, senders: workers, payload, first_round, .. } = *self;
-        Plan { key, rank, workers, payload, slots, run: run.min(slots), thread, first_round }
+        Plan {
+            key,
+            rank,
+            workers,
+            payload,
+            slots,
+            buffer,
+            is_own: self.shares[share].is_own(),
+            run: run.min(slots),
+            thread,
+            first_round,
+        }
     }
 
     /// The memory that each thread shares with the host's other ranks, if there are any.
@@ -194,7 +214,7 @@ impl Agreement {
             self.epoch,
             self.local_ranks.len(),
             self.payload,
-            self.shares.iter().map(|it| it.slots),
+            self.shares.iter().map(|it| it.room.buffer),
         )
     }
 

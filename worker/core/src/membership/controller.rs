@@ -254,14 +254,14 @@ impl Controller {
     /// The daemon's share and its payload, if all ranks have offered and this one can use it.
     pub fn share(&self, agreement: &Agreement) -> Option<(Destination, u32)> {
         let (key, terms) = (self.promising_key()?, self.formed.as_ref()?.terms?);
-        let (slots, server) = (agreement.slots_of(terms)?, Server::Daemon(self.description));
+        let (room, server) = (agreement.room_of(terms)?, Server::Daemon(self.description));
         let share = Destination {
             id: key,
             address: self.address,
             route: self.route(),
             key,
             terms,
-            slots,
+            room,
             server,
         };
         Some((share, terms.payload))
@@ -326,6 +326,7 @@ pub(super) fn are_within(terms: Terms, most: Terms) -> bool {
     (native::MIN_PAYLOAD as u32..=most.payload).contains(&terms.payload)
         && (terms.payload as usize).is_multiple_of(native::PAYLOAD_STEP)
         && (1..=MAX_SLOTS as u32).contains(&terms.window)
+        && terms.slots <= MAX_SLOTS as u32
         && (1..=most.packets_per_message).contains(&terms.packets_per_message)
         && (1..=most.threads).contains(&terms.threads)
         && terms.lone_window.is_none_or(|window| window > 0 && most.lone_window.is_some())

@@ -33,7 +33,7 @@ impl Embedding {
         controllers: &Controllers,
         system: &mut dyn System,
     ) -> Result<Self, Error> {
-        let (terms, slots) = (agreement.terms, agreement.embedded_slots());
+        let (terms, room) = (agreement.terms, agreement.embedded_room());
         let job = agreement.embedded_job(secret, config.ranks());
         let (key, is_leader) = (job.key.unwrap_or_default(), agreement.place == 0);
         if is_leader {
@@ -51,7 +51,7 @@ impl Embedding {
                 Target { routes: vec![route], port: ports[0], mtu, key, sender: agreement.sender };
             let server = Server::Embedded { ports, is_own: host.leader == config.claim.rank };
             (
-                Destination { id, address, route, key, terms, slots, server },
+                Destination { id, address, route, key, terms, room, server },
                 is_leader.then(|| Reach::new(target)),
             )
         };

@@ -41,7 +41,7 @@ mod warnings;
 
 use std::{sync::Arc, time::Duration};
 
-pub use agreement::{Agreement, Destination, EMBEDDED_JOB, Server};
+pub use agreement::{Agreement, Destination, EMBEDDED_JOB, Room, Server};
 pub use config::Config;
 use controller::Controller;
 use controllers::Controllers;

@@ -34,6 +34,10 @@ impl Cutter {
 
     /// Returns each share's range of `all`, in proportion to `weights`.
     pub fn cut(&mut self, all: Range<u32>, lead: usize, weights: &[f64]) -> Vec<Range<u32>> {
+        // What rounding has left would otherwise keep bringing blocks to a share that is to have none.
+        for share in (0..weights.len()).filter(|&share| weights[share] == 0.0 && share != lead) {
+            self.owed[lead] += replace(&mut self.owed[share], 0.0);
+        }
         let (mut start, shares) = (all.start, self.owed.len());
         let scale = all.len() as f64 / weights.iter().sum::<f64>();
         let mut exact_end = f64::from(all.start);

@@ -10,16 +10,13 @@
 
 use std::{collections::VecDeque, ops::Range, time::Duration};
 
-use swml_wire::native::{self, Block, Header, Kind, Operation, RoundState};
+use swml_wire::native::{self, Block, Feedback, Header, Kind, Operation, RoundState, Signal};
 
-use super::{Plan, query_timer::QueryTimer};
-use crate::{Statistics, congestion::CongestionWindow};
+use super::{Plan, query_timer::QueryTimer, reordering::Reordering, window::Window};
+use crate::Statistics;
 
-const LONG_QUEUE: Duration = Duration::from_millis(4);
-/// However many shares a host has, its queue may be only this many times as long.
-const MAX_QUEUES: usize = 4;
-/// The packets in flight, over all ranks, that a job may always work up to.
-const FAIR_WINDOW: usize = 56;
+/// After any rank's loss, the path counts as lossy for this many blocks.
+const LOSSY_BLOCKS: u64 = 4096;
 
 /// A batch is this part of the window, and at most this many blocks.
 const BATCHES_PER_WINDOW: u64 = 3;
@@ -69,8 +66,9 @@ struct Sent {
     block: Block,
     round: u64,
     is_awaited: bool,
-    /// It is forgotten when the block is sent again, since either copy may be the one answered.
-    first_sent: Option<Duration>,
+    /// When it last left. If it `is_repeated`, either copy may be the one answered.
+    left_at: Duration,
+    is_repeated: bool,
     /// [`Exchange::order`] when it last left, or the greatest number while it waits to leave again.
     order: u64,
 }
@@ -93,19 +91,23 @@ pub struct Exchange {
     oldest: u64,
     answered: u64,
     next: u64,
-    /// The slots whose blocks must be sent again.
-    lost: VecDeque<usize>,
+    /// All hosts have the results below this number.
+    known_to_all: u64,
+    /// The blocks that must be sent again, each with the time until which its result may still come.
+    lost: VecDeque<(u64, Duration)>,
+    /// The blocks that have been, and still lack their results.
+    repairs: u64,
+    reordering: Reordering,
+    lossy_until: u64,
     /// Counts datagrams. A status is evidence only about those that left before its query.
     order: u64,
     timer: QueryTimer,
-    is_query_due: bool,
-    window: CongestionWindow,
+    /// The blocks to ask about, as far as they lack their results.
+    unasked: Range<u64>,
+    /// A result has overtaken another since the last tick.
+    has_new_hole: bool,
+    window: Window,
     is_window_full: bool,
-    long_queue: Duration,
-    /// This rank has found a loss, and says so in its data until a result has told everybody.
-    is_congested: bool,
-    /// Losses before this number belong to the congestion that the window last shrank for.
-    recovery_end: u64,
     /// [`Exchange::order`] when a rank was known to have left.
     abandoned_at: Option<u64>,
     /// When it last had a result or was told to wait for one, and its queries since then.
@@ -113,6 +115,8 @@ pub struct Exchange {
     vain_queries: u32,
     /// When the latest status came, and what that said of the oldest block.
     last_status: (Duration, Symptom),
+    /// How many rounds each rank's data has completed.
+    came_last: Vec<u64>,
     statistics: Statistics,
 }
 
@@ -129,19 +133,22 @@ impl Exchange {
             oldest: 0,
             answered: 0,
             next: 0,
+            known_to_all: 0,
             lost: VecDeque::new(),
+            repairs: 0,
+            reordering: Reordering::default(),
+            lossy_until: 0,
             order: 0,
             timer: QueryTimer::default(),
-            is_query_due: false,
-            window: CongestionWindow::new(plan.windows(), plan.slots),
+            unasked: 0..0,
+            has_new_hole: false,
+            window: Window::new(plan),
             is_window_full: false,
-            long_queue: LONG_QUEUE,
-            is_congested: false,
-            recovery_end: 0,
             abandoned_at: None,
             last_good: Duration::ZERO,
             vain_queries: 0,
             last_status: (Duration::ZERO, Symptom::Silence),
+            came_last: vec![0; plan.workers],
             statistics: Statistics::default(),
         }
     }
@@ -152,6 +159,10 @@ impl Exchange {
 
     pub fn statistics(&self) -> Statistics {
         self.statistics
+    }
+
+    pub fn came_last(&self) -> &[u64] {
+        &self.came_last
     }
 
     /// Queues `blocks` of a call behind all earlier ones, and returns the numbers that they get.
@@ -168,14 +179,14 @@ impl Exchange {
         self.oldest
     }
 
-    /// All hosts have the results below this number, since all have sent a block a window later.
+    /// All hosts have the results below this number, as their data has said.
     pub fn known_to_all(&self) -> u64 {
-        self.answered.saturating_sub(self.plan.slots as u64)
+        self.known_to_all
     }
 
     /// The numbers from [`Exchange::done`] on that have their results.
     pub fn answered_early(&self) -> impl Iterator<Item = u64> {
-        (self.oldest..self.answered).filter(|&number| !self.sent[self.place(number).0].is_awaited)
+        (self.oldest..self.answered).filter(|&number| !self.is_awaited(number))
     }
 
     /// All blocks below this number have been sent.
@@ -202,9 +213,21 @@ impl Exchange {
         std::mem::replace(&mut self.supplied, supplied) < supplied
     }
 
-    /// The host has this many exchanges on its link, each of which may add its own queue there.
+    /// See [`Window::share_link`].
     pub fn share_link(&mut self, exchanges: usize) {
-        self.long_queue = LONG_QUEUE * exchanges.min(MAX_QUEUES) as u32;
+        self.window.share_link(exchanges);
+    }
+
+    /// See [`Window::needs_drain`].
+    #[inline]
+    pub fn needs_drain(&self) -> bool {
+        self.is_window_full && !self.is_idle() && self.window.needs_drain()
+    }
+
+    pub fn drain(&mut self, now: Duration) {
+        if !self.is_idle() {
+            self.window.drain(self.next, now);
+        }
     }
 
     /// Holds the blocks from this number on back.
@@ -226,37 +249,57 @@ impl Exchange {
     /// The next datagram to send, which from now on counts as sent.
     #[inline]
     pub fn poll_transmit(&mut self, now: Duration) -> Option<Transmit> {
-        let Some(slot) = self.next_lost().or_else(|| self.next_new(now)) else {
-            return std::mem::take(&mut self.is_query_due).then(|| self.query(now))?;
-        };
+        let is_lost = self.is_repair_due(now);
+        if !is_lost && self.next == self.batch_end && !self.begin_batch() {
+            self.window.pacer.rest(now);
+            return self.query(now);
+        }
+        if !self.window.pacer.admit(now) {
+            self.is_window_full = true;
+            return self.query(now);
+        }
+        let number = if is_lost { self.next_lost() } else { self.next_new(now) }?;
         self.order += 1;
         self.statistics.packets_sent += 1;
+        self.timer.on_data(now);
+        let (slot, round) = self.place(number);
         let sent = &mut self.sent[slot];
-        sent.order = self.order;
-        let Sent { block, round, .. } = *sent;
-        let header = Header { is_congested: self.is_congested, ..self.header(slot, round, block) };
-        let body = block.operation.bytes_of(block.index, self.plan.payload);
-        Some(Transmit { header, number: self.number(slot, round), body })
+        (sent.order, sent.left_at) = (self.order, now);
+        let (block, feedback) =
+            (sent.block, Feedback::new(self.window.signal(), number - self.oldest));
+        let header = Header { feedback, ..self.header(slot, round, block) };
+        Some(Transmit {
+            header,
+            number,
+            body: block.operation.bytes_of(block.index, self.plan.payload),
+        })
+    }
+
+    #[inline]
+    fn is_repair_due(&mut self, now: Duration) -> bool {
+        while let Some(&(number, due)) = self.lost.front() {
+            if self.is_awaited(number) {
+                return now >= due;
+            }
+            self.lost.pop_front();
+        }
+        false
     }
 
     /// A lost block has left the network, so it goes again whatever the window.
-    #[inline]
-    fn next_lost(&mut self) -> Option<usize> {
-        loop {
-            let slot = self.lost.pop_front()?;
-            // Its result may have come after all.
-            if self.sent[slot].is_awaited {
-                self.statistics.retransmissions += 1;
-                return Some(slot);
-            }
-        }
+    fn next_lost(&mut self) -> Option<u64> {
+        let (number, _) = self.lost.pop_front()?;
+        let slot = self.place(number).0;
+        self.repairs += u64::from(!std::mem::replace(&mut self.sent[slot].is_repeated, true));
+        self.statistics.retransmissions += 1;
+        self.lossy_until = self.next + LOSSY_BLOCKS;
+        self.reordering.on_loss();
+        self.window.on_loss(number);
+        Some(number)
     }
 
     #[inline]
-    fn next_new(&mut self, now: Duration) -> Option<usize> {
-        if self.next == self.batch_end && !self.begin_batch() {
-            return None;
-        }
+    fn next_new(&mut self, now: Duration) -> Option<u64> {
         let (unsent, end) = self.unsent.front_mut()?;
         let block = *unsent;
         unsent.index += 1;
@@ -268,9 +311,9 @@ impl Exchange {
             self.timer.restart(now);
         }
         let (slot, round) = self.place(self.next);
-        self.sent[slot] = Sent { block, round, is_awaited: true, first_sent: Some(now), order: 0 };
+        self.sent[slot] = Sent { block, round, is_awaited: true, ..Sent::default() };
         self.next += 1;
-        Some(slot)
+        Some(self.next - 1)
     }
 
     /// Blocks wait until a few can leave together, which costs both ends far less than one by one.
@@ -278,35 +321,43 @@ impl Exchange {
     fn begin_batch(&mut self) -> bool {
         let window = self.window.packets() as u64;
         let available = self.submitted.min(self.supplied);
-        let (open, wanted) = (self.answered + window, self.limit.min(available));
+        let (open, wanted) =
+            (self.answered + window.saturating_sub(self.repairs), self.limit.min(available));
         let end = open.min(wanted).min(self.oldest + self.plan.slots as u64);
         self.is_window_full = open < wanted;
         let least = if self.is_idle() || end == available {
             1
         } else {
-            (window / BATCHES_PER_WINDOW).clamp(1, MAX_BATCH)
+            (window / BATCHES_PER_WINDOW).clamp(1, MAX_BATCH.min(self.window.pacer.burst()))
         };
         self.batch_end = if end >= self.next + least { end } else { self.next };
         self.batch_end > self.next
     }
 
-    /// Asks about the oldest block without a result, and those after it in its run. Every rank does
-    /// so, and therefore the block that holds the job up is always asked about.
-    fn query(&mut self, now: Duration) -> Option<Transmit> {
-        if self.is_idle() {
-            return None;
-        }
-        let Plan { slots, run, payload, .. } = self.plan;
-        let (slot, round) = self.place(self.oldest);
-        let in_run = (run - slot % run).min(slots - slot);
-        let count = in_run.min((self.next - self.oldest) as usize).min(payload);
-        self.order += 1;
-        self.statistics.queries += 1;
+    /// Has the oldest block asked about, and any other below `end` that lacks its result. Every rank
+    /// does so, and therefore the block that holds the job up is always asked about.
+    fn ask(&mut self, end: u64, now: Duration) {
+        self.unasked = self.oldest..end.max(self.oldest + 1);
         self.vain_queries = self.vain_queries.saturating_add(1);
         self.timer.on_query(now);
-        let block = Block { call: self.order as u32, ..Block::default() };
+    }
+
+    /// Asks about one block, and those after it in its run. The status has the time back.
+    #[inline]
+    fn query(&mut self, now: Duration) -> Option<Transmit> {
+        let number = self.unasked.clone().find(|&number| self.is_awaited(number));
+        self.unasked.start = self.unasked.end;
+        let (number, Plan { slots, run, payload, .. }) = (number?, self.plan);
+        let (slot, round) = self.place(number);
+        let in_run = (run - slot % run).min(slots - slot);
+        let count = in_run.min((self.next - number) as usize).min(payload);
+        self.unasked.start = number + count as u64;
+        self.order += 1;
+        self.statistics.queries += 1;
+        let block =
+            Block { call: self.order as u32, index: now.as_micros() as u32, ..Block::default() };
         let header = Header { kind: Kind::Query, ..self.header(slot, round, block) };
-        Some(Transmit { header, number: self.oldest, body: 0..count })
+        Some(Transmit { header, number, body: 0..count })
     }
 
     /// Takes in any datagram from the switch. It returns each block's result, once.
@@ -340,8 +391,9 @@ impl Exchange {
                         && body.len()
                             == ours.operation.bytes_of(ours.index, self.plan.payload).len() =>
                 {
-                    return Ok(Some((self.take_result(&header, now), ours, body)));
+                    return Ok(Some((self.take_result(&header, body.len(), now), ours, body)));
                 }
+                (Kind::Result, None) => self.take_duplicate(slot, header.round),
                 // Behind NAT, a reply that was meant for another rank can arrive here.
                 (Kind::Mismatch, Some(ours)) if ours != theirs => {
                     return Err(Failure::Mismatch { ours, rank: header.rank, theirs });
@@ -359,38 +411,40 @@ impl Exchange {
     }
 
     #[inline]
-    fn take_result(&mut self, header: &Header, now: Duration) -> u64 {
+    fn take_result(&mut self, header: &Header, len: usize, now: Duration) -> u64 {
         let sent = &mut self.sent[usize::from(header.slot)];
         sent.is_awaited = false;
-        self.timer.on_result(sent.first_sent.map(|then| now.saturating_sub(then)), now);
+        self.repairs -= u64::from(sent.is_repeated);
+        let took = (!sent.is_repeated).then(|| now.saturating_sub(sent.left_at));
+        self.timer.on_result(took, now);
         (self.last_good, self.vain_queries) = (now, 0);
 
-        let number = self.number(header.slot.into(), header.round);
+        let (number, feedback) = (self.number(header.slot.into(), header.round), header.feedback);
         self.answered = self.answered.max(number + 1);
-        while self.oldest < self.answered && !self.sent[self.place(self.oldest).0].is_awaited {
+        self.known_to_all = self.known_to_all.max(number.saturating_sub(feedback.lead()));
+        while self.oldest < self.answered && !self.is_awaited(self.oldest) {
             self.oldest += 1;
         }
-        let has_hole = self.oldest < self.answered;
-        self.is_query_due = has_hole && self.timer.may_query(now);
-        if header.is_congested && number >= self.recovery_end {
-            self.window.shrink();
-            // Other ranks go on setting the flag until they have this result too.
-            self.recovery_end = self.next + self.window.packets() as u64;
-            self.is_congested = false;
-        } else if self.is_queue_long() {
-            self.window.ease();
-        } else if self.is_window_full && !has_hole && !self.is_congested {
-            self.window.grow();
+        self.came_last.get_mut(usize::from(header.rank)).into_iter().for_each(|count| *count += 1);
+        self.has_new_hole = self.oldest < self.answered;
+        if feedback.signal >= Signal::Loss {
+            self.lossy_until = self.next + LOSSY_BLOCKS;
+        }
+        self.window.on_result(feedback.signal, number, self.next, self.is_window_full);
+        // A short block crosses each link sooner, and would make the others seem to have queued.
+        if let Some(took) = took.filter(|_| len == self.plan.payload) {
+            self.window.on_latency(took, number, self.next, now);
         }
         number
     }
 
-    /// A longer queue adds no speed, and delays the end of every call. But it may be another
-    /// flow's, so a small window grows regardless.
-    #[inline]
-    fn is_queue_long(&self) -> bool {
-        self.timer.queueing() > self.long_queue
-            && self.window.packets() > FAIR_WINDOW.div_ceil(self.plan.windows())
+    /// A second result shows that a block was sent again for nothing.
+    fn take_duplicate(&mut self, slot: usize, round: u64) {
+        let sent = self.sent.get_mut(slot).filter(|sent| sent.round == round);
+        if sent.is_some_and(|sent| std::mem::take(&mut sent.is_repeated)) {
+            self.reordering.on_mistake(self.timer.round_trip());
+            self.window.on_mistake();
+        }
     }
 
     fn take_status(
@@ -403,6 +457,9 @@ impl Exchange {
         let age = (self.order as u32).wrapping_sub(header.block.call);
         let asked_at = self.order.saturating_sub(age.into());
         let is_after_departure = self.abandoned_at.is_some_and(|order| order < asked_at);
+        let took = (now.as_micros() as u32).wrapping_sub(header.block.index).saturating_sub(1);
+        let asked_when = now.saturating_sub(Duration::from_micros(took.into()));
+        let allowance = self.reordering.allowance(self.timer.round_trip());
         let (lost_before, mut is_waiting) = (self.lost.len(), false);
         for (slot, &code) in (usize::from(header.slot)..).zip(states) {
             let is_covered = self.awaited(slot, header.round).is_some_and(|it| it.order < asked_at);
@@ -421,21 +478,25 @@ impl Exchange {
                     return Err(Failure::Abandoned);
                 }
                 RoundState::Waiting => is_waiting = true,
+                // The query may have overtaken the data, and the status the result.
+                RoundState::Missing if asked_when < self.sent[slot].left_at + allowance => {}
+                RoundState::Complete => self.lose(number, now + allowance),
                 // Data is answered with the result, or with how the ranks differ.
-                RoundState::Missing | RoundState::Complete | RoundState::Mismatched => {
-                    (self.sent[slot].order, self.sent[slot].first_sent) = (u64::MAX, None);
-                    self.lost.push_back(slot);
-                    self.is_congested |= number >= self.recovery_end;
-                }
+                RoundState::Missing | RoundState::Mismatched => self.lose(number, now),
             }
         }
-        // A path that loses every long packet is not helped by more of them.
-        if self.lost.len() > lost_before && self.vain_queries < 2 * DOUBT_QUERIES {
+        if self.lost.len() > lost_before && !self.is_hopeless() {
             self.timer.restart(now);
         } else if is_waiting {
             self.timer.on_late_peer();
         }
         Ok(())
+    }
+
+    fn lose(&mut self, number: u64, due: Duration) {
+        let slot = self.place(number).0;
+        self.sent[slot].order = u64::MAX;
+        self.lost.insert(self.lost.partition_point(|it| it.1 <= due), (number, due));
     }
 
     /// What is wrong with the share, if it has brought nothing good for `patience`.
@@ -448,11 +509,39 @@ impl Exchange {
 
     /// When [`Exchange::tick`] next has something to do.
     pub fn next_tick(&self) -> Option<Duration> {
-        (!self.is_idle()).then(|| self.timer.silence_ends())
+        let query = (!self.is_idle()).then(|| self.timer.next_query(self.is_eager()));
+        let data = self.window.pacer.wake().or(self.lost.front().map(|&(_, due)| due));
+        query.into_iter().chain(data).min()
     }
 
     pub fn tick(&mut self, now: Duration) {
-        self.is_query_due |= !self.is_idle() && now >= self.timer.silence_ends();
+        if self.is_idle() {
+            return;
+        }
+        let is_eager = self.is_eager();
+        if now >= self.timer.next_query(is_eager) {
+            self.ask(if is_eager { self.next } else { self.oldest }, now);
+        } else if self.has_new_hole && self.timer.may_query(now) {
+            self.ask(self.answered, now);
+        }
+        self.has_new_hole = false;
+    }
+
+    /// A path that loses every long packet is not helped by more of them.
+    fn is_hopeless(&self) -> bool {
+        self.vain_queries >= 2 * DOUBT_QUERIES
+    }
+
+    /// Whether it has sent its last block on a lossy path.
+    fn is_eager(&self) -> bool {
+        (self.next == self.submitted && self.next < self.lossy_until)
+            && (self.timer.may_be_eager() && !self.is_hopeless())
+    }
+
+    #[inline]
+    fn is_awaited(&self, number: u64) -> bool {
+        let (slot, round) = self.place(number);
+        self.awaited(slot, round).is_some()
     }
 
     fn is_idle(&self) -> bool {

@@ -36,13 +36,8 @@ struct Run {
 }
 
 impl Tail {
-    /// It never has more than two windows.
-    pub fn new(slots: usize, payload: usize) -> Self {
-        Self {
-            payload,
-            runs: VecDeque::new(),
-            values: VecDeque::with_capacity(2 * slots * payload),
-        }
+    pub fn new(payload: usize) -> Self {
+        Self { payload, runs: VecDeque::new(), values: VecDeque::new() }
     }
 
     /// Copies the results of `blocks`, which have `numbers`. All hosts have those below `known`.

@@ -37,7 +37,7 @@ impl Tally {
 
 #[derive(Debug)]
 pub struct Meter {
-    embedded_cost: f32,
+    pub embedded_cost: f32,
     /// The latest reading: its time, and each share's blocks that were done and whether it had work.
     read_at: Duration,
     readings: Vec<(u64, bool)>,
@@ -45,6 +45,11 @@ pub struct Meter {
     /// The link, while the embedded shares of a calibration had it alone, and in other calls.
     calibrated: Tally,
     carried: Tally,
+    /// The blocks of those other calls, and for how long only the embedded shares had work.
+    job: Tally,
+    embedded_alone: Duration,
+    /// How often each host's data had come last by the latest report.
+    came_last: Vec<u64>,
     blocks: u64,
 }
 
@@ -58,10 +63,22 @@ pub enum Load {
 }
 
 impl Meter {
-    pub fn new(daemons: usize, shares: usize, embedded_cost: f32) -> Self {
-        let (read_at, calibrated, carried, blocks) = Default::default();
+    pub fn new(daemons: usize, shares: usize, hosts: usize, embedded_cost: f32) -> Self {
+        let (read_at, calibrated, carried, job, embedded_alone, blocks) = Default::default();
         let (readings, daemons) = (vec![(0, false); shares], vec![Tally::default(); daemons]);
-        Self { embedded_cost, read_at, readings, daemons, calibrated, carried, blocks }
+        let came_last = vec![0; hosts];
+        Self {
+            embedded_cost,
+            read_at,
+            readings,
+            daemons,
+            calibrated,
+            carried,
+            job,
+            embedded_alone,
+            came_last,
+            blocks,
+        }
     }
 
     /// Counts what has happened under `load` since the last reading.
@@ -82,21 +99,39 @@ impl Meter {
         let on_link = blocks[0] as f32 + blocks[1] as f32 * self.embedded_cost;
         match (load, had_work) {
             (Load::Calibration, [false, true]) => self.calibrated.add(on_link, time),
-            (Load::Full, [true, _] | [_, true]) => self.carried.add(on_link, time),
+            (Load::Full, [true, _] | [_, true]) => {
+                self.carried.add(on_link, time);
+                self.job.add((blocks[0] + blocks[1]) as f32, time);
+                self.embedded_alone += time * u32::from(!had_work[0]);
+            }
             _ => {}
         }
     }
 
     /// Returns the rates and starts afresh, if at least this many blocks have been counted.
-    pub fn take(&mut self, least: u64) -> Rates {
+    pub fn take(&mut self, exchanges: &[Exchange], least: u64) -> Rates {
         if self.blocks < least {
-            return Rates { daemons: vec![0.0; self.daemons.len()], ..Rates::default() };
+            return Rates::unknown(self.daemons.len(), self.came_last.len());
         }
         self.blocks = 0;
+        let (job, alone) = (take(&mut self.job), take(&mut self.embedded_alone));
         Rates {
             daemons: self.daemons.iter_mut().map(Tally::take_rate).collect(),
             calibrated: take(&mut self.calibrated).rate(),
             carried: take(&mut self.carried).rate(),
+            job: job.rate(),
+            embedded_alone: if alone.is_zero() { 0.0 } else { alone.div_duration_f32(job.time) },
+            came_last: self.take_came_last(exchanges),
         }
+    }
+
+    fn take_came_last(&mut self, exchanges: &[Exchange]) -> Vec<f32> {
+        let counts = self.came_last.iter_mut().enumerate().map(|(host, before)| {
+            let count = exchanges.iter().map(|exchange| exchange.came_last()[host]).sum();
+            (count - replace(before, count)) as f32
+        });
+        let counts: Vec<_> = counts.collect();
+        let all = counts.iter().sum::<f32>().max(1.0);
+        counts.iter().map(|count| count / all).collect()
     }
 }

@@ -1,25 +1,34 @@
 //! A rank's side of the native protocol, which `docs/internals/native-protocol.md` specifies.
 //!
 //! `Shares` cuts a thread's piece of each call into a range for each share, and an [`Exchange`]
-//! carries each range. A [`Sender`](crate::Sender) drives them. The `Meter` measures rates, `Spans`
+//! carries each range. A [`Sender`](crate::Sender) drives them. An exchange's `Window` follows the
+//! `Latency`, and sets its `Pacer`. The `Meter` measures rates, `Spans`
 //! has the hosts agree on those, the `Split` makes fractions of them, and the `Cutter` whole blocks.
 //! The latest results are `kept`, so that a new epoch can fill the `gaps` which the last has left.
 
 mod cutter;
+mod daemon_rate;
+mod drains;
 mod exchange;
 pub(crate) mod gaps;
+mod in_step;
 mod kept;
+mod latency;
 mod meter;
-mod pace;
+mod pacer;
 mod query_timer;
+mod reordering;
 mod shares;
+mod slow_hosts;
 mod spans;
 mod split;
 mod thread;
+mod window;
 
 pub(crate) use exchange::DOUBT_AFTER;
 pub use exchange::{Exchange, Failure, Symptom, Transmit};
 pub(crate) use shares::{Body, Extent, Shares};
+pub(crate) use split::Laggard;
 pub use thread::Thread;
 
 /// What one thread of a rank knows of its job on one share.
@@ -31,8 +40,12 @@ pub struct Plan {
     pub payload: usize,
     /// Each thread has this many slots, behind those of the one before.
     pub slots: usize,
+    /// The buffers on the way hold this many packets. The other slots are for a long path.
+    pub buffer: usize,
     /// Runs of this many slots share a socket and a core of the switch, and so keep their order.
     pub run: usize,
+    /// The share is this rank's own, so that no link lies on the way.
+    pub is_own: bool,
     pub thread: Thread,
     /// No earlier epoch has used this round or a later one.
     pub first_round: u64,

@@ -6,12 +6,11 @@ use swml_proto::{Gap, Gaps};
 use swml_wire::native::{Block, Kind, MAX_PAYLOAD, Op, Operation, ValueType};
 
 use super::{
-    Exchange, Failure, Plan, Transmit,
+    Exchange, Failure, Laggard, Plan, Transmit,
     cutter::Cutter,
-    gaps,
+    gaps, in_step,
     kept::{Carried, Tail},
     meter::Load,
-    pace,
     spans::Spans,
 };
 use crate::{Piece, Statistics};
@@ -85,6 +84,8 @@ pub struct Shares {
     /// The unfinished pieces, how many of them have been cut, and the call after the last that was.
     pieces: VecDeque<Begun>,
     cut: usize,
+    /// The blocks that remain of a piece whose first have been cut.
+    rest: Option<Begun>,
     next_call: u64,
     running: VecDeque<Running>,
     report: Option<Report>,
@@ -101,7 +102,7 @@ impl Shares {
         let (count, plan) = (exchanges.len(), exchanges[0].plan());
         exchanges.iter_mut().for_each(|exchange| exchange.share_link(count));
         Self {
-            tails: exchanges.iter().map(|it| Tail::new(it.plan().slots, plan.payload)).collect(),
+            tails: exchanges.iter().map(|_| Tail::new(plan.payload)).collect(),
             carried: Default::default(),
             exchanges,
             daemons,
@@ -110,6 +111,7 @@ impl Shares {
             spans: Spans::new(daemons, count, plan),
             pieces: VecDeque::new(),
             cut: 0,
+            rest: None,
             next_call: 0,
             running: VecDeque::new(),
             report: None,
@@ -125,7 +127,8 @@ impl Shares {
                 Gap { call: *call, start: blocks.start + done as u32, end: blocks.end }
             })
         });
-        gaps::collect(self.next_call, each)
+        let rest = |it: &Begun| Gap { call: it.call, start: it.blocks.start, end: it.blocks.end };
+        gaps::collect(self.next_call, each.chain(self.rest.as_ref().map(rest)))
     }
 
     /// Takes over the pieces of the epoch before, and starts on the gaps of all hosts.
@@ -197,8 +200,12 @@ impl Shares {
     }
 
     /// See [`Split::known`](super::split::Split::known).
-    pub fn known_rates(&self) -> Option<(&[f32], f32)> {
+    pub fn known_rates(&self) -> Option<(Vec<f32>, f32)> {
         self.spans.split().known()
+    }
+
+    pub fn laggards(&self) -> impl Iterator<Item = Laggard> {
+        self.spans.split().laggards()
     }
 
     /// Call it before anything has been cut.
@@ -340,13 +347,17 @@ impl Shares {
         }
         self.measure(now);
         while self.may_cut()
-            && let Some(piece) = self.pieces.get(self.cut).cloned()
+            && let Some(piece) = self.rest.take().or_else(|| self.pieces.get(self.cut).cloned())
         {
             self.cut(piece);
             self.measure(now);
         }
         let calls = self.running.iter().map(|call| (call.load, &call.numbers[..]));
-        pace::limit(&mut self.exchanges, self.daemons, calls);
+        in_step::limit(&mut self.exchanges, self.daemons, calls);
+        // The exchanges share a link, whose queue empties only if all of them pause.
+        if self.exchanges.iter().any(Exchange::needs_drain) {
+            self.exchanges.iter_mut().for_each(|exchange| exchange.drain(now));
+        }
         self.exchanges.iter_mut().for_each(|exchange| exchange.tick(now));
     }
 
@@ -359,23 +370,30 @@ impl Shares {
         let Self { exchanges, spans, pieces, cut, running, .. } = self;
         spans.make_room() && {
             let begins = pieces.get(*cut).is_some_and(|next| spans.is_calibration(next.counted));
-            let ends = running.back().is_some_and(|last| last.load == Load::Calibration);
+            let ends = spans.is_sampling()
+                || running.back().is_some_and(|last| last.load == Load::Calibration);
             spans.is_open() || !(begins || ends) || running.iter().all(|it| it.is_done(exchanges))
         }
     }
 
-    fn cut(&mut self, Begun { call, operation, blocks, counted }: Begun) {
+    fn cut(&mut self, Begun { call, operation, mut blocks, counted }: Begun) {
         let lead = self.cutter.lead(self.spans.split().favourite());
-        if let Some(values) = self.spans.open() {
+        if let Some(values) = self.spans.open(&self.exchanges) {
             self.submit_report(call as u32 ^ REPORT, values, lead);
         }
-        let (load, weights) = self.spans.add(counted);
+        let part = self.spans.next_part(counted);
+        if part < counted {
+            let rest = blocks.start + part as u32..blocks.end;
+            blocks.end = rest.start;
+            self.rest = Some(Begun { call, operation, blocks: rest, counted: counted - part });
+        }
+        let (load, weights) = self.spans.add(part);
         let blocks = match self.is_small(operation) {
             true => self.cutter.whole(blocks, lead),
             false => self.cutter.cut(blocks, lead, &weights),
         };
         self.run(call, operation, load, blocks);
-        (self.cut, self.next_call) = (self.cut + 1, call + 1);
+        (self.cut, self.next_call) = (self.cut + usize::from(self.rest.is_none()), call + 1);
     }
 
     fn run(&mut self, call: u64, operation: Operation, load: Load, blocks: Vec<Range<u32>>) {
@@ -424,7 +442,9 @@ mod tests {
             rank: 0,
             workers: 2,
             slots: 8,
+            buffer: 8,
             run: 8,
+            is_own: false,
             payload: 64,
             thread,
             first_round: 0,

@@ -20,17 +20,32 @@ const FULL_LOAD_PER_SHARE: usize = 8;
 const FULL_LOAD_BYTES: usize = 1 << 20;
 /// A span need not outlast a longer backlog than this, which is more than the windows hold.
 const LONGEST_BACKLOG_BYTES: usize = 4 << 20;
-/// A daemon gets this many blocks of every span, so that its recovery would be noticed.
+/// A daemon that is in use gets this many blocks of every span, so that a change would be noticed.
 const LEAST_BLOCKS: f64 = 2.0;
-/// A calibration leaves the rest to the embedded shares, whatever the split.
+/// One whose rate is unknown gets this many at most, which do little harm however slow it is.
+const MOST_IF_UNKNOWN: f64 = 64.0;
+/// The links are half idle while a calibration's daemons run. So each gets only this part of its
+/// blocks, or this many, and all leave this part of the span to the embedded shares.
+const CALIBRATED_PART: f64 = 0.4;
+const CALIBRATED_BLOCKS: f64 = 48.0;
 const MOST_FOR_DAEMONS: f64 = 0.5;
+
+/// Equal parts would hold a job without embedded shares to its slowest daemon's pace for two spans.
+/// So its first long call begins with a *sample*, and then waits for the report of that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Sample {
+    Due,
+    Running,
+    Reported,
+    Over,
+}
 
 #[derive(Debug)]
 pub struct Spans {
     split: Split,
     meter: Meter,
     daemons: usize,
-    /// Without a daemon and another share there is nothing to learn, and so the first span never ends.
+    /// If there is nothing to choose between, the first span never ends.
     can_adapt: bool,
     /// The blocks of a full load, and the bounds of a span's length.
     full_load: u64,
@@ -48,29 +63,32 @@ pub struct Spans {
     reported: u64,
     /// Whether the backlog has been a full load since it was last empty.
     is_loaded: bool,
+    sample: Sample,
 }
 
 impl Spans {
     pub fn new(daemons: usize, shares: usize, Plan { workers, payload, thread, .. }: Plan) -> Self {
         let split = Split::new(daemons, shares - daemons, workers);
+        let hosts = split.watched_hosts();
         let shortest = (FULL_LOAD / thread.count).max(FULL_LOAD_PER_SHARE * shares);
         let full_load = shortest.min(FULL_LOAD_BYTES / thread.count / payload);
         Self {
-            meter: Meter::new(daemons, shares, split.embedded_cost()),
+            meter: Meter::new(daemons, shares, hosts, split.embedded_cost()),
             split,
             daemons,
-            can_adapt: daemons > 0 && shares > 1,
+            can_adapt: (daemons > 0 && shares > 1) || hosts > 0,
             full_load: full_load as u64,
             shortest: shortest as u64,
             longest: shortest.max(LONGEST_BACKLOG_BYTES / payload) as u64,
             length: shortest as u64,
             // The first span has nothing to report.
             filled: Some(0),
-            heard: Some(vec![0.0; daemons + 3]),
+            heard: Some([Rates::unknown(daemons, hosts).to_values(), vec![0.0]].concat()),
             backlog: 0,
             deepest: 0,
             reported: 0,
             is_loaded: false,
+            sample: Sample::Due,
         }
     }
 
@@ -98,14 +116,31 @@ impl Spans {
     }
 
     /// Opens a span unless one is open, and returns this host's report for it.
-    pub fn open(&mut self) -> Option<Vec<f32>> {
+    pub fn open(&mut self, exchanges: &[Exchange]) -> Option<Vec<f32>> {
         if self.is_open() {
             return None;
         }
         self.filled = Some(0);
-        let Rates { daemons: mut report, calibrated, carried } = self.meter.take(self.full_load);
-        report.extend([calibrated, carried, take(&mut self.deepest) as f32]);
+        let mut report = self.meter.take(exchanges, self.full_load).to_values();
+        report.push(take(&mut self.deepest) as f32);
         Some(report)
+    }
+
+    /// How many of a call's remaining `blocks` to add next. Call it once for each [`Spans::add`].
+    pub fn next_part(&mut self, blocks: u64) -> u64 {
+        let is_long = self.can_adapt && blocks >= 2 * self.shortest;
+        (self.sample, self.length) = match self.sample {
+            Sample::Due if is_long && self.split.lacks_sample() => (Sample::Running, self.shortest),
+            // A span of one block brings the report.
+            Sample::Running => (Sample::Reported, 1),
+            _ => return blocks,
+        };
+        self.length
+    }
+
+    /// Whether a report has to wait until the blocks that are running are done.
+    pub fn is_sampling(&self) -> bool {
+        self.sample == Sample::Running
     }
 
     /// Adds a call to the span, and returns how it is to run and the weights to cut it by.
@@ -115,9 +150,16 @@ impl Spans {
         let length = self.length.max(filled + blocks) as f64;
         let mut weights: Vec<_> = self.split.fractions().iter().copied().map(f64::from).collect();
         let (daemons, embedded) = weights.split_at_mut(self.daemons);
-        daemons.iter_mut().for_each(|weight| *weight = weight.max(LEAST_BLOCKS / length));
+        for (daemon, weight) in daemons.iter_mut().enumerate().filter(|it| *it.1 > 0.0) {
+            let most = if self.split.is_unknown(daemon) { MOST_IF_UNKNOWN } else { length };
+            *weight = (*weight * length).min(most).max(LEAST_BLOCKS) / length;
+        }
         if blocks == 0 || !self.is_calibration(blocks) {
             return (if self.is_loaded { Load::Full } else { Load::Light }, weights);
+        }
+        for (daemon, weight) in daemons.iter_mut().enumerate() {
+            let part = (*weight * CALIBRATED_PART).max(weight.min(CALIBRATED_BLOCKS / length));
+            *weight = if self.split.may_be_hidden(daemon) { part } else { 0.0 };
         }
         // The daemons get the span's first blocks, so that nothing has to wait for a later call.
         let of_daemons: f64 = daemons.iter().sum();
@@ -132,10 +174,7 @@ impl Spans {
     pub fn is_calibration(&self, blocks: u64) -> bool {
         // A stream's first spans are too short to trust, since its backlog is not known by then.
         let needed = if self.reported > 0 { 2 } else { 1 };
-        let has_both = (1..self.split.fractions().len()).contains(&self.daemons);
-        has_both
-            && self.split.calibrations() < needed
-            && blocks.max(self.reported) >= self.full_load
+        self.split.lacks_calibrations(needed) && blocks.max(self.reported) >= self.full_load
     }
 
     pub fn is_open(&self) -> bool {
@@ -153,9 +192,15 @@ impl Spans {
             return true;
         }
         let Some(report) = self.heard.take() else { return false };
-        let (daemons, &[calibrated, carried, deepest]) =
-            report.split_last_chunk().expect("it is as long as this host's");
-        self.split.learn(&Rates { daemons: daemons.into(), calibrated, carried });
+        let (&deepest, rates) = report.split_last().expect("it is as long as this host's");
+        let rates = Rates::from_values(rates, self.daemons).expect("as above");
+        if self.sample == Sample::Reported {
+            self.split.learn_sample(&rates.daemons);
+            self.sample = Sample::Over;
+        } else {
+            self.split.learn(&rates);
+        }
+        self.meter.embedded_cost = self.split.embedded_cost();
         self.reported = deepest as u64;
         // A report travels behind the backlog, so a span as long as that does not wait for it.
         (self.length, self.filled) = (self.reported.clamp(self.shortest, self.longest), None);

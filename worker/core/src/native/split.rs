@@ -5,48 +5,95 @@
 
 use std::mem::replace;
 
+use super::{
+    daemon_rate::{DaemonRate, NEWS},
+    slow_hosts::SlowHosts,
+};
+
 /// The hosts' links are planned to be this full, so that the daemons' rates are their own.
 const LINK_USE: f32 = 0.98;
-/// The links are probed once in this many reports. Any probe lasts for this many.
+/// The links are probed once in this many reports. Such a probe lasts for this many.
 const REPORTS_PER_PROBE: u64 = 24;
 const PROBE_REPORTS: u64 = 2;
 /// A probe of the links plans for this much of their rate. Another follows if they gain this much.
 const LINK_PROBE: f32 = 1.06;
 const LINK_GAIN: f32 = 1.01;
-/// The same for the daemons. A probe of those costs more, so it comes half as often.
+/// The same for the daemons. A probe of those costs more, so it comes half as often, for one report.
 const DAEMON_PROBE: f32 = 1.25;
-const DAEMON_GAIN: f32 = 1.12;
+const DAEMON_GAIN: f32 = 1.08;
 /// A plan has shown in the reports after this many.
 const LAG: u64 = 3;
 /// The links are full at this part of their known rate. Less lowers that, by `DECLINE` at most.
 const FULL: f32 = 0.95;
 const DECLINE: f32 = 0.85;
-/// A daemon's rate that is not within this factor of the known one is news.
-const NEWS: f32 = 1.25;
+/// The links have held a span up if the embedded shares ran alone for this part of it.
+const HELD_UP: f32 = 0.03;
 /// Embedded shares that would take less than this are not worth their latency.
 const LEAST_EMBEDDED: f32 = 0.1;
 
-/// What a host has measured since its last report, in blocks a second. What it has not is 0.
+/// A daemon's *speed* is its link's as a part of a host's. An unknown daemon is taken to have this one.
+const UNKNOWN_SPEED: f32 = 1.0 / 12.0;
+/// Below this speed a daemon is slow, unless such daemons together could take this part of the blocks.
+const SLOW_SPEED: f32 = 1.0 / 6.0;
+const NEEDED_PART: f32 = 0.1;
+/// Equal daemons may seem to differ by this factor in a sample.
+const SAMPLE_ERROR: f32 = 4.0;
+/// From this speed on, a daemon may have been held back by the hosts' full links.
+const HIDDEN_SPEED: f32 = 0.3;
+/// A late daemon holds the whole job up, however little it adds. So a slower one gets less than it
+/// could take: by this part of the links' rate, or at most by this part of its own.
+const MARGIN: f32 = 0.015;
+const MOST_MARGIN: f32 = 0.4;
+
+/// What a host has measured since its last report. Rates are in blocks a second, and 0 if unknown.
 #[derive(Debug, Default)]
 pub struct Rates {
     pub daemons: Vec<f32>,
     /// Its link's rate, as a calibration found it and as other calls did.
     pub calibrated: f32,
     pub carried: f32,
+    /// The rate of those other calls, and the part of their time in which no daemon had work.
+    pub job: f32,
+    pub embedded_alone: f32,
+    /// The part of the blocks in which each host's data came last.
+    pub came_last: Vec<f32>,
+}
+
+impl Rates {
+    pub fn unknown(daemons: usize, hosts: usize) -> Self {
+        Self { daemons: vec![0.0; daemons], came_last: vec![0.0; hosts], ..Self::default() }
+    }
+
+    pub fn to_values(&self) -> Vec<f32> {
+        let single = [self.calibrated, self.carried, self.job, self.embedded_alone];
+        [&single[..], &self.daemons, &self.came_last].concat()
+    }
+
+    pub fn from_values(values: &[f32], daemons: usize) -> Option<Self> {
+        let (&[calibrated, carried, job, embedded_alone], rest) = values.split_first_chunk()?;
+        let (daemons, came_last) = rest.split_at_checked(daemons)?;
+        let (daemons, came_last) = (daemons.into(), came_last.into());
+        Some(Self { daemons, calibrated, carried, job, embedded_alone, came_last })
+    }
+}
+
+/// A share that gets no blocks because the job is faster without it.
+#[derive(Clone, Copy, Debug)]
+pub struct Laggard {
+    pub share: usize,
+    /// A daemon's link as a part of the fastest other. No figure is known for a host's.
+    pub speed: Option<f32>,
 }
 
 /// The shares are the daemons, and then the embedded ones. Rates are in blocks a second.
 #[derive(Debug)]
 pub struct Split {
-    /// A daemon's rate is 0 until it has been measured.
-    daemons: Vec<f32>,
+    daemons: Vec<DaemonRate>,
     embedded: usize,
-    /// What a host's link carries each way for each block that goes to an embedded share.
-    embedded_cost: f32,
-    /// The best rate that the hosts' links have lately carried.
+    hosts: usize,
+    slow_hosts: SlowHosts,
+    /// The best rate that the slowest host's link has lately carried, and the latest report's.
     link: f32,
-    /// The latest report's rates for the daemons, and for the links. One span can be an accident.
-    latest_daemons: Vec<f32>,
     latest_link: f32,
     /// The daemons' total rate when they were last probed.
     probed_daemons: f32,
@@ -62,15 +109,12 @@ pub struct Split {
 
 impl Split {
     pub fn new(daemons: usize, embedded: usize, hosts: usize) -> Self {
-        let shares = daemons + embedded;
-        Self {
-            daemons: vec![0.0; daemons],
+        let mut split = Self {
+            daemons: vec![DaemonRate::default(); daemons],
             embedded,
-            // A host sends to the other shares, and answers the other hosts for its own.
-            embedded_cost: ((embedded + hosts).saturating_sub(2).max(1)) as f32
-                / embedded.max(1) as f32,
+            hosts,
+            slow_hosts: SlowHosts::new(embedded),
             link: 0.0,
-            latest_daemons: vec![0.0; daemons],
             latest_link: 0.0,
             probed_daemons: 0.0,
             calibrations: 0,
@@ -78,24 +122,25 @@ impl Split {
             link_probe_end: 0,
             daemon_probe_end: 0,
             doubt_end: 0,
-            fractions: vec![(shares as f32).recip(); shares],
-        }
+            fractions: vec![0.0; daemons + embedded],
+        };
+        split.plan();
+        split
     }
 
     /// The daemons' rates and the links', once they have been measured.
-    pub fn known(&self) -> Option<(&[f32], f32)> {
-        (self.link > 0.0).then_some((&self.daemons, self.link))
+    pub fn known(&self) -> Option<(Vec<f32>, f32)> {
+        (self.link > 0.0).then(|| (self.daemons.iter().map(|it| it.known).collect(), self.link))
     }
 
-    /// Starts from what an earlier epoch knew, with no calibration. A daemon whose rate is 0 is
-    /// taken to be like the others.
+    /// Starts from what an earlier epoch knew. Only a daemon whose rate is 0 needs a calibration.
     pub fn inherit(&mut self, daemons: &[f32], link: f32) {
-        let known = || daemons.iter().copied().filter(is_rate);
-        let mean = known().sum::<f32>() / known().count() as f32;
-        if is_rate(&mean) && is_rate(&link) {
-            self.daemons = daemons.iter().map(|it| if is_rate(it) { *it } else { mean }).collect();
-            (self.link, self.latest_link, self.calibrations) = (link, link, u32::MAX);
-            self.probed_daemons = self.daemons.iter().sum();
+        if daemons.iter().any(is_rate) && is_rate(&link) {
+            let inherited =
+                |rate: &f32| DaemonRate::inherited(if is_rate(rate) { *rate } else { 0.0 });
+            self.daemons = daemons.iter().map(inherited).collect();
+            (self.link, self.latest_link, self.probed_daemons) = (link, link, self.daemons_rate());
+            self.calibrations = if daemons.iter().all(is_rate) { u32::MAX } else { 0 };
             self.plan();
         }
     }
@@ -105,88 +150,160 @@ impl Split {
         &self.fractions
     }
 
-    pub fn embedded_cost(&self) -> f32 {
-        self.embedded_cost
+    /// The hosts whose shares could be left out. With two, a share costs its host's link nothing.
+    pub fn watched_hosts(&self) -> usize {
+        if self.embedded == self.hosts && self.hosts > 2 { self.hosts } else { 0 }
     }
 
-    /// The fastest daemon, or else the first host.
+    /// What the slowest host's link carries each way for each block that goes to an embedded share.
+    pub fn embedded_cost(&self) -> f32 {
+        if self.embedded == 0 || self.slow_hosts.serving().contains(&false) {
+            return 1.0;
+        }
+        // A host sends to the other shares, and answers the other hosts for its own.
+        (self.embedded + self.hosts).saturating_sub(2).max(1) as f32 / self.embedded as f32
+    }
+
+    /// The fastest daemon unless that is slow, or else the first host that serves.
     pub fn favourite(&self) -> usize {
         let faster = |best: usize, next: usize| {
-            if self.daemons[next] > self.daemons[best] { next } else { best }
+            if self.daemons[next].known > self.daemons[best].known { next } else { best }
         };
-        (0..self.daemons.len()).fold(0, faster)
+        let fastest = (0..self.daemons.len()).fold(0, faster);
+        match self.slow_hosts.serving().iter().position(|&serves| serves) {
+            Some(host) if self.daemons.get(fastest).is_none_or(DaemonRate::is_slow) => {
+                self.daemons.len() + host
+            }
+            _ => fastest,
+        }
     }
 
-    /// How many calibrations it has learned from.
-    pub fn calibrations(&self) -> u32 {
-        self.calibrations
+    pub fn laggards(&self) -> impl Iterator<Item = Laggard> {
+        let daemons = self.daemons.iter().enumerate().filter(|it| it.1.is_left_out());
+        let host = |host| Laggard { share: self.daemons.len() + host, speed: None };
+        let daemon = |(share, it): (_, &DaemonRate)| Laggard { share, speed: Some(self.speed(it)) };
+        daemons.map(daemon).chain(self.slow_hosts.left_out().map(host))
+    }
+
+    pub fn is_unknown(&self, daemon: usize) -> bool {
+        self.embedded > 0 && self.daemons[daemon].known == 0.0
+    }
+
+    /// Whether a daemon may be faster than it has seemed beside the embedded shares.
+    pub fn may_be_hidden(&self, daemon: usize) -> bool {
+        self.speed(&self.daemons[daemon]) >= HIDDEN_SPEED
+    }
+
+    /// Whether it should have this many calibrations, and has learned from fewer.
+    pub fn lacks_calibrations(&self, count: u32) -> bool {
+        self.calibrations < count
+            && self.embedded > 0
+            && self.daemons.iter().all(|it| it.known > 0.0)
+            && (0..self.daemons.len()).any(|daemon| self.may_be_hidden(daemon))
+    }
+
+    /// Whether it has only daemons, and so nothing to fall back on while it knows none of them.
+    pub fn lacks_sample(&self) -> bool {
+        self.embedded == 0 && self.link == 0.0
+    }
+
+    /// Takes in the rates of a few blocks, which show only gross differences.
+    pub fn learn_sample(&mut self, rates: &[f32]) {
+        let fastest = rates.iter().copied().fold(0.0, f32::max);
+        let rough = |&rate: &f32| if rate * SAMPLE_ERROR > fastest { fastest } else { rate };
+        let rates: Vec<_> = rates.iter().map(rough).collect();
+        self.inherit(&rates, rates.iter().sum());
     }
 
     /// Takes in the maximum of all hosts' rates, since the one that came last waited for nobody.
-    pub fn learn(&mut self, &Rates { daemons: ref rates, calibrated, carried }: &Rates) {
-        let is_known = |(rate, known)| is_rate(rate) || (*rate == 0.0 && is_rate(known));
-        let link = if self.embedded > 0 && self.calibrations == 0 {
-            calibrated
-        } else {
-            calibrated + carried
-        };
-        if !rates.iter().zip(&self.daemons).all(is_known) || !is_rate(&link) {
+    pub fn learn(&mut self, rates: &Rates) {
+        let Rates { calibrated, carried, .. } = *rates;
+        if !is_rate(&(calibrated + carried)) {
             return;
         }
         self.reports += 1;
-        self.learn_daemons(rates);
+        for (daemon, &rate) in
+            self.daemons.iter_mut().zip(&rates.daemons).filter(|it| is_rate(it.1))
+        {
+            if daemon.learn(rate) {
+                self.doubt_end = self.doubt_end.max(self.reports + LAG);
+            }
+        }
         if calibrated > 0.0 {
             (self.link, self.latest_link) = (calibrated.max(self.link * DECLINE), calibrated);
             self.calibrations = self.calibrations.saturating_add(1);
-            self.link_probe_end = self.reports + PROBE_REPORTS;
-        } else {
-            self.learn_link(carried);
+        } else if self.embedded == 0 {
+            self.link = self.daemons_rate();
+        } else if !self.slow_hosts.is_trying() {
+            self.learn_link(rates);
             self.consider_daemon_probe(carried);
+        }
+        self.judge_daemons();
+        if carried > 0.0 && self.watched_hosts() > 0 {
+            let is_steady = self.reports > self.daemon_probe_end + 1 && !self.lacks_calibrations(1);
+            self.slow_hosts.learn(rates.job, &rates.came_last, is_steady && self.uses_embedded());
         }
         self.plan();
     }
 
-    fn learn_daemons(&mut self, rates: &[f32]) {
-        let each = self.daemons.iter_mut().zip(&mut self.latest_daemons).zip(rates);
-        for ((known, latest), &rate) in each.filter(|&(_, &rate)| rate > 0.0) {
-            // A small difference is mostly noise, and a large one is news. Work that has left a
-            // daemon is slow to come back, so bad news must be heard twice.
-            let is_near = (NEWS.recip()..NEWS).contains(&(rate / *known));
-            let before = replace(latest, rate);
-            *known = if is_near { (*known + rate) / 2.0 } else { rate.max(before.min(*known)) };
-            if !is_near {
-                self.doubt_end = self.doubt_end.max(self.reports + LAG);
-            }
-        }
+    fn judge_daemons(&mut self) {
+        let is_slow = |it: &DaemonRate| it.known > 0.0 && self.speed(it) < SLOW_SPEED;
+        let are_slow: Vec<_> = self.daemons.iter().map(is_slow).collect();
+        let slow: f32 = self.daemons.iter().filter(|it| is_slow(it)).map(|it| it.known).sum();
+        let are_needed = slow * self.embedded_cost() >= self.link * NEEDED_PART;
+        self.daemons
+            .iter_mut()
+            .zip(are_slow)
+            .for_each(|(it, is_slow)| it.judge(is_slow && !are_needed));
+    }
+
+    /// A daemon's link carries each block once for each host.
+    fn speed(&self, daemon: &DaemonRate) -> f32 {
+        let fastest = self.daemons.iter().map(|it| it.known).fold(0.0, f32::max);
+        daemon.known / if self.embedded > 0 { self.link / self.hosts as f32 } else { fastest }
     }
 
     /// Full links slow the daemons, which then seem to leave more room. So the plan must stay
     /// below what the links have carried, except to probe.
-    fn learn_link(&mut self, carried: f32) {
+    fn learn_link(&mut self, &Rates { carried, embedded_alone, .. }: &Rates) {
         let before = replace(&mut self.latest_link, carried);
         let (least, most) = (carried.min(before), carried.max(before));
-        if most < self.link * FULL && self.reports >= self.doubt_end && self.uses_embedded() {
+        // Links that wait for a daemon carry less too, and giving that still more would be no cure.
+        let is_held_up = embedded_alone >= HELD_UP && self.reports >= self.doubt_end;
+        if most < self.link * FULL && is_held_up {
             self.link = ((self.link + most) / 2.0).max(self.link * DECLINE);
         }
-        if least > self.link * LINK_GAIN || self.reports.is_multiple_of(REPORTS_PER_PROBE) {
+        let has_gained = self.link > 0.0 && least > self.link * LINK_GAIN;
+        if has_gained || self.reports.is_multiple_of(REPORTS_PER_PROBE) {
             self.link_probe_end = self.reports + PROBE_REPORTS;
         }
-        self.link = self.link.max(least);
+        self.link =
+            self.link.max(if self.reports <= LAG && self.calibrations == 0 { most } else { least });
     }
 
     /// Full links also hide that the daemons could do more, if the embedded shares did less.
     fn consider_daemon_probe(&mut self, carried: f32) {
-        let daemons: f32 = self.daemons.iter().sum();
+        let daemons = self.daemons_rate();
         let has_changed = !(NEWS.recip()..DAEMON_GAIN).contains(&(daemons / self.probed_daemons));
         let is_due = has_changed || self.reports >= self.daemon_probe_end + 2 * REPORTS_PER_PROBE;
-        if is_due && carried >= self.link * FULL && self.uses_embedded() {
-            (self.daemon_probe_end, self.probed_daemons) = (self.reports + PROBE_REPORTS, daemons);
+        let may_gain = (0..self.daemons.len()).any(|daemon| self.may_be_hidden(daemon));
+        if is_due
+            && may_gain
+            && !self.lacks_calibrations(1)
+            && carried >= self.link * FULL
+            && self.uses_embedded()
+        {
+            (self.daemon_probe_end, self.probed_daemons) = (self.reports + 1, daemons);
             self.doubt_end = self.daemon_probe_end + LAG;
         }
     }
 
+    fn daemons_rate(&self) -> f32 {
+        self.daemons.iter().map(|it| it.known).sum()
+    }
+
     fn uses_embedded(&self) -> bool {
-        self.fractions.get(self.daemons.len()) > Some(&0.0)
+        self.fractions[self.daemons.len()..].iter().any(|&fraction| fraction > 0.0)
     }
 
     fn plan(&mut self) {
@@ -195,15 +312,25 @@ impl Split {
             now if now < self.link_probe_end => (LINK_PROBE, 1.0),
             _ => (LINK_USE, 1.0),
         };
-        let rates = self.daemons.iter().map(|rate| rate * daemon_use);
-        let daemons: f32 = rates.clone().sum();
+        // Until anything is known, only the proportions matter.
+        let (link, cost) = (if self.link > 0.0 { self.link } else { 1.0 }, self.embedded_cost());
+        let margin = MARGIN * link;
+        let rate_of = |(index, daemon): (usize, &DaemonRate)| match daemon.known {
+            _ if !daemon.is_used() => 0.0,
+            0.0 => link * UNKNOWN_SPEED / self.hosts as f32,
+            known if self.may_be_hidden(index) => known * daemon_use,
+            known => known - margin.min(known * MOST_MARGIN),
+        };
+        let mut rates: Vec<_> = self.daemons.iter().enumerate().map(rate_of).collect();
+        let daemons: f32 = rates.iter().sum();
         // A block costs the links least if it goes to a daemon, so the others get what is left.
-        let rest = (self.link * link_use - daemons) / self.embedded_cost;
+        let rest = (link * link_use - daemons) / cost;
         let embedded =
             if self.embedded > 0 && rest > daemons * LEAST_EMBEDDED { rest } else { 0.0 };
-        let rates = rates.chain(std::iter::repeat(embedded / self.embedded.max(1) as f32));
-        let fractions = self.fractions.iter_mut().zip(rates);
-        fractions.for_each(|(fraction, rate)| *fraction = rate / (daemons + embedded));
+        let serving = self.slow_hosts.serving();
+        let each = embedded / serving.iter().filter(|&&serves| serves).count() as f32;
+        rates.extend(serving.iter().map(|&serves| if serves { each } else { 0.0 }));
+        self.fractions = rates.iter().map(|rate| rate / (daemons + embedded)).collect();
     }
 }
 
@@ -216,7 +343,7 @@ mod tests {
     use super::*;
 
     fn rates(daemons: &[f32], calibrated: f32, carried: f32) -> Rates {
-        Rates { daemons: daemons.into(), calibrated, carried }
+        Rates { daemons: daemons.into(), calibrated, carried, ..Rates::unknown(0, 8) }
     }
 
     #[test]
@@ -235,7 +362,7 @@ mod tests {
     fn a_daemon_that_was_measured_badly_gets_its_work_back_although_the_links_seem_faster() {
         let mut split = Split::new(1, 8, 8);
         split.learn(&rates(&[400.0], 1030.0, 0.0));
-        for _ in 0..20 {
+        for _ in 0..24 {
             let daemon = split.fractions()[0];
             split.learn(&rates(&[1000.0 * daemon / (daemon + 1.75 * (1.0 - daemon))], 0.0, 1000.0));
         }
@@ -258,9 +385,10 @@ mod tests {
     fn a_new_epoch_starts_from_the_rates_of_the_last() {
         let mut split = Split::new(3, 8, 8);
         split.inherit(&[1500.0, 0.0, 500.0], 8000.0);
-        // The links have 4,840 to spare, and a block for an embedded share costs them 1.75.
-        let rates = split.fractions().iter().map(|it| (it * 5765.7).round());
-        assert_eq!(Vec::from_iter(rates)[..4], [1500.0, 1000.0, 500.0, 346.0]);
+        // The new daemon gets little. The links have 5,757 to spare, and a block for an embedded
+        // share costs them 1.75.
+        let rates = split.fractions().iter().map(|it| (it * 5372.9).round());
+        assert_eq!(Vec::from_iter(rates)[..4], [1500.0, 83.0, 500.0, 411.0]);
     }
 
     #[test]

@@ -16,6 +16,7 @@
 //!    until [`Exchange::is_done`].
 
 mod block;
+mod congestion;
 mod convert;
 mod cores;
 mod exchange;

@@ -14,6 +14,7 @@
 
 use std::{cmp::Reverse, collections::BinaryHeap, time::Duration};
 
+use super::congestion::CongestionWindow;
 use super::{
     Plan,
     cores::Cores,
@@ -21,7 +22,6 @@ use super::{
     stages::{Stage, Stages},
     timer::Timer,
 };
-use crate::congestion::CongestionWindow;
 
 /// Under heavy loss the probes back off only this far, which is 16 in a second.
 const LOSSY_PROBE_INTERVAL: Duration = Duration::from_micros(62_500);

@@ -1,4 +1,4 @@
-//! How many packets a rank may have on the network, in either format.
+//! How many packets a rank may have on the network.
 //!
 //! All ranks of a job send to one link and see the same losses, so they keep the same window. Its
 //! steps are divided by their number, which makes the job as a whole compete as one TCP flow does.
@@ -47,13 +47,6 @@ impl CongestionWindow {
             };
             self.size = (self.size + results_per_step.recip()).min(self.most);
         }
-    }
-
-    /// Notes a result that has stood in a long queue. A round trip of them takes one packet off.
-    #[inline]
-    pub fn ease(&mut self) {
-        self.lossy_size.get_or_insert(usize::MAX);
-        self.size = (self.size - self.size.recip()).max(self.least);
     }
 
     /// Call it once for all the losses of a round trip.

@@ -1,0 +1,57 @@
+//! What a job knows of one daemon's rate, and whether that is worth waiting for.
+
+use std::mem::replace;
+
+/// A rate that is not within this factor of the known one is news.
+pub const NEWS: f32 = 1.25;
+/// A shaper passes a slow daemon's few blocks in one burst. So its rate rises only by this factor.
+const WARY_RISE: f32 = 1.5;
+/// A daemon is left out when this many reports in a row have found it slow.
+const SLOW_REPORTS: u32 = 4;
+/// It is then tried again in one span of this many.
+const REPORTS_PER_RETRIAL: u32 = 16;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct DaemonRate {
+    /// In blocks a second. It is 0 until it has been measured.
+    pub known: f32,
+    /// The latest report's. One span can be an accident.
+    latest: f32,
+    slow_reports: u32,
+}
+
+impl DaemonRate {
+    pub fn inherited(known: f32) -> Self {
+        Self { known, ..Self::default() }
+    }
+
+    /// Returns whether `rate` is news.
+    pub fn learn(&mut self, rate: f32) -> bool {
+        let Self { known, slow_reports, .. } = *self;
+        let rate = if slow_reports > 0 { rate.min(known * WARY_RISE) } else { rate };
+        // A small difference is mostly noise. Work that has left a daemon is slow to come back, so
+        // bad news must be heard twice.
+        let is_near = (NEWS.recip()..NEWS).contains(&(rate / known));
+        let before = replace(&mut self.latest, rate);
+        self.known = if is_near { (known + rate) / 2.0 } else { rate.max(before.min(known)) };
+        !is_near
+    }
+
+    /// Call it once for each report.
+    pub fn judge(&mut self, is_slow: bool) {
+        self.slow_reports = if is_slow { self.slow_reports.wrapping_add(1) } else { 0 };
+    }
+
+    pub fn is_slow(&self) -> bool {
+        self.slow_reports > 0
+    }
+
+    pub fn is_left_out(&self) -> bool {
+        self.slow_reports >= SLOW_REPORTS
+    }
+
+    /// Whether it gets blocks of the next span.
+    pub fn is_used(&self) -> bool {
+        !self.is_left_out() || self.slow_reports.is_multiple_of(REPORTS_PER_RETRIAL)
+    }
+}
