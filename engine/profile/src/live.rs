@@ -51,7 +51,10 @@ pub const OBSERVATION_LEN: usize = 23;
 
 pub fn encode(observation: &Observation, out: &mut Vec<u8>) {
     let Observation { time, index, call, slot, bytes, job, rank, set, .. } = *observation;
-    let flags = set | u8::from(observation.is_first) << 1 | u8::from(observation.is_last) << 2;
+    let flags = set
+        | u8::from(observation.is_first) << 1
+        | u8::from(observation.is_last) << 2
+        | observation.lead_bits << 4;
     out.extend_from_slice(&time.to_le_bytes());
     out.extend_from_slice(&index.to_le_bytes());
     out.extend_from_slice([call, slot, bytes, job].map(u16::to_le_bytes).as_flattened());
@@ -71,6 +74,7 @@ fn decode(encoded: &[u8; OBSERVATION_LEN]) -> Option<Observation> {
         job: JobId::from_le_bytes([j0, j1]),
         rank,
         set: flags & 1,
+        lead_bits: flags >> 4,
         is_first: flags & 2 != 0,
         is_last: flags & 4 != 0,
         verdict: *Verdict::ALL.get(usize::from(verdict))?,
@@ -188,6 +192,7 @@ fn sample(observation: &Observation, job: &JobInfo, origin: Nanos) -> Option<Sam
         rank: observation.rank.into(),
         slot: observation.slot,
         set: observation.set,
+        lead_bits: observation.lead_bits,
         call,
         index,
         bytes,

@@ -19,6 +19,8 @@ pub struct Sample {
     pub rank: usize,
     pub slot: u16,
     pub set: u8,
+    /// Unless this is 0, the rank had fewer than 2 to this power blocks in flight.
+    pub lead_bits: u8,
     /// The low bits of a native packet's call, or the Tofino's job number. RoCE has neither, and 0.
     pub call: u16,
     /// A number that rises within a call: the native block, UDP's tsi, or the id in the last packet

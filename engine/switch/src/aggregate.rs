@@ -55,6 +55,7 @@ impl<'a> Aggregator<'a> {
                 job: sender.job,
                 rank: sender.rank,
                 set: packet.set,
+                lead_bits: 0,
                 is_first: packet.position.is_first(),
                 is_last: packet.position.is_last(),
                 verdict,

@@ -16,6 +16,8 @@ pub struct Observation {
     pub job: JobId,
     pub rank: u8,
     pub set: u8,
+    /// A native packet's [`lead_bits`](swml_wire::native::Feedback::lead_bits), and else 0.
+    pub lead_bits: u8,
     /// Whether it opens or ends its RDMA message. A UDP packet does both.
     pub is_first: bool,
     pub is_last: bool,

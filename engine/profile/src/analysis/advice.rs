@@ -170,8 +170,9 @@ fn small_window(job: &Job, sums: &JobSums, switch: &SwitchLoad) -> Option<Findin
     if sums.later_rounds.trials < 3.0 * job.call_count as f64 {
         return None;
     }
-    // After a loss it is the congestion window that holds a native job back.
-    if job.format == Format::Native && job.ranks.iter().any(|rank| rank.losses > 0) {
+    // After a loss, or while slots are to spare, the congestion window holds a native job back.
+    let has_losses = job.ranks.iter().any(|rank| rank.losses > 0);
+    if job.format == Format::Native && (has_losses || 2 * job.window < job.slots_in_use) {
         return None;
     }
     let round_trip = |quantile| sums.round_trip.quantile(quantile).map(seconds);

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
+use swml_wire::MAX_SLOTS;
 
 use super::calls::{OpenCall, Placement};
 use super::rounds::Round;
@@ -17,6 +18,8 @@ const FIRST_ID: u64 = 1 << 32;
 pub struct NativeCalls {
     /// For each slot, the call and the time of its last result.
     last_results: FxHashMap<u16, (u64, Nanos)>,
+    /// The same for the latest blocks, each with its index.
+    recent: FxHashMap<u32, (u64, u32, Nanos)>,
     /// These are sorted by id, which is the wire's call number without its wrapping.
     open: VecDeque<OpenCall>,
 }
@@ -37,6 +40,16 @@ impl NativeCalls {
         let call = &mut self.open[position];
         let last = self.last_results.insert(sample.slot, (id, sample.time));
         let released = last.filter(|&(call, _)| call == id).map(|(_, time)| time);
+        // A congestion window is mostly far shorter than the slots, and moves with an earlier block.
+        let key = |index: u32| index % MAX_SLOTS as u32;
+        let earlier =
+            sample.index.checked_sub(1 << sample.lead_bits).filter(|_| sample.lead_bits > 0);
+        let moved = earlier.and_then(|earlier| {
+            let &(call, index, time) = self.recent.get(&key(earlier))?;
+            ((call, index) == (id, earlier)).then_some(time)
+        });
+        self.recent.insert(key(sample.index), (id, sample.index, sample.time));
+        let released = released.max(moved);
         call.slots += u64::from(released.is_none());
         Placement { call, released, send_order: (id, sample.index), closed }
     }

@@ -107,6 +107,7 @@ mod tests {
                     rank,
                     slot: 0,
                     set,
+                    lead_bits: 0,
                     call: 0,
                     index: 0,
                     bytes: 1024,

@@ -34,6 +34,7 @@ impl Replay {
             rank,
             slot: 0,
             set: 0,
+            lead_bits: 0,
             call: 0,
             index: 0,
             bytes: request.bytes,
@@ -52,6 +53,7 @@ impl Replay {
             Headers::Native(header) => {
                 (sample.slot, sample.set) = (header.slot, header.round as u8 & 1);
                 (sample.call, sample.index) = (header.block.call as u16, header.block.index);
+                sample.lead_bits = header.feedback.lead_bits;
                 sample.verdict = self.park(&header)?;
             }
             Headers::Roce { qpn, .. } if usize::from(qpn.queue) >= MAX_SLOTS => return None,

@@ -62,6 +62,7 @@ impl<'a> Contributor<'a> {
                 job,
                 rank,
                 set: header.round as u8 & 1,
+                lead_bits: header.feedback.lead_bits,
                 is_first: true,
                 is_last: true,
                 verdict,

@@ -33,7 +33,7 @@ const MOST_FOR_DAEMONS: f64 = 0.5;
 /// Equal parts would hold a job without embedded shares to its slowest daemon's pace for two spans.
 /// So its first long call begins with a *sample*, and then waits for the report of that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Sample {
+enum Sampling {
     Due,
     Running,
     Reported,
@@ -63,7 +63,7 @@ pub struct Spans {
     reported: u64,
     /// Whether the backlog has been a full load since it was last empty.
     is_loaded: bool,
-    sample: Sample,
+    sample: Sampling,
 }
 
 impl Spans {
@@ -88,7 +88,7 @@ impl Spans {
             deepest: 0,
             reported: 0,
             is_loaded: false,
-            sample: Sample::Due,
+            sample: Sampling::Due,
         }
     }
 
@@ -130,9 +130,11 @@ impl Spans {
     pub fn next_part(&mut self, blocks: u64) -> u64 {
         let is_long = self.can_adapt && blocks >= 2 * self.shortest;
         (self.sample, self.length) = match self.sample {
-            Sample::Due if is_long && self.split.lacks_sample() => (Sample::Running, self.shortest),
+            Sampling::Due if is_long && self.split.lacks_sample() => {
+                (Sampling::Running, self.shortest)
+            }
             // A span of one block brings the report.
-            Sample::Running => (Sample::Reported, 1),
+            Sampling::Running => (Sampling::Reported, 1),
             _ => return blocks,
         };
         self.length
@@ -140,7 +142,7 @@ impl Spans {
 
     /// Whether a report has to wait until the blocks that are running are done.
     pub fn is_sampling(&self) -> bool {
-        self.sample == Sample::Running
+        self.sample == Sampling::Running
     }
 
     /// Adds a call to the span, and returns how it is to run and the weights to cut it by.
@@ -194,9 +196,9 @@ impl Spans {
         let Some(report) = self.heard.take() else { return false };
         let (&deepest, rates) = report.split_last().expect("it is as long as this host's");
         let rates = Rates::from_values(rates, self.daemons).expect("as above");
-        if self.sample == Sample::Reported {
+        if self.sample == Sampling::Reported {
             self.split.learn_sample(&rates.daemons);
-            self.sample = Sample::Over;
+            self.sample = Sampling::Over;
         } else {
             self.split.learn(&rates);
         }
