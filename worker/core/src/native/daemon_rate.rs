@@ -28,6 +28,10 @@ impl DaemonRate {
     /// Returns whether `rate` is news.
     pub fn learn(&mut self, rate: f32) -> bool {
         let Self { known, slow_reports, .. } = *self;
+        // Few blocks measure mostly latency, so a daemon is not given up while more of them do better.
+        if rate >= known * WARY_RISE {
+            self.slow_reports = slow_reports.min(1);
+        }
         let rate = if slow_reports > 0 { rate.min(known * WARY_RISE) } else { rate };
         // A small difference is mostly noise. Work that has left a daemon is slow to come back, so
         // bad news must be heard twice.

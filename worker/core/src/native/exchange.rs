@@ -161,6 +161,11 @@ impl Exchange {
         self.statistics
     }
 
+    /// The recent round trip with its queues, or none until it has been measured.
+    pub fn round_trip(&self) -> Duration {
+        self.timer.round_trip()
+    }
+
     pub fn came_last(&self) -> &[u64] {
         &self.came_last
     }

@@ -26,10 +26,12 @@ impl Tally {
         if self.time.is_zero() { 0.0 } else { self.blocks / self.time.as_secs_f32() }
     }
 
-    fn take_rate(&mut self) -> f32 {
-        let tally = take(self);
+    /// Few blocks take a `round_trip` however fast their daemon is, so that does not count against it.
+    fn take_rate(&mut self, round_trip: Duration) -> f32 {
+        let mut tally = take(self);
         if tally.blocks < FEW_BLOCKS {
             self.add(tally.blocks / 2.0, tally.time / 2);
+            tally.time -= round_trip.min(tally.time / 2);
         }
         tally.rate()
     }
@@ -115,8 +117,10 @@ impl Meter {
         }
         self.blocks = 0;
         let (job, alone) = (take(&mut self.job), take(&mut self.embedded_alone));
+        let others = exchanges.iter().filter(|it| !it.plan().is_own).map(Exchange::round_trip);
+        let round_trip = others.filter(|it| !it.is_zero()).min().unwrap_or_default();
         Rates {
-            daemons: self.daemons.iter_mut().map(Tally::take_rate).collect(),
+            daemons: self.daemons.iter_mut().map(|it| it.take_rate(round_trip)).collect(),
             calibrated: take(&mut self.calibrated).rate(),
             carried: take(&mut self.carried).rate(),
             job: job.rate(),

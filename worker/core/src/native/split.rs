@@ -186,7 +186,7 @@ impl Split {
     }
 
     pub fn is_unknown(&self, daemon: usize) -> bool {
-        self.embedded > 0 && self.daemons[daemon].known == 0.0
+        !self.lacks_sample() && self.daemons[daemon].known == 0.0
     }
 
     /// Whether a daemon may be faster than it has seemed beside the embedded shares.
@@ -257,10 +257,14 @@ impl Split {
             .for_each(|(it, is_slow)| it.judge(is_slow && !are_needed));
     }
 
-    /// A daemon's link carries each block once for each host.
     fn speed(&self, daemon: &DaemonRate) -> f32 {
+        daemon.known / self.full_speed()
+    }
+
+    /// The rate of a daemon whose speed is 1. Its link carries each block once for each host.
+    fn full_speed(&self) -> f32 {
         let fastest = self.daemons.iter().map(|it| it.known).fold(0.0, f32::max);
-        daemon.known / if self.embedded > 0 { self.link / self.hosts as f32 } else { fastest }
+        if self.embedded > 0 { self.link / self.hosts as f32 } else { fastest }
     }
 
     /// Full links slow the daemons, which then seem to leave more room. So the plan must stay
@@ -314,10 +318,13 @@ impl Split {
         };
         // Until anything is known, only the proportions matter.
         let (link, cost) = (if self.link > 0.0 { self.link } else { 1.0 }, self.embedded_cost());
-        let margin = MARGIN * link;
+        let (margin, unit) = (
+            MARGIN * link,
+            if self.link > 0.0 { self.full_speed() } else { 1.0 / self.hosts as f32 },
+        );
         let rate_of = |(index, daemon): (usize, &DaemonRate)| match daemon.known {
             _ if !daemon.is_used() => 0.0,
-            0.0 => link * UNKNOWN_SPEED / self.hosts as f32,
+            0.0 => unit * UNKNOWN_SPEED,
             known if self.may_be_hidden(index) => known * daemon_use,
             known => known - margin.min(known * MOST_MARGIN),
         };
