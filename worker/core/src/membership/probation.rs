@@ -99,7 +99,7 @@ mod tests {
             route,
             key: id,
             terms: Default::default(),
-            slots: 1,
+            room: crate::membership::Room { slots: 1, buffer: 1 },
             server,
         }
     }

@@ -5,10 +5,42 @@ use std::{
     time::Duration,
 };
 
-use super::{Exchange, split::Rates};
+use super::Exchange;
 
 /// One block more or less would move a rate from fewer than these by much, so half of them count again.
 const FEW_BLOCKS: f32 = 48.0;
+
+/// What a host has measured since its last report. Rates are in blocks a second, and 0 if unknown.
+#[derive(Debug, Default)]
+pub struct Rates {
+    pub daemons: Vec<f32>,
+    /// Its link's rate, as a calibration found it and as other calls did.
+    pub calibrated: f32,
+    pub carried: f32,
+    /// The rate of those other calls, and the part of their time in which no daemon had work.
+    pub job: f32,
+    pub embedded_alone: f32,
+    /// The part of the blocks in which each host's data came last.
+    pub came_last: Vec<f32>,
+}
+
+impl Rates {
+    pub fn unknown(daemons: usize, hosts: usize) -> Self {
+        Self { daemons: vec![0.0; daemons], came_last: vec![0.0; hosts], ..Self::default() }
+    }
+
+    pub fn to_values(&self) -> Vec<f32> {
+        let single = [self.calibrated, self.carried, self.job, self.embedded_alone];
+        [&single[..], &self.daemons, &self.came_last].concat()
+    }
+
+    pub fn from_values(values: &[f32], daemons: usize) -> Option<Self> {
+        let (&[calibrated, carried, job, embedded_alone], rest) = values.split_first_chunk()?;
+        let (daemons, came_last) = rest.split_at_checked(daemons)?;
+        let (daemons, came_last) = (daemons.into(), came_last.into());
+        Some(Self { daemons, calibrated, carried, job, embedded_alone, came_last })
+    }
+}
 
 /// The blocks that were done while there was work, and for how long there was.
 #[derive(Clone, Copy, Debug, Default)]

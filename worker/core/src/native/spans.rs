@@ -8,8 +8,8 @@ use std::{mem::take, time::Duration};
 
 use super::{
     Exchange, Plan,
-    meter::{Load, Meter},
-    split::{Rates, Split},
+    meter::{Load, Meter, Rates},
+    split::Split,
 };
 
 /// A backlog says something about rates once it has this many blocks over all threads, and each

@@ -7,6 +7,7 @@ use std::mem::replace;
 
 use super::{
     daemon_rate::{DaemonRate, NEWS},
+    meter::Rates,
     slow_hosts::SlowHosts,
 };
 
@@ -44,38 +45,6 @@ const HIDDEN_SPEED: f32 = 0.3;
 /// could take: by this part of the links' rate, or at most by this part of its own.
 const MARGIN: f32 = 0.015;
 const MOST_MARGIN: f32 = 0.4;
-
-/// What a host has measured since its last report. Rates are in blocks a second, and 0 if unknown.
-#[derive(Debug, Default)]
-pub struct Rates {
-    pub daemons: Vec<f32>,
-    /// Its link's rate, as a calibration found it and as other calls did.
-    pub calibrated: f32,
-    pub carried: f32,
-    /// The rate of those other calls, and the part of their time in which no daemon had work.
-    pub job: f32,
-    pub embedded_alone: f32,
-    /// The part of the blocks in which each host's data came last.
-    pub came_last: Vec<f32>,
-}
-
-impl Rates {
-    pub fn unknown(daemons: usize, hosts: usize) -> Self {
-        Self { daemons: vec![0.0; daemons], came_last: vec![0.0; hosts], ..Self::default() }
-    }
-
-    pub fn to_values(&self) -> Vec<f32> {
-        let single = [self.calibrated, self.carried, self.job, self.embedded_alone];
-        [&single[..], &self.daemons, &self.came_last].concat()
-    }
-
-    pub fn from_values(values: &[f32], daemons: usize) -> Option<Self> {
-        let (&[calibrated, carried, job, embedded_alone], rest) = values.split_first_chunk()?;
-        let (daemons, came_last) = rest.split_at_checked(daemons)?;
-        let (daemons, came_last) = (daemons.into(), came_last.into());
-        Some(Self { daemons, calibrated, carried, job, embedded_alone, came_last })
-    }
-}
 
 /// A share that gets no blocks because the job is faster without it.
 #[derive(Clone, Copy, Debug)]
@@ -346,75 +315,4 @@ fn is_rate(rate: &f32) -> bool {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn rates(daemons: &[f32], calibrated: f32, carried: f32) -> Rates {
-        Rates { daemons: daemons.into(), calibrated, carried, ..Rates::unknown(0, 8) }
-    }
-
-    #[test]
-    fn full_links_do_not_move_the_work_from_daemons_to_embedded_shares() {
-        // The daemons could fill the links, but start with a tenth of the work taken from them.
-        let mut split = Split::new(1, 8, 8);
-        split.learn(&rates(&[900.0], 1000.0, 0.0));
-        for _ in 0..100 {
-            let daemon = split.fractions()[0];
-            split.learn(&rates(&[1000.0 * daemon / (daemon + 1.75 * (1.0 - daemon))], 0.0, 1000.0));
-        }
-        assert_eq!(split.fractions()[0], 1.0);
-    }
-
-    #[test]
-    fn a_daemon_that_was_measured_badly_gets_its_work_back_although_the_links_seem_faster() {
-        let mut split = Split::new(1, 8, 8);
-        split.learn(&rates(&[400.0], 1030.0, 0.0));
-        for _ in 0..24 {
-            let daemon = split.fractions()[0];
-            split.learn(&rates(&[1000.0 * daemon / (daemon + 1.75 * (1.0 - daemon))], 0.0, 1000.0));
-        }
-        assert_eq!(split.fractions()[0], 1.0);
-    }
-
-    #[test]
-    fn one_odd_call_takes_no_work_from_daemons_that_fill_the_links() {
-        for odd in [[600.0, 0.0, 600.0], [1000.0, 0.0, 1500.0]] {
-            let mut split = Split::new(1, 8, 8);
-            for [daemon, calibrated, carried] in [[1000.0, 1000.0, 0.0], [1000.0, 0.0, 1000.0], odd]
-            {
-                split.learn(&rates(&[daemon], calibrated, carried));
-            }
-            assert_eq!(split.fractions()[0], 1.0, "after {odd:?}");
-        }
-    }
-
-    #[test]
-    fn a_new_epoch_starts_from_the_rates_of_the_last() {
-        let mut split = Split::new(3, 8, 8);
-        split.inherit(&[1500.0, 0.0, 500.0], 8000.0);
-        // The new daemon gets little. The links have 5,757 to spare, and a block for an embedded
-        // share costs them 1.75.
-        let rates = split.fractions().iter().map(|it| (it * 5372.9).round());
-        assert_eq!(Vec::from_iter(rates)[..4], [1500.0, 83.0, 500.0, 411.0]);
-    }
-
-    #[test]
-    fn a_poor_first_calibration_does_not_hide_the_links_rate() {
-        let mut split = Split::new(1, 8, 8);
-        [500.0, 1000.0].iter().for_each(|&link| split.learn(&rates(&[600.0], link, 0.0)));
-        assert!(split.fractions()[0] < 0.8, "{:?}", split.fractions());
-    }
-
-    #[test]
-    fn daemons_get_what_the_best_split_gives_them() {
-        // With eight hosts and k daemons on equal links, that is 2k(n - 1) / (n² + kn - 2k).
-        for (daemons, best) in [(1, 0.2), (4, 0.636), (8, 1.0)] {
-            let mut split = Split::new(daemons, 8, 8);
-            let report = rates(&vec![1000.0; daemons], 0.0, 8000.0);
-            split.learn(&rates(&report.daemons, 8000.0, 0.0));
-            (0..3).for_each(|_| split.learn(&report));
-            let given: f32 = split.fractions()[..daemons].iter().sum();
-            assert!((given - best).abs() < 0.015, "{given} for {daemons}");
-        }
-    }
-}
+mod tests;
