@@ -120,3 +120,24 @@ def test_a_rank_that_meets_by_loopback_may_use_half_of_its_cpus(tmp_path):
     command = ["unshare", "--net", "--mount", "sh", "-c", setup, "sh", *rank]
     output = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
     assert "0 daemons, up to 8 threads" in output
+
+
+def summing_over_ipv6(rank, size, way):
+    ranks.become_host(rank)
+    subprocess.check_call(["ip", "-4", "address", "flush", "dev", "eth0"])
+    subprocess.check_call(["ip", "address", "add", f"fd00::{rank + 1}/64", "dev", "eth0", "nodad"])
+    del os.environ["GLOO_SOCKET_IFNAME"]
+    take_name(f"node{rank}", f"fd00::{rank + 1}")
+    os.environ["MASTER_ADDR"] = "fd00::1"
+    assert address_for(frozenset(["nccl"])) == f"fd00::{rank + 1}"
+    if way == "variable":
+        os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
+    with ranks.world(rank, size):
+        dist.all_reduce(values := torch.ones(100_000))
+        assert values.eq(size).all()
+        return {share.address.rpartition(":")[0] for share in swml.torch.statistics().shares}
+
+
+@pytest.mark.parametrize("way", ["variable", "name"])
+def test_hosts_need_no_ipv4(way):
+    assert ranks.run(summing_over_ipv6, 2, way) == [{"[fd00::1]", "[fd00::2]"}] * 2

@@ -12,7 +12,7 @@ impl<'a> Rule<'a> {
     pub fn add(lan: &'a Lan, port: &'a str, rule: &str) -> Self {
         lan.fabric.sh(&format!(
             "nft 'table netdev {port} {{ chain entry {{
-                type filter hook ingress device {port} priority 0; ip protocol udp {rule};
+                type filter hook ingress device {port} priority 0; meta l4proto udp {rule};
             }}; }}'"
         ));
         Self { lan, port }

@@ -51,6 +51,14 @@ impl Netns {
         ));
     }
 
+    /// Turns IPv6 on for `eth0`, and gives it `ip` in a /64, ready for use.
+    pub fn assign_ipv6(&self, ip: &str) {
+        self.sh(&format!(
+            "cd /proc/sys/net/ipv6/conf/eth0; echo 0 >accept_dad; echo 0 >disable_ipv6
+            ip address add {ip}/64 dev eth0 nodad"
+        ));
+    }
+
     /// Waits until the kernel has noticed the carrier. Until then it drops what is sent.
     pub fn wait_until_up(&self, interface: &str) {
         let show = format!("ip link show {interface}");
@@ -95,6 +103,23 @@ impl Lan {
         let switch = host("switch", Station::SWITCH);
         let worker = |rank| host(&format!("worker{rank}"), Station::worker(rank));
         Self { switch, workers: (0..workers).map(worker).collect(), fabric }
+    }
+
+    /// The switch has `fd00::fe` as well, and the workers `fd00::1`, `fd00::2`...
+    pub fn dual_stack(workers: usize) -> Self {
+        let lan = Self::new(workers);
+        lan.switch.assign_ipv6("fd00::fe");
+        (1..).zip(&lan.workers).for_each(|(at, host)| host.assign_ipv6(&format!("fd00::{at:x}")));
+        lan
+    }
+
+    /// As [`Lan::dual_stack`], without IPv4.
+    pub fn ipv6(workers: usize) -> Self {
+        let lan = Self::dual_stack(workers);
+        for host in lan.workers.iter().chain([&lan.switch]) {
+            host.sh("ip -4 address flush dev eth0");
+        }
+        lan
     }
 
     /// Starts the daemon on the switch's `eth0`, with further `arguments`.

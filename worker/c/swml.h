@@ -77,7 +77,7 @@ typedef struct swml_options {
     uint32_t window;          /* the most packets in flight [what the switch and the host hold] */
     uint32_t flags;           /* a sum of the flags below [embedding as the variable says] */
     uint32_t reserved;        /* must be 0 */
-    const char *ip;           /* the IPv4 address to send from [the interface's] */
+    const char *ip;           /* the address to send from, IPv4 or IPv6 [the interface's] */
     /* Joining, swml_allreduce and swml_leave ask this ten times a second, on the thread that waits.
      * After true, the first two cancel the worker, and the last stops serving the other ranks. */
     swml_should_stop *should_stop;

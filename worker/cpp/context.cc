@@ -28,8 +28,9 @@ uint64_t Read(swml_worker* worker, swml_counter counter) {
 }
 
 swml_worker* Join(const GeneralConfig& general) {
-    std::string controller =
-        general.controller_ip_str + ":" + std::to_string(general.controller_port);
+    std::string host = general.controller_ip_str;
+    if (host.find(':') != std::string::npos && host[0] != '[') host = "[" + host + "]";
+    std::string controller = host + ":" + std::to_string(general.controller_port);
     swml_options options = swml_default_options();
     // The variable can name several daemons, which the file cannot.
     uint64_t has_variable = 0;

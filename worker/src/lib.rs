@@ -46,6 +46,8 @@ pub use swml_worker_core::{Collective, Error, Statistics, tofino::float_error_bo
 pub use sys::Environment;
 // These are for the front ends.
 #[doc(hidden)]
+pub use swml_limits::parse_ip;
+#[doc(hidden)]
 pub use {
     swml_worker_core::printable,
     sys::{fork::close_in_children, networks, spawn},

@@ -1,7 +1,7 @@
 //! What a program can choose, and the defaults that its environment gives.
 
 use std::{
-    net::{IpAddr, Ipv4Addr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
     time::Duration,
 };
 
@@ -18,8 +18,8 @@ const MAX_PORTS: usize = 64;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
-    /// The switch's controller, as `HOST` or `HOST:PORT`. The port defaults to 50099. With several,
-    /// separated by commas, or a name with several addresses, each call is spread over all of them.
+    /// The switch's controller, as `HOST`, `HOST:PORT` or `[IPV6]:PORT`. The port defaults to 50099.
+    /// With several, separated by commas, or a name with several addresses, each call is spread over all of them.
     /// If it is empty, `SWML_CONTROLLER` has them.
     pub controller: String,
     /// This worker's number, from 0 to `workers - 1`.
@@ -32,7 +32,7 @@ pub struct Options {
     /// must agree.
     pub interface: Option<String>,
     /// The address to send from, by default the interface's. For RoCE it need not be the host's.
-    pub ip: Option<Ipv4Addr>,
+    pub ip: Option<IpAddr>,
     /// Bytes of values in a packet. By default the most that the switch and the MTU allow.
     pub payload: Option<usize>,
     /// The most packets in flight. By default they fit the switch's ring and this host's socket buffers.
@@ -196,6 +196,17 @@ impl Options {
 
     pub(crate) fn attachment(&self, peer: IpAddr) -> Result<Attachment, Error> {
         Attachment::find(self.interface.as_deref(), self.ip, peer)
+    }
+
+    /// The way to this host itself, by IPv6 if the options leave only that, and the address there.
+    pub(crate) fn attachment_to_loopback(&self) -> Result<(Attachment, IpAddr), Error> {
+        let attach = |ip| self.attachment(ip).map(|attachment| (attachment, ip));
+        attach(Ipv4Addr::LOCALHOST.into())
+            .or_else(|error| attach(Ipv6Addr::LOCALHOST.into()).map_err(|_| error))
+    }
+
+    pub(crate) fn ipv4_attachment(&self, peer: IpAddr) -> Result<Attachment<Ipv4Addr>, Error> {
+        Attachment::find_ipv4(self.interface.as_deref(), self.ip, peer)
     }
 
     pub(crate) fn call_timeout(&self) -> Duration {

@@ -42,7 +42,7 @@ impl Shape {
     fn member(&self, rank: u8) -> MemberSpec {
         let queues = if self.transport == Transport::Roce { SLOTS.into() } else { 0 };
         let queue_pairs = vec![Some(QueuePairSpec { qpn: 0x100, psn: 0 }); queues];
-        MemberSpec { queue_pairs, ..MemberSpec::udp([198, 18, 1, rank].into()) }
+        MemberSpec { queue_pairs, ..MemberSpec::udp([198, 18, 1, rank]) }
     }
 
     pub fn job(&self) -> (JobSpec, Vec<MemberSpec>) {
@@ -57,7 +57,7 @@ impl Shape {
     }
 
     fn framing(&self, rank: u8) -> Framing {
-        let route = swml_wire::Route { source_ip: self.member(rank).ip, ..ROUTE };
+        let route = swml_wire::Route { source_ip: [198, 18, 1, rank].into(), ..ROUTE };
         Framing::new(&route, self.transport, self.size)
     }
 

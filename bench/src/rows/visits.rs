@@ -57,7 +57,8 @@ fn settings() -> Settings {
 }
 
 fn send_to_every_slot(pipeline: &mut Pipeline, from: &MemberSpec, data: &dyn Fn(u16) -> Vec<u8>) {
-    let template = HeaderTemplate::new(&Route { source_ip: from.ip, ..ROUTE }, Transport::Udp);
+    let std::net::IpAddr::V4(source_ip) = from.ip else { unreachable!("members have IPv4") };
+    let template = HeaderTemplate::new(&Route { source_ip, ..ROUTE }, Transport::Udp);
     let ports = UdpPorts { source: 4000, destination: *switchml::PORTS.start() };
     let mut sink = SHAPE.sink(Default::default());
     for slot in 0..MAX_SLOTS as u16 {

@@ -12,7 +12,7 @@ settings:
   backend: udp
   interface: eth0
   # The daemon's own default, the attached subnets, would refuse the pods of other nodes.
-  allow: [10.0.0.0/8, 172.16.0.0/12, 192.168.0.0/16, 100.64.0.0/10]
+  allow: [10.0.0.0/8, 172.16.0.0/12, 192.168.0.0/16, 100.64.0.0/10, "fc00::/7"]
   # A job that has no other share keeps a deleted pod until it has found a new one, whose address
   # the cluster's DNS may hide for 30 s. The pod's grace period follows this.
   drain: 60

@@ -56,7 +56,8 @@ impl Endpoints {
             None => bind_default_socket(),
         };
         let listen = |address| {
-            TcpListener::bind(address).map_err(|cause| StartError::Metrics { address, cause })
+            swml_io::wildcard::listen(address)
+                .map_err(|cause| StartError::Metrics { address, cause })
         };
         let metrics = settings.metrics.map(listen).transpose()?;
         let sinks = Sinks::open(settings.events.as_deref(), &settings.plugins)?;

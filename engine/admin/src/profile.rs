@@ -187,7 +187,11 @@ fn launch(job: &JobName, launch: &LaunchSnapshot, mtu: usize) -> Launch {
             .collect(),
         largest_payload: match format {
             Format::Tofino => bytes(PayloadSize::largest_within(mtu, transport.overhead())),
-            Format::Native => native::payload_within(mtu) as u32,
+            Format::Native => {
+                let ips = launch.members.iter().flatten().map(|member| member.spec.ip);
+                let least = ips.map(|ip| native::payload_towards(ip, mtu)).min();
+                least.unwrap_or(native::payload_within(mtu)) as u32
+            }
         },
     };
     let spread = || Spread { share: launch.share, leaders: launch.senders.clone() };

@@ -1,7 +1,7 @@
 //! A client sends one [`Request`] as a line of JSON, and gets lines of [`Reply`] until the daemon
 //! hangs up. Empty lines only show that the daemon is alive.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 use swml_config::{SwitchIp, UnicastMac};
@@ -27,7 +27,7 @@ pub enum Request {
     },
     SetAddress {
         mac: MacAddr,
-        ip: Ipv4Addr,
+        ip: IpAddr,
     },
     SetLoss(Loss),
     /// This is answered with `null` once the capture is on, and then with this many frames.

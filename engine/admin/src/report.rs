@@ -3,7 +3,7 @@
 //! A job is known by its [`JobLabel`], and a port by its interface. Rates cover about the last
 //! second.
 
-use std::{collections::BTreeMap, net::Ipv4Addr};
+use std::{collections::BTreeMap, net::IpAddr};
 
 use serde::{Deserialize, Serialize};
 use swml_control::JobName;
@@ -42,7 +42,7 @@ pub struct Status {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Address {
     pub mac: MacAddr,
-    pub ip: Ipv4Addr,
+    pub ip: IpAddr,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -131,9 +131,9 @@ pub struct Worker {
     pub rank: usize,
     pub transport: Transport,
     pub format: Format,
-    pub ip: Ipv4Addr,
+    pub ip: IpAddr,
     /// The address that its packets come from and its replies go to, which differs behind NAT.
-    pub reply_ip: Option<Ipv4Addr>,
+    pub reply_ip: Option<IpAddr>,
     /// Where replies go, once a packet has shown the way. Until then `mac` is the registered one.
     pub port: Option<String>,
     pub mac: MacAddr,
@@ -209,7 +209,7 @@ pub struct Waiting {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MissingRank {
     pub rank: usize,
-    pub ip: Option<Ipv4Addr>,
+    pub ip: Option<IpAddr>,
     pub waiting_seconds: f64,
     pub cause: Cause,
     /// If its frames are dropped, the reason in `swml show drops`.

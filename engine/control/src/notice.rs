@@ -1,4 +1,4 @@
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use crossbeam_channel::{Receiver, Sender};
 use swml_io::LinkState;
@@ -9,8 +9,8 @@ use crate::JobName;
 /// Something that happened to the switch.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Notice {
-    WorkerJoined { job: JobName, rank: u16, ip: Ipv4Addr },
-    WorkerLeft { job: JobName, rank: u16, ip: Ipv4Addr, why: String, is_failure: bool },
+    WorkerJoined { job: JobName, rank: u16, ip: IpAddr },
+    WorkerLeft { job: JobName, rank: u16, ip: IpAddr, why: String, is_failure: bool },
     JobReplaced { job: JobName },
     JobEnded { job: JobName, why: String },
     Link { port: PortId, name: String, link: LinkState },

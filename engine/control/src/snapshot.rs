@@ -2,7 +2,7 @@
 //!
 //! The controller allocates the room, and each core in turn adds its part between two bursts.
 
-use std::{collections::BTreeMap, net::Ipv4Addr};
+use std::{collections::BTreeMap, net::IpAddr};
 
 use swml_cores::{CoreCounters, Loss, PortCounters};
 use swml_io::{DeviceStatus, Hazard, PortInfo};
@@ -12,13 +12,15 @@ use swml_switch::{
     QueuePairSpec, SetReading, Strangers, Verdicts,
 };
 
-use crate::{JobName, Member, Refused, SetupWait, Switch, Via};
+use crate::{JobName, Member, Refused, SetupWait, Switch, Via, ports::addressing::address_for};
 
 #[derive(Clone, Debug)]
 pub struct Snapshot {
     /// No other time in the snapshot is later.
     pub time: Nanos,
     pub address: Address,
+    /// Its IP, and then the others that it serves.
+    pub ips: Vec<IpAddr>,
     /// The addresses that the switch has had, the latest first, and when it gave each up.
     pub former_addresses: Vec<(Nanos, Address)>,
     pub loss: Loss,
@@ -31,6 +33,13 @@ pub struct Snapshot {
     /// The newest comes first.
     pub refusals: Vec<Refused>,
     pub jobs: Vec<JobSnapshot>,
+}
+
+impl Snapshot {
+    /// The address that a worker at `ip` most likely sends to.
+    pub fn address_for(&self, ip: IpAddr) -> IpAddr {
+        address_for(&self.ips, ip)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -66,7 +75,7 @@ pub struct LaunchSnapshot {
     /// When its latest rank joined.
     pub last_joined: Nanos,
     /// The ranks of the launch that it replaced.
-    pub replaced: Vec<(u8, Ipv4Addr)>,
+    pub replaced: Vec<(u8, IpAddr)>,
     pub spec: JobSpec,
     /// An entry for each rank, which is `None` until the rank has joined. It lists no ports or
     /// queue pairs.
@@ -220,6 +229,7 @@ impl Switch {
             jobs: all,
             time: shared.dataplane.clock().now(),
             address: state.plan.address,
+            ips: state.plan.ips.clone(),
             hazards: state.plan.hazards.clone(),
             loss: state.loss,
             ports,

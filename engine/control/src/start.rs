@@ -5,7 +5,6 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use swml_cm::ConnectionManager;
 use swml_config::Settings;
 use swml_cores::{CorePlan, Dataplane, Loss, PortLane};
 use swml_io::Backend;
@@ -21,6 +20,7 @@ use crate::{
     ports::monitor,
     rpc::access::Access,
     stock::{
+        cm::connection_manager,
         join_request::Limits,
         registry::{Job, Registry},
         sync::Synchronizer,
@@ -46,6 +46,7 @@ impl Switch {
             ports: Vec::new(),
             settings: swml_switch::Settings {
                 address,
+                has_sockets: settings.backend == Backend::Udp,
                 steering: Steering { core, cores: cpus.len(), stripe: settings.stripe },
                 port_macs: plan.ports.iter().map(|&(_, mac)| mac).collect(),
                 host_port,
@@ -63,6 +64,7 @@ impl Switch {
             port.log_opening();
             ports.push(port);
         }
+        plan.log_other_ips(&[]);
         plan.hazards.iter().for_each(|hazard| tracing::warn!("{hazard}"));
         let dataplane = Arc::new(Dataplane::start(plans, settings.idle_sleep)?);
 
@@ -90,7 +92,7 @@ impl Switch {
             to_disconnect: Vec::new(),
         };
         jobs.fit_to(&ports[..nic_count]);
-        let cm = ConnectionManager::new(address.mac, address.ip, swml_io::random() as u32);
+        let cm = connection_manager(address);
         let switch = Self(Arc::new(Shared {
             settings: settings.clone(),
             instance: swml_io::random().max(1),

@@ -1,4 +1,4 @@
-use std::{io, net::Ipv4Addr};
+use std::{io, net::IpAddr};
 
 use swml_io::OpenError;
 
@@ -13,11 +13,8 @@ pub enum StartError {
     )]
     NoSuchCore { core: usize, usable: Vec<usize> },
 
-    #[error("{0} has no IPv4 address: give the switch one with --ip ADDRESS")]
+    #[error("{0}")]
     NoAddress(String),
-
-    #[error("{name} has no IPv4 address, but {upper} above it has: use --interface {upper}")]
-    AddressIsAbove { name: String, upper: String },
 
     #[error("{0} and {1} are names of one interface: name each port once")]
     SameInterface(String, String),
@@ -25,7 +22,7 @@ pub enum StartError {
     #[error(
         "{ip} is the address of {interface}, and a switch that bridges needs its own: give --ip an unused one"
     )]
-    AddressInUse { ip: Ipv4Addr, interface: String },
+    AddressInUse { ip: IpAddr, interface: String },
 
     #[error(
         "the MTU of {name} is {mtu}, too small for any payload: raise it with `ip link set {name} mtu 1500`"

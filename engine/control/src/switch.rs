@@ -31,6 +31,8 @@ pub enum CommandError {
     NoSuchJob { job: String, ports: Vec<u16> },
     #[error("{0} cannot be the switch's address: give a unicast MAC and IP")]
     BadAddress(String),
+    #[error("{0}")]
+    Unserved(String),
     #[error("port {port} cannot take that address: {cause}")]
     Port { port: String, cause: io::Error },
     #[error("cannot list the interfaces: {0}")]

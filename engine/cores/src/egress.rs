@@ -7,7 +7,7 @@ use std::{
 
 use swml_io::{Transmitter, TxProgress};
 use swml_switch::{Nanos, Output, PortId, Recipient, Verdict};
-use swml_wire::{Datagram, Ethernet, Flow, MAX_WORKERS};
+use swml_wire::{Datagram, Ethernet, Flow, MAX_WORKERS, extra_header_len};
 
 use crate::{Capture, PortCounters, Punted, handoff::Handoff, loss::LossInjector};
 
@@ -70,7 +70,8 @@ impl TxPort {
             (max_frame, None, self.counters.tx_packets);
     }
 
-    /// Queues one payload for all of `flows`. It counts as a frame of `len` bytes for each.
+    /// Queues one payload for all of `flows`. It counts as a frame for each, which has `len` bytes
+    /// over IPv4.
     #[inline(never)]
     fn send_shared(&mut self, flows: &[Flow], len: usize, header: &[u8], body: &[u8]) {
         let mut waiting_since = None;
@@ -79,7 +80,8 @@ impl TxPort {
             {
                 payload[..header.len()].copy_from_slice(header);
                 payload[header.len()..].copy_from_slice(body);
-                return flows.iter().for_each(|_| self.counters.count_sent(len));
+                let lens = flows.iter().map(|flow| len + extra_header_len(flow.destination));
+                return lens.for_each(|len| self.counters.count_sent(len));
             }
             if !self.wait(&mut waiting_since) {
                 // The wait has counted one of them.

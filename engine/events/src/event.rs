@@ -1,6 +1,6 @@
 //! The events. Their names and fields are released as JSON keys and to plugins.
 
-use std::{net::Ipv4Addr, time::SystemTime};
+use std::{net::IpAddr, time::SystemTime};
 
 use serde::{Serialize, Serializer};
 
@@ -44,13 +44,13 @@ pub enum Trap {
         #[serde(flatten)]
         job: JobLabel,
         rank: usize,
-        ip: Ipv4Addr,
+        ip: IpAddr,
     },
     WorkerLeft {
         #[serde(flatten)]
         job: JobLabel,
         rank: usize,
-        ip: Ipv4Addr,
+        ip: IpAddr,
         reason: String,
     },
     JobReplaced {

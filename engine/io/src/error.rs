@@ -1,6 +1,6 @@
 use std::{
     io,
-    net::{Ipv4Addr, SocketAddrV4},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     thread,
     time::{Duration, Instant},
 };
@@ -34,15 +34,15 @@ pub enum OpenError {
 
     #[error(
         "UDP port {} is already in use on {}: stop the program that `ss -ulpn` shows there, or \
-         choose another --ip", .0.port(), .0.ip()
+         give each daemon an --ip of its own", .0.port(), .0.ip()
     )]
-    PortInUse(SocketAddrV4),
+    PortInUse(SocketAddr),
 
     #[error(
         "{0} is not an address of this host, which the udp back end needs: leave out --ip, or \
          add the address with `ip address add`"
     )]
-    AddressNotLocal(Ipv4Addr),
+    AddressNotLocal(IpAddr),
 
     #[error(
         "the udp back end cannot switch between ports: give one --interface, or another --backend"

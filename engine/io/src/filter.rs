@@ -65,7 +65,6 @@ const MAD_ATTRIBUTE: Field = field(MAD + 16, 2);
 const CM_REMOTE_ID_PREFIX: Field = field(CM_MESSAGE + 4, 2);
 const CM_SERVICE_PORT: Field = field(CM_MESSAGE + 14, 2);
 
-const ETHER_TYPE_IPV6: u32 = 0x86dd;
 /// The bits that an IPv6 address shares with the group in which neighbours ask for it.
 const SOLICITED_NODE_MASK: u32 = 0xff_ffff;
 /// More would not fit a classic BPF program within a socket's default memory.
@@ -83,6 +82,7 @@ use Step::*;
 pub fn steps(filter: &Filter) -> Vec<Step> {
     let checks = match filter {
         Filter::Everything => return vec![Take],
+        Filter::Sockets { .. } => return vec![Leave],
         Filter::AllExcept(addresses) => all_except(addresses),
         Filter::OwnAddress { ip, .. } => own_address(*ip),
         Filter::SharedAddress { ip, cm_ports, .. } => shared_address(*ip, cm_ports),
@@ -105,7 +105,7 @@ fn all_except(addresses: &[IpAddr]) -> Vec<Step> {
         &ipv4,
         &[Take, Mark(NotArp), JumpUnless(Ethernet::IPV4.into(), NotIpv4), Load(IP_DESTINATION)],
         &ipv4,
-        &[Take, Mark(NotIpv4), JumpUnless(ETHER_TYPE_IPV6, Ours), Load(IPV6_DESTINATION_END)],
+        &[Take, Mark(NotIpv4), JumpUnless(Ethernet::IPV6.into(), Ours), Load(IPV6_DESTINATION_END)],
         &[And(SOLICITED_NODE_MASK)],
         &ipv6,
         &[Take],

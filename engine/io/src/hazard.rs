@@ -41,6 +41,23 @@ impl Interfaces {
         hazards.into_iter().flatten().collect()
     }
 
+    /// What `swml serve` and `swml doctor` say of a port that has no address for `backend`.
+    pub fn why_no_address(&self, port: &Interface, backend: Backend) -> String {
+        let (name, is_raw) = (&port.name, backend != Backend::Udp);
+        let lacks = format!("{name} has no {}address", if is_raw { "IPv4 " } else { "" });
+        match self.stack(port).into_iter().find(|upper| upper.nets_for(backend).next().is_some()) {
+            Some(Interface { name: upper, .. }) => {
+                format!("{lacks}, but {upper} above it has: use --interface {upper}")
+            }
+            None if port.nets().next().is_some() => format!(
+                "{lacks}, and the {backend} back end does not serve IPv6: use --backend udp, or \
+                 give the switch an IPv4 address with --ip ADDRESS"
+            ),
+            None if is_raw => format!("{lacks}: give the switch one with --ip ADDRESS"),
+            None => format!("{lacks} that workers can send to: add one with `ip address add`"),
+        }
+    }
+
     fn membership(&self, port: &Interface) -> Option<Hazard> {
         let master = self.master(port).filter(|master| self.below(master).len() > 1)?;
         let detail = format!(

@@ -1,15 +1,12 @@
 //! The kernel's network interfaces and addresses, in the calling thread's namespace.
 
-use std::{
-    io,
-    net::{IpAddr, Ipv4Addr, Ipv6Addr},
-};
+use std::{io, net::IpAddr};
 
-use ipnet::{IpNet, Ipv4Net};
+use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use swml_wire::MacAddr;
 
 use crate::{
-    LinkState, MAX_MTU, OpenError, PortInfo,
+    Backend, LinkState, MAX_MTU, OpenError, PortInfo,
     error::During,
     netlink::{self, Netlink, attribute, u32_at},
 };
@@ -29,7 +26,8 @@ pub struct Interface {
     pub mtu: usize,
     /// The primary address comes first.
     pub ipv4: Vec<Ipv4Net>,
-    pub ipv6: Vec<Ipv6Addr>,
+    /// Temporary addresses come last.
+    pub ipv6: Vec<Ipv6Net>,
     /// Whether it has been brought up. It may still have no carrier.
     pub enabled: bool,
     pub link: LinkState,
@@ -80,7 +78,7 @@ impl Interface {
             let owner = all.iter_mut().find(|interface| interface.index == index);
             match (owner, address) {
                 (Some(owner), IpNet::V4(address)) => owner.ipv4.push(address),
-                (Some(owner), IpNet::V6(address)) => owner.ipv6.push(address.addr()),
+                (Some(owner), IpNet::V6(address)) => owner.ipv6.push(address),
                 (None, _) => {}
             }
         }
@@ -92,13 +90,26 @@ impl Interface {
         self.kind.as_deref() == Some(kind)
     }
 
-    pub fn holds(&self, ip: Ipv4Addr) -> bool {
-        self.ipv4.iter().any(|subnet| subnet.addr() == ip)
+    pub fn holds(&self, ip: impl Into<IpAddr>) -> bool {
+        let ip = ip.into();
+        self.ips().any(|own| own == ip)
+    }
+
+    /// The addresses that a share can have, those of IPv4 first. A link-local one of IPv6 is left
+    /// out, since it means nothing without an interface, and each host has its own names for those.
+    pub fn nets(&self) -> impl Iterator<Item = IpNet> {
+        let ipv6 = self.ipv6.iter().filter(|net| !net.addr().is_unicast_link_local());
+        self.ipv4.iter().map(|&net| net.into()).chain(ipv6.map(|&net| net.into()))
+    }
+
+    /// Those of them that `backend` can serve.
+    pub fn nets_for(&self, backend: Backend) -> impl Iterator<Item = IpNet> {
+        self.nets().filter(move |net| net.addr().is_ipv4() || backend == Backend::Udp)
     }
 
     pub(crate) fn ips(&self) -> impl Iterator<Item = IpAddr> {
         let ipv4 = self.ipv4.iter().map(|subnet| subnet.addr().into());
-        ipv4.chain(self.ipv6.iter().map(|&ip| ip.into()))
+        ipv4.chain(self.ipv6.iter().map(|subnet| subnet.addr().into()))
     }
 
     /// The name as one word of a shell command.
@@ -231,6 +242,9 @@ fn addresses(netlink: &Netlink) -> io::Result<Vec<(u32, IpNet)>> {
         };
         Some((u32_at(header, 4), IpNet::new(ip, header[1]).ok()?))
     };
-    let replies = netlink.request(libc::RTM_GETADDR, libc::NLM_F_DUMP, &[0; ADDRESS_HEADER_LEN])?;
+    let mut replies =
+        netlink.request(libc::RTM_GETADDR, libc::NLM_F_DUMP, &[0; ADDRESS_HEADER_LEN])?;
+    // For IPv4 the same flag marks a secondary address.
+    replies.sort_by_key(|it| it.get(2).map(|&flags| u32::from(flags) & libc::IFA_F_TEMPORARY));
     Ok(replies.iter().filter_map(parse).collect())
 }

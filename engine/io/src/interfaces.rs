@@ -33,7 +33,7 @@ impl Interfaces {
     }
 
     /// An interface that has the address `ip`.
-    pub fn holder(&self, ip: Ipv4Addr) -> Option<&Interface> {
+    pub fn holder(&self, ip: impl Into<IpAddr> + Copy) -> Option<&Interface> {
         self.list.iter().find(|interface| interface.holds(ip))
     }
 
@@ -84,7 +84,7 @@ impl Interfaces {
     }
 
     /// The MAC with which the kernel answers an ARP request for `ip` that arrives on `interface`.
-    pub fn answering_mac(&self, interface: &Interface, ip: Ipv4Addr) -> MacAddr {
+    pub fn answering_mac(&self, interface: &Interface, ip: IpAddr) -> MacAddr {
         let holder = self.stack(interface).into_iter().find(|upper| upper.holds(ip));
         let masters = std::iter::successors(Some(interface), |lower| self.master(lower));
         holder.or(masters.last()).unwrap_or(interface).mac
@@ -104,25 +104,30 @@ impl Interfaces {
 
     /// The interface on whose link the host has `ip` as a neighbour, with no router between.
     pub fn link_to(&self, ip: Ipv4Addr) -> Option<&Interface> {
-        let route = KernelRoute::find(ip, None, None).ok()?;
+        let route = KernelRoute::find(ip.into(), None, None).ok()?;
         self.by_index(route.interface).filter(|_| route.router.is_none())
     }
 }
 
 /// Tells when the host's interfaces or addresses have changed, so that [`Interfaces`] is read only then.
-pub struct InterfaceChanges(Socket);
+pub struct InterfaceChanges(Option<Socket>);
 
 impl InterfaceChanges {
     pub fn subscribe() -> io::Result<Self> {
         let groups = libc::RTMGRP_LINK | libc::RTMGRP_IPV4_IFADDR | libc::RTMGRP_IPV6_IFADDR;
-        netlink::subscribe(groups as u32).map(Self)
+        match netlink::subscribe(groups as u32) {
+            // gVisor has no notices, and a sandbox's interfaces stay as they are.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(Self(None)),
+            socket => socket.map(Some).map(Self),
+        }
     }
 
     /// Whether anything has changed since the last call. It does not wait.
     pub fn take(&mut self) -> bool {
+        let Some(socket) = &mut self.0 else { return false };
         let mut has_changed = false;
         // The other error says that notices overflowed the socket, which is a change too.
-        while !self.0.read(&mut [0]).is_err_and(|e| e.kind() == io::ErrorKind::WouldBlock) {
+        while !socket.read(&mut [0]).is_err_and(|e| e.kind() == io::ErrorKind::WouldBlock) {
             has_changed = true;
         }
         has_changed

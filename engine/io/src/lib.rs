@@ -6,7 +6,8 @@
 //! and `dpdk`, which `docs/guides/backends.md` compares, and [`tap`] for the host port.
 //!
 //! [`interfaces`], [`interface`], [`route`], [`ethtool`] and [`netlink`] ask the kernel about the host's
-//! network. [`gso`] moves UDP datagrams in batches, for the worker too.
+//! network. [`gso`] moves UDP datagrams in batches, for the worker too, and [`wildcard`] opens
+//! sockets for all of the host's addresses.
 
 #[cfg(feature = "dpdk")]
 #[allow(unsafe_code)]
@@ -36,6 +37,7 @@ mod sys;
 pub mod tap;
 #[allow(unsafe_code)]
 mod udp;
+pub mod wildcard;
 #[allow(unsafe_code)]
 mod xdp;
 

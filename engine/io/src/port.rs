@@ -162,6 +162,9 @@ pub enum Filter {
     SharedAddress { ip: Ipv4Addr, mac: MacAddr, cm_ports: Vec<u16> },
     /// The address is the switch's alone. Take all IPv4 and ARP for `ip`, whatever its MAC.
     OwnAddress { ip: Ipv4Addr, mac: MacAddr },
+    /// For the `udp` back end: addresses of the host, at least one. The first gets every SwitchML
+    /// port, and the others the one that the native protocol uses.
+    Sockets { ips: Vec<IpAddr>, mac: MacAddr },
     /// The port is part of a bridge.
     Everything,
     /// The port is part of a bridge, but the host uses it too. Leave what is for these addresses.
@@ -169,11 +172,11 @@ pub enum Filter {
 }
 
 impl Filter {
-    /// The switch's addresses, unless the port is part of a bridge.
+    /// The switch's addresses, unless the port has sockets or is part of a bridge.
     pub fn address(&self) -> Option<(Ipv4Addr, MacAddr)> {
         match *self {
             Self::SharedAddress { ip, mac, .. } | Self::OwnAddress { ip, mac } => Some((ip, mac)),
-            Self::Everything | Self::AllExcept(_) => None,
+            Self::Sockets { .. } | Self::Everything | Self::AllExcept(_) => None,
         }
     }
 

@@ -1,6 +1,9 @@
 //! Reads the kernel's routing tables as `ip route get` does, and adds to them.
 
-use std::{io, net::Ipv4Addr};
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr},
+};
 
 use ipnet::Ipv4Net;
 
@@ -15,6 +18,7 @@ const TYPE: usize = 7;
 pub struct KernelRoute {
     /// The index of the interface that packets leave by.
     pub interface: u32,
+    /// It is known only for IPv4.
     pub router: Option<Ipv4Addr>,
     /// Whether the destination is this host.
     pub is_local: bool,
@@ -24,15 +28,21 @@ impl KernelRoute {
     /// Looks up the route to `destination`. With an `interface`, only the routes through it count.
     /// If there is none, the kernel takes `destination` to be on its link.
     pub fn find(
-        destination: Ipv4Addr,
-        source: Option<Ipv4Addr>,
+        destination: IpAddr,
+        source: Option<IpAddr>,
         interface: Option<u32>,
     ) -> io::Result<Self> {
-        let mut request = vec![libc::AF_INET as u8, 32, source.map_or(0, |_| 32)];
+        let (family, bits) =
+            if destination.is_ipv4() { (libc::AF_INET, 32) } else { (libc::AF_INET6, 128) };
+        let octets = |ip| match ip {
+            IpAddr::V4(ip) => ip.octets().to_vec(),
+            IpAddr::V6(ip) => ip.octets().to_vec(),
+        };
+        let mut request = vec![family as u8, bits, source.map_or(0, |_| bits)];
         request.resize(HEADER_LEN, 0);
-        push_attribute(&mut request, libc::RTA_DST, &destination.octets());
+        push_attribute(&mut request, libc::RTA_DST, &octets(destination));
         if let Some(source) = source {
-            push_attribute(&mut request, libc::RTA_SRC, &source.octets());
+            push_attribute(&mut request, libc::RTA_SRC, &octets(source));
         }
         if let Some(index) = interface {
             push_attribute(&mut request, libc::RTA_OIF, &index.to_ne_bytes());
@@ -44,10 +54,10 @@ impl KernelRoute {
 
     fn parse(message: &[u8]) -> Option<Self> {
         let (header, attributes) = message.split_at_checked(HEADER_LEN)?;
-        let router = attribute(attributes, libc::RTA_GATEWAY).and_then(<[u8]>::first_chunk::<4>);
+        let router = attribute(attributes, libc::RTA_GATEWAY).map(<[u8; 4]>::try_from);
         Some(Self {
             interface: u32_at(attribute(attributes, libc::RTA_OIF)?, 0),
-            router: router.copied().map(Ipv4Addr::from),
+            router: router.and_then(Result::ok).map(Ipv4Addr::from),
             is_local: header[TYPE] == libc::RTN_LOCAL,
         })
     }

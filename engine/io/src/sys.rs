@@ -33,7 +33,7 @@ macro_rules! plain {
         $(unsafe impl Plain for $type {})*
     };
 }
-plain!(libc::cmsghdr, libc::ifreq, libc::mmsghdr, libc::sockaddr_ll, libc::sockaddr_nl);
+plain!(libc::ifreq, libc::mmsghdr, libc::sockaddr_ll, libc::sockaddr_nl);
 plain!(u32, [u32; 9], libc::tpacket_stats, libc::xdp_mmap_offsets, libc::xdp_statistics);
 
 pub fn set_option<T>(socket: impl AsFd, level: c_int, name: c_int, value: &T) -> io::Result<()> {

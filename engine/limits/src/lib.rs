@@ -6,6 +6,8 @@
 mod refusal;
 mod registration;
 
+use std::net::IpAddr;
+
 pub use refusal::{Refusal, RefusalKind};
 pub use registration::{
     check_job_name, check_native_version, check_payload, check_queues, check_rank, check_workers,
@@ -55,6 +57,12 @@ impl Backend {
     }
 }
 
+impl std::fmt::Display for Backend {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str(self.name())
+    }
+}
+
 impl std::str::FromStr for Backend {
     type Err = String;
 
@@ -83,4 +91,14 @@ pub fn check_host_port_name(name: &str) -> Result<(), String> {
 /// byte-order mark and its CR.
 pub fn trim_token(text: &str) -> &str {
     text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
+}
+
+/// Reads an address of either version of IP. One of IPv6 may be in brackets.
+pub fn parse_ip(text: &str) -> Result<IpAddr, String> {
+    let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+    match bare.split('%').next().unwrap_or(bare).parse::<IpAddr>() {
+        Ok(ip) if !bare.contains('%') => Ok(ip.to_canonical()),
+        Ok(_) => Err(format!("{text:?} is link-local: use an address that has a route")),
+        Err(_) => Err(format!("{text:?} is not an IP address: write 10.0.0.254 or [fd00::fe]")),
+    }
 }

@@ -113,7 +113,7 @@ impl NamedJob {
         serial: u64,
         switch: &mut impl Switch,
     ) -> mpsc::Receiver<JobNews> {
-        let (rank, ip) = (claim.rank as u16, claim.ipv4.into());
+        let (rank, ip) = (claim.rank as u16, claim.ip.unwrap_or_default().into());
         let standings = if rank == 0 { 2 * self.members.len() } else { 0 };
         let (channel, news) = mpsc::channel(NEWS_CAPACITY + standings);
         let is_back = self.present().any(|(other, _)| other == rank);

@@ -16,7 +16,7 @@ mod member;
 mod relay;
 mod terms;
 
-use std::{io, net::Ipv4Addr};
+use std::{io, net::IpAddr};
 
 pub use departures::{BROKEN_STREAM, Loss};
 pub use forming::SETTLE_TIME;
@@ -44,11 +44,11 @@ pub trait Switch {
 pub enum Event<'a> {
     Joined {
         rank: u16,
-        ip: Ipv4Addr,
+        ip: IpAddr,
     },
     Left {
         rank: u16,
-        ip: Ipv4Addr,
+        ip: IpAddr,
         why: &'a str,
         is_failure: bool,
     },

@@ -1,9 +1,27 @@
 //! The controller's gRPC interface, generated from `switchml.proto`.
 
+use std::net::{IpAddr, Ipv6Addr};
+
 tonic::include_proto!("switchml_proto");
 
 /// The TCP port that stock workers expect the controller on.
 pub const DEFAULT_PORT: u16 = 50099;
+
+impl From<IpAddr> for IpAddress {
+    fn from(ip: IpAddr) -> Self {
+        let bits = match ip {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped().to_bits(),
+            IpAddr::V6(ip) => ip.to_bits(),
+        };
+        Self { high: (bits >> 64) as u64, low: bits as u64 }
+    }
+}
+
+impl From<IpAddress> for IpAddr {
+    fn from(IpAddress { high, low }: IpAddress) -> Self {
+        Ipv6Addr::from_bits(u128::from(high) << 64 | u128::from(low)).to_canonical()
+    }
+}
 
 /// TCP keepalive, with which each end of a connection finds out that the other's host has vanished.
 /// A kernel answers it for a process that is stopped or busy, as nobody would an HTTP/2 ping.

@@ -32,7 +32,7 @@ pub struct ServeArgs {
     #[arg(long, value_name = "IF", help_heading = PORTS)]
     #[serde(deserialize_with = "many")]
     pub(crate) interface: Vec<String>,
-    /// The switch's IPv4 address, /24 unless stated [default: the interface's]
+    /// The switch's address, /24 or /64 unless stated. IPv6 needs --backend udp [default: the interface's]
     #[arg(long, visible_alias = "switch-ip", value_name = "A[/LEN]", help_heading = PORTS)]
     #[serde(deserialize_with = "one")]
     pub(crate) ip: Option<SwitchIp>,

@@ -20,5 +20,6 @@ pub use settings::{
 };
 pub use source::Source;
 pub use stock::{Advice, StockConfig};
+pub use swml_limits::parse_ip;
 pub use token::Token;
 pub use values::{CoreList, LogFormat, SwitchIp, UnicastMac};

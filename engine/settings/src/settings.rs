@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use ipnet::{IpNet, Ipv4Net};
+use ipnet::IpNet;
 use swml_limits::{Backend, MAX_CONTROLLER_PORTS, MAX_INTERFACES, check_host_port_name};
 use swml_wire::MacAddr;
 use tracing::Level;
@@ -20,7 +20,7 @@ const CONTROLLER_PORT: u16 = 50099;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
     pub interfaces: Vec<String>,
-    pub ip: Option<Ipv4Net>,
+    pub ip: Option<IpNet>,
     pub mac: Option<MacAddr>,
     /// The address of each job's controller. Their ports differ.
     pub listen: Vec<SocketAddr>,
@@ -210,6 +210,7 @@ impl Settings {
                         another --backend"
                 .into());
         }
+        self.ip.iter().try_for_each(|net| crate::SwitchIp::check_for(net.addr(), self.backend))?;
         if self.ip.is_none() && self.backend == Backend::Dpdk {
             return Err(
                 "a switch with the dpdk back end needs an address of its own: give it one \

@@ -7,7 +7,8 @@ use std::{
 };
 
 use clap::ValueEnum;
-use ipnet::{IpNet, Ipv4Net};
+use ipnet::IpNet;
+use swml_limits::{Backend, parse_ip};
 use swml_wire::MacAddr;
 use tracing::Level;
 
@@ -15,28 +16,51 @@ use tracing::Level;
 const MAX_CPUS: usize = 1024;
 const MAX_SECONDS: f64 = 365.0 * 86_400.0;
 
-/// An address that a host can have, with a prefix that defaults to /24.
+/// An address that a host can have, with a prefix that defaults to /24, or to /64 for IPv6.
 #[derive(Clone, Copy, Debug)]
-pub struct SwitchIp(pub Ipv4Net);
+pub struct SwitchIp(pub IpNet);
 
 impl FromStr for SwitchIp {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let bare = text.parse::<Ipv4Addr>().map(|ip| Ipv4Net::new_assert(ip, 24));
-        let net = bare.or_else(|_| text.parse::<Ipv4Net>()).map_err(|_| {
-            format!("{text:?} is not an IPv4 address: write 10.0.0.254 or 10.0.0.254/24")
+        let net = parse_net(text, |ip| IpNet::new_assert(ip, Self::default_prefix(ip)));
+        let net = net.ok_or_else(|| {
+            format!("{text:?} is not an IP address: write 10.0.0.254, 10.0.0.254/24 or [fd00::fe]")
         })?;
         Self::check(net.addr()).map(|()| Self(net))
     }
 }
 
 impl SwitchIp {
-    pub fn check(ip: Ipv4Addr) -> Result<(), String> {
-        if ip.is_unspecified() || ip.is_multicast() || ip.is_broadcast() {
+    pub fn default_prefix(ip: IpAddr) -> u8 {
+        if ip.is_ipv4() { 24 } else { 64 }
+    }
+
+    pub fn check(ip: IpAddr) -> Result<(), String> {
+        let is_link_local = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        if ip.is_unspecified() || ip.is_multicast() || ip == Ipv4Addr::BROADCAST || is_link_local {
             return Err(format!("workers cannot send to {ip}: use a free address of their subnet"));
         }
         Ok(())
+    }
+
+    /// Refuses an address that `backend` cannot serve.
+    pub fn check_for(ip: IpAddr, backend: Backend) -> Result<(), String> {
+        if ip.is_ipv6() && backend != Backend::Udp {
+            return Err(format!(
+                "the {backend} back end serves only IPv4, not {ip}: use --backend udp"
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// Reads `ADDRESS/LEN`, or an address for which `bare` chooses the length.
+fn parse_net(text: &str, bare: impl Fn(IpAddr) -> IpNet) -> Option<IpNet> {
+    match text.split_once('/') {
+        Some((ip, len)) => IpNet::new(parse_ip(ip).ok()?, len.parse().ok()?).ok(),
+        None => parse_ip(text).ok().map(bare),
     }
 }
 
@@ -85,9 +109,9 @@ impl FromStr for Subnet {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let net = text.parse::<IpAddr>().map(IpNet::from).or_else(|_| text.parse());
-        net.map(|net| Self(net.trunc()))
-            .map_err(|_| format!("{text:?} is not a subnet: write one such as 10.0.0.0/24"))
+        parse_net(text, IpNet::from).map(|net| Self(net.trunc())).ok_or_else(|| {
+            format!("{text:?} is not a subnet: write one such as 10.0.0.0/24 or fd00::/64")
+        })
     }
 }
 

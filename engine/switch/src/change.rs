@@ -106,7 +106,9 @@ impl Pipeline {
         for job in self.jobs.iter_mut().flatten() {
             for member in job.members.iter_mut().flatten() {
                 if let Some(path) = member.path {
-                    member.reroute(path.hop, &self.settings, job.spec.transport);
+                    let [called, _] = path.template.addresses();
+                    let called = if self.settings.has_sockets { called } else { address.ip };
+                    member.reroute(path.hop, called, &self.settings, job.spec.transport);
                 }
             }
         }

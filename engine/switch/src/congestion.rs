@@ -52,7 +52,7 @@ impl Pipeline {
         let peer = member.queue_pairs[queue].peer?;
         let hop = NextHop::of(arrival)?;
         let vlan = hop.vlan.map(|tag| Ethernet::with_priority(tag, cnp::PRIORITY));
-        let route = NextHop { vlan, dscp: cnp::DSCP, ..hop }.route(&address, member.ip);
+        let route = NextHop { vlan, dscp: cnp::DSCP, ..hop }.route(address.mac, arrival.way_back());
         let mut template = HeaderTemplate::new(&route, Transport::Roce);
         out.transmit(hop.port, template.frame_len(cnp::LEN), |frame| {
             template.write(reply_ports(qpn.rank.into()), frame).copy_from_slice(&cnp::to(peer.qpn));

@@ -1,4 +1,7 @@
-use std::{collections::hash_map::Entry, net::Ipv4Addr};
+use std::{
+    collections::hash_map::Entry,
+    net::{IpAddr, Ipv4Addr},
+};
 
 use rustc_hash::FxHashMap;
 
@@ -28,15 +31,17 @@ impl Directory {
     pub fn new<'a>(members: impl IntoIterator<Item = (JobId, u8, &'a MemberSpec)>) -> Self {
         let mut directory = Self::default();
         for (job, rank, member) in members {
+            // Only the native protocol has IPv6, and its packets name their sender.
+            let IpAddr::V4(ip) = member.ip else { continue };
             let sender = Sender { job, rank };
-            match directory.hosts.entry(member.ip.to_bits()) {
+            match directory.hosts.entry(ip.to_bits()) {
                 Entry::Occupied(mut host) => host.get_mut().is_alone = false,
                 Entry::Vacant(place) => {
                     let has_source_ports = !member.source_ports.is_empty();
                     place.insert(Host { first: sender, is_alone: true, has_source_ports });
                 }
             }
-            let sockets = member.source_ports.iter().map(|&port| (socket(member.ip, port), sender));
+            let sockets = member.source_ports.iter().map(|&port| (socket(ip, port), sender));
             directory.sockets.extend(sockets);
         }
         directory

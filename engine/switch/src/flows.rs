@@ -14,7 +14,7 @@ use swml_wire::{Datagram, Ethernet};
 
 use crate::{
     PortId,
-    arrival::{Arrival, Sender},
+    arrival::{Arrival, IpVersion, Sender},
 };
 
 const ENTRIES: usize = 1 << 12;
@@ -91,8 +91,10 @@ impl Flows {
 
     /// Caches the flow of an accepted frame, unless the network has marked it for congestion. That
     /// would evict the unmarked flow, and later marks would hit the cache and get no CNP.
-    pub fn insert(&mut self, &Arrival { port, frame, datagram }: &Arrival<'_>, sender: Sender) {
-        if datagram.met_congestion() {
+    pub fn insert(&mut self, arrival: &Arrival<'_, impl IpVersion>, sender: Sender) {
+        let &Arrival { port, frame, datagram } = arrival;
+        // The bytes that are compared would not hold all of an IPv6 header.
+        if datagram.source.into().is_ipv6() || datagram.met_congestion() {
             return;
         }
         let Some((headers, link_len)) = headers_of(frame) else { return };

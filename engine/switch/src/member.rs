@@ -1,12 +1,12 @@
 //! What a core knows of a rank: how it registered, and the way back to it.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use swml_wire::{Ethernet, HeaderTemplate, MacAddr, Route, Transport, UdpPorts};
 
 use crate::{
-    Address, MemberCounters, Nanos, PortId, Recipient, Settings, Steering,
-    arrival::{Arrival, Sender},
+    MemberCounters, Nanos, PortId, Recipient, Settings, Steering,
+    arrival::{Arrival, IpVersion, Sender},
     flows::Flows,
     queue_pair::{QueuePair, QueuePairSpec},
 };
@@ -14,7 +14,7 @@ use crate::{
 /// A rank, as it registered.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MemberSpec {
-    pub ip: Ipv4Addr,
+    pub ip: IpAddr,
     /// The UDP ports that it sends from. If empty, all of `ip` is this rank's.
     pub source_ports: Vec<u16>,
     pub rkey: u32,
@@ -23,8 +23,8 @@ pub struct MemberSpec {
 }
 
 impl MemberSpec {
-    pub fn udp(ip: Ipv4Addr) -> Self {
-        Self { ip, source_ports: Vec::new(), rkey: 0, queue_pairs: Vec::new() }
+    pub fn udp(ip: impl Into<IpAddr>) -> Self {
+        Self { ip: ip.into(), source_ports: Vec::new(), rkey: 0, queue_pairs: Vec::new() }
     }
 }
 
@@ -39,18 +39,19 @@ pub(crate) struct NextHop {
 
 impl NextHop {
     #[inline(always)]
-    pub fn of(arrival: &Arrival<'_>) -> Option<Self> {
+    pub fn of(arrival: &Arrival<'_, impl IpVersion>) -> Option<Self> {
         let link = Ethernet::parse(arrival.frame).ok()?;
         let dscp = arrival.datagram.dscp();
         Some(Self { port: arrival.port, mac: link.source, vlan: link.vlan, dscp })
     }
 
-    pub fn route(&self, switch: &Address, worker: Ipv4Addr) -> Route {
+    /// A reply comes from the address that was called.
+    pub fn route(&self, switch: MacAddr, [called, worker]: [IpAddr; 2]) -> Route<IpAddr> {
         Route {
-            source_mac: switch.mac,
+            source_mac: switch,
             destination_mac: self.mac,
             vlan: self.vlan,
-            source_ip: switch.ip,
+            source_ip: called,
             destination_ip: worker,
             dscp: self.dscp,
         }
@@ -65,7 +66,7 @@ pub(crate) struct ReturnPath {
 
 /// One core's part of a rank.
 pub(crate) struct Member {
-    pub ip: Ipv4Addr,
+    pub ip: IpAddr,
     pub rkey: u32,
     /// A slot completes on the core that saw all of its packets, so that core knows every path.
     pub path: Option<ReturnPath>,
@@ -89,28 +90,43 @@ impl Member {
         }
     }
 
+    /// Whether replies go back the way that `arrival` came.
+    #[inline(always)]
+    pub fn follows(&self, arrival: &Arrival<'_, impl IpVersion>) -> bool {
+        self.path.as_ref().is_some_and(|path| {
+            Some(path.hop) == NextHop::of(arrival)
+                && path.template.addresses() == arrival.way_back()
+        })
+    }
+
     /// Has replies follow the path of `arrival`, and later frames of its flow skip this.
     #[inline(never)]
     pub fn learn_flow(
         &mut self,
-        arrival: &Arrival<'_>,
+        arrival: &Arrival<'_, impl IpVersion>,
         sender: Sender,
         flows: &mut Flows,
         settings: &Settings,
         transport: Transport,
     ) {
         let Some(hop) = NextHop::of(arrival) else { return };
-        if self.path.as_ref().is_none_or(|path| path.hop != hop) {
+        if !self.follows(arrival) {
             // A flow on the old path must be able to turn the replies back.
             flows.forget_all();
-            self.reroute(hop, settings, transport);
+            self.reroute(hop, arrival.datagram.destination.into(), settings, transport);
         }
         flows.insert(arrival, sender);
     }
 
     #[cold]
-    pub fn reroute(&mut self, hop: NextHop, settings: &Settings, transport: Transport) {
-        let route = hop.route(&settings.address, self.ip);
+    pub fn reroute(
+        &mut self,
+        hop: NextHop,
+        called: IpAddr,
+        settings: &Settings,
+        transport: Transport,
+    ) {
+        let route = hop.route(settings.address.mac, [called, self.ip]);
         self.path = Some(ReturnPath { hop, template: HeaderTemplate::new(&route, transport) });
         settings.mac_table.learn(hop.mac, hop.port);
     }

@@ -6,7 +6,7 @@ use swml_wire::{Burst, Ethernet, Ipv4, MacAddr, native, roce, switchml};
 
 use crate::{
     Directory, MAX_JOBS, Nanos, Output, PortId, Settings, Strangers, Verdict, Verdicts,
-    arrival::{Arrival, Sender},
+    arrival::{Arrival, IpVersion, Sender},
     bridge,
     flows::Flows,
     job::Job,
@@ -89,6 +89,11 @@ impl Pipeline {
                     }
                     verdict
                 }
+                None if self.settings.has_sockets
+                    && let Some(taken) = self.receive_ipv6(port, frame, burst, out) =>
+                {
+                    return taken;
+                }
                 _ => self.receive_other(port, frame, out),
             },
         };
@@ -109,8 +114,9 @@ impl Pipeline {
     fn datagram_for_us<'a>(&self, port: PortId, frame: &'a [u8]) -> Option<Arrival<'a>> {
         let link = Ethernet::parse(frame).ok().filter(|link| link.ether_type == Ethernet::IPV4)?;
         let ip = Ipv4::parse(link.payload).ok()?;
-        let is_for_us =
-            ip.destination == self.settings.address.ip && self.is_our_mac(port, link.destination);
+        let is_for_us = self.settings.has_sockets
+            || ip.destination == self.settings.address.ip
+                && self.is_our_mac(port, link.destination);
         Some(Arrival { port, frame, datagram: ip.datagram().ok().filter(|_| is_for_us)? })
     }
 
@@ -123,6 +129,29 @@ impl Pipeline {
         known: Option<Sender>,
         burst: &Burst<'_>,
         out: &mut impl Output,
+    ) -> (usize, Verdict) {
+        self.take_run(
+            arrival,
+            known,
+            burst,
+            out,
+            #[inline(always)]
+            |pipeline, rest, out| match native::is_native(arrival.datagram.payload) {
+                true => pipeline.receive_native(arrival, known, rest, out),
+                false => pipeline.receive_udp(arrival, known, rest, out),
+            },
+        )
+    }
+
+    /// Finds a run, and hands it off or has `receive` take it piece by piece.
+    #[inline(always)]
+    pub(crate) fn take_run<O: Output>(
+        &mut self,
+        arrival: &Arrival<'_, impl IpVersion>,
+        known: Option<Sender>,
+        burst: &Burst<'_>,
+        out: &mut O,
+        receive: impl Fn(&mut Self, &[&[u8]], &mut O) -> Tally,
     ) -> (usize, Verdict) {
         let (first, steering) = (arrival.datagram.payload, self.settings.steering);
         let owner = slot_of(first).map(|slot| steering.owner_of_slot(slot));
@@ -139,10 +168,7 @@ impl Pipeline {
         }
         let mut rest = &run[..];
         loop {
-            let tally = match native::is_native(first) {
-                true => self.receive_native(arrival, known, rest, out),
-                false => self.receive_udp(arrival, known, rest, out),
-            };
+            let tally = receive(self, rest, out);
             self.count(arrival.port, arrival.frame, tally, out);
             rest = &rest[tally.frames..];
             if rest.is_empty() {
@@ -199,7 +225,7 @@ impl Pipeline {
         let now = self.now;
         match self.directory.suspect(ip, port).and_then(|sender| self.member(sender)) {
             Some(member) => member.counters.heard(verdict, now),
-            None => self.strangers.note(now, ip, verdict),
+            None => self.strangers.note(now, ip.into(), verdict),
         }
         verdict
     }

@@ -3,7 +3,7 @@
 //! A core does nothing else meanwhile, so it reads a piece in each *visit*. Each method here makes
 //! one visit, and returns where the next should begin if there is more.
 
-use std::{net::Ipv4Addr, ops::Range};
+use std::{net::IpAddr, ops::Range};
 
 use swml_wire::{MacAddr, roce::SwitchQpn};
 
@@ -25,7 +25,7 @@ pub struct RankReading {
     /// The port, next-hop MAC and VLAN tag that replies take.
     pub path: Option<(PortId, MacAddr, Option<u16>)>,
     /// The address that replies go to. Behind NAT it is not the one that the rank registered.
-    pub ip: Option<Ipv4Addr>,
+    pub ip: Option<IpAddr>,
     /// The DSCP that replies carry.
     pub dscp: Option<u8>,
     /// When the oldest unfinished set that lacks this rank began.

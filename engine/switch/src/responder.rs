@@ -20,7 +20,8 @@ pub(crate) fn answer_arp(
         return None;
     }
     let request = ArpPacket::from_slice(link.payload).ok()?.try_eth_ipv4().ok()?;
-    if request.operation != ArpOperation::REQUEST || request.target_ipv4 != address.ip.octets() {
+    if request.operation != ArpOperation::REQUEST || request.target_ipv4 != address.ipv4()?.octets()
+    {
         return None;
     }
     let reply = ArpEthIpv4Packet {
@@ -50,7 +51,8 @@ pub(crate) fn answer_ping(
 
     let icmp = Icmpv4Header::with_checksum(Icmpv4Type::EchoReply(echo), request.payload());
     let (len, sender) = (request.slice().len() as u16, ip.header().source());
-    let mut header = Ipv4Header::new(len, 64, IpNumber::ICMP, address.ip.octets(), sender).ok()?;
+    let mut header =
+        Ipv4Header::new(len, 64, IpNumber::ICMP, address.ipv4()?.octets(), sender).ok()?;
     header.dscp = ip.header().dcp();
     header.header_checksum = header.calc_header_checksum();
     send_back(address, port, link, &[&header.to_bytes(), &icmp.to_bytes(), request.payload()], out);

@@ -6,7 +6,11 @@
 use arrayvec::ArrayVec;
 use swml_wire::{Burst, native, switchml};
 
-use crate::{Steering, Verdict, Verdicts, arrival::Arrival, flows::Pattern};
+use crate::{
+    Steering, Verdict, Verdicts,
+    arrival::{Arrival, IpVersion},
+    flows::Pattern,
+};
 
 /// A [`Tally`] has a bit for each frame.
 const MAX_RUN: usize = u64::BITS as usize;
@@ -27,7 +31,7 @@ pub(crate) fn slot_of(payload: &[u8]) -> Option<u16> {
 #[inline(never)]
 pub(crate) fn extend<'a>(
     run: &mut Run<'a>,
-    arrival: &Arrival<'a>,
+    arrival: &Arrival<'a, impl IpVersion>,
     burst: &'a Burst<'_>,
     steering: Steering,
 ) {
@@ -39,6 +43,8 @@ pub(crate) fn extend<'a>(
             .is_some_and(|slot| std::mem::replace(&mut latest, slot) < slot && slot <= last)
     };
     match burst {
+        // A pattern is too short for IPv6, and sockets deliver no such bursts.
+        Burst::Frames(_) if arrival.datagram.source.into().is_ipv6() => {}
         Burst::Frames(frames) => {
             let Some(pattern) = Pattern::of(arrival.frame) else { return };
             let payloads = frames[1..frames.len().min(MAX_RUN)].iter().map_while(|frame| {

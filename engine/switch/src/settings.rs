@@ -1,4 +1,7 @@
-use std::{net::Ipv4Addr, sync::Arc};
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    sync::Arc,
+};
 
 use swml_wire::MacAddr;
 
@@ -8,9 +11,20 @@ use crate::{MacTable, Nanos, PortId};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Address {
     pub mac: MacAddr,
-    pub ip: Ipv4Addr,
+    /// Only a switch with sockets can have one of IPv6.
+    pub ip: IpAddr,
     /// The host has this IP too, so ARP, ping and the rest are the kernel's to answer.
     pub is_shared: bool,
+}
+
+impl Address {
+    /// What the Tofino's format, RoCE and ARP use.
+    pub fn ipv4(&self) -> Option<Ipv4Addr> {
+        match self.ip {
+            IpAddr::V4(ip) => Some(ip),
+            IpAddr::V6(_) => None,
+        }
+    }
 }
 
 /// Which core owns which slots. It depends on the packet alone, so a frame is handed off only once.
@@ -51,6 +65,8 @@ impl Steering {
 #[derive(Clone)]
 pub struct Settings {
     pub address: Address,
+    /// Whether the frames come from sockets, and so are for the switch whatever their address.
+    pub has_sockets: bool,
     pub steering: Steering,
     /// The MAC of each port's own interface.
     pub port_macs: Vec<MacAddr>,
@@ -65,7 +81,8 @@ impl Settings {
     /// Settings for one core and one port, with an address of the switch's own.
     pub fn new(mac: MacAddr, ip: Ipv4Addr) -> Self {
         Self {
-            address: Address { mac, ip, is_shared: false },
+            address: Address { mac, ip: ip.into(), is_shared: false },
+            has_sockets: false,
             steering: Steering::ONE_CORE,
             port_macs: vec![mac],
             host_port: None,

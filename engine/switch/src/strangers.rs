@@ -1,6 +1,6 @@
 //! Remembers who sends to the switch without being a rank, such as a worker behind NAT.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use crate::{Nanos, Verdict};
 
@@ -8,7 +8,7 @@ use crate::{Nanos, Verdict};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Stranger {
     pub time: Nanos,
-    pub ip: Ipv4Addr,
+    pub ip: IpAddr,
     pub verdict: Verdict,
 }
 
@@ -17,8 +17,12 @@ pub struct Stranger {
 pub struct Strangers([Option<Stranger>; 32]);
 
 impl Strangers {
-    pub(crate) fn note(&mut self, time: Nanos, ip: Ipv4Addr, verdict: Verdict) {
-        self.0[ip.to_bits() as usize % self.0.len()] = Some(Stranger { time, ip, verdict });
+    pub(crate) fn note(&mut self, time: Nanos, ip: IpAddr, verdict: Verdict) {
+        let bits = match ip {
+            IpAddr::V4(ip) => ip.to_bits() as usize,
+            IpAddr::V6(ip) => ip.to_bits() as usize,
+        };
+        self.0[bits % self.0.len()] = Some(Stranger { time, ip, verdict });
     }
 
     /// Takes in what another core has seen.

@@ -16,6 +16,7 @@ impl<'a> Ethernet<'a> {
     pub const TAG_LEN: usize = 4;
 
     pub const IPV4: u16 = 0x0800;
+    pub const IPV6: u16 = 0x86dd;
     pub const ARP: u16 = 0x0806;
     pub const VLAN: u16 = 0x8100;
 

@@ -1,6 +1,6 @@
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
-use crate::{Ethernet, Malformed, be16, field};
+use crate::{Ethernet, Malformed, be16, field, ipv6};
 
 pub(crate) const TOS: usize = 1;
 pub(crate) const TOTAL_LENGTH: usize = 2;
@@ -16,6 +16,7 @@ pub(crate) const DESTINATION_PORT: usize = 22;
 pub(crate) const UDP_LENGTH: usize = 24;
 pub(crate) const UDP_CHECKSUM: usize = 26;
 
+pub(crate) const UDP_HEADER_LEN: usize = 8;
 pub(crate) const VERSION_4_NO_OPTIONS: u8 = 0x45;
 /// The TOS byte is the DSCP, and then this many bits of ECN.
 pub(crate) const ECN_BITS: u32 = 2;
@@ -82,13 +83,13 @@ impl UdpPorts {
     }
 }
 
-/// A whole UDP datagram in an IPv4 packet without options.
+/// A whole UDP datagram in an IP packet without options, by default one of IPv4.
 #[derive(Clone, Copy, Debug)]
-pub struct Datagram<'a> {
-    pub source: Ipv4Addr,
-    pub destination: Ipv4Addr,
+pub struct Datagram<'a, Ip = Ipv4Addr> {
+    pub source: Ip,
+    pub destination: Ip,
     pub ports: UdpPorts,
-    /// The bytes from the IPv4 header to the end of the payload, without Ethernet padding.
+    /// The bytes from the IP header to the end of the payload, without Ethernet padding.
     pub packet: &'a [u8],
     pub payload: &'a [u8],
 }
@@ -113,18 +114,6 @@ impl<'a> Datagram<'a> {
         })
     }
 
-    /// The traffic class, by which Ethernet switches pick a queue.
-    #[inline(always)]
-    pub fn dscp(&self) -> u8 {
-        self.packet[TOS] >> ECN_BITS
-    }
-
-    /// Whether a switch on the way has marked it CE.
-    #[inline(always)]
-    pub fn met_congestion(&self) -> bool {
-        self.packet[TOS] & CONGESTION_EXPERIENCED == CONGESTION_EXPERIENCED
-    }
-
     /// The datagram in an Ethernet frame.
     #[inline]
     pub fn in_frame(frame: &'a [u8]) -> Result<Self, Malformed> {
@@ -135,4 +124,32 @@ impl<'a> Datagram<'a> {
             _ => Err(Malformed::OtherProtocol),
         }
     }
+}
+
+impl<'a, Ip: Into<IpAddr>> Datagram<'a, Ip> {
+    /// The traffic class, by which Ethernet switches pick a queue.
+    #[inline(always)]
+    pub fn dscp(&self) -> u8 {
+        class_of(self.packet) >> ECN_BITS
+    }
+
+    /// Whether a switch on the way has marked it CE.
+    #[inline(always)]
+    pub fn met_congestion(&self) -> bool {
+        class_of(self.packet) & CONGESTION_EXPERIENCED == CONGESTION_EXPERIENCED
+    }
+
+    /// The same, for code that takes either version of IP.
+    #[inline(always)]
+    pub fn widen(self) -> Datagram<'a, IpAddr> {
+        let Self { source, destination, ports, packet, payload } = self;
+        Datagram { source: source.into(), destination: destination.into(), ports, packet, payload }
+    }
+}
+
+/// The TOS byte of IPv4, or the traffic class of IPv6.
+#[inline(always)]
+pub(crate) fn class_of(packet: &[u8]) -> u8 {
+    let shift = if packet[0] >> 4 == ipv6::VERSION { ipv6::CLASS_SHIFT } else { 0 };
+    (be16(packet, 0) >> shift) as u8
 }

@@ -6,7 +6,9 @@ mod operation;
 pub use feedback::{Feedback, Signal};
 pub use operation::{Op, Operation, ValueType};
 
-use crate::{Datagram, MAX_MTU, crc, field, put};
+use std::net::IpAddr;
+
+use crate::{Datagram, MAX_MTU, crc, extra_header_len, field, put};
 
 /// A worker and a daemon must have the same, since the meaning of a sum's parts depends on it.
 pub const VERSION: u32 = 6;
@@ -35,7 +37,17 @@ const OP: usize = 33;
 const MARKED: u8 = 4;
 const FINAL: u8 = 8;
 
-/// The largest payload that fits an IP packet of `mtu` bytes.
+/// The bytes of an IP packet around its values, on the way to `ip`.
+pub const fn overhead(ip: IpAddr) -> usize {
+    OVERHEAD + extra_header_len(ip)
+}
+
+/// The largest payload that fits an IP packet of `mtu` bytes, on the way to `ip`.
+pub const fn payload_towards(ip: IpAddr, mtu: usize) -> usize {
+    payload_within(mtu.saturating_sub(extra_header_len(ip)))
+}
+
+/// The largest payload that fits an IPv4 packet of `mtu` bytes.
 pub const fn payload_within(mtu: usize) -> usize {
     mtu.saturating_sub(OVERHEAD) / PAYLOAD_STEP * PAYLOAD_STEP
 }

@@ -207,6 +207,10 @@ fn the_address_can_change(backend: Backend) {
         .host
         .sh(&format!("ip address add {ip}/24 dev switch0; ip link set switch0 address {mac}"));
     port.device.set_filter(&Filter::SharedAddress { ip, mac, cm_ports: vec![] }).unwrap();
+    if port.device.outdated_by().is_some() {
+        port.lanes.clear();
+        port.lanes = port.device.restart().unwrap().unwrap().1;
+    }
 
     let to = |destination_ip| Route { destination_ip, destination_mac: mac, ..TO_SWITCH };
     let [old, new] = [SWITCH_IP, ip].map(|ip| frame(&to(ip), PORTS, &payload(0, 266)));

@@ -31,8 +31,9 @@ fn next_message(socket: &UdpSocket) -> Vec<u8> {
 }
 
 fn to_worker(ip: Ipv4Addr, destination: u16, payload: &[u8]) -> Vec<u8> {
+    let source_ip = if ip.is_loopback() { LOCAL } else { SWITCH_IP };
     frame(
-        &Route { destination_ip: ip, ..TO_WORKER },
+        &Route { source_ip, destination_ip: ip, ..TO_WORKER },
         UdpPorts { source: 0xbee0, destination },
         payload,
     )
@@ -86,7 +87,7 @@ fn shared_payloads_and_single_frames_keep_each_workers_order() {
     let workers = [4000, 4001, 4002].map(worker);
     let flows = [4000, 4001, 4002].map(|destination| {
         let ports = UdpPorts { source: 0xbee0, destination };
-        Flow { destination: LOCAL, ports, dscp: 0 }
+        Flow { source: LOCAL.into(), destination: LOCAL.into(), ports, dscp: 0 }
     });
     let mut random = fastrand::Rng::with_seed(1);
     let mut expected = [const { Vec::new() }; 3];

@@ -103,9 +103,10 @@ impl RawOptions {
             options.job = text(self.job, "job")?;
             options.interface = text(self.interface, "interface")?;
             options.rendezvous = text(self.rendezvous, "rendezvous")?;
-            options.ip = text(self.ip, "ip")?.map(|ip| ip.parse()).transpose().map_err(|_| {
-                Error::Invalid("`ip` must be an IPv4 address, such as 198.18.0.1".into())
-            })?;
+            options.ip = text(self.ip, "ip")?
+                .map(|ip| swml_worker::parse_ip(&ip))
+                .transpose()
+                .map_err(|why| Error::Invalid(format!("in `ip`, {why}")))?;
         }
         let duration = |ms: u64| (ms != 0).then(|| Duration::from_millis(ms));
         options.choose_timeout(duration(self.timeout_ms), options.timeout);

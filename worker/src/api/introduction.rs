@@ -1,20 +1,16 @@
 //! How ranks meet if their program can pass a few bytes among them.
 
-use std::{io, net::Ipv4Addr};
+use std::{io, net::SocketAddr};
 
 use bytemuck::{Pod, Zeroable};
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use swml_wire::native;
 use swml_worker_core::{Error, failed_to, membership::Name};
 
 use super::Worker;
-use crate::{
-    control::MeetingPoint,
-    options::Options,
-    sys::networks::{self, PackedNet},
-};
+use crate::{control::MeetingPoint, options::Options, sys::networks};
 
-/// This leaves room for nine addresses.
+/// This leaves room for nine addresses of IPv4, or two of each version.
 const MAX_LABEL_LEN: usize = 64;
 
 /// What each rank tells the others. It fits into one of NCCL's handles.
@@ -101,7 +97,7 @@ impl Introduction {
         options.rendezvous = Some(String::new());
         if first.port != 0 {
             let ips = networks::meeting_addresses(&Vec::from_iter(cards.iter().map(Card::nets)));
-            let addresses = ips.iter().map(|ip| format!("{ip}:{},", first.port));
+            let addresses = ips.iter().map(|ip| format!("{},", SocketAddr::new(*ip, first.port)));
             options.rendezvous = Some(addresses.collect());
         }
         (options.job, options.is_introduced) = (Some(first.name()), true);
@@ -118,17 +114,16 @@ impl Card {
             return Err(options.nowhere());
         }
         // The card must tell the others of a bad interface, and for that any peer will do.
-        let attach = || options.attachment(Ipv4Addr::LOCALHOST.into()).map(|it| it.ip);
+        let attach = || options.attachment_to_loopback().map(|(it, _)| it.ip);
         let chosen_ip = options.interface.is_some().then(attach).transpose()?.or(options.ip);
         let label = if has_daemon { options.chosen_job().unwrap_or(label) } else { "" };
         let label = &label.as_bytes()[..label.floor_char_boundary(MAX_LABEL_LEN)];
-        let mut nets: Vec<_> = networks::outward().into_iter().flat_map(|it| it.ipv4).collect();
+        let mut nets = networks::outward_nets();
         if let Some(ip) = chosen_ip {
             let known = nets.iter().copied().find(|net| net.addr() == ip);
             nets = vec![known.unwrap_or(ip.into())];
         }
-        let nets = nets.into_iter().take((room - label.len()) / size_of::<PackedNet>());
-        let nets: Vec<_> = nets.flat_map(networks::pack).collect();
+        let nets = networks::pack(nets, room - label.len());
         self.details.as_flattened_mut()[..nets.len() + label.len()]
             .copy_from_slice(&[&nets, label].concat());
         self.len = nets.len() as u8;
@@ -146,8 +141,8 @@ impl Card {
         self.details.as_flattened().split_at_checked(self.len.into()).unwrap_or_default()
     }
 
-    fn nets(&self) -> Vec<Ipv4Net> {
-        self.details().0.as_chunks().0.iter().filter_map(networks::unpack).collect()
+    fn nets(&self) -> Vec<IpNet> {
+        networks::unpack(self.details().0)
     }
 
     fn name(&self) -> String {

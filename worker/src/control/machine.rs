@@ -4,11 +4,12 @@ use std::{
     collections::{BTreeMap, VecDeque},
     future::poll_fn,
     io,
-    net::{Ipv4Addr, SocketAddr, UdpSocket},
+    net::{IpAddr, SocketAddr, UdpSocket},
     sync::Arc,
     task::{Context, Poll},
 };
 
+use swml_io::wildcard;
 use swml_proto::{Claim, JoinStep, join_step::Step};
 use swml_switch::JobSpec;
 use swml_wire::Transport;
@@ -235,11 +236,10 @@ impl System for Machine<'_> {
         })));
     }
 
-    fn reserve_ports(&mut self, ip: Ipv4Addr, threads: usize) -> Result<Vec<u32>, Error> {
+    fn reserve_ports(&mut self, ip: IpAddr, threads: usize) -> Result<Vec<u32>, Error> {
         let reserve = |_| {
             // A rank on the controller's own host cannot know by which address the others reach it.
-            let socket =
-                UdpSocket::bind((if ip.is_loopback() { Ipv4Addr::UNSPECIFIED } else { ip }, 0))?;
+            let socket = if ip.is_loopback() { wildcard::udp() } else { UdpSocket::bind((ip, 0)) }?;
             let port = socket.local_addr()?.port();
             self.reserved.push(socket);
             Ok(u32::from(port))

@@ -2,7 +2,7 @@
 
 use std::{
     fmt, io,
-    net::{Ipv4Addr, TcpListener},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     os::fd::{AsRawFd, BorrowedFd},
     thread::JoinHandle,
 };
@@ -39,17 +39,16 @@ impl MeetingPoint {
     /// A spare one is for when the job loses its daemons.
     pub(crate) fn open_on(port: u16, job: &str, is_spare: bool) -> Result<Self, Error> {
         let listen = || -> io::Result<_> {
-            let listener = TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))
-                .inspect(fork::close_in_children)?;
+            let listener = swml_io::wildcard::tcp(port).inspect(fork::close_in_children)?;
             let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
             Ok((listener.local_addr()?.port(), listener, runtime))
         };
         let action = format!("listen for the other ranks on TCP port {port}");
         let (port, listener, runtime) = listen().map_err(failed_to(&action))?;
-        let nets = networks::outward().into_iter().flat_map(|interface| interface.ipv4);
-        let mut ips: Vec<_> = nets.map(|net| net.addr()).collect();
-        ips.extend(ips.is_empty().then_some(Ipv4Addr::LOCALHOST));
-        let addresses: Vec<_> = ips.iter().map(|ip| format!("{ip}:{port}")).collect();
+        let mut ips: Vec<_> = networks::outward_nets().iter().map(|net| net.addr()).collect();
+        ips.extend(ips.is_empty().then(|| IpAddr::from(Ipv4Addr::LOCALHOST)));
+        let addresses: Vec<_> =
+            ips.iter().map(|&ip| SocketAddr::new(ip, port).to_string()).collect();
 
         let (token, (stop, stopped)) =
             (Environment::read().token.unwrap_or_default(), oneshot::channel());

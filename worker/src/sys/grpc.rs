@@ -40,7 +40,11 @@ pub async fn resolve(Name { host, port }: Name) -> Result<Vec<SocketAddr>, Error
     let found = lookup_host((&*host, port)).await.map_err(|cause| {
         Error::Invalid(format!("cannot find the controller {host:?} ({cause}): check its name"))
     })?;
-    Ok(found.collect())
+    // A host's own name often has its link-local addresses too, which no share can have.
+    let is_link_local =
+        |it: &SocketAddr| matches!(it, SocketAddr::V6(it) if it.ip().is_unicast_link_local());
+    let (link_local, others): (Vec<_>, _) = found.partition(is_link_local);
+    Ok(if others.is_empty() { link_local } else { others })
 }
 
 /// A connection to a controller.
@@ -61,7 +65,9 @@ pub async fn dial(address: SocketAddr) -> Result<(Connection, Option<DescribeRes
         // Connecting again could lead to a daemon that has restarted since its description.
         let mut only = Some(TokioIo::new(opened));
         let connect = move |_| ready(only.take().ok_or("the connection has closed"));
-        let endpoint = Endpoint::from_shared(format!("http://{address}"));
+        // A URI has no place for the interface of a link-local address.
+        let authority = SocketAddr::new(address.ip(), address.port());
+        let endpoint = Endpoint::from_shared(format!("http://{authority}"));
         let channel = async { endpoint?.connect_with_connector(tower::service_fn(connect)).await };
         let broken = |error| Miss { kind: MissKind::Silent, error: unreachable(address, &error) };
         let channel = channel.await.map_err(broken)?;

@@ -1,13 +1,12 @@
 //! This host's end of the path to the switch.
 
 use std::{
-    fs,
-    net::{IpAddr, Ipv4Addr, UdpSocket},
+    fs, io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket},
     path::Path,
     sync::Arc,
 };
 
-use nix::sys::socket::{getsockopt, sockopt};
 use swml_io::{interface::Interface, interfaces::Interfaces, route::KernelRoute};
 use swml_wire::switchml;
 
@@ -21,19 +20,47 @@ const PASS_THROUGH_KINDS: [&str; 3] = ["bond", "team", "vlan"];
 
 /// The interface and the address with which this rank reaches the switch.
 #[derive(Clone)]
-pub struct Attachment {
+pub struct Attachment<Ip = IpAddr> {
     interfaces: Arc<Interfaces>,
     pub interface: Interface,
     /// Whether the options name `interface`.
     is_named: bool,
-    pub ip: Ipv4Addr,
+    pub ip: Ip,
     /// Whether the kernel has `ip`, and so answers ARP for it.
     pub is_kernel_address: bool,
 }
 
 impl Attachment {
     /// Takes the interface and the address that are given, and the rest from the route to `peer`.
-    pub fn find(named: Option<&str>, ip: Option<Ipv4Addr>, peer: IpAddr) -> Result<Self, Error> {
+    pub fn find(named: Option<&str>, ip: Option<IpAddr>, peer: IpAddr) -> Result<Self, Error> {
+        let peer = peer.to_canonical();
+        if matches!(peer, IpAddr::V6(ip) if ip.is_unicast_link_local()) {
+            return Err(Error::Invalid(format!(
+                "{peer} is link-local, and no share can have such an address: use one that has \
+                 a route, as from fd00::/8"
+            )));
+        }
+        ip.map_or(Ok(()), |ip| check_versions(ip, peer))?;
+        Self::find_with(named, ip, peer, |ip| Some(ip).filter(|ip| ip.is_ipv4() == peer.is_ipv4()))
+    }
+}
+
+impl Attachment<Ipv4Addr> {
+    /// The same for the Tofino's format and RoCE. A Tofino's controller may be a `peer` with IPv6.
+    pub fn find_ipv4(named: Option<&str>, ip: Option<IpAddr>, peer: IpAddr) -> Result<Self, Error> {
+        ip.map(require_ipv4).transpose()?;
+        Self::find_with(named, ip, peer.to_canonical(), |ip| require_ipv4(ip).ok())
+    }
+}
+
+impl<Ip: Into<IpAddr> + Copy> Attachment<Ip> {
+    /// `admit` takes the addresses of one version of IP.
+    fn find_with(
+        named: Option<&str>,
+        ip: Option<IpAddr>,
+        peer: IpAddr,
+        admit: impl Fn(IpAddr) -> Option<Ip>,
+    ) -> Result<Self, Error> {
         let interfaces = Interfaces::read().map_err(failed_to("list the interfaces"))?;
         let owner_of = |ip| interfaces.list.iter().find(|interface| has_address(interface, ip));
         let interface = match (named, ip.and_then(owner_of)) {
@@ -41,43 +68,58 @@ impl Attachment {
                 Error::Invalid(format!("there is no interface {name:?}: `ip link` lists them"))
             })?,
             (None, Some(owner)) => owner,
-            (None, None) => owner_of(source_towards(peer)?).ok_or_else(no_ipv4)?,
+            (None, None) => owner_of(source_towards(peer)?).ok_or_else(|| {
+                Error::Invalid(format!("cannot tell which interface leads to {peer}: name it"))
+            })?,
         };
-        let Interface { name, ipv4, .. } = interface;
         let routed = source_towards(peer).ok().filter(|&ip| has_address(interface, ip));
-        let ip = ip.or(routed).or(ipv4.first().map(|net| net.addr()));
-        let ip =
-            ip.ok_or_else(|| Error::Invalid(format!("{name:?} has no IPv4 address: give it one")))?;
+        let own = interface.nets().map(|net| net.addr());
+        let ip = ip.into_iter().chain(routed).chain(own).find_map(&admit).ok_or_else(|| {
+            let version = if admit(Ipv4Addr::LOCALHOST.into()).is_some() { 4 } else { 6 };
+            Error::Invalid(format!("{:?} has no IPv{version} address: give it one", interface.name))
+        })?;
         Ok(Self {
             interface: interface.clone(),
             is_named: named.is_some(),
             ip,
-            is_kernel_address: owner_of(ip).is_some(),
+            is_kernel_address: owner_of(ip.into()).is_some(),
             interfaces: Arc::new(interfaces),
         })
     }
 
-    pub fn route(&self, to: Ipv4Addr) -> Route {
-        Route { to, from: self.ip, mac: self.interface.mac.to_u64(), mtu: self.interface.mtu }
+    pub fn route(&self, to: IpAddr) -> Route {
+        Route {
+            to,
+            from: self.ip.into(),
+            mac: self.interface.mac.to_u64(),
+            mtu: self.interface.mtu,
+        }
     }
 
     /// The address by which the kernel's routing rules know this rank, if they do.
-    pub fn source(&self) -> Option<Ipv4Addr> {
-        self.is_kernel_address.then_some(self.ip)
+    pub fn source(&self) -> Option<IpAddr> {
+        self.is_kernel_address.then_some(self.ip.into())
     }
 
     /// The interface by which the kernel sends this rank's datagrams, unless another was named.
     ///
     /// Binding the sockets to the named one would not do: they would miss the replies that ARP
     /// draws to another NIC, and so would a host with strict reverse-path filtering.
-    pub fn egress(&self, switch: Ipv4Addr) -> Result<&Interface, Error> {
-        let route = KernelRoute::find(switch, self.source(), None).map_err(no_route(switch))?;
+    pub fn egress(&self, switch: IpAddr) -> Result<&Interface, Error> {
+        check_versions(self.ip.into(), switch)?;
         let named = &self.interface;
+        let route = match KernelRoute::find(switch, self.source(), None) {
+            // A sandbox such as gVisor does not tell, but a socket still finds a route missing.
+            Err(error) if error.kind() == io::ErrorKind::Unsupported => {
+                return route_to(switch, self.source()).map(|_| named);
+            }
+            route => route.map_err(no_route(switch))?,
+        };
         let egress = self.interfaces.by_index(route.interface).unwrap_or(named);
         if !self.is_named || route.is_local || egress.index == named.index {
             return Ok(egress);
         }
-        let is_neighbour = named.ipv4.iter().any(|subnet| subnet.contains(&switch));
+        let is_neighbour = named.nets().any(|subnet| subnet.contains(&switch));
         Err(Error::Invalid(format!(
             "the routing table sends this rank's packets for the switch at {switch} through {0}, \
              not {1}: name {0} as the interface, or run `ip route replace {switch}{2} dev {3}`",
@@ -116,36 +158,45 @@ fn is_physical(interface: &Interface) -> bool {
 }
 
 /// A socket that sends nothing, and only asks the routing table about `peer`.
-pub fn route_to(peer: Ipv4Addr, source: Option<Ipv4Addr>) -> Result<UdpSocket, Error> {
-    UdpSocket::bind((source.unwrap_or(Ipv4Addr::UNSPECIFIED), 0))
+pub fn route_to(peer: IpAddr, source: Option<IpAddr>) -> Result<UdpSocket, Error> {
+    let any =
+        if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    UdpSocket::bind((source.unwrap_or(any), 0))
         .and_then(|socket| socket.connect((peer, *switchml::PORTS.start())).map(|()| socket))
         .map_err(no_route(peer))
 }
 
-/// The MTU that the kernel knows for the route of a connected socket.
-pub fn mtu_of(socket: &UdpSocket) -> Result<usize, Error> {
-    Ok(getsockopt(socket, sockopt::IpMtu).map_err(failed_to("read the MTU"))? as usize)
-}
-
 /// Returns a function for `map_err` that reports a failed route lookup.
-pub fn no_route(switch: Ipv4Addr) -> impl FnOnce(std::io::Error) -> Error {
+pub fn no_route(switch: IpAddr) -> impl FnOnce(io::Error) -> Error {
     move |cause| failed_to(&format!("find a route to the switch at {switch}"))(cause)
 }
 
-fn has_address(interface: &Interface, ip: Ipv4Addr) -> bool {
-    interface.ipv4.iter().any(|net| net.addr() == ip || interface.is_loopback && net.contains(&ip))
-}
-
-fn source_towards(peer: IpAddr) -> Result<Ipv4Addr, Error> {
-    let IpAddr::V4(peer) = peer.to_canonical() else { return Err(no_ipv4()) };
-    match route_to(peer, None)?.local_addr().map(|local| local.ip()) {
-        Ok(IpAddr::V4(ip)) => Ok(ip),
-        _ => Err(no_ipv4()),
+pub fn require_ipv4(ip: IpAddr) -> Result<Ipv4Addr, Error> {
+    match ip {
+        IpAddr::V4(ip) => Ok(ip),
+        IpAddr::V6(ip) => Err(Error::Invalid(format!(
+            "RoCE and the Tofino's format need IPv4, not {ip}: give the daemon and the ranks \
+             IPv4 addresses, or use the native protocol over UDP"
+        ))),
     }
 }
 
-fn no_ipv4() -> Error {
-    Error::Invalid("cannot tell which IPv4 address leads to the switch: name the interface".into())
+fn check_versions(own: IpAddr, peer: IpAddr) -> Result<(), Error> {
+    if own.is_ipv4() == peer.is_ipv4() {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "this rank sends from {own}, and so cannot reach {peer}: give both addresses of one \
+         version of IP"
+    )))
+}
+
+fn has_address(interface: &Interface, ip: IpAddr) -> bool {
+    interface.nets().any(|net| net.addr() == ip || interface.is_loopback && net.contains(&ip))
+}
+
+fn source_towards(peer: IpAddr) -> Result<IpAddr, Error> {
+    route_to(peer, None)?.local_addr().map(|local| local.ip()).map_err(no_route(peer))
 }
 
 #[cfg(test)]

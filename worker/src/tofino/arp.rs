@@ -7,7 +7,7 @@ use swml_wire::{Ethernet, MacAddr};
 
 use crate::sys::routes::Attachment;
 
-pub fn request(own: &Attachment, wanted: Ipv4Addr) -> Vec<u8> {
+pub fn request(own: &Attachment<Ipv4Addr>, wanted: Ipv4Addr) -> Vec<u8> {
     build(own, ArpOperation::REQUEST, MacAddr::default(), wanted, MacAddr::BROADCAST)
 }
 
@@ -18,7 +18,7 @@ pub fn mac_in_reply(frame: &[u8], wanted: Ipv4Addr) -> Option<MacAddr> {
 }
 
 /// The reply to `frame`, if it asks for an address that this rank alone has.
-pub fn answer(own: &Attachment, frame: &[u8]) -> Option<Vec<u8>> {
+pub fn answer(own: &Attachment<Ipv4Addr>, frame: &[u8]) -> Option<Vec<u8>> {
     let (asker, arp) = parse(frame, ArpOperation::REQUEST)?;
     (!own.is_kernel_address && arp.target_ipv4_addr() == own.ip).then(|| {
         build(own, ArpOperation::REPLY, MacAddr(arp.sender_mac), arp.sender_ipv4_addr(), asker)
@@ -34,7 +34,7 @@ fn parse(frame: &[u8], operation: ArpOperation) -> Option<(MacAddr, ArpEthIpv4Pa
 }
 
 fn build(
-    own: &Attachment,
+    own: &Attachment<Ipv4Addr>,
     operation: ArpOperation,
     target_mac: MacAddr,
     target_ip: Ipv4Addr,

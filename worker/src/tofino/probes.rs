@@ -1,7 +1,7 @@
 //! The path of a rank that joins a named job over RoCE.
 
 use std::{
-    net::{Ipv4Addr, SocketAddrV4},
+    net::{IpAddr, SocketAddr},
     os::fd::BorrowedFd,
     sync::Arc,
 };
@@ -20,6 +20,7 @@ use super::{DataPath, offer::Offer, roce::RocePath, role::TofinoSender};
 use crate::{
     options::Options,
     run::Pollable,
+    sys::routes,
     transport::{EmbeddedShare, Probes, steering},
 };
 
@@ -53,18 +54,20 @@ impl<'a> RoceProbes<'a> {
 }
 
 impl Paths for RoceProbes<'_> {
-    fn route(&mut self, to: Ipv4Addr, daemon: Option<&DescribeResponse>) -> Result<Route, Error> {
-        let attachment = self.options.attachment(to.into())?;
+    fn route(&mut self, to: IpAddr, daemon: Option<&DescribeResponse>) -> Result<Route, Error> {
+        let switch = routes::require_ipv4(to)?;
+        let attachment = self.options.ipv4_attachment(to)?;
         let (found, daemon) = (attachment.route(to), daemon.copied().unwrap_or_default());
         let (mut path, most) = RocePath::open(self.options, Some(&daemon), attachment)?;
-        let (route, own) = (path.route(to, MacAddr::from_u64(daemon.mac))?, path.registration());
+        let (route, own) =
+            (path.route(switch, MacAddr::from_u64(daemon.mac))?, path.registration());
         self.way =
             Some(Way { path, daemon, route, most, own, latest_port: 0, steered: Vec::new() });
         Ok(found)
     }
 
     fn open(&mut self, route: Route, _: u16, _: usize) -> Result<Path, Error> {
-        let (Way { path, most, .. }, end) = (self.way(), |ip| SocketAddrV4::new(ip, roce::PORT));
+        let (Way { path, most, .. }, end) = (self.way(), |ip| SocketAddr::new(ip, roce::PORT));
         Ok(Path {
             id: (*roce::SOURCE_PORTS.start()).into(),
             from: end(route.from),

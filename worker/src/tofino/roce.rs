@@ -43,7 +43,7 @@ const ARP_TRIES: usize = 60;
 const BRIEF_ARP_TRIES: usize = 4;
 
 pub struct RocePath {
-    attachment: Attachment,
+    attachment: Attachment<Ipv4Addr>,
     rank: usize,
     lane: Lane,
     /// The lane works only while its port stays open.
@@ -58,7 +58,7 @@ impl RocePath {
     pub fn open(
         options: &Options,
         switch: Option<&DescribeResponse>,
-        attachment: Attachment,
+        attachment: Attachment<Ipv4Addr>,
     ) -> Result<(Self, Offer), Error> {
         // If the switch does not serve RoCE, that is reported before a missing capability is.
         Offer::new(options, switch, usize::MAX)?;
@@ -147,14 +147,14 @@ impl RocePath {
     /// The MAC to send to: the switch's, or that of the router on the way.
     fn next_hop(&mut self, switch: Ipv4Addr, mac: MacAddr) -> Result<MacAddr, Error> {
         let (index, source) = (self.attachment.interface.index, self.attachment.source());
-        if KernelRoute::find(switch, source, None)
+        if KernelRoute::find(switch.into(), source, None)
             .is_ok_and(|route| route.interface == index && route.router.is_none())
         {
             return Ok(mac);
         }
-        let route = KernelRoute::find(switch, source, Some(index));
+        let route = KernelRoute::find(switch.into(), source, Some(index));
         let name = self.attachment.interface.name.clone();
-        let Some(router) = route.map_err(routes::no_route(switch))?.router else {
+        let Some(router) = route.map_err(routes::no_route(switch.into()))?.router else {
             return self.resolve(switch, ARP_TRIES).map(|_| mac).ok_or_else(|| {
                 Error::Invalid(format!(
                     "the switch at {switch} does not answer ARP on {name}, which has no route to it \

@@ -18,6 +18,7 @@ use super::{Controller, DataPath, offer::Offer, roce::RocePath, role::TofinoSend
 use crate::{
     options::Options,
     run::{Doorbell, Opened},
+    sys::routes,
 };
 
 /// `switch` is the description that a daemon gives, and a Tofino does not.
@@ -72,9 +73,12 @@ fn register(
     switch: Option<&DescribeResponse>,
 ) -> Result<(Box<dyn DataPath>, Route, Offer), Error> {
     let peer = switch.map_or(controller.address.ip(), |switch| Ipv4Addr::from(switch.ipv4).into());
-    let attachment = options.attachment(peer)?;
+    if let Some(DescribeResponse { ipv4: 0, address: Some(only), .. }) = switch {
+        routes::require_ipv4((*only).into())?;
+    }
+    let attachment = options.ipv4_attachment(peer)?;
     // A Tofino names its address only to a rank that registers.
-    let route = attachment.route(switch.map_or(0, |switch| switch.ipv4).into());
+    let route = attachment.route(Ipv4Addr::from(switch.map_or(0, |switch| switch.ipv4)).into());
     let (mut path, offer): (Box<dyn DataPath>, _) = match options.transport {
         Transport::Udp => {
             let (path, offer) = UdpPath::open(options, switch, attachment, peer)?;

@@ -1,7 +1,7 @@
 //! The Tofino's format over UDP sockets.
 
 use std::{
-    net::{IpAddr, SocketAddrV4},
+    net::{IpAddr, Ipv4Addr},
     os::fd::BorrowedFd,
     time::Duration,
 };
@@ -21,7 +21,7 @@ use crate::{
 };
 
 pub struct UdpPath {
-    attachment: Attachment,
+    attachment: Attachment<Ipv4Addr>,
     sockets: Sockets,
 }
 
@@ -29,15 +29,17 @@ impl UdpPath {
     pub fn open(
         options: &Options,
         switch: Option<&DescribeResponse>,
-        attachment: Attachment,
+        attachment: Attachment<Ipv4Addr>,
         peer: IpAddr,
     ) -> Result<(Self, Offer), Error> {
-        let peer = if let IpAddr::V4(peer) = peer { peer } else { attachment.ip };
-        let mtu = routes::mtu_of(&routes::route_to(peer, attachment.source())?)?;
+        let peer = if peer.is_ipv4() { peer } else { attachment.ip.into() };
+        let mtu = swml_io::gso::route_mtu(routes::route_to(peer, attachment.source())?, peer);
+        let mtu = mtu.unwrap_or(attachment.interface.mtu);
         let mut offer = Offer::new(options, switch, mtu)?;
         let payload = offer.payload.bytes();
         let mut slots = 0..offer.window;
-        let sockets = Sockets::bind(options, switch, attachment.ip, payload, &mut slots, vec![])?;
+        let sockets =
+            Sockets::bind(options, switch, attachment.ip.into(), payload, &mut slots, vec![])?;
         offer.window = slots.len();
         // A wrong route is best found before registering replaces the job. A Tofino names its
         // address only then.
@@ -59,7 +61,7 @@ impl DataPath for UdpPath {
             reorder_safe: true,
             ..Default::default()
         })?;
-        let switch = SocketAddrV4::new(switch.ipv4.into(), *switchml::PORTS.start());
+        let switch = (Ipv4Addr::from(switch.ipv4), *switchml::PORTS.start()).into();
         let len = udp::datagram_len(plan.payload);
         self.sockets.connect(&self.attachment, switch, len, plan.channels)
     }

@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, btree_map::Entry},
     io,
-    net::{Ipv4Addr, SocketAddrV4, UdpSocket},
+    net::{IpAddr, SocketAddr, UdpSocket},
     os::fd::{AsFd, BorrowedFd},
     sync::Arc,
 };
@@ -11,7 +11,7 @@ use std::{
 use nix::errno::Errno;
 use swml_io::gso;
 use swml_proto::{DescribeResponse, Offer, Terms};
-use swml_wire::{Datagram, MAX_MTU, native, switchml};
+use swml_wire::{Datagram, MAX_MTU, extra_header_len, native, switchml};
 use swml_worker_core::{
     Error, Sender, failed_to,
     host::Link,
@@ -29,7 +29,7 @@ use crate::{
 pub struct UdpProbes<'a> {
     options: &'a Options,
     /// This host's ends of the routes, by their addresses.
-    attachments: BTreeMap<Ipv4Addr, Attachment>,
+    attachments: BTreeMap<IpAddr, Attachment>,
     /// Each path's socket, and what the kernel last said against a probe on it.
     sockets: BTreeMap<usize, (UdpSocket, Option<Errno>)>,
     opened: usize,
@@ -48,9 +48,9 @@ impl<'a> UdpProbes<'a> {
     }
 
     /// Returns the new path's id.
-    fn add(&mut self, from: Ipv4Addr, to: SocketAddrV4) -> Result<usize, Error> {
+    fn add(&mut self, from: IpAddr, to: SocketAddr) -> Result<usize, Error> {
         let socket = UdpSocket::bind((from, 0)).map_err(failed_to(&format!("send from {from}")))?;
-        socket.connect(to).map_err(routes::no_route(*to.ip()))?;
+        socket.connect(to).map_err(routes::no_route(to.ip()))?;
         socket.set_nonblocking(true).map_err(failed_to("set up a socket"))?;
         self.opened += 1;
         self.sockets.insert(self.opened, (socket, None));
@@ -68,7 +68,7 @@ impl<'a> UdpProbes<'a> {
             Server::Daemon(daemon) => (*daemon, *switchml::PORTS.start()),
             Server::Embedded { ports, .. } => (Default::default(), ports[thread.index]),
         };
-        let (from, to) = (share.route.from, SocketAddrV4::new(share.route.to, port));
+        let (from, to) = (share.route.from, SocketAddr::new(share.route.to, port));
         // The `udp` back end needs no search, since it picks a core by the port itself.
         let cores = if daemon.raw_frames { daemon.cores as usize } else { 1 };
         let steered = steering::search(cores, share.key, agreement.sender, |attempt| {
@@ -87,7 +87,7 @@ impl<'a> UdpProbes<'a> {
             Entry::Vacant(new) => new.insert(Attachment::find(
                 self.options.interface.as_deref(),
                 Some(from),
-                share.route.to.into(),
+                share.route.to,
             )?),
         };
         sockets.connect(attachment, to, native::HEADER_LEN + payload, share.room.slots)?;
@@ -96,8 +96,14 @@ impl<'a> UdpProbes<'a> {
 }
 
 impl Paths for UdpProbes<'_> {
-    fn route(&mut self, to: Ipv4Addr, _: Option<&DescribeResponse>) -> Result<Route, Error> {
-        let attachment = self.options.attachment(to.into())?;
+    fn route(&mut self, to: IpAddr, daemon: Option<&DescribeResponse>) -> Result<Route, Error> {
+        let (attachment, to) = match self.options.attachment(to) {
+            // A rank with an address of one version may have dialled the other's loopback.
+            Err(_) if to.is_loopback() && daemon.is_none() => {
+                self.options.attachment_to_loopback()?
+            }
+            attachment => (attachment?, to),
+        };
         attachment.egress(to)?;
         let route = attachment.route(to);
         self.attachments.insert(route.from, attachment);
@@ -106,17 +112,25 @@ impl Paths for UdpProbes<'_> {
 
     fn open(&mut self, route: Route, port: u16, mtu: usize) -> Result<Path, Error> {
         self.attachments[&route.from].egress(route.to)?;
-        let to = SocketAddrV4::new(route.to, port);
+        let to = SocketAddr::new(route.to, port);
         let id = self.add(route.from, to)?;
         let (socket, _) = &self.sockets[&id];
-        let own = gso::forbid_fragments(socket).and_then(|()| socket.local_addr());
-        let ends = own
-            .map_err(failed_to("set up a socket"))
-            .and_then(|it| Ok((it, routes::mtu_of(socket)?)));
-        let payload = native::payload_within(mtu).min(self.options.payload.unwrap_or(usize::MAX));
-        let (own, mtu) = ends.inspect_err(|_| self.close(id))?;
-        let (from, most) = (SocketAddrV4::new(route.from, own.port()), payload + native::OVERHEAD);
-        Ok(Path { id, from, to, mtu, most, overhead: Datagram::HEADERS_LEN })
+        // Where the kernel lacks this, a path that needs fragments is slow, but works.
+        gso::forbid_fragments(socket, route.to).ok();
+        let payload = native::payload_towards(route.to, mtu);
+        let most =
+            payload.min(self.options.payload.unwrap_or(usize::MAX)) + native::overhead(route.to);
+        let mtu = gso::route_mtu(socket, route.to).unwrap_or(route.mtu);
+        let from = socket.local_addr().map_err(failed_to("set up a socket"));
+        let from = from.inspect_err(|_| self.close(id))?;
+        Ok(Path {
+            id,
+            from,
+            to,
+            mtu,
+            most,
+            overhead: Datagram::HEADERS_LEN + extra_header_len(route.to),
+        })
     }
 
     fn close(&mut self, path: usize) {
@@ -144,7 +158,8 @@ impl Paths for UdpProbes<'_> {
         mtu: usize,
     ) -> Result<Offer, Error> {
         let (options, daemon) = (self.options, Some(controller).filter(|it| !it.is_meeting_point));
-        let payload = terms::payload(options, daemon.map_or(mtu, |it| it.mtu as usize), mtu)?;
+        let payload =
+            terms::payload(options, route.to, daemon.map_or(mtu, |it| it.mtu as usize), mtu)?;
         // Every daemon must be offered the same number.
         let threads = *self.threads.get_or_insert_with(|| threads::most(options));
         let window = terms::window(options, daemon, payload, threads);

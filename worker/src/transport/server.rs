@@ -14,7 +14,7 @@ use swml_wire::{
 };
 use swml_worker_core::membership::EMBEDDED_JOB;
 
-/// The frames that the back end makes up need addresses, which never reach the network.
+/// A pipeline needs addresses of its own, which never reach the network.
 const MAC: MacAddr = MacAddr::from_u64(0x0200_0000_0001);
 const IP: Ipv4Addr = Ipv4Addr::LOCALHOST;
 
@@ -48,10 +48,14 @@ enum Reply {
 impl Server {
     pub fn new(socket: UdpSocket, job: &JobSpec) -> io::Result<Self> {
         let packets = job.layout.map_or(0, |layout| layout.slots) * usize::from(job.workers);
-        let Lane { receiver, transmitter } = swml_io::udp_lane(socket, MAC, IP, packets)?;
+        let Lane { receiver, transmitter } = swml_io::udp_lane(socket, MAC, packets)?;
         let members = vec![MemberSpec::udp(IP); job.workers.into()];
         Ok(Self {
-            pipeline: Pipeline::with_job(Settings::new(MAC, IP), job, &members)?,
+            pipeline: Pipeline::with_job(
+                Settings { has_sockets: true, ..Settings::new(MAC, IP) },
+                job,
+                &members,
+            )?,
             job: job.clone(),
             receiver,
             replies: Replies { transmitter, flows: Vec::new(), for_leader: Vec::new() },

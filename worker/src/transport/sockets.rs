@@ -5,7 +5,7 @@
 
 use std::{
     io,
-    net::{Ipv4Addr, SocketAddrV4, UdpSocket},
+    net::{IpAddr, SocketAddr, UdpSocket},
     ops::Range,
     os::fd::{AsFd, BorrowedFd},
     time::Duration,
@@ -49,7 +49,7 @@ impl Sockets {
     pub fn bind(
         options: &Options,
         switch: Option<&DescribeResponse>,
-        ip: Ipv4Addr,
+        ip: IpAddr,
         payload: usize,
         slots: &mut Range<usize>,
         mut steered: Vec<Option<UdpSocket>>,
@@ -87,8 +87,8 @@ impl Sockets {
     /// Gets ready for datagrams of up to `len` bytes. It may be repeated.
     pub fn connect(
         &mut self,
-        attachment: &Attachment,
-        switch: SocketAddrV4,
+        attachment: &Attachment<impl Into<IpAddr> + Copy>,
+        switch: SocketAddr,
         len: usize,
         slots: usize,
     ) -> Result<(), Error> {
@@ -101,7 +101,7 @@ impl Sockets {
         };
         // Between virtual devices nothing cuts a merged datagram up, so a switch that reads whole
         // frames would get it as one.
-        let egress = attachment.egress(*switch.ip())?;
+        let egress = attachment.egress(switch.ip())?;
         let may_merge = self.switch_has_sockets || attachment.reaches_wire(egress);
         self.outboxes = self.sockets.iter().map(|socket| Outbox::new(socket, may_merge)).collect();
 
@@ -112,7 +112,7 @@ impl Sockets {
         self.inbox = GroReader::new(MAX_SEGMENTS.min(INBOX_LEN / message_len), message_len);
         // From here on the kernel drops whatever does not come from the switch.
         let connect = |socket: &UdpSocket| socket.connect(switch);
-        self.sockets.iter().try_for_each(connect).map_err(routes::no_route(*switch.ip()))
+        self.sockets.iter().try_for_each(connect).map_err(routes::no_route(switch.ip()))
     }
 
     /// How many consecutive slots use one socket and one core of the switch.
@@ -167,7 +167,7 @@ impl Sockets {
 
 /// The switch's `udp` back end reads a flow on the core `port % cores`, so such a port saves a
 /// hand-off. The kernel picks ports at random, and any will do if none fits.
-fn bind_for_core(ip: Ipv4Addr, core: usize, cores: usize) -> io::Result<UdpSocket> {
+fn bind_for_core(ip: IpAddr, core: usize, cores: usize) -> io::Result<UdpSocket> {
     let mut socket = UdpSocket::bind((ip, 0))?;
     for _ in 0..16 * cores {
         if usize::from(socket.local_addr()?.port()) % cores == core {

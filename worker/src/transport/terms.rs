@@ -1,5 +1,7 @@
 //! The most that a rank can do: its payload and its window.
 
+use std::net::IpAddr;
+
 use swml_proto::DescribeResponse;
 use swml_wire::{MAX_SLOTS, MAX_WORKERS, native};
 use swml_worker_core::Error;
@@ -38,11 +40,18 @@ pub fn slots(options: &Options, payload: usize) -> usize {
     options.window.unwrap_or((LONG_PATH_BYTES / payload).min(MAX_SLOTS))
 }
 
-/// The payload of the native protocol, which fills `mtu` unless the options say otherwise.
-pub fn payload(options: &Options, switch_mtu: usize, mtu: usize) -> Result<usize, Error> {
-    let payload = options.payload.unwrap_or(native::payload_within(mtu).max(native::MIN_PAYLOAD));
-    let limit = native::payload_within(switch_mtu);
-    check_fit(payload, native::OVERHEAD, limit, mtu).map(|()| payload)
+/// The payload of the native protocol, which fills `mtu` on the way `to` a share unless the options
+/// say otherwise.
+pub fn payload(
+    options: &Options,
+    to: IpAddr,
+    switch_mtu: usize,
+    mtu: usize,
+) -> Result<usize, Error> {
+    let payload =
+        options.payload.unwrap_or(native::payload_towards(to, mtu).max(native::MIN_PAYLOAD));
+    let limit = native::payload_towards(to, switch_mtu);
+    check_fit(payload, native::overhead(to), limit, mtu).map(|()| payload)
 }
 
 /// `limit` is the largest payload that the switch takes.

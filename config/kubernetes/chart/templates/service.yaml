@@ -9,7 +9,6 @@ spec:
   # Workers find out for themselves which daemons work. A name that vanished while none is ready
   # would keep new jobs from starting on their embedded shares.
   publishNotReadyAddresses: true
-  ipFamilies: [IPv4]
   selector: {{- include "swml.labels" . | nindent 4 }}
   ports:
     - {name: controller, port: 50099}

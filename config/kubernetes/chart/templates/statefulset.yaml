@@ -42,7 +42,7 @@ spec:
           imagePullPolicy: {{ .Values.imagePullPolicy }}
           command: [swml, serve]
           args:
-            - --metrics=0.0.0.0:{{ .Values.metrics.port }}
+            - "--metrics=[::]:{{ .Values.metrics.port }}"
             - --token-file=/etc/swml/token
             {{- include "swml.flags" . | trim | nindent 12 }}
           env:

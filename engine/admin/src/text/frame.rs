@@ -1,5 +1,7 @@
 //! Decodes frames for `swml trace`.
 
+use std::net::{IpAddr, SocketAddr};
+
 use etherparse::{NetSlice, SlicedPacket};
 use swml_switch::JobId;
 use swml_wire::{
@@ -15,6 +17,9 @@ pub fn describe_frame(frame: &[u8]) -> String {
     let vlan = ethernet.vlan.map_or(String::new(), |tag| format!(" vlan {}", tag & 0xfff));
     let inside = match ethernet.ether_type {
         Ethernet::IPV4 => ipv4(ethernet.payload),
+        Ethernet::IPV6 if let Ok(datagram) = Datagram::in_ipv6(ethernet.payload) => {
+            Ok(udp(&datagram.widen()))
+        }
         Ethernet::ARP => arp(frame).ok_or(Malformed::Truncated),
         other => Ok(format!("ethertype {other:#06x}")),
     };
@@ -36,14 +41,14 @@ fn ipv4(packet: &[u8]) -> Result<String, Malformed> {
     let ip = Ipv4::parse(packet)?;
     let ends = format!("{} > {}", ip.source, ip.destination);
     Ok(match ip.datagram() {
-        Ok(datagram) => udp(&datagram),
+        Ok(datagram) => udp(&datagram.widen()),
         Err(Malformed::OtherProtocol) if ip.protocol == Ipv4::ICMP => format!("{ends} ICMP"),
         Err(Malformed::OtherProtocol) => format!("{ends} protocol {}", ip.protocol),
         Err(malformed) => format!("{ends} {malformed}"),
     })
 }
 
-fn udp(&Datagram { source, destination, ports, payload, .. }: &Datagram<'_>) -> String {
+fn udp(&Datagram { source, destination, ports, payload, .. }: &Datagram<'_, IpAddr>) -> String {
     let inside = if ports.destination == roce::PORT {
         rocev2(payload)
     } else if [ports.source, ports.destination].iter().any(|port| switchml::PORTS.contains(port)) {
@@ -52,7 +57,8 @@ fn udp(&Datagram { source, destination, ports, payload, .. }: &Datagram<'_>) -> 
         Ok(format!("UDP {} B", payload.len()))
     };
     let inside = inside.unwrap_or_else(|malformed| malformed.to_string());
-    format!("{source}:{} > {destination}:{} {inside}", ports.source, ports.destination)
+    let from = SocketAddr::new(source, ports.source);
+    format!("{from} > {} {inside}", SocketAddr::new(destination, ports.destination))
 }
 
 fn switchml(payload: &[u8]) -> Result<String, Malformed> {

@@ -1,6 +1,6 @@
 //! Trouble that the switch cannot tie to a rank, but that may be why a job waits.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use swml_control::LaunchSnapshot;
 use swml_switch::{Stranger, Verdict};
@@ -68,10 +68,7 @@ impl Diagnosis<'_> {
     }
 
     /// The addresses that have sent without being registered since the launch began.
-    pub(super) fn unknown_workers(
-        &self,
-        launch: &LaunchSnapshot,
-    ) -> impl Iterator<Item = Ipv4Addr> {
+    pub(super) fn unknown_workers(&self, launch: &LaunchSnapshot) -> impl Iterator<Item = IpAddr> {
         let recent = self.snapshot.strangers.iter().filter(|it| it.time >= launch.started);
         recent.filter(|it| it.verdict == Verdict::UnknownWorker).map(|it| it.ip)
     }

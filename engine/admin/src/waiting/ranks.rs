@@ -1,6 +1,6 @@
 //! Weighs the evidence against one rank of a running job.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 
 use swml_control::LaunchSnapshot;
 use swml_membership::Silence;
@@ -35,7 +35,7 @@ impl Finding {
         Self::new(Cause::Left, format!("has left, since {}.", why.trim_end_matches('.')))
     }
 
-    pub fn of(self, rank: usize, ip: Option<Ipv4Addr>, waiting_seconds: f64) -> MissingRank {
+    pub fn of(self, rank: usize, ip: Option<IpAddr>, waiting_seconds: f64) -> MissingRank {
         let (cause, reason) = (self.cause, self.reason.map(|verdict| verdict.name().into()));
         MissingRank { rank, ip, waiting_seconds, cause, reason, explanation: self.explanation }
     }
@@ -140,8 +140,8 @@ impl Rank<'_> {
     fn translation(&self) -> Option<Finding> {
         let origin = self.launch.members[self.worker.rank].as_ref()?.origin?;
         let mut strangers = self.diagnosis.unknown_workers(self.launch);
-        let is_translated = self.worker.last_heard_seconds.is_none()
-            && strangers.any(|ip| IpAddr::V4(ip) == origin);
+        let is_translated =
+            self.worker.last_heard_seconds.is_none() && strangers.any(|ip| ip == origin);
         let text = format!(
             "sends from {origin}, which is not the address that it registered, so its frames are \
              dropped as unknown_worker. NAT is in the way, or worker_ip in its switchml.cfg is \
@@ -191,9 +191,10 @@ impl Rank<'_> {
 
     /// Says what a path must carry in a `direction`, as seen from the switch.
     fn path(&self, subject: &str, direction: &str) -> String {
-        let (spec, switch) = (&self.launch.spec, self.diagnosis.status.address.ip);
+        let (spec, switch) =
+            (&self.launch.spec, self.diagnosis.snapshot.address_for(self.worker.ip));
         let overhead = match Format::of(spec) {
-            Format::Native => native::OVERHEAD,
+            Format::Native => native::overhead(self.worker.ip),
             Format::Tofino => spec.transport.overhead(),
         };
         let mtu = match spec.payload() {

@@ -86,7 +86,8 @@ impl Diagnosis<'_> {
     }
 
     fn probing(&self, launch: &LaunchSnapshot, counters: &MemberCounters) -> Finding {
-        let (switch, ports) = (self.status.address.ip, udp_ports(launch.spec.transport));
+        let ips: Vec<_> = self.snapshot.ips.iter().map(IpAddr::to_string).collect();
+        let (switch, ports) = (ips.join(" or "), udp_ports(launch.spec.transport));
         let text = match counters.verdicts[Verdict::Probed] {
             0 => format!(
                 "still probing its path, and none of its probes has arrived. A firewall may block \

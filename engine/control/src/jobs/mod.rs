@@ -4,7 +4,7 @@ mod drain;
 pub(crate) mod member;
 pub(crate) mod name;
 
-use std::{sync::Arc, time::Duration};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use swml_cores::Dataplane;
 use swml_limits::{Refusal, refusal, require};
@@ -57,7 +57,9 @@ impl Jobs {
     /// Returns once every core knows the request. A refusal changes nothing.
     pub fn join(&mut self, id: JobId, request: JoinRequest) -> Result<(), Refusal> {
         let ip = request.member.spec.ip;
-        if self.limits.has_raw_frames {
+        if let IpAddr::V4(ip) = ip
+            && self.limits.has_raw_frames
+        {
             self.access.check_reachable(ip)?;
         }
         let place = self.registry.place(id, &request)?;

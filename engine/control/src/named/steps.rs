@@ -1,6 +1,6 @@
 //! What the daemon adds to a rank's steps: its own checks of a claim, and the answer to an inquiry.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use swml_limits::{Refusal, require};
 use swml_membership::Ticket;
@@ -19,8 +19,11 @@ impl Switch {
             require_raw_frames(&jobs.limits)?;
         }
         // Behind NAT, a rank's own address says nothing about where it is.
-        let (ip, origin) = (Ipv4Addr::from(claim.ipv4), peer.address.ip());
-        if jobs.limits.has_raw_frames && (origin == ip || origin.is_loopback()) {
+        let (ip, origin) = (IpAddr::from(claim.ip.unwrap_or_default()), peer.address.ip());
+        if let IpAddr::V4(ip) = ip
+            && jobs.limits.has_raw_frames
+            && (origin == ip || origin.is_loopback())
+        {
             jobs.access.check_reachable(ip)?;
         }
         let place = jobs

@@ -6,7 +6,7 @@ use std::{
     net::{IpAddr, Ipv4Addr},
 };
 
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use swml_config::Settings;
 use swml_io::{Backend, Filter, Hazard, interface::Interface, interfaces::Interfaces};
 use swml_switch::Address;
@@ -14,13 +14,16 @@ use swml_wire::MacAddr;
 
 use crate::StartError;
 
+/// Each costs every core a socket, and a host can have thousands for its services.
+const MAX_ADDRESSES: usize = 32;
+
 /// What the operator has asked for.
 #[derive(Clone)]
 pub(crate) struct Addressing {
     /// `None` follows the interface.
-    pub ip: Option<Ipv4Net>,
+    pub ip: Option<IpNet>,
     pub mac: Option<MacAddr>,
-    backend: Backend,
+    pub backend: Backend,
     /// Whether the switch forwards between ports, one of which is the host port.
     pub is_bridge: bool,
     job_ports: Vec<u16>,
@@ -37,10 +40,27 @@ pub(crate) struct Nic<'a> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct AddressPlan {
     pub address: Address,
-    pub subnet: Ipv4Net,
+    pub subnet: IpNet,
+    /// All addresses that it serves, the switch's own first. Only sockets can have several.
+    pub ips: Vec<IpAddr>,
     /// Each port's filter, and the MAC that the kernel answers with there. The host port is last.
     pub ports: Vec<(Filter, MacAddr)>,
     pub hazards: Vec<Hazard>,
+}
+
+impl AddressPlan {
+    pub fn log_other_ips(&self, known: &[IpAddr]) {
+        for ip in self.ips[1..].iter().filter(|ip| !known.contains(ip)) {
+            tracing::info!("the switch also answers at {ip}");
+        }
+    }
+}
+
+/// The best of the switch's `ips` for a worker that has or has called `ip`.
+pub(crate) fn address_for(ips: &[IpAddr], ip: IpAddr) -> IpAddr {
+    // Loopback does not tell which version of IP the job's other ranks have.
+    let is_alike = |own: &&IpAddr| own.is_ipv4() == ip.is_ipv4() && !ip.is_loopback();
+    *ips.iter().find(|&&own| own == ip).or(ips.iter().find(is_alike)).unwrap_or(&ips[0])
 }
 
 impl<'a> From<&'a Interface> for Nic<'a> {
@@ -60,10 +80,14 @@ impl Addressing {
         &self,
         interfaces: &Interfaces,
         of_ports: &[&Interface],
-    ) -> Result<Ipv4Net, StartError> {
+    ) -> Result<IpNet, StartError> {
         // The settings have an address unless there is one port, and the kernel has its interface.
-        let own =
-            || of_ports[0].ipv4.first().copied().ok_or_else(|| no_address(interfaces, of_ports[0]));
+        let own = || {
+            let first = of_ports[0].nets_for(self.backend).next();
+            first.ok_or_else(|| {
+                StartError::NoAddress(interfaces.why_no_address(of_ports[0], self.backend))
+            })
+        };
         let subnet = self.ip.map_or_else(own, Ok)?;
         let ip = subnet.addr();
         let mut above_ports = of_ports.iter().flat_map(|interface| interfaces.stack(interface));
@@ -74,13 +98,23 @@ impl Addressing {
     }
 
     /// `current` stays the switch's address unless the settings or its interface have another.
-    pub fn plan(&self, interfaces: &Interfaces, nics: &[Nic<'_>], current: Ipv4Net) -> AddressPlan {
+    pub fn plan(&self, interfaces: &Interfaces, nics: &[Nic<'_>], current: IpNet) -> AddressPlan {
         let first = nics[0].interface;
         // An interface that joins a bridge or a bond leaves its addresses to that.
-        let held = || successors(first, |it| interfaces.master(it)).flat_map(|it| &it.ipv4);
-        let successor = held().find(|net| net.addr() == current.addr()).or(held().next());
+        let holders = successors(first, |it| interfaces.master(it));
+        let held: Vec<_> = holders.flat_map(|it| it.nets_for(self.backend)).collect();
+        // The Tofino's format needs IPv4, so that takes the place of IPv6, and never the reverse.
+        let successors = held.iter().filter(|net| net.addr().is_ipv4() || current.addr().is_ipv6());
+        let successor =
+            successors.min_by_key(|net| (net.addr().is_ipv6(), net.addr() != current.addr()));
         let subnet = self.ip.or(successor.copied()).unwrap_or(current);
         let ip = subnet.addr();
+        let mut ips = vec![ip];
+        if self.backend == Backend::Udp && self.ip.is_none() {
+            for other in held.iter().map(IpNet::addr).take(MAX_ADDRESSES) {
+                ips.extend(Some(other).filter(|other| !ips.contains(other)));
+            }
+        }
         // An address that the switch has borrowed never becomes its own, even if the host drops it.
         let is_shared = self.backend == Backend::Udp
             || self.ip.is_none()
@@ -91,10 +125,13 @@ impl Addressing {
             _ => nic.mac,
         };
         let mac = self.mac.unwrap_or(kernel_mac(&nics[0]));
-        let own_filter = if is_shared {
-            Filter::SharedAddress { ip, mac, cm_ports: self.job_ports.clone() }
-        } else {
-            Filter::OwnAddress { ip, mac }
+        let address = Address { mac, ip, is_shared };
+        let own_filter = match address.ipv4().filter(|_| self.backend != Backend::Udp) {
+            None => Filter::Sockets { ips: ips.clone(), mac },
+            Some(ip) if is_shared => {
+                Filter::SharedAddress { ip, mac, cm_ports: self.job_ports.clone() }
+            }
+            Some(ip) => Filter::OwnAddress { ip, mac },
         };
         let ports = if self.is_bridge {
             let bridged = nics.iter().map(|nic| (bridge_filter(interfaces, nic, ip), nic.mac));
@@ -104,7 +141,7 @@ impl Addressing {
         };
 
         // A bridge's address is on the host port, where it belongs.
-        let contested = if self.is_bridge { Ipv4Addr::UNSPECIFIED } else { ip };
+        let contested = address.ipv4().filter(|_| !self.is_bridge).unwrap_or(Ipv4Addr::UNSPECIFIED);
         let lost = (self.ip.is_none() && interfaces.holder(ip).is_none()).then(|| Hazard {
             check: "address",
             detail: format!(
@@ -115,25 +152,12 @@ impl Addressing {
         let of_ports = nics.iter().filter_map(|nic| nic.interface);
         let hazards =
             of_ports.flat_map(|port| interfaces.hazards(port, self.backend, Some(contested)));
-        AddressPlan {
-            address: Address { mac, ip, is_shared },
-            subnet,
-            ports,
-            hazards: hazards.chain(lost).collect(),
-        }
+        AddressPlan { address, subnet, ips, ports, hazards: hazards.chain(lost).collect() }
     }
 }
 
-fn bridge_filter(interfaces: &Interfaces, nic: &Nic<'_>, switch: Ipv4Addr) -> Filter {
+fn bridge_filter(interfaces: &Interfaces, nic: &Nic<'_>, switch: IpAddr) -> Filter {
     let mut kept = nic.interface.map(|it| interfaces.addresses_behind(it)).unwrap_or_default();
-    kept.retain(|&ip| ip != IpAddr::V4(switch));
+    kept.retain(|&ip| ip != switch);
     if kept.is_empty() { Filter::Everything } else { Filter::AllExcept(kept) }
-}
-
-fn no_address(interfaces: &Interfaces, interface: &Interface) -> StartError {
-    let name = interface.name.clone();
-    match interfaces.stack(interface).into_iter().find(|upper| !upper.ipv4.is_empty()) {
-        Some(upper) => StartError::AddressIsAbove { name, upper: upper.name.clone() },
-        None => StartError::NoAddress(name),
-    }
 }

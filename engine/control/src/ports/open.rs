@@ -1,5 +1,6 @@
 //! Opens the switch's ports.
 
+use ipnet::IpNet;
 use swml_config::Settings;
 use swml_io::{
     Backend, Filter, Lane, OpenError, Port, PortInfo, PortOptions, interface::Interface,
@@ -82,7 +83,7 @@ impl Ports {
             }
         }
 
-        if let Some((filter, mac)) = plan.ports.get(open.len()) {
+        if let (Some((filter, mac)), IpNet::V4(subnet)) = (plan.ports.get(open.len()), subnet) {
             let name = settings.host_port.as_deref().unwrap_or(DEFAULT_HOST_PORT);
             let mtu = open.iter().map(|(port, _)| port.info.mtu).min().unwrap_or_default();
             let Port { info, lanes, device } = swml_io::tap::open(

@@ -1,9 +1,12 @@
 //! Changes the addresses of a running switch, on command or to follow its host.
 
-use std::{net::Ipv4Addr, time::Instant};
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    time::Instant,
+};
 
-use ipnet::Ipv4Net;
-use swml_cm::ConnectionManager;
+use ipnet::IpNet;
+use swml_config::SwitchIp;
 use swml_io::{Filter, PortInfo, interface, interfaces::Interfaces};
 use swml_switch::{Address, Change, PortId};
 use swml_wire::{Ethernet, MacAddr};
@@ -13,6 +16,7 @@ use crate::{
     CommandError, Switch,
     ports::{addressing::Addressing, host_port},
     privileges::with_capabilities,
+    stock::cm::connection_manager,
     switch::State,
 };
 
@@ -20,14 +24,17 @@ const FORMER_ADDRESSES: usize = 16;
 
 impl Switch {
     /// Workers that registered before still send to the old address. After an error nothing has changed.
-    pub fn set_address(&self, mac: MacAddr, ip: Ipv4Addr) -> Result<(), CommandError> {
-        if mac.is_multicast() || ip.is_unspecified() || ip.is_multicast() || ip.is_broadcast() {
+    pub fn set_address(&self, mac: MacAddr, ip: IpAddr) -> Result<(), CommandError> {
+        if mac.is_multicast() || SwitchIp::check(ip).is_err() {
             return Err(CommandError::BadAddress(format!("{mac} {ip}")));
         }
         let interfaces = Interfaces::read().map_err(CommandError::Interfaces)?;
         let mut state = self.state();
         let mut addressing = state.addressing.clone();
-        addressing.ip = Some(Ipv4Net::new_assert(ip, state.plan.subnet.prefix_len()));
+        SwitchIp::check_for(ip, addressing.backend).map_err(CommandError::Unserved)?;
+        let old = Some(state.plan.subnet).filter(|old| old.addr().is_ipv4() == ip.is_ipv4());
+        let prefix = old.map_or(SwitchIp::default_prefix(ip), |old| old.prefix_len());
+        addressing.ip = Some(IpNet::new_assert(ip, prefix));
         addressing.mac = Some(mac);
         self.readdress(&mut state, &interfaces, addressing)
     }
@@ -37,9 +44,11 @@ impl Switch {
         let mut state = self.state();
         let (before, addressing) = (state.plan.address, state.addressing.clone());
         self.readdress(&mut state, interfaces, addressing)?;
-        let Address { mac, ip, .. } = state.plan.address;
+        // The rest is for raw back ends, which have IPv4.
+        let IpNet::V4(subnet) = state.plan.subnet else { return Ok(()) };
+        let (mac, ip) = (state.plan.address.mac, subnet.addr());
         if let Some(index) = self.host_port_index(&state) {
-            with_capabilities(|| host_port::keep_route(interfaces, index, state.plan.subnet));
+            with_capabilities(|| host_port::keep_route(interfaces, index, subnet));
         }
         // Workers would send to the old MAC until their ARP entries ran out.
         if mac != before.mac && state.jobs.limits.has_raw_frames {
@@ -87,7 +96,7 @@ impl Switch {
             let why = "the switch's address changed";
             self.send(state.cm.disconnect_all(Instant::now(), why));
             state.jobs.end_those_with_connections(why);
-            state.cm = ConnectionManager::new(mac, ip, swml_io::random() as u32);
+            state.cm = connection_manager(plan.address);
             info!(%mac, %ip, "the switch has a new address");
         }
         let macs = (0..).zip(&plan.ports).map(|(port, &(_, mac))| Change::PortMac(port, mac));
@@ -96,6 +105,7 @@ impl Switch {
             state.former_addresses.truncate(FORMER_ADDRESSES - 1);
             state.former_addresses.push_front((self.dataplane().clock().now(), state.plan.address));
         }
+        plan.log_other_ips(&state.plan.ips);
         state.jobs.access.switch = plan.subnet;
         let new_hazards = plan.hazards.iter().filter(|hazard| !state.plan.hazards.contains(hazard));
         new_hazards.for_each(|hazard| warn!("{hazard}"));

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use ipnet::{IpNet, Ipv4Net};
+use ipnet::IpNet;
 use swml_io::{
     interface::{Interface, host_addresses},
     interfaces::Interfaces,
@@ -13,7 +13,7 @@ use swml_limits::{Refusal, require};
 pub(crate) struct Access {
     pub allow: Option<Vec<IpNet>>,
     /// The switch's address and subnet.
-    pub switch: Ipv4Net,
+    pub switch: IpNet,
     /// The indexes of the kernel interfaces behind the ports.
     pub ports: Vec<u32>,
 }
@@ -31,7 +31,7 @@ impl Access {
             // Addresses come and go, so they are looked up each time.
             None => require!(
                 peer.is_loopback()
-                    || holds_peer(&[self.switch.into()])
+                    || holds_peer(&[self.switch])
                     || holds_peer(&host_addresses().unwrap_or_default()),
                 Forbidden,
                 "{peer} is not on a subnet attached to this daemon: start it with --allow CIDR"
@@ -52,7 +52,7 @@ impl Access {
         let has_cable = |interface: &Interface| {
             !interface.is_loopback
                 && !is_on_port(interface)
-                && interface.ipv4.iter().any(|net| net.contains(&switch))
+                && interface.nets().any(|net| net.contains(&switch))
                 && interfaces.holder(switch).is_none()
         };
         require!(
@@ -67,7 +67,7 @@ impl Access {
         // In the switch's own subnet, the route back says nothing about the way in.
         let elsewhere = interfaces.link_to(worker).filter(|link| {
             !is_on_port(link)
-                && !self.switch.contains(&worker)
+                && !self.switch.contains(&IpAddr::V4(worker))
                 && !interfaces.list.iter().any(has_cable)
         });
         let Some(link) = elsewhere else { return Ok(()) };

@@ -9,7 +9,7 @@ use swml_rpc::{Peer, Place, Role, Venue};
 use swml_switch::JobId;
 use swml_wire::{MAX_SLOTS, MAX_WORKERS, PayloadSize, Transport, native};
 
-use crate::{Refused, Switch};
+use crate::{Refused, Switch, ports::addressing::address_for};
 
 #[derive(Clone)]
 pub(crate) struct Controller {
@@ -40,9 +40,12 @@ impl Venue for Controller {
         let shared = &self.switch.0;
         let state = self.switch.state();
         let bytes = |size: Option<PayloadSize>| size.map_or(0, |size| size.bytes() as u32);
+        let called = peer.local.map(|local| local.ip().to_canonical());
+        let address = address_for(&state.plan.ips, called.unwrap_or(peer.address.ip()));
         DescribeResponse {
             mac: state.plan.address.mac.to_u64(),
-            ipv4: state.plan.address.ip.into(),
+            ipv4: state.plan.address.ipv4().map_or(0, u32::from),
+            address: Some(address.into()),
             max_udp_payload: bytes(state.jobs.limits.largest_payload(Transport::Udp)),
             max_roce_payload: bytes(state.jobs.limits.largest_payload(Transport::Roce)),
             max_workers: MAX_WORKERS as u32,
@@ -55,9 +58,7 @@ impl Venue for Controller {
             instance: shared.instance,
             is_meeting_point: false,
             mtu: state.jobs.limits.mtu as u32,
-            is_called_on_ipv4: peer
-                .local
-                .is_some_and(|local| local.ip().to_canonical() == state.plan.address.ip),
+            is_called_on_address: called == Some(address),
         }
     }
 

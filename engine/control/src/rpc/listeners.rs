@@ -1,11 +1,9 @@
 //! The controller's TCP ports.
 
-use std::{
-    io,
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
-};
+use std::{io, net::SocketAddr};
 
-use socket2::{Domain, Socket, Type};
+use socket2::{Socket, Type};
+use swml_io::wildcard;
 
 use crate::{Switch, rpc::controller::Controller};
 
@@ -47,16 +45,7 @@ impl Listeners {
 }
 
 fn bind(address: SocketAddr) -> io::Result<(SocketAddr, Socket)> {
-    let socket = match Socket::new(Domain::for_address(address), Type::STREAM, None) {
-        // The default address must also work on a host without IPv6.
-        Err(_) if address.ip() == Ipv6Addr::UNSPECIFIED => {
-            return bind((Ipv4Addr::UNSPECIFIED, address.port()).into());
-        }
-        socket => socket?,
-    };
-    if address.is_ipv6() {
-        socket.set_only_v6(false)?;
-    }
+    let (socket, address) = wildcard::socket_for(address, Type::STREAM)?;
     socket.set_reuse_address(true)?;
     socket.bind(&address.into())?;
     Ok((address, socket))

@@ -2,8 +2,10 @@
 
 use std::net::Ipv4Addr;
 
+use swml_cm::ConnectionManager;
 use swml_cm::{Departure, QueuePair};
 use swml_limits::{Refusal, refusal};
+use swml_switch::Address;
 use swml_switch::JobId;
 use swml_wire::{PayloadSize, Transport, roce::SwitchQpn};
 
@@ -51,4 +53,10 @@ impl swml_cm::Jobs for Jobs {
     fn refused(&mut self, peer: Ipv4Addr, refusal: &Refusal) {
         self.refusals.log(peer.into(), &refusal.text);
     }
+}
+
+/// A switch without IPv4 has sockets, and so never gives it a frame.
+pub(crate) fn connection_manager(address: Address) -> ConnectionManager {
+    let ip = address.ipv4().unwrap_or(Ipv4Addr::UNSPECIFIED);
+    ConnectionManager::new(address.mac, ip, swml_io::random() as u32)
 }

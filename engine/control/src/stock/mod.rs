@@ -3,7 +3,7 @@
 //! A registration comes through the gRPC `services` or the `cm`, and becomes a `JoinRequest`. The
 //! `registry` decides how that fits into its job. `sync` keeps the workers in step meanwhile.
 
-mod cm;
+pub(crate) mod cm;
 pub(crate) mod join_request;
 pub(crate) mod registry;
 mod services;

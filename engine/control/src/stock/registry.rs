@@ -1,6 +1,6 @@
 //! Who is in which job. It decides, and [`Jobs`](crate::jobs::Jobs) carries the decisions out.
 
-use std::{collections::HashSet, net::Ipv4Addr};
+use std::{collections::HashSet, net::IpAddr};
 
 use swml_limits::{Refusal, refusal, require};
 use swml_switch::{Directory, JobId, JobSpec, Nanos};
@@ -23,7 +23,7 @@ pub(crate) struct Launch {
     /// would take for its own.
     pub used_queues: HashSet<(u8, u16)>,
     /// The ranks of the launch that this one replaced, whose workers may still be sending.
-    pub replaced: Vec<(u8, Ipv4Addr)>,
+    pub replaced: Vec<(u8, IpAddr)>,
 }
 
 impl Launch {

@@ -1,5 +1,7 @@
 //! The Tofino's gRPC services, through which a stock worker sets up its job.
 
+use std::net::Ipv4Addr;
+
 use swml_limits::{Refusal, check_rank, check_workers, require};
 use swml_proto::{
     BarrierRequest, BarrierResponse, BroadcastRequest, BroadcastResponse, RdmaSessionRequest,
@@ -8,8 +10,10 @@ use swml_proto::{
     sync_server::{self, SyncServer},
 };
 use swml_rpc::{MAX_MESSAGE, Peer, Reply, Role, Venue, answer};
-use swml_switch::Address;
-use swml_wire::roce::{DEFAULT_PARTITION, SwitchQpn};
+use swml_wire::{
+    MacAddr,
+    roce::{DEFAULT_PARTITION, SwitchQpn},
+};
 use tonic::{Request, service::Routes};
 
 use crate::{
@@ -41,14 +45,26 @@ impl Controller {
     /// Returns the switch's address and the launch's partition key.
     ///
     /// This blocks for a few bursts of each core. Registrations are rare and take turns anyway.
-    fn register(&self, mut request: JoinRequest, peer: &Peer) -> Result<(Address, u16), Refusal> {
+    fn register(
+        &self,
+        mut request: JoinRequest,
+        peer: &Peer,
+    ) -> Result<(MacAddr, Ipv4Addr, u16), Refusal> {
         request.member.origin = Some(peer.client.ip());
         self.synchronizer().note_registration(&peer.client);
         self.switch.change(|state| {
+            let address = state.plan.address;
+            require!(
+                address.ip.is_ipv4(),
+                Unsuitable,
+                "the Tofino's format needs IPv4, and this daemon has only {}: give it an IPv4 \
+                 address, or use swml's own worker with a job name",
+                address.ip
+            );
             state.jobs.join(self.job, request)?;
             peer.client.role().iter().for_each(|role| state.jobs.refusals.forget(role));
             let launch = state.jobs.registry.launch(self.job).expect("it has just been joined");
-            Ok((state.plan.address, launch.spec.partition))
+            Ok((address.mac, address.ipv4().expect("it has been checked"), launch.spec.partition))
         })
     }
 }
@@ -58,8 +74,7 @@ impl session_server::Session for Controller {
     async fn udp_session(&self, request: Request<UdpSessionRequest>) -> Reply<UdpSessionResponse> {
         let method = |request: UdpSessionRequest, peer| async move {
             self.note_rank(&peer, request.rank);
-            let (Address { mac, ip, .. }, _) =
-                self.register(JoinRequest::udp(&request, &self.limits())?, &peer)?;
+            let (mac, ip, _) = self.register(JoinRequest::udp(&request, &self.limits())?, &peer)?;
             Ok(UdpSessionResponse {
                 session_id: request.session_id,
                 mac: mac.to_u64(),
@@ -77,7 +92,7 @@ impl session_server::Session for Controller {
             self.note_rank(&peer, request.rank);
             let join = JoinRequest::roce(&request, &self.limits())?;
             let (rank, queues) = (join.rank, 0..join.job.queues as u16);
-            let (Address { mac, ip, .. }, partition) = self.register(join, &peer)?;
+            let (mac, ip, partition) = self.register(join, &peer)?;
             Ok(RdmaSessionResponse {
                 session_id: request.session_id.into(),
                 mac: mac.to_u64(),

@@ -10,15 +10,18 @@
 //! many flows on each socket, so it uses the parts of an outbox directly. Nothing here allocates
 //! once it has been created.
 
+mod address;
+mod controls;
 mod receive;
 mod send;
 
-use std::{mem::offset_of, os::fd::AsFd};
+use std::{io, net::IpAddr, os::fd::AsFd};
 
-use libc::{iovec, mmsghdr, sockaddr_in};
+use libc::{iovec, mmsghdr};
 use nix::sys::socket::{setsockopt, sockopt};
 use swml_wire::Datagram;
 
+use self::address::RawAddress;
 pub use self::{receive::GroReader, send::Outbox};
 pub(crate) use self::{
     receive::Message,
@@ -37,9 +40,24 @@ pub fn enable_gro(socket: impl AsFd) -> bool {
     setsockopt(&socket, sockopt::UdpGroSegment, &true).is_ok()
 }
 
-/// Sets don't-fragment on what `socket` sends, so that a datagram arrives whole or not at all.
-pub fn forbid_fragments(socket: impl AsFd) -> std::io::Result<()> {
-    crate::sys::set_option(socket, libc::SOL_IP, libc::IP_MTU_DISCOVER, &libc::IP_PMTUDISC_PROBE)
+/// Sets don't-fragment on what `socket` sends to `peer`, so that a datagram arrives whole or not at
+/// all.
+pub fn forbid_fragments(socket: impl AsFd, peer: IpAddr) -> io::Result<()> {
+    let (level, name, value) = match peer {
+        IpAddr::V4(_) => (libc::SOL_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_PROBE),
+        IpAddr::V6(_) => (libc::SOL_IPV6, libc::IPV6_MTU_DISCOVER, libc::IPV6_PMTUDISC_PROBE),
+    };
+    crate::sys::set_option(socket, level, name, &value)
+}
+
+/// The MTU that the kernel knows for the route of a socket that is connected to `peer`. A sandbox
+/// such as gVisor does not tell.
+pub fn route_mtu(socket: impl AsFd, peer: IpAddr) -> Option<usize> {
+    let (level, name) = match peer {
+        IpAddr::V4(_) => (libc::SOL_IP, libc::IP_MTU),
+        IpAddr::V6(_) => (libc::SOL_IPV6, libc::IPV6_MTU),
+    };
+    crate::sys::option::<u32>(socket, level, name).ok().filter(|&mtu| mtu > 0).map(|mtu| mtu as _)
 }
 
 /// The headers of one system call's messages, each of which is one piece of memory.
@@ -63,10 +81,12 @@ impl Headers {
 
     /// Adds a message. On a connected socket, `peer` may be null.
     #[inline]
-    fn push(&mut self, peer: *mut sockaddr_in, bytes: *mut [u8], controls: *mut [u8]) {
+    fn push(&mut self, peer: *mut RawAddress, bytes: *mut [u8], controls: *mut [u8]) {
         self.parts.push(iovec { iov_base: bytes.cast(), iov_len: bytes.len() });
         let header = &mut self.messages.push_mut(mmsghdr::zeroed()).msg_hdr;
-        (header.msg_name, header.msg_namelen) = (peer.cast(), size_of::<sockaddr_in>() as _);
+        // gVisor reads a name that has a length, even if it is null.
+        let peer_len = if peer.is_null() { 0 } else { size_of::<RawAddress>() };
+        (header.msg_name, header.msg_namelen) = (peer.cast(), peer_len as _);
         (header.msg_control, header.msg_controllen) = (controls.cast(), controls.len() as _);
     }
 
@@ -76,21 +96,5 @@ impl Headers {
             (message.msg_hdr.msg_iov, message.msg_hdr.msg_iovlen) = (part, 1);
         }
         (self.messages.as_mut_ptr(), self.messages.len() as u32)
-    }
-}
-
-/// A control message that carries one number, in either direction.
-#[repr(C)]
-struct ControlMessage<T> {
-    header: libc::cmsghdr,
-    value: T,
-}
-
-impl<T> ControlMessage<T> {
-    fn new(level: i32, kind: i32, value: T) -> Self {
-        let mut header = libc::cmsghdr::zeroed();
-        (header.cmsg_level, header.cmsg_type) = (level, kind);
-        header.cmsg_len = (offset_of!(Self, value) + size_of::<T>()) as _;
-        Self { header, value }
     }
 }

@@ -1,35 +1,32 @@
 //! Reads several messages in one system call, and finds the datagrams in them.
 
 use std::{
-    net::SocketAddrV4,
+    net::{IpAddr, SocketAddr},
     ops::Range,
     os::fd::{AsFd, AsRawFd},
     ptr,
 };
 
-use libc::sockaddr_in;
-use nix::{errno::Errno, sys::socket::SockaddrIn};
+use libc::{IP_PKTINFO, IP_TOS, IPV6_PKTINFO, IPV6_TCLASS, SOL_IP, SOL_IPV6, SOL_UDP, UDP_GRO};
+use nix::errno::Errno;
 
-use super::{ControlMessage, Headers};
-use crate::sys::Plain;
+use super::{Headers, RawAddress, controls::Controls};
 
 /// Spare bytes before and after each message, in which its datagrams can be made into frames.
 const MARGIN: usize = 64;
 
 /// What the kernel says about a message, besides its length.
+#[derive(Clone)]
 struct Metadata {
-    source: sockaddr_in,
-    /// Room for the segment size and the TOS byte.
-    controls: [ControlMessage<i32>; 2],
+    source: RawAddress,
+    controls: Controls,
 }
-
-// SAFETY: the structure holds only integers.
-unsafe impl Plain for Metadata {}
 
 /// Datagrams of one flow, back to back.
 pub(crate) struct Message {
-    pub source: SocketAddrV4,
-    /// The DSCP, which is known only if the socket has `IP_RECVTOS`.
+    pub source: SocketAddr,
+    /// The address that was called, and the DSCP. Each is known only if the socket asks for it.
+    pub called: Option<IpAddr>,
     pub dscp: u8,
     /// Where the message lies in [`GroReader::buffer`].
     pub bytes: Range<usize>,
@@ -52,7 +49,8 @@ impl GroReader {
         let stride = (message_len + 2 * MARGIN).next_multiple_of(64);
         let (buffer, headers) =
             (vec![0; messages * stride].into(), Headers::with_capacity(messages));
-        let metadata = (0..messages).map(|_| Plain::zeroed()).collect();
+        let blank = Metadata { source: RawAddress::default(), controls: Controls::EMPTY };
+        let metadata = vec![blank; messages].into();
         Self { buffer, stride, message_len, metadata, headers }
     }
 
@@ -67,12 +65,8 @@ impl GroReader {
     pub(crate) fn read(&mut self, socket: impl AsFd, limit: usize) -> Result<usize, Errno> {
         self.headers.clear();
         let rooms = self.buffer.chunks_exact_mut(self.stride);
-        for (room, metadata) in rooms.zip(&mut self.metadata).take(limit) {
-            *metadata = Plain::zeroed();
-            let Metadata { source, controls } = metadata;
-            let len = size_of_val(controls);
-            let controls = ptr::slice_from_raw_parts_mut(controls.as_mut_ptr().cast(), len);
-            self.headers.push(source, &mut room[MARGIN..][..self.message_len], controls);
+        for (room, Metadata { source, controls }) in rooms.zip(&mut self.metadata).take(limit) {
+            self.headers.push(source, &mut room[MARGIN..][..self.message_len], &mut controls.0);
         }
         let (socket, (headers, count)) = (socket.as_fd().as_raw_fd(), self.headers.finish());
         // SAFETY: each header points into `buffer` and `metadata`, with the lengths that it states.
@@ -86,14 +80,32 @@ impl GroReader {
     #[inline]
     pub(crate) fn message(&self, index: usize) -> Message {
         let Metadata { source, controls } = &self.metadata[index];
-        let control = |kind| controls.iter().find(|control| control.header.cmsg_type == kind);
-        let start = index * self.stride + MARGIN;
-        let len = self.headers.messages[index].msg_len as usize;
-        Message {
-            source: SockaddrIn::from(*source).into(),
-            dscp: control(libc::IP_TOS).map_or(0, |tos| tos.value.to_ne_bytes()[0] >> 2),
+        let (start, header) = (index * self.stride + MARGIN, &self.headers.messages[index]);
+        let (source, len) = ((*source).into(), header.msg_len as usize);
+        let mut message = Message {
+            source,
+            called: None,
+            dscp: 0,
             bytes: start..start + len,
-            segment_len: control(libc::UDP_GRO).map_or(len.max(1), |size| size.value as usize),
+            segment_len: len.max(1),
+        };
+        for (kind, value) in controls.read(header.msg_hdr.msg_controllen as _) {
+            let number = || value.first_chunk().map_or(0, |&bytes| u32::from_ne_bytes(bytes));
+            match (kind, value) {
+                ((SOL_UDP, UDP_GRO), _) => message.segment_len = number().max(1) as usize,
+                ((SOL_IP, IP_TOS), [tos, ..]) => message.dscp = tos >> 2,
+                ((SOL_IPV6, IPV6_TCLASS), _) => message.dscp = number() as u8 >> 2,
+                // The packet's destination ends an `in_pktinfo`, and begins an `in6_pktinfo`.
+                ((SOL_IP, IP_PKTINFO), _) => {
+                    message.called = value.last_chunk::<4>().map(|&ip| ip.into());
+                }
+                ((SOL_IPV6, IPV6_PKTINFO), _) => {
+                    let ip = value.first_chunk::<16>();
+                    message.called = ip.map(|&ip| IpAddr::from(ip).to_canonical());
+                }
+                _ => {}
+            }
         }
+        message
     }
 }

@@ -1,30 +1,23 @@
 //! Sends batches of datagrams, merged where the path allows it and one by one where it does not.
 
 use std::{
-    mem::offset_of,
-    net::SocketAddrV4,
+    net::{IpAddr, SocketAddr},
     ops::Range,
     os::fd::{AsFd, AsRawFd},
     ptr,
 };
 
-use libc::sockaddr_in;
+use libc::{IP_PKTINFO, IP_TOS, IPV6_PKTINFO, IPV6_TCLASS, SOL_IP, SOL_IPV6, SOL_UDP, UDP_SEGMENT};
 use nix::{
     errno::Errno,
-    sys::socket::{SockaddrIn, getsockopt, sockopt},
+    sys::socket::{getsockopt, sockopt},
 };
+use swml_wire::Flow;
 
-use super::{ControlMessage, Headers, MAX_MESSAGE_LEN, MAX_SEGMENTS};
+use super::{Headers, MAX_MESSAGE_LEN, MAX_SEGMENTS, RawAddress, controls::Controls};
 
 /// The most messages in one system call.
 const MAX_MESSAGES: usize = 256;
-
-/// The control messages of a batch. Each message is given only those that it needs.
-#[repr(C)]
-struct Controls {
-    tos: ControlMessage<i32>,
-    segment: ControlMessage<u16>,
-}
 
 /// Datagrams of one flow and one length, which lie back to back in their owner's buffer.
 pub struct GsoBatch {
@@ -32,15 +25,18 @@ pub struct GsoBatch {
     pub bytes: Range<usize>,
     /// The longest that `bytes` may grow.
     pub capacity: usize,
-    destination: Option<sockaddr_in>,
+    segment_len: usize,
+    destination: Option<RawAddress>,
+    /// The segment size comes last. These are their lengths without it, and with it.
     controls: Controls,
+    controls_lens: [usize; 2],
     /// Whether each datagram leaves as a message of its own, without GSO.
     is_split: bool,
 }
 
 impl GsoBatch {
     pub fn segment_len(&self) -> usize {
-        self.controls.segment.value.into()
+        self.segment_len
     }
 
     /// Whether a datagram of `len` bytes may be appended.
@@ -64,11 +60,35 @@ impl GsoBatch {
     }
 
     fn needed_controls(&self) -> *mut [u8] {
-        let between = offset_of!(Controls, segment);
-        let start = if self.controls.tos.value == 0 { between } else { 0 };
-        let end = if self.is_merged() { size_of::<Controls>() } else { between };
-        let first = (&raw const self.controls).wrapping_byte_add(start);
-        ptr::slice_from_raw_parts_mut(first.cast_mut().cast(), end - start)
+        let len = self.controls_lens[usize::from(self.is_merged())];
+        ptr::from_ref(&self.controls.0[..len]).cast_mut()
+    }
+}
+
+/// Writes the control messages that `flow` needs, and returns their length.
+#[inline]
+fn describe(flow: &Flow, controls: &mut Controls) -> usize {
+    let (class, mut len) = ((i32::from(flow.dscp) << 2).to_ne_bytes(), 0);
+    if flow.dscp != 0 {
+        let is_ipv4 = flow.destination.is_ipv4();
+        len = controls.put(
+            0,
+            if is_ipv4 { (SOL_IP, IP_TOS) } else { (SOL_IPV6, IPV6_TCLASS) },
+            &class,
+        );
+    }
+    // These are an `in_pktinfo` and an `in6_pktinfo` that leave the interface to the routing table.
+    let mut info = [0; size_of::<libc::in6_pktinfo>()];
+    match flow.source {
+        source if source.is_unspecified() => len,
+        IpAddr::V4(source) => {
+            info[4..8].copy_from_slice(&source.octets());
+            controls.put(len, (SOL_IP, IP_PKTINFO), &info[..size_of::<libc::in_pktinfo>()])
+        }
+        IpAddr::V6(source) => {
+            info[..16].copy_from_slice(&source.octets());
+            controls.put(len, (SOL_IPV6, IPV6_PKTINFO), &info)
+        }
     }
 }
 
@@ -86,16 +106,20 @@ impl GsoSender {
         Self { headers: Headers::with_capacity(MAX_MESSAGES), has_gso }
     }
 
-    /// Returns an empty batch at `start` in its buffer. A connected socket needs no destination.
-    pub fn batch(&self, to: Option<SocketAddrV4>, dscp: u8, len: usize, start: usize) -> GsoBatch {
+    /// Returns an empty batch at `start` in its buffer. A connected socket needs no flow, and a
+    /// flow's unspecified source stands for the socket's own address.
+    pub fn batch(&self, flow: Option<&Flow>, len: usize, start: usize) -> GsoBatch {
+        let mut controls = Controls::EMPTY;
+        let unmerged = flow.map_or(0, |flow| describe(flow, &mut controls));
+        let merged = controls.put(unmerged, (SOL_UDP, UDP_SEGMENT), &(len as u16).to_ne_bytes());
         GsoBatch {
             bytes: start..start,
             capacity: len * MAX_SEGMENTS.min(MAX_MESSAGE_LEN / len),
-            destination: to.map(|address| SockaddrIn::from(address).into()),
-            controls: Controls {
-                tos: ControlMessage::new(libc::SOL_IP, libc::IP_TOS, i32::from(dscp) << 2),
-                segment: ControlMessage::new(libc::SOL_UDP, libc::UDP_SEGMENT, len as u16),
-            },
+            segment_len: len,
+            destination: flow
+                .map(|it| SocketAddr::new(it.destination, it.ports.destination).into()),
+            controls,
+            controls_lens: [unmerged, merged],
             is_split: !self.has_gso,
         }
     }
@@ -164,7 +188,7 @@ impl Outbox {
         let start = self.used;
         let batch = match self.batches.last_mut() {
             Some(batch) if batch.accepts(len) => batch,
-            _ => self.batches.push_mut(self.sender.batch(None, 0, len, start)),
+            _ => self.batches.push_mut(self.sender.batch(None, len, start)),
         };
         batch.bytes.end += len;
         (self.used, self.datagrams) = (start + len, self.datagrams + 1);

@@ -39,7 +39,7 @@ fn bind_sinks(ip: Ipv4Addr) -> Result<Vec<Socket>, OpenError> {
     };
     let sink = |port| {
         let socket = new_sink()?;
-        crate::udp::bind(&socket, SocketAddrV4::new(ip, port)).map(|()| socket)
+        crate::udp::bind(&socket, (ip, port).into()).map(|()| socket)
     };
     let mut sockets = match switchml::PORTS.map(sink).collect() {
         // The kernel does not answer for an address that it lacks.

@@ -75,7 +75,8 @@ impl QueueDrops {
 /// Splits the sockets' drops by cause. A socket has one count for a full buffer and for a wrong
 /// checksum, and only the whole namespace has one for the checksums alone.
 pub struct ReceiveDrops {
-    statistics: File,
+    /// The kernel's counters for IPv4, and for IPv6 if it has that.
+    statistics: (File, Option<File>),
     /// The sockets' drops and the namespace's checksum errors that have been accounted for.
     seen: (u64, u64),
     /// Checksum errors that the last reading had no drops for. A socket counts its drop a little
@@ -87,8 +88,8 @@ pub struct ReceiveDrops {
 
 impl ReceiveDrops {
     pub fn open() -> Result<Self, OpenError> {
-        let statistics =
-            File::open("/proc/thread-self/net/snmp").during("read UDP's statistics")?;
+        let open = |name| File::open(format!("/proc/thread-self/net/{name}"));
+        let statistics = (open("snmp").during("read UDP's statistics")?, open("snmp6").ok());
         let mut drops =
             Self { statistics, seen: (0, 0), unmatched: 0, bad_checksums: 0, overruns: 0 };
         drops.seen.1 = drops.checksum_errors().unwrap_or(0);
@@ -107,10 +108,14 @@ impl ReceiveDrops {
     }
 
     fn checksum_errors(&mut self) -> Option<u64> {
-        self.statistics.rewind().ok()?;
-        let text = io::read_to_string(&self.statistics).ok()?;
+        let read = |file: &mut File| file.rewind().and_then(|()| io::read_to_string(file)).ok();
+        let (text, for_ipv6) =
+            (read(&mut self.statistics.0)?, self.statistics.1.as_mut().and_then(read));
         let mut rows =
             text.lines().filter(|row| row.starts_with("Udp:")).map(str::split_whitespace);
-        rows.next()?.zip(rows.next()?).find(|&(name, _)| name == "InCsumErrors")?.1.parse().ok()
+        let (_, ipv4) = rows.next()?.zip(rows.next()?).find(|&(name, _)| name == "InCsumErrors")?;
+        let mut rows = for_ipv6.iter().flat_map(|text| text.lines());
+        let ipv6 = rows.find_map(|row| row.strip_prefix("Udp6InCsumErrors")).unwrap_or("0");
+        [ipv4, ipv6].iter().map(|count| count.trim().parse::<u64>().ok()).sum()
     }
 }

@@ -1,15 +1,15 @@
 //! Reads datagrams, and shows them to the pipeline as frames by writing headers in front of them.
 
 use std::{
-    net::Ipv4Addr,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     os::fd::{AsFd, BorrowedFd},
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
 use nix::sys::epoll::{EpollEvent, EpollFlags, EpollTimeout};
-use swml_wire::{Burst, HeaderTemplate, MacAddr, Route, Transport, UdpPorts, switchml::PORTS};
+use swml_wire::{Burst, HeaderTemplate, MacAddr, Route, Transport, UdpPorts};
 
-use super::{HEADERS_LEN, LaneSockets, PORT_COUNT, Shared};
+use super::{Bound, LaneSockets, Shared};
 use crate::{
     Receiver,
     gso::{GroReader, MAX_MESSAGE_LEN, Message},
@@ -17,6 +17,8 @@ use crate::{
 
 /// The most messages that one system call reads.
 const BATCH: usize = 8;
+/// The most sockets that one call reads from.
+const MAX_READY: usize = 16;
 /// A [`HeaderTemplate`] needs a payload of this length, so shorter ones are padded to it.
 const MIN_PAYLOAD: usize = 4;
 
@@ -44,14 +46,14 @@ pub struct UdpReceiver {
 impl UdpReceiver {
     pub(super) fn new(sockets: Arc<LaneSockets>, shared: Arc<Shared>, max_frame: usize) -> Self {
         let reader = GroReader::new(BATCH, MAX_MESSAGE_LEN);
-        let (pending, ready) = (Vec::with_capacity(BATCH), Vec::with_capacity(PORT_COUNT));
+        let (pending, ready) = (Vec::with_capacity(BATCH), Vec::with_capacity(MAX_READY));
         Self { sockets, shared, max_frame, reader, pending, ready, batch: BATCH }
     }
 
     /// Reads from the next socket that has anything, and returns whether there was one.
     fn refill(&mut self) -> bool {
         if self.ready.is_empty() {
-            let mut events = [EpollEvent::empty(); PORT_COUNT];
+            let mut events = [EpollEvent::empty(); MAX_READY];
             let count = self.sockets.epoll.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
             for event in &events[..count] {
                 let position = event.data() as usize;
@@ -65,25 +67,32 @@ impl UdpReceiver {
     }
 
     fn read(&mut self, position: usize) {
-        let count = self.reader.read(&self.sockets.by_port[position], self.batch).unwrap_or(0);
+        let Bound { socket, address } = &self.sockets.all[position];
+        let count = self.reader.read(socket, self.batch).unwrap_or(0);
         for message in (0..count).rev().map(|index| self.reader.message(index)) {
             self.batch = if message.bytes.len() > MAX_MESSAGE_LEN / 4 { 1 } else { BATCH };
-            let template = self.template_from(*message.source.ip(), message.dscp);
-            let destination = PORTS.start() + position as u16;
-            let ports = UdpPorts { source: message.source.port(), destination };
+            let template = self.template_for(&message, *address);
+            let ports = UdpPorts { source: message.source.port(), destination: address.port() };
             self.pending.push(Pending { message, template, ports });
         }
     }
 
     /// A socket does not tell a sender's MAC, so it gets a locally administered one from its IP.
-    fn template_from(&self, source_ip: Ipv4Addr, dscp: u8) -> HeaderTemplate {
+    fn template_for(&self, message: &Message, socket: SocketAddr) -> HeaderTemplate {
+        let (source_ip, called) = (message.source.ip(), message.called.unwrap_or(socket.ip()));
+        let (last_bits, destination_ip) = match source_ip {
+            // A socket for both versions may not have said what was called.
+            IpAddr::V4(ip) if called.is_ipv6() => (ip.to_bits(), Ipv4Addr::UNSPECIFIED.into()),
+            IpAddr::V4(ip) => (ip.to_bits(), called),
+            IpAddr::V6(ip) => (ip.to_bits() as u32, called),
+        };
         let route = Route {
-            source_mac: MacAddr::from_u64(0x02 << 40 | u64::from(source_ip.to_bits())),
+            source_mac: MacAddr::from_u64(0x02 << 40 | u64::from(last_bits)),
             destination_mac: MacAddr::from_u64(self.shared.mac.load(Relaxed)),
             vlan: None,
             source_ip,
-            destination_ip: self.shared.ip.load(Relaxed).into(),
-            dscp,
+            destination_ip,
+            dscp: message.dscp,
         };
         HeaderTemplate::new(&route, Transport::Udp)
     }
@@ -96,7 +105,7 @@ impl Receiver for UdpReceiver {
         while count < limit {
             let Some(Pending { message, template, ports }) = self.pending.last_mut() else {
                 reads += 1;
-                if reads <= PORT_COUNT && self.refill() {
+                if reads <= MAX_READY && self.refill() {
                     continue;
                 }
                 break;
@@ -109,18 +118,19 @@ impl Receiver for UdpReceiver {
             }
             let len = message.segment_len.min(rest);
             let datagrams = if len < MIN_PAYLOAD { 1 } else { (rest / len).min(limit - count) };
-            if HEADERS_LEN + len > self.max_frame {
+            let headers_len = template.frame_len(0);
+            if headers_len + len > self.max_frame {
                 self.shared.too_long.add(datagrams);
             } else {
                 // The headers overwrite the end of the previous segment, which has been delivered.
                 let (bytes, payload_len) =
-                    (&mut self.reader.buffer[start - HEADERS_LEN..], len.max(MIN_PAYLOAD));
-                let frame = &mut bytes[..HEADERS_LEN + payload_len];
+                    (&mut self.reader.buffer[start - headers_len..], len.max(MIN_PAYLOAD));
+                let frame = &mut bytes[..headers_len + payload_len];
                 let mut first_bytes = [0; MIN_PAYLOAD];
-                first_bytes.copy_from_slice(&frame[HEADERS_LEN..][..MIN_PAYLOAD]);
+                first_bytes.copy_from_slice(&frame[headers_len..][..MIN_PAYLOAD]);
                 template.write(*ports, frame)[..MIN_PAYLOAD].copy_from_slice(&first_bytes);
-                let bytes = &mut bytes[..HEADERS_LEN + datagrams * payload_len];
-                deliver(Burst::Merged { bytes, headers_len: HEADERS_LEN, payload_len });
+                let bytes = &mut bytes[..headers_len + datagrams * payload_len];
+                deliver(Burst::Merged { bytes, headers_len, payload_len });
                 count += datagrams;
             }
             message.bytes.start += datagrams * len;

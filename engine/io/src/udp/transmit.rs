@@ -13,7 +13,7 @@
 
 use std::{
     mem,
-    net::SocketAddrV4,
+    net::Ipv4Addr,
     ops::Range,
     sync::{Arc, atomic::Ordering::Relaxed},
 };
@@ -21,7 +21,7 @@ use std::{
 use memmap2::MmapMut;
 use nix::errno::Errno;
 use rustc_hash::{FxBuildHasher, FxHashMap};
-use swml_wire::{Datagram, Flow, MAX_WORKERS, switchml::PORTS};
+use swml_wire::{Datagram, Flow, MAX_WORKERS};
 
 use super::{LaneSockets, Shared};
 use crate::{
@@ -71,7 +71,7 @@ pub struct UdpTransmitter {
 impl UdpTransmitter {
     pub(super) fn new(sockets: Arc<LaneSockets>, shared: Arc<Shared>) -> Self {
         Self {
-            sender: GsoSender::new(&sockets.by_port[0]),
+            sender: GsoSender::new(&sockets.all[0].socket),
             sockets,
             arena: MmapMut::map_anon((1 + MAX_TRAINS) * TRAIN_STRIDE).expect("there is memory"),
             reserved: None,
@@ -118,8 +118,14 @@ impl UdpTransmitter {
             if let Some(old) = self.latest_trains.insert(flow, index).filter(|&old| old != index) {
                 self.trains[old].limit = 0;
             }
-            let to = Some(SocketAddrV4::new(flow.destination, flow.ports.destination));
-            self.batches.push(self.sender.batch(to, flow.dscp, payload_len, start));
+            // Only a socket for all addresses must be told which one to send from.
+            let is_bound = !self.sockets.all[0].address.ip().is_unspecified();
+            let source = if is_bound { Ipv4Addr::UNSPECIFIED.into() } else { flow.source };
+            self.batches.push(self.sender.batch(
+                Some(&Flow { source, ..flow }),
+                payload_len,
+                start,
+            ));
         }
         self.flows.extend_from_slice(flows);
         let (batches, limit) = (first..self.batches.len(), start + self.batches[first].capacity);
@@ -130,15 +136,14 @@ impl UdpTransmitter {
     #[inline]
     fn append_reserved(&mut self) {
         let Some(len) = self.reserved.take() else { return };
-        let datagram = Datagram::in_frame(&self.arena[..len]).ok();
-        let is_sendable = |d: &Datagram| PORTS.contains(&d.ports.source) && !d.payload.is_empty();
-        let Some(datagram @ Datagram { destination, ports, payload, .. }) =
-            datagram.filter(is_sendable)
+        let datagram = Datagram::in_any_frame(&self.arena[..len]).ok();
+        let Some(datagram @ Datagram { source, destination, ports, payload, .. }) =
+            datagram.filter(|datagram| !datagram.payload.is_empty())
         else {
             return self.shared.tx.lost.add(1);
         };
         let (start, len) = (payload.as_ptr().addr() - self.arena.as_ptr().addr(), payload.len());
-        let to = self.append(&[Flow { destination, ports, dscp: datagram.dscp() }], len);
+        let to = self.append(&[Flow { source, destination, ports, dscp: datagram.dscp() }], len);
         self.arena.copy_within(start..start + len, to);
     }
 
@@ -146,9 +151,10 @@ impl UdpTransmitter {
     /// message is a whole batch, or one datagram without GSO.
     fn send(&mut self) -> Result<usize, Errno> {
         let flows = &self.flows[self.next_batch..];
-        let port = flows[0].ports.source;
-        let count = flows.iter().take_while(|flow| flow.ports.source == port).count();
-        let socket = &self.sockets.by_port[usize::from(port - PORTS.start())];
+        let (ip, port) = (flows[0].source, flows[0].ports.source);
+        let count =
+            flows.iter().take_while(|it| (it.source, it.ports.source) == (ip, port)).count();
+        let socket = &self.sockets.at(ip, port).ok_or(Errno::EADDRNOTAVAIL)?.socket;
         self.sender.send(socket, &self.arena, &self.batches[self.next_batch..][..count])
     }
 

@@ -5,7 +5,7 @@
 //! loss would make it.
 
 use std::hash::{BuildHasher, RandomState};
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -27,8 +27,8 @@ pub struct Copies {
     sightings: [FxHashMap<u64, (Nanos, Point)>; 2],
     hasher: RandomState,
     /// For each source, how many packets did not come again at once, and how many did.
-    repeats: FxHashMap<Ipv4Addr, [u64; 2]>,
-    mirrored: FxHashSet<Ipv4Addr>,
+    repeats: FxHashMap<IpAddr, [u64; 2]>,
+    mirrored: FxHashSet<IpAddr>,
     found: u64,
 }
 
@@ -41,7 +41,7 @@ impl Copies {
     }
 
     pub fn is_copy(&mut self, time: Nanos, point: Point, request: &Request) -> bool {
-        let (identity, source) = (self.identity(request), *request.source.ip());
+        let (identity, source) = (self.identity(request), request.source.ip());
         let seen = self.sightings.iter().find_map(|sightings| sightings.get(&identity));
         let (age, first_point) = seen.map_or((Nanos::MAX, point), |&(at, by)| (time - at, by));
         if first_point != point && age <= LONGEST_QUEUE {

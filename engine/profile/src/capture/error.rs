@@ -1,7 +1,7 @@
 //! Why a capture cannot be profiled.
 
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use swml_wire::MAX_WORKERS;
 
@@ -36,5 +36,5 @@ pub enum CaptureError {
     #[error(
         "more than {MAX_WORKERS} workers seem to send to {0}. Filter the capture down to one job"
     )]
-    TooManyWorkers(Ipv4Addr),
+    TooManyWorkers(IpAddr),
 }

@@ -1,4 +1,4 @@
-//! The IPv4 packets of a pcap or pcapng file.
+//! The IP packets of a pcap or pcapng file.
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
@@ -133,17 +133,18 @@ fn cooked_place(link_type: DataLink, frame: &[u8]) -> [u8; 7] {
 
 /// Fails with a link type that it does not know.
 fn ip_packet(link_type: DataLink, frame: &[u8]) -> Result<Option<&[u8]>, DataLink> {
+    let is_ip = |ether_type| matches!(ether_type, Ethernet::IPV4 | Ethernet::IPV6);
     let cooked = |protocol_at: usize, header_len: usize| {
-        let is_ipv4 = frame.get(protocol_at..)?.starts_with(&Ethernet::IPV4.to_be_bytes());
-        frame.get(header_len..).filter(|_| is_ipv4)
+        let protocol = u16::from_be_bytes(*frame.get(protocol_at..)?.first_chunk()?);
+        frame.get(header_len..).filter(|_| is_ip(protocol))
     };
     Ok(match link_type {
         DataLink::ETHERNET => (Ethernet::parse(frame).ok())
-            .filter(|ethernet| ethernet.ether_type == Ethernet::IPV4)
+            .filter(|ethernet| is_ip(ethernet.ether_type))
             .map(|ethernet| ethernet.payload),
         DataLink::LINUX_SLL => cooked(14, 16),
         DataLink::LINUX_SLL2 => cooked(0, 20),
-        DataLink::RAW | DataLink::IPV4 => Some(frame),
+        DataLink::RAW | DataLink::IPV4 | DataLink::IPV6 => Some(frame),
         other => return Err(other),
     })
 }

@@ -1,9 +1,9 @@
 //! Picks out the packets that may be a worker's, from their headers alone.
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, SocketAddr};
 
 use swml_wire::roce::{self, Bth, SwitchQpn, Write};
-use swml_wire::{Datagram, Ipv4, MAX_SLOTS, MAX_WORKERS, PayloadSize, native, switchml};
+use swml_wire::{Datagram, MAX_SLOTS, MAX_WORKERS, PayloadSize, native, switchml};
 
 /// The bytes of an IP packet that must have been captured: through a RETH and an immediate.
 const ROCE_HEADERS_LEN: usize = roce::OVERHEAD - swml_wire::icrc::LEN;
@@ -13,8 +13,8 @@ const KEY_OFFSET: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Request {
-    pub source: SocketAddrV4,
-    pub switch: Ipv4Addr,
+    pub source: SocketAddr,
+    pub switch: IpAddr,
     pub bytes: u32,
     pub headers: Headers,
 }
@@ -38,8 +38,8 @@ impl Decoder {
     pub fn decode(&mut self, packet: &[u8], mut visit: impl FnMut(Request)) {
         let captured = packet.len().min(self.0.len());
         self.0[..captured].copy_from_slice(&packet[..captured]);
-        if let Ok(datagram) = Ipv4::parse(&self.0[..]).and_then(|ip| ip.datagram()) {
-            let source = SocketAddrV4::new(datagram.source, datagram.ports.source);
+        if let Ok(datagram) = Datagram::in_any_packet(&self.0[..]) {
+            let source = SocketAddr::new(datagram.source, datagram.ports.source);
             let mut found = |bytes: usize, headers| {
                 let switch = datagram.destination;
                 visit(Request { source, switch, bytes: bytes as u32, headers });
@@ -48,10 +48,12 @@ impl Decoder {
                 port if switchml::PORTS.contains(&port) && native::is_native(datagram.payload) => {
                     native_data(
                         datagram.payload,
-                        captured.saturating_sub(Datagram::HEADERS_LEN),
+                        captured.saturating_sub(datagram.packet.len() - datagram.payload.len()),
                         &mut found,
                     );
                 }
+                // The Tofino's format has only IPv4.
+                _ if source.is_ipv6() => {}
                 port if switchml::PORTS.contains(&port) => udp(&datagram, captured, &mut found),
                 roce::PORT if captured >= ROCE_HEADERS_LEN => _ = rdma(&datagram, &mut found),
                 _ => {}
@@ -61,7 +63,7 @@ impl Decoder {
     }
 }
 
-fn udp(datagram: &Datagram<'_>, captured: usize, found: &mut impl FnMut(usize, Headers)) {
+fn udp(datagram: &Datagram<'_, IpAddr>, captured: usize, found: &mut impl FnMut(usize, Headers)) {
     let first = switchml::Header::parse(datagram.payload).ok();
     let size = first.and_then(|(header, _)| PayloadSize::from_code(header.size_code.into()));
     let Some(size) = size else { return };
@@ -97,7 +99,7 @@ fn native_data(mut rest: &[u8], mut captured: usize, found: &mut impl FnMut(usiz
     }
 }
 
-fn rdma(datagram: &Datagram<'_>, found: &mut impl FnMut(usize, Headers)) -> Option<()> {
+fn rdma(datagram: &Datagram<'_, IpAddr>, found: &mut impl FnMut(usize, Headers)) -> Option<()> {
     let (bth, body) = Bth::parse(datagram.payload).ok()?;
     let qpn = SwitchQpn::from_number(bth.qpn)?;
     let (write, values) = Write::parse(bth.opcode, body).ok()?;

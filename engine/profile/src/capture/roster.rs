@@ -1,7 +1,7 @@
 //! Works out jobs and ranks, since a capture holds no registrations.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, SocketAddr};
 
 use swml_switch::JobId;
 use swml_wire::{MAX_WORKERS, Transport, native};
@@ -15,7 +15,7 @@ const MAX_SENDERS: usize = 1 << 16;
 /// The largest payload of a Tofino, which needs its folded pipe for it.
 const TOFINO_PAYLOAD: u32 = 1024;
 /// A capture does not tell the MTU, so a native job is taken to have Ethernet's usual one.
-const NATIVE_PAYLOAD: u32 = native::payload_within(1500) as u32;
+const MTU: usize = 1500;
 
 /// What tells a switch's jobs apart in their packets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,7 +26,7 @@ enum Mark {
     Key(u64),
 }
 
-type JobKey = (Ipv4Addr, Mark);
+type JobKey = (IpAddr, Mark);
 
 #[derive(Clone, Copy, Debug)]
 struct Sender {
@@ -40,8 +40,8 @@ struct Sender {
 /// Who sent to which switch. If packets name their rank, the port of a sender's address holds it.
 #[derive(Debug, Default)]
 pub struct Roster {
-    jobs: BTreeMap<JobKey, BTreeMap<SocketAddrV4, Sender>>,
-    switches: BTreeSet<(Ipv4Addr, Transport)>,
+    jobs: BTreeMap<JobKey, BTreeMap<SocketAddr, Sender>>,
+    switches: BTreeSet<(IpAddr, Transport)>,
     senders: usize,
 }
 
@@ -51,13 +51,13 @@ impl Mark {
     }
 }
 
-fn identify(request: &Request) -> (JobKey, SocketAddrV4) {
+fn identify(request: &Request) -> (JobKey, SocketAddr) {
     let (mark, port) = match request.headers {
         Headers::Udp(_) => (Mark::None, request.source.port()),
         Headers::Native(header) => (Mark::Key(header.key), header.rank.into()),
         Headers::Roce { partition, qpn, .. } => (Mark::Partition(partition), qpn.rank.into()),
     };
-    ((request.switch, mark), SocketAddrV4::new(*request.source.ip(), port))
+    ((request.switch, mark), SocketAddr::new(request.source.ip(), port))
 }
 
 impl Roster {
@@ -65,7 +65,7 @@ impl Roster {
         // A reply looks like a request if the worker's port or QPN happens to look like a switch's.
         let (job, address) = identify(request);
         let is_reply =
-            *address.ip() != job.0 && self.switches.contains(&(*address.ip(), job.1.transport()));
+            address.ip() != job.0 && self.switches.contains(&(address.ip(), job.1.transport()));
         if is_reply || self.senders == MAX_SENDERS {
             return;
         }
@@ -101,7 +101,8 @@ impl Roster {
             let (name, format, largest_payload) = match mark {
                 // No packet has the name, but the key has the id that `swml show` gives with it.
                 Mark::Key(key) => {
-                    (format!("{switch}#{}", key as JobId), Format::Native, NATIVE_PAYLOAD)
+                    let payload = native::payload_towards(switch, MTU) as u32;
+                    (format!("{switch}#{}", key as JobId), Format::Native, payload)
                 }
                 _ => (switch.to_string(), Format::Tofino, TOFINO_PAYLOAD),
             };
@@ -132,7 +133,7 @@ impl Roster {
     }
 }
 
-fn rank_by_header(senders: &BTreeMap<SocketAddrV4, Sender>) -> Vec<String> {
+fn rank_by_header(senders: &BTreeMap<SocketAddr, Sender>) -> Vec<String> {
     let workers = senders.values().map(|sender| sender.rank + 1).max().unwrap_or(0);
     let mut addresses = vec![String::new(); workers];
     for (address, sender) in senders {
@@ -142,8 +143,8 @@ fn rank_by_header(senders: &BTreeMap<SocketAddrV4, Sender>) -> Vec<String> {
 }
 
 /// The ports of one address are threads of one rank, unless they use one slot at the same time.
-fn rank_by_address(senders: &mut BTreeMap<SocketAddrV4, Sender>) -> Vec<String> {
-    let mut ranks: Vec<(SocketAddrV4, Vec<Sender>)> = Vec::new();
+fn rank_by_address(senders: &mut BTreeMap<SocketAddr, Sender>) -> Vec<String> {
+    let mut ranks: Vec<(SocketAddr, Vec<Sender>)> = Vec::new();
     for (&address, sender) in senders.iter_mut() {
         let shares_slot = |other: &Sender| {
             other.lowest_slot == sender.lowest_slot

@@ -4,6 +4,7 @@
 //! back is wherever the rank's data and queries come from, which lets NAT stand in between.
 
 mod contributor;
+mod ipv6;
 mod own;
 mod probe;
 
@@ -15,7 +16,7 @@ use swml_wire::{
 
 use crate::{
     JobId, Output, Pipeline, Verdict,
-    arrival::{Arrival, Sender},
+    arrival::{Arrival, IpVersion, Sender},
     job::Format,
     run::Tally,
 };
@@ -29,7 +30,7 @@ impl Pipeline {
     #[inline(never)]
     pub(crate) fn receive_native<O: Output>(
         &mut self,
-        arrival: &Arrival<'_>,
+        arrival: &Arrival<'_, impl IpVersion>,
         known: Option<Sender>,
         run: &[&[u8]],
         out: &mut O,
@@ -93,7 +94,7 @@ impl Pipeline {
     #[inline(always)]
     fn serve_native(
         &mut self,
-        arrival: &Arrival<'_>,
+        arrival: &Arrival<'_, impl IpVersion>,
         datagram: &[u8],
         serve: impl FnOnce(&mut Self, Sender, &Header, &[u8]) -> Verdict,
     ) -> Verdict {
@@ -114,20 +115,18 @@ impl Pipeline {
         let now = self.now;
         match sender.and_then(|sender| self.member(sender)) {
             Some(member) => member.counters.heard(verdict, now),
-            None => self.strangers.note(now, arrival.datagram.source, verdict),
+            None => self.strangers.note(now, arrival.datagram.source.into(), verdict),
         }
         verdict
     }
 
     /// Has the rank's replies go where this frame came from.
     #[cold]
-    fn follow(&mut self, arrival: &Arrival<'_>, sender: Sender) {
+    fn follow(&mut self, arrival: &Arrival<'_, impl IpVersion>, sender: Sender) {
         let job = self.jobs[usize::from(sender.job)].as_mut();
         let job = job.filter(|job| matches!(job.format, Format::Native { .. }));
         let Some(member) = job.and_then(|job| job.member(sender.rank)) else { return };
-        if member.ip != arrival.datagram.source {
-            (member.ip, member.path) = (arrival.datagram.source, None);
-        }
+        member.ip = arrival.datagram.source.into();
         member.learn_flow(arrival, sender, &mut self.flows, &self.settings, Transport::Udp);
     }
 

@@ -25,7 +25,7 @@ impl Pipeline {
         };
         if member.path.as_ref().is_none_or(|path| path.hop.port != port) {
             let hop = NextHop { port, mac: MacAddr::from_u64(0), vlan: None, dscp: 0 };
-            member.reroute(hop, &self.settings, Transport::Udp);
+            member.reroute(hop, self.settings.address.ip, &self.settings, Transport::Udp);
         }
         self.serve_slots(sender, UdpPorts::default(), header, body, out)
     }

@@ -6,7 +6,12 @@ use swml_wire::{
     roce,
 };
 
-use crate::{Output, Pipeline, Verdict, arrival::Arrival, member::NextHop, roce::reply_ports};
+use crate::{
+    Output, Pipeline, Verdict,
+    arrival::{Arrival, IpVersion},
+    member::NextHop,
+    roce::reply_ports,
+};
 
 impl Pipeline {
     /// Takes the body of a RoCE SEND, in which a probe meets the same firewalls as RoCE's data.
@@ -27,14 +32,14 @@ impl Pipeline {
     #[cold]
     pub(super) fn echo(
         &self,
-        arrival: &Arrival<'_>,
+        arrival: &Arrival<'_, impl IpVersion>,
         transport: Transport,
         probe: &Header,
         body: &[u8],
         out: &mut impl Output,
     ) -> Verdict {
         let Some(hop) = NextHop::of(arrival) else { return Verdict::Truncated };
-        let route = hop.route(&self.settings.address, arrival.datagram.source);
+        let route = hop.route(self.settings.address.mac, arrival.way_back());
         let mut template = HeaderTemplate::new(&route, transport).without_fragments();
         let write = |datagram: &mut [u8]| {
             datagram[HEADER_LEN..].copy_from_slice(body);

@@ -2,7 +2,7 @@
 
 use std::{
     io::{self, Write},
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, SocketAddr},
     thread,
     time::Duration,
 };
@@ -72,8 +72,8 @@ pub struct Args {
     #[arg(long, value_name = "IF")]
     interface: Option<String>,
     /// The address to send from [default: the interface's]
-    #[arg(long, value_name = "A")]
-    ip: Option<Ipv4Addr>,
+    #[arg(long, value_name = "A", value_parser = swml_config::parse_ip)]
+    ip: Option<IpAddr>,
     /// Seconds to wait for the daemon, and for the other ranks to join [default: SWML_TIMEOUT, or 30]
     #[arg(long, value_name = "S", value_parser = seconds)]
     timeout: Option<Duration>,

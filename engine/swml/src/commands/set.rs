@@ -1,6 +1,6 @@
 //! `swml set`: change the running daemon.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use anyhow::Result;
 use swml_admin::{
@@ -22,7 +22,11 @@ pub struct Args {
 #[derive(clap::Subcommand)]
 enum Setting {
     /// Change the switch's MAC and IP; registered workers must register again to learn them
-    Address { mac: UnicastMac, ip: Ipv4Addr },
+    Address {
+        mac: UnicastMac,
+        #[arg(value_parser = swml_config::parse_ip)]
+        ip: IpAddr,
+    },
     /// Drop frames one by one, as a bad link would; without flags, stop
     #[command(allow_negative_numbers = true)]
     Loss {
@@ -45,7 +49,7 @@ pub fn run(Args { setting, daemon }: Args) -> Result<()> {
     }
 }
 
-pub fn address(daemon: &Daemon, UnicastMac(mac): UnicastMac, ip: Ipv4Addr) -> Result<()> {
+pub fn address(daemon: &Daemon, UnicastMac(mac): UnicastMac, ip: IpAddr) -> Result<()> {
     let address: Address = daemon.ask(&Request::SetAddress { mac, ip })?;
     daemon.print(&address, address)
 }

@@ -407,7 +407,7 @@ static void bad_options_are_named(void) {
     JOIN_FAILS(flags = SWML_EMBED | SWML_ROCE, INVALID, "only a job over UDP");
     JOIN_FAILS(flags = 1 << 30, INVALID, "a flag");
     JOIN_FAILS(size = sizeof(swml_options) + 8, INVALID, "as new as swml.h");
-    JOIN_FAILS(ip = "eth0", INVALID, "`ip` must be an IPv4 address");
+    JOIN_FAILS(ip = "eth0", INVALID, "is not an IP address");
     JOIN_FAILS(flags = SWML_EMBED | SWML_NO_EMBED, INVALID, "contradicts");
     FAILS(swml_join(NULL, workers), INVALID, "`options` must not be NULL");
 }

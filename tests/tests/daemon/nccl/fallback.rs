@@ -101,14 +101,14 @@ fn a_node_that_cannot_reach_the_first_takes_all_to_the_ring() {
 }
 
 #[test]
-fn a_node_with_only_ipv6_takes_all_to_the_ring() {
+fn a_node_with_only_a_link_local_address_takes_all_to_the_ring() {
     require_root!();
     let lan = Lan::new(2);
     lan.workers[1]
         .sh("ip address flush dev eth0; echo 0 >/proc/sys/net/ipv6/conf/eth0/disable_ipv6
-        ip address add fd00::2/64 dev eth0 nodad");
+        ip address add fe80::2/64 dev eth0 nodad");
     let nodes = Nodes::start(&lan.workers, &[], "connect");
-    assert_all_take_the_ring(nodes, &["node 1 has no IPv4 address"]);
+    assert_all_take_the_ring(nodes, &["node 1 has no address on NCCL's interfaces but link-local"]);
 }
 
 #[test]

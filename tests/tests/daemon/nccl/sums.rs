@@ -34,6 +34,17 @@ fn every_version_of_the_tables_takes_the_recorded_run_through_a_daemon() {
 }
 
 #[test]
+fn nodes_need_no_ipv4() {
+    require_root!();
+    let lan = Lan::ipv6(2);
+    let daemon = lan.serve(DAEMON);
+    for variables in [&[][..], &[("SWML_CONTROLLER", "[fd00::fe]"), ("SWML_EMBED", "0")]] {
+        Nodes::start(&lan.workers, variables, "connect trace close").finish_all(&trace());
+    }
+    assert!(bytes_received(&daemon) > 2 * (1472 << 10));
+}
+
+#[test]
 fn six_types_have_sum_max_and_min_without_a_daemon() {
     require_root!();
     let lan = Lan::new(3);

@@ -53,7 +53,7 @@ fn sums_cross_a_router() {
     lan.switch.sh("ip route add 198.18.1.0/24 via 198.18.0.2");
     let _daemon = lan.serve("--allow 198.18.0.0/15");
     let hosts = [far, lan.workers[0].clone()];
-    let own_ip = Some(Ipv4Addr::new(198, 18, 1, 77));
+    let own_ip = Some(Ipv4Addr::new(198, 18, 1, 77).into());
     for (transport, ip) in
         [(Transport::Udp, None), (Transport::Roce, None), (Transport::Roce, own_ip)]
     {

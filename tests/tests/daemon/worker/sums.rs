@@ -126,7 +126,7 @@ fn a_roce_rank_answers_arp_for_an_address_of_its_own() {
     let own = Station { ip: Ipv4Addr::new(198, 18, 0, 77), ..Station::worker(0) };
     let mut workers = join(&lan.workers[..2], lan.controller_address(), |options| {
         options.transport = Transport::Roce;
-        options.ip = (options.rank == 0).then_some(own.ip);
+        options.ip = (options.rank == 0).then_some(own.ip.into());
     });
     let (asker, peer) = (Station::worker(2), Peer::open(&lan.workers[2], "eth0"));
     peer.send(&frames::arp_request(asker, own.ip));

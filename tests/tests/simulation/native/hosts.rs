@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    net::{Ipv4Addr, SocketAddrV4},
+    net::{IpAddr, Ipv4Addr, SocketAddrV4},
 };
 
 use fastrand::Rng;
@@ -18,6 +18,12 @@ const FIRST_PORT: u16 = 0x5000;
 /// Ranks share hosts in pairs, as those in the Tofino's format do.
 pub fn ip_of(rank: usize) -> Ipv4Addr {
     Ipv4Addr::new(198, 18, 0, rank as u8 / 2 + 1)
+}
+
+/// The simulated network has no IPv6.
+pub fn ipv4(ip: IpAddr) -> Ipv4Addr {
+    let IpAddr::V4(ip) = ip else { panic!("{ip} is not simulated") };
+    ip
 }
 
 pub fn mac_of(ip: Ipv4Addr) -> MacAddr {

@@ -3,7 +3,7 @@
 use std::{
     cell::RefCell,
     collections::BTreeMap,
-    net::{Ipv4Addr, SocketAddr, SocketAddrV4},
+    net::{IpAddr, SocketAddr, SocketAddrV4},
     rc::Rc,
 };
 
@@ -132,7 +132,7 @@ impl System for Online<'_, '_> {
         self.answer(membership::Event::Host(Ok(id)));
     }
 
-    fn reserve_ports(&mut self, _: Ipv4Addr, threads: usize) -> Result<Vec<u32>, Error> {
+    fn reserve_ports(&mut self, _: IpAddr, threads: usize) -> Result<Vec<u32>, Error> {
         Ok((u32::from(*switchml::PORTS.start())..).take(threads).collect())
     }
 
@@ -172,20 +172,20 @@ impl System for Online<'_, '_> {
 }
 
 impl Paths for Online<'_, '_> {
-    fn route(&mut self, to: Ipv4Addr, _: Option<&DescribeResponse>) -> Result<Route, Error> {
+    fn route(&mut self, to: IpAddr, _: Option<&DescribeResponse>) -> Result<Route, Error> {
         // The network finds an embedded share by an address of its own, as it does a daemon.
         let from = match self.0.launch.embeds {
             true => switch::ip_of(self.own_switch()),
             false => hosts::ip_of(self.0.rank),
         };
-        Ok(Route { to, from, mac: 0, mtu: MTU })
+        Ok(Route { to, from: from.into(), mac: 0, mtu: MTU })
     }
 
     fn open(&mut self, route: Route, port: u16, mtu: usize) -> Result<Path, Error> {
-        let (from, to) = (SocketAddrV4::new(route.from, 0), SocketAddrV4::new(route.to, port));
+        let (from, to) = (SocketAddr::new(route.from, 0), SocketAddr::new(route.to, port));
         let (id, most) = (self.0.opened, mtu.min(self.0.launch.payload + native::OVERHEAD));
         self.0.opened += 1;
-        self.0.paths.insert(id, to);
+        self.0.paths.insert(id, SocketAddrV4::new(hosts::ipv4(route.to), port));
         Ok(Path { id, from, to, mtu: MTU, most, overhead: Datagram::HEADERS_LEN })
     }
 

@@ -25,7 +25,7 @@ impl StockJob {
             (0..workers).map(|rank| Rank::new(scenario, rank, &mut network.rng)).unzip();
         for (rank, member) in members.iter().enumerate() {
             for &port in &member.source_ports {
-                network.hosts.bind_port(Owner::Stock(rank), member.ip, port);
+                network.hosts.bind_port(Owner::Stock(rank), super::hosts::ipv4(member.ip), port);
             }
         }
         let spec = JobSpec::udp(workers as u8, Some(scenario.plan().payload), true);

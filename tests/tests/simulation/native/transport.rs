@@ -70,7 +70,11 @@ impl Queues {
                 let per_socket = slots.div_ceil(sockets);
                 let run =
                     if slots <= stripe { per_socket } else { stripe.min(1 << per_socket.ilog2()) };
-                Way { to: SocketAddrV4::new(route.to, port), run, first_slot: thread * slots }
+                Way {
+                    to: SocketAddrV4::new(super::hosts::ipv4(route.to), port),
+                    run,
+                    first_slot: thread * slots,
+                }
             };
         self.ways = agreement.shares.iter().map(way).collect();
         self.own_place = agreement.shares.iter().position(Destination::is_own);

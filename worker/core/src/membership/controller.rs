@@ -100,7 +100,7 @@ impl Controller {
         system: &mut dyn System,
     ) {
         let Route { from, mac, .. } = self.route();
-        let claim = Claim { ipv4: from.into(), mac, met: met.cloned(), ..claim.clone() };
+        let claim = Claim { ip: Some(from.into()), mac, met: met.cloned(), ..claim.clone() };
         self.stream = Some(system.claim(self.address, claim));
         (self.sent, self.is_admitted) = (Sent::default(), false);
         (self.sent.met, self.awaited_until) = (met.is_some(), Some(now + CLAIM_TIMEOUT));
@@ -295,21 +295,35 @@ fn routes(
     is_spare: bool,
     paths: &mut dyn Paths,
 ) -> Result<Vec<Route>, Error> {
-    let daemon = Some(description).filter(|it| !it.is_meeting_point);
-    let (own, mut route) = (Ipv4Addr::from(description.ipv4), |ip| paths.route(ip, daemon));
+    let dialled = dialled.ip().to_canonical();
+    if description.is_meeting_point {
+        // Rank 0 reaches all of its own addresses, and must not offer one that the others do not.
+        let addresses =
+            if is_spare || config.names.is_empty() { &config.rendezvous } else { &config.names };
+        let has_choice = config.claim.rank == 0 && addresses.len() > 1 && !config.has_own_address;
+        let to = if has_choice { Ipv4Addr::LOCALHOST.into() } else { dialled };
+        return Ok(vec![paths.route(to, None)?]);
+    }
+    let ipv4 = Some(IpAddr::V4(description.ipv4.into())).filter(|ip| !ip.is_unspecified());
+    let best = description.address.map(IpAddr::from);
     // The ICRC covers the addresses, so RoCE cannot cross NAT.
-    let may_be_translated = description.is_called_on_ipv4 && !config.claim.roce;
-    // Rank 0 reaches all of its own addresses, and must not offer one that the others do not.
-    let addresses =
-        if is_spare || config.names.is_empty() { &config.rendezvous } else { &config.names };
-    let has_choice = config.claim.rank == 0 && addresses.len() > 1 && !config.has_own_address;
-    match dialled.ip().to_canonical() {
-        _ if daemon.is_none() && has_choice => Ok(vec![route(Ipv4Addr::LOCALHOST)?]),
-        IpAddr::V4(dialled) if daemon.is_none() => Ok(vec![route(dialled)?]),
-        IpAddr::V4(dialled) if may_be_translated && dialled != own => {
-            Ok([route(dialled)?].into_iter().chain(route(own).ok()).collect())
+    let may_be_translated = description.is_called_on_address && !config.claim.roce;
+    let mut addresses = Vec::new();
+    for ip in [may_be_translated.then_some(dialled), best, ipv4].into_iter().flatten() {
+        addresses.extend(Some(ip).filter(|ip| !addresses.contains(ip)));
+    }
+    let found: Vec<_> = addresses.iter().map(|&ip| paths.route(ip, Some(description))).collect();
+    let routes: Vec<_> = found.iter().flatten().copied().collect();
+    match found.into_iter().next() {
+        _ if !routes.is_empty() => Ok(routes),
+        Some(Err(error)) if dialled.is_ipv6() && addresses.iter().all(IpAddr::is_ipv4) => {
+            Err(Error::Invalid(format!(
+                "{error}. The daemon at {dialled} serves only IPv4: for IPv6, start it with \
+                 --backend udp, and without an --ip of IPv4"
+            )))
         }
-        _ => Ok(vec![route(own)?]),
+        Some(Err(error)) => Err(error),
+        _ => Err(Error::Refused("it has no address for packets".into())),
     }
 }
 

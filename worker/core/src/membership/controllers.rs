@@ -6,6 +6,8 @@ use swml_limits::MAX_DAEMONS;
 use swml_membership::BROKEN_STREAM;
 use swml_proto::{Cause, DescribeResponse, Leave, Left, join_step::Step};
 
+use swml_wire::native;
+
 use super::{
     Config, Miss, MissKind, Stream, System, controller::Controller, discovery::Discovery,
     reach::too_narrow, statement::Statement,
@@ -22,19 +24,19 @@ pub(super) struct Controllers {
     /// It names rank 0, once the job's meeting point has closed.
     pub closed_meeting_point: Option<Left>,
     /// The length of the job's IP packets, once that is settled.
-    pub needed_mtu: usize,
+    pub needed_payload: usize,
 }
 
 impl Controllers {
     pub fn new(config: &Config, now: Duration) -> Self {
-        let (all, statement, closing, closed_meeting_point, needed_mtu) = Default::default();
+        let (all, statement, closing, closed_meeting_point, needed_payload) = Default::default();
         Self {
             discovery: Discovery::new(config, now),
             all,
             statement,
             closing,
             closed_meeting_point,
-            needed_mtu,
+            needed_payload,
         }
     }
 
@@ -92,8 +94,10 @@ impl Controllers {
                 let is_spare = self.discovery.has_daemons();
                 let new = Controller::new(config, address, description, is_spare, system.paths())?;
                 // Only a new description would show that its MTU has been raised.
-                if new.is_daemon() && mtu < self.needed_mtu {
-                    let error = too_narrow(new.route().to, mtu, self.needed_mtu);
+                if new.is_daemon()
+                    && native::payload_towards(new.route().to, mtu) < self.needed_payload
+                {
+                    let error = too_narrow(new.route().to, mtu, self.needed_payload);
                     return Err(Miss { kind: MissKind::Unfit, error });
                 }
                 self.all.insert(index, new);
@@ -189,7 +193,7 @@ impl Controllers {
         self.move_from(|it| unwanted.contains(&it.description.instance), now, system);
         self.all
             .iter_mut()
-            .for_each(|controller| controller.poll(self.needed_mtu, deadline, now, system));
+            .for_each(|controller| controller.poll(self.needed_payload, deadline, now, system));
     }
 
     pub fn tell(&mut self, system: &mut dyn System) {

@@ -52,6 +52,12 @@ struct Dial {
     missed_since: Duration,
 }
 
+impl Dial {
+    fn has_answered(&self) -> bool {
+        !matches!(self.state, State::Due(_) | State::Dialling)
+    }
+}
+
 #[derive(Clone, Copy)]
 enum State {
     Due(Duration),
@@ -207,17 +213,21 @@ impl Discovery {
         if lookup.is_rendezvous { self.wants.rendezvous } else { self.wants.daemons }
     }
 
-    /// A host's IPv6 address is seldom another daemon, and often has no listener. So it counts only
-    /// while the name has not answered.
+    /// A name's addresses of the two versions of IP seldom lead to different daemons. So once one
+    /// version has answered, only that counts. IPv4 is preferred, and gets its first try anyway.
     fn dials_of(&self, lookup: &Lookup) -> impl Iterator<Item = (SocketAddr, &Dial)> {
-        let has_answered = self.has_answered(lookup);
-        let counted = lookup.addresses.iter().filter(move |it| it.is_ipv4() || !has_answered);
-        counted.map(|&address| (address, &self.dials[&address]))
+        let all = || lookup.addresses.iter().map(|&address| (address, &self.dials[&address]));
+        let answered = all().filter(|(_, dial)| dial.has_answered());
+        let is_ipv6 = answered.map(|(address, _)| address.is_ipv6()).min();
+        all().filter(move |(address, dial)| match is_ipv6 {
+            Some(false) => address.is_ipv4(),
+            Some(true) => address.is_ipv6() || dial.miss.is_none(),
+            None => true,
+        })
     }
 
     fn has_answered(&self, lookup: &Lookup) -> bool {
-        let mut states = lookup.addresses.iter().map(|address| self.dials[address].state);
-        states.any(|state| !matches!(state, State::Due(_) | State::Dialling))
+        lookup.addresses.iter().any(|address| self.dials[address].has_answered())
     }
 
     fn daemons(&self) -> impl Iterator<Item = &Lookup> {

@@ -42,11 +42,12 @@ impl Embedding {
         let share = |(id, host): (u64, &Host)| {
             let to = locate(host.location, controllers);
             // If there is no route, probing finds that out.
-            let own = home.from.is_loopback().then(|| system.paths().route(to, None).ok());
+            let needs_own = home.from.is_loopback() || home.from.is_ipv4() != to.is_ipv4();
+            let own = needs_own.then(|| system.paths().route(to, None).ok());
             let route = own.flatten().unwrap_or(Route { to, ..home });
             let ports: Vec<_> = host.ports.iter().map(|&port| port as u16).collect();
             let (address, mtu) =
-                (SocketAddr::from((to, ports[0])), agreement.payload + native::OVERHEAD);
+                (SocketAddr::from((to, ports[0])), agreement.payload + native::overhead(to));
             let target =
                 Target { routes: vec![route], port: ports[0], mtu, key, sender: agreement.sender };
             let server = Server::Embedded { ports, is_own: host.leader == config.claim.rank };
@@ -110,8 +111,11 @@ impl Embedding {
     /// The shares that this rank can use, each with the largest payload that it takes.
     pub fn usable(&self) -> impl Iterator<Item = (Destination, u32)> {
         self.shares.iter().filter_map(|(share, reach)| {
-            let mtu = reach.as_ref().map_or(Some(swml_wire::MAX_MTU), Reach::mtu)?;
-            Some((share.clone(), native::payload_within(mtu).max(native::MIN_PAYLOAD) as u32))
+            let payload = match reach {
+                Some(reach) => native::payload_towards(share.route.to, reach.mtu()?),
+                None => native::MAX_PAYLOAD,
+            };
+            Some((share.clone(), payload.max(native::MIN_PAYLOAD) as u32))
         })
     }
 }

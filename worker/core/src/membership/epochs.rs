@@ -90,10 +90,10 @@ impl Epochs {
         self.agreement.leaders.len() == 1
     }
 
-    /// The length of the job's IP packets, once that is settled. RoCE's never has to fit another path.
-    pub fn needed_mtu(&self) -> usize {
+    /// The job's payload once that is settled, or else 0. RoCE's never has to fit another path.
+    pub fn needed_payload(&self) -> usize {
         let payload = self.payload.filter(|_| self.agreement.tofino.is_none());
-        payload.map_or(0, |payload| payload as usize + native::OVERHEAD)
+        payload.map_or(0, |payload| payload as usize)
     }
 
     pub fn doubts(&self, id: u64) -> bool {

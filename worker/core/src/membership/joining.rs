@@ -4,7 +4,10 @@
 //! first at which all ranks have offered says that they have *met*. They then find their hosts, and
 //! the job *forms*. Any controller may be lost at any point, since all come to the same.
 
-use std::{net::Ipv4Addr, time::Duration};
+use std::{
+    net::{IpAddr, Ipv4Addr},
+    time::Duration,
+};
 
 use swml_limits::MAX_DAEMONS;
 use swml_membership::least_terms;
@@ -169,7 +172,7 @@ impl Joining {
         let offers = counted.filter_map(|it| it.prepare_offer(mtu, system.paths()).cloned());
         let offers: Vec<_> = offers.collect::<Result<_, _>>()?;
 
-        let location = Some(Location { ipv4: route.from.into(), beside: instance });
+        let location = Some(Location { ip: Some(route.from.into()), beside: instance });
         let own = config.meeting_point.map(|(instance, port)| MeetingPoint {
             instance,
             location,
@@ -210,7 +213,7 @@ impl Joining {
             system.find_host(met.agreed.unwrap_or_default().secret, threads);
         }
         if let Some(host_id) = self.host.take().transpose()? {
-            let location = Some(Location { ipv4: route.from.into(), beside });
+            let location = Some(Location { ip: Some(route.from.into()), beside });
             let ports = system.reserve_ports(route.from, threads)?;
             statement.embedding = Some(Embedding { host_id, location, ports });
         }
@@ -256,13 +259,16 @@ fn first_of(controllers: &Controllers) -> Option<&Controller> {
 }
 
 /// A rank on a controller's own host gives loopback, as it cannot know how the others reach it.
-pub(super) fn locate(location: Option<Location>, controllers: &Controllers) -> Ipv4Addr {
-    let Location { ipv4, beside } = location.unwrap_or_default();
+pub(super) fn locate(location: Option<Location>, controllers: &Controllers) -> IpAddr {
+    let Location { ip, beside } = location.unwrap_or_default();
     let controller = controllers.all.iter().find(|it| it.description.instance == beside);
-    match (Ipv4Addr::from(ipv4), controller.or(controllers.all.first()).map(|it| it.route().to)) {
+    match (
+        IpAddr::from(ip.unwrap_or_default()),
+        controller.or(controllers.all.first()).map(|it| it.route().to),
+    ) {
         (ip, _) if !ip.is_loopback() => ip,
-        (_, Some(ip)) if !ip.is_loopback() => ip,
-        _ => Ipv4Addr::LOCALHOST,
+        (_, Some(ip)) if ip.is_ipv6() || !ip.is_loopback() => ip,
+        _ => Ipv4Addr::LOCALHOST.into(),
     }
 }
 

@@ -226,10 +226,10 @@ impl Membership {
             return Ok(None);
         };
         let deadline = if epochs.has_plan() { Duration::MAX } else { config.deadline };
-        controllers.needed_mtu = epochs.needed_mtu();
+        controllers.needed_payload = epochs.needed_payload();
         controllers.claim_found(config, now, system)?;
         controllers.poll(deadline, now, system);
-        epochs.embedding.poll(epochs.needed_mtu(), deadline, now, system.paths());
+        epochs.embedding.poll(epochs.needed_payload(), deadline, now, system.paths());
         epochs.is_ending =
             self.departures.first().is_some() || controllers.statement.leave.is_some();
         let before = epochs.agreement.clone();

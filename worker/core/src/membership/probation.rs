@@ -91,7 +91,7 @@ mod tests {
     use super::{super::*, *};
 
     fn daemon(id: u64, port: u16) -> Destination {
-        let (ip, server) = (Ipv4Addr::LOCALHOST, Server::Daemon(Default::default()));
+        let (ip, server) = (Ipv4Addr::LOCALHOST.into(), Server::Daemon(Default::default()));
         let route = Route { to: ip, from: ip, mac: 0, mtu: 1500 };
         Destination {
             id,

@@ -9,6 +9,8 @@ use super::{Path, Paths, path_search::PathSearch};
 /// Volleys are this far apart at least, so that one burst of loss does not hit all of them.
 const MIN_PAUSE: Duration = Duration::from_millis(10);
 const MAX_PAUSE: Duration = Duration::from_millis(100);
+/// Once a path has answered, likelier ones have this long, as for finding a neighbour's MAC.
+const GRACE: Duration = Duration::from_millis(100);
 
 pub(super) struct Probing {
     paths: Vec<(Path, PathSearch)>,
@@ -17,6 +19,9 @@ pub(super) struct Probing {
     /// The paths whose latest volley has not ended, and how long they have for that.
     awaited: Vec<usize>,
     pause: Duration,
+    /// When a path first answered, and whether likelier ones have been given up since.
+    first_echo: Option<Duration>,
+    has_chosen: bool,
 }
 
 /// What is known of paths that have brought no echo.
@@ -38,7 +43,15 @@ impl Probing {
             (path, PathSearch::new(key, sender, longest - steps * PAYLOAD_STEP, longest))
         };
         let paths = paths.into_iter().map(with_search).collect();
-        Self { paths, deadline, last_volley: None, awaited: Vec::new(), pause: MIN_PAUSE }
+        Self {
+            paths,
+            deadline,
+            last_volley: None,
+            awaited: Vec::new(),
+            pause: MIN_PAUSE,
+            first_echo: None,
+            has_chosen: false,
+        }
     }
 
     pub fn handle(&mut self, id: usize, datagram: &[u8]) {
@@ -49,6 +62,8 @@ impl Probing {
 
     /// Returns whether it has ended.
     pub fn poll(&mut self, now: Duration, paths: &mut dyn Paths) -> bool {
+        self.first_echo = self.first_echo.or(self.found().map(|_| now));
+        self.has_chosen = self.first_echo.is_some_and(|time| now >= time + GRACE);
         if self.unsettled().next().is_none() {
             return true;
         } else if now < self.next_tick() {
@@ -86,9 +101,13 @@ impl Probing {
         paths.find_map(|(index, (path, search))| Some((index, search.best()? + path.overhead)))
     }
 
-    /// The paths that still need probes. Once one has answered, it is the only one.
+    /// The paths that still need probes. One that has answered rules out those after it.
     fn unsettled(&mut self) -> impl Iterator<Item = &mut (Path, PathSearch)> {
-        let range = self.found().map_or(0..self.paths.len(), |(index, _)| index..index + 1);
+        let range = match self.found() {
+            Some((index, _)) if self.has_chosen => index..index + 1,
+            Some((index, _)) => 0..index + 1,
+            None => 0..self.paths.len(),
+        };
         self.paths[range].iter_mut().filter(|(_, search)| !search.is_over())
     }
 }

@@ -1,6 +1,8 @@
 //! Whether this host's packets get to a share and back. It probes until they do.
 
-use std::{net::Ipv4Addr, time::Duration};
+use std::{net::IpAddr, time::Duration};
+
+use swml_wire::native;
 
 use super::{
     Paths, Route,
@@ -38,7 +40,7 @@ pub(super) struct Reach {
     pub target: Target,
     /// It is `None` during the first try.
     finding: Option<Finding>,
-    /// The job's packets are this long, once it has started.
+    /// The job's payload, once it has started.
     needed: usize,
     probing: Option<Probing>,
     next_try: Duration,
@@ -53,7 +55,7 @@ impl Reach {
         self.probing.iter_mut().for_each(|probing| probing.handle(path, datagram));
     }
 
-    /// The first try ends by `deadline`.
+    /// `needed` is the job's payload, or 0. The first try ends by `deadline`.
     pub fn poll(
         &mut self,
         needed: usize,
@@ -110,9 +112,13 @@ impl Reach {
     /// The longest IP packet that gets there and back, if that is long enough.
     pub fn mtu(&self) -> Option<usize> {
         match self.finding {
-            Some(Finding::Open(mtu)) if mtu >= self.needed => Some(mtu),
+            Some(Finding::Open(mtu)) if mtu >= self.needed_mtu() => Some(mtu),
             _ => None,
         }
+    }
+
+    fn needed_mtu(&self) -> usize {
+        self.needed + native::overhead(self.target.routes[0].to)
     }
 
     pub fn is_blocked(&self) -> bool {
@@ -124,7 +130,7 @@ impl Reach {
         Some(match self.finding.as_ref()? {
             Finding::Blocked(blockage) => Error::PathBlocked(blockage.explain(has_arrived)),
             Finding::NoPath(error) => error.clone(),
-            &Finding::Open(mtu) if mtu < self.needed => {
+            &Finding::Open(mtu) if mtu < self.needed_mtu() => {
                 too_narrow(self.target.routes[0].to, mtu, self.needed)
             }
             Finding::Open(_) | Finding::Doubted => return None,
@@ -132,7 +138,8 @@ impl Reach {
     }
 }
 
-pub(super) fn too_narrow(to: Ipv4Addr, mtu: usize, needed: usize) -> Error {
+pub(super) fn too_narrow(to: IpAddr, mtu: usize, payload: usize) -> Error {
+    let needed = payload + native::overhead(to);
     Error::PathBlocked(format!(
         "the MTU on the way to {to} is {mtu}, and the job's packets have {needed} bytes: raise it"
     ))

@@ -1,6 +1,6 @@
 //! What membership needs from the machine that it runs on. No method waits for another machine.
 
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::net::{IpAddr, SocketAddr};
 
 use swml_proto::{Claim, DescribeResponse, Offer, job_news::News, join_step::Step};
 use swml_switch::JobSpec;
@@ -76,7 +76,7 @@ pub trait System {
     fn find_host(&mut self, key: u64, threads: usize);
 
     /// Returns a UDP port for each thread, on which this rank could serve a share.
-    fn reserve_ports(&mut self, ip: Ipv4Addr, threads: usize) -> Result<Vec<u32>, Error>;
+    fn reserve_ports(&mut self, ip: IpAddr, threads: usize) -> Result<Vec<u32>, Error>;
 
     /// Starts a share on each of the first `threads` of those ports that has none.
     fn serve(&mut self, job: &JobSpec, threads: usize) -> Result<(), Error>;
@@ -98,7 +98,7 @@ pub trait System {
 /// The ways that packets can take, over UDP or RoCE.
 pub trait Paths {
     /// `daemon` describes what is there, unless that is a rank.
-    fn route(&mut self, to: Ipv4Addr, daemon: Option<&DescribeResponse>) -> Result<Route, Error>;
+    fn route(&mut self, to: IpAddr, daemon: Option<&DescribeResponse>) -> Result<Route, Error>;
 
     /// Opens a path for probes, to a share that takes IP packets of up to `mtu` bytes.
     fn open(&mut self, route: Route, port: u16, mtu: usize) -> Result<Path, Error>;
@@ -126,8 +126,8 @@ pub trait Paths {
 /// An address at which a share may be, and this host's end of the way there.
 #[derive(Clone, Copy, Debug)]
 pub struct Route {
-    pub to: Ipv4Addr,
-    pub from: Ipv4Addr,
+    pub to: IpAddr,
+    pub from: IpAddr,
     pub mac: u64,
     pub mtu: usize,
 }
@@ -135,8 +135,8 @@ pub struct Route {
 #[derive(Clone, Copy, Debug)]
 pub struct Path {
     pub id: usize,
-    pub from: SocketAddrV4,
-    pub to: SocketAddrV4,
+    pub from: SocketAddr,
+    pub to: SocketAddr,
     /// The longest IP packet that this host would send, and the longest that is of any use.
     pub mtu: usize,
     pub most: usize,

@@ -19,12 +19,11 @@ impl Membership {
         let Some(terms) = self.controllers.statement.proposal.and_then(|it| it.terms) else {
             return;
         };
-        let most = if self.config.claim.roce {
-            MAX_MTU
-        } else {
-            terms.payload as usize + native::OVERHEAD
-        };
-        self.controllers.all.iter_mut().for_each(|it| _ = it.prepare_offer(most, system.paths()));
+        for controller in &mut self.controllers.all {
+            let fitting = terms.payload as usize + native::overhead(controller.route().to);
+            let most = if self.config.claim.roce { MAX_MTU } else { fitting };
+            controller.prepare_offer(most, system.paths());
+        }
     }
 
     /// Leaves the daemons that drain once the job does not need them, and all if it is on one host.

@@ -219,7 +219,8 @@ fn cause(
     epochs: &Epochs,
     controllers: &Controllers,
 ) -> String {
-    let (from, to, mtu) = (share.route.from, share.route.to, epochs.needed_mtu());
+    let (from, to) = (share.route.from, share.route.to);
+    let mtu = epochs.needed_payload() + swml_wire::native::overhead(to);
     let is_up = controllers.open().any(|it| it.key == Some(share.id) && it.report.is_some());
     let likely = match symptom {
         Symptom::DataLost => format!(

@@ -1,15 +1,17 @@
 //! What `listen` tells the other nodes. It runs before the plugin learns which node is which.
 
-use std::net::{Ipv4Addr, TcpListener};
+use std::net::TcpListener;
 
-use ipnet::{IpNet, Ipv4Net};
-use swml_worker::networks::{PackedNet, pack, unpack};
+use ipnet::IpNet;
+use swml_io::interface::Interface;
+use swml_worker::networks::{pack, unpack};
 
 use crate::{abi::HANDLE_BYTES, devices::Device};
 
 /// It changes with the layout of a handle, or of the star's messages.
-const MAGIC: [u8; 8] = *b"swmlstr1";
-const MAX_ADDRESSES: usize = 16;
+const MAGIC: [u8; 8] = *b"swmlstr2";
+/// This holds 22 addresses of IPv4, or 6 of IPv6.
+const ADDRESS_BYTES: usize = 110;
 
 /// NCCL does not align it.
 #[repr(C)]
@@ -17,8 +19,8 @@ pub struct Handle {
     magic: [u8; 8],
     pub secret: [u8; 8],
     port: [u8; 2],
-    /// The unused ones are zero.
-    addresses: [PackedNet; MAX_ADDRESSES],
+    /// Packed addresses, and then zeros.
+    addresses: [u8; ADDRESS_BYTES],
 }
 
 const _: () = assert!(size_of::<Handle>() <= HANDLE_BYTES);
@@ -33,8 +35,8 @@ impl Handle {
         u16::from_be_bytes(self.port)
     }
 
-    pub fn nets(&self) -> Vec<Ipv4Net> {
-        self.addresses.iter().filter_map(unpack).filter(|it| !it.addr().is_unspecified()).collect()
+    pub fn nets(&self) -> Vec<IpNet> {
+        unpack(&self.addresses)
     }
 }
 
@@ -46,19 +48,27 @@ pub struct Listener {
 
 impl Listener {
     pub fn open() -> Self {
-        let socket = TcpListener::bind((Ipv4Addr::UNSPECIFIED, 0)).ok();
+        let socket = swml_io::wildcard::tcp(0).ok();
         Self { socket: socket.filter(|it| it.set_nonblocking(true).is_ok()) }
     }
 
     pub fn handle(&self) -> Handle {
         let port = self.socket.as_ref().and_then(|it| it.local_addr().ok()).map(|it| it.port());
         let (secret, port) = (swml_io::random().to_be_bytes(), port.unwrap_or(0).to_be_bytes());
-        let mut addresses = [PackedNet::default(); MAX_ADDRESSES];
-        let nets = Device::all().iter().filter_map(|device| match device.address {
-            IpNet::V4(net) => Some(pack(net)),
-            IpNet::V6(_) => None,
-        });
-        addresses.iter_mut().zip(nets).for_each(|(place, net)| *place = net);
+        let (mut addresses, packed) = ([0; _], pack(own_nets(), ADDRESS_BYTES));
+        addresses[..packed.len()].copy_from_slice(&packed);
         Handle { magic: MAGIC, secret, port, addresses }
     }
+}
+
+/// An address for each of NCCL's devices. NCCL can use a link-local one, which a share cannot, and
+/// another of the same interface then stands in for it.
+fn own_nets() -> Vec<IpNet> {
+    let usable = |device: &Device| match device.address {
+        IpNet::V6(net) if net.addr().is_unicast_link_local() => {
+            Interface::find(device.name.to_str().ok()?).ok()?.nets().next()
+        }
+        net => Some(net),
+    };
+    Device::all().iter().filter_map(usable).collect()
 }

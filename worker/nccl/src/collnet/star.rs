@@ -5,7 +5,7 @@
 
 use std::{
     io::{self, ErrorKind, Read},
-    net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream},
+    net::{IpAddr, SocketAddr, TcpListener, TcpStream},
     os::fd::AsRawFd,
     thread,
     time::{Duration, Instant},
@@ -59,7 +59,9 @@ impl Star {
         for (node, (handle, nets)) in handles.iter().zip(&nets).enumerate() {
             let fault = match nets.first() {
                 _ if !handle.is_ours() => "has another release of swml: install the same on all",
-                None => "has no IPv4 address on NCCL's interfaces, and swml needs one",
+                None => {
+                    "has no address on NCCL's interfaces but link-local ones, and swml needs another"
+                }
                 _ if node == 0 && hub.port() == 0 => "cannot open a TCP socket",
                 Some(net) => {
                     names.push(format!("node {node} ({})", net.addr()));
@@ -114,7 +116,7 @@ impl Star {
 
     fn connect(
         &mut self,
-        ips: &[Ipv4Addr],
+        ips: &[IpAddr],
         hub: &Handle,
         timeout: Duration,
     ) -> Result<(), Objection> {
@@ -144,11 +146,10 @@ impl Star {
     }
 
     /// On the hub, the address at which the others have reached it.
-    pub fn hub_address(&self) -> Option<Ipv4Addr> {
-        match self.links.first().filter(|_| self.node == 0)?.1.local_addr().ok()?.ip() {
-            IpAddr::V4(ip) => Some(ip),
-            IpAddr::V6(_) => None,
-        }
+    pub fn hub_address(&self) -> Option<IpAddr> {
+        Some(
+            self.links.first().filter(|_| self.node == 0)?.1.local_addr().ok()?.ip().to_canonical(),
+        )
     }
 
     /// Returns the bytes of all nodes in their order, unless any has an error.

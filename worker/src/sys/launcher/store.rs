@@ -26,8 +26,9 @@ impl Store {
     /// `timeout` is for connecting to each address, and for each request.
     pub fn connect(host: &str, port: u16, timeout: Duration) -> io::Result<Self> {
         let mut stream = Err(io::ErrorKind::NotFound.into());
-        let mut addresses: Vec<_> = (host, port).to_socket_addrs()?.collect();
-        // The rest of the job needs IPv4, so that is known to work.
+        let mut addresses: Vec<_> =
+            (host.trim_matches(['[', ']']), port).to_socket_addrs()?.collect();
+        // The rest of the job prefers IPv4 too.
         addresses.sort_by_key(|address| address.is_ipv6());
         for address in addresses {
             stream = stream.or_else(|_| TcpStream::connect_timeout(&address, timeout));

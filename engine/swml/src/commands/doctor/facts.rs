@@ -47,6 +47,8 @@ pub struct Facts {
     pub is_stacked: bool,
     pub has_address: bool,
     pub needs_generic_xdp: Option<String>,
+    /// Why `swml serve` would find no address to take, and whether the interface has only IPv6.
+    pub no_address: Option<(String, bool)>,
     pub hazards: Vec<Hazard>,
     pub pci: Option<Pci>,
 }
@@ -123,6 +125,9 @@ impl Facts {
             }),
             has_address: interface.is_some_and(|it| !interfaces.addresses_behind(it).is_empty()),
             needs_generic_xdp: interface.and_then(|it| interfaces.needs_generic_xdp(it)),
+            no_address: interface
+                .filter(|it| backend != Backend::Dpdk && it.nets_for(backend).next().is_none())
+                .map(|it| (interfaces.why_no_address(it, backend), it.nets().next().is_some())),
             hazards: interface.map(|it| interfaces.hazards(it, backend, None)).unwrap_or_default(),
             nic,
             pci,

@@ -26,7 +26,7 @@ pub fn examine<'a>(facts: &'a Facts, nic: &'a Nic) -> Vec<Finding> {
     };
     // This check's fix recreates the interface, which would undo any fix before it.
     run(hardware, &[Subject::connectx]);
-    run(&port, &[Subject::link, Subject::mtu]);
+    run(&port, &[Subject::link, Subject::address, Subject::mtu]);
     if facts.backend == Backend::AfXdp {
         run(&port, &[Subject::xdp, Subject::xdp_mtu]);
         let owners = if facts.has_members_queues() { hardware } else { &port };
@@ -43,6 +43,17 @@ pub fn examine<'a>(facts: &'a Facts, nic: &'a Nic) -> Vec<Finding> {
 }
 
 impl Subject<'_> {
+    /// An interface without any address may be meant for a switch that has an `--ip` of its own.
+    fn address(&self) -> Option<Finding> {
+        let (why, has_only_ipv6) = self.facts.no_address.as_ref()?;
+        let level = match self.facts.backend {
+            _ if *has_only_ipv6 => Problem,
+            Backend::Udp => Warning,
+            _ => Fine,
+        };
+        Some(level.of("address", why))
+    }
+
     fn link(&self) -> Option<Finding> {
         let (interface, name) = (&self.nic.interface, &self.name);
         let is_raw = self.facts.backend != Backend::Udp;

@@ -76,6 +76,7 @@ fn healthy() -> Facts {
         }),
         is_stacked: false,
         has_address: false,
+        no_address: None,
         hazards: Vec::new(),
         pci: Some(pci),
         ..here

@@ -80,7 +80,7 @@ impl Command {
             Self::ShowSwitchAddress => {
                 daemon.status().and_then(|s| daemon.print(&s.address, s.address))
             }
-            Self::SetSwitchAddress { mac, ip } => set::address(daemon, mac, ip),
+            Self::SetSwitchAddress { mac, ip } => set::address(daemon, mac, ip.into()),
             Self::ShowForwardingTable { mac } => {
                 let entries: Vec<Forwarding> = daemon.ask(&Request::Forwarding)?;
                 daemon.list(entries.into_iter().filter(|e| mac.is_none_or(|mac| e.mac == mac)))

@@ -1,11 +1,13 @@
 //! Jobs that spread their calls over several daemons, and over shares in their own ranks.
 
+mod addresses;
 mod asynchronous;
 mod daemons;
 mod departures;
 mod footprint;
 mod hosts;
 mod introductions;
+mod ipv6;
 mod meeting;
 mod mismatches;
 mod paths;
@@ -49,6 +51,16 @@ fn try_join(
     in_parallel(places, |rank, &host| {
         lan.workers[host].enter();
         Worker::join(&options(controllers, rank, places.len(), embed))
+    })
+}
+
+/// Joins a rank on each of `hosts`. `adjust` changes its options.
+fn join_with(hosts: &[Netns], embed: bool, adjust: impl Fn(&mut Options) + Sync) -> Vec<Worker> {
+    in_parallel(hosts, |rank, host| {
+        let mut options = options("", rank, hosts.len(), embed);
+        adjust(&mut options);
+        host.enter();
+        Worker::join(&options).unwrap()
     })
 }
 
