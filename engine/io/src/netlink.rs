@@ -58,7 +58,9 @@ impl Netlink {
     ) -> Result<Vec<Vec<u8>>, Rejection> {
         let mut message = ((HEADER_LEN + body.len()) as u32).to_ne_bytes().to_vec();
         message.extend(kind.to_ne_bytes());
-        message.extend(((flags | libc::NLM_F_REQUEST | libc::NLM_F_ACK) as u16).to_ne_bytes());
+        // A dump has an end of its own. gVisor would send both, and one would end the next request.
+        let ack = if flags & libc::NLM_F_DUMP == libc::NLM_F_DUMP { 0 } else { libc::NLM_F_ACK };
+        message.extend(((flags | libc::NLM_F_REQUEST | ack) as u16).to_ne_bytes());
         message.resize(HEADER_LEN, 0);
         message.extend(body);
         self.0.send(&message)?;

@@ -7,6 +7,7 @@ mod doctor;
 mod dpdk;
 mod failover;
 mod faulty_network;
+mod gvisor;
 mod kubernetes;
 mod mpich;
 mod nccl_net;

@@ -40,7 +40,9 @@ class Meeting:
 
     def hosts(self) -> list[str]:
         """Returns a name for each rank's host."""
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        # A sandbox such as gVisor may lack the file.
+        boot_id = Path("/proc/sys/kernel/random/boot_id")
+        boot = boot_id.read_text().strip() if boot_id.exists() else ""
         return self.gather(f"{socket.gethostname()} {boot} {os.readlink('/proc/self/ns/net')}")
 
     # The store may hold keys from before a restart, and nodes count restarts differently.
