@@ -92,6 +92,12 @@ impl Controller {
         })
     }
 
+    /// Puts the routes last that have no room for a job's `payload`. IPv6 may lack what IPv4 has.
+    pub fn prefer_routes_for(&mut self, payload: usize) {
+        let mtu = self.description.mtu as usize;
+        self.routes.sort_by_key(|it| native::payload_towards(it.to, it.mtu.min(mtu)) < payload);
+    }
+
     pub fn claim(
         &mut self,
         claim: &Claim,

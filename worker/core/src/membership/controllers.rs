@@ -92,7 +92,9 @@ impl Controllers {
             }
             None => {
                 let is_spare = self.discovery.has_daemons();
-                let new = Controller::new(config, address, description, is_spare, system.paths())?;
+                let mut new =
+                    Controller::new(config, address, description, is_spare, system.paths())?;
+                new.prefer_routes_for(self.needed_payload);
                 // Only a new description would show that its MTU has been raised.
                 if new.is_daemon()
                     && native::payload_towards(new.route().to, mtu) < self.needed_payload

@@ -2,7 +2,7 @@
 
 use std::{fs, process::Command};
 
-use swml_tests::{Lan, Netns, Process, Rule, Veth, require_root, swml_binary};
+use swml_tests::{Lan, Netns, Process, Rule, Veth, require_root, swml_binary, wait_until};
 use swml_worker::Worker;
 use tempfile::TempDir;
 
@@ -98,6 +98,26 @@ fn one_job_has_ranks_of_both_versions() {
         assert!(table.contains("198.18.0.1 ") && table.contains("fd00::2 "), "{table}");
     }
     assert_none_was_fragmented(&lan.workers);
+}
+
+#[test]
+fn a_job_outlives_its_daemon_and_takes_the_next_by_a_route_that_fits() {
+    require_root!();
+    for (lan, first, payload) in
+        [(Lan::ipv6(3), "fd00::fe", OVER_IPV6), (Lan::dual_stack(3), "198.18.0.254", OVER_IPV4)]
+    {
+        let daemon = serve(&lan.switch, "");
+        let mut workers = join(&lan, &[0, 1], &format!("{first},fd00::3"), true);
+        assert_eq!(workers[0].payload(), payload);
+        drop(daemon);
+        check_sums(&mut workers, &[50_000]);
+        let _next = serve(&lan.workers[2], "");
+        wait_until("the job to take the next daemon", || {
+            check_sums(&mut workers, &[50_000]);
+            share_ips(&workers[0]).contains(&"fd00::3".into())
+        });
+        check_sums(&mut workers, &[50_000]);
+    }
 }
 
 #[test]
