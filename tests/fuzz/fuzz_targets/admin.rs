@@ -9,7 +9,9 @@ fuzz_target!(|line: &[u8]| {
     match &request {
         Request::SetAddress { mac, ip } => {
             assert!(!mac.is_multicast() && mac.to_u64() != 0);
-            assert!(!(ip.is_unspecified() || ip.is_multicast() || *ip == std::net::Ipv4Addr::BROADCAST));
+            assert!(
+                !(ip.is_unspecified() || ip.is_multicast() || *ip == std::net::Ipv4Addr::BROADCAST)
+            );
         }
         Request::SetLoss(loss) => {
             assert!([loss.ingress, loss.egress].iter().all(|p| (0.0..=1.0).contains(p)));
