@@ -1,4 +1,3 @@
-
 use super::*;
 
 fn rates(daemons: &[f32], calibrated: f32, carried: f32) -> Rates {

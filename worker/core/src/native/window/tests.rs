@@ -27,6 +27,7 @@ impl Rank {
             first_round: 0,
         };
         let mut rank = Self { window: Window::new(plan), next: 0, now: Duration::ZERO };
+        rank.window.share_link(MAX_QUEUES);
         (0..12).for_each(|_| rank.fly(PATH));
         (0..12).for_each(|_| rank.fly(PATH + queue));
         assert_eq!(rank.window.packets(), 100);

@@ -16,7 +16,7 @@ mod cores;
 mod costs;
 mod cuts;
 mod endings;
-#[path = "../../../../engine/switch/src/reduce/exact.rs"]
+#[path = "../../../engine/switch/src/reduce/exact.rs"]
 mod exact;
 mod failover;
 mod features;
@@ -82,7 +82,7 @@ fn simulate_and(
         let Ok(world) = panic::catch_unwind(play) else {
             panic!(
                 "seed {seed} failed: {scenario:#?}\nRun it again with:\n  \
-                 SWML_SEEDS={seed} cargo test -p swml-tests --test simulation {test}"
+                 SWML_SEEDS={seed} cargo test -p swml-simulation {test}"
             )
         };
         let verdicts = world.verdicts();

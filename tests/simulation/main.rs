@@ -12,7 +12,7 @@ mod call;
 mod links;
 mod native;
 mod network;
-#[path = "../../../engine/switch/tests/pipeline/outbox.rs"]
+#[path = "../../engine/switch/tests/pipeline/outbox.rs"]
 mod outbox;
 mod profiled;
 mod rank;
@@ -45,7 +45,7 @@ fn simulate(seeds: u64, scenario: fn(u64) -> Scenario, expected: &[Verdict]) {
             Ok(counted) => verdicts += &counted,
             Err(_) => panic!(
                 "seed {seed} failed: {:#?}\nRun it again with:\n  \
-                 SWML_SEEDS={seed} cargo test -p swml-tests --test simulation {test}",
+                 SWML_SEEDS={seed} cargo test -p swml-simulation {test}",
                 scenario(seed)
             ),
         }
