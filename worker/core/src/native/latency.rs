@@ -11,6 +11,8 @@ const STANDING_FLIGHTS: usize = 3;
 /// A path without a queue still varies by this much, and by this part of its round trip.
 const NOISE: Duration = Duration::from_micros(250);
 const PARTS_OF_NOISE: u32 = 8;
+/// A drain that leaves this part of the round trip has found a longer path. Less may be other hosts' queue.
+const UNDRAINED: f64 = 0.7;
 /// A slower flight lowers the rate to this part at most, since it may have waited for a peer.
 const RATE_DECAY: f64 = 0.9;
 
@@ -23,7 +25,7 @@ pub struct Latency {
     rate: f64,
     last_result: Duration,
     flight: Flight,
-    /// The first block to be sent after a drain. Its flight replaces the base.
+    /// The first block to be sent after a drain. Its flight may replace the base.
     drained_at: Option<u64>,
 }
 
@@ -58,7 +60,7 @@ impl Latency {
         if number < flight.end || flight.results < LEAST_RESULTS {
             return false;
         }
-        if flight.is_drained {
+        if flight.is_drained && flight.quickest > self.latest[0].mul_f64(UNDRAINED) {
             *base = Some(flight.quickest);
         }
         if !flight.busy_time.is_zero() {

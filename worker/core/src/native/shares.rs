@@ -98,9 +98,8 @@ pub struct Shares {
 impl Shares {
     /// The first `daemons` of `exchanges` lead to daemons, and the rest to embedded shares. All
     /// hosts must have them in the same order.
-    pub fn new(mut exchanges: Vec<Exchange>, daemons: usize) -> Self {
+    pub fn new(exchanges: Vec<Exchange>, daemons: usize) -> Self {
         let (count, plan) = (exchanges.len(), exchanges[0].plan());
-        exchanges.iter_mut().for_each(|exchange| exchange.share_link(count));
         Self {
             tails: exchanges.iter().map(|_| Tail::new(plan.payload)).collect(),
             carried: Default::default(),

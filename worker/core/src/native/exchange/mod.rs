@@ -207,11 +207,6 @@ impl Exchange {
         std::mem::replace(&mut self.supplied, supplied) < supplied
     }
 
-    /// See [`Window::share_link`].
-    pub fn share_link(&mut self, exchanges: usize) {
-        self.window.share_link(exchanges);
-    }
-
     /// See [`Window::needs_drain`].
     #[inline]
     pub fn needs_drain(&self) -> bool {

@@ -37,7 +37,8 @@ const UNKNOWN_SPEED: f32 = 1.0 / 12.0;
 /// Below this speed a daemon is slow, unless such daemons together could take this part of the blocks.
 const SLOW_SPEED: f32 = 1.0 / 6.0;
 const NEEDED_PART: f32 = 0.1;
-/// Equal daemons may seem to differ by this factor in a sample.
+/// Equal daemons may seem to differ by this factor, and in a sample by this one.
+const ALIKE: f32 = 1.08;
 const SAMPLE_ERROR: f32 = 4.0;
 /// From this speed on, a daemon may have been held back by the hosts' full links.
 const HIDDEN_SPEED: f32 = 0.3;
@@ -279,6 +280,14 @@ impl Split {
         self.fractions[self.daemons.len()..].iter().any(|&fraction| fraction > 0.0)
     }
 
+    /// The mean of the rates that are about `rate`. While the links are full, a daemon that gets a
+    /// little more also seems a little faster, and equal ones would drift apart.
+    fn evened(&self, rate: f32) -> f32 {
+        let is_alike = |other: &f32| (ALIKE.recip()..ALIKE).contains(&(other / rate));
+        let alike = self.daemons.iter().map(|it| it.known).filter(is_alike);
+        alike.clone().sum::<f32>() / alike.count() as f32
+    }
+
     fn plan(&mut self) {
         let (link_use, daemon_use) = match self.reports {
             now if now < self.daemon_probe_end => (LINK_USE, DAEMON_PROBE),
@@ -294,7 +303,7 @@ impl Split {
         let rate_of = |(index, daemon): (usize, &DaemonRate)| match daemon.known {
             _ if !daemon.is_used() => 0.0,
             0.0 => unit * UNKNOWN_SPEED,
-            known if self.may_be_hidden(index) => known * daemon_use,
+            known if self.may_be_hidden(index) => self.evened(known) * daemon_use,
             known => known - margin.min(known * MOST_MARGIN),
         };
         let mut rates: Vec<_> = self.daemons.iter().enumerate().map(rate_of).collect();

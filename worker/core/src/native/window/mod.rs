@@ -37,8 +37,6 @@ const CHANCE_BURST: f64 = 5.0;
 
 /// A longer queue adds no speed, and delays the end of every call.
 const LONG_QUEUE: Duration = Duration::from_millis(4);
-/// However many shares a host has, its queue may be only this many times as long.
-const MAX_QUEUES: usize = 4;
 /// A flight through a long queue takes this part off the window, and at least a packet.
 const EASING: f64 = 1.0 / 8.0;
 
@@ -75,7 +73,6 @@ pub struct Window {
     step: f64,
     has_shrunk: bool,
     latency: Latency,
-    long_queue: Duration,
     drains: Drains,
     episode: Episode,
     /// What this rank says in its data, until a result has told everybody.
@@ -99,7 +96,6 @@ impl Window {
             step: 1.0,
             has_shrunk: false,
             latency: Latency::default(),
-            long_queue: LONG_QUEUE,
             drains: Drains::default(),
             episode: Episode::default(),
             signal: Signal::Clear,
@@ -116,11 +112,6 @@ impl Window {
     #[inline]
     pub fn signal(&self) -> Signal {
         self.signal
-    }
-
-    /// The host has this many exchanges on its link, each of which may add its own queue there.
-    pub fn share_link(&mut self, exchanges: usize) {
-        self.long_queue = LONG_QUEUE * exchanges.min(MAX_QUEUES) as u32;
     }
 
     /// Notes any result. Only one that came while the window `is_full` says anything of a larger one.
@@ -174,7 +165,7 @@ impl Window {
 
     /// The longest round trip that is of any use.
     fn longest(&self) -> Duration {
-        self.latency.base() + self.long_queue.max(self.latency.base() / 2)
+        self.latency.base() + LONG_QUEUE.max(self.latency.base() / 2)
     }
 
     fn is_queue_long(&self) -> bool {

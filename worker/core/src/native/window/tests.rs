@@ -27,7 +27,6 @@ impl Rank {
             first_round: 0,
         };
         let mut rank = Self { window: Window::new(plan), next: 0, now: Duration::ZERO };
-        rank.window.share_link(MAX_QUEUES);
         (0..12).for_each(|_| rank.fly(PATH));
         (0..12).for_each(|_| rank.fly(PATH + queue));
         assert_eq!(rank.window.packets(), 100);
@@ -63,8 +62,8 @@ impl Rank {
 
 #[test]
 fn a_lone_loss_takes_only_the_packets_that_stand_in_a_queue() {
-    let left = [0, 3, 7].map(|queue| Rank::behind(Duration::from_millis(queue)).lose(1));
-    assert_eq!(left, [100, 85, 70]);
+    let left = [0, 1, 3].map(|queue| Rank::behind(Duration::from_millis(queue)).lose(1));
+    assert_eq!(left, [100, 100, 85]);
 }
 
 #[test]
