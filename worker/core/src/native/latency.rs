@@ -110,6 +110,11 @@ impl Latency {
         self.rate * round_trip.as_secs_f64() + 1.0
     }
 
+    /// The packets that the path itself holds. The start of a round trip is spent in the hosts.
+    pub fn on_the_wire(&self) -> f64 {
+        self.rate * self.base().saturating_sub(NOISE).as_secs_f64()
+    }
+
     pub fn rate(&self) -> f64 {
         self.rate
     }

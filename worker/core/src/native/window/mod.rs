@@ -151,8 +151,7 @@ impl Window {
         if latency.has_standing_queue() && state.size >= most_in_slow_start {
             state.congested_size.get_or_insert(usize::MAX);
         }
-        self.most =
-            (plan.buffer as f64 + latency.window_for(latency.base()) - 1.0).min(plan.slots as f64);
+        self.most = (plan.buffer as f64 + latency.on_the_wire()).min(plan.slots as f64);
         state.size = state.size.min(self.most);
         self.adjust();
     }
