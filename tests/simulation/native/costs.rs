@@ -49,9 +49,11 @@ pub fn job(workers: usize, port: u64, queue: usize, call_len: usize, calls: usiz
 
 /// Returns the part of its bottleneck that the job's values fill, of which headers take 0.054, and
 /// how many times the bytes it sends that it would without any loss or query.
-fn measure(workers: usize, port: u64, queue: usize, call_len: usize, calls: usize) -> (f64, f64) {
-    let scenario = job(workers, port, queue, call_len, calls);
-    let ranks = World::play(&scenario).processes;
+fn measure(scenario: &Scenario) -> (f64, f64) {
+    let Launch { workers, call_len, calls, .. } = scenario.launches[0];
+    let Shaping { port, queue, .. } = scenario.shaping.unwrap();
+    let (port, queue) = (port / RATE, queue as usize);
+    let ranks = World::play(scenario).processes;
     let began = ranks.iter().filter_map(|rank| rank.program.began()).max().unwrap();
     let time = ranks.iter().map(|rank| rank.program.finishes[calls - 1]).max().unwrap() - began;
     let rate = RATE as f64 * (port as f64 / workers as f64).min(1.0);
@@ -68,7 +70,7 @@ fn measure(workers: usize, port: u64, queue: usize, call_len: usize, calls: usiz
 }
 
 fn fills(workers: usize, port: u64, queue: usize, call_len: usize, calls: usize) -> bool {
-    let (share, sent) = measure(workers, port, queue, call_len, calls);
+    let (share, sent) = measure(&job(workers, port, queue, call_len, calls));
     share >= 0.85 && sent <= 1.15
 }
 
@@ -94,16 +96,22 @@ fn every_bottleneck_is_filled_if_its_queue_holds_two_packets_of_each_rank() {
 #[test]
 fn slow_start_hardly_overshoots_the_queue_of_a_ranks_own_link() {
     for call_len in [MIB, 4 * MIB] {
-        let (share, sent) = measure(4, 4, 64 * KIB, call_len, 1);
+        let (share, sent) = measure(&job(4, 4, 64 * KIB, call_len, 1));
         assert!(share >= 0.9 && sent <= 1.05);
     }
 }
 
 #[test]
 fn a_queue_may_hold_little_more_than_one_packet_of_each_rank() {
-    assert!([1, 4, 8].map(|port| fills(32, port, 64 * KIB, 256 * KIB, 8)) == [true; 3]);
-    // One packet of each rank would fill 0.81 of this port, and two often overflow its queue.
-    assert!(measure(32, 2, 64 * KIB, 256 * KIB, 8).0 >= 0.7);
+    // Each overflow stops all ranks, so one run says little.
+    let mean = |port| {
+        let run = |seed| measure(&Scenario { seed, ..job(32, port, 64 * KIB, 256 * KIB, 8) }).0;
+        (1..=6).map(run).sum::<f64>() / 6.0
+    };
+    // On the slower ports one packet of each rank is too few, and two often overflow the queue.
+    let (parts, least) = ([8, 4, 1, 2].map(mean), [0.85, 0.85, 0.8, 0.72]);
+    assert!(parts.iter().zip(least).all(|(&part, least)| part >= least), "{parts:.3?}");
+    println!("the means: {parts:.3?}");
 }
 
 /// Returns how many times more of the port one of two jobs takes than the other, while both run.

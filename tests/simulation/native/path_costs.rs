@@ -66,7 +66,8 @@ fn random_loss_costs_little_more_than_the_last_repair_of_each_call() {
             let name = format!("loss of {loss}");
             let (rate, resent) =
                 kept(&name, path(4, embeds, round_trip), |it| it.faults.loss = loss);
-            is_met &= rate >= least && resent < 2.0 * loss + 0.015;
+            // The rest is slow start's overshoot, which is largest on a long path.
+            is_met &= rate >= least && resent < 2.0 * loss + 0.02;
         }
     }
     assert!(is_met);

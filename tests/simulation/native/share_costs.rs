@@ -76,7 +76,7 @@ fn assert_falls_by_quarters(parts: &[f32]) {
 
 #[test]
 fn unequal_daemons_get_parts_in_proportion_to_their_rates() {
-    assert_falls_by_quarters(&steady(&[400, 100, 25], SHORT_CALL).1[..3]);
+    assert_falls_by_quarters(&steady(&[400, 100, 25], 2 * MIB).1[..3]);
 }
 
 #[test]

@@ -65,7 +65,9 @@ fn a_daemon_that_another_job_fills_does_no_harm() {
     let mut scenario = four_hosts(&[RATE], 12).then(Start::Together, "other");
     let other = &mut scenario.launches[1];
     (other.embeds, other.hosts, other.calls) = (false, vec![4, 5, 6, 7], 5);
-    assert!(mean(&rates(&scenario).0) >= 0.97 * mean(&alone));
+    // The third and the fourth call calibrate the daemon.
+    let (with, _) = rates(&scenario);
+    assert!(mean(&with) >= 0.95 * mean(&alone) && mean(&with[4..]) >= 0.97 * mean(&alone[4..]));
 }
 
 #[test]

@@ -14,7 +14,7 @@ const PARTS_OF_NOISE: u32 = 8;
 /// A drain that leaves this part of the round trip has found a longer path. Less may be other hosts' queue.
 const UNDRAINED: f64 = 0.7;
 /// A slower flight lowers the rate to this part at most, since it may have waited for a peer.
-const RATE_DECAY: f64 = 0.9;
+const RATE_DECAY: f64 = 0.96;
 
 #[derive(Debug, Default)]
 pub struct Latency {

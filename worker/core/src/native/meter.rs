@@ -57,15 +57,28 @@ impl Tally {
     fn rate(self) -> f32 {
         if self.time.is_zero() { 0.0 } else { self.blocks / self.time.as_secs_f32() }
     }
+}
 
+/// A daemon's blocks since the latest report, and those before it that count again.
+#[derive(Clone, Copy, Debug, Default)]
+struct DaemonTally {
+    new: Tally,
+    earlier: Tally,
+}
+
+impl DaemonTally {
     /// Few blocks take a `round_trip` however fast their daemon is, so that does not count against it.
     fn take_rate(&mut self, round_trip: Duration) -> f32 {
-        let mut tally = take(self);
-        if tally.blocks < FEW_BLOCKS {
-            self.add(tally.blocks / 2.0, tally.time / 2);
-            tally.time -= round_trip.min(tally.time / 2);
+        let Self { new, earlier: mut all } = take(self);
+        if new.time.is_zero() {
+            return 0.0;
         }
-        tally.rate()
+        all.add(new.blocks, new.time);
+        if all.blocks < FEW_BLOCKS {
+            all.time -= round_trip.min(new.time / 2);
+            self.earlier.add(all.blocks / 2.0, all.time / 2);
+        }
+        all.rate()
     }
 }
 
@@ -75,7 +88,7 @@ pub struct Meter {
     /// The latest reading: its time, and each share's blocks that were done and whether it had work.
     read_at: Duration,
     readings: Vec<(u64, bool)>,
-    daemons: Vec<Tally>,
+    daemons: Vec<DaemonTally>,
     /// The link, while the embedded shares of a calibration had it alone, and in other calls.
     calibrated: Tally,
     carried: Tally,
@@ -99,7 +112,7 @@ pub enum Load {
 impl Meter {
     pub fn new(daemons: usize, shares: usize, hosts: usize, embedded_cost: f32) -> Self {
         let (read_at, calibrated, carried, job, embedded_alone, blocks) = Default::default();
-        let (readings, daemons) = (vec![(0, false); shares], vec![Tally::default(); daemons]);
+        let (readings, daemons) = (vec![(0, false); shares], vec![DaemonTally::default(); daemons]);
         let came_last = vec![0; hosts];
         Self {
             embedded_cost,
@@ -125,7 +138,10 @@ impl Meter {
             if was_busy && load != Load::Light {
                 let (done, kind) =
                     (exchange.done() - before, usize::from(share >= self.daemons.len()));
-                self.daemons.get_mut(share).into_iter().for_each(|it| it.add(done as f32, time));
+                self.daemons
+                    .get_mut(share)
+                    .into_iter()
+                    .for_each(|it| it.new.add(done as f32, time));
                 (blocks[kind], had_work[kind]) = (blocks[kind] + done, true);
             }
         }

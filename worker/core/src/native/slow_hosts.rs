@@ -7,7 +7,7 @@
 use std::mem::{replace, take};
 
 /// A host is a suspect if it comes last in this part of the blocks of two reports in a row.
-const SUSPECT: f32 = 0.55;
+const SUSPECT: f32 = 0.5;
 /// Leaving a share out must raise the job's rate by this factor.
 const GAIN: f32 = 1.05;
 /// A trial shows in this report after it.

@@ -26,7 +26,7 @@ const LEAST_BLOCKS: f64 = 2.0;
 const MOST_IF_UNKNOWN: f64 = 64.0;
 /// The links are half idle while a calibration's daemons run. So each gets only this part of its
 /// blocks, or this many, and all leave this part of the span to the embedded shares.
-const CALIBRATED_PART: f64 = 0.4;
+const CALIBRATED_PART: f64 = 0.25;
 const CALIBRATED_BLOCKS: f64 = 48.0;
 const MOST_FOR_DAEMONS: f64 = 0.5;
 

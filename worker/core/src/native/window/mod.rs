@@ -37,6 +37,8 @@ const CHANCE_BURST: f64 = 5.0;
 
 /// A longer queue adds no speed, and delays the end of every call.
 const LONG_QUEUE: Duration = Duration::from_millis(4);
+/// Jumbo frames would fill that with a few packets, so it counts once for each this many bytes of one.
+const BYTES_PER_LONG_QUEUE: usize = 2048;
 /// A flight through a long queue takes this part off the window, and at least a packet.
 const EASING: f64 = 1.0 / 8.0;
 
@@ -164,7 +166,8 @@ impl Window {
 
     /// The longest round trip that is of any use.
     fn longest(&self) -> Duration {
-        self.latency.base() + LONG_QUEUE.max(self.latency.base() / 2)
+        let queue = LONG_QUEUE * self.plan.payload.div_ceil(BYTES_PER_LONG_QUEUE) as u32;
+        self.latency.base() + queue.max(self.latency.base() / 2)
     }
 
     fn is_queue_long(&self) -> bool {
