@@ -1,4 +1,4 @@
-//! Real daemons and workers on a network that delays, reorders and loses frames.
+//! Real daemons and workers on a network that delays, reorders and loses frames, or has a slow link.
 
 use std::{
     sync::atomic::{AtomicBool, Ordering::Relaxed},
@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use swml_tests::{Daemon, Faults, FaultySwitch, Job, Lan, Process, Station, require_root};
+use swml_tests::{Daemon, Faults, FaultySwitch, Job, Lan, Link, Process, Station, require_root};
 
 const RANKS: [usize; 4] = [0, 1, 2, 3];
 /// The host of the daemon.
@@ -130,4 +130,31 @@ fn reordering_on_the_way_to_a_daemon_is_not_taken_for_loss() {
 fn reordering_between_embedded_shares_is_not_taken_for_loss() {
     require_root!();
     reordering_is_not_taken_for_loss(Shares::Embedded);
+}
+
+/// Runs a job on links of 20 Mbit/s and one of `megabits`, until it has said `warning` and no more.
+fn says_once(slow_host: usize, megabits: u32, warning: &str) {
+    let lan = Lan::new(RANKS.len() + 1);
+    for host in 0..=SPARE {
+        let megabits = if host == slow_host { megabits } else { 20 };
+        lan.shape(Some(host), Link { megabits, queue_kib: 256, burst_kib: 0 });
+    }
+    let _daemon = lan.serve_on(SPARE);
+    let mut job = Job::start(&lan, &RANKS, &[SPARE], "SWML_EMBED=1 --delay 0");
+    job.wait_for_warning_of_any(&[warning, &Station::worker(slow_host).ip.to_string()]);
+    job.wait_for_calls();
+    job.finish();
+    assert_eq!(job.warnings().iter().filter(|line| line.contains(warning)).count(), 1);
+}
+
+#[test]
+fn a_job_says_once_that_it_has_left_a_slow_daemon_out() {
+    require_root!();
+    says_once(SPARE, 1, "a daemon is left out");
+}
+
+#[test]
+fn a_job_says_once_that_a_slow_host_serves_no_share() {
+    require_root!();
+    says_once(2, 8, "the share of rank 2 is left out");
 }

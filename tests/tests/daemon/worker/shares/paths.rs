@@ -1,7 +1,5 @@
 //! Firewalls and small MTUs between the hosts.
 
-use std::thread;
-
 use swml_tests::{Lan, Netns, Veth, require_root};
 
 use super::{
@@ -31,16 +29,13 @@ fn with_every_share_firewalled_a_job_needs_a_daemon() {
     let lan = Lan::new(2);
     let _daemon = serve(&lan.switch, "");
     lan.workers.iter().for_each(add_firewall);
-    thread::scope(|scope| {
-        scope.spawn(|| {
-            let mut workers = join(&lan, &[0, 1, 1], SWITCH, true);
-            assert_eq!(share_ips(&workers[0]), [SWITCH]);
-            check_sums(&mut workers, &[1, 50_000]);
-        });
-        for outcome in try_join(&lan, &[0, 1, 1], "", true) {
-            assert_says(&outcome.unwrap_err(), &["the data path is blocked", "UDP"]);
-        }
-    });
+    // The jobs take turns, since both would have their meeting point on one port.
+    for outcome in try_join(&lan, &[0, 1, 1], "", true) {
+        assert_says(&outcome.unwrap_err(), &["the data path is blocked", "UDP"]);
+    }
+    let mut workers = join(&lan, &[0, 1, 1], SWITCH, true);
+    assert_eq!(share_ips(&workers[0]), [SWITCH]);
+    check_sums(&mut workers, &[1, 50_000]);
 }
 
 #[test]
