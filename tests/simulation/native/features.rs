@@ -45,6 +45,7 @@ pub fn of(process: &Process<'_>, workload: &Workload) -> Vec<String> {
     let has_late_refusal = matches!(process.suffers(), Some(Trouble::IsRefusedIn(1..)))
         && program.most_in_flight == spec.calls;
     let counts = Vec::from_iter(process.regroupings.iter().map(|&(threads, _)| threads));
+    let has_all_slots = process.epochs.iter().any(|it| it.agreement.has_all_slots);
     let features = [
         ("a split that moved", splits::has_moved(process)),
         ("large calls of two lengths", has_large_mismatch),
@@ -79,7 +80,11 @@ pub fn of(process: &Process<'_>, workload: &Workload) -> Vec<String> {
         ("a regrouping to fewer threads", !counts.is_sorted()),
         ("a regrouping among overlapping calls", !counts.is_empty() && program.most_in_flight > 1),
         ("a regrouping after a rank had given up", process.has_dealt_again),
-        ("a halt that changed nothing", process.epochs.len() > counts.len()),
+        (
+            "a halt that changed nothing",
+            process.epochs.len() > counts.len() + usize::from(has_all_slots),
+        ),
+        ("several threads that took all slots", has_all_slots && job.threads > 1),
         ("a second attempt", has_rejoined),
         ("over 256 calls in flight", program.most_in_flight > 256),
         ("a call that read an unfinished output", has_dependent_call),

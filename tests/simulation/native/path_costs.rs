@@ -67,7 +67,7 @@ fn random_loss_costs_little_more_than_the_last_repair_of_each_call() {
             let (rate, resent) =
                 kept(&name, path(4, embeds, round_trip), |it| it.faults.loss = loss);
             // The rest is slow start's overshoot, which is largest on a long path.
-            is_met &= rate >= least && resent < 2.0 * loss + 0.02;
+            is_met &= rate >= least && resent < 2.0 * loss + 0.03;
         }
     }
     assert!(is_met);
@@ -85,6 +85,18 @@ fn the_window_grows_to_fill_a_long_path() {
     let (rate, resent) = measure(&scenario);
     println!("100 ms: {rate:.1} Mbit/s, {resent:.4} sent twice");
     assert!(rate >= 0.72 * RATE as f64);
+}
+
+#[test]
+fn only_a_long_or_lossy_path_takes_all_slots() {
+    let takes_all = |round_trip, loss| {
+        let mut scenario = path(2, false, round_trip).with(|launch| launch.window = 32);
+        scenario.faults.loss = loss;
+        let ranks = World::play(&scenario).processes;
+        Vec::from_iter(ranks[0].epochs.iter().map(|it| it.agreement.has_all_slots))
+    };
+    assert_eq!(takes_all(100 * US, 0.0), [true; 0]);
+    assert_eq!([takes_all(20 * MS, 0.0), takes_all(100 * US, 0.005)], [[true]; 2]);
 }
 
 #[test]

@@ -22,6 +22,8 @@ fn measured(cpus: Cpus, call_len: usize, calls: usize) -> Scenario {
     let shaping = Some(Shaping { worker: 50, port: 200, queue: 1 << 20, burst: 0 });
     Scenario { shaping, ..job(2, 4, 0, call_len, calls) }.with(|launch| {
         (launch.more_threads, launch.cpus, launch.window, launch.victim) = (3, Some(cpus), 64, 1);
+        // CPUs this slow would pass for a long path.
+        launch.slots = launch.window;
     })
 }
 

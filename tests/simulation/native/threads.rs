@@ -18,6 +18,12 @@ fn results_are_right_with_any_number_of_threads() {
 }
 
 #[test]
+fn results_are_right_while_the_threads_take_all_slots() {
+    let scenario = |seed| any(seed).with(|launch| launch.slots = 8 * launch.window);
+    simulate(12, scenario, &["several threads that took all slots"]);
+}
+
+#[test]
 fn a_mismatch_stops_all_threads() {
     simulate(12, |seed| any(seed).with_trouble(Trouble::Disagrees), &["Mismatch {", "RankLeft"]);
 }

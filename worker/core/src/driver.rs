@@ -61,6 +61,11 @@ pub trait Role {
         Vec::new()
     }
 
+    /// Whether it would be faster in an epoch with all of the job's slots.
+    fn lacks_slots(&self) -> bool {
+        false
+    }
+
     /// A rank has stopped for good. Returns whether a piece that needs it will now fail as
     /// `Stalled` by itself.
     fn note_departure(&mut self, now: Duration) -> bool;
@@ -215,8 +220,8 @@ impl Driver {
     #[inline]
     pub fn time_poll(&mut self, during: impl FnOnce() -> Range<Duration>) {
         if let Some(turn) = self.turn.take()
-            && self.outlook.agreement.as_ref().is_some_and(|it| it.is_measured())
-            && let Some(stint) = self.timesheet.note(during(), turn)
+            && let Some(job) = self.outlook.agreement.as_ref().filter(|it| it.is_measured())
+            && let Some(stint) = self.timesheet.note(during(), turn, job.threads)
         {
             self.calls.note_stint(stint);
         }
@@ -264,6 +269,9 @@ impl Driver {
             if doubts != self.doubts {
                 self.calls.doubt(self.thread, doubts.clone());
                 self.doubts = doubts;
+            }
+            if role.lacks_slots() {
+                self.calls.ask_for_slots();
             }
         }
     }

@@ -290,6 +290,10 @@ impl<T: Transport> Role for Sender<T> {
         self.symptoms(DOUBT_AFTER, now).map(doubt).collect()
     }
 
+    fn lacks_slots(&self) -> bool {
+        self.agreement.has_spare_slots() && self.shares.exchanges().any(Exchange::lacks_slots)
+    }
+
     fn note_departure(&mut self, now: Duration) -> bool {
         self.shares.note_departure(now);
         self.has_rank_left = true;

@@ -10,7 +10,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use swml_wire::native::HEADER_LEN;
 use swml_worker_core::{
     Append, Error, Sender, Transport, failed_to,
-    membership::{Agreement, Destination},
+    membership::{Agreement, Destination, Room},
     native::Thread,
 };
 
@@ -29,9 +29,9 @@ enum Way {
 pub struct Udp {
     options: Options,
     thread: Thread,
-    /// The way to each share with that share's id, and one descriptor that says which have anything.
+    /// The way to each share with the id and the room that it is for, and one descriptor that says which have anything.
     ways: Vec<Way>,
-    ids: Vec<u64>,
+    ids: Vec<(u64, Room)>,
     epoll: Epoll,
     events: Vec<EpollEvent>,
     own_share: Option<Arc<EmbeddedShare>>,
@@ -56,14 +56,15 @@ impl Udp {
         agreement: &Agreement,
         on_error: impl Fn(&Destination, Error) -> Result<Way, Error>,
     ) -> Result<(), Error> {
-        let is_needed = |(id, way): &(u64, Way)| {
-            matches!(way, Way::Sockets(_)) && agreement.shares.iter().any(|share| share.id == *id)
+        let is_needed = |(id, way): &((u64, Room), Way)| {
+            matches!(way, Way::Sockets(_))
+                && agreement.shares.iter().any(|it| (it.id, it.room) == *id)
         };
         let mut known: BTreeMap<_, _> =
             self.ids.drain(..).zip(self.ways.drain(..)).filter(is_needed).collect();
         let mut probes = UdpProbes::new(&self.options);
         for share in &agreement.shares {
-            let way = match (known.remove(&share.id), &self.own_share) {
+            let way = match (known.remove(&(share.id, share.room)), &self.own_share) {
                 (Some(way), _) => way,
                 (None, Some(own)) if share.is_own() => Way::Own(own.clone()),
                 (None, _) => match probes.connect_to(share, agreement, self.thread) {
@@ -72,7 +73,7 @@ impl Udp {
                 },
             };
             self.ways.push(way);
-            self.ids.push(share.id);
+            self.ids.push((share.id, share.room));
         }
         self.watch().map_err(failed_to(WATCH))
     }

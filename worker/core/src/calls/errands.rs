@@ -51,6 +51,8 @@ pub(crate) struct Errands {
     /// Whether a thread has stopped, and so can take part in no further epoch.
     pub has_stopped: bool,
     pub sample: Option<Sample>,
+    /// Whether a thread has ever asked for all of the job's slots.
+    pub lacks_slots: bool,
 }
 
 impl Calls {
@@ -132,6 +134,11 @@ impl Calls {
         self.membership.wake_by_ref();
     }
 
+    pub(crate) fn ask_for_slots(&self) {
+        self.lock().errands.lacks_slots = true;
+        self.membership.wake_by_ref();
+    }
+
     /// While there is an outage, a call without a timeout waits only as long as this says.
     pub(crate) fn set_outage(&self, timeout: Option<Duration>) {
         let state = &mut self.lock();
@@ -151,6 +158,7 @@ impl Calls {
             halt: errands.halt.take(),
             has_stopped: *running_threads < threads.len(),
             sample: errands.sample.take(),
+            lacks_slots: errands.lacks_slots,
         }
     }
 

@@ -42,11 +42,12 @@ pub(crate) struct Timesheet {
 }
 
 impl Timesheet {
-    pub fn note(&mut self, poll: Range<Duration>, turn: Turn) -> Option<Stint> {
+    pub fn note(&mut self, poll: Range<Duration>, turn: Turn, threads: usize) -> Option<Stint> {
         let since = self.since.get_or_insert(poll.start);
         if turn.has_progress && !self.is_under_way {
-            // A first result that takes longer than it can has waited for a late rank.
-            let wait = poll.start.saturating_sub(*since);
+            // A first result that takes longer than it can has waited for a late rank. Sending a
+            // large window takes long too, and the rank's threads may have to take turns at that.
+            let wait = poll.start.saturating_sub(*since + self.busy * threads as u32);
             let shortest = self.shortest_wait.map_or(wait, |it| it.min(wait));
             *since += wait - shortest;
             (self.shortest_wait, self.is_under_way) = (Some(shortest), true);
@@ -110,9 +111,9 @@ mod tests {
         let mut sheet = Timesheet::default();
         let mut piece = |start, wait| {
             let sends = Turn { has_worked: true, ..Turn::default() };
-            assert_eq!(sheet.note(ms(start..start + 1), sends), None);
+            assert_eq!(sheet.note(ms(start..start + 1), sends, 1), None);
             let ends = Turn { has_progress: true, has_finished: true, ..sends };
-            sheet.note(ms(start + wait..start + wait + 2), ends).unwrap()
+            sheet.note(ms(start + wait..start + wait + 2), ends, 1).unwrap()
         };
         let busy = Duration::from_millis(3);
         assert_eq!(piece(0, 20), Stint { during: ms(0..22), busy });

@@ -25,7 +25,7 @@ const MAX_PATHS: usize = 256;
 const THREADS_PER_SHARE: usize = 32;
 
 /// What one thread has on one share. See [`Plan`].
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Room {
     pub slots: usize,
     pub buffer: usize,
@@ -86,6 +86,8 @@ pub struct Agreement {
     /// The threads of this epoch, and the most that any may have.
     pub threads: usize,
     pub most_threads: usize,
+    /// Results stay in the CPU's cache while few slots take turns. So the others wait until a path needs them.
+    pub has_all_slots: bool,
     /// The daemons come first. All hosts have the same order.
     pub shares: Vec<Destination>,
     /// The rank in this host's packets, and how many ranks send.
@@ -136,6 +138,10 @@ impl Agreement {
         self.terms.lone_window.is_some() && self.most_threads > 1
     }
 
+    pub fn has_spare_slots(&self) -> bool {
+        !self.has_all_slots && self.terms.slots > self.terms.window
+    }
+
     /// The same for a count of threads, if the job may have that and its shares have the slots.
     pub(super) fn with_threads(&self, threads: usize) -> Option<Self> {
         let is_allowed = self.is_measured() && (1..=self.most_threads).contains(&threads);
@@ -166,7 +172,8 @@ impl Agreement {
 
     fn room_of_thread(&self, Terms { window, lone_window, slots, .. }: Terms) -> Room {
         let buffer = (window as usize / self.threads).min(lone_window.unwrap_or(window) as usize);
-        Room { slots: buffer.max(slots as usize / self.threads), buffer }
+        let slots = if self.has_all_slots { slots as usize / self.threads } else { 0 };
+        Room { slots: buffer.max(slots), buffer }
     }
 
     pub fn daemons(&self) -> usize {
@@ -179,8 +186,8 @@ impl Agreement {
 
     /// The job that the embedded shares serve.
     pub(super) fn embedded_job(&self, secret: u64, ranks: usize) -> JobSpec {
-        let (payload, slots) =
-            (self.terms.payload as usize, self.embedded_room().slots * self.threads);
+        let room = Self { has_all_slots: true, ..self.clone() }.embedded_room();
+        let (payload, slots) = (self.terms.payload as usize, room.slots * self.threads);
         let layout = swml_switch::Layout { payload, slots };
         let key = job_key(EMBEDDED_JOB, secret);
         JobSpec::native(self.senders as u8, key, layout).with_ranks(ranks)

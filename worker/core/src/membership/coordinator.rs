@@ -104,8 +104,9 @@ impl Coordinator {
         let common: Vec<_> = view.usable.iter().filter(is_common).collect();
         let wanted = self.probation.admit(&common, view.current(), now);
         let is_whole = view.current().iter().all(|it| is_common(&it));
-        let needs_change = view.may_move
-            && !(is_whole && (view.is_ending || wanted.len() == view.current().len()));
+        let is_enough = wanted.len() == view.current().len()
+            && !(view.agreement.has_spare_slots() && self.all().any(|it| it.lacks_slots));
+        let needs_change = view.may_move && !(is_whole && (view.is_ending || is_enough));
 
         if self.order.daemons != view.daemons || (self.order.is_stranded && !wanted.is_empty()) {
             (self.order.daemons, self.order.serial) = (view.daemons.clone(), serial + 1);
@@ -207,12 +208,16 @@ impl Coordinator {
         let (epoch, gaps) = (self.order.epoch, (0..threads).map(of_thread).collect());
         let speeds = halts.clone().next().map(|own| own.speeds.clone()).unwrap_or_default();
         let threads = view.agreement.threads as u32;
-        let mut plan = Plan { epoch, shares, payload, first_round, gaps, speeds, threads };
-        // The ranks have made their new threads ready for the shares that they had.
+        let has_all_slots = view.agreement.has_all_slots;
+        let mut plan =
+            Plan { epoch, shares, payload, first_round, gaps, speeds, threads, has_all_slots };
+        // The ranks have made their new threads ready for the shares and the slots that they had.
         if let Some((threads, call)) = self.organizer.conclude(self.standings.iter().flatten())
             && plan.shares.iter().eq(view.current().iter().map(|share| &share.id))
         {
             regroup(&mut plan, threads, call);
+        } else {
+            plan.has_all_slots |= self.all().any(|it| it.lacks_slots);
         }
         (self.order.plan, self.order.serial) = (Some(plan), self.order.serial + 1);
         true

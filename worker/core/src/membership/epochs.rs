@@ -29,6 +29,7 @@ pub(super) struct Epochs {
     halted_for: u64,
     pub halt: Option<Halt>,
     pub participant: Participant,
+    pub lacks_slots: bool,
     standing: Standing,
     /// The shares that the next plan may name, even if this rank has lost them by then.
     listed: BTreeMap<u64, Destination>,
@@ -71,6 +72,7 @@ impl Epochs {
             halted_for,
             halt,
             participant: Participant::default(),
+            lacks_slots: false,
             standing,
             listed,
             is_ending,
@@ -212,9 +214,18 @@ impl Epochs {
         let is_whole = !shares.is_empty() && (plan.epoch == 0 || plan.gaps.len() == threads);
         let has_threads =
             threads == self.agreement.threads || self.participant.recruits == Some(threads);
-        let Plan { epoch, first_round, gaps, speeds, .. } = plan.clone();
+        let Plan { epoch, first_round, gaps, speeds, has_all_slots, .. } = plan.clone();
         let before = Agreement::clone(&self.agreement);
-        let next = Agreement { epoch, first_round, gaps, speeds, shares, payload, ..before };
+        let next = Agreement {
+            epoch,
+            first_round,
+            gaps,
+            speeds,
+            shares,
+            payload,
+            has_all_slots,
+            ..before
+        };
         next.with_threads(threads).filter(|_| is_whole && has_threads)
     }
 
@@ -245,6 +256,7 @@ impl Epochs {
             halt: self.halt.clone(),
             is_busy: self.participant.is_busy,
             pause: self.participant.pause,
+            lacks_slots: self.lacks_slots,
         };
         if standing != self.standing || standing.serial == 0 {
             self.listed.extend(usable.iter().map(|share| (share.id, share.clone())));

@@ -28,6 +28,7 @@ impl Membership {
             halt,
             has_stopped,
             sample,
+            lacks_slots,
         } = self.calls.take_errands();
         if let Some(Account { waited, text: account }) = complaint {
             let milliseconds = waited.as_millis().try_into().unwrap_or(u32::MAX);
@@ -38,7 +39,7 @@ impl Membership {
             doubts
                 .into_iter()
                 .for_each(|it| epochs.note_doubts(it, &mut self.controllers, now, system));
-            epochs.halt = halt.or(epochs.halt.take());
+            (epochs.halt, epochs.lacks_slots) = (halt.or(epochs.halt.take()), lacks_slots);
             sample.into_iter().for_each(|it| epochs.participant.note(it));
         }
         if let Some((coordinator, sample)) = self.coordinator.as_mut().zip(sample) {

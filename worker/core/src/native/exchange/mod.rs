@@ -21,6 +21,10 @@ use crate::Statistics;
 /// After any rank's loss, the path counts as lossy for this many blocks.
 const LOSSY_BLOCKS: u64 = 4096;
 
+/// A repair that all slots wait for is forgotten after this many blocks. This many call for more slots.
+const BLOCKS_PER_STALL: u64 = 2048;
+const STALLS: u64 = 3;
+
 /// A batch is this part of the window, and at most this many blocks.
 const BATCHES_PER_WINDOW: u64 = 3;
 const MAX_BATCH: u64 = 8;
@@ -88,6 +92,7 @@ pub struct Exchange {
     repairs: u64,
     reordering: Reordering,
     lossy_until: u64,
+    stalls_forgotten_at: u64,
     /// Counts datagrams. A status is evidence only about those that left before its query.
     order: u64,
     timer: QueryTimer,
@@ -127,6 +132,7 @@ impl Exchange {
             repairs: 0,
             reordering: Reordering::default(),
             lossy_until: 0,
+            stalls_forgotten_at: 0,
             order: 0,
             timer: QueryTimer::default(),
             unasked: 0..0,
@@ -205,6 +211,12 @@ impl Exchange {
     /// Says that only the blocks below this number can be sent. Returns whether that is more.
     pub fn supply(&mut self, supplied: u64) -> bool {
         std::mem::replace(&mut self.supplied, supplied) < supplied
+    }
+
+    /// Whether the path is too long for its slots, or they often wait for a repair.
+    pub fn lacks_slots(&self) -> bool {
+        self.window.lacks_slots()
+            || self.stalls_forgotten_at > self.next + STALLS * BLOCKS_PER_STALL
     }
 
     /// See [`Window::needs_drain`].
@@ -360,6 +372,9 @@ impl Exchange {
         (self.last_good, self.vain_queries) = (now, 0);
 
         let (number, feedback) = (self.number(header.slot.into(), header.round), header.feedback);
+        if took.is_none() && self.next + MAX_BATCH >= number + self.plan.slots as u64 {
+            self.stalls_forgotten_at = self.stalls_forgotten_at.max(self.next) + BLOCKS_PER_STALL;
+        }
         self.answered = self.answered.max(number + 1);
         self.known_to_all = self.known_to_all.max(number.saturating_sub(feedback.lead()));
         while self.oldest < self.answered && !self.is_awaited(self.oldest) {

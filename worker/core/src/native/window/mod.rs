@@ -294,6 +294,11 @@ impl Window {
         }
     }
 
+    /// Whether the path itself holds so much that a window of all slots leaves its link idle at times.
+    pub fn lacks_slots(&self) -> bool {
+        self.latency.on_the_wire() >= self.plan.slots as f64 / 2.0
+    }
+
     /// Whether what seems to be a queue has stood for so long that the path may have grown instead.
     #[inline]
     pub fn needs_drain(&self) -> bool {
