@@ -10,7 +10,7 @@ use crate::{
     Account, Activity, Doubt, Error, Piece, Role, Statistics,
     host::{Leader, Link},
     membership::Agreement,
-    native::{Body, DOUBT_AFTER, Exchange, Failure, Laggard, Shares, Symptom, Thread},
+    native::{Body, DOUBT_AFTER, Exchange, Failure, Knowledge, Laggard, Shares, Symptom, Thread},
 };
 
 /// A share that is there answers a waiting rank's queries four times a second.
@@ -197,10 +197,12 @@ fn begin_epoch(agreement: &Agreement, thread: Thread, transport: &impl Transport
     let exchange = |share| Exchange::new(agreement.plan(share, thread, transport.run(share)));
     let mut shares =
         Shares::new((0..agreement.shares.len()).map(exchange).collect(), agreement.daemons());
-    if let Some(Speeds { daemons, rates, link }) = agreement.speeds.get(thread.index) {
+    if let Some(&Speeds { ref daemons, ref rates, link, calibrations }) =
+        agreement.speeds.get(thread.index)
+    {
         let rate_of = |id| daemons.iter().zip(rates).find(|it| *it.0 == id).map_or(0.0, |it| *it.1);
         let rates = agreement.shares.iter().take(agreement.daemons()).map(|it| rate_of(it.id));
-        shares.inherit(&Vec::from_iter(rates), *link);
+        shares.inherit(Knowledge { rates: rates.collect(), link, calibrations });
     }
     shares
 }
@@ -256,9 +258,9 @@ impl<T: Transport> Role for Sender<T> {
         self.is_halted = true;
         // The followers must have all results that are in no gap.
         self.leader.iter().for_each(|leader| leader.publish(&self.shares));
-        let speeds = self.shares.known_rates().map(|(rates, link)| {
+        let speeds = self.shares.knowledge().map(|Knowledge { rates, link, calibrations }| {
             let daemons = self.agreement.shares.iter().take(rates.len()).map(|it| it.id).collect();
-            Speeds { daemons, rates, link }
+            Speeds { daemons, rates, link, calibrations }
         });
         Some(Halt {
             epoch: self.agreement.epoch + 1,

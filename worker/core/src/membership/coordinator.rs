@@ -12,7 +12,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use swml_proto::{Gaps, Order, Plan, Speeds, Standing};
+use swml_proto::{Gaps, Order, Plan, Standing};
 
 use super::{Agreement, Destination, probation::Probation, regrouping::Organizer};
 use crate::native::gaps;
@@ -227,9 +227,9 @@ impl Coordinator {
 /// Gives the calls from `from_call` on to another count of threads, each with its part of the rates.
 fn regroup(plan: &mut Plan, threads: usize, from_call: u64) {
     let part = plan.threads as f32 / threads as f32;
-    let Speeds { daemons, rates, link } = plan.speeds.first().cloned().unwrap_or_default();
-    let rates = rates.iter().map(|rate| rate * part).collect();
-    plan.speeds = vec![Speeds { daemons, rates, link: link * part }; threads];
+    let mut speeds = plan.speeds.first().cloned().unwrap_or_default();
+    speeds.rates.iter_mut().chain([&mut speeds.link]).for_each(|rate| *rate *= part);
+    plan.speeds = vec![speeds; threads];
     plan.gaps = vec![Gaps { from_call, earlier: Vec::new() }; threads];
     plan.threads = threads as u32;
 }

@@ -28,7 +28,7 @@ mod window;
 pub(crate) use exchange::DOUBT_AFTER;
 pub use exchange::{Exchange, Failure, Symptom, Transmit};
 pub(crate) use shares::{Body, Extent, Shares};
-pub(crate) use split::Laggard;
+pub(crate) use split::{Knowledge, Laggard};
 pub use thread::Thread;
 
 /// What one thread of a rank knows of its job on one share.

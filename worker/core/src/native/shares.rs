@@ -6,7 +6,7 @@ use swml_proto::{Gap, Gaps};
 use swml_wire::native::{Block, Kind, MAX_PAYLOAD, Op, Operation, ValueType};
 
 use super::{
-    Exchange, Failure, Laggard, Plan, Transmit,
+    Exchange, Failure, Knowledge, Laggard, Plan, Transmit,
     cutter::Cutter,
     gaps, in_step,
     kept::{Carried, Tail},
@@ -198,9 +198,8 @@ impl Shares {
         (0..self.exchanges.len()).map(end).collect()
     }
 
-    /// See [`Split::known`](super::split::Split::known).
-    pub fn known_rates(&self) -> Option<(Vec<f32>, f32)> {
-        self.spans.split().known()
+    pub fn knowledge(&self) -> Option<Knowledge> {
+        self.spans.split().knowledge()
     }
 
     pub fn laggards(&self) -> impl Iterator<Item = Laggard> {
@@ -208,8 +207,8 @@ impl Shares {
     }
 
     /// Call it before anything has been cut.
-    pub fn inherit(&mut self, daemons: &[f32], link: f32) {
-        self.spans.inherit(daemons, link);
+    pub fn inherit(&mut self, knowledge: Knowledge) {
+        self.spans.inherit(knowledge);
     }
 
     pub fn has_work(&self) -> bool {

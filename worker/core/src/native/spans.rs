@@ -9,7 +9,7 @@ use std::{mem::take, time::Duration};
 use super::{
     Exchange, Plan,
     meter::{Load, Meter, Rates},
-    split::Split,
+    split::{Knowledge, Split},
 };
 
 /// A backlog says something about rates once it has this many blocks over all threads, and each
@@ -97,8 +97,8 @@ impl Spans {
     }
 
     /// See [`Split::inherit`].
-    pub fn inherit(&mut self, daemons: &[f32], link: f32) {
-        self.split.inherit(daemons, link);
+    pub fn inherit(&mut self, knowledge: Knowledge) {
+        self.split.inherit(knowledge);
     }
 
     /// A call of this many blocks has been made.

@@ -55,6 +55,14 @@ pub struct Laggard {
     pub speed: Option<f32>,
 }
 
+/// What a split rests on, and hands on to the next epoch's. A daemon's rate is 0 if it is unknown.
+#[derive(Debug)]
+pub struct Knowledge {
+    pub rates: Vec<f32>,
+    pub link: f32,
+    pub calibrations: u32,
+}
+
 /// The shares are the daemons, and then the embedded ones. Rates are in blocks a second.
 #[derive(Debug)]
 pub struct Split {
@@ -98,19 +106,21 @@ impl Split {
         split
     }
 
-    /// The daemons' rates and the links', once they have been measured.
-    pub fn known(&self) -> Option<(Vec<f32>, f32)> {
-        (self.link > 0.0).then(|| (self.daemons.iter().map(|it| it.known).collect(), self.link))
+    /// There is none until the links have been measured.
+    pub fn knowledge(&self) -> Option<Knowledge> {
+        let Self { link, calibrations, .. } = *self;
+        let rates = self.daemons.iter().map(|it| it.known).collect();
+        (link > 0.0).then_some(Knowledge { rates, link, calibrations })
     }
 
-    /// Starts from what an earlier epoch knew. Only a daemon whose rate is 0 needs a calibration.
-    pub fn inherit(&mut self, daemons: &[f32], link: f32) {
-        if daemons.iter().any(is_rate) && is_rate(&link) {
+    /// Goes on from what an earlier epoch knew. An unknown daemon needs new calibrations.
+    pub fn inherit(&mut self, Knowledge { rates, link, calibrations }: Knowledge) {
+        if rates.iter().any(is_rate) && is_rate(&link) {
             let inherited =
                 |rate: &f32| DaemonRate::inherited(if is_rate(rate) { *rate } else { 0.0 });
-            self.daemons = daemons.iter().map(inherited).collect();
+            self.daemons = rates.iter().map(inherited).collect();
             (self.link, self.latest_link, self.probed_daemons) = (link, link, self.daemons_rate());
-            self.calibrations = if daemons.iter().all(is_rate) { u32::MAX } else { 0 };
+            self.calibrations = if rates.iter().all(is_rate) { calibrations } else { 0 };
             self.plan();
         }
     }
@@ -182,7 +192,7 @@ impl Split {
         let fastest = rates.iter().copied().fold(0.0, f32::max);
         let rough = |&rate: &f32| if rate * SAMPLE_ERROR > fastest { fastest } else { rate };
         let rates: Vec<_> = rates.iter().map(rough).collect();
-        self.inherit(&rates, rates.iter().sum());
+        self.inherit(Knowledge { link: rates.iter().sum(), rates, calibrations: 0 });
     }
 
     /// Takes in the maximum of all hosts' rates, since the one that came last waited for nobody.

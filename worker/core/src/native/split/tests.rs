@@ -41,7 +41,7 @@ fn one_odd_call_takes_no_work_from_daemons_that_fill_the_links() {
 #[test]
 fn a_new_epoch_starts_from_the_rates_of_the_last() {
     let mut split = Split::new(3, 8, 8);
-    split.inherit(&[1500.0, 0.0, 500.0], 8000.0);
+    split.inherit(Knowledge { rates: vec![1500.0, 0.0, 500.0], link: 8000.0, calibrations: 1 });
     // The new daemon gets little. The links have 5,757 to spare, and a block for an embedded
     // share costs them 1.75.
     let rates = split.fractions().iter().map(|it| (it * 5372.9).round());
