@@ -49,6 +49,16 @@ fn a_new_epoch_starts_from_the_rates_of_the_last() {
 }
 
 #[test]
+fn a_new_epoch_needs_a_calibration_only_if_the_last_had_none() {
+    for (calibrated, carried) in [(0.0, 8000.0), (8000.0, 0.0)] {
+        let (mut last, mut new) = (Split::new(1, 8, 8), Split::new(1, 8, 8));
+        last.learn(&rates(&[1000.0], calibrated, carried));
+        new.inherit(last.knowledge().unwrap());
+        assert_eq!(new.lacks_calibrations(1), calibrated == 0.0);
+    }
+}
+
+#[test]
 fn a_poor_first_calibration_does_not_hide_the_links_rate() {
     let mut split = Split::new(1, 8, 8);
     [500.0, 1000.0].iter().for_each(|&link| split.learn(&rates(&[600.0], link, 0.0)));
