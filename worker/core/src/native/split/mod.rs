@@ -202,10 +202,9 @@ impl Split {
             return;
         }
         self.reports += 1;
-        for (daemon, &rate) in
-            self.daemons.iter_mut().zip(&rates.daemons).filter(|it| is_rate(it.1))
-        {
-            if daemon.learn(rate) {
+        for (daemon, &rate) in rates.daemons.iter().enumerate().filter(|it| is_rate(it.1)) {
+            let gets_few = !self.may_be_hidden(daemon);
+            if self.daemons[daemon].learn(rate, gets_few) {
                 self.doubt_end = self.doubt_end.max(self.reports + LAG);
             }
         }
@@ -220,7 +219,9 @@ impl Split {
         }
         self.judge_daemons();
         if carried > 0.0 && self.watched_hosts() > 0 {
-            let is_steady = self.reports > self.daemon_probe_end + 1 && !self.lacks_calibrations(1);
+            let is_steady = self.reports > self.daemon_probe_end + 1
+                && !self.lacks_calibrations(1)
+                && carried >= self.link * FULL;
             self.slow_hosts.learn(rates.job, &rates.came_last, is_steady && self.uses_embedded());
         }
         self.plan();

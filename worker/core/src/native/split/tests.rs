@@ -39,6 +39,38 @@ fn one_odd_call_takes_no_work_from_daemons_that_fill_the_links() {
 }
 
 #[test]
+fn a_slow_daemon_that_seems_fast_while_it_gets_little_is_seldom_given_too_much() {
+    let mut split = Split::new(2, 8, 8);
+    [(8000.0, 0.0), (0.0, 8000.0)]
+        .iter()
+        .for_each(|it| split.learn(&rates(&[4000.0, 260.0], it.0, it.1)));
+    // A report tells of the span before the last.
+    let mut given = vec![0.0; 2];
+    for span in 0..120 {
+        let slow = if given[span] < 260.0 { 2400.0 } else { 260.0 };
+        split.learn(&rates(&[4000.0, slow], 0.0, 8000.0));
+        given.push(split.fractions()[1] * 6800.0);
+    }
+    assert!(given.iter().all(|&rate| rate < 520.0), "{given:.0?}");
+    assert!(given.iter().filter(|&&rate| rate > 260.0).count() <= 10, "{given:.0?}");
+    (0..100).for_each(|_| split.learn(&rates(&[4000.0, 2000.0], 0.0, 8000.0)));
+    assert!(split.fractions()[1] > 0.2, "{:?}", split.fractions());
+}
+
+#[test]
+fn a_job_that_recovers_from_a_stall_does_not_blame_a_host_for_that() {
+    let mut split = Split::new(0, 4, 4);
+    for (carried, last) in [(8000.0, 0.25), (8000.0, 0.25), (2000.0, 0.9), (2000.0, 0.9)]
+        .into_iter()
+        .chain([(8000.0, 0.25); 4])
+    {
+        let came_last = [vec![last], vec![(1.0 - last) / 3.0; 3]].concat();
+        split.learn(&Rates { job: carried, came_last, ..rates(&[], 0.0, carried) });
+        assert_eq!(split.laggards().count(), 0);
+    }
+}
+
+#[test]
 fn a_new_epoch_starts_from_the_rates_of_the_last() {
     let mut split = Split::new(3, 8, 8);
     split.inherit(Knowledge { rates: vec![1500.0, 0.0, 500.0], link: 8000.0, calibrations: 1 });
