@@ -54,7 +54,7 @@ fn a_slow_daemon_beside_a_fast_one_is_left_out_too() {
 
 #[test]
 fn a_daemon_that_was_left_out_is_used_again_once_it_is_faster() {
-    let mut scenario = four_hosts(&[RATE / 10], 36);
+    let mut scenario = four_hosts(&[RATE / 10], 44);
     scenario.changes.push((8, Change::Rate(End::Port(0), RATE)));
     assert!(rates(&scenario).1[0] > 0.25);
 }

@@ -296,7 +296,8 @@ impl Window {
 
     /// Whether the path itself holds so much that a window of all slots leaves its link idle at times.
     pub fn lacks_slots(&self) -> bool {
-        self.latency.on_the_wire() >= self.plan.slots as f64 / 2.0
+        // Bursts and other shares' queues make a path seem longer, but do not let the window grow.
+        self.latency.on_the_wire().min(self.state.size) >= self.plan.slots as f64 / 2.0
     }
 
     /// Whether what seems to be a queue has stood for so long that the path may have grown instead.
