@@ -8,7 +8,8 @@ use std::mem::{replace, take};
 
 /// A host is a suspect if it comes last in this part of the blocks of two reports in a row.
 const SUSPECT: f32 = 0.5;
-/// Leaving a share out must raise the job's rate by this factor.
+/// Without its share it must still come last in this part, and the job's rate rise by this factor.
+const STILL_SUSPECT: f32 = 0.4;
 const GAIN: f32 = 1.05;
 /// A trial shows in this report after it.
 const LAG: u32 = 2;
@@ -59,7 +60,7 @@ impl SlowHosts {
         let (rate_before, last_before) = replace(&mut self.latest, (rate, came_last.into()));
         if let Some(trial) = &mut self.trial {
             trial.age += 1;
-            return self.judge(rate);
+            return self.judge(rate, came_last);
         }
         self.reports_to_wait = self.reports_to_wait.saturating_sub(1);
         if !is_steady || self.reports_to_wait > 0 {
@@ -81,10 +82,15 @@ impl SlowHosts {
         }
     }
 
-    fn judge(&mut self, rate: f32) {
+    fn judge(&mut self, rate: f32, came_last: &[f32]) {
         let Some(mut trial) = self.trial.take_if(|trial| trial.age >= LAG) else { return };
         let is_fewer = self.serving.contains(&false);
-        if rate >= trial.rate * if is_fewer { GAIN } else { 1.0 } {
+        // A host that is as fast as the others is early once it does less, so a gain had another cause.
+        let is_early = |host: usize| {
+            trial.serving[host] && !self.serving[host] && came_last[host] < STILL_SUSPECT
+        };
+        let least = trial.rate * if is_fewer { GAIN } else { 1.0 };
+        if rate >= least && !(0..came_last.len()).any(is_early) {
             self.pause = FIRST_PAUSE;
         } else {
             (self.serving, self.pause) =

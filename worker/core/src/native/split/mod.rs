@@ -221,7 +221,8 @@ impl Split {
         if carried > 0.0 && self.watched_hosts() > 0 {
             let is_steady = self.reports > self.daemon_probe_end + 1
                 && !self.lacks_calibrations(1)
-                && carried >= self.link * FULL;
+                && carried >= self.link * FULL
+                && self.daemons.iter().all(|it| !it.is_slow() || !it.is_used());
             self.slow_hosts.learn(rates.job, &rates.came_last, is_steady && self.uses_embedded());
         }
         self.plan();

@@ -71,6 +71,20 @@ fn a_job_that_recovers_from_a_stall_does_not_blame_a_host_for_that() {
 }
 
 #[test]
+fn a_host_is_left_out_only_if_it_still_comes_last_without_its_share() {
+    for (last_without, laggards) in [(0.8, 1), (0.1, 0)] {
+        let mut split = Split::new(0, 4, 4);
+        for _ in 0..8 {
+            let has_share = split.fractions()[0] > 0.0;
+            let (job, last) = if has_share { (3000.0, 0.7) } else { (4000.0, last_without) };
+            let came_last = [vec![last], vec![(1.0 - last) / 3.0; 3]].concat();
+            split.learn(&Rates { job, came_last, ..rates(&[], 0.0, 4200.0) });
+        }
+        assert_eq!(split.laggards().count(), laggards);
+    }
+}
+
+#[test]
 fn a_new_epoch_starts_from_the_rates_of_the_last() {
     let mut split = Split::new(3, 8, 8);
     split.inherit(Knowledge { rates: vec![1500.0, 0.0, 500.0], link: 8000.0, calibrations: 1 });
