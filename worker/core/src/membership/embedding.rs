@@ -108,6 +108,14 @@ impl Embedding {
         self.shares.iter().map(|(share, _)| share)
     }
 
+    /// What to do about shares that some host cannot reach, if their versions of IP differ.
+    pub fn advice(&self) -> Option<&'static str> {
+        let has = |is_ipv4| self.all().any(|share| share.address.is_ipv4() == is_ipv4);
+        (has(true) && has(false)).then_some(
+            "the hosts meet over IPv4 and IPv6, so give all ranks an address of the same version",
+        )
+    }
+
     /// The shares that this rank can use, each with the largest payload that it takes.
     pub fn usable(&self) -> impl Iterator<Item = (Destination, u32)> {
         self.shares.iter().filter_map(|(share, reach)| {

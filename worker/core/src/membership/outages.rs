@@ -20,9 +20,10 @@ impl Membership {
         let blocked = epochs.as_ref().and_then(|epochs| epochs.embedding.trouble());
         let troubles = || controllers.troubles().into_iter().map(|(_, miss)| miss);
         if order.is_stranded && !controllers.discovery.has_daemons() {
-            let general =
-                "no host's share is reached by all others: let UDP pass between the hosts";
-            return Some(blocked.unwrap_or(Error::PathBlocked(general.into())));
+            let advice = epochs.as_ref().and_then(|epochs| epochs.embedding.advice());
+            let advice = advice.unwrap_or("let UDP pass between the hosts");
+            let general = format!("no host's share is reached by all others: {advice}");
+            return Some(blocked.unwrap_or(Error::PathBlocked(general)));
         } else if let Some(miss) = troubles().next()
             && order.is_stranded
             && !troubles().any(|miss| miss.may_pass())

@@ -140,7 +140,9 @@ impl Reach {
 
 pub(super) fn too_narrow(to: IpAddr, mtu: usize, payload: usize) -> Error {
     let needed = payload + native::overhead(to);
+    let other = if native::payload_within(mtu) >= payload { ", or use IPv4" } else { "" };
     Error::PathBlocked(format!(
-        "the MTU on the way to {to} is {mtu}, and the job's packets have {needed} bytes: raise it"
+        "the MTU on the way to {to} is {mtu}, and the job's packets have {needed} bytes: raise \
+         it{other}"
     ))
 }

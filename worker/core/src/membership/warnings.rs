@@ -57,7 +57,10 @@ impl Warnings {
                     format!("a daemon is left out: not every rank reaches {at}")
                 }
                 (Server::Embedded { .. }, cause) => {
-                    let why = cause.unwrap_or(format!("not every host reaches {at}"));
+                    let why = cause.unwrap_or(match epochs.embedding.advice() {
+                        Some(advice) => format!("not every host reaches {at}: {advice}"),
+                        None => format!("not every host reaches {at}"),
+                    });
                     format!(
                         "the share of rank {} is left out: {why}",
                         now.leaders[share.id as usize]

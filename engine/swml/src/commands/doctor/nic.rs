@@ -43,14 +43,11 @@ pub fn examine<'a>(facts: &'a Facts, nic: &'a Nic) -> Vec<Finding> {
 }
 
 impl Subject<'_> {
-    /// An interface without any address may be meant for a switch that has an `--ip` of its own.
+    /// With a raw back end, an interface without any address may be meant for an `--ip` of its own.
     fn address(&self) -> Option<Finding> {
         let (why, has_only_ipv6) = self.facts.no_address.as_ref()?;
-        let level = match self.facts.backend {
-            _ if *has_only_ipv6 => Problem,
-            Backend::Udp => Warning,
-            _ => Fine,
-        };
+        let level =
+            if *has_only_ipv6 || self.facts.backend == Backend::Udp { Problem } else { Fine };
         Some(level.of("address", why))
     }
 

@@ -225,3 +225,35 @@ fn what_has_only_ipv4_says_so() {
     raw.try_admin("set address 02:00:00:00:00:fe fd00::fe").failure(&["serves only IPv4"]);
     allreduce("--controller fd00::fe").failure(&["serves only IPv4", "--backend udp"]);
 }
+
+#[test]
+fn the_doctor_and_the_daemon_both_refuse_a_link_local_address_alone() {
+    require_root!();
+    let lan = Lan::ipv6(0);
+    lan.switch.sh("ip address flush dev eth0 && ip address add fe80::1/64 dev eth0 nodad");
+    let run =
+        |name| Process::run(lan.switch.swml(&format!("{name} --interface eth0 --backend udp")));
+    let refusal = "eth0 has no address that workers can send to";
+    run("serve").failure(&[refusal]);
+    let doctor = run("doctor");
+    assert!(!doctor.status.success() && doctor.stdout.contains(refusal), "{}", doctor.stdout);
+}
+
+#[test]
+fn a_share_that_is_left_out_for_its_version_of_ip_comes_with_advice() {
+    require_root!();
+    let lan = Lan::dual_stack(2);
+    lan.workers[1].sh("ip -4 address flush dev eth0");
+    let _daemon = serve(&lan.switch, "");
+    let start = |(rank, controller): (usize, &str)| {
+        Process::spawn(lan.workers[rank].swml(&format!(
+            "allreduce --rank {rank} --workers 2 --embed --controller {controller} --elements 20000 \
+             --timeout 60"
+        )))
+    };
+    let ranks = Vec::from_iter(["198.18.0.254", "fd00::fe"].into_iter().enumerate().map(start));
+    let outputs = Vec::from_iter(ranks.into_iter().map(|mut rank| rank.wait()));
+    let said = &outputs[0].stderr;
+    assert!(outputs.iter().all(|it| it.status.success()), "{said}");
+    assert!(said.contains("give all ranks an address of the same version"), "{said}");
+}
