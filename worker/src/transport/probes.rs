@@ -78,8 +78,7 @@ impl<'a> UdpProbes<'a> {
             let (socket, _) = self.sockets.remove(&path)?;
             socket.set_nonblocking(false).ok().and(core).map(|core| (socket, core))
         });
-        let (payload, first) = (agreement.payload, thread.index * share.room.slots);
-        let slots = &mut (first..first + share.room.slots);
+        let (payload, slots) = (agreement.payload, &mut share.room.slots_of(thread));
         let mut sockets =
             Sockets::bind(self.options, Some(&daemon), from, payload, slots, steered)?;
         let attachment = match self.attachments.entry(from) {

@@ -92,13 +92,7 @@ impl Sockets {
         len: usize,
         slots: usize,
     ) -> Result<(), Error> {
-        let per_socket = slots.div_ceil(self.sockets.len());
-        // A run must not straddle two stripes, which are a power of two long.
-        self.run = if slots <= self.stripe {
-            per_socket
-        } else {
-            self.stripe.min(1 << per_socket.ilog2())
-        };
+        self.spread(slots);
         // Between virtual devices nothing cuts a merged datagram up, so a switch that reads whole
         // frames would get it as one.
         let egress = attachment.egress(switch.ip())?;
@@ -113,6 +107,23 @@ impl Sockets {
         // From here on the kernel drops whatever does not come from the switch.
         let connect = |socket: &UdpSocket| socket.connect(switch);
         self.sockets.iter().try_for_each(connect).map_err(routes::no_route(switch.ip()))
+    }
+
+    /// Takes on other slots. Its ports may no longer suit their cores, which costs only hand-offs.
+    pub fn cover(&mut self, slots: Range<usize>, payload: usize) {
+        self.sockets.iter().for_each(|socket| _ = make_room(socket, slots.len(), payload));
+        self.first_slot = slots.start;
+        self.spread(slots.len());
+    }
+
+    fn spread(&mut self, slots: usize) {
+        let per_socket = slots.div_ceil(self.sockets.len());
+        // A run must not straddle two stripes, which are a power of two long.
+        self.run = if slots <= self.stripe {
+            per_socket
+        } else {
+            self.stripe.min(1 << per_socket.ilog2())
+        };
     }
 
     /// How many consecutive slots use one socket and one core of the switch.

@@ -4,13 +4,14 @@ use std::{
     collections::BTreeMap,
     os::fd::{AsFd, BorrowedFd},
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use swml_wire::native::HEADER_LEN;
 use swml_worker_core::{
     Append, Error, Sender, Transport, failed_to,
-    membership::{Agreement, Destination, Room},
+    membership::{Agreement, Destination},
     native::Thread,
 };
 
@@ -18,20 +19,22 @@ use super::{EmbeddedShare, Sockets, UdpProbes};
 use crate::{options::Options, run::Pollable};
 
 const WATCH: &str = "watch a socket";
+const RETRY_AFTER: Duration = Duration::from_millis(500);
 
 enum Way {
     Sockets(Sockets),
     Own(Arc<EmbeddedShare>),
-    /// Its sockets could not be opened. Its silence gets the share left out.
-    Closed,
+    /// Its sockets could not be opened at this time. Its silence gets the share left out, if the
+    /// job has another.
+    Closed(Instant),
 }
 
 pub struct Udp {
     options: Options,
     thread: Thread,
-    /// The way to each share with the id and the room that it is for, and one descriptor that says which have anything.
+    agreement: Agreement,
+    /// The way to each of its shares, and one descriptor that says which have anything.
     ways: Vec<Way>,
-    ids: Vec<(u64, Room)>,
     epoll: Epoll,
     events: Vec<EpollEvent>,
     own_share: Option<Arc<EmbeddedShare>>,
@@ -45,77 +48,90 @@ impl Udp {
         own_share: Option<Arc<EmbeddedShare>>,
     ) -> Result<Self, Error> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map_err(failed_to(WATCH))?;
-        let (ways, ids, events) = Default::default();
-        let mut udp = Self { options, thread, ways, ids, epoll, events, own_share };
-        udp.connect(agreement, |_, error| Err(error)).map(|()| udp)
+        let (agreement, ways, events) = (agreement.clone(), Vec::new(), Vec::new());
+        let mut udp = Self { options, thread, agreement, ways, epoll, events, own_share };
+        let mut probes = UdpProbes::new(&udp.options);
+        let ways = udp.agreement.shares.iter().map(|share| udp.open(share, &mut probes));
+        udp.ways = ways.collect::<Result<_, _>>()?;
+        udp.watch().map(|()| udp)
     }
 
-    /// Keeps the ways that are still needed. `on_error` decides about one that cannot be opened.
-    fn connect(
-        &mut self,
-        agreement: &Agreement,
-        on_error: impl Fn(&Destination, Error) -> Result<Way, Error>,
-    ) -> Result<(), Error> {
-        let is_needed = |(id, way): &((u64, Room), Way)| {
-            matches!(way, Way::Sockets(_))
-                && agreement.shares.iter().any(|it| (it.id, it.room) == *id)
-        };
-        let mut known: BTreeMap<_, _> =
-            self.ids.drain(..).zip(self.ways.drain(..)).filter(is_needed).collect();
-        let mut probes = UdpProbes::new(&self.options);
-        for share in &agreement.shares {
-            let way = match (known.remove(&(share.id, share.room)), &self.own_share) {
-                (Some(way), _) => way,
-                (None, Some(own)) if share.is_own() => Way::Own(own.clone()),
-                (None, _) => match probes.connect_to(share, agreement, self.thread) {
-                    Ok(sockets) => Way::Sockets(sockets),
-                    Err(error) => on_error(share, error)?,
-                },
-            };
-            self.ways.push(way);
-            self.ids.push((share.id, share.room));
+    fn open(&self, share: &Destination, probes: &mut UdpProbes<'_>) -> Result<Way, Error> {
+        match &self.own_share {
+            Some(own) if share.is_own() => Ok(Way::Own(own.clone())),
+            _ => probes.connect_to(share, &self.agreement, self.thread).map(Way::Sockets),
         }
-        self.watch().map_err(failed_to(WATCH))
     }
 
-    fn watch(&mut self) -> nix::Result<()> {
-        let (epoll, mut watched) = (Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?, 0);
+    #[cold]
+    fn try_again(&mut self, share: usize) -> Result<(), Error> {
+        self.unwatch();
+        let way = self.open(&self.agreement.shares[share], &mut UdpProbes::new(&self.options));
+        self.ways[share] = way.unwrap_or_else(|_| Way::Closed(Instant::now()));
+        self.watch()
+    }
+
+    fn watched(&self) -> Vec<(BorrowedFd<'_>, EpollEvent)> {
+        let mut all = Vec::new();
         for (share, way) in (0..).zip(&self.ways) {
-            let mut watch = |descriptor, flags| {
-                watched += 1;
-                epoll.add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN | flags, share))
-            };
-            let level = EpollFlags::empty();
+            let [level, edge] = [EpollFlags::empty(), EpollFlags::EPOLLET]
+                .map(|flags| EpollEvent::new(EpollFlags::EPOLLIN | flags, share));
             match way {
                 // Every packet would have the kernel tell the set as well.
                 Way::Sockets(_) if self.ways.len() == 1 => {}
-                Way::Sockets(sockets) => {
-                    sockets.descriptors().try_for_each(|it| watch(it, level))?
-                }
-                Way::Own(own) => {
-                    watch(own.packets(), level).and(watch(own.replies(), EpollFlags::EPOLLET))?
-                }
-                Way::Closed => {}
+                Way::Sockets(sockets) => all.extend(sockets.descriptors().map(|it| (it, level))),
+                Way::Own(own) => all.extend([(own.packets(), level), (own.replies(), edge)]),
+                Way::Closed(_) => {}
             }
         }
-        (self.epoll, self.events) =
-            (epoll, vec![EpollEvent::new(EpollFlags::EPOLLIN, 0); watched.max(1)]);
-        Ok(())
+        all
+    }
+
+    fn watch(&mut self) -> Result<(), Error> {
+        self.events = vec![EpollEvent::new(EpollFlags::EPOLLIN, 0); self.watched().len().max(1)];
+        let add = |(descriptor, event)| self.epoll.add(descriptor, event);
+        self.watched().into_iter().try_for_each(add).map_err(failed_to(WATCH))
+    }
+
+    /// The set stays, since the process may have no descriptor left for another.
+    fn unwatch(&self) {
+        self.watched().into_iter().for_each(|(descriptor, _)| _ = self.epoll.delete(descriptor));
     }
 }
 
 impl Transport for Udp {
     fn reconnect(&mut self, agreement: &Agreement) -> Result<(), Error> {
-        self.connect(agreement, |share, error| {
-            tracing::warn!("{share} cannot be used: {error}");
-            Ok(Way::Closed)
-        })
+        self.unwatch();
+        let before = std::mem::replace(&mut self.agreement, agreement.clone());
+        let mut known = BTreeMap::new();
+        for (share, way) in before.shares.iter().zip(self.ways.drain(..)) {
+            if let (Way::Sockets(sockets), true) = (way, agreement.share(share.id).is_some()) {
+                known.insert(share.id, (share.room, sockets));
+            }
+        }
+        let mut probes = UdpProbes::new(&self.options);
+        for share in &agreement.shares {
+            let way = match known.remove(&share.id) {
+                Some((room, sockets)) if room == share.room => Way::Sockets(sockets),
+                // More slots are not worth a share that works.
+                Some((_, mut old)) => self.open(share, &mut probes).unwrap_or_else(|_| {
+                    old.cover(share.room.slots_of(self.thread), agreement.payload);
+                    Way::Sockets(old)
+                }),
+                None => self.open(share, &mut probes).unwrap_or_else(|error| {
+                    tracing::warn!("{share} cannot be used for now: {error}");
+                    Way::Closed(Instant::now())
+                }),
+            };
+            self.ways.push(way);
+        }
+        self.watch()
     }
 
     fn run(&self, share: usize) -> usize {
         match &self.ways[share] {
             Way::Sockets(sockets) => sockets.run(),
-            Way::Own(_) | Way::Closed => usize::MAX,
+            Way::Own(_) | Way::Closed(_) => usize::MAX,
         }
     }
 
@@ -134,7 +150,7 @@ impl Transport for Udp {
             has_received |= match &mut self.ways[share] {
                 Way::Sockets(sockets) => sockets.receive(|datagram| take(share, datagram))?,
                 Way::Own(own) => own.server().serve(),
-                Way::Closed => false,
+                Way::Closed(_) => false,
             };
         }
         for (share, way) in self.ways.iter().enumerate() {
@@ -170,7 +186,10 @@ impl Transport for Udp {
                 server.flush();
                 Ok(server.has_replies_for_leader())
             }
-            Way::Closed => write(&mut |_, _| Ok(())).map(|()| false),
+            Way::Closed(since) if since.elapsed() >= RETRY_AFTER => {
+                self.try_again(share).map(|()| false)
+            }
+            Way::Closed(_) => write(&mut |_, _| Ok(())).map(|()| false),
         }
     }
 

@@ -1,6 +1,6 @@
 //! What the ranks of a job have settled on for one epoch, and what follows from that for each thread.
 
-use std::{fmt, net::SocketAddr, time::Duration};
+use std::{fmt, net::SocketAddr, ops::Range, time::Duration};
 
 use swml_proto::{DescribeResponse, Formed, Gaps, Proposal, Speeds, Terms};
 use swml_switch::{JobId, JobSpec, job_key};
@@ -29,6 +29,12 @@ const THREADS_PER_SHARE: usize = 32;
 pub struct Room {
     pub slots: usize,
     pub buffer: usize,
+}
+
+impl Room {
+    pub fn slots_of(self, thread: Thread) -> Range<usize> {
+        thread.index * self.slots..(thread.index + 1) * self.slots
+    }
 }
 
 /// A share that this host can send to.
@@ -180,7 +186,7 @@ impl Agreement {
         self.shares.iter().filter(|share| !share.is_embedded()).count()
     }
 
-    pub(super) fn share(&self, id: u64) -> Option<&Destination> {
+    pub fn share(&self, id: u64) -> Option<&Destination> {
         self.shares.iter().find(|share| share.id == id)
     }
 

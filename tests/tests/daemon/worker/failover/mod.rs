@@ -6,3 +6,4 @@ mod arrivals;
 mod draining;
 mod losses;
 mod ranks;
+mod sockets;
