@@ -1,7 +1,7 @@
 //! What a slow daemon or a slow host costs a job of four hosts, in virtual time.
 
 use super::{
-    costs::{MIB, RATE},
+    costs::{KIB, MIB, RATE},
     scenario::{Change, Scenario, Start},
     share_costs::cluster,
     world::World,
@@ -77,5 +77,24 @@ fn a_host_at_half_speed_serves_nothing_and_its_link_is_filled() {
         scenario.changes.push((0, Change::Rate(End::Host(1), RATE / 2)));
         let (rates, split) = rates(&scenario);
         assert!(mean(&rates[8..]) >= 0.85 * (RATE / 2) as f64 && split[daemons.len() + 1] == 0.0);
+    }
+}
+
+/// The time that the last hundred of some small calls take.
+fn small_calls(daemons: &[u64], embeds: bool) -> f64 {
+    let scenario = cluster(daemons, 4 * KIB, 200)
+        .with(|launch| (launch.workers, launch.embeds, launch.compute) = (4, embeds, 0));
+    let world = World::play(&scenario);
+    let finishes = &world.processes[1].program.finishes;
+    (finishes[199] - finishes[99]) as f64
+}
+
+#[test]
+fn small_calls_leave_a_slow_daemon_and_stay_with_a_fast_one() {
+    let (alone, fast) = (small_calls(&[], true), small_calls(&[4 * RATE], false));
+    assert!(small_calls(&[RATE / 10], true) <= 1.03 * alone);
+    assert!(fast < 0.7 * alone && small_calls(&[4 * RATE], true) <= 1.03 * fast);
+    for embeds in [false, true] {
+        assert!(small_calls(&[RATE / 10, 4 * RATE], embeds) <= 1.03 * fast);
     }
 }

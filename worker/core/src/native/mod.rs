@@ -4,6 +4,7 @@
 //! carries each range. A [`Sender`](crate::Sender) drives them. An exchange's `Window` follows the
 //! `Latency`, and sets its `Pacer`. The `Meter` measures rates, `Spans`
 //! has the hosts agree on those, the `Split` makes fractions of them, and the `Cutter` whole blocks.
+//! While no rate is known, `LeadTrials` find the share for small calls.
 //! The latest results are `kept`, so that a new epoch can fill the `gaps` which the last has left.
 
 mod cutter;
@@ -14,6 +15,7 @@ pub(crate) mod gaps;
 mod in_step;
 mod kept;
 mod latency;
+mod lead_trials;
 mod meter;
 mod pacer;
 mod query_timer;

@@ -3,7 +3,7 @@
 use std::{collections::VecDeque, mem::take, ops::Range, time::Duration};
 
 use swml_proto::{Gap, Gaps};
-use swml_wire::native::{Block, Kind, MAX_PAYLOAD, Op, Operation, ValueType};
+use swml_wire::native::{Block, Kind, MAX_PAYLOAD, OVERHEAD, Op, Operation, ValueType};
 
 use super::{
     Exchange, Failure, Knowledge, Laggard, Plan, Transmit,
@@ -160,11 +160,8 @@ impl Shares {
             let kept = carried.within(gap).filter(|&id| !gaps::contains(&own, id)).count();
             let is_whole = kept + gaps::overlap(&own, gap) == (start..end).len();
             let operation = operation.filter(|_| is_whole).ok_or(Failure::Diverged)?;
-            let blocks = self.cutter.cut(
-                start..end,
-                self.cutter.lead(self.spans.split().favourite()),
-                &weights,
-            );
+            let blocks =
+                self.cutter.cut(start..end, self.cutter.lead(self.spans.favourite()), &weights);
             self.run(call, operation, Load::Light, blocks);
         }
         self.carried = (carried, all.from_call);
@@ -203,7 +200,7 @@ impl Shares {
     }
 
     pub fn laggards(&self) -> impl Iterator<Item = Laggard> {
-        self.spans.split().laggards()
+        self.spans.laggards()
     }
 
     /// Call it before anything has been cut.
@@ -347,7 +344,7 @@ impl Shares {
         while self.may_cut()
             && let Some(piece) = self.rest.take().or_else(|| self.pieces.get(self.cut).cloned())
         {
-            self.cut(piece);
+            self.cut(piece, now);
             self.measure(now);
         }
         let calls = self.running.iter().map(|call| (call.load, &call.numbers[..]));
@@ -374,8 +371,8 @@ impl Shares {
         }
     }
 
-    fn cut(&mut self, Begun { call, operation, mut blocks, counted }: Begun) {
-        let lead = self.cutter.lead(self.spans.split().favourite());
+    fn cut(&mut self, Begun { call, operation, mut blocks, counted }: Begun, now: Duration) {
+        let lead = self.cutter.lead(self.spans.favourite());
         if let Some(values) = self.spans.open(&self.exchanges) {
             self.submit_report(call as u32 ^ REPORT, values, lead);
         }
@@ -391,6 +388,10 @@ impl Shares {
             false => self.cutter.cut(blocks, lead, &weights),
         };
         self.run(call, operation, load, blocks);
+        if self.is_small(operation) {
+            let bytes = operation.wire_len() as usize + OVERHEAD;
+            self.spans.note_small_call((lead, &self.exchanges[lead]), bytes, now);
+        }
         (self.cut, self.next_call) = (self.cut + usize::from(self.rest.is_none()), call + 1);
     }
 

@@ -7,7 +7,8 @@
 use std::{mem::take, time::Duration};
 
 use super::{
-    Exchange, Plan,
+    Exchange, Laggard, Plan,
+    lead_trials::LeadTrials,
     meter::{Load, Meter, Rates},
     split::{Knowledge, Split},
 };
@@ -44,6 +45,7 @@ enum Sampling {
 pub struct Spans {
     split: Split,
     meter: Meter,
+    trials: LeadTrials,
     daemons: usize,
     /// If there is nothing to choose between, the first span never ends.
     can_adapt: bool,
@@ -72,7 +74,11 @@ impl Spans {
         let hosts = split.watched_hosts();
         let shortest = (FULL_LOAD / thread.count).max(FULL_LOAD_PER_SHARE * shares);
         let full_load = shortest.min(FULL_LOAD_BYTES / thread.count / payload);
+        let trials = LeadTrials::new(shares.min(daemons + 1));
+        let unknown =
+            [&Rates::unknown(daemons, hosts).to_values(), trials.report(), &[0.0]].concat();
         Self {
+            trials,
             meter: Meter::new(daemons, shares, hosts, split.embedded_cost()),
             split,
             daemons,
@@ -83,7 +89,7 @@ impl Spans {
             length: shortest as u64,
             // The first span has nothing to report.
             filled: Some(0),
-            heard: Some([Rates::unknown(daemons, hosts).to_values(), vec![0.0]].concat()),
+            heard: Some(unknown),
             backlog: 0,
             deepest: 0,
             reported: 0,
@@ -94,6 +100,28 @@ impl Spans {
 
     pub fn split(&self) -> &Split {
         &self.split
+    }
+
+    /// The share that should lead the next call.
+    pub fn favourite(&self) -> usize {
+        self.trials().map_or_else(|| self.split.favourite(), LeadTrials::lead)
+    }
+
+    pub fn laggards(&self) -> impl Iterator<Item = Laggard> {
+        let of_trials = self.trials().into_iter().flat_map(|it| it.laggards(self.daemons));
+        self.split.laggards().chain(of_trials)
+    }
+
+    /// They stand in for the split until that has rates.
+    fn trials(&self) -> Option<&LeadTrials> {
+        (self.can_adapt && self.daemons > 0 && !self.split.is_measured()).then_some(&self.trials)
+    }
+
+    /// See [`LeadTrials::note_call`].
+    pub fn note_small_call(&mut self, lead: (usize, &Exchange), bytes: usize, now: Duration) {
+        if self.trials().is_some() && self.trials.note_call(lead, bytes, now) {
+            self.length = 0;
+        }
     }
 
     /// See [`Split::inherit`].
@@ -122,6 +150,7 @@ impl Spans {
         }
         self.filled = Some(0);
         let mut report = self.meter.take(exchanges, self.full_load).to_values();
+        report.extend(self.trials.report());
         report.push(take(&mut self.deepest) as f32);
         Some(report)
     }
@@ -195,6 +224,8 @@ impl Spans {
         }
         let Some(report) = self.heard.take() else { return false };
         let (&deepest, rates) = report.split_last().expect("it is as long as this host's");
+        let (rates, trial) = rates.split_at(rates.len() - self.trials.report().len());
+        self.trials.hear(trial);
         let rates = Rates::from_values(rates, self.daemons).expect("as above");
         if self.sample == Sampling::Reported {
             self.split.learn_sample(&rates.daemons);
@@ -218,6 +249,7 @@ impl Spans {
                 _ => Load::Full,
             };
             self.meter.read(exchanges, load, now);
+            self.trials.measure(exchanges, now);
         }
     }
 }

@@ -3,11 +3,12 @@
 use std::fs;
 
 use nix::sys::signal::Signal;
-use swml_tests::{Lan, Process, require_root, swml_binary};
+use swml_tests::{Lan, Link, Process, require_root, swml_binary};
 use tempfile::NamedTempFile;
 
 use super::{
-    super::finding::etc_with, ENDLESS, check_sums, join, serve, share_ips, start, wait_until_joined,
+    super::finding::etc_with, ENDLESS, SWITCH, check_sums, join, serve, share_ips, start,
+    wait_until_joined,
 };
 
 const SHORT: &str = "--elements 30000 --iterations 3 --json";
@@ -107,4 +108,19 @@ fn a_killed_daemon_is_named_by_every_rank_and_a_relaunch_runs_on_the_rest() {
     for mut rank in launch(SHORT).into_iter().flatten() {
         assert_eq!(daemons_of(&mut rank), ["198.18.0.254:50099"]);
     }
+}
+
+#[test]
+fn small_calls_leave_a_slow_daemon_and_rank_0_names_it() {
+    require_root!();
+    let lan = Lan::new(3);
+    let _daemon = serve(&lan.switch, "");
+    lan.shape(None, Link { megabits: 1, queue_kib: 64, burst_kib: 0 });
+    let arguments = format!("--controller {SWITCH} --embed --elements 1000 --iterations 300");
+    let mut ranks = start(&lan, &[0, 1, 2], &arguments);
+    ranks.iter_mut().for_each(|rank| _ = rank.wait().success());
+    let named = ranks[0].log().matches("198.18.0.254:50099 is slow or busy").count();
+    let received = lan.switch.sh("cat /sys/class/net/eth0/statistics/rx_bytes");
+    let calls = received.trim().parse::<usize>().unwrap() / (3 * 4000);
+    assert!(named == 1 && (16..100).contains(&calls), "{calls} calls: {}", ranks[0].log());
 }

@@ -35,7 +35,7 @@ const LEAST_EMBEDDED: f32 = 0.1;
 /// A daemon's *speed* is its link's as a part of a host's. An unknown daemon is taken to have this one.
 const UNKNOWN_SPEED: f32 = 1.0 / 12.0;
 /// Below this speed a daemon is slow, unless such daemons together could take this part of the blocks.
-const SLOW_SPEED: f32 = 1.0 / 6.0;
+pub const SLOW_SPEED: f32 = 1.0 / 6.0;
 const NEEDED_PART: f32 = 0.1;
 /// Equal daemons may seem to differ by this factor, and in a sample by this one.
 const ALIKE: f32 = 1.08;
@@ -106,11 +106,15 @@ impl Split {
         split
     }
 
+    pub fn is_measured(&self) -> bool {
+        self.link > 0.0
+    }
+
     /// There is none until the links have been measured.
     pub fn knowledge(&self) -> Option<Knowledge> {
         let Self { link, calibrations, .. } = *self;
         let rates = self.daemons.iter().map(|it| it.known).collect();
-        (link > 0.0).then_some(Knowledge { rates, link, calibrations })
+        self.is_measured().then_some(Knowledge { rates, link, calibrations })
     }
 
     /// Goes on from what an earlier epoch knew. An unknown daemon needs new calibrations.
