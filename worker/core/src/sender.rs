@@ -24,6 +24,11 @@ pub trait Transport {
     /// Changes to the shares of a new epoch. One that it cannot open loses everything.
     fn reconnect(&mut self, agreement: &Agreement) -> Result<(), Error>;
 
+    /// Whether it could not open the share, and is still trying to.
+    fn is_closed(&self, _share: usize) -> bool {
+        false
+    }
+
     /// How many consecutive slots of a share keep their order on the way.
     fn run(&self, share: usize) -> usize;
 
@@ -136,7 +141,10 @@ impl<T: Transport> Sender<T> {
         now: Duration,
     ) -> impl Iterator<Item = (usize, Symptom)> {
         let exchanges = self.shares.exchanges().enumerate().filter(|_| !self.is_halted);
-        exchanges.filter_map(move |(share, it)| Some((share, it.symptom(patience, now)?)))
+        exchanges.filter_map(move |(share, it)| match self.transport.is_closed(share) {
+            true => it.has_work().then_some((share, Symptom::NoSocket)),
+            false => Some((share, it.symptom(patience, now)?)),
+        })
     }
 
     /// Names the shares that do not answer, or else the hosts that this one's share lacks.

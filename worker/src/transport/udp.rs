@@ -24,8 +24,7 @@ const RETRY_AFTER: Duration = Duration::from_millis(500);
 enum Way {
     Sockets(Sockets),
     Own(Arc<EmbeddedShare>),
-    /// Its sockets could not be opened at this time. Its silence gets the share left out, if the
-    /// job has another.
+    /// Its sockets could not be opened at this time.
     Closed(Instant),
 }
 
@@ -119,13 +118,17 @@ impl Transport for Udp {
                     Way::Sockets(old)
                 }),
                 None => self.open(share, &mut probes).unwrap_or_else(|error| {
-                    tracing::warn!("{share} cannot be used for now: {error}");
+                    tracing::debug!("{share} cannot be used for now: {error}");
                     Way::Closed(Instant::now())
                 }),
             };
             self.ways.push(way);
         }
         self.watch()
+    }
+
+    fn is_closed(&self, share: usize) -> bool {
+        matches!(self.ways[share], Way::Closed(_))
     }
 
     fn run(&self, share: usize) -> usize {

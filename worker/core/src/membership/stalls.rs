@@ -89,7 +89,11 @@ pub(super) fn disagreement(controllers: &Controllers) -> Option<String> {
         return None;
     }
     let awaited = controllers.open().find(|it| !it.awaited.is_empty()).map(|it| {
-        let advice = if it.is_daemon() { "it may have died" } else { "let TCP pass to rank 0" };
+        let advice = if it.is_daemon() {
+            "it may have died, or be cut off from that daemon"
+        } else {
+            "let TCP pass to rank 0"
+        };
         format!("the job at {} waits for {}: {advice}", it.address, printable(&it.awaited))
     });
     let unreached = controllers.discovery.misses(true).pop().map(|(at, _)| {

@@ -110,8 +110,12 @@ impl Warnings {
             }
             let cause = cause(share, doubt.symptom, epochs, controllers);
             let is_told = self.silent.contains(&share.id);
-            if now < since + MOVE_TIME {
-                next_tick = next_tick.into_iter().chain([since + MOVE_TIME]).min();
+            // Only a missing socket is doubted at once.
+            let waited =
+                if doubt.symptom == Symptom::NoSocket { Duration::ZERO } else { DOUBT_AFTER };
+            let tell_at = since + DOUBT_AFTER + MOVE_TIME - waited;
+            if now < tell_at {
+                next_tick = next_tick.into_iter().chain([tell_at]).min();
             } else if !is_told {
                 self.silent.push(share.id);
                 due.push(cause.clone());
@@ -233,6 +237,10 @@ fn cause(
         Symptom::ResultsLost => format!(
             "gets short packets to {from}, but not long ones: the MTU on the way from {to} has \
              probably shrunk below {mtu}"
+        ),
+        Symptom::NoSocket => format!(
+            "gets nothing from {from}, where this rank cannot open a socket: raise `ulimit -n`, or \
+             see that the host still has that address"
         ),
         Symptom::Silence if is_up => format!(
             "answers over TCP, but not UDP from {from} to {to}: a firewall probably drops that"

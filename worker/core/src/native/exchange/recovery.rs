@@ -18,6 +18,8 @@ pub enum Symptom {
     /// It answers queries, which are short.
     DataLost,
     ResultsLost,
+    /// The fault is this rank's own.
+    NoSocket,
 }
 
 impl Exchange {
