@@ -87,9 +87,12 @@ impl Udp {
     }
 
     fn watch(&mut self) -> Result<(), Error> {
-        self.events = vec![EpollEvent::new(EpollFlags::EPOLLIN, 0); self.watched().len().max(1)];
-        let add = |(descriptor, event)| self.epoll.add(descriptor, event);
-        self.watched().into_iter().try_for_each(add).map_err(failed_to(WATCH))
+        let watched = self.watched();
+        for &(descriptor, event) in &watched {
+            self.epoll.add(descriptor, event).map_err(failed_to(WATCH))?;
+        }
+        self.events = vec![EpollEvent::new(EpollFlags::EPOLLIN, 0); watched.len().max(1)];
+        Ok(())
     }
 
     /// The set stays, since the process may have no descriptor left for another.

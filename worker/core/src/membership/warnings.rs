@@ -110,10 +110,11 @@ impl Warnings {
             }
             let cause = cause(share, doubt.symptom, epochs, controllers);
             let is_told = self.silent.contains(&share.id);
-            // Only a missing socket is doubted at once.
-            let waited =
-                if doubt.symptom == Symptom::NoSocket { Duration::ZERO } else { DOUBT_AFTER };
-            let tell_at = since + DOUBT_AFTER + MOVE_TIME - waited;
+            let tell_at = match doubt.symptom {
+                // It is doubted at once, and is told as late as the others.
+                Symptom::NoSocket => since + DOUBT_AFTER + MOVE_TIME,
+                _ => since + MOVE_TIME,
+            };
             if now < tell_at {
                 next_tick = next_tick.into_iter().chain([tell_at]).min();
             } else if !is_told {

@@ -43,7 +43,8 @@ impl LeadTrials {
     }
 
     pub fn lead(&self) -> usize {
-        let is_quick = |&rate: &f32| rate * ALIKE >= self.best();
+        let best = self.best();
+        let is_quick = |&rate: &f32| rate * ALIKE >= best;
         self.on_trial().or_else(|| self.agreed.iter().position(is_quick)).unwrap_or(0)
     }
 
@@ -88,7 +89,8 @@ impl LeadTrials {
 
     /// Those of the first `daemons` that are so slow that the user should know.
     pub fn laggards(&self, daemons: usize) -> impl Iterator<Item = Laggard> {
-        let speeds = self.agreed.iter().take(daemons).map(|rate| rate / self.best()).enumerate();
+        let best = self.best();
+        let speeds = self.agreed.iter().take(daemons).map(move |rate| rate / best).enumerate();
         let slow = speeds.filter(|&(_, speed)| speed > 0.0 && speed < SLOW_SPEED);
         slow.map(|(share, speed)| Laggard { share, speed: Some(speed) })
     }

@@ -383,12 +383,13 @@ impl Shares {
             self.rest = Some(Begun { call, operation, blocks: rest, counted: counted - part });
         }
         let (load, weights) = self.spans.add(part);
-        let blocks = match self.is_small(operation) {
+        let is_small = self.is_small(operation);
+        let blocks = match is_small {
             true => self.cutter.whole(blocks, lead),
             false => self.cutter.cut(blocks, lead, &weights),
         };
         self.run(call, operation, load, blocks);
-        if self.is_small(operation) {
+        if is_small {
             let bytes = operation.wire_len() as usize + OVERHEAD;
             self.spans.note_small_call((lead, &self.exchanges[lead]), bytes, now);
         }

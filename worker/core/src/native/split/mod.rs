@@ -188,7 +188,7 @@ impl Split {
 
     /// Whether it has only daemons, and so nothing to fall back on while it knows none of them.
     pub fn lacks_sample(&self) -> bool {
-        self.embedded == 0 && self.link == 0.0
+        self.embedded == 0 && !self.is_measured()
     }
 
     /// Takes in the rates of a few blocks, which show only gross differences.
@@ -263,7 +263,7 @@ impl Split {
         if most < self.link * FULL && is_held_up {
             self.link = ((self.link + most) / 2.0).max(self.link * DECLINE);
         }
-        let has_gained = self.link > 0.0 && least > self.link * LINK_GAIN;
+        let has_gained = self.is_measured() && least > self.link * LINK_GAIN;
         if has_gained || self.reports.is_multiple_of(REPORTS_PER_PROBE) {
             self.link_probe_end = self.reports + PROBE_REPORTS;
         }
@@ -311,10 +311,10 @@ impl Split {
             _ => (LINK_USE, 1.0),
         };
         // Until anything is known, only the proportions matter.
-        let (link, cost) = (if self.link > 0.0 { self.link } else { 1.0 }, self.embedded_cost());
+        let (link, cost) = (if self.is_measured() { self.link } else { 1.0 }, self.embedded_cost());
         let (margin, unit) = (
             MARGIN * link,
-            if self.link > 0.0 { self.full_speed() } else { 1.0 / self.hosts as f32 },
+            if self.is_measured() { self.full_speed() } else { 1.0 / self.hosts as f32 },
         );
         let rate_of = |(index, daemon): (usize, &DaemonRate)| match daemon.known {
             _ if !daemon.is_used() => 0.0,
