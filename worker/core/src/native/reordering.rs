@@ -12,11 +12,18 @@ const PARTS_OF_DECAY: u32 = 64;
 #[derive(Debug, Default)]
 pub struct Reordering {
     learned: Duration,
+    /// The quickest answer to a query. It shows the path long before results have.
+    quickest_status: Option<Duration>,
 }
 
 impl Reordering {
     pub fn allowance(&self, round_trip: Duration) -> Duration {
+        let round_trip = round_trip.max(self.quickest_status.unwrap_or_default());
         self.learned.max(round_trip / PARTS_OF_ROUND_TRIP)
+    }
+
+    pub fn on_status(&mut self, took: Duration) {
+        self.quickest_status = Some(self.quickest_status.unwrap_or(took).min(took));
     }
 
     pub fn on_loss(&mut self) {

@@ -92,7 +92,9 @@ impl Exchange {
         let asked_at = self.order.saturating_sub(age.into());
         let is_after_departure = self.abandoned_at.is_some_and(|order| order < asked_at);
         let took = (now.as_micros() as u32).wrapping_sub(header.block.index).saturating_sub(1);
-        let asked_when = now.saturating_sub(Duration::from_micros(took.into()));
+        let took = Duration::from_micros(took.into());
+        let asked_when = now.saturating_sub(took);
+        self.reordering.on_status(took);
         let allowance = self.reordering.allowance(self.timer.round_trip());
         let (lost_before, mut is_waiting) = (self.lost.len(), false);
         for (slot, &code) in (usize::from(header.slot)..).zip(states) {
