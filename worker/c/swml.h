@@ -1,4 +1,4 @@
-/* Allreduce through a SwitchML switch: every rank passes a buffer and gets the sum of all of them.
+/* Allreduce, reduce-scatter and all-gather through a SwitchML switch.
  *
  * Every rank must make the same calls in the same order, with the same type, operator and count.
  * All ranks get the same bits. Any thread may call any function, and a process may have many
@@ -23,7 +23,7 @@ extern "C" {
 
 /* One rank of a job. */
 typedef struct swml_worker swml_worker;
-/* An allreduce that has been started. */
+/* A call that has been started. */
 typedef struct swml_call swml_call;
 
 /* After anything but SWML_OK, swml_last_error has the cause and a fix. */
@@ -33,7 +33,7 @@ typedef enum swml_status {
     SWML_ERROR_UNREACHABLE = 2, /* the controller does not answer, or packets do not get through */
     SWML_ERROR_REFUSED = 3,     /* the controller has refused this rank */
     SWML_ERROR_TIMEOUT = 4,     /* not every rank has joined, or a call has made no progress */
-    SWML_ERROR_MISMATCH = 5,    /* the ranks passed different types, operators or counts */
+    SWML_ERROR_MISMATCH = 5,    /* the ranks differ in the call, type, operator or count */
     SWML_ERROR_JOB_ENDED = 6,   /* a rank has left, the job was reset, or the daemon has stopped */
     SWML_ERROR_CANCELLED = 7,
     SWML_ERROR_POISONED = 8,    /* an earlier call of this worker has failed */
@@ -49,7 +49,11 @@ typedef enum swml_type {
     SWML_BF16 = 3,
     SWML_F32 = 4,
     SWML_F64 = 5,
-    SWML_F32_AS_BF16 = 6 /* floats in memory, which travel as bf16 and are rounded to it */
+    SWML_F32_AS_BF16 = 6, /* floats in memory, which travel as bf16 and are rounded to it */
+    /* These travel as 8-bit floats, in sums and averages only. See docs/concepts/floats.md. */
+    SWML_F32_AS_MXFP8 = 7,
+    SWML_BF16_AS_MXFP8 = 8,
+    SWML_BYTE = 9 /* for an all-gather of any other type */
 } swml_type;
 
 /* Integer sums wrap, and SWML_AVG is for floats only. */
@@ -78,7 +82,7 @@ typedef struct swml_options {
     uint32_t flags;           /* a sum of the flags below [embedding as the variable says] */
     uint32_t reserved;        /* must be 0 */
     const char *ip;           /* the address to send from, IPv4 or IPv6 [the interface's] */
-    /* Joining, swml_allreduce and swml_leave ask this ten times a second, on the thread that waits.
+    /* Joining, blocking calls and swml_leave ask this ten times a second, on the thread that waits.
      * After true, the first two cancel the worker, and the last stops serving the other ranks. */
     swml_should_stop *should_stop;
     void *context;            /* the argument of should_stop */
@@ -171,6 +175,20 @@ swml_status swml_allreduce(swml_worker *worker, const void *input, void *output,
  * swml_wait. A call that shares memory with an earlier one gives the result of running after it. */
 swml_status swml_allreduce_start(swml_worker *worker, const void *input, void *output, size_t count,
                                  swml_type type, swml_op op, swml_call **call);
+
+/* As swml_allreduce, but `input` has a segment of `count` elements for each rank, and `output` gets
+ * the result for this rank's segment. `output` may be that segment of `input`. */
+swml_status swml_reduce_scatter(swml_worker *worker, const void *input, void *output, size_t count,
+                                swml_type type, swml_op op);
+swml_status swml_reduce_scatter_start(swml_worker *worker, const void *input, void *output,
+                                      size_t count, swml_type type, swml_op op, swml_call **call);
+
+/* Copies every rank's `count` elements to its segment of every rank's `output`, bit for bit, and so
+ * takes no type that is rounded on the way. `input` may be this rank's segment of `output`. */
+swml_status swml_allgather(swml_worker *worker, const void *input, void *output, size_t count,
+                           swml_type type);
+swml_status swml_allgather_start(swml_worker *worker, const void *input, void *output, size_t count,
+                                 swml_type type, swml_call **call);
 
 /* Whether swml_wait would return at once. It waits up to `timeout_us` for that. */
 bool swml_test(const swml_call *call, uint64_t timeout_us);
