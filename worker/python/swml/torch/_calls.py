@@ -51,7 +51,7 @@ def _all_reduce(
     bf16_on_wire: bool,
 ) -> dist.Work | None:
     _backend.required(group)
-    send_bf16 = _backend.load().swml_torch_send_bf16
+    send_bf16 = _backend.load().swml_torch_set_wire
     try:
         send_bf16(bf16_on_wire)
         work: dist.Work | None = dist.all_reduce(tensor, op, group, async_op)

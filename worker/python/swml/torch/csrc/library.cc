@@ -139,8 +139,11 @@ void reduce_negated(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10
 } // namespace
 } // namespace swml
 
-// It is no operator, so that no tracer records it, or leaves it out.
-extern "C" void swml_torch_send_bf16(bool sends_bf16) { swml::sends_bf16 = sends_bf16; }
+// Sets this thread's `Wire`, and returns the previous one. It is no operator, so that no tracer
+// records it, or leaves it out.
+extern "C" int swml_torch_set_wire(int wire) {
+    return static_cast<int>(std::exchange(swml::wire, static_cast<swml::Wire>(wire)));
+}
 
 // NOLINTNEXTLINE(cert-err58-cpp): It is how PyTorch registers operators.
 TORCH_LIBRARY(swml, operators) {

@@ -11,8 +11,11 @@
 
 namespace swml {
 
-// `swml.torch.all_reduce_bf16` sets it around a call, which has no argument to spare.
-inline thread_local bool sends_bf16 = false;
+// How floats travel in a reduction. Python knows these numbers.
+enum class Wire { exact = 0, bf16 = 1, mxfp8 = 2 };
+
+// Python sets it around a call, which has no argument to spare.
+inline thread_local Wire wire = Wire::exact;
 
 struct Reduction {
     swml_type type;
@@ -39,17 +42,23 @@ struct Reduction {
         const auto our_type = type_of(dtype);
         const auto our_op = divides ? SWML_SUM : op_of(op);
         if (!our_type || !our_op) return {};
-        return Reduction{*our_type, *our_op, dtype, divides ? ranks : 1};
+        return Reduction{on_wire(*our_type, *our_op), *our_op, dtype, divides ? ranks : 1};
     }
 
 private:
+    static swml_type on_wire(swml_type type, swml_op op) {
+        if (wire == Wire::bf16 && type == SWML_F32) return SWML_F32_AS_BF16;
+        if (wire != Wire::mxfp8 || (op != SWML_SUM && op != SWML_AVG)) return type;
+        return type == SWML_F32 ? SWML_F32_AS_MXFP8 : type == SWML_BF16 ? SWML_BF16_AS_MXFP8 : type;
+    }
+
     static std::optional<swml_type> type_of(at::ScalarType dtype) {
         switch (dtype) {
         case at::kInt: return SWML_I32;
         case at::kLong: return SWML_I64;
         case at::kHalf: return SWML_F16;
         case at::kBFloat16: return SWML_BF16;
-        case at::kFloat: return sends_bf16 ? SWML_F32_AS_BF16 : SWML_F32;
+        case at::kFloat: return SWML_F32;
         case at::kDouble: return SWML_F64;
         default: return {};
         }
