@@ -170,6 +170,14 @@ def test_a_new_nccl_gets_the_back_end_if_a_host_has_several_ranks(daemon, is_ncc
     run(crowded, is_nccl_started, devices=(0, 1, 0), env=daemon.env)
 
 
+@pytest.fixture
+def rdma(tmp_path):
+    """The variables with which NCCL finds InfiniBand."""
+    build = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", verbs := str(tmp_path / "verbs.so")]
+    subprocess.run(build, input=VERBS, text=True, check=True)
+    return {"NCCL_IBVERBS_LIB": verbs}
+
+
 def with_rdma(rank, size, version, variables):
     have_nccl(*version)
     hook(rank // 2, **(variables if rank < 2 else {}))
@@ -186,10 +194,27 @@ def with_rdma(rank, size, version, variables):
 
 
 @pytest.mark.parametrize("version", [(2, 27, 5), (2, 31, 2)], ids=str)
-def test_the_back_end_does_not_replace_rdma(daemon, tmp_path, version):
-    build = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", verbs := str(tmp_path / "verbs.so")]
-    subprocess.run(build, input=VERBS, text=True, check=True)
-    run(with_rdma, version, {"NCCL_IBVERBS_LIB": verbs}, devices=(0, 1, 0), env=daemon.env)
+def test_the_back_end_does_not_replace_rdma(daemon, rdma, version):
+    run(with_rdma, version, rdma, devices=(0, 1, 0), env=daemon.env)
+
+
+def lossy(rank, size):
+    hook(rank, SWML_RUN_WIRE="bf16")
+    init(rank, size, "nccl", is_bound=True)
+    assert standin.journal("plugin") == OFF
+    assert_sums_go("swml")
+    assert "warning" not in said()
+
+
+def lossy_with_rdma(rank, size, variables):
+    hook(rank, SWML_RUN_WIRE="bf16", **variables)
+    with pytest.raises(swml.Error, match=r"NCCL has RDMA.*--no-nccl"):
+        init(rank, size, "nccl", is_bound=True)
+
+
+def test_a_lossy_wire_takes_the_back_end_in_place_of_the_plugin_but_not_of_rdma(daemon, rdma):
+    run(lossy, env=daemon.env)
+    run(lossy_with_rdma, rdma, env=daemon.env)
 
 
 def by_hand(rank, size):

@@ -116,6 +116,12 @@ def test_a_python_without_swml_says_so_once_and_goes_on(site):
     assert python(MAKE, LOCAL_RANK=1) == (PLAIN, "")
 
 
+def test_with_a_lossy_wire_a_python_without_swml_fails(site):
+    shutil.rmtree(site / "swml")
+    with pytest.raises(AssertionError, match=r"--wire` needs swml.*install swml's wheel"):
+        output(*RUN, "--wire", "bf16", sys.executable, "-c", MAKE)
+
+
 def plugin(named, **env):
     """Returns what NCCL would find in its variable, if the launcher has brought `named`."""
     code = f"import os; {MAKE}; print(os.environ.get('NCCL_ENV_PLUGIN'))"

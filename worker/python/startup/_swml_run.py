@@ -20,23 +20,26 @@ PLUGIN_VARIABLE, PLUGIN = "NCCL_ENV_PLUGIN", "libnccl-net-swml.so"
 
 
 class Finder:
-    """Lets the other finders find PyTorch's module, and gives it a loader that patches it."""
+    """Lets the other finders find a module, and gives it a loader that patches it."""
+
+    def __init__(self, name: str, patch: "Callable[[ModuleType], None]") -> None:
+        self._name, self._patch = name, patch
 
     def find_spec(self, name: str, *args: "Any", **kwargs: "Any") -> "ModuleSpec | None":
-        if name != C10D:
+        if name != self._name:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, *args, **kwargs) if hasattr(finder, "find_spec") else None
             if spec is not None:
                 if hasattr(spec.loader, "exec_module"):
-                    spec.loader = Loader(spec.loader)  # type: ignore[assignment]
+                    spec.loader = Loader(spec.loader, self._patch)  # type: ignore[assignment]
                 return spec
         return None
 
 
 class Loader:
-    def __init__(self, loader: "Any") -> None:
-        self._loader = loader
+    def __init__(self, loader: "Any", patch: "Callable[[ModuleType], None]") -> None:
+        self._loader, self._patch = loader, patch
 
     def __getattr__(self, name: str) -> "Any":
         return getattr(self._loader, name)
@@ -45,10 +48,16 @@ class Loader:
         # Tools that read a module's source look at its loader's type.
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        patch(module)
+        self._patch(module)
 
 
-def patch(c10d: "ModuleType") -> None:
+def after_import(name: str, patch: "Callable[[ModuleType], None]") -> None:
+    sys.meta_path.insert(0, Finder(name, patch))
+    if name in sys.modules:
+        patch(sys.modules[name])
+
+
+def patch_c10d(c10d: "ModuleType") -> None:
     import functools
 
     original = getattr(c10d, HELPER, None)
@@ -68,6 +77,19 @@ def patch(c10d: "ModuleType") -> None:
 
     helper.__dict__["uses_swml"] = True
     setattr(c10d, HELPER, helper)
+
+
+def patch_deepspeed(_: "ModuleType") -> None:
+    # A launcher's Python may lack swml. A rank's says so when it makes its group.
+    try:
+        from swml.torch._gradients.deepspeed import patch
+    except ImportError:
+        return
+    patch()
+
+
+def has_wire() -> bool:
+    return bool(os.environ.get("SWML_RUN_WIRE", ""))
 
 
 def import_new_group() -> "Callable[..., Any] | None":
@@ -99,6 +121,8 @@ def turn_plugin_off() -> None:
 
 
 def go_without(reason: str) -> None:
+    if has_wire():
+        raise RuntimeError("`swml run --wire` needs swml, but " + reason)
     turn_plugin_off()
     # The ranks of one host have the same Python, so the first speaks for all.
     if os.environ.get("LOCAL_RANK", "0") == "0" and sys.stderr:
@@ -115,8 +139,8 @@ def restore_variables() -> None:
 if "SWML_RUN" not in os.environ:
     restore_variables()
 if os.environ.get("SWML_RUN") == "1":
-    sys.meta_path.insert(0, Finder())
-    if C10D in sys.modules:
-        patch(sys.modules[C10D])
+    after_import(C10D, patch_c10d)
+    if has_wire():
+        after_import("deepspeed", patch_deepspeed)
 elif os.environ.get("SWML_RUN") == "0":
     turn_plugin_off()

@@ -77,9 +77,9 @@ fn a_command_that_cannot_start_has_a_shells_status() {
 #[test]
 fn options_win_over_variables() {
     let script = "SWML_THREADS=many SWML_JOB=old swml run --controller a,b:7 --no-embed --job new \
-        --threads 2 --timeout 1.5 --log off -- printenv SWML_RUN SWML_CONTROLLER SWML_EMBED \
-        SWML_JOB SWML_THREADS SWML_TIMEOUT SWML_LOG";
-    assert_eq!(User::new().sh(script), "1\na,b:7\n0\nnew\n2\n1.5\noff\n");
+        --threads 2 --timeout 1.5 --log off --wire mxfp8 -- printenv SWML_RUN SWML_CONTROLLER \
+        SWML_EMBED SWML_JOB SWML_THREADS SWML_TIMEOUT SWML_LOG SWML_RUN_WIRE";
+    assert_eq!(User::new().sh(script), "1\na,b:7\n0\nnew\n2\n1.5\noff\nmxfp8\n");
 }
 
 #[test]
@@ -93,6 +93,10 @@ fn a_malformed_setting_is_refused_before_the_command_starts() {
         ("swml run --threads 0", "1 to 16 threads"),
         ("swml run --timeout 5s", "number of seconds"),
         ("swml run --log loud", "off, error"),
+        ("swml run --wire fp8", "bf16, mxfp8"),
+        ("SWML_RUN_WIRE=fp8 swml run", "SWML_RUN_WIRE is \"fp8\""),
+        ("swml run --wire bf16 --nccl-plugin a.so", "NCCL does not say which"),
+        ("swml run --wire bf16 swml run --mpi-library a.so", "MPI does not say which"),
         ("swml run --job 'a\tb'", "control character"),
         ("swml run --mpi-library absent.so", "absent.so is not a file"),
         ("touch 'a b.so'; swml run --mpi-library 'a b.so'", "a space or a colon"),

@@ -13,7 +13,9 @@ import torch
 import torch.distributed as dist
 
 from swml.torch import _log
+from swml.torch._gradients import option
 from swml.torch._meeting import Meeting
+from swml.torch._wire import Wire
 
 _VARIABLE, _FILE = "NCCL_ENV_PLUGIN", "libnccl-net-swml.so"
 # NCCL cuts a longer path short, and silently goes on without the plugin.
@@ -81,7 +83,9 @@ def _any(meeting: Meeting, is_true: bool) -> bool:
 
 
 def _obstacle() -> str:
-    """Returns why this rank's NCCL will not load the plugin, if it will not."""
+    """Returns why this rank's NCCL will not or must not load the plugin, if so."""
+    if option.wire() is not Wire.EXACT:
+        return "NCCL does not tell a plugin which of its sums are gradients"
     if not _has_nvidias_nccl():
         return "its PyTorch does not use NVIDIA's NCCL"
     if (network := os.environ.get("NCCL_NET", "")).lower() not in ("", "swml"):

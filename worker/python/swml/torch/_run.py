@@ -1,4 +1,7 @@
-"""What `swml run` does with each new group. If swml cannot start, the run goes on without it."""
+"""What `swml run` does with each new group. If swml cannot start, the run goes on without it.
+
+With `--wire` that is an error instead.
+"""
 
 import functools
 import inspect
@@ -15,8 +18,9 @@ from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 
 from swml import Error, StalledError
-from swml.torch import _adoption, _backend, _log, _patches, _plugin
+from swml.torch import _adoption, _backend, _gradients, _log, _patches, _plugin
 from swml.torch._communicators import Communicators
+from swml.torch._gradients import option
 from swml.torch._meeting import Meeting
 from swml.torch._plugin import Way
 
@@ -69,11 +73,17 @@ def new_group(create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _new_default(create: Callable[..., Any], call: dict[str, Any]) -> Any:
     global _launch
     _launch = None
+    _gradients.apply_option(call["group_rank"], call["group_size"])
     if call["group_size"] == 1:
         return create(**call)
     is_known = all(it == "gloo" or it.startswith("nccl") for it in _backend_names(call))
     # A group that can change its ranks would need a new job each time.
     if not is_known or call.get("enable_reconfigure"):
+        if "swml" not in _backend_names(call):
+            option.refuse(
+                "swml takes only groups of Gloo's or NCCL's whose ranks are fixed. Use one, or "
+                "leave --wire out."
+            )
         _plugin.go_without()
         return create(**call)
 
@@ -85,6 +95,11 @@ def _new_default(create: Callable[..., Any], call: dict[str, Any]) -> Any:
         return made
     meeting, launch = met
     is_one_host = len(set(launch.hosts)) == 1
+    if launch.way is Way.RDMA and _has_nccl(call):
+        option.refuse(
+            "NCCL has RDMA here, and so keeps the gradients. Give --no-nccl to send them through "
+            "swml all the same, or leave --wire out."
+        )
     if devices := _devices_for_swml(group, launch):
         _start(group, devices, meeting, launch, is_one_host)
     elif is_one_host and launch.way is Way.PLUGIN and group.rank() == 0:
@@ -110,6 +125,7 @@ def _meet(call: dict[str, Any]) -> tuple[Meeting, _Launch] | None:
         meeting = Meeting(store, call["group_rank"], call["group_size"], _ARRIVAL_TIMEOUT)
         hosts = meeting.hosts()
     except StalledError:
+        option.refuse("not all ranks run under `swml run`, with the package installed")
         # Rank 0 may be among the absent, so each host speaks.
         if os.environ.get("LOCAL_RANK", "0") == "0":
             cause = "Not all ranks run under `swml run`, with the package installed."
@@ -117,6 +133,7 @@ def _meet(call: dict[str, Any]) -> tuple[Meeting, _Launch] | None:
         _plugin.go_without()
         return None
     meeting.timeout = _START_TIMEOUT
+    option.agree(meeting)
     return meeting, _Launch(meeting.name, hosts, _plugin.agree(meeting, hosts))
 
 
@@ -155,8 +172,13 @@ def _start(
     _patches.install()
     if not _is_best_left_alone(group, devices, is_one_host):
         carrier = _adoption.wrap(group, devices, meeting.store, is_one_host)
-        if not _all_have_succeeded(meeting, _failure_of(lambda: _backend.join(carrier))):
-            carrier.abort()
+        has_joined = False
+        try:
+            has_joined = _all_have_succeeded(meeting, _failure_of(lambda: _backend.join(carrier)))
+        finally:
+            if not has_joined:
+                carrier.abort()
+        if not has_joined:
             return
         _adoption.install(carrier, group, devices, meeting.store)
     elif group.rank() == 0:
@@ -203,8 +225,10 @@ def _failure_of(step: Callable[[], object]) -> str:
 
 def _all_have_succeeded(meeting: Meeting, own_failure: str) -> bool:
     failures = [(it, rank) for rank, it in enumerate(meeting.gather(own_failure)) if it]
-    if failures and meeting.rank == 0:
+    if failures:
         # A rank that only says that another has failed does not have the cause.
         failure, rank = min(failures, key=lambda it: "its own error says why" in it[0])
-        _log.warn(f"this run goes on without swml. Rank {rank}: {failure}")
+        option.refuse(f"swml has not started. Rank {rank}: {failure}")
+        if meeting.rank == 0:
+            _log.warn(f"this run goes on without swml. Rank {rank}: {failure}")
     return not failures

@@ -9,6 +9,7 @@ mod python;
 mod variables;
 
 use std::{
+    env,
     ffi::OsString,
     io::{self, ErrorKind, Write},
     os::unix::process::CommandExt,
@@ -16,7 +17,7 @@ use std::{
     process::{self, Command},
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::ValueHint;
 use swml_limits::check_job_name;
 use swml_worker::Environment;
@@ -24,6 +25,9 @@ use swml_worker_core::membership::Name;
 
 use self::variables::Changes;
 use crate::output;
+
+const WIRE_VARIABLE: &str = "SWML_RUN_WIRE";
+const WIRES: [&str; 2] = ["bf16", "mxfp8"];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -45,6 +49,9 @@ pub struct Args {
     /// What the workers print: off, error, warn or info [default: SWML_LOG]
     #[arg(long, value_name = "LEVEL")]
     log: Option<String>,
+    /// Send a PyTorch program's gradients, and nothing else, in this lossy format [default: exact]
+    #[arg(long, value_name = "FORMAT", value_parser = WIRES)]
+    wire: Option<String>,
     /// The libswml-mpi.so to preload [default: the installed one, if any]
     #[arg(long, value_name = "FILE")]
     mpi_library: Option<PathBuf>,
@@ -89,6 +96,7 @@ impl Args {
             ("SWML_THREADS", self.threads.as_deref()),
             ("SWML_TIMEOUT", self.timeout.as_deref()),
             ("SWML_LOG", self.log.as_deref()),
+            (WIRE_VARIABLE, self.wire.as_deref()),
         ] {
             if let Some(value) = value {
                 changes.set(name, value);
@@ -96,6 +104,7 @@ impl Args {
         }
         let environment = Environment::read();
         check(environment.clone())?;
+        self.check_wire()?;
 
         let library = if self.no_mpi { None } else { mpi::choose(self.mpi_library.as_deref())? };
         mpi::preload(&mut changes, library.as_deref());
@@ -120,6 +129,27 @@ impl Args {
             ));
         }
         Ok(changes)
+    }
+
+    /// The libraries refuse a wire too, but only once a program has come to use them.
+    fn check_wire(&self) -> Result<()> {
+        let wire = env::var_os(WIRE_VARIABLE).unwrap_or_default();
+        let wire = wire.to_string_lossy();
+        if wire.is_empty() {
+            return Ok(());
+        }
+        ensure!(WIRES.contains(&&*wire), "{WIRE_VARIABLE} is {wire:?}: give --wire bf16 or mxfp8");
+        for (option, library, is_given) in [
+            ("--nccl-plugin", "NCCL", self.nccl_plugin.is_some()),
+            ("--mpi-library", "MPI", self.mpi_library.is_some()),
+        ] {
+            ensure!(
+                !is_given,
+                "--wire cannot work with {option}, as {library} does not say which of its sums \
+                 are gradients: leave one of the two out"
+            );
+        }
+        Ok(())
     }
 }
 
