@@ -15,7 +15,7 @@ use swml_front::summary;
 use crate::{
     abi::{NAME, Name, Status, guard},
     devices::{self, settings},
-    net,
+    net, wire,
 };
 
 /// They must not depend on the node: NCCL hangs if its ranks differ in these.
@@ -51,6 +51,10 @@ static V2: Table = TABLE;
 extern "C" fn init(major: u8, minor: u8) -> Status {
     VERSION.get_or_init(|| (major, minor));
     guard(|| {
+        // NCCL may never give the plugin a sum to refuse.
+        if *wire::IS_ASKED_FOR {
+            summary::warn(wire::REFUSAL);
+        }
         let chosen = |name| settings::text(name).filter(|it| !it.is_empty());
         if let Some(net) = chosen("NCCL_NET").filter(|it| !it.eq_ignore_ascii_case(NAME.as_str())) {
             summary::warn(&format!("NCCL runs without swml, since NCCL_NET is {net:?}"));

@@ -12,3 +12,4 @@ mod log;
 mod net;
 mod tally;
 mod tuner;
+mod wire;

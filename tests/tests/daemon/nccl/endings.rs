@@ -62,6 +62,16 @@ fn a_node_that_dies_is_named_in_nccls_error() {
 }
 
 #[test]
+fn a_lossy_wire_fails_the_first_sum() {
+    require_root!();
+    let lan = Lan::new(2);
+    let variables = [("SWML_RUN_WIRE", "bf16")];
+    let mut nodes = Nodes::start(&lan.workers, &variables, "connect barrier sum:4:1");
+    let error = "swml: error: `swml run --wire` cannot work";
+    nodes.processes[0].wait().failure(&[error, "leave --wire out", "iallreduce returned 5"]);
+}
+
+#[test]
 fn a_new_communicator_follows_unloading_and_nothing_is_left_of_the_old() {
     require_root!();
     let lan = Lan::new(2);

@@ -25,6 +25,7 @@ use crate::{
         guard_aloud, require_host_memory,
     },
     log::{self, Logger},
+    wire,
 };
 
 /// The addresses of some registered memory.
@@ -238,6 +239,10 @@ unsafe extern "C" fn iallreduce(
     request: Place<*const Request>,
 ) -> Status {
     guard_aloud(|| {
+        // If connecting failed instead, NCCL would go on with its ring.
+        if *wire::IS_ASKED_FOR {
+            return Err(Status::InvalidUsage.because(wire::REFUSAL));
+        }
         let (value_type, op) = reduction(data_type, op).ok_or_else(|| {
             Status::InvalidArgument.because(format!("cannot reduce type {data_type} with op {op}"))
         })?;
