@@ -34,7 +34,9 @@ mod options;
 
 mod sys;
 
-pub use api::{Call, Canceller, Element, Introduction, Number, Reduction, Share, Worker};
+pub use api::{
+    Call, Canceller, Element, Gatherable, Introduction, Number, Reduction, Share, Worker,
+};
 pub use control::MeetingPoint;
 pub use half::{bf16, f16};
 pub use options::Options;
@@ -42,7 +44,7 @@ pub use swml_wire::{
     Transport,
     native::{Op, ValueType},
 };
-pub use swml_worker_core::{Collective, Error, Statistics, tofino::float_error_bound};
+pub use swml_worker_core::{Collective, Error, Place, Statistics, tofino::float_error_bound};
 pub use sys::Environment;
 // These are for the front ends.
 #[doc(hidden)]

@@ -51,7 +51,7 @@ struct Source {
 impl Source {
     fn new(value_type: ValueType, key: u64, control: Arc<Control>) -> Self {
         let mut ring = Ring::new(RX_RING, FRAME_LEN);
-        let operation = Operation { value_type, op: Op::Sum, len: u32::MAX.into() };
+        let operation = Operation::allreduce(value_type, Op::Sum, u32::MAX.into());
         for packet in schedule(&Vec::from_iter(0..SLOTS), 0..WORKERS) {
             let route = Route { source_ip: [198, 18, 1, packet.rank].into(), ..ROUTE };
             let ports = UdpPorts { source: 4000, destination: *switchml::PORTS.start() };

@@ -41,6 +41,7 @@ impl Switch {
         let configured = settings.static_macs.iter().map(|&(mac, port)| (mac, port as PortId));
         let mac_table = Arc::new(MacTable::new(configured));
 
+        let secret = swml_io::random();
         let core_plan = |(core, &cpu)| CorePlan {
             cpu: Some(cpu),
             ports: Vec::new(),
@@ -53,6 +54,7 @@ impl Switch {
                 mac_table: mac_table.clone(),
                 check_icrc: settings.check_icrc,
                 resend_holdoff: settings.resend_holdoff.as_nanos() as Nanos,
+                secret,
             },
         };
         let mut plans: Vec<_> = cpus.iter().enumerate().map(core_plan).collect();

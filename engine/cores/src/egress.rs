@@ -229,7 +229,10 @@ impl Output for Egress {
         {
             self.flows.clear();
             self.flows.extend(recipients.map(|to| to.template.flow(to.ports)));
-            return port.send_shared(&self.flows, len, &header, body);
+            if !self.flows.is_empty() {
+                port.send_shared(&self.flows, len, &header, body);
+            }
+            return;
         }
         for recipient in recipients {
             recipient.send_copy(self, header, body);

@@ -61,8 +61,8 @@ impl NamedJob {
         let mut spec = self.spec.clone();
         spec.workers = hosts.len() as u8;
         let spec = terms::formed_spec(&spec, terms).with_ranks(offers.len());
-        for ((member, offer), place) in self.members.iter_mut().flatten().zip(offers).zip(places) {
-            (member.sender, member.spec.rkey) = (place, offer.rkey);
+        for ((member, offer), place) in self.members.iter_mut().flatten().zip(offers).zip(&places) {
+            (member.sender, member.spec.rkey) = (*place, offer.rkey);
             member.spec.queue_pairs = terms::queue_pairs(offer, spec.queues);
         }
         let mut changes = vec![Change::Job(self.id, Some(spec.clone()))];
@@ -76,25 +76,15 @@ impl NamedJob {
             Err(refusal) => return Err(refusal),
         }
 
-        self.told.formed = Some(Formed {
+        let formed = Formed {
             terms: Some(terms),
             partition: self.spec.partition.into(),
             hosts: if self.embeds { hosts } else { Vec::new() },
-            ..Formed::default()
-        });
-        for rank in 0..self.members.len() as u16 {
-            let sender = self.member(rank).sender;
-            let formed = self.formed_for(sender).expect("it has just formed");
-            self.member(rank).tell(&News::Formed(formed));
-        }
+            host_of_rank: places,
+        };
+        self.tell_all(&News::Formed(formed.clone()));
+        self.told.formed = Some(formed);
         Ok(())
-    }
-
-    /// What the ranks of the host `sender` are told once the job has formed.
-    pub(crate) fn formed_for(&self, sender: u8) -> Option<Formed> {
-        let formed = self.told.formed.clone()?;
-        let local = (0..).zip(self.members.iter().flatten()).filter(|it| it.1.sender == sender);
-        Some(Formed { host: sender.into(), local_ranks: local.map(|it| it.0).collect(), ..formed })
     }
 
     /// Tells the ranks of a job that has not formed who is missing, if that has changed.

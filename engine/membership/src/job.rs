@@ -158,7 +158,7 @@ impl NamedJob {
         let mut all = Vec::from_iter((!self.is_guest()).then_some(News::Admitted(admitted)));
         all.extend(withdrawn.clone().map(News::Withdrawn));
         all.extend(met.clone().map(News::Met));
-        all.extend(self.formed_for(sender).map(News::Formed));
+        all.extend(self.told.formed.clone().map(News::Formed));
         all.extend(order.clone().map(News::Order));
         let others = self.members.iter().flatten().filter(|_| rank == 0);
         all.extend(others.filter_map(|it| it.standing.clone().map(News::Standing)));

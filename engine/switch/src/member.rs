@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use swml_wire::{Ethernet, HeaderTemplate, MacAddr, Route, Transport, UdpPorts};
+use swml_wire::{Ethernet, HeaderTemplate, MacAddr, Route, Transport, UdpPorts, native::Ticket};
 
 use crate::{
     MemberCounters, Nanos, PortId, Recipient, Settings, Steering,
@@ -70,6 +70,9 @@ pub(crate) struct Member {
     pub rkey: u32,
     /// A slot completes on the core that saw all of its packets, so that core knows every path.
     pub path: Option<ReturnPath>,
+    /// What a request must show to prove that the rank is at `ip`, and whether one has.
+    pub ticket: Option<Ticket>,
+    pub is_proven: bool,
     /// The queue pairs that this core owns.
     pub queue_pairs: Box<[QueuePair]>,
     /// When each of them may next get a CNP. It is kept apart from what every packet touches.
@@ -84,6 +87,8 @@ impl Member {
             ip: spec.ip,
             rkey: spec.rkey,
             path: None,
+            ticket: None,
+            is_proven: false,
             next_cnp: vec![0; owned.len()].into(),
             queue_pairs: owned.map(|&peer| QueuePair::new(peer)).collect(),
             counters: MemberCounters::default(),
@@ -140,8 +145,21 @@ pub(crate) fn recipients_among<'a>(
     ports: &'a [[u16; 2]],
     value_bytes: usize,
 ) -> impl Iterator<Item = Recipient<'a>> {
-    members.iter_mut().zip(ports).filter_map(move |(member, &[source, destination])| {
-        let Some(Member { path: Some(path), counters, .. }) = member else { return None };
+    recipients_if(members, ports, value_bytes, |_, _| true)
+}
+
+/// The same, for those that `is_wanted` picks by their index and themselves.
+#[inline(always)]
+pub(crate) fn recipients_if<'a>(
+    members: &'a mut [Option<Member>],
+    ports: &'a [[u16; 2]],
+    value_bytes: usize,
+    is_wanted: impl Fn(usize, &Member) -> bool,
+) -> impl Iterator<Item = Recipient<'a>> {
+    let each = members.iter_mut().zip(ports).enumerate();
+    each.filter_map(move |(at, (member, &[source, destination]))| {
+        let member = member.as_mut().filter(|member| is_wanted(at, member))?;
+        let Member { path: Some(path), counters, .. } = member else { return None };
         counters.totals.replies += 1;
         counters.totals.tx_value_bytes += value_bytes as u64;
         let ports = UdpPorts { source, destination };

@@ -4,6 +4,9 @@
 //! order. The result stays as a finished datagram while the next round is parked. Every rank has
 //! sent to that round by the time that it completes, so nobody still needs what it overwrites.
 //!
+//! A block that has an *owner* is the same but for who has values: all ranks still send to each
+//! round, and all are answered.
+//!
 //! Only a job's new epoch skips rounds, so a slot that gets a later round gives its own up. A
 //! rank may then send the result itself, for the ranks that lack it.
 
@@ -12,7 +15,9 @@ use std::{cmp::Ordering, io, ops::Range};
 use arrayvec::ArrayVec;
 use swml_wire::{
     MAX_WORKERS,
-    native::{Block, Feedback, HEADER_LEN, Header, Kind, Operation, RoundState, marks_len},
+    native::{
+        Block, Feedback, HEADER_LEN, Header, Kind, Operation, Pattern, RoundState, marks_len,
+    },
 };
 
 use crate::{
@@ -51,6 +56,9 @@ struct Slot {
     marked: Ranks,
     /// A rank whose parked values are the result already.
     final_rank: Option<u8>,
+    /// The rank that owns this round's block, and the one that owned the last result's.
+    owner: Option<u8>,
+    result_owner: Option<(Pattern, u8)>,
     parked: u8,
     /// The parking room that it holds while `parked` is above 0.
     room: u16,
@@ -104,8 +112,8 @@ impl NativeSlots {
         Self { ranks_in_parts, ..self }
     }
 
-    /// Takes the data of one of the job's ranks. After `Completed` every rank is owed the
-    /// [result](Self::result), and after `Resent` the sender is.
+    /// Takes the data of one of the job's ranks, or its request with no body. After `Completed` every
+    /// rank is owed the [result](Self::result) or a receipt, and after `Resent` the sender is.
     #[inline(always)]
     pub fn contribute(&mut self, header: &Header, body: &[u8], now: Nanos) -> Verdict {
         let Header { rank, block, .. } = *header;
@@ -116,7 +124,11 @@ impl NativeSlots {
         let Some(len) = header.values_len(body.len()).filter(|_| body.len() <= self.payload) else {
             return Verdict::WrongSize;
         };
-        if header.is_marked && self.ranks_in_parts.is_none() {
+        let (pattern, has_values) = (block.operation.pattern, header.kind == Kind::Data);
+        if (header.is_marked && self.ranks_in_parts.is_none())
+            || has_values != pattern.sends_values(header.is_owner)
+            || if pattern.has_owners() { header.is_final } else { header.is_owner }
+        {
             return Verdict::BadHeader;
         }
         match header.round.cmp(&slot.round) {
@@ -127,8 +139,9 @@ impl NativeSlots {
                 self.first_round = self.first_round.max(header.round);
             }
             Ordering::Less if header.round + 1 == slot.round => {
-                // A short packet must not fetch a long result.
-                if HEADER_LEN + len != slot.result_len {
+                // Short data must not fetch a long result. A request has shown a ticket for that.
+                let was_gather = slot.result_owner.is_some_and(|(pattern, _)| pattern.is_gather());
+                if if has_values { HEADER_LEN + len != slot.result_len } else { !was_gather } {
                     return Verdict::WrongSize;
                 }
                 slot.resends = slot.resends.wrapping_add(1);
@@ -144,14 +157,27 @@ impl NativeSlots {
         } else if block != slot.first.1 || slot.dissenter.is_some() {
             slot.dissenter.get_or_insert((rank, block));
             return Verdict::CallMismatch;
-        } else if len != slot.len {
+        } else if len != slot.len && !pattern.is_gather() {
             return Verdict::WrongSize;
         }
         slot.feedback = slot.feedback.merge(header.feedback);
         if slot.seen.contains(rank) {
             return Verdict::Repeated;
         }
-        if slot.parked + 1 == self.workers {
+        let is_last = slot.parked + 1 == self.workers;
+        if pattern.has_owners() {
+            match (slot.owner, header.is_owner) {
+                (None, true) => (slot.owner, slot.len) = (Some(rank), len),
+                (Some(_), false) => {}
+                (None, false) if !is_last => {}
+                // The block would have two owners, or none.
+                _ => {
+                    self.free_rooms.extend((slot.parked == 0).then_some(slot.room));
+                    return Verdict::BadHeader;
+                }
+            }
+        }
+        if is_last {
             self.complete(header, body, now);
             return Verdict::Completed;
         }
@@ -172,8 +198,8 @@ impl NativeSlots {
     #[inline(never)]
     fn complete(&mut self, header: &Header, body: &[u8], now: Nanos) {
         let (index, workers) = (usize::from(header.slot), usize::from(self.workers));
-        let Slot { room, len, marked, final_rank, .. } = self.slots[index];
-        let Operation { value_type, op, .. } = header.block.operation;
+        let Slot { room, len, marked, final_rank, owner, .. } = self.slots[index];
+        let Operation { pattern, value_type, op, .. } = header.block.operation;
         let parked =
             &self.rooms[usize::from(room) * workers * self.stride..][..workers * self.stride];
         let mut inputs = ArrayVec::<_, MAX_WORKERS>::new();
@@ -189,19 +215,21 @@ impl NativeSlots {
         let start = self.result_start(index);
         let result = &mut self.results[start..][..HEADER_LEN + len];
         let values = &mut result[HEADER_LEN..];
-        match (final_rank.or(header.is_final.then_some(header.rank)), self.ranks_in_parts) {
+        let final_rank = final_rank.or(header.is_final.then_some(header.rank));
+        match (if pattern.is_gather() { owner } else { final_rank }, self.ranks_in_parts) {
             (Some(rank), _) => values.copy_from_slice(&inputs[usize::from(rank)][..len]),
             (None, Some(ranks)) => reduce_parts(value_type, op, &inputs, ranks, values),
             (None, None) => reduce(value_type, op, &inputs, values),
         }
         let slot = &mut self.slots[index];
         let feedback = slot.feedback;
-        Header { kind: Kind::Result, feedback, is_marked: false, is_final: false, ..*header }
-            .seal(result);
+        let (kind, is_marked, is_final, is_owner) = (Kind::Result, false, false, false);
+        Header { kind, feedback, is_marked, is_final, is_owner, ..*header }.seal(result);
 
         self.latencies.record(now.saturating_sub(slot.stamp));
         let (round, resends, result_len) = (slot.round + 1, slot.resends, result.len());
-        *slot = Slot { round, resends, result_len, stamp: now, ..Slot::default() };
+        let result_owner = owner.map(|owner| (pattern, owner));
+        *slot = Slot { round, resends, result_len, result_owner, stamp: now, ..Slot::default() };
         self.free_rooms.push(room);
     }
 
@@ -214,6 +242,20 @@ impl NativeSlots {
     #[inline(always)]
     pub fn result(&self, slot: usize) -> &[u8] {
         &self.results[self.result_start(slot)..][..self.slots[slot].result_len]
+    }
+
+    /// That result's pattern and owner, unless it is an allreduce's.
+    #[inline(always)]
+    pub fn result_owner(&self, slot: usize) -> Option<(Pattern, u8)> {
+        self.slots[slot].result_owner
+    }
+
+    /// The datagram for the ranks that do not need that result's values.
+    pub fn receipt(&self, slot: usize) -> [u8; HEADER_LEN] {
+        let (header, _) = Header::parse(self.result(slot)).expect("the slot has a result");
+        let mut receipt = [0; HEADER_LEN];
+        Header { kind: Kind::Receipt, ..header }.seal(&mut receipt);
+        receipt
     }
 
     /// The two ranks that were first found to differ in the slot's current round.

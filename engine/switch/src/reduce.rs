@@ -11,12 +11,12 @@ mod elementwise;
 #[cfg(test)]
 mod exact;
 mod f16;
+pub mod mxfp8;
 mod parts;
 #[cfg(test)]
 mod tests;
 mod widened;
 
-use multiversion::{multiversion, target::match_target};
 use swml_wire::native::{Op, ValueType};
 
 pub use self::parts::{make_part, reduce_parts};
@@ -45,24 +45,39 @@ pub fn reduce(value_type: ValueType, op: Op, inputs: &[&[u8]], result: &mut [u8]
     reduce_on_this_cpu(value_type, op, inputs, inputs.len(), result);
 }
 
-/// An average is divided by `ranks`.
-#[multiversion(targets("x86_64+avx512bw+avx512dq+avx512vl", "x86_64+avx2+f16c", "aarch64+neon"))]
-fn reduce_on_this_cpu(
-    value_type: ValueType,
-    op: Op,
-    inputs: &[&[u8]],
-    ranks: usize,
-    result: &mut [u8],
-) {
-    let f16 = match_target! {
-        // SAFETY: this variant runs only on a CPU with AVX-512.
-        "x86_64+avx512bw" => unsafe { f16::Avx512::new() },
-        // SAFETY: this variant runs only on a CPU with F16C.
-        "x86_64+f16c" => unsafe { f16::F16c::new() },
-        "aarch64+neon" => f16::Neon,
-        _ => f16::Portable,
+/// Defines a function with a variant for each instruction set, in which `$f16` is that one's own.
+macro_rules! on_this_cpu {
+    ($(#[$doc:meta])* $vis:vis fn $name:ident($($parameter:tt)*) |$f16:ident| $body:expr) => {
+        $(#[$doc])*
+        #[multiversion::multiversion(targets(
+            "x86_64+avx512bw+avx512dq+avx512vl",
+            "x86_64+avx2+f16c",
+            "aarch64+neon"
+        ))]
+        $vis fn $name($($parameter)*) {
+            let $f16 = multiversion::target::match_target! {
+                // SAFETY: this variant runs only on a CPU with AVX-512.
+                "x86_64+avx512bw" => unsafe { $crate::reduce::f16::Avx512::new() },
+                // SAFETY: this variant runs only on a CPU with F16C.
+                "x86_64+f16c" => unsafe { $crate::reduce::f16::F16c::new() },
+                "aarch64+neon" => $crate::reduce::f16::Neon,
+                _ => $crate::reduce::f16::Portable,
+            };
+            $body
+        }
     };
-    reduce_with(f16, value_type, op, inputs, ranks, result);
+}
+use on_this_cpu;
+
+on_this_cpu! {
+    /// An average is divided by `ranks`.
+    fn reduce_on_this_cpu(
+        value_type: ValueType,
+        op: Op,
+        inputs: &[&[u8]],
+        ranks: usize,
+        result: &mut [u8],
+    ) |f16| reduce_with(f16, value_type, op, inputs, ranks, result)
 }
 
 #[inline(always)]
@@ -102,6 +117,9 @@ fn reduce_with(
         (Type::F64, Op::Sum | Op::Avg) => run(CompensatedSum { divisor }, inputs, result),
         (Type::F64, Op::Min) => run(elementwise::minimum(F64_INFINITY), inputs, result),
         (Type::F64, Op::Max) => run(elementwise::maximum(F64_INFINITY), inputs, result),
+        (Type::F32AsMxfp8 | Type::Bf16AsMxfp8, Op::Sum | Op::Avg) => {
+            mxfp8::sum(&f16, inputs, divisor, result)
+        }
         _ => {}
     }
 }

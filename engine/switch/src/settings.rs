@@ -75,6 +75,8 @@ pub struct Settings {
     pub mac_table: Arc<MacTable>,
     pub check_icrc: bool,
     pub resend_holdoff: Nanos,
+    /// The tickets of native jobs follow from it, so no rank may know it.
+    pub secret: u64,
 }
 
 impl Settings {
@@ -89,6 +91,7 @@ impl Settings {
             mac_table: Arc::new(MacTable::new([])),
             check_icrc: true,
             resend_holdoff: 0,
+            secret: 0,
         }
     }
 }

@@ -42,7 +42,7 @@ verdicts! {
     HandedOff = "handed_off",
     /// A rank's question about packets that have no result yet, answered.
     Queried = "queried",
-    /// A joining rank's test of its path, echoed.
+    /// A joining rank's test of its path, echoed, or a first request, answered with a ticket.
     Probed = "probed",
     /// An ARP request for the switch's address, answered.
     ArpAnswered = "arp_answered",

@@ -2,16 +2,18 @@
 
 mod feedback;
 mod operation;
+mod value_type;
 
 pub use feedback::{Feedback, Signal};
-pub use operation::{Op, Operation, ValueType};
+pub use operation::{Op, Operation, Pattern};
+pub use value_type::{MXFP8_GROUP, ValueType};
 
 use std::net::IpAddr;
 
 use crate::{Datagram, MAX_MTU, crc, extra_header_len, field, put};
 
 /// A worker and a daemon must have the same, since the meaning of a sum's parts depends on it.
-pub const VERSION: u32 = 6;
+pub const VERSION: u32 = 7;
 /// The first byte. The Tofino's header would read it as a size code that does not exist.
 pub const MARKER: u8 = 0x5f;
 pub const HEADER_LEN: usize = 40;
@@ -30,12 +32,16 @@ const KEY: usize = 8;
 const SLOT_AND_ROUND: usize = 16;
 const CALL: usize = 24;
 const BLOCK: usize = 28;
-const TYPE: usize = 32;
-const OP: usize = 33;
+const OPERATION: usize = 32;
 
 /// The other flags are the [`Feedback`].
 const MARKED: u8 = 4;
 const FINAL: u8 = 8;
+/// This flag lies among the bits of the [`Operation`].
+const OWNER: u64 = 1 << 23;
+
+/// The body of a request. Only a rank that gets the switch's replies can know it.
+pub type Ticket = [u8; 4];
 
 /// The bytes of an IP packet around its values, on the way to `ip`.
 pub const fn overhead(ip: IpAddr) -> usize {
@@ -85,13 +91,19 @@ pub enum Kind {
     Mismatch,
     Probe,
     Echo,
+    /// It stands for data, from a rank that has no values for the block.
+    Request,
+    /// It stands for the result, to a rank that needs no values of the block.
+    Receipt,
+    /// The answer to a request with a wrong [`Ticket`], which has the right one.
+    Ticket,
 }
 
 impl Kind {
     /// The kinds, by their numbers on the wire.
-    pub const ALL: [Self; 7] = {
+    pub const ALL: [Self; 10] = {
         use Kind::*;
-        [Data, Result, Query, Status, Mismatch, Probe, Echo]
+        [Data, Result, Query, Status, Mismatch, Probe, Echo, Request, Receipt, Ticket]
     };
 }
 
@@ -133,6 +145,8 @@ pub struct Header {
     pub is_marked: bool,
     /// In data, the values are the result, which the rank has from an earlier epoch.
     pub is_final: bool,
+    /// In data, the sender owns the block, or is the host of the rank that does.
+    pub is_owner: bool,
     /// Names the job.
     pub key: u64,
     /// In an echo, this is the core that the probe arrived on.
@@ -148,17 +162,14 @@ impl Header {
     pub fn parse(datagram: &[u8]) -> Option<(Self, &[u8])> {
         let (bytes, body) = datagram.split_first_chunk::<HEADER_LEN>()?;
         let word = |at| u64::from_le_bytes(field(bytes, at));
-        let operation = Operation {
-            value_type: *ValueType::ALL.get(usize::from(bytes[TYPE]))?,
-            op: *Op::ALL.get(usize::from(bytes[OP]))?,
-            len: word(TYPE) >> 16,
-        };
+        let operation = Operation::from_bits(word(OPERATION))?;
         let header = Self {
             kind: *Kind::ALL.get(usize::from(bytes[KIND]))?,
             rank: bytes[RANK],
             feedback: Feedback::from_flags(bytes[FLAGS]),
             is_marked: bytes[FLAGS] & MARKED != 0,
             is_final: bytes[FLAGS] & FINAL != 0,
+            is_owner: word(OPERATION) & OWNER != 0,
             key: word(KEY),
             slot: word(SLOT_AND_ROUND) as u16,
             round: word(SLOT_AND_ROUND) >> 16,
@@ -175,19 +186,20 @@ impl Header {
     #[inline(always)]
     pub fn values_len(&self, body_len: usize) -> Option<usize> {
         let value_type = self.block.operation.value_type;
-        let size = value_type.wire_size();
         if !self.is_marked {
-            return body_len.is_multiple_of(size).then_some(body_len);
+            let is_whole = value_type.wire_len(value_type.count_within(body_len)) == body_len;
+            return is_whole.then_some(body_len);
         }
+        let size = value_type.wire_size();
         let count = 8 * body_len / (8 * size + 1);
         let is_whole = count * size + marks_len(count) == body_len;
-        (is_whole && value_type.is_float()).then_some(count * size)
+        (is_whole && value_type.is_float() && !value_type.is_mxfp8()).then_some(count * size)
     }
 
     /// The header's bytes, with zeros for the check.
     #[inline(always)]
     fn unsealed(&self) -> [u8; HEADER_LEN] {
-        let Block { call, index, operation: Operation { value_type, op, len } } = self.block;
+        let Block { call, index, operation } = self.block;
         let flags = self.feedback.flags()
             | (u8::from(self.is_marked) * MARKED)
             | (u8::from(self.is_final) * FINAL);
@@ -197,7 +209,8 @@ impl Header {
         put(&mut bytes, SLOT_AND_ROUND, (self.round << 16 | u64::from(self.slot)).to_le_bytes());
         put(&mut bytes, CALL, call.to_le_bytes());
         put(&mut bytes, BLOCK, index.to_le_bytes());
-        put(&mut bytes, TYPE, (len << 16 | (op as u64) << 8 | value_type as u64).to_le_bytes());
+        let operation = operation.to_bits() | (u64::from(self.is_owner) * OWNER);
+        put(&mut bytes, OPERATION, operation.to_le_bytes());
         bytes
     }
 
@@ -246,21 +259,27 @@ mod tests {
         feedback: Feedback { signal: Signal::Loss, lead_bits: 9 },
         is_marked: false,
         is_final: false,
+        is_owner: true,
         key: 0x1122_3344_5566_7788,
         slot: 0x0102,
         round: 0xa1a2_a3a4_a5a6,
         block: Block {
             call: 7,
             index: 9,
-            operation: Operation { value_type: ValueType::F32, op: Op::Avg, len: 0xb1b2_b3b4_b5b6 },
+            operation: Operation {
+                pattern: Pattern::ReduceScatter(0x0304),
+                value_type: ValueType::F32,
+                op: Op::Avg,
+                len: 0xb1_b2b3_b4b5,
+            },
         },
     };
 
     #[test]
     fn the_layout_is_the_specified_one() {
         // The check is from Python's zlib.
-        let expected = b"\x5f\x01\x05\x92\xb7\x9a\x8c\x61\x88\x77\x66\x55\x44\x33\x22\x11\
-            \x02\x01\xa6\xa5\xa4\xa3\xa2\xa1\x07\0\0\0\x09\0\0\0\x04\x03\xb6\xb5\xb4\xb3\xb2\xb1body";
+        let expected = b"\x5f\x01\x05\x92\xbc\x47\x27\xe2\x88\x77\x66\x55\x44\x33\x22\x11\
+            \x02\x01\xa6\xa5\xa4\xa3\xa2\xa1\x07\0\0\0\x09\0\0\0\x74\x04\x83\xb5\xb4\xb3\xb2\xb1body";
         assert_eq!(HEADER.wrap(b"body"), expected);
         assert_eq!(Header::parse(expected), Some((HEADER, &b"body"[..])));
     }

@@ -161,7 +161,7 @@ impl<'a> World<'a> {
             Step::Call { value_type, op, len } => {
                 let value_type = ValueType::ALL[usize::from(value_type) % ValueType::ALL.len()];
                 let op = Op::ALL[usize::from(op) % Op::ALL.len()];
-                let operation = Operation { value_type, op, len: len.into() };
+                let operation = Operation::allreduce(value_type, op, len.into());
                 if operation.is_defined() {
                     let blocks = 0..operation.blocks(LAYOUT.payload) as u32;
                     for exchange in self.ranks.iter_mut().flatten() {

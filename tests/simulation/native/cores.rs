@@ -4,7 +4,10 @@ use std::io;
 
 use swml_membership::{Event, NamedJob, Switch};
 use swml_switch::{Change, Pipeline, Settings, Steering, Verdicts};
-use swml_wire::Datagram;
+use swml_wire::{
+    Datagram,
+    native::{Header, Kind},
+};
 
 use super::{network::Network, switch};
 use crate::{outbox::Outbox, rank::SWITCH_MAC};
@@ -30,8 +33,7 @@ impl Cores {
         pipeline.set_time(network.now);
         pipeline.process(0, &frame, &mut outbox);
         for (_, reply) in outbox.sent {
-            let len = |frame| Datagram::in_frame(frame).unwrap().payload.len();
-            assert!(len(&reply) <= len(&frame), "a reply is longer than its request");
+            check_length(&reply, &frame);
             network.send_down(self.switch, reply);
         }
         if let Some(owner) = outbox.handed_to {
@@ -57,4 +59,13 @@ impl Switch for Cores {
     }
 
     fn record(&mut self, _: &NamedJob, _: Event<'_>) {}
+}
+
+/// Only an all-gather's result may be longer than the packet that it answers.
+pub fn check_length(reply: &[u8], frame: &[u8]) {
+    let [reply, datagram] = [reply, frame].map(|it| Datagram::in_frame(it).unwrap().payload);
+    let is_gathered = Header::parse(reply).is_some_and(|(header, _)| {
+        header.kind == Kind::Result && header.block.operation.pattern.is_gather()
+    });
+    assert!(is_gathered || reply.len() <= datagram.len(), "a reply is longer than its request");
 }

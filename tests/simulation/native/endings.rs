@@ -9,7 +9,7 @@ use super::{
     rank::{CALL_TIMEOUT, Ending, Process},
     scenario::{Scenario, Start, Trouble},
     switch::peer_of,
-    workload::Workload,
+    workload::{Workload, as_sent},
 };
 
 /// Panics unless every process has finished, or failed for the reason that it should give.
@@ -96,7 +96,7 @@ fn is_true_mismatch(process: &Process<'_>, workload: &Workload) -> bool {
     let is_made_by = |rank: usize, block: Block| {
         let call = workload.inputs[rank].get(block.call as usize);
         // A report has the top bit set, and may meet any call when calls overlap.
-        block.call >> 31 == 1 || call.is_some_and(|call| call.operation == block.operation)
+        block.call >> 31 == 1 || call.is_some_and(|call| as_sent(call.operation) == block.operation)
     };
     let is_true = |failure: &Failure| match *failure {
         Failure::Mismatch { ours, rank, theirs } => {

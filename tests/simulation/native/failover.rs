@@ -14,7 +14,7 @@ use super::{
 use crate::scenario::pick;
 
 /// Any hosts and one to three daemons, with up to six upsets of these kinds.
-fn upset(seed: u64, kinds: &[Upset]) -> Scenario {
+pub fn upset(seed: u64, kinds: &[Upset]) -> Scenario {
     let rng = &mut Rng::with_seed(seed.rotate_left(32));
     let hosts = [Scenario::with_shares, Scenario::with_followers, Scenario::with_shares];
     let mut scenario = hosts[seed as usize % 3](seed);
@@ -36,12 +36,13 @@ fn upset(seed: u64, kinds: &[Upset]) -> Scenario {
 }
 
 /// Every rank must finish, with the bits of a run that is left alone.
-fn survive(seeds: u64, scenario: impl Fn(u64) -> Scenario, expected: &[&str]) {
+pub fn survive(seeds: u64, scenario: impl Fn(u64) -> Scenario, expected: &[&str]) {
     simulate_and(seeds, scenario, expected, |scenario, world| {
         let launches = scenario.launches.clone();
         let calm = Scenario { launches, daemons: 1, cores: 1, stripe: 1, ..Scenario::default() };
         let calm = calm.with(|launch| (launch.trouble, launch.cpus) = (None, None));
-        let is_same = World::play(&calm).workloads[0].results == world.workloads[0].results;
+        let is_same =
+            World::play(&calm).workloads[0].all_results() == world.workloads[0].all_results();
         assert!(is_same, "the upsets have changed a result");
     });
 }

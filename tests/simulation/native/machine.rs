@@ -183,7 +183,8 @@ impl Paths for Online<'_, '_> {
 
     fn open(&mut self, route: Route, port: u16, mtu: usize) -> Result<Path, Error> {
         let (from, to) = (SocketAddr::new(route.from, 0), SocketAddr::new(route.to, port));
-        let (id, most) = (self.0.opened, mtu.min(self.0.launch.payload + native::OVERHEAD));
+        let (id, most) =
+            (self.0.opened, mtu.min(self.0.launch.longest_payload() + native::OVERHEAD));
         self.0.opened += 1;
         self.0.paths.insert(id, SocketAddrV4::new(hosts::ipv4(route.to), port));
         Ok(Path { id, from, to, mtu: MTU, most, overhead: Datagram::HEADERS_LEN })
@@ -205,7 +206,7 @@ impl Paths for Online<'_, '_> {
         mtu: usize,
     ) -> Result<Offer, Error> {
         let Machine { launch, rank, .. } = *self.0;
-        let payload = launch.payload.min(native::payload_within(mtu));
+        let payload = launch.longest_payload().min(native::payload_within(mtu));
         // The ranks differ, so that the job has something to settle.
         let [payload, window, threads] =
             [payload, launch.window + rank % 2, 1 + launch.more_threads].map(|it| it as u32);

@@ -7,8 +7,8 @@
 //! befalls a rank, and `upsets` the daemons and the network.
 //!
 //! The tests here and in `shares`, `streams`, `followers`, `threads`, `regrouping`, `joining`,
-//! `leaving`, `failover` and `queueing` draw scenarios from seeds. Those in `costs`, `path_costs`,
-//! `share_costs`, `stream_costs` and `slow_servers` measure time and packets.
+//! `leaving`, `failover`, `queueing` and `segments` draw scenarios from seeds. Those in `costs`,
+//! `path_costs`, `share_costs`, `stream_costs`, `segment_costs` and `slow_servers` measure time and packets.
 
 mod bound;
 mod chain;
@@ -26,6 +26,8 @@ mod joining;
 mod leaving;
 mod machine;
 mod memory;
+#[path = "../../../engine/switch/src/reduce/mxfp8/exact.rs"]
+mod mxfp8;
 mod network;
 mod path_costs;
 mod program;
@@ -34,6 +36,8 @@ mod rank;
 mod regrouping;
 mod scenario;
 mod scheduler;
+mod segment_costs;
+mod segments;
 mod share;
 mod share_costs;
 mod shares;

@@ -3,16 +3,16 @@
 // The worker takes its calls' memory as pointers.
 #![allow(unsafe_code)]
 
-use std::{collections::VecDeque, slice, sync::Arc, task::Waker};
+use std::{collections::VecDeque, ops::Range, slice, sync::Arc, task::Waker};
 
 use swml_switch::Nanos;
-use swml_wire::native::Operation;
-use swml_worker_core::{Calls, Collective, Error};
+use swml_wire::native::{Operation, Pattern};
+use swml_worker_core::{Calls, Collective, Error, Place};
 
 use super::{
     network::Network,
     scenario::{Launch, Trouble},
-    workload::Workload,
+    workload::{Input, Workload},
 };
 
 /// Memory that is aligned for any type, and that calls write through pointers.
@@ -45,6 +45,8 @@ struct Started {
     number: Result<u64, Error>,
     /// These are the input and the output, which may be the same.
     buffers: Arc<[Arc<Buffer>; 2]>,
+    /// Where the output lies in its buffer.
+    output: Range<usize>,
 }
 
 pub struct Program<'a> {
@@ -108,14 +110,14 @@ impl<'a> Program<'a> {
     ) -> Option<Result<(), Error>> {
         loop {
             if let Some(outcome) = self.started.front().and_then(|call| self.outcome(call)) {
-                let Started { buffers, .. } = self.started.pop_front().unwrap();
+                let Started { buffers, output, .. } = self.started.pop_front().unwrap();
                 let buffers = Arc::into_inner(buffers).expect("an ended call keeps its memory");
                 if outcome.is_err() {
                     let is_ok = |call| matches!(self.outcome(call), Some(Ok(())));
                     assert!(!self.started.iter().any(is_ok), "a call ended well after an error");
                     return Some(outcome);
                 }
-                self.check(&buffers, workload, is_in_parts);
+                self.check(&buffers, output, workload, is_in_parts);
                 self.finishes.push(network.now);
                 self.compute(network);
             } else if self.next_call_at(workload).is_some_and(|time| network.now >= time) {
@@ -133,12 +135,18 @@ impl<'a> Program<'a> {
         call.number.clone().map_or_else(|error| Some(Err(error)), |it| self.calls.outcome(it))
     }
 
-    fn check(&self, [input, output]: &[Arc<Buffer>; 2], workload: &mut Workload, in_parts: bool) {
+    fn check(
+        &self,
+        [input, output]: &[Arc<Buffer>; 2],
+        at: Range<usize>,
+        workload: &mut Workload,
+        in_parts: bool,
+    ) {
         let call = self.finishes.len();
         if let Some(chain) = &workload.chain {
             return output.read(|arena| chain.check(self.rank, call, arena));
         }
-        output.read(|result| workload.check(call, result, in_parts));
+        output.read(|result| workload.check((call, self.rank), &result[at], in_parts));
         let is_kept = input.read(|bytes| *bytes == *workload.inputs[self.rank][call].bytes);
         assert!(is_kept || Arc::ptr_eq(input, output), "call {call} has changed its input");
     }
@@ -151,16 +159,24 @@ impl<'a> Program<'a> {
                 self.arena.get_or_insert_with(|| Buffer::new(chain.arena(self.rank)).into());
             ([arena.clone(), arena.clone()], chain.offsets(call))
         } else {
-            let own = Arc::new(Buffer::new(&input.bytes));
-            let other = network.rng.bool().then(|| Buffer::new(&vec![0xa5; own.len]).into());
-            ([own.clone(), other.unwrap_or(own)], [0, 0])
+            self.buffers_for(input, network.rng.bool())
         };
         let [from, to] = [0, 1].map(|it| buffers[it].start.wrapping_add(offsets[it]));
-        let (buffers, Operation { value_type, op, len }) = (Arc::new(buffers), input.operation);
+        let (buffers, Operation { pattern, value_type, op, len }) =
+            (Arc::new(buffers), input.operation);
         let is_bad = self.launch.trouble_of(self.rank) == Some(Trouble::IsRefusedIn(call));
         let (from, len) = if is_bad { (std::ptr::null_mut(), 1) } else { (from, len as usize) };
+        let place = Place { rank: self.rank as u16, ranks: self.launch.workers as u16 };
         // SAFETY: the buffers are long enough, the call keeps them, and only calls write them.
-        let collective = unsafe { Collective::allreduce(from, to, len, value_type, op) };
+        let collective = unsafe {
+            match pattern {
+                Pattern::Allreduce => Collective::allreduce(from, to, len, value_type, op),
+                Pattern::ReduceScatter(_) => {
+                    Collective::reduce_scatter(from, to, len, value_type, op, place)
+                }
+                Pattern::AllGather(_) => Collective::all_gather(from, to, len, value_type, place),
+            }
+        };
         // A blocking call polls the first thread's driver itself.
         let will_drive = self.launch.depth_of(self.rank) == 1;
         let number = collective
@@ -169,12 +185,34 @@ impl<'a> Program<'a> {
         if will_drive {
             self.first_thread.wake_by_ref();
         }
-        self.started.push_back(Started { number, buffers });
+        self.started.push_back(Started {
+            number,
+            buffers,
+            output: offsets[1]..offsets[1] + input.output_len(),
+        });
         self.most_in_flight = self.most_in_flight.max(self.started.len());
         self.starts.push(network.now);
         if self.rank == 0 {
             network.note_call();
         }
+    }
+
+    /// Returns the input's and the output's buffer, and where each begins in it.
+    fn buffers_for(&self, input: &Input, are_apart: bool) -> ([Arc<Buffer>; 2], [usize; 2]) {
+        let (mut output, len) = (vec![0xa5; input.output_len()], input.bytes.len());
+        let (only, offsets) = match input.operation.pattern {
+            _ if are_apart => {
+                return ([&*input.bytes, &output].map(|it| Buffer::new(it).into()), [0, 0]);
+            }
+            Pattern::Allreduce => (&*input.bytes, [0, 0]),
+            Pattern::ReduceScatter(_) => (&*input.bytes, [0, self.rank * output.len()]),
+            Pattern::AllGather(_) => {
+                output[self.rank * len..][..len].copy_from_slice(&input.bytes);
+                (&*output, [self.rank * len, 0])
+            }
+        };
+        let only = Arc::new(Buffer::new(only));
+        ([only.clone(), only], offsets)
     }
 
     fn compute(&mut self, network: &mut Network) {

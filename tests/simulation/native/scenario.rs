@@ -86,6 +86,8 @@ pub struct Launch {
     pub workers: usize,
     /// The longest that a rank's path carries, in bytes of values.
     pub payload: usize,
+    /// It replaces that on the paths, and leaves the calls as they are.
+    pub most_payload: Option<usize>,
     pub window: usize,
     /// A long path's window grows to this, if that is more.
     pub slots: usize,
@@ -96,6 +98,10 @@ pub struct Launch {
     pub large_calls: f64,
     /// All calls have the full length, and add ones.
     pub has_plain_calls: bool,
+    /// Those then take turns with these patterns: `r` for reduce-scatter and `g` for all-gather.
+    pub patterns: &'static str,
+    /// Other calls are of any pattern, and may travel as MXFP8.
+    pub has_every_call: bool,
     /// Every call's buffers lie in one arena, and often overlap those of the calls before.
     pub is_chained: bool,
     /// Each host serves a share.
@@ -145,6 +151,10 @@ impl Launch {
             victim: rng.usize(..workers),
             ..Self::default()
         }
+    }
+
+    pub fn longest_payload(&self) -> usize {
+        self.most_payload.unwrap_or(self.payload)
     }
 
     pub fn host_of(&self, rank: usize) -> usize {

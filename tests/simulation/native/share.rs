@@ -5,7 +5,7 @@ use std::{collections::VecDeque, net::Ipv4Addr};
 use swml_switch::{JobSpec, MemberSpec, Pipeline, PortId, Settings};
 use swml_wire::{Datagram, native::Header};
 
-use super::{network::Network, switch};
+use super::{cores::check_length, network::Network, switch};
 use crate::{outbox::Outbox, rank::SWITCH_MAC};
 
 const SOCKET: PortId = 0;
@@ -35,9 +35,7 @@ impl Share {
         for frame in std::mem::take(&mut self.arrived) {
             let mut outbox = Outbox::default();
             self.pipeline.process(SOCKET, &frame, &mut outbox);
-            let len = |frame| Datagram::in_frame(frame).unwrap().payload.len();
-            let is_short = outbox.sent.iter().all(|(_, reply)| len(reply) <= len(&frame));
-            assert!(is_short, "a reply is longer than its request");
+            outbox.sent.iter().for_each(|(_, reply)| check_length(reply, &frame));
             self.sort(outbox);
         }
         self.flush(network);

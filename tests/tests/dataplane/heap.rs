@@ -132,12 +132,16 @@ impl Rig {
         let from = |host: u8, datagram: &[u8]| {
             frames::udp(Station::worker(host.into()), SWITCH, (4000, SWITCHML_PORT), datagram)
         };
-        let frame = |header: Header| from(header.rank, &header.wrap(&[1; 128]));
+        let frame = |header: Header| {
+            let value_type = header.block.operation.value_type;
+            let len = value_type.wire_len(value_type.count_within(128));
+            from(header.rank, &header.wrap(&[1; 128][..len]))
+        };
 
         let mut header = Header { key, ..Header::default() };
         for (value_type, op) in ValueType::ALL.into_iter().flat_map(|it| Op::ALL.map(|op| (it, op)))
         {
-            header.block.operation = Operation { value_type, op, len: 1000 };
+            header.block.operation = Operation::allreduce(value_type, op, 1000);
             if header.block.operation.is_defined() {
                 // Each core owns one of these slots, so that one slot's frames are handed off.
                 for slot in [0, 4] {

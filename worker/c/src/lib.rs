@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code, reason = "a C interface is made of raw pointers")]
 
+mod calls;
 mod memory;
 mod options;
 mod rocm;
@@ -22,9 +23,7 @@ use std::{
 use options::{RawOptions, ShouldStop};
 use status::{Status, choose, guard, required};
 use swml_front::{exit, summary};
-use swml_worker::{
-    Call, Collective, Environment, Error, Introduction, Op, Share, ValueType, Worker,
-};
+use swml_worker::{Call, Environment, Error, Introduction, Share, Worker};
 
 /// `swml_worker`.
 struct Rank {
@@ -150,44 +149,6 @@ extern "C" fn swml_leave(worker: Handle<Rank>) {
         worker.inspect(|rank| rank.leave_unless(|| rank.should_stop.ask()));
         Ok(())
     });
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn swml_allreduce(
-    worker: Option<&Rank>,
-    input: *const c_void,
-    output: *mut c_void,
-    count: usize,
-    value_type: c_uint,
-    op: c_uint,
-) -> Status {
-    guard(|| {
-        let worker = required(worker, "worker")?;
-        // SAFETY: The caller lends the buffers until this function returns.
-        let collective = unsafe { describe(input, output, count, value_type, op) };
-        worker.run(collective.inspect_err(|_| worker.refuse())?, || worker.should_stop.ask())
-    })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn swml_allreduce_start(
-    worker: Option<&Rank>,
-    input: *const c_void,
-    output: *mut c_void,
-    count: usize,
-    value_type: c_uint,
-    op: c_uint,
-    call: Place<Handle<Call<()>>>,
-) -> Status {
-    let status = hand_out(call, "call", || {
-        // SAFETY: The caller lends the buffers until `swml_wait` has seen the call end.
-        let collective = unsafe { describe(input, output, count, value_type, op) };
-        required(worker, "worker")?.submit(collective?, ())
-    });
-    if let Some(worker) = worker.filter(|_| status != Status::Ok) {
-        worker.refuse();
-    }
-    status
 }
 
 #[unsafe(no_mangle)]
@@ -319,27 +280,4 @@ fn hand_out<T>(
         let handle = required(place, name)?.write(None);
         make().map(|made| *handle = Some(Box::new(made)))
     })
-}
-
-/// # Safety
-///
-/// The conditions are those of [`Collective::allreduce`].
-unsafe fn describe(
-    input: *const c_void,
-    output: *mut c_void,
-    count: usize,
-    value_type: c_uint,
-    op: c_uint,
-) -> Result<Collective, Error> {
-    use ValueType::{Bf16, F16, F32, F32AsBf16, F64, I32, I64};
-    let value_type = choose(&[I32, I64, F16, Bf16, F32, F64, F32AsBf16], value_type, "swml_type")?;
-    let op = choose(&[Op::Sum, Op::Min, Op::Max, Op::Avg], op, "swml_op")?;
-    // SAFETY: That is this function's condition.
-    let collective =
-        unsafe { Collective::allreduce(input.cast(), output.cast(), count, value_type, op) }?;
-    memory::check(input, collective.bytes(), "input")?;
-    if input != output {
-        memory::check(output, collective.bytes(), "output")?;
-    }
-    Ok(collective)
 }

@@ -66,6 +66,11 @@ pub trait Role {
         false
     }
 
+    /// Whether it would be faster in an epoch in which all-gathers have slots of their own.
+    fn lacks_lanes(&self) -> bool {
+        false
+    }
+
     /// A rank has stopped for good. Returns whether a piece that needs it will now fail as
     /// `Stalled` by itself.
     fn note_departure(&mut self, now: Duration) -> bool;
@@ -166,6 +171,9 @@ impl Driver {
             return Next::Never;
         }
         let (has_begun, long_pieces) = (self.pieces.len() > known, self.long_pieces);
+        if has_begun && role.lacks_lanes() {
+            self.calls.ask_for_lanes();
+        }
         self.follow_timeout(role);
         if let Err(error) = self.follow_epoch(role) {
             return self.stop(role, Some(error));

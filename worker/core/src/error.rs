@@ -67,7 +67,7 @@ pub enum Error {
         address: SocketAddr,
     },
 
-    /// The ranks passed different types, operators or lengths, or have made different numbers of calls.
+    /// The ranks differ in the call, type, operator or length, or have made different numbers of calls.
     #[error(
         "the ranks are not in the same call: all must make the same calls in the same order, \
          with the same operator, and slices of the same type and length"

@@ -20,13 +20,15 @@ mod error;
 pub mod host;
 pub mod membership;
 pub mod native;
+mod piece;
 mod sender;
 mod statistics;
 pub mod tofino;
 
 pub use calls::{Account, Calls, Doubt, NO_TIMEOUT, Owner};
-pub use collective::{Collective, Format, Piece};
+pub use collective::{Collective, Format, Place};
 pub use driver::{Activity, Driver, Next, Role};
 pub use error::{Error, failed_to, printable};
+pub use piece::Piece;
 pub use sender::{Append, Sender, Transport};
 pub use statistics::Statistics;

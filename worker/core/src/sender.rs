@@ -4,13 +4,15 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use swml_membership::rank_list;
 use swml_proto::{Halt, Speeds};
-use swml_wire::native::{self, Header, Operation};
+use swml_wire::native::{self, Header, Kind, Operation};
 
 use crate::{
     Account, Activity, Doubt, Error, Piece, Role, Statistics,
     host::{Leader, Link},
     membership::Agreement,
-    native::{Body, DOUBT_AFTER, Exchange, Failure, Knowledge, Laggard, Shares, Symptom, Thread},
+    native::{
+        Body, DOUBT_AFTER, Exchange, Extent, Failure, Knowledge, Laggard, Shares, Symptom, Thread,
+    },
 };
 
 /// A share that is there answers a waiting rank's queries four times a second.
@@ -81,8 +83,8 @@ impl<T: Transport> Sender<T> {
             transport,
             failure: None,
             thread,
-            leader: link.map(|link| Leader::new(agreement.layout(), link, agreement.senders > 1)),
-            room: vec![0; 3 * agreement.payload],
+            leader: link.map(|link| Leader::new(&agreement, link)),
+            room: vec![0; Leader::PAYLOADS_OF_ROOM * agreement.payload],
             earlier: Statistics::default(),
             timeout: agreement.call_timeout,
             is_halted: false,
@@ -102,8 +104,7 @@ impl<T: Transport> Sender<T> {
             if let Some((extent, values)) = result {
                 // A block that is redone has the same result again.
                 if let Some(piece) = extent.piece {
-                    leader.iter_mut().for_each(|leader| leader.write(&extent, values));
-                    pieces[piece].write(extent.bytes, values);
+                    deliver(values, extent, &mut pieces[piece], leader.as_mut());
                 }
                 activity = Activity::Progress;
             }
@@ -113,25 +114,33 @@ impl<T: Transport> Sender<T> {
     }
 
     fn send(&mut self, share: usize, pieces: &[Piece], now: Duration) -> Result<bool, Error> {
-        let Self { transport, shares, leader, room, .. } = self;
+        let Self { transport, shares, leader, room, agreement, .. } = self;
+        let mut lanes = (share..shares.exchanges().count()).step_by(agreement.shares.len());
         transport.send(share, |append| {
-            while let Some(transmit) = shares.poll_transmit(share, now) {
-                let (body, is_final) = match shares.body(share, &transmit) {
-                    Body::Ready(body) => (body, false),
-                    Body::Final(result) => (result, true),
-                    Body::Input(at) => {
-                        let piece =
-                            &pieces[at.piece.expect("the results of finished calls are carried")];
-                        match leader {
-                            Some(host) => (host.read(piece, at, room), false),
-                            None => (piece.read(at.bytes, room), false),
-                        }
+            lanes.try_for_each(|exchange| {
+                while let Some(transmit) = shares.poll_transmit(exchange, now) {
+                    if transmit.header.kind == Kind::Request {
+                        shares.note_sent(exchange, &transmit, &[]);
                     }
-                };
-                let is_marked = body.len() > transmit.body.len();
-                append(&Header { is_marked, is_final, ..transmit.header }, body)?;
-            }
-            Ok(())
+                    let (body, is_final) = match shares.body(exchange, &transmit) {
+                        Body::Ready(body) => (body, false),
+                        Body::Final(result) => (result, true),
+                        Body::Input(at) => {
+                            let piece = &pieces
+                                [at.piece.expect("the blocks of finished calls are carried")];
+                            let values = match leader {
+                                Some(host) => host.read(piece, at, room),
+                                None => piece.read(at.index, piece.operation().value_type, room),
+                            };
+                            shares.note_sent(exchange, &transmit, values);
+                            (values, false)
+                        }
+                    };
+                    let is_marked = body.len() > transmit.len;
+                    append(&Header { is_marked, is_final, ..transmit.header }, body)?;
+                }
+                Ok(())
+            })
         })
     }
 
@@ -140,10 +149,13 @@ impl<T: Transport> Sender<T> {
         patience: Duration,
         now: Duration,
     ) -> impl Iterator<Item = (usize, Symptom)> {
-        let exchanges = self.shares.exchanges().enumerate().filter(|_| !self.is_halted);
-        exchanges.filter_map(move |(share, it)| match self.transport.is_closed(share) {
-            true => it.has_work().then_some((share, Symptom::NoSocket)),
-            false => Some((share, it.symptom(patience, now)?)),
+        let shares = self.agreement.shares.len();
+        (0..shares).filter(|_| !self.is_halted).filter_map(move |share| {
+            let mut lanes = self.shares.exchanges().skip(share).step_by(shares);
+            match self.transport.is_closed(share) {
+                true => lanes.any(Exchange::has_work).then_some((share, Symptom::NoSocket)),
+                false => Some((share, lanes.find_map(|it| it.symptom(patience, now))?)),
+            }
         })
     }
 
@@ -201,10 +213,29 @@ impl<T: Transport> Sender<T> {
     }
 }
 
+/// Puts a block's result wherever the host's ranks need it. It has no `values` after a receipt.
+#[inline]
+fn deliver(values: Option<&[u8]>, at: Extent, own: &mut Piece, leader: Option<&mut Leader>) {
+    let Operation { pattern, value_type, .. } = own.operation();
+    match (values, leader) {
+        (Some(values), leader) => {
+            leader.into_iter().for_each(|leader| leader.write(own, at, values));
+            if own.takes(at.index) {
+                own.write(at.index, value_type, values);
+            }
+        }
+        (None, _) if !pattern.is_gather() => {}
+        (None, Some(leader)) => leader.gather_own(own, at),
+        (None, None) => own.gather_own(at.index),
+    }
+}
+
 fn begin_epoch(agreement: &Agreement, thread: Thread, transport: &impl Transport) -> Shares {
-    let exchange = |share| Exchange::new(agreement.plan(share, thread, transport.run(share)));
-    let mut shares =
-        Shares::new((0..agreement.shares.len()).map(exchange).collect(), agreement.daemons());
+    let count = agreement.shares.len();
+    let exchanges =
+        (0..agreement.lanes()).flat_map(|lane| (0..count).map(move |share| (share, lane)));
+    let plans = exchanges.map(|it| agreement.plan(it, thread, transport.run(it.0)));
+    let mut shares = Shares::new(plans, [agreement.daemons(), count], agreement.placement.clone());
     if let Some(&Speeds { ref daemons, ref rates, link, calibrations }) =
         agreement.speeds.get(thread.index)
     {
@@ -302,6 +333,12 @@ impl<T: Transport> Role for Sender<T> {
 
     fn lacks_slots(&self) -> bool {
         self.agreement.has_spare_slots() && self.shares.exchanges().any(Exchange::lacks_slots)
+    }
+
+    fn lacks_lanes(&self) -> bool {
+        !self.agreement.has_lanes
+            && self.shares.has_overlapped()
+            && self.agreement.gains_from_lanes()
     }
 
     fn note_departure(&mut self, now: Duration) -> bool {

@@ -7,10 +7,10 @@ use std::{ops::Range, ptr::without_provenance_mut, sync::Arc, task::Waker, time:
 
 use swml_wire::native::{Op, Operation, ValueType};
 use swml_worker_core::{
-    Activity, Calls, Collective, Driver, Error, Format, Next, Piece, Role, Statistics,
+    Activity, Calls, Collective, Driver, Error, Format, Next, Piece, Place, Role, Statistics,
 };
 
-const FORMAT: Format = Format { block: 1024, tofino: None };
+const FORMAT: Format = Format { block: 1024, tofino: None, place: Place { rank: 0, ranks: 1 } };
 /// Two threads both take part in a call of this many values.
 const LONG: usize = 32 << 10;
 

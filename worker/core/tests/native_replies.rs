@@ -10,6 +10,7 @@ const NOW: Duration = Duration::from_secs(1);
 /// Rank 0, with the headers of its only block and of a query about it, made after a rank has left.
 fn waiting() -> (Exchange, Header, Header) {
     let plan = Plan {
+        first_slot: 0,
         key: 7,
         rank: 0,
         workers: 3,

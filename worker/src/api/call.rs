@@ -13,7 +13,7 @@ use crate::sys::fork::ProcessLocal;
 /// A call's buffers stay in one place, which the handle and the table of calls both keep alive.
 pub(super) type Buffers<B> = Arc<Mutex<Option<B>>>;
 
-/// An allreduce that has been started. It holds the buffers `B` until it ends.
+/// A call that has been started. It holds the buffers `B` until it ends.
 ///
 /// A worker's calls end in the order in which they began. Dropping the handle does not stop one.
 #[must_use = "only the handle says whether the call succeeded"]

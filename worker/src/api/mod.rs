@@ -2,10 +2,11 @@
 
 mod call;
 mod introduction;
+mod segments;
 mod value;
 mod worker;
 
 pub use call::{Call, Canceller};
 pub use introduction::Introduction;
-pub use value::{Element, Number, Reduction};
+pub use value::{Element, Gatherable, Number, Reduction};
 pub use worker::{Share, Worker};

@@ -12,7 +12,7 @@ use std::{
 };
 
 use swml_wire::native::Op;
-use swml_worker_core::{Calls, Collective, Error, Statistics, membership::Agreement};
+use swml_worker_core::{Calls, Collective, Error, Place, Statistics, membership::Agreement};
 
 use super::{Call, Canceller, Element, Number, Reduction};
 use crate::{
@@ -34,7 +34,7 @@ pub struct Worker {
     calls: ProcessLocal<Arc<Calls>>,
     threads: ProcessLocal<(Control, Arc<Turns>)>,
     agreement: Arc<Agreement>,
-    ranks: usize,
+    place: Place,
 }
 
 /// A server that reduces a part of each call.
@@ -69,10 +69,10 @@ impl Worker {
         meeting_point: Option<MeetingPoint>,
         should_stop: impl FnMut() -> bool,
     ) -> Result<Self, Error> {
-        let ranks = options.workers;
+        let place = Place { rank: options.rank as u16, ranks: options.workers as u16 };
         let (control, (agreement, turns)) = Control::join(options, meeting_point, should_stop)?;
         let calls = ProcessLocal::new(control.calls.clone());
-        Ok(Self { calls, threads: ProcessLocal::new((control, turns)), agreement, ranks })
+        Ok(Self { calls, threads: ProcessLocal::new((control, turns)), agreement, place })
     }
 
     /// Replaces each value with its sum over all ranks.
@@ -133,7 +133,7 @@ impl Worker {
         self.start_with(values, |values| unsafe { reduction.into().of(None, values.as_mut()) })
     }
 
-    fn start_with<B: Send + 'static>(
+    pub(super) fn start_with<B: Send + 'static>(
         &self,
         buffers: B,
         describe: impl FnOnce(&mut B) -> Result<Collective, Error>,
@@ -190,6 +190,11 @@ impl Worker {
     /// Returns a handle with which another thread can stop this worker's calls.
     pub fn canceller(&self) -> Canceller {
         Canceller(self.calls.clone())
+    }
+
+    /// This worker's rank, and the number of ranks.
+    pub fn place(&self) -> Place {
+        self.place
     }
 
     /// The job's name. It is empty in the Tofino's set-up.
@@ -254,7 +259,7 @@ impl fmt::Display for Worker {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let counted = |n, noun| format!("{n} {noun}{}", if n == 1 { "" } else { "s" });
         let Agreement { leaders, most_threads, .. } = &*self.agreement;
-        write!(out, "{}", counted(self.ranks, "rank"))?;
+        write!(out, "{}", counted(self.place.ranks.into(), "rank"))?;
         // Without embedded shares, the ranks do not learn of each other's hosts.
         if !leaders.is_empty() {
             write!(out, " on {}", counted(leaders.len(), "host"))?;

@@ -10,7 +10,7 @@ use swml_io::{Lane, Receiver, Transmitter};
 use swml_switch::{JobReading, JobSpec, MemberSpec, Output, Pipeline, PortId, Recipient, Settings};
 use swml_wire::{
     Burst, Datagram, Flow, MacAddr,
-    native::{self, Header},
+    native::{self, HEADER_LEN, Header},
 };
 use swml_worker_core::membership::EMBEDDED_JOB;
 
@@ -42,6 +42,8 @@ struct Replies {
 enum Reply {
     /// The result is still in this slot.
     Result(u16),
+    /// A receipt, or the result of an empty block.
+    Header([u8; HEADER_LEN]),
     Frame(Vec<u8>),
 }
 
@@ -52,7 +54,7 @@ impl Server {
         let members = vec![MemberSpec::udp(IP); job.workers.into()];
         Ok(Self {
             pipeline: Pipeline::with_job(
-                Settings { has_sockets: true, ..Settings::new(MAC, IP) },
+                Settings { has_sockets: true, secret: swml_io::random(), ..Settings::new(MAC, IP) },
                 job,
                 &members,
             )?,
@@ -94,6 +96,7 @@ impl Server {
         self.replies.for_leader.drain(..).try_for_each(|reply| {
             let datagram = match &reply {
                 Reply::Result(slot) => self.pipeline.native_result(EMBEDDED_JOB, *slot),
+                Reply::Header(header) => Some(&header[..]),
                 Reply::Frame(frame) => Datagram::in_frame(frame).ok().map(|it| it.payload),
             };
             datagram.map_or(Ok(()), &mut take)
@@ -134,6 +137,9 @@ impl Output for Replies {
         self.flows.clear();
         for to in recipients {
             match to.port {
+                OWN if let Ok(header) = result.try_into() => {
+                    self.for_leader.push(Reply::Header(header))
+                }
                 OWN => self.for_leader.extend(native::slot_of(result).map(Reply::Result)),
                 _ => self.flows.push(to.template.flow(to.ports)),
             }

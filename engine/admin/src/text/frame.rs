@@ -78,8 +78,9 @@ fn native(datagram: &[u8]) -> Result<String, Malformed> {
     let Some((header, body)) = native::Header::parse(datagram) else {
         return Ok(format!("swml packet of an unknown kind, type or operator{damage}"));
     };
-    let native::Header { kind, rank, feedback, is_marked, is_final, key, slot, round, block } =
-        header;
+    let native::Header {
+        kind, rank, feedback, is_marked, is_final, key, slot, round, block, ..
+    } = header;
     let Block { call, index, operation } = block;
     let (place, len) = (format!("slot {slot} round {round}"), body.len());
     let call = format!("{place} call {call} block {index} ({operation})");
@@ -87,7 +88,7 @@ fn native(datagram: &[u8]) -> Result<String, Malformed> {
         Kind::Data if is_marked => format!("{call} {len} B with marks"),
         Kind::Data if is_final => format!("{call} {len} B final"),
         Kind::Data | Kind::Result => format!("{call} {len} B"),
-        Kind::Mismatch => call,
+        Kind::Mismatch | Kind::Request | Kind::Receipt | Kind::Ticket => call,
         Kind::Query => format!("{place} count {len}"),
         Kind::Status => format!("{place}{}", round_states(body)),
         Kind::Probe | Kind::Echo => format!("{len} B"),

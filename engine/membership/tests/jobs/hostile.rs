@@ -46,7 +46,7 @@ fn standings_and_orders_that_no_worker_would_send_are_not_passed_on() {
 fn a_rank_that_does_not_read_loses_its_stream_before_much_has_piled_up() {
     for (gaps, most_orders) in [(1, 32), (30_000, 4)] {
         let (mut rig, mut ranks) = Rig::running(3);
-        let earlier = vec![Gap { call: 1, start: 1, end: 2 }; gaps];
+        let earlier = vec![Gap { host: None, call: 1, start: 1, end: 2 }; gaps];
         for _ in 0..40 {
             rig.step(&ranks[0], order_with(vec![Gaps { from_call: 2, earlier: earlier.clone() }]));
             assert_eq!(ranks[2].all_news().len(), 1);

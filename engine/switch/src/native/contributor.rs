@@ -2,7 +2,7 @@
 
 use swml_wire::{
     UdpPorts,
-    native::{HEADER_LEN, Header, Kind, RoundState},
+    native::{HEADER_LEN, Header, Kind, RoundState, Ticket},
 };
 
 use crate::{
@@ -10,7 +10,7 @@ use crate::{
     aggregate::recipients,
     arrival::Sender,
     job::{Format, Job, ReplyPorts},
-    member::{Member, recipients_among},
+    member::{Member, recipients_among, recipients_if},
     native_slots::NativeSlots,
     observe::{Observation, Observer},
 };
@@ -84,8 +84,32 @@ impl<'a> Contributor<'a> {
         };
         let (result, ports) =
             (self.slots.result(slot.into()), self.reply_ports.of_slot(slot.into()));
-        let (members, ports) = (&mut self.members[ranks.clone()], &ports[ranks]);
-        out.multicast(recipients_among(members, ports, result.len() - HEADER_LEN), [], result);
+        let (members, ports) = (&mut self.members[ranks.clone()], &ports[ranks.clone()]);
+        let len = result.len() - HEADER_LEN;
+        let Some((pattern, owner)) = self.slots.result_owner(slot.into()) else {
+            return out.multicast(recipients_among(members, ports, len), [], result);
+        };
+        let gets_values = |at: usize| pattern.gets_values(ranks.start + at == owner.into());
+        // A request is far shorter than its result, which must not reach an address that was forged.
+        let is_proven = |member: &Member| member.is_proven || !pattern.is_gather();
+        let needy = |at, member: &Member| gets_values(at) && is_proven(member);
+        out.multicast(recipients_if(members, ports, len, needy), [], result);
+        let others = recipients_if(members, ports, 0, |at, _| !gets_values(at));
+        out.multicast(others, [], &self.slots.receipt(slot.into()));
+    }
+
+    /// Returns whether the rank has shown its ticket by now, and otherwise replies with that.
+    pub fn admit(&mut self, request: &Header, shown: Ticket, out: &mut impl Output) -> bool {
+        let member = self.member();
+        member.is_proven |= member.ticket == Some(shown);
+        let (is_proven, ticket) = (member.is_proven, member.ticket);
+        if let Some(ticket) = ticket.filter(|_| !is_proven) {
+            let reply = Header { kind: Kind::Ticket, ..*request };
+            self.reply(HEADER_LEN + ticket.len(), out, |_, datagram| {
+                reply.write(&ticket, datagram)
+            });
+        }
+        is_proven
     }
 
     #[cold]

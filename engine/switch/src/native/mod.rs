@@ -8,10 +8,15 @@ mod ipv6;
 mod own;
 mod probe;
 
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    net::IpAddr,
+};
+
 use contributor::Contributor;
 use swml_wire::{
     Transport, UdpPorts,
-    native::{self, HEADER_LEN, Header, Kind},
+    native::{self, HEADER_LEN, Header, Kind, Ticket},
 };
 
 use crate::{
@@ -41,9 +46,9 @@ impl Pipeline {
         }
         let verdict = self.serve_native(arrival, run[0], |pipeline, sender, header, body| {
             match header.kind {
-                Kind::Data | Kind::Query => {
+                Kind::Data | Kind::Request | Kind::Query => {
                     if known != Some(sender) {
-                        pipeline.follow(arrival, sender);
+                        pipeline.follow(arrival, sender, header.key);
                     }
                     pipeline.serve_slots(sender, back, header, body, out)
                 }
@@ -122,15 +127,17 @@ impl Pipeline {
 
     /// Has the rank's replies go where this frame came from.
     #[cold]
-    fn follow(&mut self, arrival: &Arrival<'_, impl IpVersion>, sender: Sender) {
+    fn follow(&mut self, arrival: &Arrival<'_, impl IpVersion>, sender: Sender, key: u64) {
         let job = self.jobs[usize::from(sender.job)].as_mut();
         let job = job.filter(|job| matches!(job.format, Format::Native { .. }));
         let Some(member) = job.and_then(|job| job.member(sender.rank)) else { return };
         member.ip = arrival.datagram.source.into();
+        let ticket = Some(ticket_for(self.settings.secret, key, member.ip));
+        member.is_proven &= std::mem::replace(&mut member.ticket, ticket) == ticket;
         member.learn_flow(arrival, sender, &mut self.flows, &self.settings, Transport::Udp);
     }
 
-    /// Takes data or a query. `back` is the ports of a reply to it.
+    /// Takes data, a request or a query. `back` is the ports of a reply to it.
     #[inline(always)]
     fn serve_slots<O: Output>(
         &mut self,
@@ -147,11 +154,24 @@ impl Pipeline {
             rank.send_status(header, body.len(), out);
             return Verdict::Queried;
         }
-        let verdict = rank.contribute::<O>(header, body);
+        let values = match (header.kind, Ticket::try_from(body)) {
+            (Kind::Request, Ok(ticket)) if rank.admit(header, ticket, out) => &[],
+            (Kind::Request, Ok(_)) => return Verdict::Probed,
+            (Kind::Request, Err(_)) => return Verdict::WrongSize,
+            _ => body,
+        };
+        let verdict = rank.contribute::<O>(header, values);
         match verdict {
             Verdict::CallMismatch => rank.send_mismatch(header, out),
             _ => rank.send_result(header.slot, verdict, out),
         }
         verdict
     }
+}
+
+/// All cores come to the same. The hasher is SipHash, so one ticket says nothing of another.
+fn ticket_for(secret: u64, key: u64, ip: IpAddr) -> Ticket {
+    let mut hasher = DefaultHasher::new();
+    (secret, key, ip).hash(&mut hasher);
+    (hasher.finish() as u32).to_le_bytes()
 }

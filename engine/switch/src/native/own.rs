@@ -10,7 +10,7 @@ use crate::{
 };
 
 impl Pipeline {
-    /// Takes data or a query that needs no check. The rank's replies go to `port`.
+    /// Takes data, a request or a query that needs no check. The rank's replies go to `port`.
     pub fn serve_own(
         &mut self,
         port: PortId,
@@ -27,6 +27,7 @@ impl Pipeline {
             let hop = NextHop { port, mac: MacAddr::from_u64(0), vlan: None, dscp: 0 };
             member.reroute(hop, self.settings.address.ip, &self.settings, Transport::Udp);
         }
+        member.is_proven = true;
         self.serve_slots(sender, UdpPorts::default(), header, body, out)
     }
 

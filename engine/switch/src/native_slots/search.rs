@@ -55,7 +55,7 @@ impl Search {
     fn contribute(&mut self, rank: u8, round: u8) -> Verdict {
         let values = values(rank, round);
         let op = if self.dissent == Some((rank, round)) { Op::Max } else { Op::Sum };
-        let operation = Operation { value_type: ValueType::F32, op, len: values.len() as u64 };
+        let operation = Operation::allreduce(ValueType::F32, op, values.len() as u64);
         let block = Block { call: round.into(), index: 0, operation };
         let header = Header { rank, round: round.into(), block, ..Header::default() };
         self.slots.contribute(&header, bytemuck::cast_slice(&values), 0)

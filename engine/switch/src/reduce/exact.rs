@@ -64,7 +64,8 @@ pub struct Format {
 impl Format {
     pub fn of(value_type: ValueType) -> Option<Self> {
         let (exponent_bits, fraction_bits) = match value_type {
-            ValueType::I32 | ValueType::I64 => return None,
+            ValueType::I32 | ValueType::I64 | ValueType::Byte => return None,
+            ValueType::F32AsMxfp8 | ValueType::Bf16AsMxfp8 => panic!("it has its own reference"),
             ValueType::F16 => (5, 10),
             ValueType::Bf16 | ValueType::F32AsBf16 => (8, 7),
             ValueType::F32 => (8, 23),

@@ -175,7 +175,8 @@ fn has_infinity(value_type: ValueType, values: &[u8]) -> bool {
         elements.fold(false, |is_found, bits| is_found | (bits.magnitude() == infinity))
     }
     match value_type {
-        ValueType::I32 | ValueType::I64 => false,
+        ValueType::I32 | ValueType::I64 | ValueType::Byte => false,
+        ValueType::F32AsMxfp8 | ValueType::Bf16AsMxfp8 => false,
         ValueType::F16 => find(F16_INFINITY, values),
         ValueType::Bf16 | ValueType::F32AsBf16 => find(BF16_INFINITY, values),
         ValueType::F32 => find(F32_INFINITY, values),

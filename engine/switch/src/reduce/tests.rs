@@ -1,6 +1,9 @@
 use fastrand::Rng;
 use num_bigint::BigInt;
-use swml_wire::{MAX_WORKERS, native::MAX_PAYLOAD};
+use swml_wire::{
+    MAX_WORKERS,
+    native::{MAX_PAYLOAD, Operation},
+};
 
 use super::{
     exact::{Format, check},
@@ -9,12 +12,17 @@ use super::{
 
 const FLOATS: [ValueType; 4] = [ValueType::F16, ValueType::Bf16, ValueType::F32, ValueType::F64];
 
-/// Reduces on every instruction set that this CPU has, and checks the bits that they agree on.
 fn checked(value_type: ValueType, op: Op, inputs: &[&[u8]], offset: usize) -> Vec<u8> {
+    let result = on_every_cpu(value_type, op, inputs, offset);
+    check(value_type, op, inputs, &result);
+    result
+}
+
+/// Reduces on every instruction set that this CPU has, and returns the bits that they agree on.
+pub fn on_every_cpu(value_type: ValueType, op: Op, inputs: &[&[u8]], offset: usize) -> Vec<u8> {
     let mut buffer = vec![0xaa; offset + inputs[0].len()];
     let result = &mut buffer[offset..];
     reduce(value_type, op, inputs, result);
-    check(value_type, op, inputs, result);
 
     let mut other = vec![0x55; result.len()];
     reduce_with(f16::Portable, value_type, op, inputs, inputs.len(), &mut other);
@@ -51,7 +59,7 @@ fn reduce_columns(value_type: ValueType, op: Op, ranks: usize, columns: &[Vec<u6
 
 fn operations() -> impl Iterator<Item = (ValueType, Op)> {
     let all = ValueType::ALL.into_iter().flat_map(|value_type| Op::ALL.map(|op| (value_type, op)));
-    all.filter(|(value_type, op)| value_type.is_float() || *op != Op::Avg)
+    all.filter(|&(it, op)| Operation::allreduce(it, op, 0).is_defined() && !it.is_mxfp8())
 }
 
 /// Zero, denormals, the least normal, one, the greatest, infinity and NaNs, with both signs.

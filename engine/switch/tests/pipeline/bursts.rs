@@ -58,7 +58,7 @@ fn frame(is_native: bool, rank: u8, slot: u16, round: u32) -> Vec<u8> {
     fastrand::Rng::with_seed(u64::from(slot) << 32 | u64::from(round)).fill(&mut values);
     let index = round * u32::from(SLOTS) + u32::from(slot);
     let datagram = if is_native {
-        let operation = Operation { value_type: ValueType::I32, op: Op::Sum, len: 1 << 30 };
+        let operation = Operation::allreduce(ValueType::I32, Op::Sum, 1 << 30);
         let (block, round) = (Block { call: 0, index, operation }, round.into());
         native::Header { rank, key: key(JOB), slot, round, block, ..<_>::default() }.wrap(&values)
     } else {

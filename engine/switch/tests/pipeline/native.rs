@@ -15,7 +15,7 @@ pub const JOB: JobId = 20;
 const LAYOUT: Layout = Layout { payload: 128, slots: 4 };
 const PORT: u16 = 4000;
 /// A call of a whole block and two more values.
-const SUM: Operation = Operation { value_type: ValueType::I32, op: Op::Sum, len: 34 };
+const SUM: Operation = Operation::allreduce(ValueType::I32, Op::Sum, 34);
 
 pub fn key(job: JobId) -> u64 {
     job_key(job, 0x1234_5678_9abc)
@@ -126,7 +126,7 @@ fn final_data_is_the_result_whether_it_comes_first_or_last() {
 #[test]
 fn a_part_is_summed_with_its_marks_whether_it_comes_first_or_last() {
     let rig = &mut rig();
-    let average = Operation { value_type: ValueType::F16, op: Op::Avg, len: 66 };
+    let average = Operation::allreduce(ValueType::F16, Op::Avg, 66);
     let values = |pair: [f32; 2]| pair.map(|it| half::f16::from_f32(it).to_le_bytes()).concat();
     let marked = |round| Header { is_marked: true, ..asking(average, data(0, round)) };
     let large = [values([64.0, 3.0]), vec![0b01]].concat();
@@ -175,7 +175,7 @@ fn each_of_two_ranks_that_differ_is_told_of_the_other() {
     ];
     for block in others {
         let (rig, first, second) = (&mut rig(), data(0, 0), Header { block, ..data(1, 0) });
-        let body = vec![0; block.operation.bytes_of(block.index, LAYOUT.payload).len()];
+        let body = vec![0; block.operation.block_len(block.index, LAYOUT.payload)];
         let told = |host, of| {
             (Verdict::CallMismatch, vec![(at(host), Header { kind: Kind::Mismatch, ..of }, vec![])])
         };
@@ -299,7 +299,7 @@ fn a_stock_job_and_a_native_one_may_share_a_flow() {
         // With this length, only the first byte tells the two flows apart.
         let body = vec![0; stock.len() - HEADER_LEN];
         let len = (LAYOUT.payload + body.len()) as u64 / 2;
-        let halves = Operation { value_type: ValueType::F16, op: Op::Sum, len };
+        let halves = Operation::allreduce(ValueType::F16, Op::Sum, len);
         for (rank, verdict) in [(0, Verdict::Added), (1, Verdict::Completed)] {
             assert_eq!(send(rig, asking(halves, data(rank, round.into())), &body).0, verdict);
         }

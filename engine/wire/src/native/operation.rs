@@ -1,8 +1,10 @@
-//! What a call asks for: a type, an operator and a length.
+//! What a call asks for: a pattern, a type, an operator and a length.
 
 use std::{fmt, ops::Range};
 
 use serde::{Deserialize, Serialize};
+
+use super::ValueType;
 
 /// How the values of all ranks are combined.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,83 +35,151 @@ impl fmt::Display for Op {
     }
 }
 
+/// Who gives which values, and who gets which results.
+///
+/// The last two have a *segment* of values for each of this many ranks, which *owns* it. Their
+/// blocks take the segments in turn, so that any run of blocks loads all ranks alike.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum ValueType {
+pub enum Pattern {
     #[default]
-    I32,
-    I64,
-    F16,
-    Bf16,
-    F32,
-    F64,
-    /// The ranks hold `f32`, and the packets `bf16`.
-    F32AsBf16,
+    Allreduce,
+    /// Only the owner gets a block's result.
+    ReduceScatter(u16),
+    /// Only the owner gives a block's values, which are its result.
+    AllGather(u16),
 }
 
-impl ValueType {
-    /// The types, by their numbers on the wire.
-    pub const ALL: [Self; 7] = {
-        use ValueType::*;
-        [I32, I64, F16, Bf16, F32, F64, F32AsBf16]
-    };
-
-    /// The bytes of one value in a packet.
+impl Pattern {
     #[inline(always)]
-    pub const fn wire_size(self) -> usize {
+    pub fn segments(self) -> u32 {
         match self {
-            Self::F16 | Self::Bf16 | Self::F32AsBf16 => 2,
-            Self::I32 | Self::F32 => 4,
-            Self::I64 | Self::F64 => 8,
+            Self::Allreduce => 1,
+            Self::ReduceScatter(ranks) | Self::AllGather(ranks) => ranks.into(),
         }
     }
 
-    pub const fn is_float(self) -> bool {
-        !matches!(self, Self::I32 | Self::I64)
+    #[inline(always)]
+    pub fn has_owners(self) -> bool {
+        self != Self::Allreduce
     }
-}
 
-impl fmt::Display for ValueType {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(["i32", "i64", "f16", "bf16", "f32", "f64", "f32 as bf16"][*self as usize])
+    #[inline(always)]
+    pub fn is_gather(self) -> bool {
+        matches!(self, Self::AllGather(_))
+    }
+
+    /// Whether a sender's packet has values.
+    #[inline(always)]
+    pub fn sends_values(self, is_owner: bool) -> bool {
+        is_owner || !self.is_gather()
+    }
+
+    /// Whether a sender is answered with the result, rather than with a receipt.
+    #[inline(always)]
+    pub fn gets_values(self, is_owner: bool) -> bool {
+        !self.has_owners() || is_owner != self.is_gather()
     }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Operation {
+    pub pattern: Pattern,
     pub value_type: ValueType,
+    /// An all-gather has the default.
     pub op: Op,
-    /// The number of elements. It has 48 bits.
+    /// The number of elements in each segment.
     pub len: u64,
 }
 
 impl Operation {
-    /// Whether the operator exists for the type.
+    pub const MAX_LEN: u64 = (1 << 40) - 1;
+
+    pub const fn allreduce(value_type: ValueType, op: Op, len: u64) -> Self {
+        Self { pattern: Pattern::Allreduce, value_type, op, len }
+    }
+
+    /// Whether the pattern and the operator exist for the type.
     #[inline(always)]
     pub fn is_defined(&self) -> bool {
-        self.op != Op::Avg || self.value_type.is_float()
+        let Self { pattern, value_type, op, .. } = *self;
+        match op {
+            _ if pattern.is_gather() => op == Op::default() && !value_type.is_lossy(),
+            _ if value_type == ValueType::Byte => false,
+            Op::Sum => true,
+            Op::Avg => value_type.is_float(),
+            Op::Min | Op::Max => !value_type.is_mxfp8(),
+        }
     }
 
     /// How many packets of `payload` bytes the call has. An empty call has one too.
     pub fn blocks(&self, payload: usize) -> u64 {
-        self.wire_len().div_ceil(payload as u64).max(1)
+        let of_segment = self.len.div_ceil(self.value_type.count_within(payload) as u64);
+        (of_segment * u64::from(self.pattern.segments())).max(1)
     }
 
-    /// Which bytes of the call, as it is on the wire, block `index` has.
+    /// The segment that block `index` is of, which is its owner's rank.
     #[inline(always)]
-    pub fn bytes_of(&self, index: u32, payload: usize) -> Range<usize> {
-        let edge = |index: u64| (index * payload as u64).min(self.wire_len()) as usize;
-        edge(index.into())..edge(u64::from(index) + 1)
+    pub fn segment_of(&self, index: u32) -> usize {
+        if self.pattern.has_owners() { (index % self.pattern.segments()) as usize } else { 0 }
     }
 
-    /// The bytes of the whole call on the wire.
+    /// Which elements of its segment block `index` has.
+    #[inline(always)]
+    pub fn elements_of(&self, index: u32, payload: usize) -> Range<usize> {
+        let row = if self.pattern.has_owners() { index / self.pattern.segments() } else { index };
+        let count = self.value_type.count_within(payload) as u64;
+        let edge = |row: u64| (row * count).min(self.len) as usize;
+        edge(row.into())..edge(u64::from(row) + 1)
+    }
+
+    /// The bytes of block `index` in a packet.
+    #[inline(always)]
+    pub fn block_len(&self, index: u32, payload: usize) -> usize {
+        self.value_type.wire_len(self.elements_of(index, payload).len())
+    }
+
+    /// The bytes of all blocks.
     #[inline(always)]
     pub fn wire_len(&self) -> u64 {
-        self.len * self.value_type.wire_size() as u64
+        self.value_type.wire_len(self.len as usize) as u64 * u64::from(self.pattern.segments())
+    }
+
+    /// It is as in a header, where bit 23 is left for a flag.
+    #[inline(always)]
+    pub fn to_bits(self) -> u64 {
+        let (pattern, ranks) = match self.pattern {
+            Pattern::Allreduce => (0, 0),
+            Pattern::ReduceScatter(ranks) => (1, ranks),
+            Pattern::AllGather(ranks) => (2, ranks),
+        };
+        let what = pattern << 6 | (self.op as u64) << 4 | self.value_type as u64;
+        self.len << 24 | u64::from(ranks) << 8 | what
+    }
+
+    #[inline(always)]
+    pub fn from_bits(bits: u64) -> Option<Self> {
+        let pattern = match (bits >> 6 & 3, (bits >> 8) as u16 & 0x7fff) {
+            (0, 0) => Pattern::Allreduce,
+            (1, ranks @ 1..) => Pattern::ReduceScatter(ranks),
+            (2, ranks @ 1..) => Pattern::AllGather(ranks),
+            _ => return None,
+        };
+        let value_type = *ValueType::ALL.get(bits as usize & 15)?;
+        Some(Self { pattern, value_type, op: Op::ALL[bits as usize >> 4 & 3], len: bits >> 24 })
     }
 }
 
 impl fmt::Display for Operation {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "the {} of {} {}", self.op, self.len, self.value_type)
+        let Self { pattern, value_type, op, len } = self;
+        match pattern {
+            Pattern::Allreduce => write!(out, "the {op} of {len} {value_type}"),
+            Pattern::ReduceScatter(ranks) => {
+                write!(out, "the scattered {op} of {ranks} × {len} {value_type}")
+            }
+            Pattern::AllGather(ranks) => {
+                write!(out, "the all-gather of {ranks} × {len} {value_type}")
+            }
+        }
     }
 }

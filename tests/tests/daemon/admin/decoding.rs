@@ -14,12 +14,24 @@ use super::{assert_says, commands::start_capture, packaging::CONFIG};
 use crate::rig::{Backend, Rig};
 
 fn packet(kind: Kind, value_type: ValueType, body: &[u8]) -> Vec<u8> {
-    let operation = Operation { value_type, op: Op::Max, len: 1 << 40 };
+    let operation = Operation::allreduce(value_type, Op::Max, 1 << 40);
     let signal = if kind == Kind::Result { Signal::Overflow } else { Signal::Clear };
     let (block, feedback) = (Block { call: 7, index: 9, operation }, Feedback::new(signal, 200));
     let key = 0xabcd_0000_0000_0011;
     let (rank, slot, round, is_marked) = (2, 300, 1 << 33, false);
-    Header { kind, rank, feedback, is_marked, is_final: false, key, slot, round, block }.wrap(body)
+    Header {
+        kind,
+        rank,
+        feedback,
+        is_marked,
+        is_final: false,
+        is_owner: false,
+        key,
+        slot,
+        round,
+        block,
+    }
+    .wrap(body)
 }
 
 fn frame(datagram: &[u8]) -> Vec<u8> {

@@ -15,7 +15,7 @@ use super::WorkDir;
 const PAYLOAD: usize = 1432;
 const SLOTS: u64 = 16;
 /// Every call has two full packets and a short one.
-const OPERATION: Operation = Operation { len: 800, value_type: ValueType::I32, op: Op::Sum };
+const OPERATION: Operation = Operation::allreduce(ValueType::I32, Op::Sum, 800);
 
 /// A datagram, and the microsecond at which it is captured.
 type Timed = (u64, Vec<u8>);
@@ -26,7 +26,7 @@ fn data(job: u64, rank: u8, call: u32, index: u32) -> Vec<u8> {
     let block = Block { call: call.wrapping_sub(4), index, operation: OPERATION };
     let (key, slot, round) = (0xabcd_ef01_2345_0000 | job, (number % SLOTS) as u16, number / SLOTS);
     let header = Header { rank, key, slot, round, block, ..Header::default() };
-    header.wrap(&vec![0; OPERATION.bytes_of(index, PAYLOAD).len()])
+    header.wrap(&vec![0; OPERATION.block_len(index, PAYLOAD)])
 }
 
 /// Twelve calls of three ranks. `time` is given the rank, the call and the block.

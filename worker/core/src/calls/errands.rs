@@ -53,6 +53,7 @@ pub(crate) struct Errands {
     pub sample: Option<Sample>,
     /// Whether a thread has ever asked for all of the job's slots.
     pub lacks_slots: bool,
+    pub lacks_lanes: bool,
 }
 
 impl Calls {
@@ -139,6 +140,11 @@ impl Calls {
         self.membership.wake_by_ref();
     }
 
+    pub(crate) fn ask_for_lanes(&self) {
+        self.lock().errands.lacks_lanes = true;
+        self.membership.wake_by_ref();
+    }
+
     /// While there is an outage, a call without a timeout waits only as long as this says.
     pub(crate) fn set_outage(&self, timeout: Option<Duration>) {
         let state = &mut self.lock();
@@ -159,6 +165,7 @@ impl Calls {
             has_stopped: *running_threads < threads.len(),
             sample: errands.sample.take(),
             lacks_slots: errands.lacks_slots,
+            lacks_lanes: errands.lacks_lanes,
         }
     }
 

@@ -211,7 +211,7 @@ impl Calls {
         will_drive: bool,
     ) -> Result<u64, Error> {
         let mut state = self.lock();
-        if let Err(error) = state.format.check(collective.operation()) {
+        if let Err(error) = state.format.check(&collective) {
             drop(state);
             self.refuse();
             return Err(error);
@@ -332,10 +332,13 @@ impl Calls {
         while outlook.next < end {
             let Entry { collective, timeout, .. } =
                 &state.entries[(outlook.next - state.succeeded) as usize];
-            if let Some(bytes) = thread.bytes(outlook.next as u32, collective.operation(), block) {
-                // SAFETY: released calls do not conflict, threads have different bytes of each, and
+            if let Some(blocks) = thread.blocks(outlook.next as u32, collective.operation(), block)
+            {
+                // SAFETY: released calls do not conflict, threads have different blocks of each, and
                 // the call does not end before this thread has finished it or stopped.
-                pieces.push_back(unsafe { collective.piece(outlook.next, bytes, *timeout) });
+                pieces.push_back(unsafe {
+                    collective.piece(outlook.next, (blocks, block), *timeout)
+                });
             }
             outlook.next += 1;
         }

@@ -8,7 +8,7 @@ use swml_wire::native::Block;
 
 use super::{
     Layout, Link,
-    rings::{Counter::*, MISMATCHED, Rings},
+    rings::{Counter::*, MISMATCHED, Rings, form_of},
 };
 use crate::{Activity, Error, Piece, Role, Statistics, membership::Agreement};
 
@@ -37,7 +37,7 @@ pub struct Follower {
 
 impl Follower {
     pub(crate) fn new(layout: Layout, link: Box<dyn Link>, rank: usize, leader: u32) -> Self {
-        let (taken, fractions) = (vec![0; layout.rings()], vec![0.0; layout.rings()]);
+        let (taken, fractions) = (vec![0; layout.rings()], vec![0.0; layout.shares]);
         let (rings, (complete, finished, pulse, has_rank_left, abandoned_at)) =
             (Rings { layout, link }, Default::default());
         Self {
@@ -58,10 +58,13 @@ impl Follower {
         let (rings, done) = (&self.rings, self.rings.load(0, Done(ring)));
         for number in std::mem::replace(&mut self.taken[ring], done)..done {
             let Some(block) = rings.label(ring, number) else { continue };
-            let bytes = block.operation.bytes_of(block.index, rings.layout.payload);
-            // SAFETY: the cell is done, and gets no other result until this rank has filled it.
-            let result = unsafe { rings.values(0, rings.cell(ring, number), bytes.len()) };
-            piece_of(block, pieces).expect("this rank has filled the cell").write(bytes, result);
+            let piece = piece_of(block, pieces).expect("this rank has filled the cell");
+            if piece.takes(block.index) {
+                let (form, cell) = (form_of(block.operation.value_type), rings.cell(ring, number));
+                // SAFETY: the cell is done, and gets no other result until this rank has filled it.
+                let result = unsafe { rings.values(0, cell, piece.len_of(block.index, form)) };
+                piece.write(block.index, form, result);
+            }
         }
     }
 
@@ -82,11 +85,13 @@ impl Follower {
                     tracing::error!("this rank asks for {ours}, and rank {leader} for {theirs}");
                     return Err(Error::Mismatch);
                 }
-                let bytes = ours.bytes_of(block.index, self.rings.layout.payload);
-                let cell = self.rings.cell(ring, number);
-                // SAFETY: a planned cell's last block is done, and the next is not sent until filled.
-                let values = unsafe { self.rings.values_mut(self.rank, cell, bytes.len()) };
-                piece.copy_to(bytes, values);
+                if piece.gives(block.index) {
+                    let (form, cell) = (form_of(ours.value_type), self.rings.cell(ring, number));
+                    let len = piece.len_of(block.index, form);
+                    // SAFETY: a planned cell's last block is done, and the next is not sent until filled.
+                    let values = unsafe { self.rings.values_mut(self.rank, cell, len) };
+                    piece.copy_to(block.index, form, values);
+                }
             }
             number += 1;
         }
@@ -157,9 +162,9 @@ impl Role for Follower {
         // The leader has halted, or there would be no new epoch.
         (0..self.taken.len()).for_each(|ring| self.take(ring, pieces));
         self.complete = self.complete.max(self.rings.load(0, Finished));
-        let rings = agreement.shares.len();
-        (self.taken, self.fractions) = (vec![0; rings], vec![0.0; rings]);
-        self.rings.renew(agreement.layout())
+        let layout = agreement.layout();
+        (self.taken, self.fractions) = (vec![0; layout.rings()], vec![0.0; layout.shares]);
+        self.rings.renew(layout)
     }
 
     fn note_departure(&mut self, _: Duration) -> bool {

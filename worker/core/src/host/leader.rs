@@ -5,15 +5,17 @@
 use arrayvec::ArrayVec;
 use swml_limits::MAX_RANKS;
 use swml_switch::reduce::{make_part, reduce};
-use swml_wire::native::Operation;
+use swml_wire::native::{Op, Operation, ValueType};
 
 use super::{
     Layout, Link,
-    rings::{Counter::*, MISMATCHED, Rings},
+    rings::{Counter::*, MISMATCHED, Rings, form_of},
 };
 use crate::{
     Error, Piece,
+    membership::Agreement,
     native::{Extent, Shares},
+    piece::{pack, unpack},
 };
 
 /// The followers are woken when this part of a ring is done, so that each wake has much to do.
@@ -23,6 +25,7 @@ pub struct Leader {
     rings: Rings,
     /// Whether there are other hosts, so that this one's values are only a part.
     is_part: bool,
+    local_ranks: Vec<u32>,
     finished: u64,
     /// The number of the block in each ring's first cell. Those before it are redone for other
     /// hosts, and must not wait for a follower that computes.
@@ -30,8 +33,18 @@ pub struct Leader {
 }
 
 impl Leader {
-    pub fn new(layout: Layout, link: Box<dyn Link>, is_part: bool) -> Self {
-        Self { first: vec![0; layout.rings()], rings: Rings { layout, link }, is_part, finished: 0 }
+    /// A block's values in the rings' form, their sum in that form, and the sum in the wire's.
+    pub const PAYLOADS_OF_ROOM: usize = 2 + 2 + 1;
+
+    pub fn new(agreement: &Agreement, link: Box<dyn Link>) -> Self {
+        let layout = agreement.layout();
+        Self {
+            first: vec![0; layout.rings()],
+            rings: Rings { layout, link },
+            is_part: agreement.senders > 1,
+            local_ranks: agreement.local_ranks.clone(),
+            finished: 0,
+        }
     }
 
     /// Starts a new epoch, whose `shares` have yet to send anything.
@@ -123,17 +136,31 @@ impl Leader {
         self.rings.stop(0, is_mismatch);
     }
 
-    /// Reduces the host's values for a block that is being sent, into `room`, which holds three
-    /// payloads. They are longer than the block if they have marks.
+    /// The host's values for a block that is being sent. They are longer than the block if they have
+    /// marks.
     #[inline]
-    pub fn read<'a>(&self, own: &Piece, extent: Extent, room: &'a mut [u8]) -> &'a [u8] {
-        let Operation { value_type, op, .. } = own.operation();
-        let (cell, len) = (self.cell(&extent), extent.bytes.len());
+    pub fn read<'a>(&'a self, own: &'a Piece, at: Extent, room: &'a mut [u8]) -> &'a [u8] {
+        let Operation { pattern, value_type, op, .. } = own.operation();
+        let form = form_of(value_type);
+        let (cell, len) = (self.cell(at), own.len_of(at.index, form));
         let (room, result) = room.split_at_mut(len);
-        let mut inputs = ArrayVec::<_, MAX_RANKS>::new();
-        inputs.push(own.read(extent.bytes, room));
         // SAFETY: an exchange sends only blocks that all have filled, and that are not done.
-        inputs.extend(self.followers().map(|rank| unsafe { self.rings.values(rank, cell, len) }));
+        let of_follower = |rank| unsafe { self.rings.values(rank, cell, len) };
+        if pattern.is_gather() && !own.gives(at.index) {
+            return of_follower(self.owner(own, at));
+        } else if pattern.is_gather() {
+            return own.read(at.index, form, room);
+        }
+        let mut inputs = ArrayVec::<_, MAX_RANKS>::new();
+        inputs.push(own.read(at.index, form, room));
+        inputs.extend(self.followers().map(of_follower));
+        if value_type.is_mxfp8() {
+            let (sum, result) = result.split_at_mut(len);
+            reduce(form, if self.is_part { Op::Sum } else { op }, &inputs, sum);
+            let result = &mut result[..own.len_of(at.index, value_type)];
+            pack(ValueType::Bf16AsMxfp8, sum, result);
+            return result;
+        }
         if self.is_part {
             let len = make_part(value_type, op, &inputs, result);
             return &result[..len];
@@ -142,16 +169,46 @@ impl Leader {
         &result[..len]
     }
 
+    /// Leaves a result for the followers, if any of them takes it.
     #[inline]
-    pub fn write(&mut self, extent: &Extent, result: &[u8]) {
-        let cell = self.cell(extent);
+    pub fn write(&mut self, own: &Piece, at: Extent, result: &[u8]) {
+        let Operation { pattern, value_type, .. } = own.operation();
+        if pattern.has_owners() && !pattern.is_gather() && own.takes(at.index) {
+            return;
+        }
+        let (cell, len) = (self.cell(at), own.len_of(at.index, form_of(value_type)));
         // SAFETY: all followers have filled the cell, and so have taken its last result.
-        unsafe { self.rings.values_mut(0, cell, result.len()) }.copy_from_slice(result);
+        let values = unsafe { self.rings.values_mut(0, cell, len) };
+        match value_type.is_mxfp8() {
+            true => unpack(ValueType::Bf16AsMxfp8, result, values),
+            false => values.copy_from_slice(result),
+        }
+    }
+
+    /// Gives all ranks of the host a block that one of them has sent to an all-gather.
+    #[inline]
+    pub fn gather_own(&mut self, own: &mut Piece, at: Extent) {
+        let form = own.operation().value_type;
+        let (cell, len) = (self.cell(at), own.len_of(at.index, form));
+        if own.gives(at.index) {
+            own.gather_own(at.index);
+        } else {
+            // SAFETY: the owner has filled the cell, and cannot again until it is published as done.
+            own.write(at.index, form, unsafe { self.rings.values(self.owner(own, at), cell, len) });
+        }
+        self.write(own, at, own.result(at.index, &mut []));
+    }
+
+    /// The block's owner, counted from the leader.
+    #[inline]
+    fn owner(&self, own: &Piece, at: Extent) -> usize {
+        let rank = own.operation().segment_of(at.index) as u32;
+        self.local_ranks.binary_search(&rank).expect("this host owns the block")
     }
 
     #[inline]
-    fn cell(&self, extent: &Extent) -> usize {
-        self.rings.cell(extent.share, extent.number - self.first[extent.share])
+    fn cell(&self, at: Extent) -> usize {
+        self.rings.cell(at.exchange, at.number - self.first[at.exchange])
     }
 
     fn followers(&self) -> std::ops::Range<usize> {

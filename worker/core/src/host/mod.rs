@@ -1,8 +1,8 @@
 //! How the ranks of a host reduce among themselves, in memory of a fixed size.
 //!
 //! A host's lowest rank is its *leader*, and sends for all. The others are *followers*. Each thread
-//! of the leader works with the same thread of each follower, through a *ring* for each share. A
-//! ring has a *cell* for each block that the share's exchange is about to send, by the block's number:
+//! of the leader works with the same thread of each follower, through a *ring* for each exchange.
+//! A ring has a *cell* for each block that its exchange is about to send, by the block's number:
 //!
 //! ```text
 //!             done                 filled              planned ≤ done + cells

@@ -11,7 +11,7 @@ use std::{
     },
 };
 
-use swml_wire::native::{Block, Op, Operation, ValueType};
+use swml_wire::native::{Block, Operation, ValueType};
 
 use crate::Error;
 
@@ -56,25 +56,29 @@ pub struct Layout {
     pub epoch: u64,
     pub(super) ranks: usize,
     pub(super) payload: usize,
+    pub(super) shares: usize,
     /// Each ring's first cell, and the number of all cells.
     starts: Vec<usize>,
 }
 
 impl Layout {
-    /// `slots` has those of each share.
+    /// `slots` has those of each share in one of its `lanes`.
     pub(crate) fn new(
         epoch: u64,
         ranks: usize,
         payload: usize,
-        slots: impl Iterator<Item = usize>,
+        slots: Vec<usize>,
+        lanes: usize,
     ) -> Self {
         let mut starts = vec![0];
-        slots.for_each(|slots| starts.push(starts[starts.len() - 1] + WINDOWS_PER_RING * slots));
-        Self { epoch, ranks, payload, starts }
+        for slots in slots.repeat(lanes) {
+            starts.push(starts[starts.len() - 1] + WINDOWS_PER_RING * slots);
+        }
+        Self { epoch, ranks, payload, shares: slots.len(), starts }
     }
 
     pub fn words(&self) -> usize {
-        self.values_of(self.ranks)
+        self.values_of(3 * self.ranks)
     }
 
     pub(super) fn rings(&self) -> usize {
@@ -94,7 +98,8 @@ impl Layout {
         self.counters_of(self.ranks) + 4 * cell
     }
 
-    /// The leader's values are the results.
+    /// The leader's values are the results. Behind those of all ranks, each has twice as much again
+    /// for its wide cells, which stay untouched in most jobs.
     fn values_of(&self, rank: usize) -> usize {
         let cells = self.starts[self.rings()];
         self.labels_of(cells) + rank * cells * self.cell_words()
@@ -102,6 +107,16 @@ impl Layout {
 
     fn cell_words(&self) -> usize {
         self.payload.div_ceil(8).next_multiple_of(LINE)
+    }
+}
+
+/// The form of a call's values in the rings. MXFP8 would round each rank's too coarsely, and so only
+/// the host's part is encoded.
+pub(super) fn form_of(value_type: ValueType) -> ValueType {
+    match value_type {
+        ValueType::F32AsMxfp8 => ValueType::F32AsBf16,
+        ValueType::Bf16AsMxfp8 => ValueType::Bf16,
+        _ => value_type,
     }
 }
 
@@ -143,11 +158,8 @@ impl Rings {
 
     /// A cell without a block is one of the leader's own, which followers skip.
     pub fn set_label(&self, ring: usize, number: u64, block: Option<Block>) {
-        let encode = |Block { call, index, operation: Operation { value_type, op, len } }| {
-            [
-                u64::from(call) << 32 | u64::from(index),
-                len << 16 | (op as u64) << 8 | value_type as u64,
-            ]
+        let encode = |Block { call, index, operation }| {
+            [u64::from(call) << 32 | u64::from(index), operation.to_bits()]
         };
         let words = self.label_words(ring, number).iter().zip(block.map_or([u64::MAX; 2], encode));
         words.for_each(|(word, value)| word.store(value, Relaxed));
@@ -155,9 +167,7 @@ impl Rings {
 
     pub fn label(&self, ring: usize, number: u64) -> Option<Block> {
         let [place, what] = [0, 1].map(|word| self.label_words(ring, number)[word].load(Relaxed));
-        let value_type = *ValueType::ALL.get(usize::from(what as u8))?;
-        let op = *Op::ALL.get(usize::from((what >> 8) as u8))?;
-        let operation = Operation { value_type, op, len: what >> 16 };
+        let operation = Operation::from_bits(what)?;
         Some(Block { call: (place >> 32) as u32, index: place as u32, operation })
     }
 
@@ -193,7 +203,11 @@ impl Rings {
 
     #[inline]
     fn address(&self, rank: usize, cell: usize, len: usize) -> *mut u8 {
-        let first = self.layout.values_of(rank) + cell * self.layout.cell_words();
+        let layout = &self.layout;
+        let first = match len > layout.payload {
+            true => layout.values_of(layout.ranks + 2 * rank) + 2 * cell * layout.cell_words(),
+            false => layout.values_of(rank) + cell * layout.cell_words(),
+        };
         self.link.words()[first..][..len.div_ceil(8)].as_ptr().cast_mut().cast()
     }
 }

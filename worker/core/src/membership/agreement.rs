@@ -1,15 +1,15 @@
 //! What the ranks of a job have settled on for one epoch, and what follows from that for each thread.
 
-use std::{fmt, net::SocketAddr, ops::Range, time::Duration};
+use std::{fmt, net::SocketAddr, ops::Range, sync::Arc, time::Duration};
 
 use swml_proto::{DescribeResponse, Formed, Gaps, Proposal, Speeds, Terms};
 use swml_switch::{JobId, JobSpec, job_key};
 
 use super::{Config, Route};
 use crate::{
-    Format,
+    Format, Place,
     host::{Follower, Layout, Link},
-    native::{Plan, Thread},
+    native::{Placement, Plan, Thread},
 };
 
 /// The only job of an embedded share's pipeline.
@@ -23,6 +23,9 @@ const MAX_PATHS: usize = 256;
 /// This many threads fill a port of 400 Gbit/s. More would only overflow its queue, since each keeps
 /// a packet in flight.
 const THREADS_PER_SHARE: usize = 32;
+/// With fewer hosts, a reduce-scatter beside an all-gather is no faster through a daemon than
+/// through the owners' own shares, since the owner's values then cross its link too.
+const LEAST_HOSTS_FOR_LANES: usize = 4;
 
 /// What one thread has on one share. See [`Plan`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -94,6 +97,8 @@ pub struct Agreement {
     pub most_threads: usize,
     /// Results stay in the CPU's cache while few slots take turns. So the others wait until a path needs them.
     pub has_all_slots: bool,
+    /// Whether the job has asked for [lanes](Agreement::lanes).
+    pub has_lanes: bool,
     /// The daemons come first. All hosts have the same order.
     pub shares: Vec<Destination>,
     /// The rank in this host's packets, and how many ranks send.
@@ -101,6 +106,7 @@ pub struct Agreement {
     pub senders: usize,
     /// The rank that sends for each host, if the job embeds shares.
     pub leaders: Vec<u32>,
+    pub placement: Arc<Placement>,
     /// The ranks of this host, the leader first, and this rank's place among them.
     pub local_ranks: Vec<u32>,
     pub place: usize,
@@ -121,16 +127,20 @@ impl Agreement {
         let shares = (agreed.daemons as usize + formed.hosts.len()).max(1);
         let most_threads =
             usable_threads(terms.threads as usize, terms.window as usize, senders, shares);
+        let placement = Placement::new(&formed.host_of_rank);
+        let sender = placement.host_of(claim.rank as usize);
+        let local_ranks = placement.ranks_of(sender).to_vec();
         Self {
             name: claim.name.clone(),
             payload: terms.payload as usize,
             threads: if terms.lone_window.is_some() { 1 } else { most_threads },
             most_threads,
-            sender: formed.host as u8,
+            sender,
             senders,
             leaders: formed.hosts.iter().map(|host| host.leader).collect(),
-            local_ranks: formed.local_ranks.clone(),
-            place: formed.local_ranks.iter().position(|&rank| rank == claim.rank).unwrap_or(0),
+            placement: placement.into(),
+            place: local_ranks.iter().position(|&rank| rank == claim.rank).unwrap_or(0),
+            local_ranks,
             call_timeout: config.call_timeout,
             tofino: claim.roce.then_some("RoCE has no other: use UDP"),
             terms,
@@ -146,6 +156,26 @@ impl Agreement {
 
     pub fn has_spare_slots(&self) -> bool {
         !self.has_all_slots && self.terms.slots > self.terms.window
+    }
+
+    /// A *lane* is a part of a thread's slots on each share. The second is for all-gathers, so that
+    /// they run beside other calls whichever a host makes first.
+    pub fn lanes(&self) -> usize {
+        if self.has_lanes && self.gains_from_lanes() { 2 } else { 1 }
+    }
+
+    pub fn gains_from_lanes(&self) -> bool {
+        let least = if self.leaders.is_empty() { 2 } else { LEAST_HOSTS_FOR_LANES };
+        self.daemons() > 0
+            && self.senders >= least
+            && self.shares.iter().all(|it| it.room.slots > 1)
+    }
+
+    /// As a power of two, a lane's slots never straddle a stripe of the switch.
+    fn room_of_lane(&self, share: usize) -> Room {
+        let room = self.shares[share].room;
+        let slots = if self.lanes() == 1 { room.slots } else { 1 << (room.slots / 2).ilog2() };
+        Room { slots, buffer: room.buffer.min(slots) }
     }
 
     /// The same for a count of threads, if the job may have that and its shares have the slots.
@@ -201,17 +231,21 @@ impl Agreement {
 
     pub fn format(&self) -> Format {
         let block = self.payload * self.terms.packets_per_message as usize;
-        Format { block, tofino: self.tofino }
+        let rank = self.local_ranks.get(self.place).map_or(0, |&rank| rank as u16);
+        let place = Place { rank, ranks: self.placement.ranks() as u16 };
+        Format { block, tofino: self.tofino, place }
     }
 
-    pub fn plan(&self, share: usize, thread: Thread, run: usize) -> Plan {
-        let Destination { key, room: Room { slots, buffer }, .. } = self.shares[share];
+    pub fn plan(&self, (share, lane): (usize, usize), thread: Thread, run: usize) -> Plan {
+        let (Destination { key, room, .. }, Room { slots, buffer }) =
+            (&self.shares[share], self.room_of_lane(share));
         let Self { sender: rank, senders: workers, payload, first_round, .. } = *self;
         Plan {
-            key,
+            key: *key,
             rank,
             workers,
             payload,
+            first_slot: room.slots_of(thread).start + lane * slots,
             slots,
             buffer,
             is_own: self.shares[share].is_own(),
@@ -227,7 +261,8 @@ impl Agreement {
             self.epoch,
             self.local_ranks.len(),
             self.payload,
-            self.shares.iter().map(|it| it.room.buffer),
+            (0..self.shares.len()).map(|share| self.room_of_lane(share).buffer).collect(),
+            self.lanes(),
         )
     }
 

@@ -145,12 +145,15 @@ impl Controller {
         self.sent.met = true;
     }
 
-    pub fn note_formed(&mut self, formed: Formed) -> Result<(), Error> {
+    pub fn note_formed(&mut self, formed: Formed, config: &Config) -> Result<(), Error> {
         let offer = self.offer.as_ref().and_then(|offer| offer.as_ref().ok());
-        if !offer.is_none_or(|offer| is_possible(&formed, offer, self.embeds)) {
+        if formed.host_of_rank.len() != config.ranks()
+            || !offer.is_none_or(|offer| is_possible(&formed, offer, self.embeds))
+        {
             return Err(another_job());
         }
-        self.reach.iter_mut().for_each(|reach| reach.target.sender = formed.host as u8);
+        let sender = formed.host_of_rank[config.claim.rank as usize];
+        self.reach.iter_mut().for_each(|reach| reach.target.sender = sender);
         self.formed = Some(formed);
         Ok(())
     }
@@ -338,7 +341,7 @@ fn is_possible(formed: &Formed, offer: &Offer, embeds: bool) -> bool {
     are_within(terms, most)
         && formed.hosts.len() <= MAX_WORKERS
         && formed.hosts.iter().all(|host| host.ports.len() >= terms.threads as usize)
-        && (!embeds || (formed.host as usize) < formed.hosts.len())
+        && (!embeds || formed.host_of_rank.iter().all(|&it| usize::from(it) < formed.hosts.len()))
 }
 
 /// Whether a rank that can do `most` can work with `terms`.

@@ -105,7 +105,8 @@ impl Coordinator {
         let wanted = self.probation.admit(&common, view.current(), now);
         let is_whole = view.current().iter().all(|it| is_common(&it));
         let is_enough = wanted.len() == view.current().len()
-            && !(view.agreement.has_spare_slots() && self.all().any(|it| it.lacks_slots));
+            && !(view.agreement.has_spare_slots() && self.all().any(|it| it.lacks_slots))
+            && (view.agreement.has_lanes || !self.all().any(|it| it.lacks_lanes));
         let needs_change = view.may_move && !(is_whole && (view.is_ending || is_enough));
 
         if self.order.daemons != view.daemons || (self.order.is_stranded && !wanted.is_empty()) {
@@ -208,16 +209,26 @@ impl Coordinator {
         let (epoch, gaps) = (self.order.epoch, (0..threads).map(of_thread).collect());
         let speeds = halts.clone().next().map(|own| own.speeds.clone()).unwrap_or_default();
         let threads = view.agreement.threads as u32;
-        let has_all_slots = view.agreement.has_all_slots;
-        let mut plan =
-            Plan { epoch, shares, payload, first_round, gaps, speeds, threads, has_all_slots };
+        let Agreement { has_all_slots, has_lanes, .. } = *view.agreement;
+        let mut plan = Plan {
+            epoch,
+            shares,
+            payload,
+            first_round,
+            gaps,
+            speeds,
+            threads,
+            has_all_slots,
+            has_lanes,
+        };
         // The ranks have made their new threads ready for the shares and the slots that they had.
         if let Some((threads, call)) = self.organizer.conclude(self.standings.iter().flatten())
             && plan.shares.iter().eq(view.current().iter().map(|share| &share.id))
         {
             regroup(&mut plan, threads, call);
         } else {
-            plan.has_all_slots |= self.all().any(|it| it.lacks_slots);
+            plan.has_lanes |= self.all().any(|it| it.lacks_lanes);
+            plan.has_all_slots |= plan.has_lanes || self.all().any(|it| it.lacks_slots);
         }
         (self.order.plan, self.order.serial) = (Some(plan), self.order.serial + 1);
         true

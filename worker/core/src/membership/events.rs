@@ -55,7 +55,7 @@ impl Membership {
                 controller.note_met();
                 joining::note_met(&self.config, &mut self.controllers, met)?;
             }
-            News::Formed(formed) => controller.note_formed(formed)?,
+            News::Formed(formed) => controller.note_formed(formed, &self.config)?,
             News::Standing(standing) => {
                 self.coordinator.iter_mut().for_each(|it| it.hear(standing.clone()))
             }

@@ -2,6 +2,8 @@
 
 use std::{mem::replace, ops::Range};
 
+use super::Blocks;
+
 /// All hosts give it the same calls and fractions, and so get the same ranges.
 #[derive(Debug)]
 pub struct Cutter {
@@ -53,6 +55,19 @@ impl Cutter {
         });
         each.collect()
     }
+}
+
+/// Gives the first `daemons` their parts of `all` by `weights`, and returns the rest for the embedded
+/// shares. Without weights, that is everything.
+pub fn for_daemons(all: Range<u32>, weights: &[f64], daemons: usize) -> (Vec<Blocks>, Range<u32>) {
+    let (total, mut so_far, mut start) = (weights.iter().sum::<f64>(), 0.0, all.start);
+    let each = (0..daemons).map(|daemon| {
+        so_far += weights.get(daemon).unwrap_or(&0.0);
+        let part = if total > 0.0 { so_far / total } else { 0.0 };
+        let end = all.start + (part * all.len() as f64).round() as u32;
+        Blocks::from(replace(&mut start, end)..end)
+    });
+    (each.collect(), start..all.end)
 }
 
 #[cfg(test)]

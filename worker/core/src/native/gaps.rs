@@ -2,13 +2,16 @@
 
 use swml_proto::{Gap, Gaps};
 
+/// A call's number, and a block's host and place as in a [`Gap`].
+pub type BlockId = (u64, Option<u32>, u32);
+
 /// All blocks from `from_call` on, and those of `earlier`, which may overlap and be in any order.
 pub fn collect(from_call: u64, earlier: impl Iterator<Item = Gap>) -> Gaps {
     let mut earlier: Vec<_> =
         earlier.filter(|it| it.call < from_call && it.start < it.end).collect();
-    earlier.sort_by_key(|gap| (gap.call, gap.start));
+    earlier.sort_by_key(|gap| (gap.call, gap.host, gap.start));
     earlier.dedup_by(|next, last| {
-        let touches = next.call == last.call && next.start <= last.end;
+        let touches = (next.call, next.host) == (last.call, last.host) && next.start <= last.end;
         if touches {
             last.end = last.end.max(next.end);
         }
@@ -24,17 +27,20 @@ pub fn union<'a>(hosts: impl Iterator<Item = &'a Gaps> + Clone) -> Gaps {
 }
 
 /// How many blocks `gap` has in common with `gaps`.
-pub fn overlap(gaps: &Gaps, Gap { call, start, end }: Gap) -> usize {
+pub fn overlap(gaps: &Gaps, Gap { call, host, start, end }: Gap) -> usize {
     if call >= gaps.from_call {
         return (start..end).len();
     }
-    let first = gaps.earlier.partition_point(|it| (it.call, it.end) <= (call, start));
-    let near = gaps.earlier[first..].iter().take_while(|it| (it.call, it.start) < (call, end));
+    let first =
+        gaps.earlier.partition_point(|it| (it.call, it.host, it.end) <= (call, host, start));
+    let near = gaps.earlier[first..]
+        .iter()
+        .take_while(|it| (it.call, it.host, it.start) < (call, host, end));
     near.map(|it| (it.start.max(start)..it.end.min(end)).len()).sum()
 }
 
-pub fn contains(gaps: &Gaps, (call, index): (u64, u32)) -> bool {
-    overlap(gaps, Gap { call, start: index, end: index + 1 }) > 0
+pub fn contains(gaps: &Gaps, (call, host, place): BlockId) -> bool {
+    overlap(gaps, Gap { call, host, start: place, end: place + 1 }) > 0
 }
 
 #[cfg(test)]
@@ -45,12 +51,20 @@ mod tests {
     fn a_union_has_the_blocks_that_any_host_lacks_and_no_others() {
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..300 {
-            let mut gap = || Gap { call: rng.u64(..4), start: rng.u32(..12), end: rng.u32(..12) };
+            let mut gap = || Gap {
+                call: rng.u64(..4),
+                host: rng.bool().then_some(1),
+                start: rng.u32(..12),
+                end: rng.u32(..12),
+            };
             let hosts = [3, 4, 4].map(|from_call| (from_call, [gap(), gap(), gap(), gap()]));
             let each = hosts.map(|(from_call, gaps)| collect(from_call, gaps.into_iter()));
             let all = union(each.iter());
-            for block @ (call, index) in (0..5).flat_map(|it| (0..12).map(move |at| (it, at))) {
-                let has = |it: &Gap| it.call == call && (it.start..it.end).contains(&index);
+            let of_call = |call| (0..24).map(move |at| (call, (at >= 12).then_some(1), at % 12));
+            for block @ (call, host, index) in (0..5).flat_map(of_call) {
+                let has = |it: &Gap| {
+                    (it.call, it.host) == (call, host) && (it.start..it.end).contains(&index)
+                };
                 let is_lacked = call >= 3 || hosts.iter().any(|(_, gaps)| gaps.iter().any(has));
                 assert_eq!(contains(&all, block), is_lacked, "{block:?} in {all:?}");
             }

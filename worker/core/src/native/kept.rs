@@ -1,7 +1,8 @@
-//! Keeps results that another host may lack, since their share may be lost before it has them.
+//! Keeps what another host may need again, since a share may be lost before that has its result.
 //!
-//! A result has overwritten its input, so a host that has one can only pass it on. While the call
-//! runs, it is in the output. So only the end of a call is copied, and a long call costs almost nothing.
+//! An allreduce's result has overwritten its input, so a host that has one can only pass it on. A
+//! block with an owner is sent again as it was. While a call runs, most of either is still in its
+//! buffers. So only the end of a call is copied, and a long call costs almost nothing.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -11,76 +12,70 @@ use std::{
 use swml_proto::{Gap, Gaps};
 use swml_wire::native::Operation;
 
-use super::gaps;
+use super::gaps::{self, BlockId};
 use crate::Piece;
 
-/// A call's number, and a block's index in it.
-type BlockId = (u64, u32);
-
-/// The latest results from one share, of calls that may have ended.
+/// The latest blocks of one exchange, of calls that may have ended.
 pub struct Tail {
-    payload: usize,
-    runs: VecDeque<Run>,
-    /// The runs' values, as they were in memory.
-    values: VecDeque<u8>,
+    room: Vec<u8>,
+    blocks: VecDeque<Kept>,
+    /// Their bodies, as those are on the wire.
+    bodies: VecDeque<u8>,
 }
 
-/// Consecutive blocks of a call.
-struct Run {
-    call: u64,
+struct Kept {
+    id: BlockId,
     operation: Operation,
-    blocks: Range<u32>,
-    /// The number after that of its last block, and the length of its values.
-    end: u64,
+    number: u64,
     len: usize,
 }
 
 impl Tail {
     pub fn new(payload: usize) -> Self {
-        Self { payload, runs: VecDeque::new(), values: VecDeque::new() }
+        Self { room: vec![0; payload], blocks: VecDeque::new(), bodies: VecDeque::new() }
     }
 
-    /// Copies the results of `blocks`, which have `numbers`. All hosts have those below `known`.
-    pub fn keep(&mut self, piece: &Piece, blocks: Range<u32>, numbers: Range<u64>, known: u64) {
-        while let Some(run) = self.runs.pop_front_if(|run| run.end <= known) {
-            self.values.drain(..run.len);
+    /// All hosts have the results below this number.
+    pub fn forget_below(&mut self, known: u64) {
+        let mut len = 0;
+        while let Some(kept) = self.blocks.pop_front_if(|it| it.number < known) {
+            len += kept.len;
         }
-        let count = numbers.end.saturating_sub(known.max(numbers.start)) as u32;
-        if count > 0 {
-            let (blocks, operation) = (blocks.end - count..blocks.end, piece.operation());
-            let edge = |block| operation.bytes_of(block, self.payload).start;
-            let values = piece.output(edge(blocks.start)..edge(blocks.end));
-            self.values.extend(values);
-            self.runs.push_back(Run {
-                call: piece.call,
-                operation,
-                blocks,
-                end: numbers.end,
-                len: values.len(),
-            });
+        self.bodies.drain(..len);
+    }
+
+    /// Copies the results of the allreduce's blocks that have `numbers`, and end with those below `end`.
+    pub fn keep_results(&mut self, piece: &Piece, numbers: Range<u64>, end: u32) {
+        for number in numbers.clone() {
+            let index = end - (numbers.end - number) as u32;
+            let result = piece.result(index, &mut self.room);
+            let (id, operation) = ((piece.call, None, index), piece.operation());
+            self.bodies.extend(result);
+            self.blocks.push_back(Kept { id, operation, number, len: result.len() });
         }
+    }
+
+    pub fn keep_sent(&mut self, id: BlockId, operation: Operation, number: u64, body: &[u8]) {
+        self.bodies.extend(body);
+        self.blocks.push_back(Kept { id, operation, number, len: body.len() });
     }
 }
 
-/// The results that this host has of the blocks which an epoch redoes, as they are on the wire.
+/// The bodies that this host has of the blocks which an epoch redoes.
 #[derive(Default)]
 pub struct Carried(BTreeMap<BlockId, (Operation, Vec<u8>)>);
 
 impl Carried {
-    /// Keeps what lies in `gaps`, of its own results and those of the last epoch's `tails`.
+    /// Keeps what lies in `gaps`, of its own bodies and those of the last epoch's `tails`.
     pub fn take_over(&mut self, tails: Vec<Tail>, gaps: &Gaps) {
         self.0.retain(|&id, _| gaps::contains(gaps, id));
-        for Tail { payload, runs, values } in tails {
-            let values = Vec::from(values);
-            let mut rest = &values[..];
-            for Run { call, operation, blocks, len, .. } in runs {
-                let in_memory = rest.split_off(..len).expect("each run has its values");
-                let wire = Piece::narrow_results(operation, in_memory);
-                // An empty call has one block too.
-                let each = wire.chunks(payload).chain([&[][..]]);
-                let wanted =
-                    blocks.zip(each).filter(|&(index, _)| gaps::contains(gaps, (call, index)));
-                self.0.extend(wanted.map(|(index, it)| ((call, index), (operation, it.into()))));
+        for Tail { blocks, mut bodies, .. } in tails {
+            let mut rest = &*bodies.make_contiguous();
+            for Kept { id, operation, len, .. } in blocks {
+                let body = rest.split_off(..len).expect("each block has its body");
+                if gaps::contains(gaps, id) {
+                    self.0.insert(id, (operation, body.into()));
+                }
             }
         }
     }
@@ -89,7 +84,7 @@ impl Carried {
         self.0.get(&id)
     }
 
-    pub fn within(&self, Gap { call, start, end }: Gap) -> impl Iterator<Item = BlockId> {
-        self.0.range((call, start)..(call, end)).map(|(&id, _)| id)
+    pub fn within(&self, Gap { call, host, start, end }: Gap) -> impl Iterator<Item = BlockId> {
+        self.0.range((call, host, start)..(call, host, end)).map(|(&id, _)| id)
     }
 }

@@ -85,9 +85,10 @@ impl DaemonTally {
 #[derive(Debug)]
 pub struct Meter {
     pub embedded_cost: f32,
-    /// The latest reading: its time, and each share's blocks that were done and whether it had work.
+    /// The latest reading: its time, and each exchange's blocks that were done and whether it had work.
     read_at: Duration,
     readings: Vec<(u64, bool)>,
+    shares: usize,
     daemons: Vec<DaemonTally>,
     /// The link, while the embedded shares of a calibration had it alone, and in other calls.
     calibrated: Tally,
@@ -112,12 +113,13 @@ pub enum Load {
 impl Meter {
     pub fn new(daemons: usize, shares: usize, hosts: usize, embedded_cost: f32) -> Self {
         let (read_at, calibrated, carried, job, embedded_alone, blocks) = Default::default();
-        let (readings, daemons) = (vec![(0, false); shares], vec![DaemonTally::default(); daemons]);
+        let (readings, daemons) = (Vec::new(), vec![DaemonTally::default(); daemons]);
         let came_last = vec![0; hosts];
         Self {
             embedded_cost,
             read_at,
             readings,
+            shares,
             daemons,
             calibrated,
             carried,
@@ -128,30 +130,44 @@ impl Meter {
         }
     }
 
-    /// Counts what has happened under `load` since the last reading.
-    pub fn read(&mut self, exchanges: &[Exchange], load: Load, now: Duration) {
+    /// Counts what has happened under `load` since the last reading, in blocks of an allreduce. The
+    /// embedded shares have had only their own hosts' blocks if those `are_owned`.
+    pub fn read(&mut self, exchanges: &[Exchange], load: Load, are_owned: bool, now: Duration) {
         let time = now.saturating_sub(replace(&mut self.read_at, now));
+        self.readings.resize(exchanges.len(), (0, false));
         // These are the daemons' and the embedded shares'.
-        let (mut blocks, mut had_work) = ([0; 2], [false; 2]);
-        for (share, (exchange, reading)) in exchanges.iter().zip(&mut self.readings).enumerate() {
-            let (before, was_busy) = replace(reading, (exchange.done(), exchange.has_work()));
-            if was_busy && load != Load::Light {
-                let (done, kind) =
-                    (exchange.done() - before, usize::from(share >= self.daemons.len()));
-                self.daemons
-                    .get_mut(share)
-                    .into_iter()
-                    .for_each(|it| it.new.add(done as f32, time));
-                (blocks[kind], had_work[kind]) = (blocks[kind] + done, true);
+        let (mut blocks, mut had_work) = ([0.0; 2], [false; 2]);
+        for share in 0..self.shares {
+            let (mut done, mut busy_lanes) = (0, 0);
+            for (exchange, reading) in
+                exchanges.iter().zip(&mut self.readings).skip(share).step_by(self.shares)
+            {
+                let (before, was_busy) = replace(reading, (exchange.done(), exchange.has_work()));
+                if was_busy {
+                    (done, busy_lanes) = (done + exchange.done() - before, busy_lanes + 1);
+                }
             }
+            if busy_lanes == 0 || load == Load::Light {
+                continue;
+            }
+            // A reduce-scatter and an all-gather together cost about as much as one allreduce.
+            let daemon = self.daemons.get_mut(share);
+            let cost = match daemon {
+                Some(_) if busy_lanes > 1 => 0.5 + 0.5 / exchanges[share].plan().workers as f32,
+                None if are_owned => 0.5,
+                _ => 1.0,
+            };
+            let (counted, kind) = (cost * done as f32, usize::from(daemon.is_none()));
+            daemon.into_iter().for_each(|it| it.new.add(counted, time));
+            (blocks[kind], had_work[kind]) = (blocks[kind] + counted, true);
+            self.blocks += done;
         }
-        self.blocks += blocks[0] + blocks[1];
-        let on_link = blocks[0] as f32 + blocks[1] as f32 * self.embedded_cost;
+        let on_link = blocks[0] + blocks[1] * self.embedded_cost;
         match (load, had_work) {
             (Load::Calibration, [false, true]) => self.calibrated.add(on_link, time),
             (Load::Full, [true, _] | [_, true]) => {
                 self.carried.add(on_link, time);
-                self.job.add((blocks[0] + blocks[1]) as f32, time);
+                self.job.add(blocks[0] + blocks[1], time);
                 self.embedded_alone += time * u32::from(!had_work[0]);
             }
             _ => {}

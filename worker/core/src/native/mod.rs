@@ -4,9 +4,12 @@
 //! carries each range. A [`Sender`](crate::Sender) drives them. An exchange's `Window` follows the
 //! `Latency`, and sets its `Pacer`. The `Meter` measures rates, `Spans`
 //! has the hosts agree on those, the `Split` makes fractions of them, and the `Cutter` whole blocks.
+//! The `Pairing` says which reduce-scatters and all-gathers follow the split, and the others' `Blocks`
+//! go to their owners' shares.
 //! While no rate is known, `LeadTrials` find the share for small calls.
 //! The latest results are `kept`, so that a new epoch can fill the `gaps` which the last has left.
 
+mod blocks;
 mod cutter;
 mod daemon_rate;
 mod drains;
@@ -18,6 +21,7 @@ mod latency;
 mod lead_trials;
 mod meter;
 mod pacer;
+mod pairing;
 mod query_timer;
 mod reordering;
 mod shares;
@@ -27,6 +31,7 @@ mod split;
 mod thread;
 mod window;
 
+pub use blocks::{Blocks, Placement};
 pub(crate) use exchange::DOUBT_AFTER;
 pub use exchange::{Exchange, Failure, Symptom, Transmit};
 pub(crate) use shares::{Body, Extent, Shares};
@@ -40,7 +45,8 @@ pub struct Plan {
     pub rank: u8,
     pub workers: usize,
     pub payload: usize,
-    /// Each thread has this many slots, behind those of the one before.
+    /// No other thread or lane has these slots.
+    pub first_slot: usize,
     pub slots: usize,
     /// The buffers on the way hold this many packets. The other slots are for a long path.
     pub buffer: usize,
@@ -54,10 +60,6 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn first_slot(&self) -> usize {
-        self.thread.index * self.slots
-    }
-
     /// The windows that together compete as one flow.
     fn windows(&self) -> usize {
         self.workers * self.thread.count

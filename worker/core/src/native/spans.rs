@@ -241,14 +241,21 @@ impl Spans {
     }
 
     /// `latest` is the load of the latest call, which may have been made before the backlog grew.
-    pub fn measure(&mut self, exchanges: &[Exchange], latest: Option<Load>, now: Duration) {
+    /// See [`Meter::read`] for the rest.
+    pub fn measure(
+        &mut self,
+        exchanges: &[Exchange],
+        latest: Option<Load>,
+        are_owned: bool,
+        now: Duration,
+    ) {
         if self.can_adapt {
             let load = match latest {
                 _ if !self.is_loaded => Load::Light,
                 Some(Load::Calibration) => Load::Calibration,
                 _ => Load::Full,
             };
-            self.meter.read(exchanges, load, now);
+            self.meter.read(exchanges, load, are_owned, now);
             self.trials.measure(exchanges, now);
         }
     }

@@ -48,12 +48,6 @@ impl Thread {
         let place = self.place(call, operation)? as u64;
         Some(place.checked_sub(1).map_or(0, end)..end(place))
     }
-
-    /// The same in bytes of the call as it is on the wire.
-    pub fn bytes(self, call: u32, operation: Operation, payload: usize) -> Option<Range<usize>> {
-        let edge = |block| operation.bytes_of(block, payload).start;
-        self.blocks(call, operation, payload).map(|blocks| edge(blocks.start)..edge(blocks.end))
-    }
 }
 
 #[cfg(test)]
@@ -67,7 +61,7 @@ mod tests {
         for (count, kib, payload) in
             [(2, 128, 1432), (3, 128, 8928), (8, 256, 8928), (8, 4096, 1432)]
         {
-            let operation = Operation { value_type: ValueType::F32, op: Op::Sum, len: kib * 256 };
+            let operation = Operation::allreduce(ValueType::F32, Op::Sum, kib * 256);
             let (blocks, mut had) = (operation.blocks(payload) as u32, vec![0; count]);
             for call in 0..14 {
                 let mut all = Vec::new();

@@ -10,12 +10,14 @@
 
 mod recovery;
 
-use std::{collections::VecDeque, ops::Range, time::Duration};
+use std::{collections::VecDeque, ops::Range, sync::Arc, time::Duration};
 
-use swml_wire::native::{self, Block, Feedback, Header, Kind, Operation, Signal};
+use swml_wire::native::{self, Block, Feedback, Header, Kind, Operation, Signal, Ticket};
 
 pub use self::recovery::{DOUBT_AFTER, Symptom};
-use super::{Plan, query_timer::QueryTimer, reordering::Reordering, window::Window};
+use super::{
+    Blocks, Placement, Plan, query_timer::QueryTimer, reordering::Reordering, window::Window,
+};
 use crate::Statistics;
 
 /// After any rank's loss, the path counts as lossy for this many blocks.
@@ -44,21 +46,25 @@ pub enum Failure {
 #[derive(Clone, Debug)]
 pub struct Transmit {
     pub header: Header,
-    /// For data, this is the block's number.
+    /// For data or a request, this is the block's number, and whether it leaves for the first time.
     pub number: u64,
-    /// For data, these are the bytes of its call as that is on the wire. A query has as many zeros.
-    pub body: Range<usize>,
+    pub is_new: bool,
+    /// Data has this many bytes of values, and a query as many zeros. A request has the ticket.
+    pub len: usize,
 }
 
-/// A block's number, the block, and its result.
-pub type Answer<'a> = (u64, Block, &'a [u8]);
+/// A block's number, the block, and its result unless a receipt has stood for that.
+pub type Answer<'a> = (u64, Block, Option<&'a [u8]>);
 
 /// The latest block that went to a slot.
 #[derive(Clone, Copy, Debug, Default)]
 struct Sent {
     block: Block,
     round: u64,
+    is_owner: bool,
     is_awaited: bool,
+    /// Its request has had a wrong ticket, which says nothing about the path.
+    is_refused: bool,
     /// When it last left. If it `is_repeated`, either copy may be the one answered.
     left_at: Duration,
     is_repeated: bool,
@@ -66,13 +72,14 @@ struct Sent {
     order: u64,
 }
 
-/// One thread's traffic with one share. After a [`Failure`] it must
-/// not be used again.
+/// One thread's traffic with one share, in one lane. After a [`Failure`] it must not be used again.
 #[derive(Debug)]
 pub struct Exchange {
     plan: Plan,
-    /// The blocks that have never been sent: a call's next, and the index after its last.
-    unsent: VecDeque<(Block, u32)>,
+    placement: Arc<Placement>,
+    ticket: Ticket,
+    /// The blocks that have never been sent, with their calls.
+    unsent: VecDeque<(u32, Operation, Blocks)>,
     submitted: u64,
     limit: u64,
     /// The blocks below this number have all of the host's values.
@@ -118,6 +125,8 @@ impl Exchange {
     pub fn new(plan: Plan) -> Self {
         Self {
             plan,
+            placement: Arc::default(),
+            ticket: Ticket::default(),
             unsent: VecDeque::new(),
             limit: u64::MAX,
             supplied: u64::MAX,
@@ -148,6 +157,16 @@ impl Exchange {
         }
     }
 
+    /// It needs this if any host has several ranks, or if it is to send the blocks that a host owns.
+    pub fn with_placement(self, placement: Arc<Placement>) -> Self {
+        Self { placement, ..self }
+    }
+
+    /// The body of its requests.
+    pub fn ticket(&self) -> &Ticket {
+        &self.ticket
+    }
+
     pub fn plan(&self) -> Plan {
         self.plan
     }
@@ -166,11 +185,17 @@ impl Exchange {
     }
 
     /// Queues `blocks` of a call behind all earlier ones, and returns the numbers that they get.
-    pub fn submit(&mut self, call: u32, operation: Operation, blocks: Range<u32>) -> Range<u64> {
-        if !blocks.is_empty() {
-            self.unsent.push_back((Block { call, index: blocks.start, operation }, blocks.end));
+    pub fn submit(
+        &mut self,
+        call: u32,
+        operation: Operation,
+        blocks: impl Into<Blocks>,
+    ) -> Range<u64> {
+        let blocks = blocks.into();
+        let end = self.submitted + blocks.places.len() as u64;
+        if end > self.submitted {
+            self.unsent.push_back((call, operation, blocks));
         }
-        let end = self.submitted + blocks.len() as u64;
         std::mem::replace(&mut self.submitted, end)..end
     }
 
@@ -266,30 +291,31 @@ impl Exchange {
         let (slot, round) = self.place(number);
         let sent = &mut self.sent[slot];
         (sent.order, sent.left_at) = (self.order, now);
-        let (block, feedback) =
-            (sent.block, Feedback::new(self.window.signal(), number - self.oldest));
-        let header = Header { feedback, ..self.header(slot, round, block) };
-        Some(Transmit {
-            header,
-            number,
-            body: block.operation.bytes_of(block.index, self.plan.payload),
-        })
+        let Sent { block, is_owner, .. } = *sent;
+        let (kind, len) = match block.operation.pattern.sends_values(is_owner) {
+            true => (Kind::Data, block.operation.block_len(block.index, self.plan.payload)),
+            false => (Kind::Request, self.ticket.len()),
+        };
+        let feedback = Feedback::new(self.window.signal(), number - self.oldest);
+        let header = Header { kind, feedback, is_owner, ..self.header(slot, round, block) };
+        Some(Transmit { header, number, is_new: !is_lost, len })
     }
 
     #[inline]
     fn next_new(&mut self, now: Duration) -> Option<u64> {
-        let (unsent, end) = self.unsent.front_mut()?;
-        let block = *unsent;
-        unsent.index += 1;
-        if unsent.index == *end {
+        let &mut (call, operation, Blocks { host, ref mut places }) = self.unsent.front_mut()?;
+        let block = Block { call, index: self.placement.index(host, places.next()?), operation };
+        if places.start == places.end {
             self.unsent.pop_front();
         }
+        let is_owner = operation.pattern.has_owners()
+            && self.placement.host_of(operation.segment_of(block.index)) == self.plan.rank;
         if self.is_idle() {
             (self.last_good, self.vain_queries) = (now, 0);
             self.timer.restart(now);
         }
         let (slot, round) = self.place(self.next);
-        self.sent[slot] = Sent { block, round, is_awaited: true, ..Sent::default() };
+        self.sent[slot] = Sent { block, round, is_owner, is_awaited: true, ..Sent::default() };
         self.next += 1;
         Some(self.next - 1)
     }
@@ -312,7 +338,8 @@ impl Exchange {
         self.batch_end > self.next
     }
 
-    /// Takes in any datagram from the switch. It returns each block's result, once.
+    /// Takes in any datagram from the switch. It returns each block's result once, which is empty
+    /// for a receipt.
     #[inline]
     pub fn handle<'a>(
         &mut self,
@@ -320,7 +347,7 @@ impl Exchange {
         now: Duration,
     ) -> Result<Option<(Block, &'a [u8])>, Failure> {
         let result = self.handle_if(native::is_intact, datagram, now)?;
-        Ok(result.map(|(_, block, values)| (block, values)))
+        Ok(result.map(|(_, block, values)| (block, values.unwrap_or_default())))
     }
 
     /// As [`Exchange::handle`], with another check than the datagram's own.
@@ -333,21 +360,29 @@ impl Exchange {
     ) -> Result<Option<Answer<'a>>, Failure> {
         let is_ours = |(header, _): &(Header, _)| header.key == self.plan.key;
         if let Some((header, body)) = Header::parse(datagram).filter(is_ours)
-            && let Some(slot) = usize::from(header.slot).checked_sub(self.plan.first_slot())
+            && let Some(slot) = usize::from(header.slot).checked_sub(self.plan.first_slot)
             && is_intact(datagram)
         {
             let (header, theirs) = (Header { slot: slot as u16, ..header }, header.block);
-            match (header.kind, self.awaited(slot, header.round).map(|sent| sent.block)) {
-                (Kind::Result, Some(ours))
-                    if ours == theirs
-                        && body.len()
-                            == ours.operation.bytes_of(ours.index, self.plan.payload).len() =>
-                {
-                    return Ok(Some((self.take_result(&header, body.len(), now), ours, body)));
+            let sent = self.awaited(slot, header.round).map(|sent| (sent.block, sent.is_owner));
+            match (header.kind, sent) {
+                (Kind::Result | Kind::Receipt, Some((ours, is_owner))) if ours == theirs => {
+                    let len = ours.operation.block_len(ours.index, self.plan.payload);
+                    let has_values = ours.operation.pattern.gets_values(is_owner);
+                    let expected =
+                        if has_values { (Kind::Result, len) } else { (Kind::Receipt, 0) };
+                    if (header.kind, body.len()) == expected {
+                        let number = self.take_result(&header, len, now);
+                        return Ok(Some((number, ours, has_values.then_some(body))));
+                    }
                 }
-                (Kind::Result, None) => self.take_duplicate(slot, header.round),
+                (Kind::Result | Kind::Receipt, None) => self.take_duplicate(slot, header.round),
+                (Kind::Ticket, Some(_)) if let Ok(ticket) = body.try_into() => {
+                    self.take_ticket(ticket, self.number(slot, header.round), now);
+                    return Ok(None);
+                }
                 // Behind NAT, a reply that was meant for another rank can arrive here.
-                (Kind::Mismatch, Some(ours)) if ours != theirs => {
+                (Kind::Mismatch, Some((ours, _))) if ours != theirs => {
                     return Err(Failure::Mismatch { ours, rank: header.rank, theirs });
                 }
                 (Kind::Status, _)
@@ -387,7 +422,8 @@ impl Exchange {
         }
         self.window.on_result(feedback.signal, number, self.next, self.is_window_full);
         // A short block crosses each link sooner, and would make the others seem to have queued.
-        if let Some(took) = took.filter(|_| len == self.plan.payload) {
+        let is_full = len + header.block.operation.value_type.wire_len(1) > self.plan.payload;
+        if let Some(took) = took.filter(|_| is_full) {
             self.window.on_latency(took, number, self.next, now);
         }
         number
@@ -422,7 +458,7 @@ impl Exchange {
 
     #[inline]
     fn header(&self, slot: usize, round: u64, block: Block) -> Header {
-        let (Plan { key, rank, .. }, slot) = (self.plan, (self.plan.first_slot() + slot) as u16);
+        let (Plan { key, rank, .. }, slot) = (self.plan, (self.plan.first_slot + slot) as u16);
         Header { kind: Kind::Data, rank, key, slot, round, block, ..Header::default() }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use swml_wire::native::{Block, Header, Kind, RoundState};
+use swml_wire::native::{Block, Header, Kind, RoundState, Ticket};
 
 use super::{Exchange, Failure, LOSSY_BLOCKS, Plan, Transmit};
 
@@ -38,6 +38,9 @@ impl Exchange {
     pub(super) fn next_lost(&mut self) -> Option<u64> {
         let (number, _) = self.lost.pop_front()?;
         let slot = self.place(number).0;
+        if std::mem::take(&mut self.sent[slot].is_refused) {
+            return Some(number);
+        }
         self.repairs += u64::from(!std::mem::replace(&mut self.sent[slot].is_repeated, true));
         self.statistics.retransmissions += 1;
         self.lossy_until = self.next + LOSSY_BLOCKS;
@@ -69,7 +72,7 @@ impl Exchange {
         let block =
             Block { call: self.order as u32, index: now.as_micros() as u32, ..Block::default() };
         let header = Header { kind: Kind::Query, ..self.header(slot, round, block) };
-        Some(Transmit { header, number, body: 0..count })
+        Some(Transmit { header, number, is_new: false, len: count })
     }
 
     /// A second result shows that a block was sent again for nothing.
@@ -78,6 +81,16 @@ impl Exchange {
         if sent.is_some_and(|sent| std::mem::take(&mut sent.is_repeated)) {
             self.reordering.on_mistake(self.timer.round_trip());
             self.window.on_mistake();
+        }
+    }
+
+    /// The switch has not taken the request for this block, and wants it again with `ticket`.
+    pub(super) fn take_ticket(&mut self, ticket: Ticket, number: u64, now: Duration) {
+        let slot = self.place(number).0;
+        self.ticket = ticket;
+        if self.sent[slot].order != u64::MAX {
+            self.sent[slot].is_refused = true;
+            self.lose(number, now);
         }
     }
 

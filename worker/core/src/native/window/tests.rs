@@ -15,6 +15,7 @@ impl Rank {
         let (thread, is_own) = (Thread::ONLY, false);
         let [workers, payload, slots, buffer, run] = [4, 1024, 100, 100, 100];
         let plan = Plan {
+            first_slot: 0,
             key: 1,
             rank: 0,
             workers,
