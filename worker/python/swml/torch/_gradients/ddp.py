@@ -32,6 +32,8 @@ class _LossyGroup(dist.ProcessGroup):
         super().__init__(group.rank(), group.size())  # type: ignore[call-arg, arg-type]
         self._group = group
 
+    # A compiled model runs its reducer too, and Dynamo cannot trace this group.
+    @torch._disable_dynamo
     def allreduce(self, tensors: list[torch.Tensor], *options: Any) -> Any:  # type: ignore[override]
         def call() -> dist.Work:
             return self._group.allreduce(tensors, *options)
@@ -40,6 +42,7 @@ class _LossyGroup(dist.ProcessGroup):
             return call()
         return calls.send(option.wire(), call, tensors[0], self._group)
 
+    @torch._disable_dynamo
     def broadcast(self, *args: Any) -> Any:
         return self._group.broadcast(*args)
 
