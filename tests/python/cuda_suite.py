@@ -8,6 +8,7 @@ import faulthandler
 import itertools
 import os
 import signal
+import socket
 import sys
 import time
 from contextlib import contextmanager
@@ -25,7 +26,7 @@ from torch.nn.parallel import DistributedDataParallel
 import ranks
 import swml.torch
 from cuda import standin
-from swml.torch import _build, _run
+from swml.torch import _backend, _build, _run
 
 # These are numbers of floats. The first is the least that is staged.
 STAGED = 1 << 14
@@ -654,3 +655,163 @@ def endings(rank, size):
 
 def test_abort_cancels_calls_and_destroy_finishes_them(daemon):
     run(endings, env=daemon.env)
+
+
+def init_hosts(rank, hosts, backend="swml"):
+    """The back end takes the ranks to be on those hosts, though its workers know better."""
+    socket.gethostname = lambda: f"host-{hosts[rank]}"
+    init(rank, len(hosts), backend, is_bound=True)
+
+
+@contextmanager
+def on_wire(number):
+    set_wire = _backend.load().swml_torch_set_wire
+    set_wire(number)
+    yield
+    set_wire(0)
+
+
+def segments(size, dtype=torch.float32):
+    """Each rank's values for a whole of at least 1 MiB, whose sums are exact in every type."""
+    generator = torch.Generator().manual_seed(0)
+    return size * torch.randint(-7, 8, (size, size, 2 * MIB // size), generator=generator).to(dtype)
+
+
+@contextmanager
+def on_rails(*nccl_calls):
+    """The block has one call through swml, and only those of NCCL's."""
+    before, nccl_before = swml.torch.statistics(), len(standin.journal("nccl"))
+    yield
+    after = swml.torch.statistics()
+    assert (after.swml_calls, after.nccl_calls) == (before.swml_calls + 1, before.nccl_calls)
+    calls = standin.journal("nccl")[nccl_before:]
+    assert [it for it in calls if it not in [("allreduce", 1), ("init", 2)]] == list(nccl_calls)
+
+
+def rails(rank, size, backend):
+    if backend == "nccl":
+        adopt_groups()
+    init_hosts(rank, [0, 0, 1, 1], backend)
+    for dtype, op, reduce in [
+        (torch.float32, dist.ReduceOp.SUM, torch.sum),
+        (torch.bfloat16, dist.ReduceOp.AVG, torch.mean),
+        (torch.int64, dist.ReduceOp.MAX, torch.amax),
+    ]:
+        values = segments(size, dtype)
+        whole, half = values[rank].cuda(), values[rank].nbytes // 2
+        with on_rails(("reduce_scatter", half)):
+            dist.reduce_scatter_single(whole[rank], whole, op)
+        assert holds(whole[rank], reduce(values, 0)[rank])
+        with on_rails(("allgather", half)):
+            dist.all_gather_single(whole, whole[rank])
+        assert holds(whole, reduce(values, 0))
+        # Only a rail's segments cross PCIe.
+        assert [it[-1] for it in staged_copies()[-4:]] == [half, half // 2, half // 2, half]
+
+    values = segments(size, torch.int16)[0]
+    listed = [torch.zeros_like(it).cuda() for it in values]
+    with on_rails(("allgather", values.nbytes // 2)):
+        dist.all_gather(listed, values[rank].repeat_interleave(2).cuda()[::2], async_op=True).wait()
+    assert all(map(holds, listed, values))
+
+    whole = segments(size, torch.int32)[rank].cuda()
+    with through("nccl"):
+        dist.reduce_scatter_single(whole[rank], whole, dist.ReduceOp.AVG)
+        dist.reduce_scatter_single(whole[rank], whole, dist.ReduceOp.PRODUCT)
+        dist.all_gather_single(full(MIB - size, 0), full(MIB // size - 1, 0))
+        with standin.capturing():
+            dist.all_gather_single(whole, whole[rank])
+
+
+@pytest.mark.parametrize("backend", ["swml", "nccl"])
+def test_nccl_does_a_hosts_part_of_a_reduce_scatter_or_an_all_gather(backend):
+    run(rails, backend, devices=(0, 1, 0, 1))
+
+
+def without_rails(rank, size, hosts):
+    init_hosts(rank, hosts)
+    whole, part = full(size * MIB, 1 + 2**-10), full(MIB, 0)
+    with through("nccl"):
+        dist.reduce_scatter_single(part, whole)
+        with on_wire(1):
+            dist.all_gather_single(full(size * MIB, 0), part)
+    assert holds(part, size * (1 + 2**-10))
+    for wire in 1, 2:
+        with on_wire(wire), through("swml" if len(set(hosts)) > 1 else "nccl"):
+            dist.reduce_scatter_single(part.fill_(0), whole)
+        assert holds(part, size) == (len(set(hosts)) > 1)
+
+
+@pytest.mark.parametrize("hosts", [(0, 0), (0, 1), (0, 0, 1), (0, 1, 0, 1)], ids=str)
+def test_otherwise_only_a_lossy_reduce_scatter_between_hosts_leaves_nccl(hosts):
+    run(without_rails, hosts, devices=(0, 1, 0, 1)[: len(hosts)])
+
+
+def rails_in_streams(rank, size):
+    init_hosts(rank, [0, 0, 1, 1])
+    whole, part, other = full(size * MIB, 0), full(MIB, 0), full(size * MIB, 0)
+    dist.all_gather_single(whole, part)
+    torch.cuda.synchronize()
+
+    # The CPU waits for neither kind of call, and each has the input that its stream has made.
+    release = standin.gate()
+    dist.reduce_scatter_single(part, whole.fill_(1))
+    work = dist.all_gather_single(whole, part, async_op=True)
+    doubled = work.get_future().then(lambda it: it.value()[0] * 2)
+    assert not work.is_completed()
+    release()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        work.wait()
+        assert holds(whole, 4) and holds(doubled.wait(), 8)
+
+    # No call waits for the last, though each reads its result.
+    def begin_late():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            standin.linger()
+            dist.reduce_scatter_single(part, whole, async_op=True)
+
+    begin_late()
+    dist.all_gather_single(other, part)
+    assert holds(other, 16)
+    for call, result in (dist.all_reduce, 64), (partial(dist.broadcast, src=0), 16):
+        part.fill_(0).cpu()
+        begin_late()
+        call(part)
+        assert holds(part, result)
+
+    for call, result in (dist.all_reduce, 10), (partial(dist.broadcast, src=0), 1):
+        part.fill_(rank + 1).cpu()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            standin.linger()
+            call(part, async_op=True)
+        dist.all_gather_single(other, part)
+        assert holds(other, result)
+
+    # A rank that runs ahead of the network pins only so much memory.
+    before = pinned_peak()
+    standin.linger()
+    for _ in range(30):
+        dist.all_gather_single(other, part)
+    assert pinned_peak() - before <= 12 * (4 << 20)
+
+
+def test_streams_wait_for_a_reduce_scatter_or_an_all_gather_and_the_cpu_does_not():
+    run(rails_in_streams, devices=(0, 1, 0, 1))
+
+
+def failing_rail(rank, size):
+    init_hosts(rank, [0, 1])
+    whole, part = full(size * (MIB + rank), 1), full(MIB + rank, 1)
+    with on_wire(1):
+        release = standin.gate()
+        dist.reduce_scatter_single(part, whole)
+        release()
+        assert part.cpu().isnan().all()
+        for call in torch.cuda.synchronize, partial(dist.reduce_scatter_single, part, whole):
+            with pytest.raises(swml.MismatchError):
+                call()
+    torch.cuda.synchronize()
+
+
+def test_a_call_that_fails_in_its_stream_gives_nan_and_the_next_one_raises():
+    run(failing_rail)

@@ -4,6 +4,7 @@ One GPU is enough, since NCCL takes ranks with different NCCL_HOSTIDs for differ
 needs a PyTorch with NCCL 2.28.7 or later: `tests/python/run /ITS/VENV tests/python/gpu_suite.py`.
 """
 
+import ctypes
 import os
 import re
 import threading
@@ -18,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import ranks
 import swml
+from swml.torch import _backend, statistics
 
 PLUGIN = str(Path(swml.__file__).with_name("libnccl-net-swml.so"))
 TYPES = torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -156,6 +158,74 @@ def training(rank, size):
 
 def test_ddp_and_fsdp_train_as_one_process_does(run):
     run(training)
+
+
+def start_on_two_hosts(rank, size, function, backend="swml"):
+    """NCCL still takes each rank for a node, but its bytes stay within a host as they should."""
+    host = rank * 2 // size
+    if rank % (size // 2) == 0:
+        ranks.become_host(host)
+        (ranks.directory() / f"up-{host}").touch()
+    else:
+        ranks.wait_until((ranks.directory() / f"up-{host}").exists)
+        first = next(ranks.directory().glob(f"{host}.*")).suffix[1:]
+        with open(f"/proc/{first}/ns/net") as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), ranks.CLONE_NEWNET) == 0
+    os.environ.update(
+        NCCL_HOSTID=f"node-{rank}", NCCL_SOCKET_IFNAME="eth0", GLOO_SOCKET_IFNAME="eth0"
+    )
+    torch.cuda.set_device(0)
+    with ranks.world(rank, size, backend=backend):
+        return function(rank, size)
+
+
+def link_bytes():
+    """Those that this host has received, once all ranks are done with their calls."""
+    torch.cuda.synchronize()
+    dist.barrier()
+    received = int(re.search(r"eth0: *(\d+)", Path("/proc/self/net/dev").read_text())[1])
+    dist.barrier()
+    return received
+
+
+def segments(rank, size):
+    length = size * LONG
+    source, expected = values(rank, length).view(size, -1), total(size, length).view(size, -1)
+    for dtype in TYPES:
+        for is_async in False, True:
+            before, whole = link_bytes(), torch.zeros_like(source, dtype=dtype)
+            with torch.cuda.stream(torch.cuda.Stream()):
+                torch.cuda._sleep(CYCLES)
+                dist.reduce_scatter_tensor(whole[rank], whole.copy_(source), async_op=is_async)
+                work = dist.all_gather_into_tensor(whole, whole[rank], async_op=True)
+            work.wait()
+            assert torch.equal(whole, expected.to(dtype)), dtype
+            # A ring would take 1.5 times the tensor.
+            assert link_bytes() - before < 1.25 * whole.nbytes, dtype
+    assert statistics().swml_calls == 4 * len(TYPES)
+
+    before = link_bytes()
+    _backend.load().swml_torch_set_wire(2)
+    dist.reduce_scatter_tensor(part := torch.empty_like(source[0]), source)
+    _backend.load().swml_torch_set_wire(0)
+    torch.testing.assert_close(part, expected[rank], rtol=0, atol=42 * size / 8)
+    assert link_bytes() - before < 0.2 * source.nbytes
+
+    batches = torch.stack([values(it, 8192).view(8, 1024) / 42 for it in range(size)])
+    mesh, calls = init_device_mesh("cuda", (size,)), statistics().swml_calls
+    sharded = train(lambda it: shard_by_layer(it, mesh), batches[rank])
+    torch.testing.assert_close(sharded, train(lambda it: it, batches))
+    assert statistics().swml_calls > calls + 100
+
+
+def shard_by_layer(model, mesh):
+    for layer in model[::2]:
+        fully_shard(layer, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def test_reduce_scatter_and_all_gather_cross_the_link_once_for_each_host():
+    ranks.run(start_on_two_hosts, 4, segments)
 
 
 def restart(rank, size):

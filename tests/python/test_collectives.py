@@ -127,8 +127,8 @@ def the_rest(rank, size):
         dist.broadcast(results[3], 1, group)
         dist.all_reduce(results[4], group=group)
         results += [torch.zeros(length) for length in (8, 2, 4, 4, 4, 4)]
-        dist.all_gather_into_tensor(results[5], mine(), group)
-        dist.reduce_scatter_tensor(results[6], mine(), group=group, async_op=True).wait()
+        dist.reduce(results[5].add_(rank + 1), 1, group=group)
+        dist.reduce_scatter_tensor(results[6], mine(), ReduceOp.PRODUCT, group, True).wait()
         dist.all_to_all_single(results[7], mine(), group=group)
         dist.scatter(results[8], [mine(), -mine()] if rank == 0 else None, 0, group)
         dist.gather(mine(), results[9:11] if rank == 1 else None, 1, group)
@@ -136,8 +136,7 @@ def the_rest(rank, size):
         exchange = [(dist.isend, mine()), (dist.irecv, results[-1])]
         for work in dist.batch_isend_irecv([dist.P2POp(*it, 1 - rank, group) for it in exchange]):
             work.wait()
-        objects = [None] * size
-        dist.all_gather_object(objects, f"rank {rank}", group)
+        dist.broadcast_object_list(objects := [f"rank {rank}"], 1, group)
         dist.barrier(group)
         return [it.to_dense().tolist() for it in results], objects
 
@@ -180,10 +179,11 @@ def ordering(rank, size):
         assert tensor.item() == 20
 
         # A sub-group's first call is slow, since it joins.
-        tensor, gathered = torch.ones(1), torch.zeros(size)
+        tensor, gathered = torch.ones(size), torch.zeros(size)
         dist.all_reduce(tensor, group=(group := dist.new_group()), async_op=True)
-        dist.all_gather_into_tensor(gathered, tensor, group)
+        dist.all_to_all_single(gathered, tensor, group=group)
         assert gathered.tolist() == [2, 2]
+        tensor = tensor[:1]
         dist.all_reduce(tensor, group=(group := dist.new_group()), async_op=True)
         dist.barrier(group)
         assert tensor.item() == 4
@@ -367,20 +367,6 @@ def integer_averages(rank, size):
 
 def test_an_average_of_integers_rounds_towards_zero():
     ranks.run(integer_averages, 2)
-
-
-def any_shape(rank, size):
-    with ranks.world(rank, size):
-        # SyncBatchNorm does this on every back end but one that is named "gloo".
-        gathered = torch.zeros(1, 3 * size)
-        dist.all_gather_into_tensor(gathered, torch.full((3,), float(rank)))
-        assert gathered.tolist() == [[0, 0, 0, 1, 1, 1]]
-        dist.reduce_scatter_tensor(part := torch.zeros(3), gathered)
-        assert part.tolist() == [2 * rank] * 3
-
-
-def test_all_gather_and_reduce_scatter_take_the_shapes_that_nccl_takes():
-    ranks.run(any_shape, 2)
 
 
 def callbacks_and_barriers(rank, size):

@@ -21,9 +21,12 @@ def profiled(rank, size, backend):
         with torch.profiler.profile(record_shapes=True) as profile:
             dist.all_reduce(torch.ones(3))
             dist.all_reduce(torch.ones(5), async_op=True).wait()
-        title = "swml:all_reduce" if backend == "swml" else "gloo:all_reduce (swml)"
-        shapes = [event.input_shapes for event in profile.events() if event.name == title]
-        assert shapes == [[[3]], [[5]]]
+            dist.all_gather_into_tensor(torch.ones(4), torch.ones(2))
+            dist.reduce_scatter_tensor(torch.ones(4), torch.ones(8), async_op=True).wait()
+        title = "swml:{}" if backend == "swml" else "gloo:{} (swml)"
+        ours = [("all_reduce", 3), ("all_reduce", 5), ("all_gather", 2), ("reduce_scatter", 8)]
+        events = [(it.name, it.input_shapes) for it in profile.events() if "swml" in it.name]
+        assert events == [(title.format(name), [[length]]) for name, length in ours]
 
         with CommDebugMode() as mode:
             dist.all_reduce(torch.ones(1))
@@ -38,8 +41,9 @@ def profiled(rank, size, backend):
                 (it["profiling_name"].split(":")[1].replace("_", ""), *it["input_sizes"])
                 for it in entries
             ]
-            ours = [("allreduce", [length]) for length in (3, 5, 1)]
-            assert calls[-4:] == [*ours, ("broadcast", [7])], calls
+            ours += [("all_reduce", 1), ("broadcast", 7)]
+            for (name, shape), (our_name, length) in zip(calls[-6:], ours, strict=True):
+                assert our_name.replace("_", "") in name and shape == [length], calls
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -197,6 +197,39 @@ def test_zero_with_a_forking_data_loader():
     ranks.run(zero, 2)
 
 
+def fsdp(rank, size, backend):
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    def losses_on(group, prefetches=False):
+        model, losses = new_model(), []
+        for module in model[0], model[2], model:
+            fully_shard(module, mesh=DeviceMesh.from_group(group, "cpu"))
+        model._set_unshard_async_op(prefetches)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(5):
+            optimizer.zero_grad()
+            (its := loss(model, batches(size, 0)[rank])).backward()
+            optimizer.step()
+            losses.append(its.item())
+        return losses
+
+    with ranks.world(rank, size, backend="gloo"):
+        on_gloo = losses_on(dist.group.WORLD)
+    (ranks.directory() / "second").mkdir(exist_ok=True)
+    os.environ["TEST_DIRECTORY"] += "/second"
+    with ranks.world(rank, size, backend=backend):
+        for prefetches in False, True:
+            assert losses_on(dist.group.WORLD, prefetches) == pytest.approx(on_gloo, rel=1e-4)
+        assert on_gloo[-1] < 0.9 * on_gloo[0]
+        assert counters().swml_bytes > max(9 * counters().gloo_bytes, 8 * GRADIENT_BYTES)
+
+
+@pytest.mark.parametrize("backend", ["swml", "gloo under swml run"])
+def test_fsdp_reaches_gloos_losses_through_swml(backend):
+    ranks.run(fsdp, 3, backend)
+
+
 def hsdp(rank, size):
     from torch.distributed import checkpoint
     from torch.distributed.device_mesh import DeviceMesh

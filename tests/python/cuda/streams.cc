@@ -133,6 +133,25 @@ Status cudaLaunchHostFunc(Stream *stream, void (*function)(void *), void *argume
     return SUCCESS;
 }
 
+Status cuMemHostGetDevicePointer_v2(void **on_device, void *on_host, unsigned) {
+    return *on_device = on_host, SUCCESS;
+}
+
+Status cuStreamWriteValue32_v2(Stream *stream, std::atomic<uint32_t> *word, uint32_t value,
+                               unsigned) {
+    enqueue(stream, [=] { *word = value; });
+    return SUCCESS;
+}
+
+Status cuStreamWaitValue32_v2(Stream *stream, const std::atomic<uint32_t> *word, uint32_t value,
+                              unsigned) {
+    enqueue(stream, [=] {
+        while (*word < value)
+            std::this_thread::sleep_for(std::chrono::microseconds(200));
+    });
+    return SUCCESS;
+}
+
 Status cudaStreamWaitEvent(Stream *stream, Event *event, unsigned) {
     enqueue(stream, [mark = mark_of(event)] { wait_for(mark); });
     return SUCCESS;

@@ -1,13 +1,18 @@
 """A pretrained classifier, and made-up reviews for it to learn from."""
 
 import itertools
+import json
+from pathlib import Path
 
 import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, DistributedSampler
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 THINGS = ["film", "book", "meal", "hotel", "concert", "lecture", "journey", "game"]
 VERDICTS = [["awful", "dull", "a waste", "poor"], ["superb", "fun", "a delight", "great"]]
 OPENINGS = ["The", "I thought the"]
+BATCH = 8
 
 
 def load(path):
@@ -22,3 +27,11 @@ def load(path):
             tokens = tokenizer(text, padding="max_length", max_length=12)
             examples.append({k: torch.tensor(v) for k, v in {**tokens, "labels": label}.items()})
     return model, examples
+
+
+def train(step, examples):
+    """Calls `step` with each of this rank's batches, and saves the losses that rank 0's returns."""
+    batches = DataLoader(examples, BATCH, sampler=DistributedSampler(examples))
+    losses = [step(batch).item() for batch in batches]
+    if dist.get_rank() == 0:
+        Path("losses.json").write_text(json.dumps(losses))

@@ -11,12 +11,12 @@ from swml.torch import _backend
 
 
 def wrap(
-    group: dist.ProcessGroup, devices: list[torch.device], store: dist.Store, is_one_host: bool
+    group: dist.ProcessGroup, devices: list[torch.device], store: dist.Store, hosts: list[str]
 ) -> dist.ProcessGroup:
     """Returns the carrier of a back end for those devices. `store` must have no keys yet."""
     backends = _backend.plain_backends(group, devices)
     inner = _backend.group_of(backends, store, group.group_name, group.bound_device_id)
-    return _backend.wrap(inner, is_adopted=True, is_one_host=is_one_host)
+    return _backend.wrap(inner, is_adopted=True, hosts=hosts)
 
 
 def install(

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Backend
 
 from swml._closing import close_at_exit
-from swml.torch import _build
+from swml.torch import _build, _rails
 from swml.torch._network import address_for
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -58,18 +58,25 @@ def group_of(
     return group
 
 
-def wrap(inner: dist.ProcessGroup, is_adopted: bool, is_one_host: bool) -> dist.ProcessGroup:
+def wrap(inner: dist.ProcessGroup, is_adopted: bool, hosts: list[str]) -> dist.ProcessGroup:
     """Returns a group that carries a new back end of ours, which wraps those of `inner`.
 
-    An adopted back end goes into a group that PyTorch has made for the wrapped ones.
+    An adopted back end goes into a group that PyTorch has made for the wrapped ones. `hosts`
+    names the host of each rank.
     """
     names = {registered_backend(inner, device).name() for device in inner._device_types}
     # Tools look for the name that the program knows.
-    title = f"{inner.name()}:all_reduce (swml)" if is_adopted else "swml:all_reduce"
+    title = f"{inner.name()}:{{}} (swml)" if is_adopted else "swml:{}"
+    titles = [title.format(it) for it in ("all_reduce", "reduce_scatter", "all_gather")]
     ip = address_for(frozenset(names)) if inner.rank() == 0 else ""
     speaks = (dist.get_rank() if dist.is_initialized() else inner.rank()) == 0
     _close_at_exit(os.getpid(), speaks)
-    boxed = ops.wrap(inner.boxed(), title, ip, is_adopted, spans_hosts(is_one_host), speaks)
+    is_one_host = len(set(hosts)) == 1
+    boxed = ops.wrap(inner.boxed(), titles, ip, is_adopted, spans_hosts(is_one_host), speaks)
+    if names != {"gloo"} and not is_one_host:
+        host = _rails.host_group(inner, hosts)
+        leads_rail = inner.rank() < host.size()
+        ops.add_rail(boxed, host.boxed(), address_for(frozenset(names)) if leads_rail else "")
     return dist.ProcessGroup.unbox(boxed)
 
 
@@ -79,7 +86,7 @@ def spans_hosts(is_one_host: bool) -> bool:
 
 
 def join(carrier: dist.ProcessGroup) -> None:
-    """Joins now, and not at the first allreduce."""
+    """Joins now, and not at the first call."""
     try:
         ops.join(carrier.boxed())
     except BaseException:

@@ -29,11 +29,11 @@ def create_backend(options: Any, nccl_options: Any = None) -> Backend:
         options.store = dist.PrefixStore("nccl", meeting.store)
         backends[CUDA] = _nccl(options, nccl_options, device, parent)
     # This also keeps a rank from destroying the group while another still connects to it.
-    is_one_host = len(set(meeting.hosts())) == 1
+    hosts = meeting.hosts()
     inner = _backend.group_of(backends, meeting.store, options.group_id, device)
-    carrier = _backend.wrap(inner, is_adopted=False, is_one_host=is_one_host)
+    carrier = _backend.wrap(inner, is_adopted=False, hosts=hosts)
     # The default group joins now, so that a wrong controller is reported at once. The others join
-    # at their first allreduce, since many never make one.
+    # at their first call through swml, since many never make one.
     if not options.global_ranks_in_group:
         _backend.join(carrier)
     return _backend.registered_backend(carrier, CPU)

@@ -101,7 +101,7 @@ def _new_default(create: Callable[..., Any], call: dict[str, Any]) -> Any:
             "swml all the same, or leave --wire out."
         )
     if devices := _devices_for_swml(group, launch):
-        _start(group, devices, meeting, launch, is_one_host)
+        _start(group, devices, meeting, launch, launch.hosts)
     elif is_one_host and launch.way is Way.PLUGIN and group.rank() == 0:
         _log.inform(_ONE_HOST)
     if launch.way is Way.PLUGIN and not is_one_host and _plugin.misses_splits(meeting):
@@ -163,15 +163,15 @@ def _start(
     devices: list[torch.device],
     meeting: Meeting,
     launch: _Launch,
-    is_one_host: bool,
+    hosts: list[str],
 ) -> None:
     """Adopts the group if the back end compiles and joins on all its ranks."""
     launch.has_failed = True
     if not _all_have_succeeded(meeting, _failure_of(_backend.load)):
         return
     _patches.install()
-    if not _is_best_left_alone(group, devices, is_one_host):
-        carrier = _adoption.wrap(group, devices, meeting.store, is_one_host)
+    if not _is_best_left_alone(group, devices, hosts):
+        carrier = _adoption.wrap(group, devices, meeting.store, hosts)
         has_joined = False
         try:
             has_joined = _all_have_succeeded(meeting, _failure_of(lambda: _backend.join(carrier)))
@@ -193,25 +193,26 @@ def _adopt_later(
     launch: _Launch,
     ranks: list[int],
 ) -> None:
-    is_one_host = len({launch.hosts[rank] for rank in ranks}) == 1
+    hosts = [launch.hosts[rank] for rank in ranks]
     launch.groups_by_name[group.group_name] += 1
     store = dist.PrefixStore(f"{launch.name}/{launch.groups_by_name[group.group_name]}", store)
     if launch.has_started:
-        if not _is_best_left_alone(group, devices, is_one_host):
-            carrier = _adoption.wrap(group, devices, store, is_one_host)
+        if not _is_best_left_alone(group, devices, hosts):
+            carrier = _adoption.wrap(group, devices, store, hosts)
             _adoption.install(carrier, group, devices, store)
     elif launch.way is not Way.BACK_END:
         meeting = Meeting(store, group.rank(), group.size(), _START_TIMEOUT)
         # A second try would wait as long, for the same cause.
         if not any(meeting.gather("failed" if launch.has_failed else "")):
-            _start(group, devices, meeting, launch, is_one_host)
+            _start(group, devices, meeting, launch, hosts)
 
 
 def _is_best_left_alone(
-    group: dist.ProcessGroup, devices: list[torch.device], is_one_host: bool
+    group: dist.ProcessGroup, devices: list[torch.device], hosts: list[str]
 ) -> bool:
     """Whether every call would go to NCCL anyway."""
     backends = _backend.plain_backends(group, devices).values()
+    is_one_host = len(set(hosts)) == 1
     return all(it.name() != "gloo" for it in backends) and not _backend.spans_hosts(is_one_host)
 
 

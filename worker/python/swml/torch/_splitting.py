@@ -43,7 +43,7 @@ def split_group(
         part.bound_device_id = group.bound_device_id
         timeout = part._get_backend(devices[0]).options._timeout
         meeting = Meeting(store, part.rank(), part.size(), timeout)
-        carrier = _adoption.wrap(part, devices, meeting.store, len(set(meeting.hosts())) == 1)
+        carrier = _adoption.wrap(part, devices, meeting.store, meeting.hosts())
         _adoption.install(carrier, part, devices, meeting.store)
     return part
 

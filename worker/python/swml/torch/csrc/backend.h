@@ -4,24 +4,8 @@
 #include <memory>
 #include <vector>
 
+#include "renamed.h"
 #include "router.h"
-
-// PyTorch has renamed these.
-#ifndef HAS_all_gather_single
-#define all_gather_single _allgather_base
-#endif
-#ifndef HAS_all_gather_single_coalesced
-#define all_gather_single_coalesced allgather_into_tensor_coalesced
-#endif
-#ifndef HAS_reduce_scatter_single
-#define reduce_scatter_single _reduce_scatter_base
-#endif
-#ifndef HAS_reduce_scatter_single_coalesced
-#define reduce_scatter_single_coalesced reduce_scatter_tensor_coalesced
-#endif
-#ifndef HAS_all_to_all_single
-#define all_to_all_single alltoall_base
-#endif
 
 namespace swml {
 
@@ -32,6 +16,7 @@ class Backend final : public c10d::Backend {
     using Lists = std::vector<Tensors>;
     using Sizes = std::vector<int64_t>;
     using Tensor = at::Tensor;
+    using OpType = c10d::OpType;
 
 public:
     explicit Backend(const std::shared_ptr<Router>& router)
@@ -41,7 +26,7 @@ public:
         // A forked child leaks the job, whose locks may be held by threads that it lacks.
         if (router_->job().is_inherited()) new (std::nothrow) std::shared_ptr<Router>(router_);
         try {
-            router_->job().close(python::Occasion::ordinary);
+            router_->close(python::Occasion::ordinary);
         } catch (const std::exception& cause) {
             LOG(WARNING) << "swml: a group did not close: " << cause.what();
         }
@@ -55,13 +40,13 @@ public:
     WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
         // Several tensors here are several addends from this rank, which only Gloo does.
         WorkPtr work;
-        if (tensors.size() == 1) work = router_->reduce(tensors, options, c10d::OpType::ALLREDUCE);
+        if (tensors.size() == 1) work = router_->reduce(tensors, options, OpType::ALLREDUCE);
         return work ? work : router_->forward(&Base::allreduce, tensors, options);
     }
 
     WorkPtr allreduce_coalesced(Tensors& tensors,
                                 const c10d::AllreduceCoalescedOptions& options) override {
-        WorkPtr work = router_->reduce(tensors, options, c10d::OpType::ALLREDUCE_COALESCED);
+        WorkPtr work = router_->reduce(tensors, options, OpType::ALLREDUCE_COALESCED);
         return work ? work : router_->forward(&Base::allreduce_coalesced, tensors, options);
     }
 
@@ -78,22 +63,30 @@ public:
     }
 
     WorkPtr allgather(Lists& to, Tensors& from, const c10d::AllgatherOptions& options) override {
+        const auto call = one_for_each_rank(from, to, {});
+        if (WorkPtr work = router_->shard(call, options, OpType::ALLGATHER)) return work;
         return router_->forward(&Base::allgather, to, from, options);
     }
 
     WorkPtr allgather_coalesced(Lists& to, Tensors& from,
                                 const c10d::AllgatherOptions& options) override {
+        const auto call = Sharded::listed(from, to, {}, size_);
+        if (WorkPtr work = router_->shard(call, options, OpType::ALLGATHER_COALESCED)) return work;
         return router_->forward(&Base::allgather_coalesced, to, from, options);
     }
 
     WorkPtr all_gather_single(Tensor& to, Tensor& from,
                               const c10d::AllgatherOptions& options) override {
+        const auto call = Sharded::joined({from}, {to}, {}, size_);
+        if (WorkPtr work = router_->shard(call, options, OpType::_ALLGATHER_BASE)) return work;
         Tensor whole = shaped_for_gloo(to, from);
         return router_->forward(&Base::all_gather_single, whole, from, options);
     }
 
     WorkPtr all_gather_single_coalesced(Tensors& to, Tensors& from,
                                         const c10d::AllgatherOptions& options) override {
+        const auto call = Sharded::joined(from, to, {}, size_);
+        if (WorkPtr work = router_->shard(call, options, OpType::COALESCED)) return work;
         return router_->forward(&Base::all_gather_single_coalesced, to, from, options);
     }
 
@@ -113,17 +106,23 @@ public:
 
     WorkPtr reduce_scatter(Tensors& to, Lists& from,
                            const c10d::ReduceScatterOptions& options) override {
+        const auto call = one_for_each_rank(to, from, options.reduceOp);
+        if (WorkPtr work = router_->shard(call, options, OpType::REDUCE_SCATTER)) return work;
         return router_->forward(&Base::reduce_scatter, to, from, options);
     }
 
     WorkPtr reduce_scatter_single(Tensor& to, Tensor& from,
                                   const c10d::ReduceScatterOptions& options) override {
+        const auto call = Sharded::joined({to}, {from}, options.reduceOp, size_);
+        if (WorkPtr work = router_->shard(call, options, OpType::_REDUCE_SCATTER_BASE)) return work;
         Tensor whole = shaped_for_gloo(from, to);
         return router_->forward(&Base::reduce_scatter_single, to, whole, options);
     }
 
     WorkPtr reduce_scatter_single_coalesced(Tensors& to, Tensors& from,
                                             const c10d::ReduceScatterOptions& options) override {
+        const auto call = Sharded::joined(to, from, options.reduceOp, size_);
+        if (WorkPtr work = router_->shard(call, options, OpType::COALESCED)) return work;
         return router_->forward(&Base::reduce_scatter_single_coalesced, to, from, options);
     }
 
@@ -186,16 +185,27 @@ public:
     // A group that PyTorch made for Gloo or NCCL still has those, and ends them itself.
     void abort() override {
         router_->job().cancel();
+        if (Rail* rail = router_->rail()) rail->abort();
         if (!router_->settings().is_adopted) router_->inner()->abort();
     }
 
     void shutdown() override {
-        router_->job().close(python::occasion());
+        router_->close(python::occasion());
+        if (Rail* rail = router_->rail()) rail->shutdown();
         if (!router_->settings().is_adopted) router_->inner()->shutdown();
     }
 
 private:
     Base& main() const { return router_->backend(true); }
+
+    // Several parts here would be from several devices of this rank, which only Gloo takes.
+    std::optional<Sharded> one_for_each_rank(const Tensors& parts, const Lists& wholes,
+                                             const Sharded::Operator& op) const {
+        if (parts.size() != 1 || wholes.size() != 1) return {};
+        Lists lists;
+        for (const Tensor& segment : wholes[0]) lists.push_back({segment});
+        return Sharded::listed(parts, lists, op, size_);
+    }
 
     // Gloo wants the ranks' parts joined along the first dimension. A back end of another name is
     // given any shape, as by SyncBatchNorm, since NCCL takes any.

@@ -16,15 +16,30 @@ namespace swml {
 
 using c10::ivalue::Future;
 
+// What PyTorch's tools say of a call.
+struct Label {
+    int rank = 0;
+    c10d::OpType type = c10d::OpType::BARRIER;
+    // The profiler lists the call under it, unless it is null.
+    const char* title = nullptr;
+    Tensors inputs;
+    uint64_t number = 0;
+};
+
+inline python::Exception unfinished_after(milliseconds timeout) {
+    const auto waited = std::to_string(timeout.count()) + " ms";
+    return error(SWML_ERROR_TIMEOUT, "the call has not ended within " + waited + ", and goes on");
+}
+
 // A call first *ends*: its tensors have the results, or it has failed. It is *complete* once its
 // future's callbacks have run too. Other calls wait for the former, and the program for the latter.
 class Call final : public c10d::Work {
 public:
-    // The profiler lists it under `title`, unless that is null.
-    Call(int rank, c10d::OpType type, const char* title, const Tensors& tensors, uint64_t number)
-        : Work(rank, type, title, tensors), tensors_(tensors), number_(number) {}
+    Call(Label label, Tensors outputs)
+        : Work(label.rank, label.type, label.title, label.inputs), inputs_(std::move(label.inputs)),
+          outputs_(std::move(outputs)), number_(label.number) {}
 
-    const Tensors& tensors() const { return tensors_; }
+    Footprint footprint() const { return Footprint(inputs_, outputs_); }
 
     // Returns whether `complete` must follow. The results of a GPU have come on `stream`.
     bool end(const std::exception_ptr& failure, std::optional<c10::Stream> stream = {}) {
@@ -63,11 +78,8 @@ public:
         const bool is_endless =
             timeout <= kNoTimeout || timeout > milliseconds(SWML_MAX_TIMEOUT_MS);
         const auto deadline = is_endless ? Clock::time_point::max() : Clock::now() + timeout;
-        if (!wait_unless_interrupted(mutex_, cv_, is_over, deadline)) {
-            const auto waited = std::to_string(timeout.count()) + " ms";
-            throw error(SWML_ERROR_TIMEOUT,
-                        "the call has not ended within " + waited + ", and goes on");
-        }
+        if (!wait_unless_interrupted(mutex_, cv_, is_over, deadline))
+            throw unfinished_after(timeout);
         synchronize();
         if (const auto failure = exception()) std::rethrow_exception(failure);
         return true;
@@ -81,12 +93,12 @@ public:
 
     Tensors result() override {
         wait_for_end();
-        return tensors_;
+        return outputs_;
     }
 
     c10::intrusive_ptr<Future> getFuture() override {
         std::vector<at::Device> gpus;
-        if (!tensors_.empty() && tensors_[0].is_cuda()) gpus.push_back(tensors_[0].device());
+        if (!outputs_.empty() && outputs_[0].is_cuda()) gpus.push_back(outputs_[0].device());
         return share(future_, c10::ListType::ofTensors(), gpus, &Call::deliver_results);
     }
 
@@ -116,7 +128,7 @@ private:
         if (const auto failure = exception()) return future.setError(failure);
         // The future makes its users wait for the current stream, and ours has nothing to wait for.
         const c10::OptionalStreamGuard guard(stream_);
-        future.markCompleted(tensors_);
+        future.markCompleted(outputs_);
     }
 
     void deliver_outcome(Future& future) const {
@@ -124,7 +136,7 @@ private:
         future.markCompleted(static_cast<int64_t>(outcome));
     }
 
-    const Tensors tensors_;
+    const Tensors inputs_, outputs_;
     const uint64_t number_;
     bool has_ended_ = false;
     std::optional<c10::Stream> stream_;

@@ -1,4 +1,4 @@
-// Gloo's unfinished calls, for which a later allreduce on the same memory must wait.
+// Gloo's unfinished calls, for which a later one of ours on the same memory must wait.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Work.hpp>

@@ -19,23 +19,36 @@ constexpr int64_t CHUNK_BYTES = (4 << 20) - 4096;
 
 inline c10::impl::VirtualGuardImpl cuda() { return c10::impl::VirtualGuardImpl(at::kCUDA); }
 
+inline void* c10_cuda() { return dlopen("libc10_cuda.so", RTLD_NOW | RTLD_NOLOAD); }
+
+// Returns the stream's `cudaStream_t`.
+inline void* native_handle(c10::Stream stream) {
+    static const auto handle_of = reinterpret_cast<void* (*)(const c10::Stream*)>(
+        dlsym(c10_cuda(), "_ZNK3c104cuda10CUDAStream6streamEv"));
+    TORCH_CHECK(handle_of, "swml: this build of PyTorch does not give out its CUDA streams");
+    return handle_of(&stream);
+}
+
+// PyTorch hands streams out of a pool for each priority, and programs use the lower ones.
+inline c10::Stream new_stream(at::Device device) {
+    constexpr int HIGHEST_PRIORITY = -3;
+    return cuda().getNewStream(device, HIGHEST_PRIORITY);
+}
+
 // Whether a CUDA graph records the device's current stream.
 inline bool is_capturing(at::Device device) {
     const c10::Stream stream = cuda().getStream(device);
 #ifdef HAS_isStreamCapturing
     return cuda().isStreamCapturing(stream);
 #else
-    static void* const c10_cuda = dlopen("libc10_cuda.so", RTLD_NOW | RTLD_NOLOAD);
-    static const auto handle_of = reinterpret_cast<void* (*)(const c10::Stream*)>(
-        dlsym(c10_cuda, "_ZNK3c104cuda10CUDAStream6streamEv"));
     // This is the order in which the loader has resolved PyTorch's own calls.
     static void* const global = dlsym(RTLD_DEFAULT, "cudaStreamIsCapturing");
     static const auto ask = reinterpret_cast<int (*)(void*, int*)>(
-        global ? global : dlsym(c10_cuda, "cudaStreamIsCapturing"));
+        global ? global : dlsym(c10_cuda(), "cudaStreamIsCapturing"));
     const c10::DeviceGuard guard(device);
     int status = 0;
     // In doubt the call goes to NCCL, which is right either way.
-    return !handle_of || !ask || ask(handle_of(&stream), &status) != 0 || status != 0;
+    return !ask || ask(native_handle(stream), &status) != 0 || status != 0;
 #endif
 }
 
@@ -68,9 +81,8 @@ public:
         }
         auto known = streams_.find(device.index());
         if (known != streams_.end()) return known->second;
-        // PyTorch hands streams out of a pool for each priority, and programs use the lower ones.
-        const auto make = [&] { return cuda().getNewStream(device, HIGHEST_PRIORITY); };
-        return streams_.emplace(device.index(), Streams{make(), make()}).first->second;
+        const Streams made{new_stream(device), new_stream(device)};
+        return streams_.emplace(device.index(), made).first->second;
     }
 
     // Waits for a buffer to be free.
@@ -91,7 +103,6 @@ public:
 
 private:
     static constexpr int64_t BUFFERS = 8;
-    static constexpr int HIGHEST_PRIORITY = -3;
 
     std::map<c10::DeviceIndex, Streams> streams_;
     at::Tensor pinned_;

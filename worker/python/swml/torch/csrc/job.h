@@ -1,6 +1,6 @@
 // A group's job. It gives calls to the worker in the order in which they were made.
 //
-//   caller ──┬── blocking, and needs no staging ──────────────────────────────── runs it
+//   caller ──┬── blocking, alone, and needs no staging ───────────────────────── runs it
 //            ├── needs no staging ───────────────────┐
 //            └── starter: joins, waits, fetches ─────┴── finisher: stores ── callbacks
 //
@@ -36,9 +36,9 @@ public:
     Facts facts() const { return membership_.facts(); }
     void cancel() { membership_.cancel(); }
 
-    // Without a reduction, the call only ends after its prerequisites and all earlier calls.
-    void submit(const c10::intrusive_ptr<Call>& call, const std::optional<Reduction>& reduction,
-                Prerequisites prerequisites, milliseconds timeout, bool is_async) {
+    // With an empty plan, the call only ends after its prerequisites and all earlier calls.
+    void submit(const c10::intrusive_ptr<Call>& call, const Plan& plan, Prerequisites prerequisites,
+                milliseconds timeout, bool is_async) {
         if (is_inherited())
             throw error(SWML_ERROR_INVALID,
                         "this process is a fork of the group's rank: make calls in that one");
@@ -50,12 +50,12 @@ public:
             throw error(SWML_ERROR_INVALID, "the group has been destroyed: make a new one");
         try {
             begin_joining(timeout);
-            const bool is_direct = reduction && prerequisites.empty() && is_clear() &&
-                                   needs_no_staging(call->tensors(), *reduction);
-            if (is_direct && !is_async) return run(*call, *reduction, timeout);
+            const bool is_direct = plan.direct && prerequisites.empty() && is_clear();
+            // A blocking call of the worker's would not run beside those in progress.
+            if (is_direct && !is_async && is_idle()) return run(*call, *plan.direct, timeout);
 
             auto task = std::make_shared<Task>(call, std::move(prerequisites), timeout);
-            if (reduction) task->staging.emplace(call->tensors(), *reduction, gpus_);
+            if (plan.stage) task->staging = plan.stage(gpus_);
             enqueue(task, is_direct);
         } catch (...) {
             // The other ranks would take this rank's next call for this one.
@@ -115,16 +115,20 @@ private:
 
     struct Task {
         Task(c10::intrusive_ptr<Call> call, Prerequisites prerequisites, milliseconds timeout)
-            : footprint(call->tensors()), call(std::move(call)),
+            : footprint(call->footprint()), call(std::move(call)),
               prerequisites(std::move(prerequisites)), timeout(timeout) {}
 
         bool is_copied() const { return staging && !staging->is_in_place(); }
+
+        std::optional<Gpus::Streams> streams() const {
+            return staging ? staging->streams() : std::nullopt;
+        }
 
         const Footprint footprint;
         c10::intrusive_ptr<Call> call;
         Prerequisites prerequisites;
         const milliseconds timeout;
-        std::optional<Staging> staging;
+        std::unique_ptr<Staging> staging;
         uint64_t number = 0;
         // Only the finisher uses it.
         std::exception_ptr failure;
@@ -148,12 +152,11 @@ private:
         return unstarted_ == 0 && copied_ == 0 && membership_.has_joined();
     }
 
-    void run(Call& call, const Reduction& reduction, milliseconds timeout) {
-        const at::Tensor& values = call.tensors()[0];
+    void run(Call& call, const Request& request, milliseconds timeout) {
         check(library->set_call_timeout(membership_.worker().get(), timeout.count()));
         set_caller_running(true);
         const auto guard = c10::make_scope_exit([&] { set_caller_running(false); });
-        membership_.allreduce(values.data_ptr(), values.numel(), reduction.type, reduction.op);
+        membership_.run(request);
         call.end(nullptr);
     }
 
@@ -191,7 +194,7 @@ private:
     }
 
     void wait_for_turn(Task& task) {
-        if (task.staging && task.staging->streams()) use_stream(task.staging->streams()->down);
+        if (const auto streams = task.streams()) use_stream(streams->down);
         const auto pause = std::chrono::microseconds(200);
         for (const auto& is_done : std::exchange(task.prerequisites, {}))
             poll(membership_.is_cancelled(), pause, is_done);
@@ -219,11 +222,7 @@ private:
             const at::Tensor on_host = staging.reserve(chunk);
             swml_call* started = nullptr;
             try {
-                staging.fetch(chunk, on_host);
-                void* const values = on_host.data_ptr();
-                check(library->allreduce_start(worker, values, values, on_host.numel(),
-                                               staging.reduction().type, staging.reduction().op,
-                                               &started));
+                check(staging.fetch(chunk, on_host).start(worker, &started));
             } catch (...) {
                 // Buffers go back in order.
                 finisher_.push([task] { task->staging->release(); });
@@ -246,8 +245,11 @@ private:
     void end(const TaskPtr& task, const std::exception_ptr& failure_to_start) {
         if (!task->failure) task->failure = failure_to_start;
         std::optional<c10::Stream> stream;
-        if (task->staging && task->staging->streams()) stream = task->staging->streams()->up;
-        if (task->staging) attempt(*task, [&] { task->staging->unpack(); });
+        if (const auto streams = task->streams()) stream = streams->up;
+        if (task->staging) {
+            attempt(*task, [&] { task->staging->unpack(); });
+            task->staging->end(task->failure);
+        }
         const bool was_copied = task->is_copied();
         {
             const std::lock_guard lock(mutex_);

@@ -62,14 +62,20 @@ void load(const std::string& path) {
     if (python::take_interrupt()) throw python::KeyboardInterrupt();
 }
 
-GroupPtr wrap(const GroupPtr& inner, std::string title, std::string ip, bool is_adopted,
-              bool spans_hosts, bool speaks) {
+GroupPtr wrap(const GroupPtr& inner, std::vector<std::string> titles, std::string ip,
+              bool is_adopted, bool spans_hosts, bool speaks) {
     const auto router = std::make_shared<Router>(
-        inner, Settings{std::move(title), std::move(ip), is_adopted, spans_hosts, speaks});
+        inner, Settings{std::move(titles), std::move(ip), is_adopted, spans_hosts, speaks});
     Registry::get().add(router);
     auto carrier = c10::make_intrusive<c10d::ProcessGroup>(inner->getRank(), inner->getSize());
     carrier->setBackend(at::kCPU, CUSTOM, BackendPtr(c10::make_intrusive<Backend>(router)));
     return carrier;
+}
+
+// `host` carries NCCL's back end for this host's ranks, if it has any.
+void add_rail(const GroupPtr& carrier, const GroupPtr& host, std::string ip) {
+    BackendPtr nccl = host->hasBackends() ? host->getBackend(at::kCUDA) : BackendPtr();
+    router_in(carrier).add_rail(std::move(nccl), std::move(ip));
 }
 
 bool embeds() { return variable(SWML_VARIABLE_EMBED, 1) != 0; }
@@ -84,6 +90,10 @@ void join(const GroupPtr& carrier) { router_in(carrier).join(); }
 auto statistics(const GroupPtr& carrier) {
     Router& router = router_in(carrier);
     auto [job, shares, counts] = router.job().facts();
+    if (Rail* rail = router.rail()) {
+        const auto more = rail->job().facts().packets;
+        std::transform(more.begin(), more.end(), counts.begin(), counts.begin(), std::plus());
+    }
     for (const Way way : {through_swml, through_gloo, through_nccl})
         counts.insert(counts.end(), {router.traffic().calls(way), router.traffic().bytes(way)});
     std::vector<std::string> addresses;
@@ -101,7 +111,7 @@ auto statistics(const GroupPtr& carrier) {
 // error.
 void settle(const WorkPtr& work, bool on_any_device) {
     auto* const call = dynamic_cast<Call*>(work.get());
-    if (!call || !(on_any_device || Footprint(call->tensors()).is_cuda())) return;
+    if (!call || !(on_any_device || call->footprint().is_cuda())) return;
     try {
         call->wait_for_end();
     } catch (const python::Exception&) {
@@ -110,14 +120,16 @@ void settle(const WorkPtr& work, bool on_any_device) {
 }
 
 void wait_for_gpu_calls() {
-    for (const auto& router : Registry::get().routers())
+    for (const auto& router : Registry::get().routers()) {
         router->job().wait_for_calls(
             [](const Footprint& footprint) { return footprint.is_cuda(); });
+        if (Rail* rail = router->rail()) rail->synchronize();
+    }
 }
 
 void close_all(bool reports) {
     const auto occasion = python::occasion();
-    for (const auto& router : Registry::get().routers()) router->job().close(occasion, true);
+    for (const auto& router : Registry::get().routers()) router->close(occasion, true);
     if (reports && traffic_of_process.calls() > 0) traffic_of_process.tell(library->report);
 }
 
@@ -149,6 +161,7 @@ extern "C" int swml_torch_set_wire(int wire) {
 TORCH_LIBRARY(swml, operators) {
     operators.def("load", swml::load);
     operators.def("wrap", swml::wrap);
+    operators.def("add_rail", swml::add_rail);
     operators.def("embeds", swml::embeds);
     operators.def("is_ours", swml::is_ours);
     operators.def("inner", swml::inner);

@@ -30,7 +30,7 @@ public:
         const auto deadline = Clock::now() + timeout;
         const auto stalled = [&] {
             return error(SWML_ERROR_TIMEOUT,
-                         "not all ranks made the group's first allreduce within " +
+                         "not all ranks made the group's first call within " +
                              std::to_string(timeout.count()) + " ms");
         };
         const auto wait_for = [&](const std::function<bool()>& is_ready) {
@@ -47,7 +47,7 @@ public:
             throw;
         } catch (const std::exception& cause) {
             if (Clock::now() > deadline) throw stalled();
-            const std::string text = "a rank left before the group's first allreduce: ";
+            const std::string text = "a rank left before the group's first call: ";
             throw error(SWML_ERROR_JOB_ENDED, text + cause.what());
         }
     }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "meeting.h"
+#include "request.h"
 
 namespace swml {
 
@@ -74,9 +75,9 @@ public:
 
     // Runs a call on this thread. Ctrl-C cancels the worker, since the memory is the program's
     // again.
-    void allreduce(void* values, size_t count, swml_type type, swml_op op) const {
+    void run(const Request& request) const {
         was_interrupted = false;
-        const auto status = library->allreduce(worker().get(), values, values, count, type, op);
+        const auto status = request.run(worker().get());
         if (was_interrupted) throw python::KeyboardInterrupt();
         check(status);
     }

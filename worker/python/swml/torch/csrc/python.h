@@ -91,7 +91,7 @@ private:
 
 class KeyboardInterrupt : public pybind11::builtin_exception {
 public:
-    KeyboardInterrupt() : builtin_exception("Ctrl-C has ended the wait for an allreduce") {}
+    KeyboardInterrupt() : builtin_exception("Ctrl-C has ended the wait for a collective call") {}
 
     void set_error() const override { PyErr_SetNone(global("builtins", "KeyboardInterrupt")); }
 };

@@ -31,7 +31,9 @@ public:
             !nccl  ? "Gloo"
             : gloo ? "NCCL and Gloo"
                    : "NCCL",
-            "only allreduce goes through swml, and FSDP and ZeRO use other collectives");
+            nccl ? "swml takes allreduce, but reduce-scatter and all-gather of CUDA tensors only "
+                   "where it would send fewer bytes than NCCL"
+                 : "only allreduce, reduce-scatter and all-gather go through swml");
     }
 
 private:

@@ -17,6 +17,8 @@ struct Library {
 // NOLINTBEGIN(bugprone-macro-parentheses): The argument is the name that it declares.
 #define FUNCTION(name) \
     decltype(&swml_##name) name = reinterpret_cast<decltype(name)>(dlsym(handle, "swml_" #name))
+    FUNCTION(allgather);
+    FUNCTION(allgather_start);
     FUNCTION(allreduce);
     FUNCTION(allreduce_start);
     FUNCTION(announce);
@@ -28,6 +30,8 @@ struct Library {
     FUNCTION(read_counter);
     FUNCTION(read_shares);
     FUNCTION(read_variable);
+    FUNCTION(reduce_scatter);
+    FUNCTION(reduce_scatter_start);
     FUNCTION(report);
     FUNCTION(set_call_timeout);
     FUNCTION(wait);
