@@ -18,6 +18,13 @@ bool find_greatest(MPI_Comm comm, int64_t *numbers, int count) {
            PMPI(Wait)(&request, MPI_STATUS_IGNORE) == MPI_SUCCESS;
 }
 
+bool gather(MPI_Comm comm, const void *own, void *all, int bytes_each) {
+    MPI_Request request;
+    return PMPI(Iallgather)(own, bytes_each, MPI_BYTE, all, bytes_each, MPI_BYTE, comm, &request) ==
+               MPI_SUCCESS &&
+           PMPI(Wait)(&request, MPI_STATUS_IGNORE) == MPI_SUCCESS;
+}
+
 void begin_finding_greatest(struct exchange *exchange, MPI_Comm comm, int64_t *numbers, int count) {
     note_beginning(exchange, comm,
                    PMPI(Iallreduce)(MPI_IN_PLACE, numbers, count, MPI_INT64_T, MPI_MAX, comm,

@@ -1,7 +1,7 @@
 /* The small collectives that libswml-mpi makes for itself, on the program's communicator.
  *
  * They must begin inside the program's call, as only there all ranks have them in the same order.
- * They are nonblocking, and so cannot match the MPI_Allreduce of a rank that lacks this library. */
+ * They are nonblocking, and so cannot match the blocking call of a rank that lacks this library. */
 #pragma once
 
 #include <stdint.h>
@@ -16,6 +16,9 @@ struct exchange {
 
 /* Replaces each number with the greatest of all ranks. It returns whether that has worked. */
 bool find_greatest(MPI_Comm comm, int64_t *numbers, int count);
+
+/* Writes every rank's `own` bytes to `all`. It returns whether that has worked. */
+bool gather(MPI_Comm comm, const void *own, void *all, int bytes_each);
 
 void begin_finding_greatest(struct exchange *exchange, MPI_Comm comm, int64_t *numbers, int count);
 

@@ -4,7 +4,7 @@
  * words, which is how the calling conventions of Linux carry both. */
 #include <stdio.h>
 
-#include "replacements.h"
+#include "fortran.h"
 
 typedef void *word;
 
@@ -21,11 +21,15 @@ static void *choose(void *_Atomic *chosen, const char *name, void *replacement) 
 #define PARAMETERS_6 word a, word b, word c, word d, word e, word f
 #define PARAMETERS_7 PARAMETERS_6, word g
 #define PARAMETERS_8 PARAMETERS_7, word h
+#define PARAMETERS_9 PARAMETERS_8, word i
+#define PARAMETERS_10 PARAMETERS_9, word j
 #define ARGUMENTS_0
 #define ARGUMENTS_1 a
 #define ARGUMENTS_6 a, b, c, d, e, f
 #define ARGUMENTS_7 ARGUMENTS_6, g
 #define ARGUMENTS_8 ARGUMENTS_7, h
+#define ARGUMENTS_9 ARGUMENTS_8, i
+#define ARGUMENTS_10 ARGUMENTS_9, j
 
 /* The label gives the symbol its name without contradicting the prototype in mpi.h. */
 #define EXPORT(name, arity, replacement)                                                           \
@@ -36,21 +40,26 @@ static void *choose(void *_Atomic *chosen, const char *name, void *replacement) 
         return function ? function(ARGUMENTS_##arity) : MPI_ERR_OTHER;                             \
     }
 
-EXPORT(MPI_Allreduce, 6, replace_allreduce)
-EXPORT(MPI_Iallreduce, 7, replace_iallreduce)
-EXPORT(MPI_Finalize, 0, replace_finalize)
+#define EXPORT_FORMS(Name, name, Iname, iname, arity, with_one, with_two)                          \
+    EXPORT(MPI_##Name, arity, replace_##Name)                                                      \
+    EXPORT(MPI_##Iname, with_one, replace_##Iname)
+FOR_EACH_COLLECTIVE(EXPORT_FORMS)
+EXPORT(MPI_Finalize, 0, replace_Finalize)
 
 #if MPI_VERSION >= 4
-EXPORT(MPI_Allreduce_c, 6, replace_allreduce_c)
-EXPORT(MPI_Iallreduce_c, 7, replace_iallreduce_c)
+#define EXPORT_LARGE_FORMS(Name, name, Iname, ...)                                                 \
+    EXPORT_FORMS(Name##_c, name, Iname##_c, __VA_ARGS__)
+FOR_EACH_COLLECTIVE(EXPORT_LARGE_FORMS)
 #endif
 
 /* These names are as gfortran spells them. Fortran ignores what they return. */
 #ifdef OPEN_MPI
-EXPORT(mpi_allreduce_, 7, replace_fortran_allreduce)
-EXPORT(mpi_allreduce_f08_, 7, replace_fortran_allreduce)
-EXPORT(mpi_iallreduce_, 8, replace_fortran_iallreduce)
-EXPORT(mpi_iallreduce_f08_, 8, replace_fortran_iallreduce)
-EXPORT(mpi_finalize_, 1, replace_fortran_finalize)
-EXPORT(mpi_finalize_f08_, 1, replace_fortran_finalize)
+#define EXPORT_FORTRAN(Name, name, arity)                                                          \
+    EXPORT(mpi_##name##_, arity, replace_fortran_##Name)                                           \
+    EXPORT(mpi_##name##_f08_, arity, replace_fortran_##Name)
+#define EXPORT_FORTRAN_FORMS(Name, name, Iname, iname, arity, with_one, with_two)                  \
+    EXPORT_FORTRAN(Name, name, with_one)                                                           \
+    EXPORT_FORTRAN(Iname, iname, with_two)
+FOR_EACH_COLLECTIVE(EXPORT_FORTRAN_FORMS)
+EXPORT_FORTRAN(Finalize, finalize, 1)
 #endif

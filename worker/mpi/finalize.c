@@ -4,7 +4,7 @@
 #include "route.h"
 
 /* The jobs end last, since the program's callbacks may still reduce inside PMPI_Finalize. */
-int replace_finalize(void) {
+int replace_Finalize(void) {
     int rank = -1;
     if (is_mpi_running()) {
         PMPI(Comm_rank)(MPI_COMM_WORLD, &rank);

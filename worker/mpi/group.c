@@ -54,7 +54,7 @@ void stay_with_mpi(struct group *group, const char *reason) {
     (void)snprintf(group->problem, sizeof group->problem, "%s", reason);
     group->stage = DECLINED;
     if (group->rank == 0 && !atomic_flag_test_and_set(&has_explained))
-        (void)fprintf(stderr, "swml: MPI_Allreduce stays with the MPI library, as %s\n", reason);
+        (void)fprintf(stderr, "swml: calls stay with the MPI library, as %s\n", reason);
 }
 
 const char *find_group(MPI_Comm comm, bool may_block, struct group **group) {
@@ -80,6 +80,7 @@ const char *find_group(MPI_Comm comm, bool may_block, struct group **group) {
                           .rank = rank,
                           .size = size,
                           .min_bytes = settings.min_bytes,
+                          .can_have_job = has_peers && !settings.obstacle,
                           .stage = has_peers ? UNASKED : DECLINED,
                           .holders = 1};
     if (settings.obstacle)

@@ -3,9 +3,7 @@
  * The functions that return a text return NULL, or why they have failed. */
 #pragma once
 
-#include <swml.h>
-
-#include "library.h"
+#include "call.h"
 
 /* The most ranks of a job, and the most that are sure to fit one. */
 enum { MAX_RANKS = 1024, MAX_PLAIN_RANKS = 128 };
@@ -20,11 +18,20 @@ enum stage {
     FAILED
 };
 
+/* Whether calls of one pattern are faster through swml. It is the same on all ranks. */
+enum verdict { NOT_NEEDED, NEEDED, GAINS, GAINS_NOTHING };
+
 struct group {
     MPI_Comm comm;
     int rank, size;
-    /* Calls with fewer bytes go to the MPI library. It is the same on all ranks. */
+    /* Allreduces with fewer bytes go to the MPI library. It is the same on all ranks. */
     uint64_t min_bytes;
+    /* Whether the settings allow a job. Unlike the stage, it is always the same on all ranks. */
+    bool can_have_job;
+    /* An allreduce needs none. */
+    enum verdict verdicts[PATTERNS];
+    /* Whether this rank had GPU memory in a call that waits for its verdict. */
+    bool asked_with_gpu_memory;
     /* Whether any rank had GPU memory in the latest blocking call that swml could have taken. */
     bool had_gpu_memory;
     /* Whether a blocking call has seen the end of joining. It is the same on all ranks. */

@@ -116,6 +116,12 @@ static bool has_spare_descriptors(void) {
 }
 
 void begin_joining(struct group *group, bool outlasts_call) {
+    const char *wire = getenv("SWML_RUN_WIRE");
+    if (wire && *wire) {
+        fail(group, "`swml run --wire` cannot work here, as MPI does not say which of its sums are "
+                    "gradients: leave --wire out, or give a PyTorch program --no-mpi");
+        return;
+    }
     struct joining *joining = malloc(sizeof *joining);
     if (!joining) {
         fail(group, "there is no memory left");

@@ -74,13 +74,3 @@ bool translate(MPI_Count count, MPI_Datatype datatype, MPI_Op op, struct reducti
 size_t bytes_of(struct reduction reduction) {
     return reduction.count * reduction.value_size;
 }
-
-bool is_aligned(const void *input, const void *output, struct reduction reduction) {
-    return ((uintptr_t)input | (uintptr_t)output) % reduction.value_size == 0;
-}
-
-bool is_on_host(const void *input, const void *output, struct reduction reduction) {
-    size_t bytes = bytes_of(reduction);
-    return swml_is_host_memory(output, bytes) &&
-           (input == output || swml_is_host_memory(input, bytes));
-}

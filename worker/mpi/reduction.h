@@ -1,4 +1,4 @@
-/* Which of MPI's datatypes, operators and buffers swml takes. */
+/* Which of MPI's datatypes and operators swml reduces. */
 #pragma once
 
 #include <swml.h>
@@ -16,7 +16,3 @@ struct reduction {
 bool translate(MPI_Count count, MPI_Datatype datatype, MPI_Op op, struct reduction *reduction);
 
 size_t bytes_of(struct reduction reduction);
-
-/* These two may differ between the ranks of one call. */
-bool is_aligned(const void *input, const void *output, struct reduction reduction);
-bool is_on_host(const void *input, const void *output, struct reduction reduction);

@@ -3,21 +3,23 @@
 
 #include "library.h"
 
-__typeof__(PMPI_Allreduce) replace_allreduce;
-__typeof__(PMPI_Iallreduce) replace_iallreduce;
-__typeof__(PMPI_Finalize) replace_finalize;
+/* Each row has a collective's name in C and in Fortran, those of its nonblocking form, and the
+ * numbers of its parameters with one more and two more. Those are a request and Fortran's error. */
+#define FOR_EACH_COLLECTIVE(X)                                                                     \
+    X(Allreduce, allreduce, Iallreduce, iallreduce, 6, 7, 8)                                       \
+    X(Reduce_scatter_block, reduce_scatter_block, Ireduce_scatter_block, ireduce_scatter_block, 6, \
+      7, 8)                                                                                        \
+    X(Reduce_scatter, reduce_scatter, Ireduce_scatter, ireduce_scatter, 6, 7, 8)                   \
+    X(Allgather, allgather, Iallgather, iallgather, 7, 8, 9)                                       \
+    X(Allgatherv, allgatherv, Iallgatherv, iallgatherv, 8, 9, 10)
+
+#define DECLARE(Name) __typeof__(PMPI_##Name) replace_##Name;
+
+#define DECLARE_FORMS(Name, name, Iname, ...) DECLARE(Name) DECLARE(Iname)
+FOR_EACH_COLLECTIVE(DECLARE_FORMS)
+DECLARE(Finalize)
 
 #if MPI_VERSION >= 4
-__typeof__(PMPI_Allreduce_c) replace_allreduce_c;
-__typeof__(PMPI_Iallreduce_c) replace_iallreduce_c;
-#endif
-
-#ifdef OPEN_MPI
-void replace_fortran_allreduce(void *sendbuf, void *recvbuf, const MPI_Fint *count,
-                               const MPI_Fint *datatype, const MPI_Fint *op, const MPI_Fint *comm,
-                               MPI_Fint *ierror);
-void replace_fortran_iallreduce(void *sendbuf, void *recvbuf, const MPI_Fint *count,
-                                const MPI_Fint *datatype, const MPI_Fint *op, const MPI_Fint *comm,
-                                MPI_Fint *request, MPI_Fint *ierror);
-void replace_fortran_finalize(MPI_Fint *ierror);
+#define DECLARE_LARGE_FORMS(Name, name, Iname, ...) DECLARE(Name##_c) DECLARE(Iname##_c)
+FOR_EACH_COLLECTIVE(DECLARE_LARGE_FORMS)
 #endif

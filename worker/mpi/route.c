@@ -2,32 +2,41 @@
 
 #include <stdio.h>
 
+#include "gain.h"
 #include "progress.h"
 
-bool is_mpi_running(void) {
-    int has_begun, has_ended;
-    PMPI(Initialized)(&has_begun);
-    PMPI(Finalized)(&has_ended);
-    return has_begun && !has_ended;
-}
+/* Reduce-scatter and all-gather save fewer bytes than an allreduce can, and need longer
+ * segments to make up for a vote. */
+enum { SEGMENT_FACTOR = 4 };
 
-const char *find_route(const void *recvbuf, MPI_Count count, MPI_Datatype datatype, MPI_Op op,
-                       MPI_Comm comm, bool may_block, struct route *route) {
+const char *find_route(struct route *route, bool may_block) {
+    const struct call *call = &route->call;
     route->way = UNSUPPORTED;
-    if (!is_mpi_running() || comm == MPI_COMM_NULL || recvbuf == MPI_IN_PLACE ||
-        !translate(count, datatype, op, &route->reduction))
+    if (!call->is_supported)
         return NULL;
     route->way = NO_HOOK;
     if (!may_block && !has_progress_hook())
         return NULL;
 
-    const char *problem = find_group(comm, may_block, &route->group);
+    const char *problem = find_group(call->comm, may_block, &route->group);
     if (problem)
         return problem;
-    if (route->group->stage == DECLINED)
+    struct group *group = route->group;
+    size_t factor = call->pattern == ALLREDUCE ? 1 : SEGMENT_FACTOR;
+    bool is_large = bytes_of(call->reduction) / factor >= group->min_bytes;
+    bool needs_verdict = is_large && call->pattern != ALLREDUCE;
+    /* Ranks learn at different times that a nonblocking call's joining was declined. */
+    if (group->can_have_job && needs_verdict && group->verdicts[call->pattern] == NOT_NEEDED)
+        ask_for_verdict(group, call->pattern, has_gpu_memory(call));
+    if (may_block)
+        reach_verdicts(group);
+
+    if (group->stage == DECLINED)
         route->way = NO_JOB;
+    else if (needs_verdict && group->verdicts[call->pattern] != GAINS)
+        route->way = group->verdicts[call->pattern] == NEEDED ? EARLY : NO_GAIN;
     else
-        route->way = bytes_of(route->reduction) < route->group->min_bytes ? SMALL : BY_SWML;
+        route->way = is_large ? BY_SWML : SMALL;
     return NULL;
 }
 
@@ -35,8 +44,8 @@ void print_failure(const char *function, const char *problem) {
     (void)fprintf(stderr, "swml: %s failed: %s\n", function, problem);
 }
 
-int raise_failure(MPI_Comm comm, const char *function, const char *problem) {
-    print_failure(function, problem);
-    PMPI(Comm_call_errhandler)(comm, MPI_ERR_OTHER);
+int raise_failure(const struct route *route, const char *problem) {
+    print_failure(route->function, problem);
+    PMPI(Comm_call_errhandler)(route->call.comm, MPI_ERR_OTHER);
     return MPI_ERR_OTHER;
 }

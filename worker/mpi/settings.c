@@ -37,7 +37,7 @@ static bool advance_comparison(struct task *task) {
         return false;
     const char *problem = judge(it->numbers, !it->exchange.has_failed, it->own_problem);
     if (problem) {
-        (void)fprintf(stderr, "swml: MPI_Iallreduce failed: %s\n", problem);
+        (void)fprintf(stderr, "swml: a nonblocking call failed: %s\n", problem);
         PMPI(Abort)(MPI_COMM_WORLD, EXIT_FAILURE);
     }
     free(it);

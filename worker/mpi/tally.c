@@ -7,16 +7,20 @@ static const char *const ADVICE[WAYS] = {
     [NO_JOB] = "most are on communicators that have no job: see docs/guides/mpi.md",
     [SMALL] = "most are in small calls: fuse them, or lower SWML_MPI_MIN_BYTES",
     [ON_GPU] = "most are in GPU memory: copy them to host memory first",
-    [EARLY] = "most are in MPI_Iallreduce before a job has formed: begin with MPI_Allreduce",
-    [NO_HOOK] = "most are in MPI_Iallreduce, which needs Open MPI, or MPICH 4.3 or later",
+    [EARLY] = "most are in nonblocking calls before a job has formed: begin with MPI_Allreduce",
+    [NO_HOOK] = "most are in nonblocking calls, which need Open MPI, or MPICH 4.3 or later",
 };
 
 static _Atomic uint64_t bytes[WAYS];
 
-void tally(enum way way, MPI_Count count, MPI_Datatype datatype) {
+/* Other calls than allreduce often gain nothing, and would then only cause a needless warning. */
+void tally(enum way way, const struct call *call) {
     MPI_Count size;
-    if (count > 0 && PMPI(Type_size_x)(datatype, &size) == MPI_SUCCESS)
-        bytes[way] += (uint64_t)count * (uint64_t)size;
+    if (way == BY_SWML || way == ON_GPU || way == EARLY)
+        bytes[way] += bytes_in(whole_of(call));
+    else if (call->pattern == ALLREDUCE && call->output.count > 0 &&
+             PMPI(Type_size_x)(call->output.datatype, &size) == MPI_SUCCESS)
+        bytes[way] += (uint64_t)call->output.count * (uint64_t)size;
 }
 
 void report_tally(void) {

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use swml_tests::{Finished, Netns, Process, has_program, has_root, prepared};
+use swml_tests::{Finished, Lan, Netns, Process, has_program, has_root, prepared};
 
 const TESTS: &str = env!("CARGO_MANIFEST_DIR");
 const OPEN_MPI: &str = "mpirun --allow-run-as-root --oversubscribe --mca btl vader,self \
@@ -18,7 +18,7 @@ static MPICH: LazyLock<PathBuf> = LazyLock::new(|| prepared("mpich").join("bin")
 static FOR_MPICH: LazyLock<Build> = LazyLock::new(|| Build::new("mpich", &MPICH.join("mpicc")));
 static FOR_OPEN_MPI: LazyLock<Build> = LazyLock::new(|| Build::new("open-mpi", "mpicc".as_ref()));
 
-/// The preload and the cases of `nonblocking.c`, for one MPI library.
+/// The preload and the cases of `nonblocking.c` and `segments.c`, for one MPI library.
 struct Build(PathBuf);
 
 impl Build {
@@ -32,8 +32,10 @@ impl Build {
             "export MPICH_CC=cc
              make -C {TESTS}/../worker CARGO=true CARGO_OUT={built} BUILD={to} MPICC={mpicc} \
                  CFLAGS='-Wall -Wextra -Werror' {to}/libswml-mpi.so
-             {mpicc} -pthread -rdynamic {TESTS}/tests/daemon/mpi/nonblocking.c -o {to}/nonblocking \
-                 -Wl,-rpath,$(dirname {mpicc})/../lib"
+             for cases in nonblocking segments; do
+                 {mpicc} -pthread -rdynamic {TESTS}/tests/daemon/mpi/$cases.c -o {to}/$cases \
+                     -Wl,-rpath,$(dirname {mpicc})/../lib
+             done"
         );
         let mut command = Netns::machine().command("sh");
         command.args(["-ec", &script]);
@@ -45,12 +47,16 @@ impl Build {
         format!("{}/nonblocking {arguments}", self.0.display())
     }
 
-    /// Runs two ranks with no daemon. Even the launcher gets the preload, as under `swml run`.
     fn run(&self, launcher: &str, program: &str) -> Finished {
+        self.run_ranks(2, launcher, program)
+    }
+
+    /// The ranks have no daemon. Even the launcher gets the preload, as under `swml run`.
+    fn run_ranks(&self, ranks: usize, launcher: &str, program: &str) -> Finished {
         let netns = Netns::private();
         let mut command = netns.command("env");
         command.arg(format!("LD_PRELOAD={}/libswml-mpi.so", self.0.display()));
-        command.args(format!("SWML_EMBED=1 {launcher} -n 2 {program}").split_whitespace());
+        command.args(format!("SWML_EMBED=1 {launcher} -n {ranks} {program}").split_whitespace());
         finish(command)
     }
 }
@@ -95,6 +101,18 @@ fn nonblocking_calls_and_large_counts_work() {
             FOR_MPICH.run(&mpiexec(), &FOR_MPICH.cases(&cases)).success();
         }
         FOR_MPICH.run(&mpiexec(), &FOR_MPICH.cases("single large_counts")).success();
+    }
+}
+
+#[test]
+fn reduce_scatters_and_all_gathers_work() {
+    if can_run() {
+        let lan = Lan::new(2);
+        let hosts = [0, 1, 1, 0].map(|host| lan.workers[host].path()).join(" ");
+        let program = format!("{}/segments all {hosts}", FOR_MPICH.0.display());
+        FOR_MPICH
+            .run_ranks(4, &format!("SWML_MPI_MIN_BYTES=4096 {}", mpiexec()), &program)
+            .success();
     }
 }
 

@@ -3,6 +3,7 @@
 mod failover;
 mod loading;
 mod nonblocking;
+mod segments;
 
 use std::{
     path::{Path, PathBuf},
