@@ -11,51 +11,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define CHECK(condition) ((condition) ? (void)0 : errx(1, "line %d: %s", __LINE__, #condition))
-#define OK(call) expect(__LINE__, call, SWML_OK, "")
-#define FAILS(call, status, phrase) expect(__LINE__, call, SWML_ERROR_##status, phrase)
+#include "ranks.h"
 
 enum { COUNT = 3001 };
 
-static swml_worker *workers[2];
 static int32_t values[2][COUNT];
-
-static void expect(int line, swml_status status, swml_status expected, const char *phrase) {
-    if (status != expected || !strstr(swml_last_error(), phrase))
-        errx(1, "line %d: status %d: %s", line, status, swml_last_error());
-}
-
-static void *join_one(void *argument) {
-    const swml_options *options = argument;
-    OK(swml_join(options, &workers[options->rank]));
-    return NULL;
-}
-
-static swml_options options_of(int rank) {
-    swml_options options = swml_default_options();
-    options.rank = rank;
-    options.workers = 2;
-    options.job = "alone";
-    return options;
-}
-
-/* Leaves the previous job, if any, and forms another. */
-static void join_with(uint32_t flags) {
-    static int jobs;
-    char job[16];
-    sprintf(job, "job-%d", jobs++);
-    swml_options options[2];
-    for (int rank = 0; rank < 2; rank++) {
-        swml_leave(workers[rank]);
-        options[rank] = options_of(rank);
-        options[rank].flags = flags;
-        options[rank].job = flags & SWML_TOFINO_FORMAT ? NULL : job;
-    }
-    pthread_t thread;
-    CHECK(!pthread_create(&thread, NULL, join_one, &options[0]));
-    join_one(&options[1]);
-    pthread_join(thread, NULL);
-}
 
 static swml_call *start_sum(int rank, int32_t *buffer, size_t count) {
     swml_call *call;
@@ -83,9 +43,8 @@ static void store(swml_type type, void *buffer, int at, int number) {
     case SWML_I64: ((int64_t *)buffer)[at] = number * INT64_C(0x1ffffffff); break;
     case SWML_F16: ((uint16_t *)buffer)[at] = (uint16_t)((bits >> 13) - (112 << 10)); break;
     case SWML_BF16: ((uint16_t *)buffer)[at] = (uint16_t)(bits >> 16); break;
-    case SWML_F32: ((float *)buffer)[at] = single; break;
     case SWML_F64: ((double *)buffer)[at] = number; break;
-    case SWML_F32_AS_BF16: ((float *)buffer)[at] = single; break;
+    default: ((float *)buffer)[at] = single; break;
     }
 }
 
@@ -320,7 +279,7 @@ static void a_bad_argument_ends_the_job(void) {
         {buffer, (char *)buffer + 5, 1, SWML_I32, SWML_SUM, "`output` must be aligned to 4"},
         {buffer, buffer + 1, 2, SWML_I32, SWML_SUM, "overlap"},
         {buffer, buffer, SIZE_MAX / 4 + 2, SWML_I32, SWML_SUM, "check the count"},
-        {buffer, buffer, 1, 7, SWML_SUM, "7 is not a swml_type"},
+        {buffer, buffer, 1, 99, SWML_SUM, "99 is not a swml_type"},
         {buffer, buffer, 1, SWML_I32, 4, "4 is not a swml_op"},
         {buffer, buffer, 1, SWML_I32, SWML_AVG, "avg is for floats"},
     };
@@ -552,11 +511,7 @@ static void rank_1_gives_up(void) {
 }
 
 int main(int argc, char **argv) {
-#define CASE(name) {#name, name}
-    const struct {
-        const char *name;
-        void (*run)(void);
-    } cases[] = {
+    const struct named_case cases[] = {
         CASE(every_type_and_operator),
         CASE(many_calls_in_flight),
         CASE(embedded_shares_and_the_tofino_format),
@@ -579,14 +534,7 @@ int main(int argc, char **argv) {
         CASE(exit_without_leaving),
         CASE(sum_in_a_handler_at_exit),
         CASE(rank_1_gives_up),
+        {0},
     };
-    for (size_t at = 0; argc == 2 && at < sizeof cases / sizeof *cases; at++) {
-        if (!strcmp(argv[1], cases[at].name)) {
-            cases[at].run();
-            swml_leave(workers[0]);
-            swml_leave(workers[1]);
-            return 0;
-        }
-    }
-    errx(2, "libswml %s has no such case", swml_version());
+    return run_case(cases, argc, argv);
 }

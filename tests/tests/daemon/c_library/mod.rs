@@ -1,6 +1,11 @@
-//! `libswml` and its installation. The cases themselves are in `cases.c`.
+//! `libswml` and its installation. The cases themselves are in `cases.c` and `segments.c`.
 
-use std::{fs, path::PathBuf, process::Command, sync::LazyLock};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+    sync::LazyLock,
+};
 
 use nix::sys::signal::Signal;
 use swml_tests::{Lan, Loopback, Netns, Process, has_program, has_root, wait_until};
@@ -19,8 +24,17 @@ static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
     compile("c-cases", "cc -std=c11 -pedantic -pthread", source, Some("swml"))
 });
 
+static SEGMENTS: LazyLock<PathBuf> = LazyLock::new(|| {
+    let source = "tests/tests/daemon/c_library/segments.c";
+    compile("c-segments", "cc -std=c11 -pedantic -pthread", source, Some("swml"))
+});
+
 fn case(name: &str, loopback: &Loopback) -> Command {
-    let mut command = Netns::machine().command(&*PROGRAM);
+    case_of(&PROGRAM, name, loopback)
+}
+
+fn case_of(program: &Path, name: &str, loopback: &Loopback) -> Command {
+    let mut command = Netns::machine().command(program);
     command.arg(name).env("SWML_CONTROLLER", loopback.controller_address().to_string());
     command
 }
@@ -36,19 +50,20 @@ fn start_on_hosts(name: &str, lan: &Lan) -> [Process; 2] {
 }
 
 macro_rules! cases {
-    ($($name:ident),+ $(,)?) => {$(
+    ($program:ident: $($name:ident),+ $(,)?) => {$(
         #[test]
         fn $name() {
             if has_toolchain() {
                 let loopback = Loopback::claim();
                 let _daemon = loopback.serve("");
-                Process::run(case(stringify!($name), &loopback)).success();
+                Process::run(case_of(&$program, stringify!($name), &loopback)).success();
             }
         }
     )+};
 }
 
 cases!(
+    PROGRAM:
     every_type_and_operator,
     many_calls_in_flight,
     embedded_shares_and_the_tofino_format,
@@ -66,6 +81,15 @@ cases!(
     a_forked_child_leaves_the_job_alone,
     the_workers_threads_take_no_signals,
     gpu_memory_is_refused,
+);
+
+cases!(
+    SEGMENTS:
+    each_rank_gets_its_segment,
+    every_rank_gets_every_bit,
+    mxfp8_rounds_within_its_bound,
+    bad_segments_and_types_are_refused,
+    different_patterns_are_a_mismatch,
 );
 
 #[test]
