@@ -69,6 +69,83 @@ def test_every_type_and_operator(daemon, embed):
         assert [(it.is_embedded, it.fraction) for it in statistics.shares] == [(embed, 1)]
 
 
+@pytest.mark.parametrize("embed", [False, True])
+def test_reduce_scatter_and_all_gather(daemon, embed):
+    def run(rank):
+        worker = workers[rank]
+        inputs = np.random.default_rng(1).integers(-99, 99, (3, 3, 1001)).astype("float32")
+        inputs.flags.writeable = False
+        segment = np.empty(1001, "float32")
+        worker.reduce_scatter(inputs[rank], segment, "max")
+        np.testing.assert_array_equal(segment, inputs.max(axis=0)[rank])
+
+        # In place, one after the other, they make an allreduce.
+        whole = inputs[rank].copy()
+        worker.start_reduce_scatter(whole, whole[rank])
+        worker.start_all_gather(whole[rank], whole).wait()
+        np.testing.assert_array_equal(whole, inputs.sum(axis=0))
+
+        for dtype in "bool", "uint16", ">f4", "complex128", [("One", "i1"), ("two", "f8")]:
+            parts = inputs[:, 0].astype("int8").astype(dtype)
+            gathered = np.empty_like(parts)
+            worker.all_gather(parts[rank], gathered)
+            assert gathered.tobytes() == parts.tobytes()
+        text = bytearray(9)
+        worker.all_gather(b"<%d>" % rank, text)
+        assert text == b"<0><1><2>"
+        worker.all_gather(b"", bytearray())
+
+    with joined(daemon, 3, embed=embed) as workers:
+        on_each(run, range(3))
+
+
+@pytest.mark.parametrize(("wire", "bound"), [("bf16_on_wire", 2**-7), ("mxfp8_on_wire", 0.15)])
+def test_every_reduction_takes_a_lossy_wire(daemon, wire, bound):
+    inputs = np.random.default_rng(1).uniform(1, 2, (2, 2, 1000)).astype("float32")
+
+    def run(rank):
+        worker, results = workers[rank], inputs[[rank] * 4]
+        worker.allreduce(results[0], **{wire: True})
+        worker.start(results[1], **{wire: True}).wait()
+        worker.reduce_scatter(inputs[rank], results[2, rank], **{wire: True})
+        worker.start_reduce_scatter(inputs[rank], results[3, rank], **{wire: True}).wait()
+        errors = abs(results[:, rank] / inputs.sum(axis=0)[rank] - 1).max(axis=1)
+        assert all(bound / 8 < errors) and all(errors < bound)
+
+    with joined(daemon, 2) as workers:
+        on_each(run, range(2))
+
+
+def test_bad_segments_are_refused_and_leave_the_worker_usable(daemon):
+    whole = np.ones(8, "float32")
+    with joined(daemon, 2) as (first, second):
+        for error, text, long, short in [
+            (ValueError, "has 8 elements, but needs 6: the 3 of .* 2 ranks", whole, whole[:3]),
+            (ValueError, "has 7 elements, but needs 8", whole[:7], np.ones(4, "float32")),
+            (TypeError, "the same type", whole, np.ones(4, "int32")),
+            (TypeError, "Python objects", np.ones(8, "object"), np.ones(4, "object")),
+            (ValueError, "overlap", whole, whole[4:]),
+        ]:
+            for call in first.reduce_scatter, first.start_reduce_scatter:
+                with pytest.raises(error, match=text):
+                    call(long, short)
+            for call in first.all_gather, first.start_all_gather:
+                with pytest.raises(error, match=text):
+                    call(short, long)
+        with pytest.raises(ValueError, match="`output` is read-only"):
+            first.all_gather(b"a", b"ab")
+        with pytest.raises(TypeError, match="the same type"):
+            first.all_gather(np.ones(1, "int8"), np.ones(2, "uint8"))
+
+        values = array.array("f", [2] * 4)
+        call = first.start_all_gather(values, whole)
+        with pytest.raises(BufferError):
+            values.append(3)
+        second.all_gather(np.zeros(4, "float32"), np.empty(8, "float32"))
+        call.wait()
+        assert whole.tolist() == [2] * 4 + [0] * 4
+
+
 def test_a_started_call_keeps_its_memory_and_goes_on_after_a_timeout(daemon):
     with joined(daemon, 2) as (first, second):
         values = array.array("i", [1, 2])
@@ -161,6 +238,9 @@ def test_bad_arguments_are_refused_and_leave_the_worker_usable(daemon):
             (ValueError, "operator", floats, {"op": "product"}),
             (ValueError, "avg is for floats", np.ones(4, "int32"), {"op": "avg"}),
             (ValueError, "only f32", np.ones(4), {"bf16_on_wire": True}),
+            (ValueError, "only f32", np.ones(4), {"mxfp8_on_wire": True}),
+            (ValueError, "max", floats, {"mxfp8_on_wire": True, "op": "max"}),
+            (ValueError, "one format", floats, {"bf16_on_wire": True, "mxfp8_on_wire": True}),
         ]:
             for call in worker.allreduce, worker.start:
                 with pytest.raises(error, match=text):

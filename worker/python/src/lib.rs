@@ -6,8 +6,8 @@
 #![allow(unsafe_code, reason = "Python gives memory by its address")]
 
 mod call;
+mod description;
 mod errors;
-mod memory;
 mod worker;
 
 use pyo3::prelude::*;

@@ -13,8 +13,8 @@ use swml_worker::{Error, Options};
 
 use crate::{
     call::Call,
+    description::Description,
     errors::{exception, interruptible},
-    memory::Memory,
 };
 
 #[pyclass(frozen, module = "swml._native")]
@@ -50,29 +50,27 @@ impl Worker {
         Ok(Self { joined: interruptible(py, join)?, is_closed: AtomicBool::new(false) })
     }
 
+    fn workers(&self) -> u16 {
+        self.joined.place().ranks
+    }
+
     /// # Safety
     ///
-    /// The owner of `memory` must keep it as [`Memory::allreduce`] requires.
-    unsafe fn allreduce(
-        &self,
-        py: Python<'_>,
-        memory: Memory,
-        op: &str,
-        bf16: bool,
-    ) -> PyResult<()> {
+    /// The description's owner must keep the memory as [`Description::collective`] requires.
+    unsafe fn run(&self, py: Python<'_>, description: Description) -> PyResult<()> {
         interruptible(py, |has_raised| {
             // SAFETY: this function holds the owner until the call has ended.
-            self.get()?.run(unsafe { memory.allreduce(op, bf16) }?, has_raised)
+            self.get()?.run(unsafe { description.collective(self.joined.place()) }?, has_raised)
         })
     }
 
     /// # Safety
     ///
-    /// The owner of `memory` must keep it as [`Memory::allreduce`] requires.
-    unsafe fn start(&self, py: Python<'_>, memory: Memory, op: &str, bf16: bool) -> PyResult<Call> {
+    /// The description's owner must keep the memory as [`Description::collective`] requires.
+    unsafe fn start(&self, py: Python<'_>, description: Description) -> PyResult<Call> {
         // SAFETY: the worker holds the owner until the call has ended.
-        let collective = unsafe { memory.allreduce(op, bf16) };
-        let owner = Arc::new(Mutex::new(Some(memory.0)));
+        let collective = unsafe { description.collective(self.joined.place()) };
+        let owner = Arc::new(Mutex::new(Some(description.0)));
         let call = collective.and_then(|collective| self.get()?.submit(collective, owner.clone()));
         Ok(Call(call.map_err(|error| exception(py, &error))?, owner))
     }

@@ -1,6 +1,6 @@
-"""Allreduce through SwitchML switches, or through shares that the ranks serve themselves.
+"""Collectives through SwitchML switches, or through shares that the ranks serve themselves.
 
-`Worker` reduces NumPy arrays and other buffers. `swml.torch` is the back end for PyTorch.
+`Worker` takes NumPy arrays and other buffers. `swml.torch` is the back end for PyTorch.
 """
 
 from swml import _native

@@ -22,7 +22,7 @@ class JobEndedError(Error):
 
 
 class MismatchError(Error):
-    """The ranks passed different types, operators or lengths."""
+    """The ranks differ in the call, or in its type, operator or length."""
 
 
 class CancelledError(Error):

@@ -7,9 +7,9 @@ import math
 import operator
 from typing import TYPE_CHECKING, Literal
 
-from swml import _native, _statistics
-from swml._buffers import locate
+from swml import _collectives, _native, _statistics
 from swml._closing import close_with, leave
+from swml._collectives import choose_wire
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer, Self
@@ -18,7 +18,7 @@ Op = Literal["sum", "avg", "min", "max"]
 
 
 class Call:
-    """An allreduce that has been started. Dropping the handle does not stop it."""
+    """A call that has been started. Dropping the handle does not stop it."""
 
     def __init__(self, call: _native.Call) -> None:
         self._call = call
@@ -73,18 +73,78 @@ class Worker:
                 "call_timeout": call_timeout,
             }
         )
+        self._ranks = self._worker.workers()
         close_with(self, functools.partial(leave, self._worker))
 
-    def allreduce(self, values: Buffer, op: Op = "sum", *, bf16_on_wire: bool = False) -> None:
+    def allreduce(
+        self,
+        values: Buffer,
+        op: Op = "sum",
+        *,
+        bf16_on_wire: bool = False,
+        mxfp8_on_wire: bool = False,
+    ) -> None:
         """Replaces each value with its reduction over all ranks. Ctrl-C cancels the worker.
 
         `bf16_on_wire` halves the traffic of float32, and rounds the inputs and results to bfloat16.
+        `mxfp8_on_wire` about quarters it for a sum or an average, and rounds them to 8-bit floats.
         """
-        self._worker.allreduce(locate(values), op, bf16_on_wire)
+        wire = choose_wire(bf16_on_wire, mxfp8_on_wire)
+        self._worker.run(_collectives.allreduce(values, op, wire))
 
-    def start(self, values: Buffer, op: Op = "sum", *, bf16_on_wire: bool = False) -> Call:
+    def start(
+        self,
+        values: Buffer,
+        op: Op = "sum",
+        *,
+        bf16_on_wire: bool = False,
+        mxfp8_on_wire: bool = False,
+    ) -> Call:
         """Begins an `allreduce`. Until it has ended, leave the values to this worker's calls."""
-        return Call(self._worker.start(locate(values), op, bf16_on_wire))
+        wire = choose_wire(bf16_on_wire, mxfp8_on_wire)
+        return Call(self._worker.start(_collectives.allreduce(values, op, wire)))
+
+    def reduce_scatter(
+        self,
+        values: Buffer,
+        output: Buffer,
+        op: Op = "sum",
+        *,
+        bf16_on_wire: bool = False,
+        mxfp8_on_wire: bool = False,
+    ) -> None:
+        """As `allreduce`, but `output` gets only this rank's segment of the result.
+
+        `values` has a segment as long as `output` for each rank, and stays as it is, unless
+        `output` is this rank's segment of it.
+        """
+        wire = choose_wire(bf16_on_wire, mxfp8_on_wire)
+        self._worker.run(_collectives.reduce_scatter(values, output, op, wire, self._ranks))
+
+    def start_reduce_scatter(
+        self,
+        values: Buffer,
+        output: Buffer,
+        op: Op = "sum",
+        *,
+        bf16_on_wire: bool = False,
+        mxfp8_on_wire: bool = False,
+    ) -> Call:
+        """Begins a `reduce_scatter`. Until it has ended, leave both buffers to this worker."""
+        wire = choose_wire(bf16_on_wire, mxfp8_on_wire)
+        description = _collectives.reduce_scatter(values, output, op, wire, self._ranks)
+        return Call(self._worker.start(description))
+
+    def all_gather(self, values: Buffer, output: Buffer) -> None:
+        """Copies every rank's `values` to its segment of every rank's `output`, bit for bit.
+
+        Both have one type, which can be any. `values` may be this rank's segment of `output`.
+        """
+        self._worker.run(_collectives.all_gather(values, output, self._ranks))
+
+    def start_all_gather(self, values: Buffer, output: Buffer) -> Call:
+        """Begins an `all_gather`. Until it has ended, leave both buffers to this worker."""
+        return Call(self._worker.start(_collectives.all_gather(values, output, self._ranks)))
 
     def statistics(self) -> _statistics.Statistics:
         """Returns the counts of packets, and the split of large calls among the shares."""
