@@ -15,7 +15,7 @@ use swml_worker::{Op, Options};
 
 use crate::{
     timings::{Speed, Timings},
-    workload::{ElementType, Workload},
+    workload::{Collective, ElementType, Task, Workload},
 };
 
 #[derive(clap::Args)]
@@ -38,16 +38,19 @@ pub struct Args {
     /// The name under which the ranks meet [default: SWML_JOB, or from the launcher, or "default"]
     #[arg(long, value_name = "NAME")]
     job: Option<String>,
+    /// The collectives, separated by commas
+    #[arg(long = "call", value_name = "CALL", value_delimiter = ',', default_value = "allreduce")]
+    calls: Vec<Collective>,
     /// The operators, separated by commas
     #[arg(long = "op", value_name = "OP", value_delimiter = ',', default_value = "sum")]
     ops: Vec<Op>,
-    /// The types to reduce, separated by commas
+    /// The types, separated by commas
     #[arg(long = "type", value_name = "TYPE", value_delimiter = ',', default_value = "i32")]
     types: Vec<ElementType>,
-    /// The lengths, separated by commas
+    /// The lengths, separated by commas; they count all ranks' segments
     #[arg(long, value_name = "N", value_delimiter = ',', default_value = "1048576")]
     elements: Vec<usize>,
-    /// Calls for each type, operator and length
+    /// Calls for each collective, type, operator and length
     #[arg(long, value_name = "N", default_value_t = 10, value_parser = value_parser!(u64).range(1..))]
     iterations: u64,
     /// Bytes of values in a packet, a power of two from 128 to 4096 [default: the most that fits]
@@ -116,9 +119,8 @@ struct Share {
 
 #[derive(Serialize)]
 struct Row {
-    r#type: ElementType,
-    op: Op,
-    elements: usize,
+    #[serde(flatten)]
+    task: Task,
     iterations: u64,
     #[serde(flatten)]
     speed: Speed,
@@ -140,20 +142,16 @@ pub fn run(args: Args) -> Result<()> {
     writeln!(text, "rank {rank} of {workers}: {payload} B payloads, {window} in flight{from}")?;
 
     let mut results = Vec::new();
-    for (r#type, op) in args.types.iter().flat_map(|&it| args.ops.iter().map(move |&op| (it, op))) {
-        for &elements in &args.elements {
-            let mut timings = Timings::new();
-            for _ in 0..iterations {
-                thread::sleep(Duration::from_millis(args.delay));
-                timings.record(workload.call(r#type, op, elements)?);
-            }
-            let speed = timings.speed(elements);
-            let name = r#type.to_possible_value().expect("no type is hidden").get_name().to_owned();
-            let name = if args.ops == [Op::Sum] { name } else { format!("{name} {op}") };
-            let (throughput, latency) = (speed.throughput(), speed.latency());
-            writeln!(text, "{elements:>10} {name} {throughput:>20}   {latency}")?;
-            results.push(Row { r#type, op, elements, iterations, speed });
+    for task in args.tasks(workers) {
+        let mut timings = Timings::new();
+        for _ in 0..iterations {
+            thread::sleep(Duration::from_millis(args.delay));
+            timings.record(workload.call(task)?);
         }
+        let speed = timings.speed(task.elements);
+        let (name, throughput, latency) = (args.name(task), speed.throughput(), speed.latency());
+        writeln!(text, "{:>10} {name} {throughput:>20}   {latency}", task.elements)?;
+        results.push(Row { task, iterations, speed });
     }
 
     let share = |it: swml_worker::Share| Share {
@@ -194,6 +192,28 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 impl Args {
+    fn tasks(&self, workers: usize) -> Vec<Task> {
+        let mut tasks = Vec::new();
+        for (&call, &r#type) in pairs(&self.calls, &self.types) {
+            for (&op, &elements) in pairs(&self.ops, &self.elements) {
+                let task = Task::allreduce(r#type, op, elements).into_call(call, workers);
+                // Several operators, or several formats on the wire, come to the same all-gather.
+                if call != Collective::AllGather || !tasks.contains(&task) {
+                    tasks.push(task);
+                }
+            }
+        }
+        tasks
+    }
+
+    /// It leaves the collective and the operator out if only the default was asked for.
+    fn name(&self, task: Task) -> String {
+        let call = (self.calls != [Collective::Allreduce]).then(|| task.call.to_possible_value());
+        let op = task.op.filter(|_| self.ops != [Op::Sum]).and_then(|op| op.to_possible_value());
+        let words = [call.flatten(), task.r#type.to_possible_value(), op];
+        words.iter().flatten().map(|word| word.get_name()).collect::<Vec<_>>().join(" ")
+    }
+
     fn options(&self) -> Result<Options> {
         let controller = self.controller.clone().unwrap_or_default();
         let mut options = Options::or_from_launcher(controller, self.rank, self.workers)
@@ -216,6 +236,10 @@ impl Args {
         options.choose_timeout(self.timeout, Duration::from_secs(30));
         Ok(options)
     }
+}
+
+fn pairs<'a, A, B>(outer: &'a [A], inner: &'a [B]) -> impl Iterator<Item = (&'a A, &'a B)> {
+    outer.iter().flat_map(move |first| inner.iter().map(move |second| (first, second)))
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {

@@ -1,6 +1,7 @@
 //! `swml allreduce`.
 
 use nix::sys::signal::Signal;
+use serde_json::json;
 use swml_tests::{Loopback, Netns, Process, wait_until};
 
 fn allreduce(loopback: &Loopback, arguments: &str) -> Process {
@@ -30,6 +31,30 @@ fn it_reports_each_type_and_length_as_text_or_json() {
 }
 
 #[test]
+fn it_checks_every_collective_and_mxfp8() {
+    let loopback = Loopback::claim();
+    let _daemon = loopback.serve("");
+    for embed in ["", "--embed"] {
+        let job = format!(
+            "--workers 3 --call allreduce,reduce-scatter,all-gather --op sum,avg --iterations 1 \
+             --type f32,f32-as-mxfp8,bf16-as-mxfp8 --elements 0,100,5000 {embed}"
+        );
+        let [mut first, mut second, mut last] = ["--rank 0", "--rank 1", "--rank 2 --json"]
+            .map(|own| allreduce(&loopback, &format!("{job} {own}")));
+        let report = last.wait().json();
+        let rows = report["results"].as_array().unwrap().iter();
+        let rows: Vec<_> =
+            rows.map(|it| json!([it["call"], it["type"], it["op"], it["elements"]])).collect();
+        assert_eq!(rows.len(), 18 + 18 + 6);
+        assert_eq!(rows[17], json!(["allreduce", "bf16-as-mxfp8", "avg", 5000]));
+        assert_eq!(rows[26], json!(["reduce-scatter", "f32-as-mxfp8", "sum", 5001]));
+        assert_eq!(rows[41], json!(["all-gather", "bf16", null, 5001]));
+        assert!(first.wait().success().contains(" 102 reduce-scatter f32-as-mxfp8 avg "));
+        second.wait().success();
+    }
+}
+
+#[test]
 fn it_says_what_is_wrong() {
     let loopback = Loopback::claim();
     let fails = |arguments: &str, phrase| allreduce(&loopback, arguments).wait().failure(&[phrase]);
@@ -45,6 +70,11 @@ fn it_says_what_is_wrong() {
         ("--rank 0 --workers 1 --transport roce", "does not serve RoCE"),
         ("--rank 0 --workers 1 --elements 9000000000000000000", "no room"),
         ("--rank 0 --workers 1 --op avg", "avg is for floats"),
+        ("--rank 0 --workers 1 --type f32-as-mxfp8 --op max", "max"),
+        (
+            "--rank 0 --workers 1 --call all-gather --tofino-format",
+            "has no reduce-scatter or all-gather",
+        ),
         ("--rank 0 --workers 2 --timeout 3", "not all 2 ranks joined"),
         ("--rank 0 --workers 2 --timeout 3 --tofino-format", "not all 2 ranks joined"),
     ] {

@@ -13,7 +13,7 @@ use swml_worker::{Op, Options, Statistics};
 use crate::{
     output::{remark, remark_line},
     timings::Timings,
-    workload::{ElementType, Workload},
+    workload::{ElementType, Task, Workload},
 };
 
 /// How much longer than the others the slow rank computes before each call.
@@ -65,7 +65,7 @@ impl Plan {
                     thread::sleep(SLOWNESS);
                 }
                 let element_type = [ElementType::I32, ElementType::F32][call % 2];
-                let time = workload.call(element_type, Op::Sum, self.elements)?;
+                let time = workload.call(Task::allreduce(element_type, Op::Sum, self.elements))?;
                 self.state().timings.record(time);
             }
             let worker = workload.worker;
