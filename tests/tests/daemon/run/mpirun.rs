@@ -42,3 +42,20 @@ fn a_rank_on_another_host_uses_swml_too() {
         wait_until("the daemon to count them", || bytes_received(&daemon) > before + (2 << 20));
     }
 }
+
+#[test]
+fn a_lossy_wire_fails_an_mpi_programs_first_long_call() {
+    if !(has_root() && has_toolchain() && has_program("mpicc") && has_program("mpirun")) {
+        return;
+    }
+    let user = User::new();
+    let program = compile("run-wire", "mpicc", "tests/tests/daemon/run/sum.c", None);
+    user.sh(&format!("ln -s {:?} prefix", prefix().join("lib")));
+    let script = format!(
+        "TMPDIR=$PWD exec swml run --wire bf16 -- mpirun --allow-run-as-root --bind-to none \
+         --timeout 55 --mca pml ob1 --mca btl tcp,self --mca btl_tcp_if_include lo \
+         --mca oob_tcp_if_include lo --oversubscribe -n 2 {program:?}"
+    );
+    let finished = Process::run(user.command(&Netns::private(), &script));
+    finished.failure(&["MPI_Allreduce failed: `swml run --wire` cannot work", "leave --wire out"]);
+}
