@@ -787,12 +787,13 @@ def rails_in_streams(rank, size):
         dist.all_gather_single(other, part)
         assert holds(other, result)
 
-    # A rank that runs ahead of the network pins only so much memory.
+    # A rank that runs ahead of the network pins only so much memory: eight calls', and as much
+    # again that the allocator has yet to take back.
     before = pinned_peak()
     standin.linger()
     for _ in range(30):
         dist.all_gather_single(other, part)
-    assert pinned_peak() - before <= 12 * (4 << 20)
+    assert pinned_peak() - before <= 17 * (4 << 20)
 
 
 def test_streams_wait_for_a_reduce_scatter_or_an_all_gather_and_the_cpu_does_not():

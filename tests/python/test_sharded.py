@@ -207,7 +207,7 @@ def left_to_gloo(rank, size):
         with pytest.raises((RuntimeError, ValueError), match="invalid tensor size"):
             dist.all_gather(uneven, uneven[rank])
         with pytest.raises(RuntimeError):
-            scatter(torch.zeros(2), torch.zeros(2 * size + 1))
+            gather(torch.zeros(2 * size + 1), torch.zeros(2))
         assert (counters().swml_calls, counters().gloo_calls) == (0, 4)
         gather(torch.zeros(2 * size), part)
         assert counters().swml_bytes == 4 * (2 + 2 * size)
