@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 # That operator is for inference, and would take a minute to compile.
-deepspeed.comm.torch.build_shm_op = lambda: None
+sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
 deepspeed.init_distributed(*sys.argv[2:] or ["gloo"])
 model, examples = reviews.load(sys.argv[1])
 engine, *_ = deepspeed.initialize(
