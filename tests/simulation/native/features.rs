@@ -56,7 +56,7 @@ pub fn of(process: &Process<'_>, workload: &Workload) -> Vec<String> {
         ("large calls of two lengths", has_large_mismatch),
         ("calls of two patterns", has_two_patterns),
         ("a second lane", has_lanes),
-        ("a follower with a second lane", has_lanes && is_follower),
+        ("a leader with a second lane", has_lanes && is_leader),
         ("a daemon that was left out", has_gap),
         ("a death in set-up", is_killed && program.began().is_none()),
         ("a host of four", job.local_ranks.len() == 4),

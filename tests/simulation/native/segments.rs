@@ -59,7 +59,7 @@ fn calls_that_overlap_get_a_second_lane() {
             ..[Scenario::with_shares, Scenario::with_followers][seed as usize / 2 % 2](seed)
         })
     };
-    simulate(12, scenario, &["a second lane", "a follower with a second lane"]);
+    simulate(12, scenario, &["a second lane", "a leader with a second lane"]);
 }
 
 #[test]
