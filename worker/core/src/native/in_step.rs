@@ -11,21 +11,21 @@ use super::{Exchange, meter::Load};
 const HEAD_START: f64 = 0.03;
 
 /// Sets the limits of the exchanges after the first `daemons`. `calls` has the load of each running
-/// call, and the numbers of its blocks in each exchange.
+/// call, whether its embedded shares have their own hosts' blocks, and the numbers of its blocks in each exchange.
 pub fn limit<'a>(
     exchanges: &mut [Exchange],
     daemons: usize,
-    calls: impl Iterator<Item = (Load, &'a [Range<u64>])> + Clone,
+    calls: impl Iterator<Item = (Load, bool, &'a [Range<u64>])> + Clone,
 ) {
     let (daemons, embedded) = exchanges.split_at_mut(daemons);
     if embedded.is_empty() {
         return;
     }
-    let calls = calls.map(|(load, numbers)| (load, numbers.split_at(daemons.len())));
+    let calls = calls.map(|(load, are_owned, numbers)| (load, are_owned, numbers.split_at(daemons.len())));
 
     // Left alone, the embedded shares would take the hosts' links first, and the daemons would
     // finish with those links half empty.
-    let allowed = calls.clone().find_map(|(load, (of_daemons, numbers))| {
+    let allowed = calls.clone().find_map(|(load, _, (of_daemons, numbers))| {
         let (count, head_start): (fn(&Exchange) -> u64, _) = match load {
             Load::Light => return None,
             Load::Full => (Exchange::sent, HEAD_START),
@@ -40,10 +40,14 @@ pub fn limit<'a>(
 
     // A share whose window a loss has shrunk would fall behind, and end the call alone with all
     // hosts on its one link. When the others wait for it, their queues drain and it catches up.
-    let slowest = calls.into_iter().find_map(|(_, (_, numbers))| {
-        let each = embedded.chunks(1).zip(numbers.chunks(1));
-        let part =
-            each.map(|(it, numbers)| progress(it, numbers, Exchange::sent)).fold(1.0, f64::min);
+    let slowest = calls.into_iter().find_map(|(_, are_owned, (_, numbers))| {
+        // A host that sent its values faster than it got those for its own share would fill its
+        // link, and so hold up the receipts that the others need to send theirs.
+        let part_of = |(it, numbers): (&[Exchange], _)| match are_owned && it[0].plan().is_own {
+            true => progress(it, numbers, Exchange::done),
+            false => progress(it, numbers, Exchange::sent),
+        };
+        let part = embedded.chunks(1).zip(numbers.chunks(1)).map(part_of).fold(1.0, f64::min);
         (part < 1.0).then_some((part, numbers))
     });
     if let Some((part, numbers)) = slowest {

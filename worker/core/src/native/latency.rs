@@ -38,6 +38,7 @@ struct Flight {
     /// The results that were awaited when the one before came, and the time between those.
     busy_results: u32,
     busy_time: Duration,
+    has_receipts: bool,
 }
 
 impl Latency {
@@ -64,12 +65,20 @@ impl Latency {
             *base = Some(flight.quickest);
         }
         if !flight.busy_time.is_zero() {
-            let rate = f64::from(flight.busy_results) / flight.busy_time.as_secs_f64();
+            let least = if flight.has_receipts { flight.quickest } else { Duration::ZERO };
+            let rate = f64::from(flight.busy_results) / flight.busy_time.max(least).as_secs_f64();
             self.rate = rate.max(self.rate * RATE_DECAY);
         }
         self.latest.rotate_right(1);
         (self.latest[0], flight.results) = (flight.quickest, 0);
         true
+    }
+
+    /// The next result is a receipt. Those bunch up behind other hosts' values, so the time between
+    /// them says nothing of the rate.
+    #[inline]
+    pub fn note_receipt(&mut self) {
+        self.flight.has_receipts = true;
     }
 
     /// The queues will be empty when this block is sent.

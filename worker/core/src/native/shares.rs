@@ -71,6 +71,11 @@ impl Running {
         exchanges.iter().zip(&self.numbers).all(|(exchange, it)| it.end <= exchange.done())
     }
 
+    /// Whether its embedded shares have their own hosts' blocks.
+    fn are_owned(&self) -> bool {
+        self.blocks.iter().any(|it| it.host.is_some())
+    }
+
     #[inline]
     fn place(&self, exchange: usize, number: u64) -> u32 {
         self.blocks[exchange].places.start + (number - self.numbers[exchange].start) as u32
@@ -472,7 +477,7 @@ impl Shares {
         }
         for (lane, exchanges) in self.exchanges.chunks_mut(self.shares).enumerate() {
             let own = lane * self.shares..(lane + 1) * self.shares;
-            let calls = self.running.iter().map(|call| (call.load, &call.numbers[own.clone()]));
+            let calls = self.running.iter().map(|call| (call.load, call.are_owned(), &call.numbers[own.clone()]));
             in_step::limit(exchanges, self.daemons, calls);
         }
         // The exchanges share a link, whose queue empties only if all of them pause.

@@ -424,6 +424,9 @@ impl Exchange {
         // A short block crosses each link sooner, and would make the others seem to have queued.
         let is_full = len + header.block.operation.value_type.wire_len(1) > self.plan.payload;
         if let Some(took) = took.filter(|_| is_full) {
+            if header.kind == Kind::Receipt {
+                self.window.note_receipt();
+            }
             self.window.on_latency(took, number, self.next, now);
         }
         number

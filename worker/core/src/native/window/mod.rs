@@ -140,6 +140,12 @@ impl Window {
         }
     }
 
+    /// See [`Latency::note_receipt`].
+    #[inline]
+    pub fn note_receipt(&mut self) {
+        self.latency.note_receipt();
+    }
+
     fn end_flight(&mut self) {
         let (is_long, most_in_slow_start) = (self.is_queue_long(), self.most_in_slow_start());
         let Self { state, drains, latency, plan, .. } = self;
