@@ -20,7 +20,6 @@ fn versus_ring(scenario: Scenario, patterns: &'static str, depth: usize) -> f64 
     let time = end(CALLS - 3) - end(CALLS - 3 - TIMED_CALLS);
     let on_link = (TIMED_CALLS * BYTES) as f64 * (1.0 - 1.0 / ranks.len() as f64);
     let ratio = on_link * 8000.0 / RATE as f64 / time as f64;
-    if std::env::var("P").is_ok() { println!("XX {:?} {:?}", ranks.iter().map(|it| it.sent).collect::<Vec<_>>(), (1..CALLS).map(|c| (end(c)-end(c-1))/1000000).collect::<Vec<_>>()); }
     let split = ranks[0].splits.last().unwrap();
     println!(
         "{patterns}, {depth} deep, {} daemons: {ratio:.3}, split {split:.2?}",
@@ -38,9 +37,9 @@ fn either_call_alone_loads_the_links_as_a_ring_does_whatever_the_daemons() {
 
 #[test]
 fn daemons_speed_up_calls_that_overlap() {
-    let [none, four, fast] =
-        [&[][..], &[100; 4], &[800]].map(|it| versus_ring(cluster(it, BYTES, CALLS), "rg", 2));
-    assert!(none >= 0.85 && four >= 1.0 && fast >= 1.3);
+    let [none, slow, four, fast] = [&[][..], &[100], &[100; 4], &[800]]
+        .map(|it| versus_ring(cluster(it, BYTES, CALLS), "rg", 2));
+    assert!(none >= 0.85 && slow >= none && four >= 1.0 && fast >= 1.3);
 }
 
 #[test]
@@ -48,15 +47,6 @@ fn a_link_carries_its_hosts_part_once() {
     for patterns in ["r", "g"] {
         let scenario =
             cluster(&[], BYTES, CALLS).with(|launch| launch.hosts = vec![0, 1, 0, 1, 0, 1, 0, 1]);
-        assert!(versus_ring(scenario, patterns, 1) >= 1.4);
+        assert!(versus_ring(scenario, patterns, 1) >= 1.45);
     }
-}
-#[test]
-fn xdebug() {
-    let get = |n: &str| std::env::var(n).unwrap_or_default();
-    let daemons: Vec<u64> = get("D").split(',').filter_map(|it| it.parse().ok()).collect();
-    let mut scenario = cluster(&daemons, BYTES, CALLS);
-    if get("H") != "" { scenario.launches[0].hosts = vec![0, 1, 0, 1, 0, 1, 0, 1]; }
-    let p: &'static str = get("P").leak();
-    versus_ring(scenario, p, p.len().min(2));
 }

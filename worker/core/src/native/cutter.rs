@@ -58,11 +58,11 @@ impl Cutter {
 }
 
 /// Gives the first `daemons` their parts of `all` by `weights`, and returns the rest for the embedded
-/// shares. Without weights, that is everything.
+/// shares.
 pub fn for_daemons(all: Range<u32>, weights: &[f64], daemons: usize) -> (Vec<Blocks>, Range<u32>) {
     let (total, mut so_far, mut start) = (weights.iter().sum::<f64>(), 0.0, all.start);
     let each = (0..daemons).map(|daemon| {
-        so_far += weights.get(daemon).unwrap_or(&0.0);
+        so_far += weights[daemon];
         let part = if total > 0.0 { so_far / total } else { 0.0 };
         let end = all.start + (part * all.len() as f64).round() as u32;
         Blocks::from(replace(&mut start, end)..end)

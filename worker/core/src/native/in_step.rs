@@ -9,6 +9,10 @@ use super::{Exchange, meter::Load};
 
 /// Embedded shares may be ahead of the daemons by this part of a call.
 const HEAD_START: f64 = 0.03;
+/// One may be ahead of the slowest by this many of its windows.
+const WINDOWS_AHEAD: f64 = 2.0;
+/// Blocks with owners load only one direction of a link, so what a share lags shows in full.
+const WINDOWS_AHEAD_IF_OWNED: f64 = 0.75;
 
 /// Sets the limits of the exchanges after the first `daemons`. `calls` has the load of each running
 /// call, whether its embedded shares have their own hosts' blocks, and the numbers of its blocks in each exchange.
@@ -21,7 +25,8 @@ pub fn limit<'a>(
     if embedded.is_empty() {
         return;
     }
-    let calls = calls.map(|(load, are_owned, numbers)| (load, are_owned, numbers.split_at(daemons.len())));
+    let calls =
+        calls.map(|(load, are_owned, numbers)| (load, are_owned, numbers.split_at(daemons.len())));
 
     // Left alone, the embedded shares would take the hosts' links first, and the daemons would
     // finish with those links half empty.
@@ -40,18 +45,31 @@ pub fn limit<'a>(
 
     // A share whose window a loss has shrunk would fall behind, and end the call alone with all
     // hosts on its one link. When the others wait for it, their queues drain and it catches up.
-    let slowest = calls.into_iter().find_map(|(_, are_owned, (_, numbers))| {
-        // A host that sent its values faster than it got those for its own share would fill its
-        // link, and so hold up the receipts that the others need to send theirs.
-        let part_of = |(it, numbers): (&[Exchange], _)| match are_owned && it[0].plan().is_own {
-            true => progress(it, numbers, Exchange::done),
-            false => progress(it, numbers, Exchange::sent),
-        };
-        let part = embedded.chunks(1).zip(numbers.chunks(1)).map(part_of).fold(1.0, f64::min);
-        (part < 1.0).then_some((part, numbers))
+    let slowest = calls.clone().find_map(|(_, are_owned, (_, numbers))| {
+        let each = embedded.chunks(1).zip(numbers.chunks(1));
+        let part =
+            each.map(|(it, numbers)| progress(it, numbers, Exchange::sent)).fold(1.0, f64::min);
+        (part < 1.0).then_some((
+            part,
+            numbers,
+            if are_owned { WINDOWS_AHEAD_IF_OWNED } else { WINDOWS_AHEAD },
+        ))
     });
-    if let Some((part, numbers)) = slowest {
-        embedded.iter_mut().zip(numbers).for_each(|(it, numbers)| it.stay_near(at(part, numbers)));
+
+    // A host that sent its values faster than it got those for its own share would fill its link,
+    // and so hold up the receipts that the others need to send theirs.
+    let own = embedded.iter().position(|it| it.plan().is_own);
+    let incoming = own.and_then(|own| {
+        calls.filter(|&(_, are_owned, _)| are_owned).find_map(|(_, _, (_, numbers))| {
+            let part = progress(&embedded[own..=own], &numbers[own..], Exchange::answered);
+            (part < 1.0).then_some((part, numbers, WINDOWS_AHEAD_IF_OWNED))
+        })
+    });
+    for (part, numbers, windows) in slowest.into_iter().chain(incoming) {
+        embedded
+            .iter_mut()
+            .zip(numbers)
+            .for_each(|(it, numbers)| it.stay_near(at(part, numbers), windows));
     }
 }
 

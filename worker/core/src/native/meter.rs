@@ -5,6 +5,8 @@ use std::{
     time::Duration,
 };
 
+use swml_wire::native::Pattern;
+
 use super::Exchange;
 
 /// One block more or less would move a rate from fewer than these by much, so half of them count again.
@@ -130,9 +132,9 @@ impl Meter {
         }
     }
 
-    /// Counts what has happened under `load` since the last reading, in blocks of an allreduce. The
-    /// embedded shares have had only their own hosts' blocks if those `are_owned`.
-    pub fn read(&mut self, exchanges: &[Exchange], load: Load, are_owned: bool, now: Duration) {
+    /// Counts what has happened under `load` since the last reading. `oldest` is the pattern of the
+    /// oldest running call. A block of a reduce-scatter and one of an all-gather together count as one.
+    pub fn read(&mut self, exchanges: &[Exchange], load: Load, oldest: Pattern, now: Duration) {
         let time = now.saturating_sub(replace(&mut self.read_at, now));
         self.readings.resize(exchanges.len(), (0, false));
         // These are the daemons' and the embedded shares'.
@@ -150,12 +152,14 @@ impl Meter {
             if busy_lanes == 0 || load == Load::Light {
                 continue;
             }
-            // A reduce-scatter and an all-gather together cost about as much as one allreduce.
-            let daemon = self.daemons.get_mut(share);
-            let cost = match daemon {
-                Some(_) if busy_lanes > 1 => 0.5 + 0.5 / exchanges[share].plan().workers as f32,
-                None if are_owned => 0.5,
-                _ => 1.0,
+            // A daemon takes in `n + 1` packets for the two, and passes `n` or `n − 1` for each alone.
+            let (daemon, n) = (self.daemons.get_mut(share), exchanges[share].plan().workers as f32);
+            let cost = match oldest {
+                _ if busy_lanes > 1 => 0.5,
+                Pattern::Allreduce => 1.0,
+                _ if daemon.is_none() => 0.5,
+                Pattern::ReduceScatter(_) => n / (n + 1.0),
+                Pattern::AllGather(_) => (n - 1.0) / (n + 1.0),
             };
             let (counted, kind) = (cost * done as f32, usize::from(daemon.is_none()));
             daemon.into_iter().for_each(|it| it.new.add(counted, time));

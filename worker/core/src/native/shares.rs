@@ -193,15 +193,31 @@ impl Shares {
         for &gap in &all.earlier {
             let operation = self.redoable(gap, &own, &carried).ok_or(Failure::Diverged)?;
             let (host, places) = (gap.host.map(|host| host as u8), gap.start..gap.end);
-            let ranges = match host.filter(|_| self.has_all_hosts()) {
-                Some(host) => self.cutter.whole(places, self.daemons + usize::from(host)),
-                None => self.cutter.cut(places, self.cutter.lead(self.spans.favourite()), &weights),
-            };
+            if let Some(host) = host.filter(|_| self.has_all_hosts()) {
+                self.redo_at_owner((gap.call, operation), host, places);
+                continue;
+            }
+            let ranges =
+                self.cutter.cut(places, self.cutter.lead(self.spans.favourite()), &weights);
             let blocks = ranges.into_iter().map(|places| Blocks { host, places });
             self.run((gap.call, operation), Load::Light, 0, blocks);
         }
         self.carried = (carried, all.from_call);
         Ok(())
+    }
+
+    /// The hosts' gaps in a call run together, since each alone would fill only its owner's link.
+    fn redo_at_owner(&mut self, (call, operation): (u64, Operation), host: u8, places: Range<u32>) {
+        let share = self.daemons + usize::from(host);
+        let has_room =
+            |it: &Running| it.call == call && it.are_owned() && it.numbers[share].is_empty();
+        if !self.running.back().is_some_and(has_room) {
+            self.run((call, operation), Load::Light, 0, None::<Blocks>);
+        }
+        let running = self.running.back_mut().expect("there is one by now");
+        running.blocks[share] = Blocks { host: Some(host), places };
+        running.numbers[share] =
+            self.exchanges[share].submit(call as u32, operation, running.blocks[share].clone());
     }
 
     /// Returns the operation of a gap's call, if this host has something to send for each block.
@@ -477,9 +493,14 @@ impl Shares {
         }
         for (lane, exchanges) in self.exchanges.chunks_mut(self.shares).enumerate() {
             let own = lane * self.shares..(lane + 1) * self.shares;
-            let calls = self.running.iter().map(|call| (call.load, call.are_owned(), &call.numbers[own.clone()]));
+            let calls = self
+                .running
+                .iter()
+                .map(|call| (call.load, call.are_owned(), &call.numbers[own.clone()]));
             in_step::limit(exchanges, self.daemons, calls);
         }
+        let (first, second) = self.exchanges.split_at_mut(self.shares);
+        first.iter_mut().zip(second).for_each(|(one, other)| one.even_out(other));
         // The exchanges share a link, whose queue empties only if all of them pause.
         if self.exchanges.iter().any(Exchange::needs_drain) {
             self.exchanges.iter_mut().for_each(|exchange| exchange.drain(now));
@@ -488,10 +509,8 @@ impl Shares {
     }
 
     fn measure(&mut self, now: Duration) {
-        let has_owners = self.running.front().is_some_and(|it| it.operation.pattern.has_owners());
-        let (latest, are_owned) =
-            (self.running.back().map(|it| it.load), has_owners && self.has_all_hosts());
-        self.spans.measure(&self.exchanges, latest, are_owned, now);
+        let oldest = self.running.front().map(|it| it.operation.pattern).unwrap_or_default();
+        self.spans.measure(&self.exchanges, self.running.back().map(|it| it.load), oldest, now);
     }
 
     /// A calibration has the links to itself, so the calls before it end first, as do its own.
@@ -544,8 +563,10 @@ impl Shares {
         let Begun { call, operation, blocks: Range { start, end }, stays_embedded, .. } = piece;
         // Every kind of call begins alike, so that the lead sees any difference between the ranks.
         self.run((call, operation), load, 0, self.cutter.whole(start..start + 1, lead));
-        let (rest, lane) =
-            (start + 1..end, usize::from(operation.pattern.is_gather() && self.has_lanes()));
+        // A calibration's calls must follow each other.
+        let is_in_second =
+            operation.pattern.is_gather() && self.has_lanes() && load != Load::Calibration;
+        let (rest, lane) = (start + 1..end, usize::from(is_in_second));
         if rest.is_empty() {
             return;
         }
@@ -553,8 +574,13 @@ impl Shares {
             let ranges = self.cutter.cut(rest, lead, &weights);
             return self.run((call, operation), load, lane, ranges);
         }
+        let (of_daemons, embedded) = weights.split_at_mut(self.daemons);
         if stays_embedded {
-            weights.clear();
+            of_daemons.fill(0.0);
+        } else if load != Load::Calibration {
+            // The call may run alone after all, and the daemons must not be late even then.
+            let cost = f64::from(self.spans.split().embedded_cost());
+            embedded.iter_mut().for_each(|weight| *weight *= cost);
         }
         let (mut blocks, owned) = cutter::for_daemons(rest, &weights, self.daemons);
         blocks.extend((0..self.plan.workers as u8).map(|host| self.placement.owned(host, &owned)));

@@ -6,6 +6,8 @@
 
 use std::{mem::take, time::Duration};
 
+use swml_wire::native::Pattern;
+
 use super::{
     Exchange, Laggard, Plan,
     lead_trials::LeadTrials,
@@ -246,7 +248,7 @@ impl Spans {
         &mut self,
         exchanges: &[Exchange],
         latest: Option<Load>,
-        are_owned: bool,
+        oldest: Pattern,
         now: Duration,
     ) {
         if self.can_adapt {
@@ -255,7 +257,7 @@ impl Spans {
                 Some(Load::Calibration) => Load::Calibration,
                 _ => Load::Full,
             };
-            self.meter.read(exchanges, load, are_owned, now);
+            self.meter.read(exchanges, load, oldest, now);
             self.trials.measure(exchanges, now);
         }
     }

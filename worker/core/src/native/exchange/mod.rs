@@ -204,6 +204,11 @@ impl Exchange {
         self.oldest
     }
 
+    /// No block from this number on has its result.
+    pub fn answered(&self) -> u64 {
+        self.answered
+    }
+
     /// All hosts have the results below this number, as their data has said.
     pub fn known_to_all(&self) -> u64 {
         self.known_to_all
@@ -256,14 +261,22 @@ impl Exchange {
         }
     }
 
+    /// Gives it the same window as the share's other lane, while both have blocks in flight.
+    pub fn even_out(&mut self, other: &mut Self) {
+        if !self.is_idle() && !other.is_idle() {
+            self.window.even_out(&mut other.window);
+        }
+    }
+
     /// Holds the blocks from this number on back.
     pub fn set_limit(&mut self, limit: u64) {
         self.limit = limit;
     }
 
-    /// Lowers the limit to two windows past this number.
-    pub fn stay_near(&mut self, number: u64) {
-        self.limit = self.limit.min(number + 2 * self.window.packets() as u64);
+    /// Lowers the limit to some `windows` past this number.
+    pub fn stay_near(&mut self, number: u64, windows: f64) {
+        self.limit =
+            self.limit.min(number + (windows * self.window.packets() as f64).ceil() as u64);
     }
 
     /// From now on, a round that is found to be incomplete never will be.

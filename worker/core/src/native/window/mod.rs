@@ -146,6 +146,18 @@ impl Window {
         self.latency.note_receipt();
     }
 
+    /// Each lane's short packets wait behind the other's long ones, so both see the same queues. With
+    /// the smaller window, a lane would leave its direction of the link idle.
+    pub fn even_out(&mut self, other: &mut Self) {
+        if self.packets() != other.packets() {
+            let mean = (self.state.size + other.state.size) / 2.0;
+            for window in [self, other] {
+                window.state.size = mean.clamp(window.least, window.most);
+                window.adjust();
+            }
+        }
+    }
+
     fn end_flight(&mut self) {
         let (is_long, most_in_slow_start) = (self.is_queue_long(), self.most_in_slow_start());
         let Self { state, drains, latency, plan, .. } = self;
