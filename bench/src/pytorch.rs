@@ -1,4 +1,4 @@
-//! Runs the scripts that need PyTorch. `torch_allreduce.py` times swml and Gloo in turns.
+//! Runs the scripts that need PyTorch. `torch_calls.py` times swml and Gloo in turns.
 
 use std::{env, path::Path, process::Command, time::Duration};
 
@@ -24,7 +24,7 @@ pub fn script(name: &str) -> Result<Command> {
 
 /// Returns our seconds and Gloo's for each turn.
 pub fn time(hosts: &[Netns], controllers: &str, arguments: &str) -> Result<Vec<[f64; 2]>> {
-    let mut command = script("torch_allreduce.py")?;
+    let mut command = script("torch_calls.py")?;
     command
         .args(arguments.split(' '))
         .args(hosts.iter().map(Netns::path))

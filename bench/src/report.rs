@@ -59,6 +59,7 @@ pub struct Report {
     pub cluster: Vec<Figure>,
     /// How long reading the status keeps a poll core busy at a time.
     pub visits: Vec<Figure>,
+    pub codec: Vec<Figure>,
     /// The daemon's resident memory, after a job of 8 workers on one AF_XDP queue.
     pub resident_mib: Option<f64>,
 }
@@ -144,12 +145,10 @@ impl fmt::Display for Report {
         self.skipped
             .iter()
             .try_for_each(|(name, needs)| writeln!(out, "{name}: skipped, needs {needs}"))?;
-        if !(self.cluster.is_empty() && self.visits.is_empty()) {
+        let figures = Vec::from_iter(self.cluster.iter().chain(&self.visits).chain(&self.codec));
+        if !figures.is_empty() {
             writeln!(out, "\n| Figure | Value | Target | Unit |\n|---|--:|--:|---|")?;
-            self.cluster
-                .iter()
-                .chain(&self.visits)
-                .try_for_each(|figure| writeln!(out, "{figure}"))?;
+            figures.iter().try_for_each(|figure| writeln!(out, "{figure}"))?;
         }
         if !self.loads.is_empty() {
             self.write_loads(out)?;

@@ -8,7 +8,7 @@ use swml_tests::{Link, has_program};
 use super::{
     Cases, Finding, WORKER_MEGABITS,
     hosts::{Cluster, LINK},
-    ring::Ring,
+    ring::{ALLREDUCE, Ring},
 };
 use crate::{
     report::Target::{AtLeast, AtMost},
@@ -52,7 +52,8 @@ pub fn run(cases: &mut Cases<'_>) -> Result<()> {
             let mut job = cluster.join()?;
             job.sum(BYTES, SETTLING_CALLS)?;
             let (rate, versus_ring) = if has_ring && has_program("mpirun") {
-                let ring = Ring::tuned(&cluster.lan.workers[..hosts], ranks_per_host, BYTES)?;
+                let ring =
+                    Ring::tuned(&cluster.lan.workers[..hosts], ranks_per_host, ALLREDUCE, BYTES)?;
                 let comparison = turns::compare(turns, || job.sum(BYTES, 2), || ring.turn())?;
                 (comparison.ours.median, Some(comparison.ratio.median))
             } else {

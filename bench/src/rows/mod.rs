@@ -6,6 +6,7 @@ mod hosts;
 mod loads;
 mod memory;
 pub mod mpi;
+mod mxfp8;
 mod native;
 mod threads;
 mod traffic;
@@ -48,6 +49,7 @@ const ROWS: &[(&str, f64, &str, Needs, Measure)] = &[
     ("pipeline_roce_1024", 0.7,  "packets",  Needs::Nothing, |testbed| memory::pipeline(testbed, Roce, 1024)),
     ("pipeline_f32",       0.75, "packets",  Needs::Nothing, |testbed| native::pipeline(testbed, ValueType::F32)),
     ("pipeline_bf16",      0.75, "packets",  Needs::Nothing, |testbed| native::pipeline(testbed, ValueType::Bf16)),
+    ("pipeline_mxfp8",     1.0,  "values",   Needs::Nothing, native::mxfp8_versus_bf16),
     ("cores_2",            1.8,  "packets",  Needs::Nothing, memory::two_cores),
     ("cores_2_unsteered",  1.4,  "packets",  Needs::Nothing, unsteered::two_cores),
     ("workers_128",        0.9,  "packets",  Needs::Nothing, memory::many_workers),
@@ -126,6 +128,10 @@ pub fn run(testbed: &Testbed, is_wanted: impl Fn(&str) -> bool, report: &mut Rep
     if is_wanted("status_visit") {
         eprintln!("measuring status_visit");
         report.visits = visits::run(testbed)?;
+    }
+    if is_wanted("mxfp8_codec") {
+        eprintln!("measuring mxfp8_codec");
+        report.codec = mxfp8::run(testbed)?;
     }
     if is_wanted("loads") {
         eprintln!("measuring loads");

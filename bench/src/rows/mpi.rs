@@ -38,7 +38,7 @@ struct Rank {
 }
 
 impl Rank {
-    /// Does what `mpi_allreduce.c` does, and returns the seconds that each call took.
+    /// Does what `mpi_calls.c` does, and returns the seconds that each call took.
     fn turn(&mut self, barrier: &Barrier) -> Result<Vec<f64>> {
         let value = |seed: i32, factor: i32| ((seed & 0xffff) * factor) as f32;
         let call = |call: i32| {
@@ -91,10 +91,10 @@ fn mpi_turn(testbed: &Testbed, program: &Path, tuning: &str) -> Result<f64> {
     Ok(median_rate(output.lines().map(str::parse).collect::<Result<_, _>>()?))
 }
 
-/// Builds `mpi_allreduce.c` in `directory`, and returns the program.
+/// Builds `mpi_calls.c` in `directory`, and returns the program.
 pub fn compile(directory: &Path) -> Result<PathBuf> {
     let (source, program) = (directory.join("allreduce.c"), directory.join("allreduce"));
-    fs::write(&source, include_str!("../mpi_allreduce.c"))?;
+    fs::write(&source, include_str!("../mpi_calls.c"))?;
     let mut command = Netns::machine().command("mpicc");
     command.arg("-O3").arg(&source).arg("-o").arg(&program);
     Process::run(command).success();

@@ -8,7 +8,10 @@ use std::{
 use anyhow::{Result, ensure};
 use swml_cores::BURST;
 use swml_io::{Lane, Receiver};
-use swml_switch::{JobSpec, Layout, MemberSpec, job_key, reduce::reduce};
+use swml_switch::{
+    JobSpec, Layout, MemberSpec, job_key,
+    reduce::{mxfp8, reduce},
+};
 use swml_wire::{
     Burst, Datagram, Ethernet, HeaderTemplate, Route, Transport, UdpPorts,
     native::{self, Block, HEADER_LEN, Header, Op, Operation, ValueType},
@@ -27,20 +30,30 @@ const WORKERS: u8 = 4;
 const PAYLOAD: usize = native::payload_within(1500);
 const DATAGRAM: usize = Ethernet::HEADER_LEN + Datagram::HEADERS_LEN;
 const VALUES: usize = DATAGRAM + HEADER_LEN;
-const FRAME_LEN: usize = VALUES + PAYLOAD;
 /// The check, the key, the slot and the round, which are all that a lap of the ring changes.
 const CHANGING: std::ops::Range<usize> = 4..24;
 
-/// Whole numbers that are small enough for every sum to be exact in `bf16`.
+/// A full block of values whose sums are exact in every type.
 fn multiple(value_type: ValueType, factor: u8) -> Vec<u8> {
-    let size = value_type.wire_size();
-    let value = |index| ((index % 25) as f32 * f32::from(factor)).to_le_bytes();
-    (0..PAYLOAD / size).flat_map(|index| value(index).into_iter().skip(4 - size)).collect()
+    let value = |index: usize| f32::from(factor) * (1 << (index % 5)) as f32;
+    let values: Vec<_> = (0..value_type.count_within(PAYLOAD)).map(value).collect();
+    if value_type.is_mxfp8() {
+        let mut body = vec![0; value_type.wire_len(values.len())];
+        mxfp8::encode_f32(&values, &mut body);
+        return body;
+    }
+    let bytes = |value: &f32| value.to_le_bytes().into_iter().skip(4 - value_type.wire_size());
+    values.iter().flat_map(bytes).collect()
+}
+
+fn frame_len(value_type: ValueType) -> usize {
+    VALUES + value_type.wire_len(value_type.count_within(PAYLOAD))
 }
 
 /// Requests for two rounds of every slot. A round is never used twice, so each lap renumbers them.
 struct Source {
     ring: Ring,
+    frame_len: usize,
     position: usize,
     /// What turns a datagram of this lap into that of the next. A CRC is linear, so that is the
     /// same for all of them.
@@ -50,19 +63,20 @@ struct Source {
 
 impl Source {
     fn new(value_type: ValueType, key: u64, control: Arc<Control>) -> Self {
-        let mut ring = Ring::new(RX_RING, FRAME_LEN);
+        let frame_len = frame_len(value_type);
+        let mut ring = Ring::new(RX_RING, frame_len);
         let operation = Operation::allreduce(value_type, Op::Sum, u32::MAX.into());
         for packet in schedule(&Vec::from_iter(0..SLOTS), 0..WORKERS) {
             let route = Route { source_ip: [198, 18, 1, packet.rank].into(), ..ROUTE };
             let ports = UdpPorts { source: 4000, destination: *switchml::PORTS.start() };
             let mut template = HeaderTemplate::new(&route, Transport::Udp);
-            let datagram = template.write(ports, ring.next(FRAME_LEN));
+            let datagram = template.write(ports, ring.next(frame_len));
             datagram[HEADER_LEN..].copy_from_slice(&multiple(value_type, packet.rank + 1));
             let (rank, slot, round) = (packet.rank, packet.slot, packet.round.into());
             let block = Block { call: 0, index: slot.into(), operation };
             Header { rank, key, slot, round, block, ..Header::default() }.seal(datagram);
         }
-        Self { ring, position: 0, difference: [0; _], control }
+        Self { ring, frame_len, position: 0, difference: [0; _], control }
     }
 
     /// Moves past `count` frames, which will be of two rounds later when they come again.
@@ -70,18 +84,19 @@ impl Source {
         for position in self.position..self.position + count {
             if position.is_multiple_of(RX_RING) {
                 let round = 2 * (position / RX_RING) as u64;
-                let of = |round| Header { round, ..Header::default() }.wrap(&[0; PAYLOAD]);
+                let zeros = &[0; PAYLOAD][..self.frame_len - VALUES];
+                let of = |round| Header { round, ..Header::default() }.wrap(zeros);
                 let (old, new) = (of(round), of(round + 2));
                 self.difference = std::array::from_fn(|at| old[CHANGING][at] ^ new[CHANGING][at]);
             }
-            let datagram = &mut self.ring.buffer(position % RX_RING, FRAME_LEN)[DATAGRAM..];
+            let datagram = &mut self.ring.buffer(position % RX_RING, self.frame_len)[DATAGRAM..];
             datagram[CHANGING].iter_mut().zip(self.difference).for_each(|(byte, by)| *byte ^= by);
         }
         self.position += count;
     }
 
     fn frame(&self, position: usize) -> &[u8] {
-        self.ring.get(position % RX_RING, FRAME_LEN)
+        self.ring.get(position % RX_RING, self.frame_len)
     }
 }
 
@@ -90,7 +105,7 @@ impl Receiver for Source {
         if !self.control.is_on.load(Relaxed) {
             return 0;
         }
-        self.ring.deliver(self.position..self.position + limit, FRAME_LEN, deliver);
+        self.ring.deliver(self.position..self.position + limit, self.frame_len, deliver);
         self.advance(limit);
         limit
     }
@@ -100,20 +115,35 @@ impl Receiver for Source {
     }
 }
 
-/// Compares the engine with a loop that checks each packet, reduces and seals each slot, and
-/// copies each reply. The loop parks nothing, but reads the ranks' values in the ring.
-pub fn pipeline(testbed: &Testbed, value_type: ValueType) -> Result<Comparison> {
+fn sink(value_type: ValueType, control: Arc<Control>) -> Sink {
+    Sink::new(frame_len(value_type), VALUES, multiple(value_type, 1 + 2 + 3 + 4), control)
+}
+
+fn start(testbed: &Testbed, value_type: ValueType) -> Result<Cores> {
     let key = job_key(0, 1);
     let spec = JobSpec::native(WORKERS, key, Layout { payload: PAYLOAD, slots: SLOTS.into() });
     let members = vec![MemberSpec::udp(ROUTE.source_ip); WORKERS.into()];
-    let sink = |control| Sink::new(FRAME_LEN, VALUES, multiple(value_type, 1 + 2 + 3 + 4), control);
-    let cores = Cores::start(&testbed.cpus[1..], (spec, members), FRAME_LEN, |_, control| {
-        Lane::new(Source::new(value_type, key, control.clone()), sink(control))
-    })?;
+    Cores::start(&testbed.cpus[1..], (spec, members), frame_len(value_type), |_, control| {
+        Lane::new(Source::new(value_type, key, control.clone()), sink(value_type, control))
+    })
+}
 
-    let (mut source, mut sink) =
-        (Source::new(value_type, key, Arc::default()), sink(Arc::default()));
-    let (mut result, mut is_intact) = (Ring::new(1, FRAME_LEN), true);
+/// Compares the values a second that the engine sums in each.
+pub fn mxfp8_versus_bf16(testbed: &Testbed) -> Result<Comparison> {
+    let side = |value_type: ValueType| -> Result<_> {
+        let cores = start(testbed, value_type)?;
+        Ok(move || Ok(cores.turn()? * value_type.count_within(PAYLOAD) as f64))
+    };
+    compare(testbed.turns(TURNS), side(ValueType::F32AsMxfp8)?, side(ValueType::Bf16)?)
+}
+
+/// Compares the engine with a loop that checks each packet, reduces and seals each slot, and
+/// copies each reply. The loop parks nothing, but reads the ranks' values in the ring.
+pub fn pipeline(testbed: &Testbed, value_type: ValueType) -> Result<Comparison> {
+    let (cores, frame_len) = (start(testbed, value_type)?, frame_len(value_type));
+    let mut source = Source::new(value_type, job_key(0, 1), Arc::default());
+    let mut sink = sink(value_type, Arc::default());
+    let (mut result, mut is_intact) = (Ring::new(1, frame_len), true);
     let mut bare_burst = || {
         for position in source.position..source.position + BURST {
             is_intact &= native::is_intact(&source.frame(position)[DATAGRAM..]);
@@ -121,11 +151,11 @@ pub fn pipeline(testbed: &Testbed, value_type: ValueType) -> Result<Comparison> 
                 continue;
             }
             let inputs = [3, 2, 1, 0].map(|back| &source.frame(position - back * GROUP)[VALUES..]);
-            let result = &mut result.buffer(0, FRAME_LEN)[DATAGRAM..];
+            let result = &mut result.buffer(0, frame_len)[DATAGRAM..];
             reduce(value_type, Op::Sum, &inputs, &mut result[HEADER_LEN..]);
             Header::default().seal(result);
             for _ in 0..WORKERS {
-                black_box(&mut sink.ring.next(FRAME_LEN)[DATAGRAM..]).copy_from_slice(result);
+                black_box(&mut sink.ring.next(frame_len)[DATAGRAM..]).copy_from_slice(result);
             }
         }
         source.advance(BURST);

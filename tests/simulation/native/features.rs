@@ -25,7 +25,7 @@ pub fn of(process: &Process<'_>, workload: &Workload) -> Vec<String> {
         matches!(*failure, Failure::Mismatch { ours, theirs, .. }
             if ours.operation.pattern != theirs.operation.pattern)
     });
-    let has_lanes = process.epochs.iter().any(|it| it.agreement.lanes() > 1);
+    let has_tracks = process.epochs.iter().any(|it| it.agreement.tracks() > 1);
     let job = agreement.as_deref().cloned().unwrap_or_default();
     let has_gap = job.shares.first().is_some_and(|first| first.route.to != switch::ip_of(0));
     let (has_finished, is_killed) =
@@ -55,8 +55,8 @@ pub fn of(process: &Process<'_>, workload: &Workload) -> Vec<String> {
         ("a split that moved", splits::has_moved(process)),
         ("large calls of two lengths", has_large_mismatch),
         ("calls of two patterns", has_two_patterns),
-        ("a second lane", has_lanes),
-        ("a leader with a second lane", has_lanes && is_leader),
+        ("a second track", has_tracks),
+        ("a leader with a second track", has_tracks && is_leader),
         ("a daemon that was left out", has_gap),
         ("a death in set-up", is_killed && program.began().is_none()),
         ("a host of four", job.local_ranks.len() == 4),
@@ -139,8 +139,10 @@ fn of_epochs(process: &Process<'_>, first: &Agreement) -> impl Iterator<Item = &
             any(&|it| it.agreement.gaps[0].earlier.iter().any(|gap| gap.host.is_some())),
         ),
         (
-            "a redo after a second lane",
-            epochs.windows(2).any(|it| it[0].agreement.lanes() > 1 && oldest_gap(&it[1]).is_some()),
+            "a redo after a second track",
+            epochs
+                .windows(2)
+                .any(|it| it[0].agreement.tracks() > 1 && oldest_gap(&it[1]).is_some()),
         ),
         ("a redo after a redo", epochs.windows(2).any(has_redone)),
         (

@@ -13,7 +13,7 @@ fn every_call(scenario: Scenario) -> Scenario {
     scenario.with(|launch| launch.has_every_call = true)
 }
 
-/// Enough hosts and overlapping calls for a second lane.
+/// Enough hosts and overlapping calls for a second track.
 fn overlapping(scenario: Scenario) -> Scenario {
     every_call(scenario).with(|launch| {
         if launch.embeds {
@@ -49,7 +49,7 @@ fn every_call_is_right_on_several_threads() {
 }
 
 #[test]
-fn calls_that_overlap_get_a_second_lane() {
+fn calls_that_overlap_get_a_second_track() {
     let scenario = |seed| {
         overlapping(Scenario {
             daemons: 1 + seed as usize % 2,
@@ -59,7 +59,7 @@ fn calls_that_overlap_get_a_second_lane() {
             ..[Scenario::with_shares, Scenario::with_followers][seed as usize / 2 % 2](seed)
         })
     };
-    simulate(12, scenario, &["a second lane", "a leader with a second lane"]);
+    simulate(12, scenario, &["a second track", "a leader with a second track"]);
 }
 
 #[test]
@@ -87,7 +87,7 @@ fn ranks_that_differ_in_any_way_get_errors() {
         |seed| every_call(hosts[seed as usize % 3](seed)).with_trouble(Trouble::Disagrees);
     simulate(90, scenario, &["calls of two patterns"]);
     let scenario = |seed| overlapping(Scenario::with_shares(seed)).with_trouble(Trouble::Disagrees);
-    simulate(12, scenario, &["a second lane"]);
+    simulate(12, scenario, &["a second track"]);
 }
 
 #[test]
@@ -111,6 +111,6 @@ fn every_call_outlives_any_share() {
     survive(
         12,
         |seed| overlapping(upset(seed, &[Kill, Drain, Cut])),
-        &["a redo after a second lane"],
+        &["a redo after a second track"],
     );
 }

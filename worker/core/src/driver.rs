@@ -67,7 +67,7 @@ pub trait Role {
     }
 
     /// Whether it would be faster in an epoch in which all-gathers have slots of their own.
-    fn lacks_lanes(&self) -> bool {
+    fn lacks_tracks(&self) -> bool {
         false
     }
 
@@ -171,8 +171,8 @@ impl Driver {
             return Next::Never;
         }
         let (has_begun, long_pieces) = (self.pieces.len() > known, self.long_pieces);
-        if has_begun && role.lacks_lanes() {
-            self.calls.ask_for_lanes();
+        if has_begun && role.lacks_tracks() {
+            self.calls.ask_for_tracks();
         }
         self.follow_timeout(role);
         if let Err(error) = self.follow_epoch(role) {

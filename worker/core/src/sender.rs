@@ -115,9 +115,9 @@ impl<T: Transport> Sender<T> {
 
     fn send(&mut self, share: usize, pieces: &[Piece], now: Duration) -> Result<bool, Error> {
         let Self { transport, shares, leader, room, agreement, .. } = self;
-        let mut lanes = (share..shares.exchanges().count()).step_by(agreement.shares.len());
+        let mut tracks = (share..shares.exchanges().count()).step_by(agreement.shares.len());
         transport.send(share, |append| {
-            lanes.try_for_each(|exchange| {
+            tracks.try_for_each(|exchange| {
                 while let Some(transmit) = shares.poll_transmit(exchange, now) {
                     if transmit.header.kind == Kind::Request {
                         shares.note_sent(exchange, &transmit, &[]);
@@ -151,10 +151,10 @@ impl<T: Transport> Sender<T> {
     ) -> impl Iterator<Item = (usize, Symptom)> {
         let shares = self.agreement.shares.len();
         (0..shares).filter(|_| !self.is_halted).filter_map(move |share| {
-            let mut lanes = self.shares.exchanges().skip(share).step_by(shares);
+            let mut tracks = self.shares.exchanges().skip(share).step_by(shares);
             match self.transport.is_closed(share) {
-                true => lanes.any(Exchange::has_work).then_some((share, Symptom::NoSocket)),
-                false => Some((share, lanes.find_map(|it| it.symptom(patience, now))?)),
+                true => tracks.any(Exchange::has_work).then_some((share, Symptom::NoSocket)),
+                false => Some((share, tracks.find_map(|it| it.symptom(patience, now))?)),
             }
         })
     }
@@ -233,7 +233,7 @@ fn deliver(values: Option<&[u8]>, at: Extent, own: &mut Piece, leader: Option<&m
 fn begin_epoch(agreement: &Agreement, thread: Thread, transport: &impl Transport) -> Shares {
     let count = agreement.shares.len();
     let exchanges =
-        (0..agreement.lanes()).flat_map(|lane| (0..count).map(move |share| (share, lane)));
+        (0..agreement.tracks()).flat_map(|track| (0..count).map(move |share| (share, track)));
     let plans = exchanges.map(|it| agreement.plan(it, thread, transport.run(it.0)));
     let mut shares = Shares::new(plans, [agreement.daemons(), count], agreement.placement.clone());
     if let Some(&Speeds { ref daemons, ref rates, link, calibrations }) =
@@ -335,10 +335,10 @@ impl<T: Transport> Role for Sender<T> {
         self.agreement.has_spare_slots() && self.shares.exchanges().any(Exchange::lacks_slots)
     }
 
-    fn lacks_lanes(&self) -> bool {
-        !self.agreement.has_lanes
+    fn lacks_tracks(&self) -> bool {
+        !self.agreement.has_tracks
             && self.shares.has_overlapped()
-            && self.agreement.gains_from_lanes()
+            && self.agreement.gains_from_tracks()
     }
 
     fn note_departure(&mut self, now: Duration) -> bool {

@@ -14,6 +14,15 @@ const LAYOUT: Layout = Layout { payload: native::MIN_PAYLOAD, slots: 1 };
 /// Even a sum in `f64` loses a small value that it adds to this.
 const LARGE: f32 = (1_u64 << 60) as f32;
 
+/// The pattern of each round. Between them, these have every pattern after every other.
+type Patterns = [Pattern; ROUNDS as usize];
+const ALLREDUCES: Patterns = [Pattern::Allreduce; _];
+const MIXTURES: [Patterns; 3] = {
+    let (all, scatter, gather) =
+        (Pattern::Allreduce, Pattern::ReduceScatter(4), Pattern::AllGather(4));
+    [[scatter, scatter, gather, all], [gather, gather, scatter, all], [all, gather, all, scatter]]
+};
+
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 struct Rank {
     /// The round whose result it waits for.
@@ -47,18 +56,39 @@ fn sum_in_order(ranks: impl Iterator<Item = u8> + Clone, round: u8) -> Vec<u8> {
 
 struct Search {
     slots: NativeSlots,
-    /// The rank that asks for another operator, and in which round.
+    patterns: Patterns,
+    /// The rank that makes another call, and in which round.
     dissent: Option<(u8, u8)>,
 }
 
 impl Search {
+    fn owner(&self, round: u8) -> Option<u8> {
+        self.patterns[usize::from(round)].has_owners().then_some(round % self.slots.workers)
+    }
+
     fn contribute(&mut self, rank: u8, round: u8) -> Verdict {
         let values = values(rank, round);
-        let op = if self.dissent == Some((rank, round)) { Op::Max } else { Op::Sum };
-        let operation = Operation::allreduce(ValueType::F32, op, values.len() as u64);
-        let block = Block { call: round.into(), index: 0, operation };
-        let header = Header { rank, round: round.into(), block, ..Header::default() };
-        self.slots.contribute(&header, bytemuck::cast_slice(&values), 0)
+        let sum = Operation::allreduce(ValueType::F32, Op::Sum, values.len() as u64);
+        let pattern = self.patterns[usize::from(round)];
+        let operation = match pattern {
+            _ if self.dissent != Some((rank, round)) => Operation { pattern, ..sum },
+            Pattern::Allreduce => Operation { op: Op::Max, ..sum },
+            Pattern::ReduceScatter(ranks) => {
+                Operation { pattern: Pattern::AllGather(ranks), ..sum }
+            }
+            Pattern::AllGather(ranks) => {
+                Operation { pattern: Pattern::ReduceScatter(ranks), ..sum }
+            }
+        };
+        let (block, is_owner) =
+            (Block { call: round.into(), index: 0, operation }, self.owner(round) == Some(rank));
+        let (kind, body) = match operation.pattern.sends_values(is_owner) {
+            true => (Kind::Data, bytemuck::cast_slice(&values)),
+            false => (Kind::Request, &[][..]),
+        };
+        let header =
+            Header { kind, rank, is_owner, round: round.into(), block, ..Header::default() };
+        self.slots.contribute(&header, body, 0)
     }
 
     fn restore(&mut self, world: &World) {
@@ -95,7 +125,10 @@ impl Search {
         if let Some(ranks) = crate::aggregate::recipients(verdict, rank, workers) {
             let (header, sums) = Header::parse(self.slots.result(0)).unwrap();
             assert!(native::is_intact(self.slots.result(0)) && header.round == round.into());
-            assert_eq!(sums, sum_in_order(0..workers, round), "after {:?}", world.history);
+            let (pattern, owner) = (self.patterns[usize::from(round)], self.owner(round));
+            let givers = (0..workers).filter(|&it| pattern.sends_values(owner == Some(it)));
+            assert_eq!(sums, sum_in_order(givers, round), "after {:?}", world.history);
+            assert_eq!(self.slots.result_owner(0), owner.map(|owner| (pattern, owner)));
             let waiting = next.ranks[ranks].iter_mut().filter(|rank| rank.round == round);
             waiting.for_each(|rank| rank.is_answered = true);
         }
@@ -109,8 +142,14 @@ impl Search {
 }
 
 /// Visits every reachable state, and returns the rounds that ranks are in where nothing can change.
-fn explore(workers: u8, dissent: Option<(u8, u8)>, may_skip: bool) -> HashSet<u8> {
-    let mut search = Search { slots: NativeSlots::new(LAYOUT, workers).unwrap(), dissent };
+fn explore(
+    workers: u8,
+    patterns: Patterns,
+    dissent: Option<(u8, u8)>,
+    may_skip: bool,
+) -> HashSet<u8> {
+    let mut search =
+        Search { slots: NativeSlots::new(LAYOUT, workers).unwrap(), patterns, dissent };
     let mut open = vec![World { ranks: vec![Rank::default(); workers.into()], history: vec![] }];
     let (mut seen, mut last_rounds) = (HashSet::new(), HashSet::new());
     while let Some(world) = open.pop() {
@@ -154,20 +193,32 @@ fn the_values_have_a_sum_that_depends_on_the_order() {
 #[test]
 fn every_order_of_arrival_gives_the_sum_in_rank_order_and_none_is_stuck() {
     for workers in 1..=4 {
-        assert_eq!(explore(workers, None, false), [ROUNDS].into());
+        assert_eq!(explore(workers, ALLREDUCES, None, false), [ROUNDS].into());
     }
 }
 
 #[test]
 fn a_new_epoch_at_any_point_gets_nothing_from_the_one_before() {
     for workers in 1..=3 {
-        assert_eq!(explore(workers, None, true), [ROUNDS].into());
+        assert_eq!(explore(workers, ALLREDUCES, None, true), [ROUNDS].into());
     }
 }
 
 #[test]
 fn no_order_of_arrival_gets_past_a_round_in_which_ranks_differ() {
     for (workers, rank, round) in [(2, 0, 0), (2, 1, 3), (3, 0, 1), (3, 1, 2), (3, 2, 1)] {
-        assert_eq!(explore(workers, Some((rank, round)), false), [round].into());
+        assert_eq!(explore(workers, ALLREDUCES, Some((rank, round)), false), [round].into());
+    }
+}
+
+#[test]
+fn all_of_that_holds_for_blocks_with_owners_among_others() {
+    for (patterns, workers) in
+        MIXTURES.into_iter().flat_map(|it| (1..=3).map(move |workers| (it, workers)))
+    {
+        assert_eq!(explore(workers, patterns, None, true), [ROUNDS].into());
+        for round in (0..ROUNDS).filter(|_| workers > 1) {
+            assert_eq!(explore(workers, patterns, Some((1, round)), false), [round].into());
+        }
     }
 }

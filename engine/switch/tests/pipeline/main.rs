@@ -9,6 +9,7 @@ mod model;
 mod named_roce;
 mod native;
 mod outbox;
+mod owners;
 mod reading;
 mod rig;
 mod roce;

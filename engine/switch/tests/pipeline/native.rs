@@ -15,14 +15,14 @@ pub const JOB: JobId = 20;
 const LAYOUT: Layout = Layout { payload: 128, slots: 4 };
 const PORT: u16 = 4000;
 /// A call of a whole block and two more values.
-const SUM: Operation = Operation::allreduce(ValueType::I32, Op::Sum, 34);
+pub const SUM: Operation = Operation::allreduce(ValueType::I32, Op::Sum, 34);
 
 pub fn key(job: JobId) -> u64 {
     job_key(job, 0x1234_5678_9abc)
 }
 
 /// Two cores with a stock job of one rank on host 0, and native jobs of two on hosts 0 and 1.
-fn rig() -> Rig {
+pub fn rig() -> Rig {
     let mut rig = Rig::udp(2, &JobSpec::udp(1, Some(SIZE), false));
     let members = [0, 1].map(|rank| MemberSpec::udp(ip(rank)));
     for job in [JOB, JOB + 1] {
@@ -32,20 +32,20 @@ fn rig() -> Rig {
 }
 
 /// The short block of [`SUM`], in a slot that the second core owns.
-fn data(rank: u8, round: u64) -> Header {
+pub fn data(rank: u8, round: u64) -> Header {
     let block = Block { call: round as u32, index: 1, operation: SUM };
     Header { rank, key: key(JOB), slot: 1, round, block, ..Header::default() }
 }
 
-fn asking(operation: Operation, header: Header) -> Header {
+pub fn asking(operation: Operation, header: Header) -> Header {
     Header { block: Block { operation, ..header.block }, ..header }
 }
 
-fn pair(value: i32) -> Vec<u8> {
+pub fn pair(value: i32) -> Vec<u8> {
     value.to_le_bytes().repeat(2)
 }
 
-fn at(host: u8) -> SocketAddrV4 {
+pub fn at(host: u8) -> SocketAddrV4 {
     SocketAddrV4::new(ip(host), PORT)
 }
 
@@ -54,21 +54,22 @@ fn frame(from: SocketAddrV4, datagram: &[u8]) -> Vec<u8> {
     template(from.ip().octets()[3], Transport::Udp).wrap(ports, datagram)
 }
 
-type Reply = (SocketAddrV4, Header, Vec<u8>);
+pub type Reply = (SocketAddrV4, Header, Vec<u8>);
 
-fn send_from(rig: &mut Rig, from: SocketAddrV4, datagram: &[u8]) -> (Verdict, Vec<Reply>) {
+pub fn send_from(rig: &mut Rig, from: SocketAddrV4, datagram: &[u8]) -> (Verdict, Vec<Reply>) {
     let (verdict, replies) = rig.send(&frame(from, datagram));
     let parse = |frame: &Vec<u8>| {
         let Datagram { destination, ports, payload, .. } = Datagram::in_frame(frame).unwrap();
         assert!(native::is_intact(payload) && ports.source == 0xbee3);
-        assert!(payload.len() <= datagram.len(), "a reply is longer than its request");
         let (header, body) = Header::parse(payload).unwrap();
+        let is_gathered = header.kind == Kind::Result && header.block.operation.pattern.is_gather();
+        assert!(is_gathered || payload.len() <= datagram.len(), "a reply is too long");
         (SocketAddrV4::new(destination, ports.destination), header, body.into())
     };
     (verdict, replies.iter().map(parse).collect())
 }
 
-fn send(rig: &mut Rig, header: Header, body: &[u8]) -> (Verdict, Vec<Reply>) {
+pub fn send(rig: &mut Rig, header: Header, body: &[u8]) -> (Verdict, Vec<Reply>) {
     send_from(rig, at(header.rank), &header.wrap(body))
 }
 

@@ -103,6 +103,8 @@ fn assert_refuses_other_calls(alone: impl Fn() -> Worker, remedy: &str) {
         (alone().allreduce_with(&mut [1_f32], Op::Avg), "the avg of f32"),
         (alone().allreduce_with(&mut [1_f32], Reduction::bf16_on_wire(Op::Sum)), "f32 as bf16"),
         (alone().start_in_place([1_f64], Op::Min).wait().map(drop), "the min of f64"),
+        (alone().reduce_scatter(&[1], &mut [0], Op::Sum), "no reduce-scatter"),
+        (alone().all_gather(&[1], &mut [0]), "or all-gather"),
     ] {
         assert_says(&outcome.unwrap_err(), &[name, remedy]);
     }

@@ -53,7 +53,7 @@ pub(crate) struct Errands {
     pub sample: Option<Sample>,
     /// Whether a thread has ever asked for all of the job's slots.
     pub lacks_slots: bool,
-    pub lacks_lanes: bool,
+    pub lacks_tracks: bool,
 }
 
 impl Calls {
@@ -140,8 +140,8 @@ impl Calls {
         self.membership.wake_by_ref();
     }
 
-    pub(crate) fn ask_for_lanes(&self) {
-        self.lock().errands.lacks_lanes = true;
+    pub(crate) fn ask_for_tracks(&self) {
+        self.lock().errands.lacks_tracks = true;
         self.membership.wake_by_ref();
     }
 
@@ -165,7 +165,7 @@ impl Calls {
             has_stopped: *running_threads < threads.len(),
             sample: errands.sample.take(),
             lacks_slots: errands.lacks_slots,
-            lacks_lanes: errands.lacks_lanes,
+            lacks_tracks: errands.lacks_tracks,
         }
     }
 

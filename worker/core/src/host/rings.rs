@@ -62,16 +62,16 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// `slots` has those of each share in one of its `lanes`.
+    /// `slots` has those of each share in one of its `tracks`.
     pub(crate) fn new(
         epoch: u64,
         ranks: usize,
         payload: usize,
         slots: Vec<usize>,
-        lanes: usize,
+        tracks: usize,
     ) -> Self {
         let mut starts = vec![0];
-        for slots in slots.repeat(lanes) {
+        for slots in slots.repeat(tracks) {
             starts.push(starts[starts.len() - 1] + WINDOWS_PER_RING * slots);
         }
         Self { epoch, ranks, payload, shares: slots.len(), starts }

@@ -25,7 +25,7 @@ const MAX_PATHS: usize = 256;
 const THREADS_PER_SHARE: usize = 32;
 /// With fewer hosts, a reduce-scatter beside an all-gather is no faster through a daemon than
 /// through the owners' own shares, since the owner's values then cross its link too.
-const LEAST_HOSTS_FOR_LANES: usize = 4;
+const LEAST_HOSTS_FOR_TRACKS: usize = 4;
 
 /// What one thread has on one share. See [`Plan`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -97,8 +97,8 @@ pub struct Agreement {
     pub most_threads: usize,
     /// Results stay in the CPU's cache while few slots take turns. So the others wait until a path needs them.
     pub has_all_slots: bool,
-    /// Whether the job has asked for [lanes](Agreement::lanes).
-    pub has_lanes: bool,
+    /// Whether the job has asked for [tracks](Agreement::tracks).
+    pub has_tracks: bool,
     /// The daemons come first. All hosts have the same order.
     pub shares: Vec<Destination>,
     /// The rank in this host's packets, and how many ranks send.
@@ -158,23 +158,23 @@ impl Agreement {
         !self.has_all_slots && self.terms.slots > self.terms.window
     }
 
-    /// A *lane* is a part of a thread's slots on each share. The second is for all-gathers, so that
+    /// A *track* is a part of a thread's slots on each share. The second is for all-gathers, so that
     /// they run beside other calls whichever a host makes first.
-    pub fn lanes(&self) -> usize {
-        if self.has_lanes && self.gains_from_lanes() { 2 } else { 1 }
+    pub fn tracks(&self) -> usize {
+        if self.has_tracks && self.gains_from_tracks() { 2 } else { 1 }
     }
 
-    pub fn gains_from_lanes(&self) -> bool {
-        let least = if self.leaders.is_empty() { 2 } else { LEAST_HOSTS_FOR_LANES };
+    pub fn gains_from_tracks(&self) -> bool {
+        let least = if self.leaders.is_empty() { 2 } else { LEAST_HOSTS_FOR_TRACKS };
         self.daemons() > 0
             && self.senders >= least
             && self.shares.iter().all(|it| it.room.slots > 1)
     }
 
-    /// As a power of two, a lane's slots never straddle a stripe of the switch.
-    fn room_of_lane(&self, share: usize) -> Room {
+    /// As a power of two, a track's slots never straddle a stripe of the switch.
+    fn room_of_track(&self, share: usize) -> Room {
         let room = self.shares[share].room;
-        let slots = if self.lanes() == 1 { room.slots } else { 1 << (room.slots / 2).ilog2() };
+        let slots = if self.tracks() == 1 { room.slots } else { 1 << (room.slots / 2).ilog2() };
         Room { slots, buffer: room.buffer.min(slots) }
     }
 
@@ -236,16 +236,16 @@ impl Agreement {
         Format { block, tofino: self.tofino, place }
     }
 
-    pub fn plan(&self, (share, lane): (usize, usize), thread: Thread, run: usize) -> Plan {
+    pub fn plan(&self, (share, track): (usize, usize), thread: Thread, run: usize) -> Plan {
         let (Destination { key, room, .. }, Room { slots, buffer }) =
-            (&self.shares[share], self.room_of_lane(share));
+            (&self.shares[share], self.room_of_track(share));
         let Self { sender: rank, senders: workers, payload, first_round, .. } = *self;
         Plan {
             key: *key,
             rank,
             workers,
             payload,
-            first_slot: room.slots_of(thread).start + lane * slots,
+            first_slot: room.slots_of(thread).start + track * slots,
             slots,
             buffer,
             is_own: self.shares[share].is_own(),
@@ -261,8 +261,8 @@ impl Agreement {
             self.epoch,
             self.local_ranks.len(),
             self.payload,
-            (0..self.shares.len()).map(|share| self.room_of_lane(share).buffer).collect(),
-            self.lanes(),
+            (0..self.shares.len()).map(|share| self.room_of_track(share).buffer).collect(),
+            self.tracks(),
         )
     }
 

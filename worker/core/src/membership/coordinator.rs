@@ -106,7 +106,7 @@ impl Coordinator {
         let is_whole = view.current().iter().all(|it| is_common(&it));
         let is_enough = wanted.len() == view.current().len()
             && !(view.agreement.has_spare_slots() && self.all().any(|it| it.lacks_slots))
-            && (view.agreement.has_lanes || !self.all().any(|it| it.lacks_lanes));
+            && (view.agreement.has_tracks || !self.all().any(|it| it.lacks_tracks));
         let needs_change = view.may_move && !(is_whole && (view.is_ending || is_enough));
 
         if self.order.daemons != view.daemons || (self.order.is_stranded && !wanted.is_empty()) {
@@ -209,7 +209,7 @@ impl Coordinator {
         let (epoch, gaps) = (self.order.epoch, (0..threads).map(of_thread).collect());
         let speeds = halts.clone().next().map(|own| own.speeds.clone()).unwrap_or_default();
         let threads = view.agreement.threads as u32;
-        let Agreement { has_all_slots, has_lanes, .. } = *view.agreement;
+        let Agreement { has_all_slots, has_tracks, .. } = *view.agreement;
         let mut plan = Plan {
             epoch,
             shares,
@@ -219,7 +219,7 @@ impl Coordinator {
             speeds,
             threads,
             has_all_slots,
-            has_lanes,
+            has_tracks,
         };
         // The ranks have made their new threads ready for the shares and the slots that they had.
         if let Some((threads, call)) = self.organizer.conclude(self.standings.iter().flatten())
@@ -227,8 +227,8 @@ impl Coordinator {
         {
             regroup(&mut plan, threads, call);
         } else {
-            plan.has_lanes |= self.all().any(|it| it.lacks_lanes);
-            plan.has_all_slots |= plan.has_lanes || self.all().any(|it| it.lacks_slots);
+            plan.has_tracks |= self.all().any(|it| it.lacks_tracks);
+            plan.has_all_slots |= plan.has_tracks || self.all().any(|it| it.lacks_slots);
         }
         (self.order.plan, self.order.serial) = (Some(plan), self.order.serial + 1);
         true

@@ -30,7 +30,7 @@ pub(super) struct Epochs {
     pub halt: Option<Halt>,
     pub participant: Participant,
     pub lacks_slots: bool,
-    pub lacks_lanes: bool,
+    pub lacks_tracks: bool,
     standing: Standing,
     /// The shares that the next plan may name, even if this rank has lost them by then.
     listed: BTreeMap<u64, Destination>,
@@ -74,7 +74,7 @@ impl Epochs {
             halt,
             participant: Participant::default(),
             lacks_slots: false,
-            lacks_lanes: false,
+            lacks_tracks: false,
             standing,
             listed,
             is_ending,
@@ -216,7 +216,7 @@ impl Epochs {
         let is_whole = !shares.is_empty() && (plan.epoch == 0 || plan.gaps.len() == threads);
         let has_threads =
             threads == self.agreement.threads || self.participant.recruits == Some(threads);
-        let Plan { epoch, first_round, gaps, speeds, has_all_slots, has_lanes, .. } = plan.clone();
+        let Plan { epoch, first_round, gaps, speeds, has_all_slots, has_tracks, .. } = plan.clone();
         let before = Agreement::clone(&self.agreement);
         let next = Agreement {
             epoch,
@@ -226,7 +226,7 @@ impl Epochs {
             shares,
             payload,
             has_all_slots,
-            has_lanes,
+            has_tracks,
             ..before
         };
         next.with_threads(threads).filter(|_| is_whole && has_threads)
@@ -260,7 +260,7 @@ impl Epochs {
             is_busy: self.participant.is_busy,
             pause: self.participant.pause,
             lacks_slots: self.lacks_slots,
-            lacks_lanes: self.lacks_lanes,
+            lacks_tracks: self.lacks_tracks,
         };
         if standing != self.standing || standing.serial == 0 {
             self.listed.extend(usable.iter().map(|share| (share.id, share.clone())));

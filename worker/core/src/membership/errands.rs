@@ -29,7 +29,7 @@ impl Membership {
             has_stopped,
             sample,
             lacks_slots,
-            lacks_lanes,
+            lacks_tracks,
         } = self.calls.take_errands();
         if let Some(Account { waited, text: account }) = complaint {
             let milliseconds = waited.as_millis().try_into().unwrap_or(u32::MAX);
@@ -41,7 +41,7 @@ impl Membership {
                 .into_iter()
                 .for_each(|it| epochs.note_doubts(it, &mut self.controllers, now, system));
             epochs.halt = halt.or(epochs.halt.take());
-            (epochs.lacks_slots, epochs.lacks_lanes) = (lacks_slots, lacks_lanes);
+            (epochs.lacks_slots, epochs.lacks_tracks) = (lacks_slots, lacks_tracks);
             sample.into_iter().for_each(|it| epochs.participant.note(it));
         }
         if let Some((coordinator, sample)) = self.coordinator.as_mut().zip(sample) {

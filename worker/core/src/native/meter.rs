@@ -140,22 +140,22 @@ impl Meter {
         // These are the daemons' and the embedded shares'.
         let (mut blocks, mut had_work) = ([0.0; 2], [false; 2]);
         for share in 0..self.shares {
-            let (mut done, mut busy_lanes) = (0, 0);
+            let (mut done, mut busy_tracks) = (0, 0);
             for (exchange, reading) in
                 exchanges.iter().zip(&mut self.readings).skip(share).step_by(self.shares)
             {
                 let (before, was_busy) = replace(reading, (exchange.done(), exchange.has_work()));
                 if was_busy {
-                    (done, busy_lanes) = (done + exchange.done() - before, busy_lanes + 1);
+                    (done, busy_tracks) = (done + exchange.done() - before, busy_tracks + 1);
                 }
             }
-            if busy_lanes == 0 || load == Load::Light {
+            if busy_tracks == 0 || load == Load::Light {
                 continue;
             }
             // A daemon takes in `n + 1` packets for the two, and passes `n` or `n − 1` for each alone.
             let (daemon, n) = (self.daemons.get_mut(share), exchanges[share].plan().workers as f32);
             let cost = match oldest {
-                _ if busy_lanes > 1 => 0.5,
+                _ if busy_tracks > 1 => 0.5,
                 Pattern::Allreduce => 1.0,
                 _ if daemon.is_none() => 0.5,
                 Pattern::ReduceScatter(_) => n / (n + 1.0),

@@ -45,7 +45,7 @@ pub struct Plan {
     pub rank: u8,
     pub workers: usize,
     pub payload: usize,
-    /// No other thread or lane has these slots.
+    /// No other thread or track has these slots.
     pub first_slot: usize,
     pub slots: usize,
     /// The buffers on the way hold this many packets. The other slots are for a long path.

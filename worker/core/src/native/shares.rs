@@ -1,6 +1,6 @@
 //! Spreads a host's calls over its shares, as its [`Spans`] say.
 //!
-//! It has an [`Exchange`] for each share, and then the same again if the job has a second lane.
+//! It has an [`Exchange`] for each share, and then the same again if the job has a second track.
 
 use std::{collections::VecDeque, mem::take, ops::Range, sync::Arc, time::Duration};
 
@@ -307,7 +307,7 @@ impl Shares {
             };
             self.has_overlapped =
                 self.has_overlapped || self.pieces.back().is_some_and(is_opposite);
-            let is_paired = self.pairing.pairs(is_gather, len) && self.has_lanes();
+            let is_paired = self.pairing.pairs(is_gather, len) && self.has_tracks();
             stays_embedded = self.has_all_hosts() && !is_paired;
         }
         let counted = if is_alone || is_small || stays_embedded { 0 } else { len };
@@ -320,7 +320,7 @@ impl Shares {
         self.has_overlapped
     }
 
-    fn has_lanes(&self) -> bool {
+    fn has_tracks(&self) -> bool {
         self.exchanges.len() > self.shares
     }
 
@@ -446,8 +446,8 @@ impl Shares {
         datagram: &'a [u8],
         now: Duration,
     ) -> Result<Option<(Extent, Option<&'a [u8]>)>, Failure> {
-        let is_its = |lane: &Exchange| {
-            native::slot_of(datagram).map(usize::from) >= Some(lane.plan().first_slot)
+        let is_its = |track: &Exchange| {
+            native::slot_of(datagram).map(usize::from) >= Some(track.plan().first_slot)
         };
         let is_in_second = self.exchanges.get(self.shares + share).is_some_and(is_its);
         let exchange = if is_in_second { self.shares + share } else { share };
@@ -491,8 +491,8 @@ impl Shares {
             self.cut(piece, now);
             self.measure(now);
         }
-        for (lane, exchanges) in self.exchanges.chunks_mut(self.shares).enumerate() {
-            let own = lane * self.shares..(lane + 1) * self.shares;
+        for (track, exchanges) in self.exchanges.chunks_mut(self.shares).enumerate() {
+            let own = track * self.shares..(track + 1) * self.shares;
             let calls = self
                 .running
                 .iter()
@@ -565,14 +565,14 @@ impl Shares {
         self.run((call, operation), load, 0, self.cutter.whole(start..start + 1, lead));
         // A calibration's calls must follow each other.
         let is_in_second =
-            operation.pattern.is_gather() && self.has_lanes() && load != Load::Calibration;
-        let (rest, lane) = (start + 1..end, usize::from(is_in_second));
+            operation.pattern.is_gather() && self.has_tracks() && load != Load::Calibration;
+        let (rest, track) = (start + 1..end, usize::from(is_in_second));
         if rest.is_empty() {
             return;
         }
         if !self.has_all_hosts() {
             let ranges = self.cutter.cut(rest, lead, &weights);
-            return self.run((call, operation), load, lane, ranges);
+            return self.run((call, operation), load, track, ranges);
         }
         let (of_daemons, embedded) = weights.split_at_mut(self.daemons);
         if stays_embedded {
@@ -584,19 +584,19 @@ impl Shares {
         }
         let (mut blocks, owned) = cutter::for_daemons(rest, &weights, self.daemons);
         blocks.extend((0..self.plan.workers as u8).map(|host| self.placement.owned(host, &owned)));
-        self.run((call, operation), load, lane, blocks);
+        self.run((call, operation), load, track, blocks);
     }
 
-    /// `of_shares` has the blocks for each share's exchange in `lane`.
+    /// `of_shares` has the blocks for each share's exchange in `track`.
     fn run(
         &mut self,
         (call, operation): (u64, Operation),
         load: Load,
-        lane: usize,
+        track: usize,
         of_shares: impl IntoIterator<Item = impl Into<Blocks>>,
     ) {
         let mut blocks = vec![Blocks::default(); self.exchanges.len()];
-        blocks[lane * self.shares..]
+        blocks[track * self.shares..]
             .iter_mut()
             .zip(of_shares)
             .for_each(|(it, own)| *it = own.into());

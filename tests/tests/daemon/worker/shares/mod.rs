@@ -14,6 +14,7 @@ mod paths;
 mod regrouping;
 mod results;
 mod scale;
+mod segments;
 mod stalls;
 mod threads;
 mod views;

@@ -72,7 +72,7 @@ struct Sent {
     order: u64,
 }
 
-/// One thread's traffic with one share, in one lane. After a [`Failure`] it must not be used again.
+/// One thread's traffic with one share, in one track. After a [`Failure`] it must not be used again.
 #[derive(Debug)]
 pub struct Exchange {
     plan: Plan,
@@ -261,7 +261,7 @@ impl Exchange {
         }
     }
 
-    /// Gives it the same window as the share's other lane, while both have blocks in flight.
+    /// Gives it the same window as the share's other track, while both have blocks in flight.
     pub fn even_out(&mut self, other: &mut Self) {
         if !self.is_idle() && !other.is_idle() {
             self.window.even_out(&mut other.window);

@@ -146,8 +146,8 @@ impl Window {
         self.latency.note_receipt();
     }
 
-    /// Each lane's short packets wait behind the other's long ones, so both see the same queues. With
-    /// the smaller window, a lane would leave its direction of the link idle.
+    /// Each track's short packets wait behind the other's long ones, so both see the same queues. With
+    /// the smaller window, a track would leave its direction of the link idle.
     pub fn even_out(&mut self, other: &mut Self) {
         if self.packets() != other.packets() {
             let mean = (self.state.size + other.state.size) / 2.0;
