@@ -7,6 +7,7 @@
 mod analysis;
 mod baseline;
 pub mod capture;
+mod kind;
 pub mod live;
 mod output;
 mod report;

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use swml_switch::observe::Observation;
+use swml_switch::observe::{Observation, What};
 use swml_switch::{JobId, Verdict};
 use swml_wire::Transport;
 
@@ -47,7 +47,7 @@ pub struct Launch {
 }
 
 /// The length of an observation on the admin socket. There are too many of them for JSON.
-pub const OBSERVATION_LEN: usize = 23;
+pub const OBSERVATION_LEN: usize = 26;
 
 pub fn encode(observation: &Observation, out: &mut Vec<u8>) {
     let Observation { time, index, call, slot, bytes, job, rank, set, .. } = *observation;
@@ -59,12 +59,13 @@ pub fn encode(observation: &Observation, out: &mut Vec<u8>) {
     out.extend_from_slice(&index.to_le_bytes());
     out.extend_from_slice([call, slot, bytes, job].map(u16::to_le_bytes).as_flattened());
     out.extend_from_slice(&[rank, flags, observation.verdict as u8]);
+    out.extend_from_slice(&observation.what.0);
 }
 
 /// Returns `None` if the observation's verdict is unknown.
 fn decode(encoded: &[u8; OBSERVATION_LEN]) -> Option<Observation> {
-    let [time @ .., i0, i1, i2, i3, c0, c1, s0, s1, b0, b1, j0, j1, rank, flags, verdict] =
-        *encoded;
+    let [rest @ .., rank, flags, verdict, w0, w1, w2] = *encoded;
+    let [time @ .., i0, i1, i2, i3, c0, c1, s0, s1, b0, b1, j0, j1] = rest;
     Some(Observation {
         time: u64::from_le_bytes(time),
         index: u32::from_le_bytes([i0, i1, i2, i3]),
@@ -75,6 +76,7 @@ fn decode(encoded: &[u8; OBSERVATION_LEN]) -> Option<Observation> {
         rank,
         set: flags & 1,
         lead_bits: flags >> 4,
+        what: What([w0, w1, w2]),
         is_first: flags & 2 != 0,
         is_last: flags & 4 != 0,
         verdict: *Verdict::ALL.get(usize::from(verdict))?,
@@ -179,7 +181,9 @@ fn launch_id(job: JobId, since: Nanos) -> u64 {
 
 fn sample(observation: &Observation, job: &JobInfo, origin: Nanos) -> Option<Sample> {
     let verdict = observation.verdict;
-    if !matches!(verdict, Verdict::Added | Verdict::Completed) && !verdict.is_retransmission() {
+    if !matches!(verdict, Verdict::Added | Verdict::Completed | Verdict::Probed)
+        && !verdict.is_retransmission()
+    {
         return None;
     }
     let bytes = observation.bytes.into();
@@ -195,6 +199,7 @@ fn sample(observation: &Observation, job: &JobInfo, origin: Nanos) -> Option<Sam
         lead_bits: observation.lead_bits,
         call,
         index,
+        operation: observation.what.operation()?,
         bytes,
         opens_message: observation.is_first.then_some(message_bytes),
         ends_message: observation.is_last,

@@ -3,6 +3,7 @@
 pub use swml_switch::Nanos;
 use swml_switch::{JobSpec, Verdict};
 use swml_wire::Transport;
+use swml_wire::native::Operation;
 
 pub const MICROSECOND: Nanos = 1_000;
 pub const MILLISECOND: Nanos = 1_000_000;
@@ -26,11 +27,15 @@ pub struct Sample {
     /// A number that rises within a call: the native block, UDP's tsi, or the id in the last packet
     /// of a RoCE message.
     pub index: u32,
+    /// A native packet's, whose length may be left out. It is the default in the Tofino's format.
+    pub operation: Operation,
+    /// The bytes of its values. An all-gather's request has none.
     pub bytes: u32,
     /// The length of the message that this packet opens. A UDP packet is a message by itself.
     pub opens_message: Option<u32>,
     pub ends_message: bool,
     /// What the switch made of it. The only drops are `HeldOff` and `SequenceViolation`.
+    /// `Probed` is a request that got a ticket, and will come again.
     pub verdict: Verdict,
 }
 

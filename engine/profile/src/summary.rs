@@ -4,6 +4,7 @@
 use serde::{Deserialize, Serialize};
 use swml_wire::Transport;
 
+pub use crate::kind::{Collective, Kind};
 pub use crate::sample::{Counts, Format};
 
 /// The version rises when a key goes away or changes its meaning.
@@ -60,11 +61,14 @@ pub struct Job {
     /// When the first packet came, and how long until the last.
     pub start_s: f64,
     pub duration_s: f64,
-    /// Time spent inside allreduce calls.
+    /// Time spent inside calls.
     pub busy_s: f64,
     /// The size of the calls over the time spent in them.
     pub bits_per_s: f64,
     pub call_count: u64,
+    /// The kind with the most bytes comes first. It is empty in a summary from before this key.
+    #[serde(default)]
+    pub kinds: Vec<KindTotal>,
     /// The time from a slot's first contribution to its last.
     pub slot_latency: Percentiles,
     pub call_duration: Percentiles,
@@ -149,13 +153,23 @@ pub struct SizeCount {
     pub count: u64,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct KindTotal {
+    #[serde(flatten)]
+    pub kind: Kind,
+    pub count: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Call {
     /// Counts the job's calls in this recording, from 0.
     pub number: u64,
+    #[serde(flatten)]
+    pub kind: Kind,
     pub start_s: f64,
     pub duration_s: f64,
-    /// The bytes that one rank sent.
+    /// The values of all of its segments, as they travel.
     pub bytes: u64,
     pub bits_per_s: f64,
 }

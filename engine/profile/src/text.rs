@@ -6,7 +6,7 @@ use swml_wire::Transport;
 
 use crate::baseline::JOB_FIGURES;
 use crate::summary::{Job, Summary};
-use crate::units::{count, rate, time};
+use crate::units::{count, rate, size, time};
 
 pub const NO_JOBS: &str = "No job sent anything during the recording.";
 
@@ -35,6 +35,14 @@ impl Job {
             rate(self.bits_per_s)
         )
     }
+
+    /// Lists the kinds of call, if packets tell them.
+    pub(crate) fn kinds_text(&self) -> Option<String> {
+        let each = self.kinds.iter().filter(|total| total.kind.r#type.is_some()).map(|total| {
+            format!("{} × {} ({})", count(total.count), total.kind, size(total.bytes as f64))
+        });
+        each.reduce(|list, next| format!("{list}, {next}"))
+    }
 }
 
 impl fmt::Display for Summary {
@@ -44,6 +52,7 @@ impl fmt::Display for Summary {
         }
         for job in &self.jobs {
             writeln!(out, "Job {}: {}", printable(&job.name), job.outline())?;
+            job.kinds_text().iter().try_for_each(|kinds| writeln!(out, "  {kinds}"))?;
             if job.slow_ranks.is_empty() {
                 writeln!(out, "\n  {}", job.no_slow_rank_text())?;
             }

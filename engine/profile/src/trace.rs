@@ -65,13 +65,15 @@ impl Trace<'_> {
                 free_from[rank] = span.end.max(start);
                 let args = json!({
                     "call": call.number,
+                    "type": call.kind.r#type,
                     "bytes": call.bytes,
                     "bits_per_s": call.bits_per_s,
                     "after_first_rank_us": micros(start - span.start()),
                 });
                 let (ts, dur) = (micros(start), micros(free_from[rank] - start));
+                let name = call.kind.collective;
                 let slice = json!({
-                    "ph": "X", "cat": "call", "name": "allreduce", "ts": ts, "dur": dur, "args": args,
+                    "ph": "X", "cat": "call", "name": name, "ts": ts, "dur": dur, "args": args,
                 });
                 self.event(rank, slice)?;
             }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::{
     Nanos, Output, Settings, Verdict,
     arrival::Sender,
-    observe::{Observation, Observer},
+    observe::{Observation, Observer, What},
     pool::Pool,
     slots::Contribution,
 };
@@ -56,6 +56,7 @@ impl<'a> Aggregator<'a> {
                 rank: sender.rank,
                 set: packet.set,
                 lead_bits: 0,
+                what: What::default(),
                 is_first: packet.position.is_first(),
                 is_last: packet.position.is_last(),
                 verdict,

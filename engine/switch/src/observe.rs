@@ -1,5 +1,7 @@
 //! A record of which packets came when, for the profiler.
 
+use swml_wire::native::Operation;
+
 use crate::{JobId, Nanos, Verdict};
 
 /// A worker's packet that reached its slot.
@@ -18,10 +20,29 @@ pub struct Observation {
     pub set: u8,
     /// A native packet's [`lead_bits`](swml_wire::native::Feedback::lead_bits), and else 0.
     pub lead_bits: u8,
+    /// It is the default in the Tofino's format.
+    pub what: What,
     /// Whether it opens or ends its RDMA message. A UDP packet does both.
     pub is_first: bool,
     pub is_last: bool,
     pub verdict: Verdict,
+}
+
+/// A native packet's [`Operation`] without its length, which would make observations longer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct What(pub [u8; 3]);
+
+impl What {
+    #[inline(always)]
+    pub fn of(operation: Operation) -> Self {
+        let [first, second, third, ..] = operation.to_bits().to_le_bytes();
+        Self([first, second, third])
+    }
+
+    pub fn operation(self) -> Option<Operation> {
+        let [first, second, third] = self.0;
+        Operation::from_bits(u32::from_le_bytes([first, second, third, 0]).into())
+    }
 }
 
 /// A buffer that never grows. The controller swaps it for an empty one.

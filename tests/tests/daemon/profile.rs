@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use swml_tests::{
     Daemon, Lan, Loopback, Netns, Process, has_program, require_root, wait_for, wait_until,
 };
-use swml_worker::{Options, Worker};
+use swml_worker::{Op, Options, Reduction, Worker};
 
 const WORKERS: usize = 3;
 const PAYLOAD: usize = 1024;
@@ -217,6 +217,49 @@ fn each_launch_of_a_job_is_counted_exactly(name: Option<&str>) {
     assert_eq!(json!([jobs[0]["workers"], jobs[1]["workers"]]), json!([WORKERS, 1]));
     assert_eq!(jobs[1]["call_count"], 7);
     assert_eq!(jobs[1]["ranks"][0]["packets"], worker.statistics().packets_sent);
+}
+
+#[test]
+fn reduce_scatters_and_all_gathers_are_named_and_counted() {
+    let loopback = Loopback::claim();
+    let daemon = loopback.serve("");
+    let mut client = start_recording(&daemon);
+    let options = |rank| {
+        let mut options = Options::new(loopback.controller_address().to_string(), rank, WORKERS);
+        options.job = Some("segments".into());
+        options
+    };
+    let work = |rank| {
+        let mut worker = Worker::join(&options(rank)).unwrap();
+        let (mut whole, mut segment) = (vec![1.0_f32; WORKERS * 3200], vec![0.0; 3200]);
+        for _ in 0..4 {
+            worker.reduce_scatter(&whole, &mut segment, Reduction::mxfp8_on_wire(Op::Avg)).unwrap();
+            worker.all_gather(&segment, &mut whole).unwrap();
+        }
+        worker
+    };
+    let _workers = thread::scope(|scope| {
+        [0, 1, 2].map(|rank| scope.spawn(move || work(rank))).map(|it| it.join().unwrap())
+    });
+
+    // A segment takes 3300 bytes as MXFP8. A rank gives and gets only its own part of each call.
+    let (sent, received) = (4 * (3 * 3300 + 12_800), 4 * (3300 + 2 * 12_800));
+    wait_until("the tables to count all values", || {
+        let rows = daemon.admin("show workers");
+        (0..WORKERS).all(|at| rows[at]["rx_bytes"] == sent && rows[at]["tx_bytes"] == received)
+    });
+    // A tick must follow the last packet.
+    thread::sleep(Duration::from_secs(2));
+    let text = client.stop(Signal::SIGINT).success();
+    assert!(text.contains("4 × all-gather of f32 ("), "{text}");
+    let summary = fs::read(daemon.directory().join("out/summary.json")).unwrap();
+    let job = &serde_json::from_slice::<Value>(&summary).unwrap()["jobs"][0];
+    let expected = json!([
+        {"collective": "all-gather", "type": "f32", "count": 4, "bytes": 4 * 3 * 12_800},
+        {"collective": "reduce-scatter", "type": "f32 as mxfp8", "count": 4, "bytes": 4 * 3 * 3300},
+    ]);
+    assert_eq!(job["kinds"], expected);
+    assert_eq!(job["ranks"][1]["bytes"], sent);
 }
 
 #[test]

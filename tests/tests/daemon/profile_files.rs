@@ -2,6 +2,7 @@
 
 mod flaws;
 mod native;
+mod segments;
 
 use std::{
     fs, mem,

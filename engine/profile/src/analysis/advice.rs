@@ -3,11 +3,12 @@
 mod loss;
 
 use loss::{loses_results, loss_everywhere, lossy_path};
+use swml_wire::native::MXFP8_GROUP;
 
 use super::job::JobSums;
 use super::lateness::Lateness;
 use crate::sample::seconds;
-use crate::summary::{Cause, Finding, Format, Job, Load, SlowRank};
+use crate::summary::{Cause, Collective, Finding, Format, Job, Load, SlowRank};
 use crate::units::{count, percent, rate, ratio, size, time};
 
 /// A rank that costs less than this share of the time in calls is not worth a look.
@@ -170,6 +171,11 @@ fn small_window(job: &Job, sums: &JobSums, switch: &SwitchLoad) -> Option<Findin
     if sums.later_rounds.trials < 3.0 * job.call_count as f64 {
         return None;
     }
+    // An all-gather's requests leave at once, and the link then fills with results, which go unseen.
+    let gathers = job.kinds.iter().filter(|total| total.kind.collective == Collective::AllGather);
+    if 4 * gathers.map(|total| total.bytes).sum::<u64>() > sums.call_bytes {
+        return None;
+    }
     // After a loss, or while slots are to spare, the congestion window holds a native job back.
     let has_losses = job.ranks.iter().any(|rank| rank.losses > 0);
     if job.format == Format::Native && (has_losses || 2 * job.window < job.slots_in_use) {
@@ -212,8 +218,9 @@ fn small_window(job: &Job, sums: &JobSums, switch: &SwitchLoad) -> Option<Findin
 
 fn has_small_packets(job: &Job, sums: &JobSums) -> bool {
     let (payload, largest) = (job.payload(), u64::from(sums.info.largest_payload));
-    let calls_fill_larger = sums.call_bytes >= largest * job.call_count.max(1);
-    payload < FULL_PAYLOAD && 2 * payload <= largest && calls_fill_larger
+    let calls_fill_larger = sums.segment_bytes >= largest * job.call_count.max(1);
+    // MXFP8 fills a payload only to within a group.
+    payload + (MXFP8_GROUP as u64) < FULL_PAYLOAD && 2 * payload <= largest && calls_fill_larger
 }
 
 fn small_packets(job: &Job, sums: &JobSums) -> Option<Finding> {

@@ -10,6 +10,7 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 
 use swml_wire::Transport;
+use swml_wire::native::Operation;
 
 use super::rounds::Round;
 use crate::sample::Nanos;
@@ -18,6 +19,7 @@ use crate::sample::Nanos;
 #[derive(Debug)]
 pub struct OpenCall {
     pub id: u64,
+    pub operation: Operation,
     /// The wire's job number, which is always 0 for RoCE.
     job_number: u16,
     /// The job's count of results when the call began.
@@ -51,6 +53,7 @@ impl OpenCall {
         };
         Self {
             id,
+            operation: round.last.operation,
             job_number: round.last.call,
             opened: 0,
             is_whole,

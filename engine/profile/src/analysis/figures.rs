@@ -1,10 +1,12 @@
 //! Turns a job's running sums into its summary.
 
+use std::cmp::Reverse;
+
 use super::advice::{self, SwitchLoad};
 use super::job::{JobSums, RankSums};
 use super::timeline::{CallSpan, Timeline};
 use crate::sample::seconds;
-use crate::summary::{Call, Job, Rank};
+use crate::summary::{Call, Job, KindTotal, Rank};
 use crate::units::ratio;
 
 /// Returns `None` if the job sent no packet.
@@ -54,6 +56,7 @@ pub fn summarise(mut sums: JobSums, switch: &SwitchLoad) -> Option<(Job, Timelin
         busy_s: seconds(sums.busy),
         bits_per_s: ratio(sums.call_bytes as f64 * 8.0, seconds(sums.busy)),
         call_count: sums.call_count,
+        kinds: kinds(&sums),
         slot_latency: sums.slot_latency.percentiles(),
         call_duration: sums.call_duration.percentiles(),
         slots_in_use: sums.slots_in_use,
@@ -76,10 +79,19 @@ fn waits(rank: &RankSums) -> Vec<f64> {
     rank.waited_for.iter().map(|&part| rank.waiting_s * ratio(part, total)).collect()
 }
 
+fn kinds(sums: &JobSums) -> Vec<KindTotal> {
+    let mut kinds: Vec<_> = (sums.kinds.iter())
+        .map(|(kind, &(count, bytes))| KindTotal { kind: kind.clone(), count, bytes })
+        .collect();
+    kinds.sort_by_key(|total| Reverse(total.bytes));
+    kinds
+}
+
 fn call(span: &CallSpan) -> Call {
     let duration_s = seconds(span.end - span.start());
     Call {
         number: span.number,
+        kind: span.kind.clone(),
         start_s: seconds(span.start()),
         duration_s,
         bytes: span.bytes,

@@ -1,5 +1,7 @@
 //! The running sums of one job.
 
+use std::collections::BTreeMap;
+
 use rustc_hash::FxHashSet;
 use swml_switch::Verdict;
 
@@ -10,6 +12,7 @@ use super::losses::Losses;
 use super::native_calls::NativeCalls;
 use super::rounds::{Round, Rounds};
 use super::timeline::{CallSpan, RoundSpan};
+use crate::kind::Kind;
 use crate::sample::{Counts, Format, JobInfo, Nanos, Sample, seconds};
 use crate::spread::Spread;
 use crate::units::ratio;
@@ -54,6 +57,10 @@ pub struct JobSums {
 
     pub call_count: u64,
     pub call_bytes: u64,
+    /// The same for one segment of each call, which is all that a packet can take from.
+    pub segment_bytes: u64,
+    /// The count and the bytes of each kind of call.
+    pub kinds: BTreeMap<Kind, (u64, u64)>,
     pub busy: Nanos,
     /// The latest end of any call that has been added.
     busy_until: Nanos,
@@ -108,6 +115,9 @@ impl JobAnalysis {
         if sample.rank >= sums.ranks.len() {
             return;
         }
+        if sample.verdict == Verdict::Probed {
+            return self.rounds.note_ticket(sample.slot);
+        }
         // Cores hand in their samples at slightly different moments, and a capture's clock can step.
         let (origin, latest) = sums.span.get_or_insert((sample.time, sample.time));
         sample.time = sample.time.max(*latest);
@@ -128,7 +138,7 @@ impl JobAnalysis {
 
         let Some(round) = self.rounds.add(&sample, sums.ranks.len()) else { return };
         sums.add_round(&round, origin, weight);
-        self.unplaced_bytes += u64::from(sample.bytes) * weight;
+        self.unplaced_bytes += u64::from(round.bytes) * weight;
         for (start, &arrival) in self.unplaced_starts.iter_mut().zip(round.arrivals) {
             *start = arrival.min(*start);
         }
@@ -196,6 +206,9 @@ impl RankSums {
         self.seen.retransmissions += u64::from(sample.verdict.is_retransmission());
         self.seen.sequence_violations += u64::from(sample.verdict == Verdict::SequenceViolation);
         self.bits.add(sample.time - origin, (u64::from(sample.bytes) * 8 * weight) as f64);
+        if sample.bytes == 0 && sample.operation.pattern.is_gather() {
+            return;
+        }
         self.packet_sizes.add(sample.bytes, weight);
         if let Some(length) = sample.opens_message {
             self.message_sizes.add(length, weight);
@@ -261,15 +274,19 @@ impl JobSums {
             self.window_burst.record(burst);
         }
 
-        let number = self.call_count;
+        let (number, kind) = (self.call_count, Kind::of(call.operation, self.info.format));
+        let (count, bytes) = self.kinds.entry(kind.clone()).or_default();
+        (*count, *bytes) = (*count + 1, *bytes + call.bytes);
         self.calls.offer(CALLS_KEPT, || CallSpan {
             number,
+            kind,
             starts,
             end: call.end,
             bytes: call.bytes,
         });
         self.call_count += 1;
         self.call_bytes += call.bytes;
+        self.segment_bytes += call.bytes / u64::from(call.operation.pattern.segments());
         self.busy += duration;
         self.call_duration.record(call.end - call.start);
         self.window_bytes = self.window_bytes.max(call.window_bytes);

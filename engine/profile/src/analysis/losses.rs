@@ -17,8 +17,9 @@ const NATIVE_NEIGHBOURS: usize = 32;
 
 #[derive(Debug, Default)]
 pub struct Losses {
-    /// The latest send order that has completed, for each group of neighbouring slots.
-    furthest: Vec<(u64, u32)>,
+    /// The latest send order that has completed, for each group of neighbouring slots. All-gathers
+    /// have their own, since they may run beside other calls.
+    furthest: Vec<[(u64, u32); 2]>,
     pub counts: Vec<u64>,
     /// By rank, the time until which further losses count as part of its last one.
     same_until: Vec<Nanos>,
@@ -26,7 +27,7 @@ pub struct Losses {
 
 impl Losses {
     pub fn new(workers: usize) -> Self {
-        let furthest = vec![(0, 0); MAX_SLOTS / NATIVE_NEIGHBOURS];
+        let furthest = vec![[(0, 0); 2]; MAX_SLOTS / NATIVE_NEIGHBOURS];
         Self { furthest, counts: vec![0; workers], same_until: vec![0; workers] }
     }
 
@@ -59,6 +60,9 @@ impl Losses {
         send_order: (u64, u32),
         stride: u64,
     ) -> bool {
+        if round.needed_ticket {
+            return true;
+        }
         let neighbours = (2 * stride as usize).clamp(NATIVE_NEIGHBOURS, NEIGHBOURS);
         let is_repaired = self.is_overtaken(round, send_order, neighbours)
             && round.last.time - round.first_arrival > BATCHING;
@@ -83,7 +87,8 @@ impl Losses {
         send_order: (u64, u32),
         neighbours: usize,
     ) -> bool {
-        let furthest = &mut self.furthest[usize::from(round.last.slot) / neighbours];
+        let lane = usize::from(round.last.operation.pattern.is_gather());
+        let furthest = &mut self.furthest[usize::from(round.last.slot) / neighbours][lane];
         *furthest = send_order.max(*furthest);
         *furthest > send_order
     }

@@ -1,9 +1,10 @@
-//! Sorts rounds into allreduce calls, in the native protocol, whose packets name their call.
+//! Sorts rounds into calls, in the native protocol, whose packets name their call.
 
 use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 use swml_wire::MAX_SLOTS;
+use swml_wire::native::{Op, Operation, Pattern, ValueType};
 
 use super::calls::{OpenCall, Placement};
 use super::rounds::Round;
@@ -38,6 +39,9 @@ impl NativeCalls {
         });
 
         let call = &mut self.open[position];
+        if may_be_report(call.operation) {
+            call.operation = sample.operation;
+        }
         let last = self.last_results.insert(sample.slot, (id, sample.time));
         let released = last.filter(|&(call, _)| call == id).map(|(_, time)| time);
         // A congestion window is mostly far shorter than the slots, and moves with an earlier block.
@@ -68,4 +72,9 @@ impl NativeCalls {
     pub fn into_open(self) -> impl Iterator<Item = OpenCall> {
         self.open.into_iter()
     }
+}
+
+/// The hosts' report of their rates has the low bits of a call's number, and may come before it.
+fn may_be_report(Operation { pattern, value_type, op, .. }: Operation) -> bool {
+    (pattern, value_type, op) == (Pattern::Allreduce, ValueType::F32, Op::Max)
 }

@@ -15,12 +15,16 @@ pub struct Round<'a> {
     /// When each rank's packet came.
     pub arrivals: &'a [Nanos],
     pub first_arrival: Nanos,
+    /// The values of its block. In an all-gather only one rank's packet has them.
+    pub bytes: u32,
     /// Ranks that asked again for the slot's previous result.
     pub asked_again: RankMask,
     /// Those of them whose request came too late to have crossed that result on its way.
     pub missed_result: RankMask,
     /// Whether no other slot had a packet while this one filled.
     pub is_alone: bool,
+    /// Whether a rank first had to fetch its ticket, which takes a round trip as a repair does.
+    pub needed_ticket: bool,
 }
 
 #[derive(Debug, Default)]
@@ -29,6 +33,7 @@ struct Set {
     arrivals: Vec<Nanos>,
     /// The job's count of contributions when the first of these came.
     opened: u64,
+    bytes: u32,
 }
 
 #[derive(Debug, Default)]
@@ -36,6 +41,7 @@ struct Slot {
     sets: [Set; 2],
     asked_again: RankMask,
     missed_result: RankMask,
+    needed_ticket: bool,
 }
 
 impl Set {
@@ -53,6 +59,10 @@ pub struct Rounds {
 }
 
 impl Rounds {
+    pub fn note_ticket(&mut self, slot: u16) {
+        self.slots.entry(slot).or_default().needed_ticket = true;
+    }
+
     /// The round that `sample` completes, unless some of its packets went unseen.
     pub fn add<'a>(&'a mut self, sample: &'a Sample, workers: usize) -> Option<Round<'a>> {
         let slot = self.slots.entry(sample.slot).or_default();
@@ -71,10 +81,11 @@ impl Rounds {
 
         let set = &mut slot.sets[usize::from(sample.set & 1)];
         if set.seen == 0 || set.seen & rank != 0 {
-            (set.seen, set.opened) = (0, self.contributions);
+            (set.seen, set.opened, set.bytes) = (0, self.contributions, 0);
             set.arrivals.resize(workers, 0);
         }
         set.seen |= rank;
+        set.bytes = set.bytes.max(sample.bytes);
         set.arrivals[sample.rank] = sample.time;
         if sample.verdict != Verdict::Completed {
             return None;
@@ -85,8 +96,10 @@ impl Rounds {
             last: sample,
             arrivals: &set.arrivals,
             first_arrival: set.arrivals.iter().copied().min()?,
+            bytes: set.bytes,
             asked_again: std::mem::take(&mut slot.asked_again),
             missed_result: std::mem::take(&mut slot.missed_result),
+            needed_ticket: std::mem::take(&mut slot.needed_ticket),
             is_alone: self.contributions - set.opened < workers as u64,
         };
         is_whole.then_some(round)
@@ -110,6 +123,7 @@ mod tests {
                     lead_bits: 0,
                     call: 0,
                     index: 0,
+                    operation: Default::default(),
                     bytes: 1024,
                     opens_message: None,
                     ends_message: true,

@@ -1,5 +1,6 @@
 //! The single calls and rounds that are kept for drawing.
 
+use crate::kind::Kind;
 use crate::sample::Nanos;
 
 #[derive(Debug)]
@@ -11,6 +12,7 @@ pub struct Timeline {
 #[derive(Debug)]
 pub struct CallSpan {
     pub number: u64,
+    pub kind: Kind,
     /// When each rank's first packet came.
     pub starts: Vec<Nanos>,
     pub end: Nanos,

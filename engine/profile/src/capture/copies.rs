@@ -67,7 +67,9 @@ impl Copies {
     fn identity(&self, &Request { source, switch, headers, .. }: &Request) -> u64 {
         match headers {
             // NAT may change its addresses between two interfaces.
-            Headers::Native(it) => self.hasher.hash_one((it.key, it.rank, it.slot, it.round)),
+            Headers::Native(it, lacks_ticket) => {
+                self.hasher.hash_one((it.key, it.rank, it.slot, it.round, lacks_ticket))
+            }
             Headers::Udp(it) => self.hasher.hash_one((source, switch, it.to_bytes())),
             Headers::Roce { partition, qpn, psn, .. } => {
                 self.hasher.hash_one((source, switch, partition, qpn, psn))

@@ -15,8 +15,9 @@ pub struct Replay {
     rounds: FxHashMap<(u16, u8), (u8, u32)>,
     queue_pairs: FxHashMap<SwitchQpn, Reassembly>,
     workers: usize,
-    /// For each native slot, its latest round and the ranks that have sent to that.
-    native_slots: FxHashMap<u16, (u64, u128)>,
+    /// For each native slot, its latest round, the ranks that have sent to that, and those of
+    /// them that had no ticket.
+    native_slots: FxHashMap<u16, (u64, u128, u128)>,
 }
 
 impl Replay {
@@ -37,6 +38,7 @@ impl Replay {
             lead_bits: 0,
             call: 0,
             index: 0,
+            operation: native::Operation::default(),
             bytes: request.bytes,
             opens_message: Some(request.bytes),
             ends_message: true,
@@ -50,11 +52,12 @@ impl Replay {
                 let is_new = self.rounds.insert((header.slot, header.set), round) != Some(round);
                 sample.verdict = self.contribute(&sample, is_new);
             }
-            Headers::Native(header) => {
+            Headers::Native(header, lacks_ticket) => {
                 (sample.slot, sample.set) = (header.slot, header.round as u8 & 1);
                 (sample.call, sample.index) = (header.block.call as u16, header.block.index);
+                sample.operation = header.block.operation;
                 sample.lead_bits = header.feedback.lead_bits;
-                sample.verdict = self.park(&header)?;
+                sample.verdict = self.park(&header, lacks_ticket)?;
             }
             Headers::Roce { qpn, .. } if usize::from(qpn.queue) >= MAX_SLOTS => return None,
             Headers::Roce { qpn, psn, write, .. } => {
@@ -79,16 +82,24 @@ impl Replay {
     }
 
     /// The switch's native slots count from round 0, which a capture may begin long after.
-    fn park(&mut self, header: &native::Header) -> Option<Verdict> {
-        let (round, seen) = self.native_slots.entry(header.slot).or_insert((header.round, 0));
+    fn park(&mut self, header: &native::Header, lacks_ticket: bool) -> Option<Verdict> {
+        let (round, seen, ticketless) =
+            self.native_slots.entry(header.slot).or_insert((header.round, 0, 0));
         if header.round > *round {
-            (*round, *seen) = (header.round, 0);
+            (*round, *seen, *ticketless) = (header.round, 0, 0);
         }
         if header.round < *round {
             return (header.round + 1 == *round).then_some(Verdict::Resent);
         }
-        let is_new = *seen & 1 << header.rank == 0;
-        *seen |= 1 << header.rank;
+        let rank = 1 << header.rank;
+        // Only the reply tells whether a request needs a ticket, so the first try counts for both.
+        if *ticketless & rank != 0 && !lacks_ticket {
+            *ticketless &= !rank;
+            return None;
+        }
+        *ticketless |= if lacks_ticket { rank } else { 0 };
+        let is_new = *seen & rank == 0;
+        *seen |= rank;
         Some(match (is_new, seen.count_ones() as usize == self.workers) {
             (true, false) => Verdict::Added,
             (true, true) => Verdict::Completed,

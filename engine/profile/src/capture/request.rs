@@ -22,8 +22,14 @@ pub struct Request {
 #[derive(Clone, Copy, Debug)]
 pub enum Headers {
     Udp(switchml::Header),
-    Native(native::Header),
-    Roce { partition: u16, qpn: SwitchQpn, psn: u32, write: Write },
+    /// The flag is set for an all-gather's request from a rank that has had no ticket yet.
+    Native(native::Header, bool),
+    Roce {
+        partition: u16,
+        qpn: SwitchQpn,
+        psn: u32,
+        write: Write,
+    },
 }
 
 /// Puts back, as zeros, what a snap length cut off, so that the usual checked views apply.
@@ -92,8 +98,17 @@ fn native_data(mut rest: &[u8], mut captured: usize, found: &mut impl FnMut(usiz
         let is_damaged = len <= captured && !native::is_intact(&rest[..len]);
         let is_possible =
             usize::from(header.rank) < MAX_WORKERS && usize::from(header.slot) < MAX_SLOTS;
-        if header.kind == native::Kind::Data && is_possible && !is_damaged {
-            found((len - native::HEADER_LEN).min(native::MAX_PAYLOAD), Headers::Native(header));
+        let body = &rest[native::HEADER_LEN..len];
+        match header.kind {
+            _ if !is_possible || is_damaged => {}
+            native::Kind::Data => {
+                found(body.len().min(native::MAX_PAYLOAD), Headers::Native(header, false));
+            }
+            native::Kind::Request => {
+                let lacks_ticket = len <= captured && body == native::Ticket::default();
+                found(0, Headers::Native(header, lacks_ticket));
+            }
+            _ => {}
         }
         (rest, captured) = (&rest[len..], captured.saturating_sub(len));
     }

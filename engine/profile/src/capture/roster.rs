@@ -54,7 +54,7 @@ impl Mark {
 fn identify(request: &Request) -> (JobKey, SocketAddr) {
     let (mark, port) = match request.headers {
         Headers::Udp(_) => (Mark::None, request.source.port()),
-        Headers::Native(header) => (Mark::Key(header.key), header.rank.into()),
+        Headers::Native(header, _) => (Mark::Key(header.key), header.rank.into()),
         Headers::Roce { partition, qpn, .. } => (Mark::Partition(partition), qpn.rank.into()),
     };
     ((request.switch, mark), SocketAddr::new(request.source.ip(), port))

@@ -28,8 +28,8 @@ pub fn timeline(job: &Job, calls: &[CallSpan]) -> Markup {
             @for call in block {
                 @let [start, joined, end] = [call.starts[rank], call.all_started(), call.end].map(seconds);
                 @let hint = format!(
-                    "rank {rank}, call {}: {}, began {} after the first rank",
-                    call.number, size(call.bytes as f64), time(start - seconds(call.start()))
+                    "rank {rank}, call {}, {}: {}, began {} after the first rank",
+                    call.number, call.kind, size(call.bytes as f64), time(start - seconds(call.start()))
                 );
                 @if start < joined { (plot.bar("waiting", (start, joined), y, &hint)) }
                 (plot.bar("transfer", (joined, end), y, &hint))
@@ -56,8 +56,8 @@ pub fn call_durations(job: &Job) -> Markup {
         (plot.time_axis()) (plot.value_axis(Unit::Seconds))
         @for call in &job.calls {
             @let hint = format!(
-                "call {}: {} in {}, {}",
-                call.number, size(call.bytes as f64), time(call.duration_s), rate(call.bits_per_s)
+                "call {}, {}: {} in {}, {}",
+                call.number, call.kind, size(call.bytes as f64), time(call.duration_s), rate(call.bits_per_s)
             );
             @let x = (call.start_s, call.start_s + call.duration_s * 0.85);
             (plot.bar("transfer", x, (0.0, call.duration_s), &hint))

@@ -40,7 +40,7 @@ pub fn render(profile: &Profile, baseline: Option<&Summary>) -> String {
 
 fn heading(summary: &Summary, baseline: Option<&Summary>) -> Markup {
     html! {
-        h1 { "Allreduce profile" }
+        h1 { "Profile" }
         p.soft {
             (time(summary.duration_s)) " from " (summary.source) " · "
             (count(summary.sampling.packets_analysed)) " packets analysed"
@@ -59,7 +59,7 @@ fn heading(summary: &Summary, baseline: Option<&Summary>) -> Markup {
 fn job_report(job: &Job, timeline: &Timeline, before: Option<&Job>) -> Markup {
     html! {
         h2 { "Job " (job.name) }
-        p.soft { (job.outline()) }
+        p.soft { (job.outline()) @if let Some(kinds) = job.kinds_text() { br; (kinds) } }
         section { h3 { "Findings" } (findings(job)) (tiles(job)) }
         section {
             h3 { "Slow ranks" }

@@ -12,7 +12,7 @@ use crate::{
     job::{Format, Job, ReplyPorts},
     member::{Member, recipients_among, recipients_if},
     native_slots::NativeSlots,
-    observe::{Observation, Observer},
+    observe::{Observation, Observer, What},
 };
 
 /// A rank and its job, looked up once for a run of its packets.
@@ -48,8 +48,19 @@ impl<'a> Contributor<'a> {
 
     #[inline(always)]
     pub fn contribute<O: Output>(&mut self, header: &Header, values: &[u8]) -> Verdict {
+        let verdict = self.slots.contribute(header, values, self.now);
+        self.observe::<O>(header, values.len(), verdict);
+        if !verdict.is_drop() {
+            self.member().counters.totals.rx_value_bytes += values.len() as u64;
+            let ports = [self.back.source, self.back.destination];
+            *self.reply_ports.get_mut(header.slot.into(), self.sender.rank) = ports;
+        }
+        verdict
+    }
+
+    #[inline(always)]
+    fn observe<O: Output>(&mut self, header: &Header, bytes: usize, verdict: Verdict) {
         let (Sender { job, rank }, time) = (self.sender, self.now);
-        let verdict = self.slots.contribute(header, values, time);
         if O::MAY_OBSERVE
             && let Some(observer) = &mut self.observer
         {
@@ -58,22 +69,17 @@ impl<'a> Contributor<'a> {
                 index: header.block.index,
                 call: header.block.call as u16,
                 slot: header.slot,
-                bytes: values.len() as u16,
+                bytes: bytes as u16,
                 job,
                 rank,
                 set: header.round as u8 & 1,
                 lead_bits: header.feedback.lead_bits,
+                what: What::of(header.block.operation),
                 is_first: true,
                 is_last: true,
                 verdict,
             });
         }
-        if !verdict.is_drop() {
-            self.member().counters.totals.rx_value_bytes += values.len() as u64;
-            let ports = [self.back.source, self.back.destination];
-            *self.reply_ports.get_mut(header.slot.into(), rank) = ports;
-        }
-        verdict
     }
 
     /// Sends the slot's result to whoever is owed it after `verdict`.
@@ -99,12 +105,13 @@ impl<'a> Contributor<'a> {
     }
 
     /// Returns whether the rank has shown its ticket by now, and otherwise replies with that.
-    pub fn admit(&mut self, request: &Header, shown: Ticket, out: &mut impl Output) -> bool {
+    pub fn admit<O: Output>(&mut self, request: &Header, shown: Ticket, out: &mut O) -> bool {
         let member = self.member();
         member.is_proven |= member.ticket == Some(shown);
         let (is_proven, ticket) = (member.is_proven, member.ticket);
         if let Some(ticket) = ticket.filter(|_| !is_proven) {
             let reply = Header { kind: Kind::Ticket, ..*request };
+            self.observe::<O>(request, 0, Verdict::Probed);
             self.reply(HEADER_LEN + ticket.len(), out, |_, datagram| {
                 reply.write(&ticket, datagram)
             });

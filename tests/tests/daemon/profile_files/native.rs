@@ -18,7 +18,7 @@ const SLOTS: u64 = 16;
 const OPERATION: Operation = Operation::allreduce(ValueType::I32, Op::Sum, 800);
 
 /// A datagram, and the microsecond at which it is captured.
-type Timed = (u64, Vec<u8>);
+pub type Timed = (u64, Vec<u8>);
 
 /// The job has run for long, and its call numbers are about to wrap.
 fn data(job: u64, rank: u8, call: u32, index: u32) -> Vec<u8> {
@@ -53,12 +53,12 @@ fn capture(work: &WorkDir, mut datagrams: Vec<Timed>, snap_length: usize) -> Pat
     work.path("native")
 }
 
-fn jobs(datagrams: Vec<Timed>, snap_length: usize) -> Value {
+pub fn jobs(datagrams: Vec<Timed>, snap_length: usize) -> Value {
     let work = WorkDir::new();
     work.profile(&capture(&work, datagrams, snap_length), "--json").json()["jobs"].take()
 }
 
-fn of_each(list: &Value, key: &str) -> Value {
+pub fn of_each(list: &Value, key: &str) -> Value {
     list.as_array().unwrap().iter().map(|entry| entry[key].clone()).collect()
 }
 
