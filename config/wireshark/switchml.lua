@@ -9,9 +9,17 @@ local FIRST_PORT, LAST_PORT = 0xbee0, 0xbeef
 -- The native protocol
 
 local MARKER, NATIVE_HEADER_LEN = 0x5f, 40
-local DATA, RESULT, QUERY, STATUS, MISMATCH = 0, 1, 2, 3, 4
-local kinds = { [0] = "Data", "Result", "Query", "Status", "Mismatch", "Probe", "Echo" }
-local types = { [0] = "i32", "i64", "f16", "bf16", "f32", "f64", "f32 as bf16" }
+local RESULT, QUERY, STATUS, PROBE, ECHO, REQUEST, TICKET = 1, 2, 3, 5, 6, 7, 9
+local kinds = {
+    [0] = "Data", "Result", "Query", "Status", "Mismatch", "Probe", "Echo", "Request", "Receipt",
+    "Ticket",
+}
+local types = {
+    [0] = "i32", "i64", "f16", "bf16", "f32", "f64", "f32 as bf16", "f32 as mxfp8", "bf16 as mxfp8",
+    "bytes",
+}
+local ALLREDUCE, ALL_GATHER = 0, 2
+local patterns = { [0] = "allreduce", "reduce-scatter", "all-gather" }
 local operators = { [0] = "sum", "min", "max", "avg" }
 local states = { [0] = "missing", "waiting", "complete", "mismatched" }
 local signals = { [0] = "clear", "mistake", "loss", "overflow" }
@@ -23,6 +31,7 @@ local native = {
     signal = ProtoField.uint8("swml.signal", "Signal", base.DEC, signals, 0x03),
     lead_bits = ProtoField.uint8("swml.lead_bits", "Bits of the lead", base.DEC, nil, 0xf0),
     marked = ProtoField.bool("swml.marked", "Marks follow the values", 8, nil, 0x04),
+    final = ProtoField.bool("swml.final", "The values are the result", 8, nil, 0x08),
     check = ProtoField.uint32("swml.check", "Check", base.HEX),
     key = ProtoField.uint64("swml.key", "Key", base.HEX),
     job_id = ProtoField.uint16("swml.job_id", "Job id"),
@@ -30,10 +39,15 @@ local native = {
     round = ProtoField.uint64("swml.round", "Round"),
     call = ProtoField.uint32("swml.call", "Call"),
     block = ProtoField.uint32("swml.block", "Block"),
-    type = ProtoField.uint8("swml.type", "Type", base.DEC, types),
-    operator = ProtoField.uint8("swml.operator", "Operator", base.DEC, operators),
-    length = ProtoField.uint64("swml.length", "Elements in the call"),
+    type = ProtoField.uint8("swml.type", "Type", base.DEC, types, 0x0f),
+    operator = ProtoField.uint8("swml.operator", "Operator", base.DEC, operators, 0x30),
+    pattern = ProtoField.uint8("swml.pattern", "Pattern", base.DEC, patterns, 0xc0),
+    segments = ProtoField.uint16("swml.segments", "Segments", base.DEC, nil, 0x7fff),
+    owner = ProtoField.bool("swml.owner", "The sender owns the block", 16, nil, 0x8000),
+    length = ProtoField.uint64("swml.length", "Elements in the call, or in a segment"),
     body = ProtoField.bytes("swml.body", "Body"),
+    ticket = ProtoField.uint32("swml.ticket", "Ticket", base.HEX),
+    scale = ProtoField.uint8("swml.scale", "Scale of a group"),
     state = ProtoField.uint8("swml.state", "State", base.DEC, states),
     integer = ProtoField.int64("swml.integer", "Value"),
     float = ProtoField.double("swml.float", "Value"),
@@ -41,7 +55,7 @@ local native = {
 swml.fields = native
 
 local bad_header = ProtoExpert.new("swml.bad_header",
-    "The header is short, or has an unknown kind, type or operator",
+    "The header is short, or has an unknown kind, pattern or type",
     expert.group.MALFORMED, expert.severity.ERROR)
 swml.experts = { bad_header }
 
@@ -64,7 +78,7 @@ local function integer(range) return range:le_int64() end
 local function float(range) return range:le_float() end
 local f16, bf16 = short_float(10), short_float(7)
 
--- For each type: the field of a value, its size, and its reader.
+-- For each type with plain values: the field of a value, its size, and its reader.
 local layouts = {
     [0] = { native.integer, 4, function(range) return Int64(range:le_int()) end },
     { native.integer, 8, integer },
@@ -74,14 +88,41 @@ local layouts = {
     { native.float, 8, float },
     { native.float, 2, bf16 },
 }
+local is_mxfp8 = { [7] = true, [8] = true }
+local MXFP8_GROUP, NAN_SCALE = 32, 255
 
-local function dissect_native_body(bytes, tree, kind, value_type, is_marked)
+-- Reads an e4m3, which has no infinities.
+local function e4m3(bits)
+    local fraction, exponent = bits % 8 / 8, math.floor(bits / 8) % 16
+    local size = (math.min(exponent, 1) + fraction) * 2 ^ (math.max(exponent, 1) - 7)
+    return bits % 128 == 127 and 0 / 0 or bits >= 128 and -size or size
+end
+
+-- The scales of all groups come first. A snap length may have cut the rest off.
+local function dissect_mxfp8(bytes, body, whole_len)
+    local groups = math.floor(whole_len / (MXFP8_GROUP + 1))
+    for at = 0, math.min(groups * (MXFP8_GROUP + 1), bytes:len()) - 1 do
+        if at < groups then
+            body:add(native.scale, bytes(at, 1))
+        else
+            local scale = bytes(math.floor((at - groups) / MXFP8_GROUP), 1):uint()
+            local factor = scale == NAN_SCALE and 0 / 0 or 2 ^ (scale - 127)
+            body:add(native.float, bytes(at, 1), e4m3(bytes(at, 1):uint()) * factor)
+        end
+    end
+end
+
+local function dissect_native_body(bytes, whole_len, tree, kind, value_type, is_marked)
     local body = tree:add(native.body, bytes)
     if kind == STATUS then
         for at = 0, bytes:len() - 1 do
             body:add(native.state, bytes(at, 1))
         end
-    elseif kind == DATA or kind == RESULT then
+    elseif (kind == REQUEST or kind == TICKET) and bytes:len() == 4 then
+        body:add_le(native.ticket, bytes)
+    elseif kind <= RESULT and is_mxfp8[value_type] then
+        dissect_mxfp8(bytes, body, whole_len)
+    elseif kind <= RESULT and layouts[value_type] then
         local layout = layouts[value_type]
         local field, size, read = layout[1], layout[2], layout[3]
         -- Each value then has a bit of the marks too.
@@ -103,36 +144,44 @@ local function dissect_native(bytes, packet, root)
     local at = {}
     for _, place in ipairs({
         { "kind", 1, 1 }, { "rank", 2, 1 }, { "signal", 3, 1 }, { "lead_bits", 3, 1 },
-        { "marked", 3, 1 },
+        { "marked", 3, 1 }, { "final", 3, 1 },
         { "check", 4, 4 },
         { "key", 8, 8 }, { "job_id", 8, 2 }, { "slot", 16, 2 }, { "round", 18, 6 },
-        { "call", 24, 4 }, { "block", 28, 4 }, { "type", 32, 1 }, { "operator", 33, 1 },
-        { "length", 34, 6 },
+        { "call", 24, 4 }, { "block", 28, 4 }, { "type", 32, 1 }, { "operator", 32, 1 },
+        { "pattern", 32, 1 }, { "segments", 33, 2 }, { "owner", 33, 2 }, { "length", 35, 5 },
     }) do
         local name = place[1]
         at[name] = bytes(place[2], place[3])
         tree:add_le(native[name], at[name])
     end
-    local kind, value_type, operator = at.kind:uint(), at.type:uint(), at.operator:uint()
-    if not (kinds[kind] and types[value_type] and operators[operator]) then
+    local kind, value_type = at.kind:uint(), at.type:bitfield(4, 4)
+    local operator, pattern = at.operator:bitfield(2, 2), at.pattern:bitfield(0, 2)
+    if not (kinds[kind] and types[value_type] and patterns[pattern]) then
         tree:add_proto_expert_info(bad_header)
         return
     end
     if bytes:len() > NATIVE_HEADER_LEN then
         local is_marked = at.marked:bitfield(5, 1) == 1
-        dissect_native_body(bytes(NATIVE_HEADER_LEN), tree, kind, value_type, is_marked)
+        local whole_len = bytes:reported_len() - NATIVE_HEADER_LEN
+        dissect_native_body(bytes(NATIVE_HEADER_LEN), whole_len, tree, kind, value_type, is_marked)
     end
 
     local info = string.format("%s job=#%d rank=%d",
         kinds[kind], at.job_id:le_uint(), at.rank:uint())
-    if kind <= MISMATCH then
+    local has_slot = kind ~= PROBE and kind ~= ECHO
+    if has_slot then
         info = info .. string.format(" slot=%d round=%s",
             at.slot:le_uint(), tostring(at.round:le_uint64()))
     end
-    if kind <= MISMATCH and kind ~= QUERY and kind ~= STATUS then
-        info = info .. string.format(" call=%.0f block=%.0f %s of %s %s",
-            at.call:le_uint(), at.block:le_uint(), operators[operator],
-            tostring(at.length:le_uint64()), types[value_type])
+    if has_slot and kind ~= QUERY and kind ~= STATUS then
+        local what, length = operators[operator], tostring(at.length:le_uint64())
+        if pattern ~= ALLREDUCE then
+            what = pattern == ALL_GATHER and patterns[pattern] or "scattered " .. what
+            length = string.format("%d x %s", at.segments:le_uint() % 0x8000, length)
+        end
+        info = info .. string.format(" call=%.0f block=%.0f %s of %s %s%s",
+            at.call:le_uint(), at.block:le_uint(), what, length, types[value_type],
+            at.owner:le_uint() >= 0x8000 and " owner" or "")
     end
     local signal = at.signal:bitfield(6, 2)
     packet.cols.info = info .. (signal > 0 and " " .. signals[signal] or "")

@@ -76,14 +76,15 @@ fn native(datagram: &[u8]) -> Result<String, Malformed> {
     }
     let damage = if native::is_intact(datagram) { "" } else { ", with a wrong check" };
     let Some((header, body)) = native::Header::parse(datagram) else {
-        return Ok(format!("swml packet of an unknown kind, type or operator{damage}"));
+        return Ok(format!("swml packet of an unknown kind, pattern or type{damage}"));
     };
     let native::Header {
         kind, rank, feedback, is_marked, is_final, key, slot, round, block, ..
     } = header;
     let Block { call, index, operation } = block;
     let (place, len) = (format!("slot {slot} round {round}"), body.len());
-    let call = format!("{place} call {call} block {index} ({operation})");
+    let owner = if header.is_owner { " owner" } else { "" };
+    let call = format!("{place} call {call} block {index} ({operation}){owner}");
     let details = match kind {
         Kind::Data if is_marked => format!("{call} {len} B with marks"),
         Kind::Data if is_final => format!("{call} {len} B final"),

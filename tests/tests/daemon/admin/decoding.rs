@@ -5,7 +5,7 @@ use std::time::Duration;
 use pcap_file::pcap::{PcapPacket, PcapWriter};
 use swml_tests::{Netns, Station, frames, has_program, require_root};
 use swml_wire::{
-    native::{Block, Feedback, Header, Kind, Op, Operation, Signal, ValueType},
+    native::{Block, Feedback, Header, Kind, Op, Operation, Pattern, Signal, ValueType},
     roce::{Bth, opcode},
 };
 use tempfile::NamedTempFile;
@@ -14,24 +14,26 @@ use super::{assert_says, commands::start_capture, packaging::CONFIG};
 use crate::rig::{Backend, Rig};
 
 fn packet(kind: Kind, value_type: ValueType, body: &[u8]) -> Vec<u8> {
-    let operation = Operation::allreduce(value_type, Op::Max, 1 << 40);
+    let operation = Operation::allreduce(value_type, Op::Max, 1 << 39);
     let signal = if kind == Kind::Result { Signal::Overflow } else { Signal::Clear };
     let (block, feedback) = (Block { call: 7, index: 9, operation }, Feedback::new(signal, 200));
     let key = 0xabcd_0000_0000_0011;
-    let (rank, slot, round, is_marked) = (2, 300, 1 << 33, false);
-    Header {
-        kind,
-        rank,
-        feedback,
-        is_marked,
-        is_final: false,
-        is_owner: false,
-        key,
-        slot,
-        round,
-        block,
-    }
-    .wrap(body)
+    let (rank, slot, round) = (2, 300, 1 << 33);
+    Header { kind, rank, feedback, key, slot, round, block, ..Header::default() }.wrap(body)
+}
+
+/// An owner's data in a reduce-scatter and in an all-gather.
+fn with_owners() -> Vec<Vec<u8>> {
+    let header = Header::parse(&packet(Kind::Data, ValueType::I32, &[])).unwrap().0;
+    let of = |pattern, value_type, op| {
+        let block =
+            Block { operation: Operation { pattern, value_type, op, len: 5 }, ..header.block };
+        frame(&Header { is_owner: true, block, ..header }.wrap(&[0; 33]))
+    };
+    vec![
+        of(Pattern::ReduceScatter(300), ValueType::Bf16AsMxfp8, Op::Avg),
+        of(Pattern::AllGather(4), ValueType::Byte, Op::Sum),
+    ]
 }
 
 fn frame(datagram: &[u8]) -> Vec<u8> {
@@ -69,10 +71,12 @@ fn a_trace_decodes_every_kind() {
     let rig = Rig::new(Backend::AfPacket, "");
     let mut damaged = packet(Kind::Data, ValueType::I32, &[0; 4]);
     damaged[41] = 1;
-    let mut trace = start_capture(&rig, "trace 10");
-    rig.send_all(&[every_kind(), vec![frame(&damaged), frame(&damaged[..39])]].concat());
+    let mut trace = start_capture(&rig, "trace 15");
+    rig.send_all(
+        &[every_kind(), with_owners(), vec![frame(&damaged), frame(&damaged[..39])]].concat(),
+    );
     let call =
-        "job #17 rank 2 slot 300 round 8589934592 call 7 block 9 (the max of 1099511627776 f32)";
+        "job #17 rank 2 slot 300 round 8589934592 call 7 block 9 (the max of 549755813888 f32)";
     let expected = [
         &format!("swml data {call} 4 B"),
         &format!("swml result {call} 4 B overflow"),
@@ -81,7 +85,12 @@ fn a_trace_decodes_every_kind() {
         &format!("swml mismatch {call}"),
         "swml probe job #17 rank 2 4 B",
         "swml echo job #17 rank 2 4 B",
+        &format!("swml request {call}"),
+        &format!("swml receipt {call}"),
+        &format!("swml ticket {call}"),
         "RoCE SEND qpn 0x800000 swml probe job #17 rank 2 4 B",
+        "(the scattered avg of 300 × 5 bf16 as mxfp8) owner 33 B",
+        "(the all-gather of 4 × 5 bytes) owner 33 B",
         "4 B, with a wrong check",
         "shorter than its headers say",
     ];
@@ -96,7 +105,7 @@ fn the_dissector_reads_every_kind() {
         return;
     }
     let place = "job=#17 rank=2 slot=300 round=8589934592";
-    let call = format!("{place} call=7 block=9 max of 1099511627776 f32");
+    let call = format!("{place} call=7 block=9 max of 549755813888 f32");
     let expected = [
         &format!("Data {call}"),
         &format!("Result {call} overflow"),
@@ -105,11 +114,18 @@ fn the_dissector_reads_every_kind() {
         &format!("Mismatch {call}"),
         "Probe job=#17 rank=2",
         "Echo job=#17 rank=2",
+        &format!("Request {call} 0x02010100"),
+        &format!("Receipt {call}"),
+        &format!("Ticket {call} 0x02010100"),
         "Probe job=#17 rank=2",
+        &format!("Data {place} call=7 block=9 scattered avg of 300 x 5 bf16 as mxfp8 owner"),
+        &format!("Data {place} call=7 block=9 all-gather of 4 x 5 bytes owner"),
     ];
-    assert_eq!(dissect(&every_kind(), "_ws.col.Info swml.state"), expected);
-    let fields = dissect(&every_kind()[7..], "swml.key swml.round swml.length swml.body");
-    assert_eq!(fields, ["0xabcd000000000011 8589934592 1099511627776 00010102"]);
+    let frames = [every_kind(), with_owners()].concat();
+    assert_eq!(dissect(&frames, "_ws.col.Info swml.state swml.ticket"), expected);
+    let fields =
+        dissect(&every_kind()[Kind::ALL.len()..], "swml.key swml.round swml.length swml.body");
+    assert_eq!(fields, ["0xabcd000000000011 8589934592 549755813888 00010102"]);
     let short = frame(&packet(Kind::Data, ValueType::I32, &[])[..39]);
     assert_says(&dissect(&[short], "swml.kind")[0], &["The header is short"]);
 }
@@ -133,6 +149,15 @@ fn the_dissector_reads_values_of_every_type() {
     let expected =
         ["-5", "-1099511627776", "-1.5,inf,3.0517578125e-05", "2.5", "0.25", "-0.125", "-1"];
     assert_eq!(dissect(&frames, "swml.integer swml.float"), expected);
+
+    // The second group's scale stands for NaN. The codes are 1, −448 and the least above zero.
+    let body = [&[128, 255, 0x38, 0xfe, 0x01][..], &[0; 61]].concat();
+    let mxfp8 = [ValueType::F32AsMxfp8, ValueType::Bf16AsMxfp8];
+    for line in dissect(&mxfp8.map(|its| frame(&packet(Kind::Data, its, &body))), "swml.float") {
+        let values: Vec<f64> = line.split(',').map(|value| value.parse().unwrap()).collect();
+        assert_eq!(values[..4], [2.0, -896.0, 1.0 / 256.0, 0.0]);
+        assert!(values.len() == 64 && values[32..].iter().all(|value| value.is_nan()), "{line}");
+    }
 
     let body = [[0x00, 0x3c].repeat(9), vec![0xff, 0x01]].concat();
     let header = Header::parse(&packet(Kind::Data, ValueType::F16, &[])).unwrap().0;
