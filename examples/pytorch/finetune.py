@@ -20,9 +20,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 # One file in so many is held out.
 HELD_OUT = 20
-HELD_OUT_SEQUENCES = 512
+HELD_OUT_BATCHES = 64
 SEQUENCE_TOKENS = 128
-BATCH_SEQUENCES = 4
 PEAK_RATE = 1e-4
 
 
@@ -33,13 +32,13 @@ def load_text(directory: Path, model: str) -> tuple[torch.Tensor, torch.Tensor]:
     def sequences(paths: list[Path]) -> torch.Tensor:
         texts = [path.read_text(encoding="utf-8", errors="replace") for path in paths]
         tokens = [it for text in texts for it in tokenizer(text, verbose=False)["input_ids"]]
-        if len(tokens) < SEQUENCE_TOKENS * BATCH_SEQUENCES * dist.get_world_size():
+        if len(tokens) < SEQUENCE_TOKENS * dist.get_world_size():
             raise SystemExit(f"{directory} has too little text: it needs two long *.txt files")
         return torch.tensor(tokens).unfold(0, SEQUENCE_TOKENS, SEQUENCE_TOKENS)
 
     paths = sorted(directory.rglob("*.txt"))
     training = sequences([path for index, path in enumerate(paths) if index % HELD_OUT])
-    return training, shuffled(sequences(paths[::HELD_OUT]), seed=0)[:HELD_OUT_SEQUENCES]
+    return training, shuffled(sequences(paths[::HELD_OUT]), seed=0)
 
 
 def shuffled(sequences: torch.Tensor, seed: int) -> torch.Tensor:
@@ -66,11 +65,14 @@ def mean_loss(model: nn.Module, sequences: torch.Tensor) -> float:
 def train(args: argparse.Namespace, device: torch.device) -> None:
     training, held_out = load_text(args.text, args.model)
     training = own_part(shuffled(training, args.seed)).to(device)
-    held_out = own_part(held_out).to(device)
-    batches = training.split(BATCH_SEQUENCES)
+    held_out = own_part(held_out[: HELD_OUT_BATCHES * args.batch_size]).to(device)
+    batches = training.split(args.batch_size)
 
     torch.manual_seed(args.seed)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
+    if args.freeze_embeddings:
+        for table in model.get_input_embeddings(), model.get_output_embeddings():
+            table.requires_grad_(False)
     replica = DistributedDataParallel(model.train())
     optimizer = torch.optim.AdamW(model.parameters(), lr=PEAK_RATE)
     # The rate rises during the first twentieth of the run, and then falls to zero.
@@ -103,6 +105,8 @@ def main() -> None:
     parser.add_argument("losses", type=Path, help="the CSV file to write")
     parser.add_argument("--model", default="EleutherAI/pythia-14m", help="a name or a directory")
     parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--batch-size", type=int, default=4, help="sequences a step on each rank")
+    parser.add_argument("--freeze-embeddings", action="store_true", help="it saves a CPU much time")
     parser.add_argument("--seed", type=int, default=0, help="it decides the order of the text")
     args = parser.parse_args()
     if args.steps < 1:

@@ -28,6 +28,7 @@ from cuda_suite import (
     run,
     sum_ranks,
     through,
+    train,
 )
 from swml.torch import _backend, _run
 
@@ -203,7 +204,16 @@ def lossy(rank, size):
     init(rank, size, "nccl", is_bound=True)
     assert standin.journal("plugin") == OFF
     assert_sums_go("swml")
-    assert "warning" not in said()
+    train(rank, size)
+    assert said().count("gradients travel as bf16") == (rank == 0) and "warning" not in said()
+
+
+def lossy_on_one_host(rank, size):
+    hook(0, SWML_RUN_WIRE="bf16")
+    init(rank, size, "nccl", is_bound=True)
+    train(rank, size)
+    torch.optim.SGD([torch.ones(1)]).step()
+    assert said().count("--wire bf16 has no effect") == (rank == 0)
 
 
 def lossy_with_rdma(rank, size, variables):
@@ -215,6 +225,10 @@ def lossy_with_rdma(rank, size, variables):
 def test_a_lossy_wire_takes_the_back_end_in_place_of_the_plugin_but_not_of_rdma(daemon, rdma):
     run(lossy, env=daemon.env)
     run(lossy_with_rdma, rdma, env=daemon.env)
+
+
+def test_a_lossy_wire_says_if_nccl_keeps_the_gradients():
+    run(lossy_on_one_host)
 
 
 def by_hand(rank, size):

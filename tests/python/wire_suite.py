@@ -141,7 +141,14 @@ def test_the_example_learns_and_plots(daemon, tmp_path):
         (tmp_path / "text" / f"{name}.txt").write_text(its)
 
     losses, plot = tmp_path / "mxfp8.csv", tmp_path / "losses.svg"
-    arguments = [tmp_path / "text", losses, "--model", tmp_path / "model", "--steps=10"]
+    arguments = [
+        tmp_path / "text",
+        losses,
+        "--model",
+        tmp_path / "model",
+        "--steps=10",
+        "--freeze-embeddings",
+    ]
     said = output(*swml_run(daemon, "mxfp8"), *TORCHRUN, EXAMPLES / "finetune.py", *arguments)
     assert "gradients travel as mxfp8" in said
     first, last = (float(line.split(",")[1]) for line in losses.read_text().split())
