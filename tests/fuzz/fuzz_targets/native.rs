@@ -2,7 +2,8 @@
 //! next, how often, and with what damage. Most damaged packets get a good check again.
 //!
 //! Until such a forgery has been let in, every result must be right and no rank may fail. With
-//! forgeries too, no reply is longer than its request, and a rank gets each block once, at its length.
+//! forgeries too, a rank gets each block once, at its length. No reply is longer than its request,
+//! but for an all-gather's result to an address that has shown its ticket.
 #![no_main]
 
 #[path = "../../../engine/switch/tests/pipeline/outbox.rs"]
@@ -18,7 +19,7 @@ use swml_switch::{
 };
 use swml_wire::{
     Datagram, HeaderTemplate, MacAddr, Route, Transport, UdpPorts,
-    native::{self, Block, HEADER_LEN, Header, Kind, Op, Operation, ValueType},
+    native::{self, Block, HEADER_LEN, Header, Kind, Op, Operation, Pattern, ValueType},
     roce, switchml,
 };
 use swml_worker_core::native::{Exchange, Plan, Thread};
@@ -35,6 +36,7 @@ const CHECK: std::ops::Range<usize> = 4..8;
 #[derive(Arbitrary, Debug)]
 enum Step {
     Call {
+        pattern: u8,
         value_type: u8,
         op: u8,
         len: u8,
@@ -72,9 +74,13 @@ impl Damage {
                 .into_iter()
                 .for_each(|byte| *byte = value);
         }
-        if let Some((Header { block, .. }, _)) = Header::parse(datagram).filter(|_| self.fits_body)
-        {
-            let len = block.operation.bytes_of(block.index, LAYOUT.payload).len();
+        if let Some((header, _)) = Header::parse(datagram).filter(|_| self.fits_body) {
+            let Block { index, operation, .. } = header.block;
+            let len = match header.kind {
+                Kind::Request | Kind::Ticket => size_of::<native::Ticket>(),
+                Kind::Receipt => 0,
+                _ => operation.block_len(index, LAYOUT.payload),
+            };
             datagram.resize(HEADER_LEN + len, 0);
         }
         // `Header::seal` could not write a header that does not parse.
@@ -101,6 +107,9 @@ struct World<'a> {
     packets: Vec<Packet>,
     /// The rank, the call and the block of each result so far.
     results: BTreeSet<(u8, u32, u32)>,
+    /// The tickets that each address has been sent, and the addresses that have sent one back.
+    tickets: BTreeSet<(u8, Vec<u8>)>,
+    proven: BTreeSet<u8>,
     now: Duration,
     has_forgery: bool,
     has_departure: bool,
@@ -148,20 +157,37 @@ impl<'a> World<'a> {
                 is_own: false,
                 thread: Thread::ONLY,
                 first_round: 0,
+                first_slot: 0,
             };
             Some(Exchange::new(plan))
         };
         let ranks = (0..WORKERS).map(exchange).collect();
-        let (calls, packets, results, now, has_forgery, has_departure) = Default::default();
-        Self { cores, ranks, calls, packets, results, now, has_forgery, has_departure }
+        let (calls, packets, results, tickets, proven, now, has_forgery, has_departure) =
+            Default::default();
+        Self {
+            cores,
+            ranks,
+            calls,
+            packets,
+            results,
+            tickets,
+            proven,
+            now,
+            has_forgery,
+            has_departure,
+        }
     }
 
     fn take(&mut self, step: &Step) {
         match *step {
-            Step::Call { value_type, op, len } => {
+            Step::Call { pattern, value_type, op, len } => {
+                let ranks = WORKERS.into();
+                let patterns =
+                    [Pattern::Allreduce, Pattern::ReduceScatter(ranks), Pattern::AllGather(ranks)];
+                let pattern = patterns[usize::from(pattern) % patterns.len()];
                 let value_type = ValueType::ALL[usize::from(value_type) % ValueType::ALL.len()];
                 let op = Op::ALL[usize::from(op) % Op::ALL.len()];
-                let operation = Operation::allreduce(value_type, op, len.into());
+                let operation = Operation { pattern, value_type, op, len: len.into() };
                 if operation.is_defined() {
                     let blocks = 0..operation.blocks(LAYOUT.payload) as u32;
                     for exchange in self.ranks.iter_mut().flatten() {
@@ -200,9 +226,12 @@ impl<'a> World<'a> {
             let Some(exchange) = exchange else { continue };
             exchange.tick(self.now);
             while let Some(transmit) = exchange.poll_transmit(self.now) {
-                let is_data = transmit.header.kind == Kind::Data;
-                let byte = if is_data { byte(rank, transmit.header.block) } else { 0 };
-                let datagram = transmit.header.wrap(&vec![byte; transmit.body.len()]);
+                let body = match transmit.header.kind {
+                    Kind::Data => vec![byte(rank, transmit.header.block); transmit.len],
+                    Kind::Request => exchange.ticket().to_vec(),
+                    _ => vec![0; transmit.len],
+                };
+                let datagram = transmit.header.wrap(&body);
                 self.packets.push(Packet { rank, is_for_switch: true, datagram });
             }
         }
@@ -217,11 +246,26 @@ impl<'a> World<'a> {
         let may_be_answered = !verdict.is_drop() || verdict == Verdict::CallMismatch;
         assert!(may_be_answered || outbox.sent.is_empty(), "{verdict:?} was answered");
         assert!(verdict.is_drop() || native::is_intact(&packet.datagram), "damage was let in");
-        assert!(outbox.sent.iter().all(|(_, reply)| reply.len() <= frame.len()), "{verdict:?}");
-        for (_, reply) in outbox.sent.iter().filter(|_| !in_roce_send) {
+        if let Some((Header { kind: Kind::Request, .. }, body)) = Header::parse(&packet.datagram)
+            && self.tickets.contains(&(packet.rank, body.into()))
+        {
+            self.proven.insert(packet.rank);
+        }
+        for (_, reply) in &outbox.sent {
+            if in_roce_send {
+                assert!(reply.len() <= frame.len(), "{verdict:?}");
+                continue;
+            }
             let Datagram { destination, payload, .. } = Datagram::in_frame(reply).unwrap();
-            assert!(native::is_intact(payload) && payload.len() >= HEADER_LEN);
-            let rank = destination.octets()[3];
+            assert!(native::is_intact(payload));
+            let (rank, (header, body)) = (destination.octets()[3], Header::parse(payload).unwrap());
+            let is_earned = header.kind == Kind::Result
+                && header.block.operation.pattern.is_gather()
+                && self.proven.contains(&rank);
+            assert!(is_earned || reply.len() <= frame.len(), "{verdict:?}");
+            if header.kind == Kind::Ticket {
+                self.tickets.insert((rank, body.into()));
+            }
             self.packets.push(Packet { rank, is_for_switch: false, datagram: payload.into() });
         }
     }
@@ -235,11 +279,18 @@ impl<'a> World<'a> {
             Ok(Some((block, values))) => {
                 let operation = self.calls[block.call as usize];
                 assert!(self.results.insert((rank, block.call, block.index)), "a second result");
-                assert_eq!(values.len(), operation.bytes_of(block.index, LAYOUT.payload).len());
-                let inputs = [0, 1].map(|rank| vec![byte(rank, block); values.len()]);
-                let mut expected = vec![0; values.len()];
-                let Operation { value_type, op, .. } = operation;
-                reduce(value_type, op, &[&inputs[0], &inputs[1]], &mut expected);
+                let Operation { pattern, value_type, op, .. } = operation;
+                let owner = operation.segment_of(block.index);
+                let len = match pattern.gets_values(owner == rank.into()) {
+                    true => operation.block_len(block.index, LAYOUT.payload),
+                    false => 0,
+                };
+                assert_eq!(values.len(), len);
+                let inputs = [0, 1].map(|rank| vec![byte(rank, block); len]);
+                let mut expected = inputs[owner].clone();
+                if !pattern.is_gather() {
+                    reduce(value_type, op, &[&inputs[0], &inputs[1]], &mut expected);
+                }
                 assert!(self.has_forgery || values == expected, "a wrong result");
             }
             Err(failure) => {
