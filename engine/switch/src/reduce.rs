@@ -58,8 +58,8 @@ macro_rules! on_this_cpu {
             let $f16 = multiversion::target::match_target! {
                 // SAFETY: this variant runs only on a CPU with AVX-512.
                 "x86_64+avx512bw" => unsafe { $crate::reduce::f16::Avx512::new() },
-                // SAFETY: this variant runs only on a CPU with F16C.
-                "x86_64+f16c" => unsafe { $crate::reduce::f16::F16c::new() },
+                // SAFETY: this variant runs only on a CPU with AVX2 and F16C.
+                "x86_64+avx2+f16c" => unsafe { $crate::reduce::f16::F16c::new() },
                 "aarch64+neon" => $crate::reduce::f16::Neon,
                 _ => $crate::reduce::f16::Portable,
             };

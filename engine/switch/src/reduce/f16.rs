@@ -1,4 +1,4 @@
-//! Between `f16` and `f32`, with each CPU's own instructions. LLVM does not find them by itself.
+//! The instructions of each CPU that LLVM does not find by itself, most of them for `f16`.
 
 #[cfg(target_arch = "aarch64")]
 use std::arch::aarch64::*;
@@ -20,6 +20,12 @@ pub trait Convert {
     fn widen(&self, values: Self::Narrow) -> Self::Wide;
     /// Rounds to nearest even.
     fn narrow(&self, values: Self::Wide) -> Self::Narrow;
+
+    /// The bits of the largest magnitude, in which NaN lies above infinity.
+    #[inline(always)]
+    fn largest_magnitude(&self, values: &[f32; 32]) -> u32 {
+        values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits()))
+    }
 }
 
 pub struct F16<C>(pub C);
@@ -100,6 +106,16 @@ impl Convert for Avx512 {
         // SAFETY: `self` exists only on a CPU with AVX-512F.
         cast(unsafe { _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(values)) })
     }
+
+    #[inline(always)]
+    fn largest_magnitude(&self, values: &[f32; 32]) -> u32 {
+        let [a, b]: [__m512i; 2] = cast(*values);
+        // SAFETY: `self` exists only on a CPU with AVX-512F.
+        unsafe {
+            let unsigned = _mm512_max_epu32(_mm512_slli_epi32::<1>(a), _mm512_slli_epi32::<1>(b));
+            _mm512_reduce_max_epu32(unsigned) >> 1
+        }
+    }
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -109,7 +125,7 @@ pub struct F16c(());
 impl F16c {
     /// # Safety
     ///
-    /// The CPU must have F16C.
+    /// The CPU must have F16C and AVX2.
     pub unsafe fn new() -> Self {
         Self(())
     }
@@ -131,6 +147,21 @@ impl Convert for F16c {
         // SAFETY: `self` exists only on a CPU with F16C.
         cast(unsafe { _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(values)) })
     }
+
+    #[inline(always)]
+    fn largest_magnitude(&self, values: &[f32; 32]) -> u32 {
+        let [a, b, c, d]: [__m256i; 4] = cast(*values);
+        // SAFETY: `self` exists only on a CPU with AVX2.
+        unsafe {
+            let [a, b] = [_mm256_slli_epi32::<1>(a), _mm256_slli_epi32::<1>(b)];
+            let [c, d] = [_mm256_slli_epi32::<1>(c), _mm256_slli_epi32::<1>(d)];
+            let eight = _mm256_max_epu32(_mm256_max_epu32(a, b), _mm256_max_epu32(c, d));
+            let four =
+                _mm_max_epu32(_mm256_castsi256_si128(eight), _mm256_extracti128_si256::<1>(eight));
+            let two = _mm_max_epu32(four, _mm_shuffle_epi32::<0b1110>(four));
+            _mm_cvtsi128_si32(_mm_max_epu32(two, _mm_shuffle_epi32::<1>(two))) as u32 >> 1
+        }
+    }
 }
 
 #[cfg(target_arch = "aarch64")]
@@ -151,5 +182,17 @@ impl Convert for Neon {
     fn narrow(&self, values: Self::Wide) -> Self::Narrow {
         // SAFETY: every AArch64 that runs Linux has NEON.
         cast(unsafe { vreinterpret_u8_f16(vcvt_f16_f32(cast(values))) })
+    }
+
+    #[inline(always)]
+    fn largest_magnitude(&self, values: &[f32; 32]) -> u32 {
+        // SAFETY: every AArch64 that runs Linux has NEON.
+        unsafe {
+            let mut largest = vdupq_n_u32(0);
+            for four in cast::<_, [uint32x4_t; 8]>(*values) {
+                largest = vmaxq_u32(largest, vshlq_n_u32::<1>(four));
+            }
+            vmaxvq_u32(largest) >> 1
+        }
     }
 }

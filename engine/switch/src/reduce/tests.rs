@@ -31,7 +31,7 @@ pub fn on_every_cpu(value_type: ValueType, op: Op, inputs: &[&[u8]], offset: usi
     if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
         #[target_feature(enable = "avx2,f16c")]
         fn avx2(value_type: ValueType, op: Op, inputs: &[&[u8]], result: &mut [u8]) {
-            // SAFETY: this function requires F16C.
+            // SAFETY: this function requires AVX2 and F16C.
             reduce_with(unsafe { f16::F16c::new() }, value_type, op, inputs, inputs.len(), result);
         }
         other.fill(0x55);

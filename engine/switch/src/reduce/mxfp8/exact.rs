@@ -13,7 +13,7 @@ pub fn round(values: &[f32]) -> Vec<f32> {
     let codes: Vec<_> = (0..127).map(magnitude).collect();
     let round_group = |group: &[f32]| {
         let fits = |unit: &f64| group.iter().all(|&it| f64::from(it).abs() <= 448.0 * unit);
-        let unit = (11..=246).map(|scale| 2_f64.powi(scale - 127)).find(fits);
+        let unit = (11..=245).map(|scale| 2_f64.powi(scale - 127)).find(fits);
         let nearest = |&value: &f32| {
             let Some(unit) = unit else { return f32::NAN };
             let wanted = f64::from(value).abs() / unit;
@@ -50,7 +50,7 @@ pub fn check_bound(inputs: &[Vec<f32>], divisor: f32, result: &[f32]) {
         };
         let of_groups: f64 = inputs.iter().map(largest).sum();
         assert!(of_groups.is_finite() || actual.is_nan(), "an overflow at {at} became {actual:e}");
-        if actual.is_nan() && (of_groups.is_nan() || of_groups > 2_f64.powi(127)) {
+        if actual.is_nan() && (of_groups.is_nan() || of_groups > 2_f64.powi(126)) {
             continue;
         }
         let values = inputs.iter().map(|input| f64::from(input[at]));

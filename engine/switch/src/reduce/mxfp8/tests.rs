@@ -4,11 +4,15 @@ use swml_wire::native::{Op, ValueType};
 use super::{super::f16, *};
 use crate::reduce::tests::on_every_cpu;
 
+fn to_f32(bf16: &[u8; 2]) -> f32 {
+    half::bf16::from_le_bytes(*bf16).to_f32()
+}
+
 fn body_of(values: &[f32]) -> Vec<u8> {
     let mut body = vec![0xaa; ValueType::F32AsMxfp8.wire_len(values.len())];
     let mut portable = body.clone();
     encode_f32(values, &mut body);
-    encode(values, &mut portable);
+    encode(&f16::Portable, values, &mut portable);
     assert_eq!(body, portable);
     body
 }
@@ -19,7 +23,7 @@ fn values_of(body: &[u8], count: usize) -> Vec<f32> {
     decode_f32(body, &mut values);
     decode(&f16::Portable, body, &mut portable);
     decode_bf16(body, &mut short);
-    let widened: Vec<_> = short.into_iter().map(Held::to_f32).collect();
+    let widened: Vec<_> = short.iter().map(to_f32).collect();
     let bits = |values: &[f32]| cast_slice::<_, u32>(values).to_vec();
     assert!(bits(&values) == bits(&portable) && bits(&values) == bits(&widened));
     values
@@ -63,7 +67,7 @@ fn values_of_every_size_round_as_in_the_reference_and_only_once() {
 #[test]
 fn bf16_is_encoded_as_the_same_f32_is() {
     let short: Vec<_> = (0..=u16::MAX).map(u16::to_le_bytes).collect();
-    let wide: Vec<_> = short.iter().map(|it| it.to_f32()).collect();
+    let wide: Vec<_> = short.iter().map(to_f32).collect();
     let mut body = vec![0; ValueType::Bf16AsMxfp8.wire_len(short.len())];
     encode_bf16(&short, &mut body);
     assert!(body == body_of(&wide));
