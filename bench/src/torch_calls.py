@@ -61,6 +61,7 @@ def segments(group: dist.ProcessGroup, size: int, scatters: bool, gathers: bool)
         if gathers:
             calls.append(dist.all_gather_into_tensor(weights, own, group=group, async_op=True))
         for call in calls:
+            assert call is not None
             call.wait()
         taken = time.perf_counter() - began
         assert not scatters or summed[0] == summed[-1] == ranks, "a sum is wrong"

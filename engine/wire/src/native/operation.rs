@@ -6,6 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use super::ValueType;
 
+/// Consecutive packets of one length, from and to the same hosts, can be sent as one. So a segment
+/// of at least this many bytes is taken this many blocks at a time.
+const LEAST_STRIPED_BYTES: usize = 64 << 10;
+const STRIPE: u32 = 8;
+
 /// How the values of all ranks are combined.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
@@ -38,7 +43,7 @@ impl fmt::Display for Op {
 /// Who gives which values, and who gets which results.
 ///
 /// The last two have a *segment* of values for each of this many ranks, which *owns* it. Their
-/// blocks take the segments in turn, so that any run of blocks loads all ranks alike.
+/// blocks take the segments in turn, so that a long run of blocks loads all ranks alike.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Pattern {
     #[default]
@@ -111,22 +116,40 @@ impl Operation {
         }
     }
 
+    /// How many consecutive blocks have one owner. Empty blocks fill a segment's last stripe.
+    #[inline(always)]
+    pub fn stripe(&self) -> u32 {
+        let is_long = self.value_type.wire_len(self.len as usize) >= LEAST_STRIPED_BYTES;
+        if self.pattern.has_owners() && is_long { STRIPE } else { 1 }
+    }
+
     /// How many packets of `payload` bytes the call has. An empty call has one too.
     pub fn blocks(&self, payload: usize) -> u64 {
         let of_segment = self.len.div_ceil(self.value_type.count_within(payload) as u64);
-        (of_segment * u64::from(self.pattern.segments())).max(1)
+        (of_segment.next_multiple_of(self.stripe().into()) * u64::from(self.pattern.segments()))
+            .max(1)
     }
 
     /// The segment that block `index` is of, which is its owner's rank.
     #[inline(always)]
     pub fn segment_of(&self, index: u32) -> usize {
-        if self.pattern.has_owners() { (index % self.pattern.segments()) as usize } else { 0 }
+        self.locate(index).0 as usize
+    }
+
+    /// A block's segment, and its index among that segment's blocks.
+    #[inline(always)]
+    fn locate(&self, index: u32) -> (u32, u32) {
+        if !self.pattern.has_owners() {
+            return (0, index);
+        }
+        let (stripe, segments) = (self.stripe(), self.pattern.segments());
+        (index / stripe % segments, index / stripe / segments * stripe + index % stripe)
     }
 
     /// Which elements of its segment block `index` has.
     #[inline(always)]
     pub fn elements_of(&self, index: u32, payload: usize) -> Range<usize> {
-        let row = if self.pattern.has_owners() { index / self.pattern.segments() } else { index };
+        let (_, row) = self.locate(index);
         let count = self.value_type.count_within(payload) as u64;
         let edge = |row: u64| (row * count).min(self.len) as usize;
         edge(row.into())..edge(u64::from(row) + 1)

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use swml_wire::native::Operation;
+
 /// Which host each rank is on.
 #[derive(Debug, Default)]
 pub struct Placement {
@@ -34,20 +36,23 @@ impl Placement {
     }
 
     /// Those of the blocks `all` that `host` owns.
-    pub fn owned(&self, host: u8, all: &Range<u32>) -> Blocks {
-        let (own, ranks) = (self.ranks_of(host), self.ranks() as u32);
+    pub fn owned(&self, operation: Operation, host: u8, all: &Range<u32>) -> Blocks {
+        let (own, stripe) = (self.ranks_of(host), operation.stripe());
         let below = |index: u32| {
-            index / ranks * own.len() as u32 + own.partition_point(|&it| it < index % ranks) as u32
+            let turn = stripe * self.ranks() as u32;
+            let of_rank = |&rank: &u32| (index % turn).saturating_sub(rank * stripe).min(stripe);
+            index / turn * stripe * own.len() as u32 + own.iter().map(of_rank).sum::<u32>()
         };
         Blocks { host: Some(host), places: below(all.start)..below(all.end) }
     }
 
     /// The index in its call of the block at `place`, as [`Blocks`] counts that.
     #[inline]
-    pub fn index(&self, host: Option<u8>, place: u32) -> u32 {
+    pub fn index(&self, operation: Operation, host: Option<u8>, place: u32) -> u32 {
         let Some(own) = host.map(|host| self.ranks_of(host)) else { return place };
-        let count = own.len() as u32;
-        place / count * self.ranks() as u32 + own[(place % count) as usize]
+        let (count, stripe) = (own.len() as u32, operation.stripe());
+        let (turn, owner) = (place / stripe / count, own[(place / stripe % count) as usize]);
+        (turn * self.ranks() as u32 + owner) * stripe + place % stripe
     }
 }
 
@@ -66,16 +71,25 @@ impl From<Range<u32>> for Blocks {
 
 #[cfg(test)]
 mod tests {
+    use swml_wire::native::Pattern;
+
     use super::*;
 
     #[test]
     fn each_block_of_a_range_is_with_its_owners_host() {
         let placement = Placement::new(&[0, 1, 0, 2, 0, 1, 0]);
-        for all in (0..16).flat_map(|start| (start..30).map(move |end| start..end)) {
-            for host in 0..3 {
-                let Blocks { places, .. } = placement.owned(host, &all);
-                let expected = all.clone().filter(|it| placement.host_of(*it as usize % 7) == host);
-                assert!(places.map(|place| placement.index(Some(host), place)).eq(expected));
+        for (len, host) in
+            [1 << 10, 1 << 20].into_iter().flat_map(|len| (0..3).map(move |host| (len, host)))
+        {
+            let operation =
+                Operation { pattern: Pattern::AllGather(7), len, ..Operation::default() };
+            for all in (0..60).flat_map(|start| (start..130).map(move |end| start..end)) {
+                let Blocks { places, .. } = placement.owned(operation, host, &all);
+                let expected =
+                    all.filter(|&it| placement.host_of(operation.segment_of(it)) == host);
+                assert!(
+                    places.map(|place| placement.index(operation, Some(host), place)).eq(expected)
+                );
             }
         }
     }

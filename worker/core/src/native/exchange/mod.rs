@@ -317,7 +317,8 @@ impl Exchange {
     #[inline]
     fn next_new(&mut self, now: Duration) -> Option<u64> {
         let &mut (call, operation, Blocks { host, ref mut places }) = self.unsent.front_mut()?;
-        let block = Block { call, index: self.placement.index(host, places.next()?), operation };
+        let block =
+            Block { call, index: self.placement.index(operation, host, places.next()?), operation };
         if places.start == places.end {
             self.unsent.pop_front();
         }

@@ -127,7 +127,9 @@ impl Shares {
             embedded.iter_mut().for_each(|weight| *weight *= cost);
         }
         let (mut blocks, owned) = cutter::for_daemons(rest, &weights, self.daemons);
-        blocks.extend((0..self.plan.workers as u8).map(|host| self.placement.owned(host, &owned)));
+        blocks.extend(
+            (0..self.plan.workers as u8).map(|host| self.placement.owned(operation, host, &owned)),
+        );
         self.run((call, operation), load, track, blocks);
     }
 

@@ -180,8 +180,11 @@ impl Shares {
     /// The block that has this number in an exchange, unless it is a report's or is done.
     pub fn block(&self, exchange: usize, number: u64) -> Option<Block> {
         let running @ &Running { call, operation, .. } = self.running_at(exchange, number)?;
-        let index =
-            self.placement.index(running.blocks[exchange].host, running.place(exchange, number));
+        let index = self.placement.index(
+            operation,
+            running.blocks[exchange].host,
+            running.place(exchange, number),
+        );
         Some(Block { call: call as u32, index, operation })
     }
 

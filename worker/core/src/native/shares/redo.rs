@@ -88,8 +88,8 @@ impl Shares {
             let is_whole = carried.within(gap).count() == (start..end).len();
             return carried.get((call, host, start)).map(|it| it.0).filter(|_| is_whole);
         };
-        let places =
-            host.map_or(blocks.clone(), |it| self.placement.owned(it as u8, blocks).places);
+        let places = host
+            .map_or(blocks.clone(), |it| self.placement.owned(*operation, it as u8, blocks).places);
         // Wherever this host has had an allreduce's result, its input is gone.
         let kept = carried.within(gap).filter(|&id| !gaps::contains(own, id)).count();
         let is_whole =
