@@ -49,7 +49,10 @@ def segments(group: dist.ProcessGroup, size: int, scatters: bool, gathers: bool)
     """A reduce-scatter, an all-gather, or both at once."""
     ranks = group.size()
     gradients, weights = torch.ones(size // 4), torch.empty(size // 4)
-    summed, own = torch.empty(size // 4 // ranks), torch.full([size // 4 // ranks], 1.0 + group.rank())
+    summed, own = (
+        torch.empty(size // 4 // ranks),
+        torch.full([size // 4 // ranks], 1.0 + group.rank()),
+    )
 
     def step() -> float:
         summed.zero_()
@@ -65,7 +68,7 @@ def segments(group: dist.ProcessGroup, size: int, scatters: bool, gathers: bool)
             call.wait()
         taken = time.perf_counter() - began
         assert not scatters or summed[0] == summed[-1] == ranks, "a sum is wrong"
-        assert not gathers or (weights[0], weights[-1]) == (1, ranks), "a segment is wrong"
+        assert not gathers or weights[[0, -1]].tolist() == [1, ranks], "a segment is wrong"
         return taken
 
     return step
@@ -99,7 +102,9 @@ def step_of(name: str, group: dist.ProcessGroup, size: int, is_ours: bool) -> St
     if name in TRAINING:
         return training(group, is_sharded=name == "fsdp")
     if name in SEGMENTS:
-        return segments(group, size, scatters=name != "all_gather", gathers=name != "reduce_scatter")
+        return segments(
+            group, size, scatters=name != "all_gather", gathers=name != "reduce_scatter"
+        )
     return allreduce(group, size, ALLREDUCES[name] if is_ours else dist.all_reduce)
 
 

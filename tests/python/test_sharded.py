@@ -183,7 +183,20 @@ def order(rank, size):
         work.wait()
         assert whole.tolist() == [1, 2]
 
-        # The call keeps its input until it has ended, and no longer.
+        # As on Gloo, the input of an unfinished call may be sent, or used for something else.
+        part, other = torch.tensor([rank + 3.0]), torch.zeros(1)
+        if rank == 1:
+            dist.recv(other, 0)
+        works = [gather(whole, part, async_op=True)]
+        works.append(scatter(summed := torch.zeros(1), ones := torch.ones(2), async_op=True))
+        ones.zero_()
+        if rank == 0:
+            dist.send(part, 1)
+        for work in works:
+            work.wait()
+        assert (whole.tolist(), summed.item(), other.item()) == ([3, 4], 2, 3 * rank)
+
+        # The program may drop the input, and the call does not keep it once it has ended.
         go, reference = late_on_rank_1("kept"), weakref.ref(part.untyped_storage())
         work = gather(whole, part.fill_(5), async_op=True)
         del part

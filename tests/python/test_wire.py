@@ -206,6 +206,21 @@ def by_hand(rank, size):
             optimizer.step()
 
 
+def warm_up(rank, size):
+    with start(rank, size, "bf16"):
+        _model, probe = DistributedDataParallel(new_model()), new_model()
+        optimizer = torch.optim.SGD(probe.parameters(), lr=0.1)
+        for _ in range(3):
+            gradients(probe, batches(1))
+            dist.all_reduce(torch.ones(sum(it.numel() for it in probe.parameters())))
+            optimizer.step()
+        assert_a_sum_is_exact()
+
+
+def test_a_ddp_program_may_first_train_something_else_and_sum_its_metrics():
+    ranks.run(warm_up, 2)
+
+
 def test_gradients_that_a_program_reduces_itself_are_refused():
     ranks.run(by_hand, 2)
 

@@ -38,6 +38,8 @@ struct group {
     bool has_awaited_job;
     /* The nonblocking calls that have stayed with the MPI library to give joining time. */
     int early_calls;
+    /* The reduce-scatters and all-gathers that have stayed with it before any joining. */
+    int segment_calls;
     /* Nonblocking calls may be made before there is a worker, and then start in their order. */
     _Atomic uint64_t calls_made, calls_started;
     _Atomic enum stage stage;

@@ -8,6 +8,16 @@
 /* Reduce-scatter and all-gather save fewer bytes than an allreduce can, and need longer
  * segments to make up for a vote. */
 enum { SEGMENT_FACTOR = 4 };
+/* Joining takes longer than a few of them save, and a communicator may be gone after those. */
+enum { CALLS_BEFORE_JOINING = 8 };
+
+static bool is_too_soon(struct group *group) {
+    if (group->comm == MPI_COMM_WORLD || group->has_awaited_job ||
+        group->segment_calls == CALLS_BEFORE_JOINING)
+        return false;
+    group->segment_calls++;
+    return true;
+}
 
 const char *find_route(struct route *route, bool may_block) {
     const struct call *call = &route->call;
@@ -25,6 +35,10 @@ const char *find_route(struct route *route, bool may_block) {
     size_t factor = call->pattern == ALLREDUCE ? 1 : SEGMENT_FACTOR;
     bool is_large = bytes_of(call->reduction) / factor >= group->min_bytes;
     bool needs_verdict = is_large && call->pattern != ALLREDUCE;
+    if (needs_verdict && is_too_soon(group)) {
+        route->way = NO_GAIN;
+        return NULL;
+    }
     /* Ranks learn at different times that a nonblocking call's joining was declined. */
     if (group->can_have_job && needs_verdict && group->verdicts[call->pattern] == NOT_NEEDED)
         ask_for_verdict(group, call->pattern, has_gpu_memory(call));

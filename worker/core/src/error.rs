@@ -70,7 +70,7 @@ pub enum Error {
     /// The ranks differ in the call, type, operator or length, or have made different numbers of calls.
     #[error(
         "the ranks are not in the same call: all must make the same calls in the same order, \
-         with the same operator, and slices of the same type and length"
+         with the same operator, type, length and wire format"
     )]
     Mismatch,
 

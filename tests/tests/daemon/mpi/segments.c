@@ -172,7 +172,7 @@ static void verdicts(void) {
         MPI_Comm comm;
         MPI_Comm_dup(WORLD, &comm);
         prepare();
-        for (int call = 0; blocking_count == 1 && call < 5; call++)
+        for (int call = 0; blocking_count == 1 && call < 12; call++)
             wait_after(
                 MPI_Iallgather(input, COUNT, MPI_INT, output, COUNT, MPI_INT, comm, &request));
         CHECK(calls_by_swml == 0);
@@ -181,6 +181,18 @@ static void verdicts(void) {
         CHECK(calls_by_swml == 1);
         MPI_Comm_free(&comm);
     }
+}
+
+static void short_lived_communicator(void) {
+    MPI_Comm comm;
+    MPI_Comm_dup(WORLD, &comm);
+    prepare();
+    for (int call = 0, before = joins; call < 9; call++) {
+        CHECK(joins == before);
+        MPI_Allgather(input, COUNT, MPI_INT, output, COUNT, MPI_INT, comm);
+    }
+    CHECK(calls_by_swml == 1);
+    MPI_Comm_free(&comm);
 }
 
 /* To the CPU, a CUDA device's memory is a mapping without any access. This definition makes the MPI
@@ -218,6 +230,7 @@ int main(int argc, char **argv) {
         different_datatypes();
         large_counts();
         verdicts();
+        short_lived_communicator();
         gather_from_gpu();
         one_of_each(true, true);
     } else if (!strcmp(argv[1], "gpu")) {

@@ -51,6 +51,7 @@ def _make_reducer(
     original: Callable[..., None], model: DistributedDataParallel, *args: Any, **kwargs: Any
 ) -> None:
     original(model, *args, **kwargs)
+    watch.note_model()
     model.reducer._update_process_group(model.process_group)
 
 

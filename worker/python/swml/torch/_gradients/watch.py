@@ -20,7 +20,8 @@ _KNOWN = "DDP, FSDP or DeepSpeed"
 class _Watch:
     def __init__(self, speaks: bool) -> None:
         self.speaks = speaks
-        # Whether a library that we know has come to its gradients.
+        # Whether a library that we know has a model, and whether it has come to its gradients.
+        self.has_model = False
         self.expects_gradients = False
         # Whether the user has been told what the option does to this program.
         self.is_settled = False
@@ -37,7 +38,7 @@ class _Watch:
             return
         if self.expects_gradients:
             self.conclude()
-        elif not self.warnings and self.has_reduced_as_much_as(optimizer):
+        elif not (self.warnings or self.has_model) and self.has_reduced_as_much_as(optimizer):
             option.refuse(
                 f"this program does not reduce its gradients with {_KNOWN}, so swml cannot tell "
                 f"them from its other tensors. Call swml.torch.all_reduce_{option.wire()} for "
@@ -72,6 +73,11 @@ def start(speaks: bool) -> None:
     _watch = watch = _Watch(speaks)
     register_optimizer_step_pre_hook(watch.before_step)
     close_at_exit(lambda: watch.conclude() if occasion() is Occasion.ORDINARY else None)
+
+
+def note_model() -> None:
+    if _watch:
+        _watch.has_model = True
 
 
 def expect_gradients() -> None:

@@ -71,6 +71,13 @@ public:
         return has_no_calls();
     }
 
+    bool has_call_on(const Footprint& memory) const {
+        if (is_inherited()) return false;
+        const std::lock_guard lock(mutex_);
+        return std::any_of(tasks_.begin(), tasks_.end(),
+                           [&](const TaskPtr& task) { return task->footprint.overlaps(memory); });
+    }
+
     // Waits for the calls that `is_awaited` picks by their footprints, and throws their error.
     template <typename Predicate> void wait_for_calls(Predicate is_awaited) const {
         std::unique_lock lock(mutex_);

@@ -97,8 +97,10 @@ public:
 
     // Returns null if the reduce-scatter or all-gather is for a wrapped back end.
     template <typename Options>
-    WorkPtr shard(const std::optional<Sharded>& call, const Options& options, c10d::OpType type) {
+    WorkPtr shard(std::optional<Sharded> call, const Options& options, c10d::OpType type) {
         if (!call || job_.is_closed()) return {};
+        // A program may go on to send or reuse the input, which Gloo has copied or only reads.
+        if (options.asyncOp && has_final_input(*call)) call->copy_input();
         const Tensors &inputs = call->input().tensors, &outputs = call->output().tensors;
         const Footprint footprint(inputs, outputs);
         if (footprint.is_cuda() && !(rail_ && rail_->gains(*call) && can_leave_nccl(footprint)))
@@ -199,6 +201,13 @@ private:
         auto call = c10::make_intrusive<Call>(Label(), Tensors());
         job_.submit(call, {}, std::move(prerequisites), timeout, is_async);
         return call;
+    }
+
+    // Whether the input is in host memory, and neither this call nor an earlier one will write it.
+    bool has_final_input(const Sharded& call) {
+        const Footprint input(call.input().tensors);
+        return !input.is_cuda() && !input.overlaps(Footprint(call.output().tensors)) &&
+               !job_.has_call_on(input) && gloo_calls_.overlapping(input).empty();
     }
 
     bool is_worth_staging(const Footprint& footprint) const {

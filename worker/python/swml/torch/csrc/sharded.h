@@ -50,6 +50,11 @@ struct Sharded {
     const Layout& input() const { return kind == Kind::allgather ? part : whole; }
     const Layout& output() const { return kind == Kind::allgather ? whole : part; }
 
+    void copy_input() {
+        for (at::Tensor& tensor : (kind == Kind::allgather ? part : whole).tensors)
+            tensor = tensor.variable_data().clone(at::MemoryFormat::Contiguous);
+    }
+
     int64_t segment_bytes() const {
         return length * static_cast<int64_t>(at::elementSize(reduction.dtype));
     }
