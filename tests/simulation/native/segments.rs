@@ -114,3 +114,13 @@ fn every_call_outlives_any_share() {
         &["a redo after a second track"],
     );
 }
+
+#[test]
+fn the_count_of_threads_changes_on_two_tracks_amid_upsets() {
+    let scenario = |seed| {
+        let mut scenario = overlapping(upset(seed, &[Kill, Drain])).with_regroupings();
+        (scenario.upsets.per_frame, scenario.upsets.per_message) = (0.0001, 0.0);
+        scenario
+    };
+    survive(6, scenario, &["a second track", "a sender that regrouped"]);
+}
