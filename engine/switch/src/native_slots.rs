@@ -125,9 +125,10 @@ impl NativeSlots {
             return Verdict::WrongSize;
         };
         let (pattern, has_values) = (block.operation.pattern, header.kind == Kind::Data);
-        if (header.is_marked && self.ranks_in_parts.is_none())
+        let has_stray_flag = if pattern.has_owners() { header.is_final } else { header.is_owner };
+        if has_stray_flag
+            || (header.is_marked && self.ranks_in_parts.is_none())
             || has_values != pattern.sends_values(header.is_owner)
-            || if pattern.has_owners() { header.is_final } else { header.is_owner }
         {
             return Verdict::BadHeader;
         }
@@ -141,7 +142,9 @@ impl NativeSlots {
             Ordering::Less if header.round + 1 == slot.round => {
                 // Short data must not fetch a long result. A request has shown a ticket for that.
                 let was_gather = slot.result_owner.is_some_and(|(pattern, _)| pattern.is_gather());
-                if if has_values { HEADER_LEN + len != slot.result_len } else { !was_gather } {
+                let fits =
+                    if has_values { HEADER_LEN + len == slot.result_len } else { was_gather };
+                if !fits {
                     return Verdict::WrongSize;
                 }
                 slot.resends = slot.resends.wrapping_add(1);

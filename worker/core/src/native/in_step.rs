@@ -15,7 +15,8 @@ const WINDOWS_AHEAD: f64 = 2.0;
 const WINDOWS_AHEAD_IF_OWNED: f64 = 0.75;
 
 /// Sets the limits of the exchanges after the first `daemons`. `calls` has the load of each running
-/// call, whether its embedded shares have their own hosts' blocks, and the numbers of its blocks in each exchange.
+/// call, whether its embedded shares have their own hosts' blocks, and the numbers of its blocks in
+/// each exchange.
 pub fn limit<'a>(
     exchanges: &mut [Exchange],
     daemons: usize,
@@ -49,11 +50,8 @@ pub fn limit<'a>(
         let each = embedded.chunks(1).zip(numbers.chunks(1));
         let part =
             each.map(|(it, numbers)| progress(it, numbers, Exchange::sent)).fold(1.0, f64::min);
-        (part < 1.0).then_some((
-            part,
-            numbers,
-            if are_owned { WINDOWS_AHEAD_IF_OWNED } else { WINDOWS_AHEAD },
-        ))
+        let windows = if are_owned { WINDOWS_AHEAD_IF_OWNED } else { WINDOWS_AHEAD };
+        (part < 1.0).then_some((part, numbers, windows))
     });
 
     // A host that sent its values faster than it got those for its own share would fill its link,
