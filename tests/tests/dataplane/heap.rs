@@ -28,7 +28,7 @@ use swml_tests::{
 use swml_wire::{
     MacAddr, PayloadSize,
     cm::{Mad, Req},
-    native::{Block, Header, Kind, Op, Operation, ValueType},
+    native::{Block, Header, Kind, Op, Operation, Pattern, ValueType},
 };
 
 use crate::{
@@ -151,6 +151,18 @@ impl Rig {
                 header.round += 1;
             }
         }
+        header.block.operation = Operation::allreduce(ValueType::F32, Op::Sum, 1000);
+        let of = |pattern, header: Header| {
+            let operation = Operation { pattern, ..header.block.operation };
+            Header { block: Block { operation, ..header.block }, ..header }
+        };
+        let scatter = of(Pattern::ReduceScatter(2), header);
+        self.expect(Added, &frame(scatter));
+        self.expect(Completed, &frame(Header { rank: 1, is_owner: true, ..scatter }));
+        header.round += 1;
+        let request = Header { kind: Kind::Request, ..of(Pattern::AllGather(2), header) };
+        self.expect(Probed, &from(0, &request.wrap(&[0; 4])));
+
         let other_call = Block { call: 1, ..header.block };
         for (verdict, header) in [
             (Added, header),
