@@ -151,14 +151,15 @@ def test_everything_else_gives_what_gloo_gives():
     ranks.run(the_rest, 2)
 
 
-def ordering(rank, size):
-    def late_on_rank_1(name):
-        """Rank 0 makes its next calls while the other rank has not made this one."""
-        flag = ranks.directory() / name
-        if rank == 1:
-            ranks.wait_until(flag.exists)
-        return flag.touch
+def late_on_rank_1(name):
+    """Rank 0 makes its next calls while the other rank has not made this one."""
+    flag = ranks.directory() / name
+    if dist.get_rank() == 1:
+        ranks.wait_until(flag.exists)
+    return flag.touch
 
+
+def ordering(rank, size):
     with ranks.world(rank, size):
         tensor, go = torch.ones(6), late_on_rank_1("ours")
         parts = tensor[:4], tensor[2:], tensor[3::2]

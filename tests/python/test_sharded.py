@@ -10,7 +10,7 @@ from torch.distributed import ReduceOp
 
 import ranks
 import swml
-from test_collectives import FLOATS, REFERENCES, counters, inputs
+from test_collectives import FLOATS, REFERENCES, counters, inputs, late_on_rank_1
 
 # PyTorch has renamed these.
 gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -149,12 +149,6 @@ def test_tensors_may_have_any_layout_and_overlap():
 
 
 def order(rank, size):
-    def late_on_rank_1(name):
-        flag = ranks.directory() / name
-        if rank == 1:
-            ranks.wait_until(flag.exists)
-        return flag.touch
-
     with ranks.world(rank, size):
         # Each call reads what the last has written, or writes what that has read.
         for step in 1, 2:
