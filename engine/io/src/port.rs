@@ -43,7 +43,33 @@ pub trait Receiver: Send {
     /// Descriptors to sleep on once `receive` has returned 0. There are none if the back end cannot
     /// signal.
     fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
+
+    /// The same receiver, if its frames can outlast their burst. Use it in one of the two ways only.
+    fn lender(&mut self) -> Option<&mut dyn Lender> {
+        None
+    }
 }
+
+/// A receiver that leaves frames in their buffers until they are given back, the oldest first.
+///
+/// # Safety
+///
+/// A frame that [`Lender::lend`] has delivered must stay readable and unchanged, for any thread,
+/// until [`Lender::take_back`] has counted it or the lender is dropped.
+#[allow(unsafe_code)]
+pub unsafe trait Lender {
+    /// How many frames may be out at once. It has that many buffers beyond its rings' needs.
+    fn credit(&self) -> usize;
+
+    /// Calls `deliver` with up to `limit` frames, and returns how many. The credit must cover them.
+    fn lend(&mut self, limit: usize, deliver: &mut dyn FnMut(&[&[u8]])) -> usize;
+
+    /// Takes back the oldest `count` frames that are out.
+    fn take_back(&mut self, count: usize);
+}
+
+/// Room for the Ethernet, IPv4 and UDP headers of a frame.
+pub type Head = [u8; 64];
 
 /// Sends frames. Those of one flow leave in order.
 pub trait Transmitter: Send {
@@ -59,6 +85,23 @@ pub trait Transmitter: Send {
     /// As [`Transmitter::reserve`], for a UDP payload that goes to each of `flows`. There are 1 to
     /// [`MAX_WORKERS`](swml_wire::MAX_WORKERS) of them.
     fn reserve_shared(&mut self, _flows: &[Flow], _len: usize) -> Option<&mut [u8]> {
+        None
+    }
+
+    /// The length from which it is quicker to send one body behind several heads than to copy it.
+    /// It is `None` if the device cannot gather a frame.
+    fn shortest_body(&self) -> Option<usize> {
+        None
+    }
+
+    /// Begins a body of `len` bytes, which the caller must fill. It ends every frame of
+    /// [`Transmitter::reserve_head`] until the next body begins, even after a flush.
+    fn reserve_body(&mut self, _len: usize) -> Option<&mut [u8]> {
+        None
+    }
+
+    /// As [`Transmitter::reserve`], for a frame of the head's first `len` bytes and the latest body.
+    fn reserve_head(&mut self, _len: usize) -> Option<&mut Head> {
         None
     }
 
