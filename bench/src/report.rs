@@ -54,9 +54,11 @@ pub struct Report {
     ratios: BTreeMap<&'static str, Option<f64>>,
     pub rows: Vec<Row>,
     /// What each row that could not run needs.
-    skipped: BTreeMap<&'static str, &'static str>,
+    pub skipped: BTreeMap<&'static str, &'static str>,
     pub loads: Vec<Measurement>,
     pub cluster: Vec<Figure>,
+    /// The native protocol through each real back end.
+    pub native: Vec<Figure>,
     /// How long reading the status keeps a poll core busy at a time.
     pub visits: Vec<Figure>,
     pub codec: Vec<Figure>,
@@ -145,7 +147,8 @@ impl fmt::Display for Report {
         self.skipped
             .iter()
             .try_for_each(|(name, needs)| writeln!(out, "{name}: skipped, needs {needs}"))?;
-        let figures = Vec::from_iter(self.cluster.iter().chain(&self.visits).chain(&self.codec));
+        let figures = [&self.cluster, &self.native, &self.visits, &self.codec];
+        let figures = Vec::from_iter(figures.into_iter().flatten());
         if !figures.is_empty() {
             writeln!(out, "\n| Figure | Value | Target | Unit |\n|---|--:|--:|---|")?;
             figures.iter().try_for_each(|figure| writeln!(out, "{figure}"))?;

@@ -8,7 +8,7 @@ use swml_wire::{
     switchml,
 };
 
-use super::{DataPath, Job, Packet, job::FIRST_QPN};
+use super::{DataPath, Format, Job, Packet, job::FIRST_QPN};
 
 /// A rank sends from this port plus the rank. The switch's RoCE replies come from the same port.
 const FIRST_PORT: u16 = 0x8000;
@@ -20,12 +20,16 @@ const BURST: usize = 256;
 pub struct Framing {
     template: HeaderTemplate,
     transport: Transport,
-    size: PayloadSize,
+    format: Format,
 }
 
 impl Framing {
     pub fn new(route: &Route, transport: Transport, size: PayloadSize) -> Self {
-        Self { template: HeaderTemplate::new(route, transport), transport, size }
+        Self::with_format(route, transport, Format::Tofino(size))
+    }
+
+    fn with_format(route: &Route, transport: Transport, format: Format) -> Self {
+        Self { template: HeaderTemplate::new(route, transport), transport, format }
     }
 
     /// Returns the UDP port of each rank.
@@ -34,8 +38,10 @@ impl Framing {
     }
 
     pub fn frame_len(&self) -> usize {
-        let overhead = self.transport.overhead();
-        self.template.link_len() + overhead + self.size.bytes()
+        match self.transport {
+            Transport::Udp => self.template.frame_len(self.format.datagram_len()),
+            Transport::Roce => self.template.link_len() + roce::OVERHEAD + self.format.payload(),
+        }
     }
 
     /// Only RoCE has a `psn`.
@@ -50,14 +56,12 @@ impl Framing {
         let ports = |destination| UdpPorts { source: FIRST_PORT + u16::from(rank), destination };
         if self.transport == Transport::Udp {
             let payload = self.template.write(ports(*switchml::PORTS.start()), frame);
-            let (header, values) = payload.split_at_mut(switchml::HEADER_LEN);
-            header.copy_from_slice(&packet.header(self.size).to_bytes());
-            return fill(values);
+            return self.format.write(packet, payload, fill);
         }
         let reth = Reth {
             address: 0,
             rkey: Reth::pool_key(slot, round as u8 & 1),
-            length: self.size.bytes() as u32,
+            length: self.format.payload() as u32,
         };
         let immediate = Immediate { message_id: round as u16, exponents: [0; 2] };
         let write = Write { reth: Some(reth), is_last: true, immediate: Some(immediate) };
@@ -72,7 +76,7 @@ impl Framing {
         let rank_of = |port: u16| u8::try_from(port.checked_sub(FIRST_PORT)?).ok();
         let rank = rank_of(ports.destination).or(rank_of(ports.source))?;
         if self.transport == Transport::Udp {
-            return Packet::parse(rank, payload);
+            return self.format.parse(rank, payload);
         }
         let (bth, body) = Bth::parse(payload).ok().filter(|_| icrc::is_valid(packet))?;
         let (write, values) = Write::parse(bth.opcode, body).ok()?;
@@ -91,7 +95,7 @@ pub struct Frames {
 impl Frames {
     pub fn new(lane: Lane, route: &Route, job: &Job) -> Self {
         let psns = vec![vec![0; job.slots.into()]; job.workers.into()];
-        Self { lane, framing: Framing::new(route, job.transport, job.size), psns }
+        Self { lane, framing: Framing::with_format(route, job.transport, job.format), psns }
     }
 }
 

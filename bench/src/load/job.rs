@@ -4,12 +4,12 @@ use std::net::Ipv4Addr;
 
 use anyhow::{Context, Result};
 use swml_proto::{RdmaSessionRequest, UdpSessionRequest, session_client::SessionClient};
-use swml_wire::{
-    MacAddr, PayloadSize, Transport,
-    switchml::{HEADER_LEN, Header},
-};
+use swml_wire::{MacAddr, PayloadSize, Transport};
 
-use super::Packet;
+use super::{
+    Format,
+    named::{self, Streams},
+};
 
 /// Packets in flight from all workers together. They fit any back end's ring.
 const IN_FLIGHT: u16 = 960;
@@ -27,7 +27,7 @@ pub struct Job {
     pub backend: &'static str,
     pub peer: Peer,
     pub transport: Transport,
-    pub size: PayloadSize,
+    pub format: Format,
     pub workers: u8,
     pub slots: u16,
     /// The generator loses this share of its requests, and of the replies.
@@ -43,27 +43,31 @@ impl Job {
             backend,
             peer: Peer::Switch,
             transport: Transport::Udp,
-            size,
+            format: Format::Tofino(size),
             workers,
             slots,
             loss: 0.0,
         }
     }
 
-    /// The length of a UDP packet's payload, with its SwitchML header.
-    pub fn datagram_len(&self) -> usize {
-        HEADER_LEN + self.size.bytes()
+    /// Rank `r` sends `r + 1` times a sequence, so the sum is this many times that.
+    pub fn sum_factor(&self) -> u32 {
+        let workers = u32::from(self.workers);
+        workers * (workers + 1) / 2
     }
 
     /// Registers every rank, each with its UDP port, and returns the switch's addresses.
     pub fn register(
-        &self,
+        &mut self,
         controller: &str,
         ip: Ipv4Addr,
         ports: &[u16],
-    ) -> Result<(MacAddr, Ipv4Addr)> {
-        let (num_workers, ipv4, packet_size) =
-            (self.workers.into(), ip.into(), self.size.code().into());
+    ) -> Result<(MacAddr, Ipv4Addr, Option<Streams>)> {
+        let Format::Tofino(size) = self.format else {
+            let (mac, ip, streams) = named::join(self, controller, ip)?;
+            return Ok((mac, ip, Some(streams)));
+        };
+        let (num_workers, ipv4, packet_size) = (self.workers.into(), ip.into(), size.code().into());
         let register = async {
             let client = SessionClient::connect(format!("http://{controller}")).await;
             let mut client =
@@ -85,7 +89,7 @@ impl Job {
                     }
                     Transport::Roce => {
                         let qpns: Vec<_> = (FIRST_QPN..).take(self.slots.into()).collect();
-                        let (psns, message_size) = (vec![0; qpns.len()], self.size.bytes() as u32);
+                        let (psns, message_size) = (vec![0; qpns.len()], size.bytes() as u32);
                         let request = RdmaSessionRequest {
                             rank,
                             num_workers,
@@ -101,21 +105,8 @@ impl Job {
                     }
                 };
             }
-            Ok((MacAddr::from_u64(switch.0), switch.1.into()))
+            Ok((MacAddr::from_u64(switch.0), switch.1.into(), None))
         };
         tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(register)
-    }
-}
-
-impl Packet {
-    pub fn header(self, size: PayloadSize) -> Header {
-        let (tsi, set) = (self.round, self.round as u8 & 1);
-        Header { size_code: size.code(), tsi, slot: self.slot, set, ..Header::default() }
-    }
-
-    /// Returns the packet in a UDP payload, and its values.
-    pub fn parse(rank: u8, payload: &[u8]) -> Option<(Self, &[u8])> {
-        let (header, values) = Header::parse(payload).ok()?;
-        Some((Self { rank, slot: header.slot, round: header.tsi }, values))
     }
 }

@@ -4,10 +4,13 @@
 //! when all have their replies. [`Generator`] does that over any [`DataPath`]: UDP [`Sockets`], or
 //! [`Frames`] on a raw port.
 
+mod format;
 mod frames;
 mod job;
+mod named;
 pub mod remote;
 mod sockets;
+mod values;
 
 use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
@@ -18,10 +21,12 @@ use serde::Serialize;
 use swml_wire::{MacAddr, Route};
 
 pub use self::{
+    format::Format,
     frames::{Frames, Framing},
     job::{Job, Peer},
     sockets::Sockets,
 };
+use self::{named::Streams, values::Values};
 
 /// The route from the generator to the switch.
 pub const ROUTE: Route = Route {
@@ -35,10 +40,6 @@ pub const ROUTE: Route = Route {
 
 /// How many slots begin their rounds together. Each worker sends its packets for them in one go.
 const GROUP: usize = 60;
-/// One packet in this many is written and checked whole. The rest have only their ends written and
-/// checked, or the generator would be slower than the switch.
-const WHOLE_EVERY: u32 = 16;
-const END_LEN: usize = 8;
 const SHORTEST_TIMEOUT: Duration = Duration::from_micros(500);
 /// Where no loss is planned, a late reply most likely means a peer that was not scheduled.
 const LOSSLESS_TIMEOUT: Duration = Duration::from_millis(50);
@@ -101,6 +102,8 @@ struct Slot {
 pub struct Generator<P> {
     pub path: P,
     job: Job,
+    _streams: Option<Streams>,
+    values: Values,
     slots: Vec<Slot>,
     /// Slots to begin the next round on.
     ready: Vec<u16>,
@@ -117,6 +120,8 @@ impl<P: DataPath> Generator<P> {
         Self {
             path,
             job,
+            _streams: None,
+            values: Values::new(&job),
             slots: vec![unused; job.slots.into()],
             ready: (0..job.slots).collect(),
             random: fastrand::Rng::with_seed(1),
@@ -151,7 +156,7 @@ impl<P: DataPath> Generator<P> {
             }
             ensure!(
                 now - last_result.1 < GIVE_UP_AFTER,
-                "no slot got all of its replies, with a right ICRC for RoCE, for {GIVE_UP_AFTER:?}: see `swml show drops`"
+                "no slot got all of its replies, with a right CRC where they have one, for {GIVE_UP_AFTER:?}: see `swml show drops`"
             );
         }
         Ok(self.measurement(counted.0, counted.1 - start, idle))
@@ -202,14 +207,13 @@ impl<P: DataPath> Generator<P> {
             return;
         }
         let packet = Packet { rank, slot, round: self.slots[usize::from(slot)].round };
-        self.path.send(packet, |values| write_values(packet, u32::from(rank) + 1, values));
+        self.path.send(packet, |room| self.values.write(packet, u32::from(rank) + 1, room));
     }
 
     fn receive(&mut self) -> Result<usize> {
-        let Self { path, job, slots, ready, random, .. } = self;
+        let Self { path, job, values, slots, ready, random, .. } = self;
         let (already_ready, mut wrong) = (ready.len(), None);
-        let workers = u32::from(job.workers);
-        let received = path.receive(|packet, values| {
+        let received = path.receive(|packet, body| {
             let Some(slot) = slots.get_mut(usize::from(packet.slot)) else { return };
             let bit = 1 << (packet.rank % 128);
             let is_lost = job.loss > 0.0 && random.f64() < job.loss;
@@ -219,10 +223,10 @@ impl<P: DataPath> Generator<P> {
                 return;
             }
             let factor = match job.peer {
-                Peer::Switch => workers * (workers + 1) / 2,
+                Peer::Switch => job.sum_factor(),
                 Peer::Echo => u32::from(packet.rank) + 1,
             };
-            if values.len() != job.size.bytes() || !has_values(packet, factor, values) {
+            if body.len() != job.format.payload() || !values.are_in(packet, factor, body) {
                 wrong = Some(packet.slot);
             }
             slot.unanswered &= !bit;
@@ -251,47 +255,18 @@ impl<P: DataPath> Generator<P> {
         Measurement {
             backend: job.backend,
             transport: job.transport,
-            payload: job.size.bytes(),
+            payload: job.format.payload(),
             workers: job.workers,
             in_flight: usize::from(job.slots) * usize::from(job.workers),
             loss: job.loss,
             mpps: packet_rate / 1e6,
-            gbit_per_second: packet_rate * job.size.bytes() as f64 * 8.0 / 1e9,
-            elements_per_second: round_rate * job.size.elements() as f64,
+            gbit_per_second: packet_rate * job.format.payload() as f64 * 8.0 / 1e9,
+            elements_per_second: round_rate * (job.format.payload() / 4) as f64,
             ns_per_packet: 1e9 / packet_rate,
             latency_us: Latency { p50: micros(0.5), p99: micros(0.99), p99_9: micros(0.999) },
             generator_idle: idle.as_secs_f64() / elapsed.as_secs_f64(),
         }
     }
-}
-
-/// Each rank sends a multiple of one sequence, so the sum is a multiple too.
-fn value(packet: Packet, factor: u32, byte: usize) -> [u8; 4] {
-    let seed = packet.round << 16 | u32::from(packet.slot);
-    seed.wrapping_add(byte as u32).wrapping_mul(0x9e37_79b9).wrapping_mul(factor).to_be_bytes()
-}
-
-/// The parts of a packet's `len` bytes that are written and checked.
-fn checked_parts(packet: Packet, len: usize) -> [std::ops::Range<usize>; 2] {
-    let is_whole = packet.round.wrapping_add(packet.slot.into()) % WHOLE_EVERY == 0;
-    [0..if is_whole { len - END_LEN } else { END_LEN }, len - END_LEN..len]
-}
-
-fn write_values(packet: Packet, factor: u32, values: &mut [u8]) {
-    for part in checked_parts(packet, values.len()) {
-        for (index, word) in values[part.clone()].as_chunks_mut().0.iter_mut().enumerate() {
-            *word = value(packet, factor, part.start + 4 * index);
-        }
-    }
-}
-
-fn has_values(packet: Packet, factor: u32, values: &[u8]) -> bool {
-    checked_parts(packet, values.len()).into_iter().all(|part| {
-        let words = values[part.clone()].as_chunks().0.iter().enumerate();
-        words.fold(true, |ok, (index, word)| {
-            ok & (*word == value(packet, factor, part.start + 4 * index))
-        })
-    })
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use swml_io::{Backend, Filter, PortOptions};
 use swml_wire::{MAX_SLOTS, PayloadSize, Route, Transport, switchml};
 
-use super::{Frames, Framing, Generator, Job, Measurement, ROUTE, Sockets};
+use super::{Format, Frames, Framing, Generator, Job, Measurement, ROUTE, Sockets};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -51,7 +51,8 @@ pub fn run(args: &Args) -> Result<Measurement> {
     let size = PayloadSize::from_bytes(args.payload)
         .context("give --payload a power of two from 128 to 4096")?;
     let Args { transport, loss, workers, .. } = *args;
-    let mut job = Job { transport, size, loss, ..Job::new(backend.name(), workers) };
+    let mut job =
+        Job { transport, format: Format::Tofino(size), loss, ..Job::new(backend.name(), workers) };
     job.slots = args.window.unwrap_or(job.slots);
     let duration = Duration::from_secs(args.seconds);
 
@@ -76,11 +77,12 @@ pub fn run(args: &Args) -> Result<Measurement> {
 }
 
 /// Registers `job` and readies a generator for it.
-pub fn on_sockets(controller: &str, ip: Ipv4Addr, job: Job) -> Result<Generator<Sockets>> {
-    let sockets = Sockets::bind(ip, &job)?;
-    let (_, switch) = job.register(controller, ip, &sockets.ports()?)?;
+pub fn on_sockets(controller: &str, ip: Ipv4Addr, mut job: Job) -> Result<Generator<Sockets>> {
+    let mut sockets = Sockets::bind(ip, &job)?;
+    let (_, switch, streams) = job.register(controller, ip, &sockets.ports()?)?;
+    sockets.format = job.format;
     sockets.connect(SocketAddrV4::new(switch, *switchml::PORTS.start()))?;
-    Ok(Generator::new(sockets, job))
+    Ok(Generator { _streams: streams, ..Generator::new(sockets, job) })
 }
 
 /// Registers `job` and readies a generator for it.
@@ -88,12 +90,12 @@ pub fn on_lane(
     controller: &str,
     ip: Ipv4Addr,
     mut lane: swml_io::Lane,
-    job: Job,
+    mut job: Job,
 ) -> Result<Generator<Frames>> {
-    let (destination_mac, destination_ip) =
+    let (destination_mac, destination_ip, streams) =
         job.register(controller, ip, &Framing::ports(job.workers))?;
     // Replies to an earlier job could pass for this one's.
     while lane.receiver.receive(usize::MAX, &mut |_| {}) > 0 {}
     let route = Route { destination_mac, source_ip: ip, destination_ip, ..ROUTE };
-    Ok(Generator::new(Frames::new(lane, &route, &job), job))
+    Ok(Generator { _streams: streams, ..Generator::new(Frames::new(lane, &route, &job), job) })
 }

@@ -8,16 +8,15 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
 use swml_io::gso::{self, GroReader, Outbox};
-use swml_wire::{PayloadSize, switchml};
 
-use super::{DataPath, Job, Packet};
+use super::{DataPath, Format, Job, Packet};
 
 const SOCKET_BUFFER: usize = 16 << 20;
 
 /// A socket for each rank.
 pub struct Sockets {
     sockets: Vec<UdpSocket>,
-    size: PayloadSize,
+    pub format: Format,
     outbox: Outbox,
     /// The rank whose packets are in the outbox.
     sender: u8,
@@ -42,7 +41,7 @@ impl Sockets {
             (0..job.workers).map(|_| Self::bind_one(ip)).collect::<Result<_>>()?;
         let outbox = Outbox::new(&sockets[0], true);
         let inbox = GroReader::new(1, gso::MAX_MESSAGE_LEN);
-        Ok(Self { sockets, size: job.size, outbox, sender: 0, inbox, error: None })
+        Ok(Self { sockets, format: job.format, outbox, sender: 0, inbox, error: None })
     }
 
     /// Returns the UDP port of each rank.
@@ -64,14 +63,12 @@ impl Sockets {
 
 impl DataPath for Sockets {
     fn send(&mut self, packet: Packet, fill: impl FnOnce(&mut [u8])) {
-        let len = switchml::HEADER_LEN + self.size.bytes();
+        let len = self.format.datagram_len();
         if packet.rank != self.sender || !self.outbox.has_room(len) {
             self.send_batch();
             self.sender = packet.rank;
         }
-        let (header, values) = self.outbox.append(len).split_at_mut(switchml::HEADER_LEN);
-        header.copy_from_slice(&packet.header(self.size).to_bytes());
-        fill(values);
+        self.format.write(packet, self.outbox.append(len), fill);
     }
 
     fn flush(&mut self) -> Result<()> {
@@ -84,7 +81,7 @@ impl DataPath for Sockets {
         for (rank, socket) in (0..).zip(&self.sockets) {
             for datagram in self.inbox.receive(socket).into_iter().flatten() {
                 count += 1;
-                if let Some((packet, values)) = Packet::parse(rank, datagram) {
+                if let Some((packet, values)) = self.format.parse(rank, datagram) {
                     deliver(packet, values);
                 }
             }

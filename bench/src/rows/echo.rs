@@ -17,7 +17,7 @@ use swml_tests::{Daemon, Loopback, Veth, wait_until};
 
 use super::{ROUTE, Testbed, millis, on_cpu};
 use crate::{
-    load::{DataPath, Frames, Generator, Job, Peer, Sockets, remote},
+    load::{DataPath, Frames, Generator, Job, Measurement, Peer, Sockets, remote},
     turns::{Comparison, compare},
 };
 
@@ -25,6 +25,13 @@ const TURN: Duration = millis(80);
 const TURNS: usize = 15;
 
 pub const CONTROLLER: &str = "127.0.0.1:50099";
+
+const EAL: &str = "--no-pci --no-huge";
+/// DPDK starts once, so these are the devices of all rows. Only the first to name a socket can
+/// listen on it.
+const MEMIFS: &str = "--vdev=net_memif2,role=server,socket=echo \
+    --vdev=net_memif0,socket=daemon,rsize=11 --vdev=net_memif1,socket=echo,rsize=11 \
+    --vdev=net_memif3,socket=native,rsize=11";
 
 impl Testbed {
     /// Starts a daemon that sleeps soon after its turn, and leaves its CPU to the baseline.
@@ -37,10 +44,27 @@ impl Testbed {
     }
 
     /// Creates a veth pair with one end named `far`, and opens the other end with AF_XDP.
-    pub fn xdp_veth(&self, far: &str) -> Result<Port> {
+    pub fn xdp_veth(&self, far: &str, mtu: usize) -> Result<Port> {
         let near = format!("to-{far}");
-        Veth::default().connect((&self.netns, &near), (&self.netns, far));
+        Veth { mtu, ..Veth::default() }.connect((&self.netns, &near), (&self.netns, far));
         Ok(swml_io::open(&self.port(Backend::AfXdp, &near, ""))?)
+    }
+
+    /// Starts a daemon on the memif socket `socket`.
+    pub fn serve_memif(&self, socket: &str) -> Daemon {
+        let eal = format!("{EAL} --vdev=net_memif0,role=server,socket={socket}");
+        self.serve_raw(&format!("--backend dpdk --interface net_memif0 --eal '{eal}'"))
+    }
+
+    /// Opens a client of [`MEMIFS`], and waits for its server.
+    pub fn memif_client(&self, name: &str) -> Result<Port> {
+        let mut port = swml_io::open(&self.memif(name))?;
+        wait_until("memif to connect", || port.device.status().link == swml_io::LinkState::Up);
+        Ok(port)
+    }
+
+    fn memif(&self, name: &str) -> PortOptions {
+        self.port(Backend::Dpdk, name, &format!("{EAL} --log-level=lib.eal:error {MEMIFS}"))
     }
 
     fn port(&self, backend: Backend, interface: &str, eal: &str) -> PortOptions {
@@ -62,6 +86,20 @@ fn work_of(daemon: &Daemon) -> Result<(f64, f64)> {
     Ok((read("busy_seconds")?, read("packets")?))
 }
 
+/// Lets the other side fall asleep, and then runs `generator`.
+fn turn<P: DataPath>(generator: &mut Generator<P>) -> Result<Measurement> {
+    thread::sleep(millis(5));
+    generator.run(TURN)
+}
+
+/// Returns the packets of one turn, for each second that the daemon's core spent on them.
+pub fn daemon_turn<P: DataPath>(daemon: &Daemon, generator: &mut Generator<P>) -> Result<f64> {
+    let before = work_of(daemon)?;
+    turn(generator)?;
+    let (seconds, packets) = work_of(daemon)?;
+    Ok((packets - before.1) / (seconds - before.0))
+}
+
 /// Runs the two generators in turns. `echo` is polled on the daemon's CPU during its own turns, and
 /// returns how many packets it sent back.
 ///
@@ -74,10 +112,6 @@ fn against_echo<P: DataPath + Send>(
     mut to_echo: Generator<P>,
     mut echo: impl FnMut() -> usize + Send,
 ) -> Result<Comparison> {
-    let turn = |generator: &mut Generator<P>| {
-        thread::sleep(millis(5));
-        generator.run(TURN)
-    };
     // Each side keeps its thread, since DPDK gives every new one a cache of buffers for good.
     let is_echoing = &AtomicBool::new(false);
     let ((wake, woken), (report, reported)) = (mpsc::channel(), mpsc::channel());
@@ -103,12 +137,7 @@ fn against_echo<P: DataPath + Send>(
             is_echoing.store(false, Relaxed);
             outcome.and(Ok(reported.recv()?))
         };
-        let daemon_turn = || {
-            let before = work_of(daemon)?;
-            turn(&mut to_daemon)?;
-            let (seconds, packets) = work_of(daemon)?;
-            Ok((packets - before.1) / (seconds - before.0))
-        };
+        let daemon_turn = || daemon_turn(daemon, &mut to_daemon);
         on_cpu(testbed.cpus[0], || compare(testbed.turns(TURNS), daemon_turn, echo_turn))
     })
 }
@@ -130,28 +159,16 @@ fn on_raw_ports(
 }
 
 pub fn af_xdp(testbed: &Testbed) -> Result<Comparison> {
-    let mut ports = [testbed.xdp_veth("daemon")?, testbed.xdp_veth("echo")?];
+    let mut ports = [testbed.xdp_veth("daemon", 1500)?, testbed.xdp_veth("echo", 1500)?];
     let daemon = testbed.serve_raw("--interface daemon");
     let echo = swml_io::echo::open(&testbed.port(Backend::AfXdp, "echo", ""))?;
     on_raw_ports(testbed, &daemon, "af-xdp", &mut ports, echo)
 }
 
 pub fn memif(testbed: &Testbed) -> Result<Comparison> {
-    const EAL: &str = "--no-pci --no-huge";
-    let daemon = testbed.serve_raw(&format!(
-        "--backend dpdk --interface net_memif0 --eal '{EAL} --vdev=net_memif0,role=server,socket=daemon'"
-    ));
-    // Only the first device to name a socket can listen on it.
-    let eal = format!(
-        "{EAL} --log-level=lib.eal:error --vdev=net_memif2,role=server,socket=echo \
-         --vdev=net_memif0,socket=daemon,rsize=11 --vdev=net_memif1,socket=echo,rsize=11"
-    );
-    let port = |name| testbed.port(Backend::Dpdk, name, &eal);
-    let echo = swml_io::echo::open(&port("net_memif2"))?;
-    let mut ports = [swml_io::open(&port("net_memif0"))?, swml_io::open(&port("net_memif1"))?];
-    for port in &mut ports {
-        wait_until("memif to connect", || port.device.status().link == swml_io::LinkState::Up);
-    }
+    let daemon = testbed.serve_memif("daemon");
+    let echo = swml_io::echo::open(&testbed.memif("net_memif2"))?;
+    let mut ports = [testbed.memif_client("net_memif0")?, testbed.memif_client("net_memif1")?];
     on_raw_ports(testbed, &daemon, "dpdk", &mut ports, echo)
 }
 
@@ -164,13 +181,13 @@ pub fn udp(testbed: &Testbed) -> Result<Comparison> {
     // The echo makes the cheapest calls there are. Its socket cuts each write up as the read was
     // merged.
     let socket = Sockets::bind_one(ip)?;
-    setsockopt(&socket, sockopt::UdpGsoSegment, &(job.datagram_len() as i32))?;
+    setsockopt(&socket, sockopt::UdpGsoSegment, &(job.format.datagram_len() as i32))?;
     let to_echo = Sockets::bind(ip, &job)?;
     to_echo.connect(SocketAddrV4::new(ip, socket.local_addr()?.port()))?;
     let mut message = vec![0; 1 << 16];
     let echo = || {
         let Ok((len, sender)) = socket.recv_from(&mut message) else { return 0 };
-        socket.send_to(&message[..len], sender).map_or(0, |len| len / job.datagram_len())
+        socket.send_to(&message[..len], sender).map_or(0, |len| len / job.format.datagram_len())
     };
     against_echo(
         testbed,

@@ -8,7 +8,7 @@ use swml_wire::{PayloadSize, Transport};
 
 use super::{ROUTE, Testbed, echo::CONTROLLER, millis, on_cpu};
 use crate::{
-    load::{DataPath, Generator, Job, Measurement, remote},
+    load::{DataPath, Format, Generator, Job, Measurement, remote},
     report::Report,
 };
 
@@ -17,7 +17,7 @@ fn jobs(backend: &'static str, transport: Transport) -> Vec<Job> {
     let with_workers = |workers| Job { transport, ..Job::new(backend, workers) };
     let mut jobs = Vec::from([2, 4, 8, 32, 128].map(with_workers));
     let size = PayloadSize::from_bytes(256).expect("a payload size");
-    jobs.push(Job { size, ..with_workers(4) });
+    jobs.push(Job { format: Format::Tofino(size), ..with_workers(4) });
     jobs.extend([0.001, 0.01].map(|loss| Job { loss, ..with_workers(4) }));
     jobs.push(Job { slots: 1, ..with_workers(4) });
     jobs
@@ -51,7 +51,7 @@ pub fn run(testbed: &Testbed, report: &mut Report) -> Result<()> {
         return Ok(());
     }
 
-    let mut port = testbed.xdp_veth("loaded")?;
+    let mut port = testbed.xdp_veth("loaded", 1500)?;
     let daemon = testbed.serve_raw("--interface loaded");
     let mut lane = port.lanes.remove(0);
     for job in [jobs("af-xdp", Transport::Udp), jobs("af-xdp", Transport::Roce)].concat() {

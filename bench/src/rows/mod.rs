@@ -1,5 +1,6 @@
 //! What is measured against what, and the targets.
 
+mod backends;
 mod echo;
 mod gloo;
 mod hosts;
@@ -125,6 +126,7 @@ pub fn run(testbed: &Testbed, is_wanted: impl Fn(&str) -> bool, report: &mut Rep
         let comparison = measure(testbed).with_context(|| format!("{name} failed"))?;
         report.add(Row { name, target, unit, comparison });
     }
+    backends::run(testbed, &is_wanted, report)?;
     if is_wanted("status_visit") {
         eprintln!("measuring status_visit");
         report.visits = visits::run(testbed)?;
