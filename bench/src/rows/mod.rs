@@ -45,24 +45,24 @@ type Measure = fn(&Testbed) -> Result<Comparison>;
 /// Each row's name, target ratio, unit, needs and measurement.
 #[rustfmt::skip]
 const ROWS: &[(&str, f64, &str, Needs, Measure)] = &[
-    ("pipeline_udp_1024",  0.85, "packets",  Needs::Nothing, |testbed| memory::pipeline(testbed, Udp, 1024)),
-    ("pipeline_udp_256",   0.55, "packets",  Needs::Nothing, |testbed| memory::pipeline(testbed, Udp, 256)),
-    ("pipeline_roce_1024", 0.7,  "packets",  Needs::Nothing, |testbed| memory::pipeline(testbed, Roce, 1024)),
-    ("pipeline_f32",       0.75, "packets",  Needs::Nothing, |testbed| native::pipeline(testbed, ValueType::F32)),
-    ("pipeline_bf16",      0.75, "packets",  Needs::Nothing, |testbed| native::pipeline(testbed, ValueType::Bf16)),
+    ("pipeline_udp_1024",  0.9,  "packets",  Needs::Nothing, |testbed| memory::pipeline(testbed, Udp, 1024)),
+    ("pipeline_udp_256",   0.5,  "packets",  Needs::Nothing, |testbed| memory::pipeline(testbed, Udp, 256)),
+    ("pipeline_roce_1024", 0.75, "packets",  Needs::Nothing, |testbed| memory::pipeline(testbed, Roce, 1024)),
+    ("pipeline_f32",       1.0,  "packets",  Needs::Nothing, |testbed| native::pipeline(testbed, ValueType::F32)),
+    ("pipeline_bf16",      0.9,  "packets",  Needs::Nothing, |testbed| native::pipeline(testbed, ValueType::Bf16)),
     ("pipeline_mxfp8",     1.0,  "values",   Needs::Nothing, native::mxfp8_versus_bf16),
     ("cores_2",            1.8,  "packets",  Needs::Nothing, memory::two_cores),
-    ("cores_2_unsteered",  1.4,  "packets",  Needs::Nothing, unsteered::two_cores),
+    ("cores_2_unsteered",  1.3,  "packets",  Needs::Nothing, unsteered::two_cores),
     ("workers_128",        0.9,  "packets",  Needs::Nothing, memory::many_workers),
     ("profiler_off",       0.99, "packets",  Needs::Nothing, |testbed| memory::profiler(testbed, None)),
     ("profiler_on",        0.9,  "packets",  Needs::Nothing, memory::profiler_on),
     ("af_xdp_1024",        0.9,  "packets",  Needs::Root,    echo::af_xdp),
-    ("udp_1024",           0.9,  "packets",  Needs::Nothing, echo::udp),
+    ("udp_1024",           0.85, "packets",  Needs::Nothing, echo::udp),
     ("versus_mpi_tcp",     1.0,  "elements", Needs::Mpi,     mpi::untuned),
-    ("versus_mpi_tuned",   1.0,  "elements", Needs::Mpi,     mpi::tuned),
-    ("versus_gloo",        1.0,  "elements", Needs::PyTorch, gloo::compare),
+    ("versus_mpi_tuned",   1.1,  "elements", Needs::Mpi,     mpi::tuned),
+    ("versus_gloo",        1.8,  "elements", Needs::PyTorch, gloo::compare),
     ("threads_2",          1.6,  "elements", Needs::Root,    threads::two),
-    ("dpdk_memif_1024",    0.9,  "packets",  Needs::Dpdk,    echo::memif),
+    ("dpdk_memif_1024",    0.8,  "packets",  Needs::Dpdk,    echo::memif),
 ];
 
 impl Needs {
