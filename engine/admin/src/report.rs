@@ -58,6 +58,9 @@ pub struct Port {
     pub mtu: usize,
     pub queues: usize,
     pub megabits_per_second: Option<u32>,
+    /// Received frames that the cores still hold in the port's buffers.
+    #[serde(default)]
+    pub lent_frames: usize,
     #[serde(flatten)]
     pub counters: PortCounters,
     #[serde(flatten)]

@@ -51,6 +51,7 @@ fn port(port: &PortSnapshot, link_downs: u64) -> Port {
         mtu: info.mtu,
         queues: info.queues,
         megabits_per_second: status.megabits_per_second,
+        lent_frames: status.lent_frames,
         counters: PortCounters { link_downs, ..*counters },
         rates: Rates::default(),
     }

@@ -75,6 +75,7 @@ pub struct XdpFeatures {
     pub redirect: bool,
     pub zero_copy: bool,
     pub multi_buffer: bool,
+    /// Whether a zero-copy frame may span a head and the three chunks of a jumbo body.
     pub zero_copy_multi_buffer: bool,
 }
 
@@ -107,7 +108,7 @@ impl XdpFeatures {
             redirect: bits & 2 != 0,
             zero_copy: bits & 8 != 0,
             multi_buffer: bits & 32 != 0,
-            zero_copy_multi_buffer: segments.is_some_and(|count| netlink::u32_at(count, 0) > 1),
+            zero_copy_multi_buffer: segments.is_some_and(|count| netlink::u32_at(count, 0) >= 4),
         })
     }
 }

@@ -25,12 +25,6 @@ impl<'a> Gather<'a> {
         self.frames.push(frame);
     }
 
-    /// Delivers a frame whose buffer is about to be used again, behind those before it.
-    pub fn deliver_now(&mut self, frame: &[u8]) {
-        self.flush();
-        (self.deliver)(Burst::Frames(&[frame]));
-    }
-
     #[inline]
     pub fn flush(&mut self) {
         if !self.frames.is_empty() {

@@ -24,6 +24,7 @@ pub mod gso;
 mod hazard;
 pub mod interface;
 pub mod interfaces;
+mod lending;
 mod monitor;
 pub mod netlink;
 #[allow(unsafe_code)]

@@ -47,6 +47,7 @@ impl Monitor {
             rx_overruns: self.since_open(|losses| losses.missed),
             rx_errors: self.since_open(|losses| losses.errors) + too_long,
             tx_errors: self.since_open(|losses| losses.tx_errors),
+            lent_frames: 0,
         }
     }
 

@@ -71,6 +71,9 @@ pub unsafe trait Lender {
 /// Room for the Ethernet, IPv4 and UDP headers of a frame.
 pub type Head = [u8; 64];
 
+/// The [feature](PortInfo::features) of a port that has a [`Transmitter::shortest_body`].
+pub(crate) const SHARED_BODIES: &str = "shared-bodies";
+
 /// Sends frames. Those of one flow leave in order.
 pub trait Transmitter: Send {
     /// Queues a frame of `len` bytes, at most [`PortInfo::max_frame`], which the caller must fill.
@@ -89,7 +92,7 @@ pub trait Transmitter: Send {
     }
 
     /// The length from which it is quicker to send one body behind several heads than to copy it.
-    /// It is `None` if the device cannot gather a frame.
+    /// It is `None` if that is never so, or if the device cannot gather a frame.
     fn shortest_body(&self) -> Option<usize> {
         None
     }
@@ -195,6 +198,8 @@ pub struct DeviceStatus {
     pub rx_errors: u64,
     /// Queued frames that the kernel or the device refused or dropped.
     pub tx_errors: u64,
+    /// Frames that the lanes have lent and not yet taken back.
+    pub lent_frames: usize,
 }
 
 /// Which frames a port takes. A back end may deliver more, but never keeps others from the kernel.

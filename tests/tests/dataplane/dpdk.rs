@@ -1,12 +1,12 @@
 //! DPDK starts once in a process, so each of these tests runs in a process of its own.
 
-use std::{env, thread};
+use std::{env, fs, thread};
 
 use nix::{sched::sched_getaffinity, unistd::Pid};
-use swml_io::{Backend, LinkState, Port, PortOptions};
+use swml_io::{Backend, Lane, LinkState, Port, PortOptions};
 use swml_tests::{Netns, Process, TIMEOUT, require_root, wait_until};
 
-use crate::{cable::*, conformance};
+use crate::{bodies, cable::*, conformance, lending};
 
 pub fn in_own_process(test: impl FnOnce()) {
     const IS_CHILD: &str = "SWML_TEST_IN_OWN_PROCESS";
@@ -125,6 +125,117 @@ fn memif_carries_each_lane_both_ways_and_pushes_back_when_full() {
         assert!(!transmitter.flush());
         got.extend(receive(&mut server, accepted - 256));
         assert!(got.into_iter().eq((0..accepted).map(|at| request(at, 64))));
+    });
+}
+
+/// This device receives the very mbufs that it was given to send, so a head and its body come back
+/// as a chain.
+const LOOP: &str = "--no-huge --vdev=net_ring0";
+
+/// Runs `test`, which must drop its ports, and returns what they logged.
+fn log_of(test: impl FnOnce()) -> String {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    tracing_subscriber::fmt().with_writer(file.reopen().unwrap()).init();
+    test();
+    fs::read_to_string(file).unwrap()
+}
+
+fn leaks_nothing(test: impl FnOnce()) {
+    in_own_process(|| {
+        let log = log_of(test);
+        assert!(!log.contains("leaked"), "{log}");
+    });
+}
+
+#[test]
+fn mbufs_that_never_come_back_are_reported() {
+    in_own_process(|| {
+        let log = log_of(|| {
+            let mut port = open("net_ring0", 1, LOOP).unwrap();
+            transmit(&mut port.lanes[0], &[reply(0, 266)]);
+            bodies::send(&mut port.lanes[0], 1, 266, 2);
+        });
+        assert!(log.contains("has leaked 4 packet buffers"), "{log}");
+    });
+}
+
+#[test]
+fn lent_frames_stay_intact_on_net_af_packet() {
+    leaks_nothing(|| {
+        let cable = Cable::new(1500, 2);
+        let options =
+            PortOptions { cores: options(Backend::Dpdk, 1).cores, ..options(Backend::Dpdk, 2) };
+        let mut port = swml_io::open(&options).unwrap();
+        lending::stay_intact_as_the_ring_laps(&mut port, &[18, 1400], |_, frame| cable.send(frame));
+    });
+}
+
+#[test]
+fn lent_frames_stay_intact_when_some_span_mbufs() {
+    leaks_nothing(|| {
+        let mut port = open("net_ring0", 1, LOOP).unwrap();
+        lending::stay_intact_as_the_ring_laps(&mut port, &[18, 1400, 8972], |lane, frame| {
+            if frame.len() < 100 {
+                return transmit(lane, &[frame.to_vec()]);
+            }
+            let (head, body) = frame.split_at(bodies::HEAD_LEN);
+            lane.transmitter.reserve_body(body.len()).unwrap().copy_from_slice(body);
+            lane.transmitter.reserve_head(head.len()).unwrap()[..head.len()].copy_from_slice(head);
+            assert!(!lane.transmitter.flush());
+        });
+    });
+}
+
+#[test]
+fn bodies_arrive_whole_and_in_order() {
+    leaks_nothing(|| {
+        let mut port = open("net_ring0", 1, LOOP).unwrap();
+        assert!(port.lanes[0].transmitter.shortest_body().is_some());
+        assert_eq!((port.info.mtu, &port.info.features[..]), (9000, &["shared-bodies"][..]));
+        bodies::arrive_whole_and_in_order(&mut port, receive);
+    });
+}
+
+#[test]
+fn heads_wait_for_a_full_ring_and_are_freed_with_their_lane() {
+    leaks_nothing(|| {
+        let mut port = open("net_ring0", 1, LOOP).unwrap();
+        let Lane { transmitter, receiver } = &mut port.lanes[0];
+        transmitter.reserve_body(2000).unwrap().copy_from_slice(&payload(0, 2000));
+        let accepted = (0..5000)
+            .take_while(|&at| bodies::queue_head(&mut **transmitter, 0, 2000, at).is_some())
+            .count();
+        assert!((1000..5000).contains(&accepted) && transmitter.flush());
+
+        let mut arrived = 0;
+        let mut check = |frame: &[u8]| {
+            assert!(frame == bodies::whole(0, 2000, arrived));
+            arrived += 1;
+        };
+        assert_eq!(receiver.receive(32, &mut check), 32);
+        assert!(transmitter.flush());
+        while receiver.receive(64, &mut check) > 0 {}
+        assert_eq!(arrived + transmitter.progress().unwrap().held, accepted);
+        // The lane ends with heads that are chained, and one that is not.
+        bodies::queue_head(&mut **transmitter, 0, 2000, 0).unwrap();
+    });
+}
+
+#[test]
+fn a_port_that_is_short_of_memory_gives_up_jumbo_frames_and_bodies() {
+    in_own_process(|| {
+        let port = open("net_ring0", 1, &format!("{LOOP} -m 48")).unwrap();
+        assert_eq!((port.info.mtu, port.lanes[0].transmitter.shortest_body()), (4200, None));
+        assert!(port.info.warnings[0].contains("short of memory"), "{:?}", port.info);
+    });
+}
+
+#[test]
+fn a_port_leaves_memory_for_the_next() {
+    in_own_process(|| {
+        let arguments = format!("{LOOP} --vdev=net_ring1 -m 76");
+        let ports = ["net_ring0", "net_ring1"].map(|name| open(name, 1, &arguments).unwrap());
+        assert_eq!(ports.map(|port| port.info.mtu), [4200; 2]);
     });
 }
 

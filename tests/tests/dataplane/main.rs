@@ -2,6 +2,7 @@
 //!
 //! A test that needs real interfaces moves its thread into a private network namespace.
 
+mod bodies;
 mod cable;
 mod conformance;
 mod cores;
@@ -10,6 +11,7 @@ mod dpdk;
 mod filters;
 mod heap;
 mod host;
+mod lending;
 mod memory;
 #[path = "../../../engine/io/src/xdp/bpf/samples.rs"]
 mod samples;

@@ -106,7 +106,7 @@ fn missing_capabilities_and_a_low_memlock_limit_are_named() {
     let (_, hard) = getrlimit(Resource::RLIMIT_MEMLOCK).unwrap();
     setrlimit(Resource::RLIMIT_MEMLOCK, hard.min(1 << 20), hard).unwrap();
     let message = refusal_without(caps::Capability::CAP_IPC_LOCK, options(Backend::AfXdp, 1));
-    assert!(message.contains("7 MiB") && message.contains("ulimit -l"), "{message}");
+    assert!(message.contains("9 MiB") && message.contains("ulimit -l"), "{message}");
 }
 
 #[test]

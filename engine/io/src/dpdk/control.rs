@@ -4,6 +4,7 @@
 //! only receive and transmit on queues of their own, which needs no lock, and never come here.
 
 use std::{
+    ffi::CStr,
     io,
     sync::{Mutex, MutexGuard, PoisonError},
 };
@@ -48,9 +49,24 @@ impl Control {
         check(unsafe { shim::swml_configure(port, setup) })
     }
 
-    pub fn create_pool(&mut self, port: u16, setup: &Setup) -> Option<Pool> {
+    /// Creates `count` mbufs of `len` bytes on the port's NUMA node. Each thread may keep `cache`.
+    pub fn create_pool(
+        &mut self,
+        name: &CStr,
+        port: u16,
+        count: usize,
+        len: usize,
+        cache: usize,
+    ) -> Option<Pool> {
+        let (count, len) = (count as u32, len as u16);
+        // SAFETY: we have the lock, and DPDK copies the name.
+        let pool = unsafe { shim::swml_create_pool(name.as_ptr(), port, count, len, cache as u32) };
+        Some(pool).filter(|pool| !pool.0.is_null())
+    }
+
+    pub fn has_pool(&mut self, name: &CStr) -> bool {
         // SAFETY: we have the lock.
-        Some(unsafe { shim::swml_create_pool(port, setup) }).filter(|pool| !pool.0.is_null())
+        unsafe { shim::swml_has_pool(name.as_ptr()) }
     }
 
     pub fn set_promiscuous(&mut self, port: u16, is_on: bool) -> io::Result<()> {

@@ -17,12 +17,16 @@
 #include <rte_mbuf.h>
 
 #define MAX_BURST 64
-#define POOL_CACHE 256
 
 struct swml_frame {
     struct rte_mbuf *mbuf;
     uint8_t *data;
-    uint32_t len;
+    uint32_t len, body_len;
+};
+
+struct swml_link {
+    struct rte_mbuf *head, *body;
+    uint16_t body_len, references;
 };
 
 struct swml_description {
@@ -31,13 +35,12 @@ struct swml_description {
     uint16_t max_queues, max_mtu;
     uint32_t kernel_index;
     int32_t numa_node;
-    bool has_rss;
+    bool has_rss, can_chain;
 };
 
 struct swml_setup {
     uint16_t rx_queues, tx_queues, rx_ring, tx_ring, mtu, buffer_len;
-    uint32_t threads;
-    bool rings_hold_mbufs, scatters, owns_mtu;
+    bool rings_hold_mbufs, scatters, chains, owns_mtu;
 };
 
 struct swml_counters {
@@ -69,6 +72,7 @@ int swml_describe(uint16_t port, struct swml_description *out)
         .kernel_index = info.if_index,
         .numa_node = rte_eth_dev_socket_id(port),
         .has_rss = info.flow_type_rss_offloads & RTE_ETH_RSS_NONFRAG_IPV4_UDP,
+        .can_chain = info.tx_offload_capa & RTE_ETH_TX_OFFLOAD_MULTI_SEGS,
     };
     rte_eth_dev_get_name_by_port(port, out->name);
     snprintf(out->driver, sizeof out->driver, "%s", info.driver_name);
@@ -94,7 +98,9 @@ int swml_configure(uint16_t port, struct swml_setup *setup)
         return error;
 
     struct rte_eth_conf conf = {.rxmode.mtu = setup->mtu};
-    conf.txmode.offloads = info.tx_offload_capa & RTE_ETH_TX_OFFLOAD_MBUF_FAST_FREE;
+    /* Fast freeing ignores reference counts, and takes all mbufs to be from one pool. */
+    conf.txmode.offloads = setup->chains ? RTE_ETH_TX_OFFLOAD_MULTI_SEGS
+                                         : info.tx_offload_capa & RTE_ETH_TX_OFFLOAD_MBUF_FAST_FREE;
     if (setup->scatters)
         conf.rxmode.offloads = info.rx_offload_capa & RTE_ETH_RX_OFFLOAD_SCATTER;
     uint64_t hash = info.flow_type_rss_offloads & (RTE_ETH_RSS_IPV4 | RTE_ETH_RSS_NONFRAG_IPV4_UDP);
@@ -109,17 +115,27 @@ int swml_configure(uint16_t port, struct swml_setup *setup)
     return error ? error : rte_eth_dev_adjust_nb_rx_tx_desc(port, &setup->rx_ring, &setup->tx_ring);
 }
 
-/* Returns a pool on the port's NUMA node, with enough mbufs that no queue ever finds it empty. */
-struct rte_mempool *swml_create_pool(uint16_t port, const struct swml_setup *setup)
+/* Returns a pool on the port's NUMA node, or NULL. */
+struct rte_mempool *swml_create_pool(const char *name, uint16_t port, uint32_t count, uint16_t len,
+                                     uint32_t cache)
 {
-    char name[RTE_MEMPOOL_NAMESIZE];
-    snprintf(name, sizeof name, "swml%u", port);
-    unsigned count = setup->threads * (2 * POOL_CACHE + 4 * MAX_BURST);
-    if (setup->rings_hold_mbufs)
-        count += setup->rx_queues * setup->rx_ring + setup->tx_queues * setup->tx_ring;
-    return rte_pktmbuf_pool_create(name, count, POOL_CACHE, 0,
-                                   RTE_PKTMBUF_HEADROOM + setup->buffer_len,
+    return rte_pktmbuf_pool_create(name, count, cache, 0, RTE_PKTMBUF_HEADROOM + len,
                                    rte_eth_dev_socket_id(port));
+}
+
+bool swml_has_pool(const char *name)
+{
+    return rte_mempool_lookup(name) != NULL;
+}
+
+uint32_t swml_mbufs_in_use(const struct rte_mempool *pool)
+{
+    return rte_mempool_in_use_count(pool);
+}
+
+void swml_free_pool(struct rte_mempool *pool)
+{
+    rte_mempool_free(pool);
 }
 
 int swml_start(uint16_t port, const struct swml_setup *setup, struct rte_mempool *pool)
@@ -142,11 +158,10 @@ int swml_restart(uint16_t port)
     return rte_eth_dev_start(port);
 }
 
-void swml_close(uint16_t port, struct rte_mempool *pool)
+void swml_close(uint16_t port)
 {
     rte_eth_dev_stop(port);
     rte_eth_dev_close(port);
-    rte_mempool_free(pool);
 }
 
 int swml_set_promiscuous(uint16_t port, bool on)
@@ -182,7 +197,7 @@ static inline void register_thread(void)
     has_tried = true;
 }
 
-/* A frame that needed more than one mbuf has no `data`, and is read with swml_gather. */
+/* A frame that needed more than one mbuf has no `data`, and is read with swml_join. */
 uint16_t swml_receive(uint16_t port, uint16_t queue, struct swml_frame *frames, uint16_t limit)
 {
     struct rte_mbuf *mbufs[MAX_BURST];
@@ -191,17 +206,21 @@ uint16_t swml_receive(uint16_t port, uint16_t queue, struct swml_frame *frames, 
     for (uint16_t i = 0; i < count; i++) {
         struct rte_mbuf *mbuf = mbufs[i];
         uint8_t *data = rte_pktmbuf_mtod(mbuf, uint8_t *);
-        frames[i] = (struct swml_frame){mbuf, mbuf->nb_segs == 1 ? data : NULL, mbuf->pkt_len};
+        frames[i] = (struct swml_frame){mbuf, mbuf->nb_segs == 1 ? data : NULL, mbuf->pkt_len, 0};
         rte_prefetch0(data);
     }
     return count;
 }
 
-/* Returns the frame in one piece, for which `room` must hold its length, or NULL if its parts are
- * shorter than that. */
-const uint8_t *swml_gather(const struct swml_frame *frame, uint8_t *room)
+/* Copies a frame of several mbufs to `room`, which must hold its length. Returns false if its parts
+ * are shorter than that. */
+bool swml_join(const struct swml_frame *frame, uint8_t *room)
 {
-    return rte_pktmbuf_read(frame->mbuf, 0, frame->len, room);
+    const void *bytes = rte_pktmbuf_read(frame->mbuf, 0, frame->len, room);
+    /* DPDK copies nothing if the later parts are empty. */
+    if (bytes && bytes != room)
+        memcpy(room, bytes, frame->len);
+    return bytes != NULL;
 }
 
 bool swml_allocate(struct rte_mempool *pool, struct swml_frame *frames, uint16_t count)
@@ -211,8 +230,19 @@ bool swml_allocate(struct rte_mempool *pool, struct swml_frame *frames, uint16_t
     if (count > MAX_BURST || rte_pktmbuf_alloc_bulk(pool, mbufs, count) != 0)
         return false;
     for (uint16_t i = 0; i < count; i++)
-        frames[i] = (struct swml_frame){mbufs[i], rte_pktmbuf_mtod(mbufs[i], uint8_t *), 0};
+        frames[i] = (struct swml_frame){mbufs[i], rte_pktmbuf_mtod(mbufs[i], uint8_t *), 0, 0};
     return true;
+}
+
+void swml_chain(const struct swml_link *links, uint16_t count)
+{
+    for (const struct swml_link *link = links; link < links + count; link++) {
+        link->head->next = link->body;
+        link->head->nb_segs = 2;
+        link->body->data_len = link->body_len;
+        if (link->references)
+            rte_mbuf_refcnt_update(link->body, (int16_t)link->references);
+    }
 }
 
 /* Returns how many frames, from the first, now belong to the driver. */
@@ -223,7 +253,8 @@ uint16_t swml_transmit(uint16_t port, uint16_t queue, const struct swml_frame *f
     count = RTE_MIN(count, MAX_BURST);
     for (uint16_t i = 0; i < count; i++) {
         mbufs[i] = frames[i].mbuf;
-        mbufs[i]->pkt_len = mbufs[i]->data_len = frames[i].len;
+        mbufs[i]->data_len = frames[i].len;
+        mbufs[i]->pkt_len = frames[i].len + frames[i].body_len;
     }
     return rte_eth_tx_burst(port, queue, mbufs, count);
 }
@@ -232,4 +263,10 @@ void swml_free(const struct swml_frame *frames, uint16_t count)
 {
     for (uint16_t i = 0; i < count; i++)
         rte_pktmbuf_free(frames[i].mbuf);
+}
+
+/* Skips any that is NULL. */
+void swml_free_mbufs(struct rte_mbuf **mbufs, uint32_t count)
+{
+    rte_pktmbuf_free_bulk(mbufs, count);
 }

@@ -23,16 +23,17 @@ use swml_wire::Ethernet;
 use self::{
     bpf::{Attachment, Program, SocketMap},
     mode::{Binder, Bound, Mode, attach},
-    receive::{Queue, XdpReceiver},
+    receive::XdpReceiver,
     socket::{Endpoint, Geometry},
     transmit::XdpTransmitter,
 };
 use crate::{
-    Device, DeviceStatus, Filter, Lane, OpenError, Port, PortOptions,
+    Device, DeviceStatus, Filter, Lane, OpenError, Port, PortOptions, SHARED_BODIES,
     error::During,
     ethtool::{Channels, Ethtool},
     interface::Interface,
     interfaces::Interfaces,
+    lending::LentCount,
     monitor::Monitor,
     packet::Promiscuity,
     sys::{Counter, TxCounters},
@@ -70,6 +71,9 @@ pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
     if endpoints.iter().all(|endpoint| endpoint.has_hugepages) {
         info.features.push("hugepages");
     }
+    if mode.shares_bodies() {
+        info.features.push(SHARED_BODIES);
+    }
 
     let mut device = XdpDevice {
         attachment,
@@ -77,6 +81,7 @@ pub fn open(options: &PortOptions) -> Result<Port, OpenError> {
         endpoints,
         promiscuity: Promiscuity::new(&interface)?,
         monitor: Monitor::open(&interface)?,
+        lent: (0..cores).map(|_| LentCount::default()).collect(),
         too_long: Counter::default(),
         tx: TxCounters::default(),
         rx_errors: 0,
@@ -144,19 +149,16 @@ fn make_lanes(
     cores: usize,
     device: &XdpDevice,
 ) -> Vec<Lane> {
-    let mut receivers: Vec<_> =
-        (0..cores).map(|_| XdpReceiver { queues: vec![], first: 0 }).collect();
+    let mut queues: Vec<_> = (0..cores).map(|_| Vec::new()).collect();
     let mut transmitters = Vec::new();
     for (queue, (rx, tx)) in bound.into_iter().enumerate() {
-        receivers[queue % cores].queues.push(Queue::new(
-            rx,
-            mode.geometry,
-            polls,
-            device.too_long.clone(),
-        ));
+        queues[queue % cores].push(rx);
         transmitters.extend(tx.map(|tx| XdpTransmitter::new(tx, mode, polls, device.tx.clone())));
     }
-    receivers.into_iter().zip(transmitters).map(|(rx, tx)| Lane::new(rx, tx)).collect()
+    let receivers = queues.into_iter().zip(&device.lent).map(|(queues, lent)| {
+        XdpReceiver::new(queues, mode.geometry, polls, lent.clone(), device.too_long.clone())
+    });
+    receivers.zip(transmitters).map(|(rx, tx)| Lane::new(rx, tx)).collect()
 }
 
 struct XdpDevice {
@@ -165,6 +167,7 @@ struct XdpDevice {
     endpoints: Vec<Arc<Endpoint>>,
     promiscuity: Promiscuity,
     monitor: Monitor,
+    lent: Vec<LentCount>,
     too_long: Counter,
     tx: TxCounters,
     rx_errors: u64,
@@ -183,6 +186,7 @@ impl Device for XdpDevice {
         self.rx_errors = self.rx_errors.max(unexplained + no_fit + self.too_long.get());
         status.rx_errors = self.rx_errors;
         status.rx_overruns += ring_full;
+        status.lent_frames = LentCount::total(&self.lent);
         status.tx_errors +=
             self.tx.lost.get() + self.monitor.unreported_drops(0, self.tx.reported.get());
         status

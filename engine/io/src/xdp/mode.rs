@@ -47,13 +47,20 @@ pub fn attach(
 #[derive(Clone, Copy)]
 pub struct Mode {
     pub zero_copy: bool,
+    /// Whether a frame may have several descriptors.
+    pub gathers: bool,
     pub geometry: Geometry,
 }
 
 impl Mode {
+    /// In copy mode the kernel takes a new page for each further descriptor, and copies anyway.
+    pub fn shares_bodies(&self) -> bool {
+        self.gathers && self.zero_copy
+    }
+
     fn bind_flags(&self) -> u16 {
         let copying = if self.zero_copy { libc::XDP_ZEROCOPY } else { libc::XDP_COPY };
-        copying | if self.geometry.is_multi_buffer() { libc::XDP_USE_SG } else { 0 }
+        copying | if self.gathers { libc::XDP_USE_SG } else { 0 }
     }
 }
 
@@ -111,7 +118,8 @@ impl Binder<'_> {
     /// MTU.
     fn bind_zero_copy(&self, info: &PortInfo) -> Result<(Mode, Bound), String> {
         let geometry = Geometry::new(info.max_frame(), info.ring_size, Some(self.hardware_ring));
-        match XdpFeatures::of(self.interface.index) {
+        let features = XdpFeatures::of(self.interface.index);
+        match features {
             Some(has) if !has.zero_copy => return Err("the driver has no zero-copy".into()),
             Some(has) if geometry.is_multi_buffer() && !has.zero_copy_multi_buffer => {
                 return Err(format!(
@@ -122,12 +130,19 @@ impl Binder<'_> {
             }
             _ => {}
         }
+        let gathers =
+            geometry.is_multi_buffer() || features.is_some_and(|has| has.zero_copy_multi_buffer);
         let mut log = KernelLog::open();
-        self.bind_queues(Mode { zero_copy: true, geometry }, info).map_err(|error| match error {
-            OpenError::System { cause, .. } => {
-                format!("the driver refused zero-copy ({})", log.explain(self.interface, &cause))
+        self.bind_queues(Mode { zero_copy: true, gathers, geometry }, info).map_err(|error| {
+            match error {
+                OpenError::System { cause, .. } => {
+                    format!(
+                        "the driver refused zero-copy ({})",
+                        log.explain(self.interface, &cause)
+                    )
+                }
+                other => format!("zero-copy failed: {other}"),
             }
-            other => format!("zero-copy failed: {other}"),
         })
     }
 
@@ -135,7 +150,8 @@ impl Binder<'_> {
     fn bind_copying(&self, info: &PortInfo) -> Result<(Mode, Bound), OpenError> {
         let bind = |max_frame| {
             let geometry = Geometry::new(max_frame, info.ring_size, None);
-            self.bind_queues(Mode { zero_copy: false, geometry }, info)
+            let gathers = geometry.is_multi_buffer();
+            self.bind_queues(Mode { zero_copy: false, gathers, geometry }, info)
         };
         match bind(info.max_frame()) {
             Err(OpenError::System { .. }) if info.max_frame() > SINGLE_BUFFER_FRAME => {

@@ -89,11 +89,17 @@ impl<T: Copy> Ring<T> {
         self.word(self.layout.producer).load(Acquire).wrapping_sub(self.next) as usize
     }
 
+    /// As consumer, returns an entry that `available` has counted, with `ahead` others before it.
+    #[inline]
+    pub fn peek(&self, ahead: usize) -> T {
+        // SAFETY: the masked index is inside the mapping, and entries are plain numbers.
+        unsafe { self.entry(self.next.wrapping_add(ahead as u32)).read() }
+    }
+
     /// As consumer, takes an entry that `available` has counted.
     #[inline]
     pub fn pop(&mut self) -> T {
-        // SAFETY: the masked index is inside the mapping, and entries are plain numbers.
-        let entry = unsafe { self.entry(self.next).read() };
+        let entry = self.peek(0);
         self.next = self.next.wrapping_add(1);
         entry
     }

@@ -12,7 +12,7 @@ use nix::errno::Errno;
 use socket2::{Domain, Socket, Type};
 
 use super::ring::Ring;
-use crate::sys;
+use crate::{lending::CREDIT, sys};
 
 /// The kernel keeps this much of each receive chunk for itself.
 const HEADROOM: usize = 256;
@@ -43,7 +43,15 @@ impl Geometry {
             (if is_small { 2048 } else { 4096 }, hardware_ring.unwrap_or(0));
         // The switch's longest packet takes two chunks.
         let rx_entries = if max_frame > SINGLE_BUFFER_FRAME { 2 * ring_size } else { ring_size };
-        Self { max_frame, chunk, rx_entries, rx_chunks: rx_entries + hardware_ring + SPARE_CHUNKS }
+        // All of a lane's credit may go to the frames of one queue.
+        let rx_chunks = rx_entries + hardware_ring + SPARE_CHUNKS + CREDIT;
+        Self { max_frame, chunk, rx_entries, rx_chunks }
+    }
+
+    /// The start of the chunk that `address` is in.
+    #[inline]
+    pub fn chunk_of(&self, address: u64) -> u64 {
+        address & !(self.chunk as u64 - 1)
     }
 
     pub fn is_multi_buffer(&self) -> bool {
@@ -144,8 +152,10 @@ pub fn create(geometry: &Geometry, transmits: bool) -> io::Result<(RxRings, Opti
     })?;
 
     let fill_entries = geometry.rx_chunks.next_power_of_two();
-    let tx_chunks = if transmits { TX_BUFFERS * geometry.tx_stride() / geometry.chunk } else { 1 };
-    let tx_entries = tx_chunks.next_power_of_two();
+    // Each buffer may be a head, which puts all the chunks of a body into the ring once more.
+    let entries_per_buffer = 1 + geometry.tx_stride() / geometry.chunk;
+    let tx_entries =
+        if transmits { (TX_BUFFERS * entries_per_buffer).next_power_of_two() } else { 1 };
     let set = |option, value: usize| sys::set_option(&socket, SOL_XDP, option, &(value as u32));
     set(libc::XDP_UMEM_FILL_RING, fill_entries)?;
     set(libc::XDP_UMEM_COMPLETION_RING, tx_entries)?;

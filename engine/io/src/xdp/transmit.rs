@@ -2,7 +2,7 @@
 //!
 //! A frame is written into a free buffer, which the transmit ring lends to the kernel, in one entry
 //! for each chunk. The buffer is free again once the completion ring has returned all of its
-//! chunks.
+//! chunks. A head and a body have a buffer each, and the body's chunks follow every head in the ring.
 
 use std::os::fd::AsFd;
 
@@ -14,25 +14,45 @@ use nix::{
 
 use super::{
     mode::Mode,
-    socket::{Geometry, TX_BUFFERS, TxRings},
+    socket::{TX_BUFFERS, TxRings},
 };
 use crate::{
-    Transmitter, TxProgress,
+    Head, Transmitter, TxProgress,
     sys::{self, TxCounters},
 };
 
+/// From this length a second descriptor costs less than a copy.
+const SHORTEST_BODY: usize = 1024;
+
+/// Who still needs a buffer.
+#[derive(Clone, Copy, Default)]
+struct Buffer {
+    /// Its entries that the kernel has yet to complete, and one more while it is the latest body.
+    references: u16,
+    is_body: bool,
+}
+
+/// Bytes of one buffer.
+#[derive(Clone, Copy)]
+struct Span {
+    buffer: usize,
+    start: usize,
+    len: usize,
+}
+
 pub struct XdpTransmitter {
     rings: TxRings,
-    geometry: Geometry,
-    zero_copy: bool,
+    mode: Mode,
     polls: bool,
     /// The numbers of the free buffers. The latest to come back is used first, while it is still in
     /// the cache.
     free: Vec<u32>,
-    /// For each buffer, how many of its chunks the kernel still has.
-    lent_chunks: Box<[u8]>,
+    buffers: Box<[Buffer]>,
+    body: Option<Span>,
     /// Entries pushed since the last flush that found the interface down.
     live_entries: usize,
+    /// Frames that have been queued.
+    queued: u64,
     /// Frames whose buffers have come back, which in the end includes the lost ones.
     completed: u64,
     /// Frames that were dropped or wiped.
@@ -41,21 +61,16 @@ pub struct XdpTransmitter {
 }
 
 impl XdpTransmitter {
-    pub fn new(
-        rings: TxRings,
-        Mode { zero_copy, geometry }: Mode,
-        polls: bool,
-        counters: TxCounters,
-    ) -> Self {
-        let (free, lent_chunks) = ((0..TX_BUFFERS as u32).collect(), vec![0; TX_BUFFERS].into());
+    pub fn new(rings: TxRings, mode: Mode, polls: bool, counters: TxCounters) -> Self {
         Self {
             rings,
-            geometry,
-            zero_copy,
+            mode,
             polls,
-            free,
-            lent_chunks,
+            free: (0..TX_BUFFERS as u32).collect(),
+            buffers: vec![Buffer::default(); TX_BUFFERS].into(),
+            body: None,
             live_entries: 0,
+            queued: 0,
             completed: 0,
             lost: 0,
             counters,
@@ -68,19 +83,53 @@ impl XdpTransmitter {
         self.counters.lost.add(1);
     }
 
-    fn reclaim(&mut self) {
-        let (start, stride) = (self.geometry.tx_start(), self.geometry.tx_stride() as u32);
-        let completion = &mut self.rings.completion;
-        for _ in 0..completion.available() {
-            let buffer = (completion.pop() as usize - start) as u32 / stride;
-            let lent = &mut self.lent_chunks[buffer as usize];
-            *lent -= 1;
-            if *lent == 0 {
-                self.free.push(buffer);
-                self.completed += 1;
-            }
+    /// Takes a free buffer for `len` bytes.
+    #[inline]
+    fn take(&mut self, len: usize, is_body: bool) -> Option<Span> {
+        let buffer = self.free.pop()? as usize;
+        self.buffers[buffer] = Buffer { references: is_body.into(), is_body };
+        let start = self.mode.geometry.tx_start() + buffer * self.mode.geometry.tx_stride();
+        Some(Span { buffer, start, len })
+    }
+
+    /// Adds an entry for each chunk of `span`.
+    #[inline]
+    fn push(&mut self, Span { buffer, start, len }: Span, ends_frame: bool) {
+        let (mut address, end) = (start, start + len);
+        while address < end {
+            let part = (end - address).min(self.mode.geometry.chunk);
+            let is_last = ends_frame && address + part == end;
+            let options = if is_last { 0 } else { libc::XDP_PKT_CONTD };
+            self.rings.tx.push(xdp_desc { addr: address as u64, len: part as u32, options });
+            self.buffers[buffer].references += 1;
+            self.live_entries += 1;
+            address += part;
         }
-        completion.release();
+        self.queued += u64::from(ends_frame);
+    }
+
+    #[inline]
+    fn buffer_at(&self, address: u64) -> usize {
+        let offset = (address as usize - self.mode.geometry.tx_start()) as u32;
+        (offset / self.mode.geometry.tx_stride() as u32) as usize
+    }
+
+    #[inline]
+    fn release(&mut self, buffer: usize) {
+        let Buffer { references, is_body } = &mut self.buffers[buffer];
+        *references -= 1;
+        if *references == 0 {
+            self.free.push(buffer as u32);
+            self.completed += u64::from(!*is_body);
+        }
+    }
+
+    fn reclaim(&mut self) {
+        for _ in 0..self.rings.completion.available() {
+            let address = self.rings.completion.pop();
+            self.release(self.buffer_at(address));
+        }
+        self.rings.completion.release();
     }
 
     /// Busy polling runs only the receive queue's NAPI context, and keeps `send` from waking any
@@ -91,12 +140,14 @@ impl XdpTransmitter {
     }
 
     /// Frames cannot be taken back from the ring, and would leave when the interface comes up
-    /// again, where a later launch could take them for its results. So they are wiped.
+    /// again, where a later launch could take them for its results. So they are wiped. A body is
+    /// spared, since it means nothing without a head, and later heads may need it.
     #[cold]
     fn wipe_unsent(&mut self) {
         for age in 1..=self.rings.tx.unconsumed().min(self.live_entries) {
             let part = self.rings.tx.pushed(age);
-            let buffer = self.rings.endpoint.buffer(part.addr as usize, part.len as usize);
+            let len = if self.buffers[self.buffer_at(part.addr)].is_body { 0 } else { part.len };
+            let buffer = self.rings.endpoint.buffer(part.addr as usize, len as usize);
             for offset in 0..buffer.len() {
                 // SAFETY: the byte is inside the mapping. The kernel owns the buffer and may read it
                 // if the interface comes up, so it is written as device memory is, with no
@@ -113,29 +164,48 @@ impl XdpTransmitter {
 
 impl Transmitter for XdpTransmitter {
     fn reserve(&mut self, len: usize) -> Option<&mut [u8]> {
-        assert!((1..=self.geometry.max_frame).contains(&len));
-        let buffer = self.free.pop()? as usize;
-        let start = self.geometry.tx_start() + buffer * self.geometry.tx_stride();
-        let (mut address, end) = (start, start + len);
-        while address < end {
-            let part = (end - address).min(self.geometry.chunk);
-            let options = if address + part < end { libc::XDP_PKT_CONTD } else { 0 };
-            self.rings.tx.push(xdp_desc { addr: address as u64, len: part as u32, options });
-            self.lent_chunks[buffer] += 1;
-            self.live_entries += 1;
-            address += part;
+        assert!((1..=self.mode.geometry.max_frame).contains(&len));
+        let frame = self.take(len, false)?;
+        self.push(frame, true);
+        // SAFETY: the buffer was free, and the kernel learns of it only in `flush`.
+        Some(unsafe { &mut *self.rings.endpoint.buffer(frame.start, len) })
+    }
+
+    fn shortest_body(&self) -> Option<usize> {
+        self.mode.shares_bodies().then_some(SHORTEST_BODY)
+    }
+
+    fn reserve_body(&mut self, len: usize) -> Option<&mut [u8]> {
+        assert!((1..=self.mode.geometry.max_frame).contains(&len));
+        self.mode.gathers.then_some(())?;
+        let body = self.take(len, true)?;
+        if let Some(earlier) = self.body.replace(body) {
+            self.release(earlier.buffer);
         }
         // SAFETY: the buffer was free, and the kernel learns of it only in `flush`.
-        Some(unsafe { &mut *self.rings.endpoint.buffer(start, len) })
+        Some(unsafe { &mut *self.rings.endpoint.buffer(body.start, len) })
+    }
+
+    fn reserve_head(&mut self, len: usize) -> Option<&mut Head> {
+        const ROOM: usize = size_of::<Head>();
+        let body = self.body?;
+        assert!((1..=ROOM).contains(&len) && len + body.len <= self.mode.geometry.max_frame);
+        let mut head = self.take(len, false)?;
+        // Heads at the same place in their chunks would compete for a few sets of the cache.
+        head.start += (head.buffer * ROOM) & (self.mode.geometry.chunk - 1);
+        self.push(head, false);
+        self.push(body, true);
+        // SAFETY: the buffer was free, and the kernel learns of it only in `flush`.
+        Some(unsafe { &mut *self.rings.endpoint.buffer(head.start, ROOM).cast() })
     }
 
     fn flush(&mut self) -> bool {
         self.rings.tx.submit();
         let mut unsent = self.rings.tx.unconsumed();
         // In copy mode each call sends a few frames, so call for as long as that helps.
-        while unsent > 0 && (!self.zero_copy || self.polls || self.rings.tx.needs_wakeup()) {
+        while unsent > 0 && (!self.mode.zero_copy || self.polls || self.rings.tx.needs_wakeup()) {
             match sys::kick(&*self.rings.endpoint) {
-                Err(Errno::EBUSY) if !self.zero_copy => {
+                Err(Errno::EBUSY) if !self.mode.zero_copy => {
                     self.counters.reported.add(1);
                     self.count_loss();
                 }
@@ -147,7 +217,7 @@ impl Transmitter for XdpTransmitter {
                 _ => {}
             }
             let before = std::mem::replace(&mut unsent, self.rings.tx.unconsumed());
-            if unsent == before || self.zero_copy {
+            if unsent == before || self.mode.zero_copy {
                 break;
             }
         }
@@ -159,8 +229,9 @@ impl Transmitter for XdpTransmitter {
     }
 
     fn progress(&self) -> Option<TxProgress> {
-        let wiped = self.rings.tx.unconsumed().saturating_sub(self.live_entries);
-        let held = (TX_BUFFERS - self.free.len()).saturating_sub(wiped);
+        let ends_frame = |&age: &usize| self.rings.tx.pushed(age).options == 0;
+        let wiped = (self.live_entries + 1..=self.rings.tx.unconsumed()).filter(ends_frame).count();
+        let held = ((self.queued - self.completed) as usize).saturating_sub(wiped);
         Some(TxProgress { sent: self.completed.saturating_sub(self.lost), held })
     }
 }
