@@ -9,16 +9,16 @@ use std::{
 
 use anyhow::{Result, ensure};
 use swml_cores::{BURST, CorePlan, Dataplane, PortLane};
-use swml_io::{Lane, Receiver, Transmitter};
+use swml_io::{Lane, Lender, Transmitter};
 use swml_switch::{
     Change, JobSpec, MemberSpec, Output, Pipeline, PortId, Settings, Steering, Verdict,
     observe::Observer, sum,
 };
-use swml_wire::Transport;
+use swml_wire::{Burst, Transport};
 
 use super::{
     ROUTE, Testbed, millis, on_cpu,
-    traffic::{Control, Ring, SLOTS, Shape, Sink, Source, schedule},
+    traffic::{Control, Lending, Ring, SLOTS, Shape, Sink, Source, schedule},
 };
 use crate::turns::{Comparison, compare};
 
@@ -63,8 +63,8 @@ impl Cores {
             let slots: Vec<_> =
                 (0..SLOTS).filter(|&slot| steering.owner_of_slot(slot) == steering.core).collect();
             let packets = schedule(&slots, 0..shape.workers);
-            let source = Source::new(shape, packets, is_readdressed, control.clone());
-            Lane::new(source, shape.sink(control))
+            let lender = Source::new(shape, packets, is_readdressed, control.clone());
+            Lane::new(Lending { lender, control: control.clone() }, shape.sink(control))
         })
     }
 
@@ -194,7 +194,7 @@ impl<const MAY_OBSERVE: bool> Output for Direct<'_, MAY_OBSERVE> {
         self.0.reserve(len).map(write);
     }
 
-    fn hand_off(&mut self, _: usize, _: PortId, _: &[u8], _: &[&[u8]]) {}
+    fn hand_off(&mut self, _: usize, _: PortId, _: &Burst<'_>, _: usize) {}
 
     fn to_connection_manager(&mut self, _: PortId, _: &[u8]) -> bool {
         false
@@ -214,8 +214,12 @@ impl Shared {
     fn turn<const MAY_OBSERVE: bool>(&mut self, observer: &mut Option<Observer>) -> Result<f64> {
         std::mem::swap(&mut self.pipeline.observer, observer);
         let rate = rate_of(TURN / 8, || {
-            self.source.receive_bursts(BURST, &mut |burst| {
-                self.pipeline.process_burst(0, burst, &mut Direct::<MAY_OBSERVE>(&mut self.sink));
+            self.source.lend(BURST, &mut |frames| {
+                self.pipeline.process_burst(
+                    0,
+                    Burst::Frames(frames),
+                    &mut Direct::<MAY_OBSERVE>(&mut self.sink),
+                );
             });
             self.sink.flush();
         });

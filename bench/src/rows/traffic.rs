@@ -1,4 +1,7 @@
-//! A port in memory whose receive ring is never empty.
+//! A port in memory whose receive ring is never empty. Like DPDK's, it lends its frames, and sends
+//! one body behind several heads.
+
+#![allow(unsafe_code)]
 
 use std::{
     ops::Range,
@@ -9,10 +12,12 @@ use std::{
     },
 };
 
+use arrayvec::ArrayVec;
 use nix::sys::eventfd::EventFd;
-use swml_io::{Receiver, Transmitter, gather::Gather};
+use swml_cores::BURST;
+use swml_io::{Head, Lender, Receiver, Transmitter};
 use swml_switch::{JobSpec, MemberSpec, QueuePairSpec};
-use swml_wire::{Burst, PayloadSize, Transport, icrc, switchml};
+use swml_wire::{Burst, Datagram, Ethernet, PayloadSize, Transport, icrc, switchml};
 
 use super::ROUTE;
 use crate::load::{Framing, Packet};
@@ -23,6 +28,11 @@ pub const GROUP: usize = 32;
 /// The receive ring holds both sets of every slot from four workers.
 pub const RX_RING: usize = 4096;
 const TX_RING: usize = 512;
+/// The bytes in front of a UDP payload.
+pub const HEAD_LEN: usize = Ethernet::HEADER_LEN + Datagram::HEADERS_LEN;
+/// These two are as on DPDK.
+pub const CREDIT: usize = 1024;
+const SHORTEST_BODY: usize = 1024;
 
 /// The kind of job that the traffic belongs to.
 #[derive(Clone, Copy)]
@@ -130,10 +140,10 @@ impl Ring {
     }
 
     /// Delivers frames of a receive ring, as a back end does.
-    pub fn deliver(&self, positions: Range<usize>, len: usize, deliver: &mut dyn FnMut(Burst<'_>)) {
-        let mut frames = Gather::new(deliver);
-        positions.for_each(|position| frames.push(self.get(position % RX_RING, len)));
-        frames.flush();
+    pub fn deliver(&self, positions: Range<usize>, len: usize, deliver: &mut dyn FnMut(&[&[u8]])) {
+        let mut frames = ArrayVec::<_, BURST>::new();
+        frames.extend(positions.map(|position| self.get(position % RX_RING, len)));
+        deliver(&frames);
     }
 
     fn latest(&self) -> &[u8] {
@@ -158,15 +168,7 @@ impl Default for Control {
     }
 }
 
-impl Control {
-    /// A descriptor that is never signalled. Without it an idle core would keep waking, in the
-    /// baseline's turn.
-    pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        vec![self.silence.as_fd()]
-    }
-}
-
-/// The port's receiver, which repeats prepared requests.
+/// It repeats prepared requests.
 pub struct Source {
     pub ring: Ring,
     frame_len: usize,
@@ -208,8 +210,13 @@ impl Source {
     }
 }
 
-impl Receiver for Source {
-    fn receive_bursts(&mut self, limit: usize, deliver: &mut dyn FnMut(Burst<'_>)) -> usize {
+// SAFETY: a frame is rewritten only a whole ring later, which is more than the credit.
+unsafe impl Lender for Source {
+    fn credit(&self) -> usize {
+        CREDIT
+    }
+
+    fn lend(&mut self, limit: usize, deliver: &mut dyn FnMut(&[&[u8]])) -> usize {
         if !self.control.is_on.load(Relaxed) {
             return 0;
         }
@@ -221,15 +228,40 @@ impl Receiver for Source {
         limit
     }
 
+    fn take_back(&mut self, _: usize) {}
+}
+
+/// The receiver of a port whose frames come from `lender`.
+pub struct Lending<L> {
+    pub lender: L,
+    pub control: Arc<Control>,
+}
+
+impl<L: Lender + Send> Receiver for Lending<L> {
+    fn receive_bursts(&mut self, limit: usize, deliver: &mut dyn FnMut(Burst<'_>)) -> usize {
+        let count = self.lender.lend(limit, &mut |frames| deliver(Burst::Frames(frames)));
+        self.lender.take_back(count);
+        count
+    }
+
+    /// This is never signalled. Without it an idle core would keep waking, in the baseline's turn.
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        self.control.descriptors()
+        vec![self.control.silence.as_fd()]
+    }
+
+    fn lender(&mut self) -> Option<&mut dyn Lender> {
+        Some(&mut self.lender)
     }
 }
 
 /// The port's transmitter, which checks the latest reply now and then.
 pub struct Sink {
     pub ring: Ring,
-    values: Range<usize>,
+    heads: Ring,
+    /// They last for as many frames as `ring` does, if there are four workers.
+    bodies: Ring,
+    has_body: bool,
+    start: usize,
     expected: Vec<u8>,
     unchecked: usize,
     control: Arc<Control>,
@@ -240,8 +272,10 @@ impl Sink {
 
     /// Each reply must have `expected` from the byte `start` on.
     pub fn new(frame_len: usize, start: usize, expected: Vec<u8>, control: Arc<Control>) -> Self {
-        let (ring, values) = (Ring::new(TX_RING, frame_len), start..start + expected.len());
-        Self { ring, values, expected, unchecked: 0, control }
+        let ring = Ring::new(TX_RING, frame_len);
+        let (heads, bodies) =
+            (Ring::new(TX_RING, size_of::<Head>()), Ring::new(TX_RING / 4, frame_len));
+        Self { ring, heads, bodies, has_body: false, start, expected, unchecked: 0, control }
     }
 }
 
@@ -251,10 +285,28 @@ impl Transmitter for Sink {
         Some(self.ring.next(len))
     }
 
+    fn shortest_body(&self) -> Option<usize> {
+        Some(SHORTEST_BODY)
+    }
+
+    fn reserve_body(&mut self, len: usize) -> Option<&mut [u8]> {
+        self.has_body = true;
+        Some(self.bodies.next(len))
+    }
+
+    fn reserve_head(&mut self, _: usize) -> Option<&mut Head> {
+        self.unchecked += 1;
+        self.heads.next(size_of::<Head>()).first_chunk_mut()
+    }
+
     fn flush(&mut self) -> bool {
         if self.unchecked >= Self::CHECK_EVERY {
             self.unchecked = 0;
-            let is_right = self.ring.latest()[self.values.clone()] == self.expected;
+            let values = match self.has_body {
+                true => &self.bodies.latest()[self.start - HEAD_LEN..],
+                false => &self.ring.latest()[self.start..],
+            };
+            let is_right = values.starts_with(&self.expected);
             let count =
                 if is_right { &self.control.checked_sums } else { &self.control.wrong_sums };
             count.fetch_add(1, Relaxed);

@@ -1,22 +1,21 @@
 //! Two cores, each of which gets half of the workers' flows, whichever core owns their slots.
 
-use std::{
-    os::fd::BorrowedFd,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
+#![allow(unsafe_code)]
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
 use anyhow::Result;
-use swml_io::{Lane, Receiver, Transmitter};
+use swml_io::{Head, Lane, Lender, Transmitter};
 use swml_switch::Steering;
-use swml_wire::{Burst, Transport};
+use swml_wire::Transport;
 
 use super::{
     Testbed,
     memory::{Cores, TURNS},
-    traffic::{GROUP, SLOTS, Shape, Sink, Source, schedule},
+    traffic::{GROUP, Lending, SLOTS, Shape, Sink, Source, schedule},
 };
 use crate::turns::{Comparison, compare};
 
@@ -35,8 +34,13 @@ struct Clocked {
     replies: Arc<[Replies; 2]>,
 }
 
-impl Receiver for Clocked {
-    fn receive_bursts(&mut self, limit: usize, deliver: &mut dyn FnMut(Burst<'_>)) -> usize {
+// SAFETY: the frames are the source's.
+unsafe impl Lender for Clocked {
+    fn credit(&self) -> usize {
+        self.source.credit()
+    }
+
+    fn lend(&mut self, limit: usize, deliver: &mut dyn FnMut(&[&[u8]])) -> usize {
         // Slots are numbered through all rounds here. The cores own a stripe each in turn.
         let per_group = GROUP * usize::from(WORKERS) / 2;
         let group_end = (self.sent / per_group + 1) * GROUP;
@@ -46,14 +50,13 @@ impl Receiver for Clocked {
                 return 0;
             }
         }
-        let count =
-            self.source.receive_bursts(limit.min(per_group - self.sent % per_group), deliver);
+        let count = self.source.lend(limit.min(per_group - self.sent % per_group), deliver);
         self.sent += count;
         count
     }
 
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        self.source.descriptors()
+    fn take_back(&mut self, count: usize) {
+        self.source.take_back(count);
     }
 }
 
@@ -70,6 +73,19 @@ impl Transmitter for Counted {
         self.sink.reserve(len)
     }
 
+    fn shortest_body(&self) -> Option<usize> {
+        self.sink.shortest_body()
+    }
+
+    fn reserve_body(&mut self, len: usize) -> Option<&mut [u8]> {
+        self.sink.reserve_body(len)
+    }
+
+    fn reserve_head(&mut self, len: usize) -> Option<&mut Head> {
+        self.sent += 1;
+        self.sink.reserve_head(len)
+    }
+
     fn flush(&mut self) -> bool {
         self.replies[self.core].0.store(self.sent, Relaxed);
         self.sink.flush()
@@ -82,8 +98,9 @@ pub fn two_cores(testbed: &Testbed) -> Result<Comparison> {
         let (core, slots) = (steering.core, Vec::from_iter(0..SLOTS));
         let packets = schedule(&slots, (core as u8..WORKERS).step_by(2));
         let source = Source::new(shape, packets, false, control.clone());
+        let lender = Clocked { source, sent: 0, replies: Arc::clone(&replies) };
         Lane::new(
-            Clocked { source, sent: 0, replies: Arc::clone(&replies) },
+            Lending { lender, control: control.clone() },
             Counted { sink: shape.sink(control), sent: 0, core, replies: Arc::clone(&replies) },
         )
     })?;

@@ -94,6 +94,10 @@ counters! {
         handed_in: Json,
         /// Turns of the poll loop that read no port, because another core was behind.
         handoff_stalls: Json,
+        /// Native packets that waited for their sum in the buffer that they came in.
+        held: Json,
+        /// Those of them that were copied out after all, mostly because a rank was late.
+        parked: Json,
         /// Nanoseconds spent on bursts.
         busy: Indirectly,
         /// Nanoseconds spent asleep.

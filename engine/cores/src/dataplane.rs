@@ -18,7 +18,7 @@ struct Running {
     mailbox: Arc<Mailbox<Core>>,
     /// The controller thread that is using the mailbox holds this. Cores never take it.
     turn: Mutex<()>,
-    thread: JoinHandle<()>,
+    thread: JoinHandle<Box<Core>>,
 }
 
 /// The running cores. Dropping it stops them.
@@ -59,17 +59,14 @@ impl Dataplane {
         let (inboxes, punted, clock) = (self.inboxes.clone(), self.punted.clone(), self.clock);
         let tasks = mailbox.clone();
         let run = move || {
-            Core::new(plan, inboxes.clone(), punted).run(
-                &tasks,
-                &inboxes[steering.core],
-                clock,
-                idle,
-            );
+            let mut core = Box::new(Core::new(plan, inboxes.clone(), punted));
+            core.run(&tasks, &inboxes[steering.core], clock, idle);
+            core
         };
         let thread =
             thread::Builder::new().name(format!("swml-core{}", steering.core)).spawn(|| {
                 // A daemon that lacks a core would look alive and hang every job.
-                catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|_| std::process::abort());
+                catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|_| std::process::abort())
             })?;
         self.cores.push(Running { steering, mailbox, turn: Mutex::default(), thread });
         Ok(())
@@ -109,7 +106,17 @@ impl Dataplane {
     /// Gives each core in turn the next of `lanes` for `port`, and drops the lanes that they had.
     pub fn replace_lanes(&self, port: PortId, lanes: impl IntoIterator<Item = PortLane>) {
         for (core, lane) in (0..self.cores()).zip(lanes) {
-            self.run_on(core, (port, lane), |(port, lane), core| core.swap_lane(*port, lane));
+            let (_, _old_lane, loan) =
+                self.run_on(core, (port, lane, 0), |(port, lane, loan), core| {
+                    *loan = core.swap_lane(*port, lane);
+                });
+            let is_read = |(loan, is_read): &mut _, core: &mut Core| {
+                *is_read = core.has_lent_before(*loan);
+            };
+            // Another core may still be reading frames in the old lane's buffers.
+            while self.run_on(core, (loan, false), is_read).1 {
+                thread::yield_now();
+            }
         }
     }
 
@@ -132,8 +139,8 @@ impl Dataplane {
 impl Drop for Dataplane {
     fn drop(&mut self) {
         self.run_on_each((), |(), core| core.is_stopping = true);
-        for core in self.cores.drain(..) {
-            core.thread.join().expect("a core that panics ends the process");
-        }
+        // A core's lanes must outlive the other cores, which may be reading its frames.
+        let join = |core: Running| core.thread.join().expect("a core that panics ends the process");
+        drop(self.cores.drain(..).map(join).collect::<Vec<_>>());
     }
 }

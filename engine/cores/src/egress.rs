@@ -7,7 +7,7 @@ use std::{
 
 use swml_io::{Transmitter, TxProgress};
 use swml_switch::{Nanos, Output, PortId, Recipient, Verdict};
-use swml_wire::{Datagram, Ethernet, Flow, MAX_WORKERS, extra_header_len};
+use swml_wire::{Burst, Datagram, Ethernet, Flow, MAX_WORKERS, extra_header_len};
 
 use crate::{Capture, PortCounters, Punted, handoff::Handoff, loss::LossInjector};
 
@@ -28,6 +28,7 @@ pub struct TxState {
 pub(crate) struct TxPort {
     transmitter: Box<dyn Transmitter>,
     shares_payloads: bool,
+    shortest_body: usize,
     max_frame: usize,
     pub is_up: bool,
     /// The longest frame that can go straight out. It is 0 while the port is down, or frames are
@@ -44,6 +45,7 @@ impl TxPort {
         let counters = PortCounters::default();
         Self {
             shares_payloads: transmitter.shares_payloads(),
+            shortest_body: transmitter.shortest_body().unwrap_or(usize::MAX),
             transmitter,
             max_frame,
             is_up: true,
@@ -66,6 +68,7 @@ impl TxPort {
         self.counters.tx_blocked += self.transmitter.progress().map_or(0, |old| old.held as u64);
         std::mem::swap(&mut self.transmitter, transmitter);
         self.shares_payloads = self.transmitter.shares_payloads();
+        self.shortest_body = self.transmitter.shortest_body().unwrap_or(usize::MAX);
         (self.max_frame, self.blocked_at, self.flushed_at) =
             (max_frame, None, self.counters.tx_packets);
     }
@@ -88,6 +91,30 @@ impl TxPort {
                 return self.counters.tx_blocked += flows.len() as u64 - 1;
             }
         }
+    }
+
+    /// Begins a body of `header` and `values`, and returns whether the port could.
+    #[inline(always)]
+    fn begin_body<const N: usize>(&mut self, header: [u8; N], values: &[u8]) -> bool {
+        let len = N + values.len();
+        let room = (len >= self.shortest_body).then(|| self.transmitter.reserve_body(len));
+        let Some(room) = room.flatten() else { return false };
+        let (start, rest) = room.split_at_mut(N);
+        start.copy_from_slice(&header);
+        rest.copy_from_slice(values);
+        true
+    }
+
+    /// Queues a frame that ends in the latest body, and returns whether the port could.
+    #[inline(always)]
+    fn send_head(&mut self, to: &mut Recipient<'_>, body_len: usize) -> bool {
+        let len = to.template.frame_len(body_len);
+        let room =
+            (len <= self.direct_limit).then(|| self.transmitter.reserve_head(len - body_len));
+        let Some(head) = room.flatten() else { return false };
+        to.template.write_head(to.ports, len, head);
+        self.counters.count_sent(len);
+        true
     }
 
     /// Makes room if it can, and returns whether to try again. `since` is when the wait began.
@@ -120,6 +147,8 @@ pub(crate) struct Egress {
     pub loss: LossInjector,
     pub capture: Option<Capture>,
     pub now: Nanos,
+    /// The shortest body that any port takes.
+    shortest_body: usize,
     /// The recipients of the payload that is being sent.
     flows: Vec<Flow>,
     /// Room for any frame that cannot go straight out.
@@ -136,7 +165,11 @@ impl Egress {
         let flows = Vec::with_capacity(MAX_WORKERS);
         let scratch =
             vec![0; Ethernet::HEADER_LEN + Ethernet::TAG_LEN + usize::from(u16::MAX)].into();
-        Self { ports, handoff, punted, loss, capture: None, now: 0, flows, scratch }
+        let (capture, shortest_body) = (None, usize::MAX);
+        let mut egress =
+            Self { ports, handoff, punted, loss, capture, now: 0, shortest_body, flows, scratch };
+        egress.update_fast_path();
+        egress
     }
 
     /// Returns whether anything is still waiting to leave.
@@ -164,6 +197,8 @@ impl Egress {
         for port in &mut self.ports {
             port.direct_limit = if port.is_up && !is_watched { port.max_frame } else { 0 };
         }
+        let direct = self.ports.iter().filter(|port| port.direct_limit > 0);
+        self.shortest_body = direct.map(|port| port.shortest_body).min().unwrap_or(usize::MAX);
     }
 
     #[cold]
@@ -234,8 +269,21 @@ impl Output for Egress {
             }
             return;
         }
-        for recipient in recipients {
-            recipient.send_copy(self, header, body);
+        if N + body.len() < self.shortest_body {
+            return recipients.for_each(|recipient| recipient.send_copy(self, header, body));
+        }
+        let (mut recipients, mut port_with_body) = (recipients.peekable(), None);
+        while let Some(mut to) = recipients.next() {
+            let port = &mut self.ports[usize::from(to.port)];
+            if port_with_body != Some(to.port)
+                && recipients.peek().is_some_and(|next| next.port == to.port)
+                && port.begin_body(header, body)
+            {
+                port_with_body = Some(to.port);
+            }
+            if port_with_body != Some(to.port) || !port.send_head(&mut to, N + body.len()) {
+                to.send_copy(self, header, body);
+            }
         }
     }
 
@@ -244,8 +292,8 @@ impl Output for Egress {
     }
 
     #[inline]
-    fn hand_off(&mut self, core: usize, port: PortId, headers: &[u8], payloads: &[&[u8]]) {
-        self.handoff.push(core, port, headers, payloads);
+    fn hand_off(&mut self, core: usize, port: PortId, burst: &Burst<'_>, count: usize) {
+        self.handoff.push(core, port, burst, count);
     }
 
     fn note_unsummed(&mut self, port: PortId, frame: &[u8], verdict: Verdict) {

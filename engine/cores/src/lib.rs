@@ -11,6 +11,7 @@ mod doorbell;
 mod egress;
 mod handoff;
 mod lane;
+mod loans;
 mod loss;
 mod poll;
 mod punt;

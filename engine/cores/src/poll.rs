@@ -1,16 +1,20 @@
 //! The poll loop: read a burst from each port and from the other cores, run any task of the
-//! controller, flush what there is to send, and sleep if there has long been nothing to do.
+//! controller, flush what there is to send, give back the buffers that nothing needs any more, and
+//! sleep if there has long been nothing to do.
+
+#![allow(unsafe_code)]
 
 use std::{mem, sync::Arc};
 
 use swml_io::Receiver;
-use swml_switch::{Nanos, Output, Pipeline, PortId, Settings, Verdict};
+use swml_switch::{Loan, Nanos, Output, Pipeline, PortId, Settings, Verdict};
 use swml_wire::Burst;
 
 use crate::{
     BURST, Capture, Clock, CoreCounters, Loss, PortCounters, PortLane, Punted, TxState,
     egress::{Egress, TxPort},
     handoff::{CoreInbox, Handoff},
+    loans::Loans,
     loss::LossInjector,
     sleep::{WakeSources, sleep},
     task::Mailbox,
@@ -36,6 +40,7 @@ pub struct Core {
     pub longest_task: Nanos,
     index: usize,
     receivers: Vec<Box<dyn Receiver>>,
+    loans: Loans,
     wake_sources: Vec<WakeSources>,
     ingress_loss: LossInjector,
     egress: Egress,
@@ -52,7 +57,8 @@ impl Core {
                 TxPort::new(port.lane.transmitter, port.max_frame),
             )
         };
-        let (receivers, wake_sources, ports) = plan.ports.into_iter().map(split).collect();
+        let (mut receivers, wake_sources, ports): (Vec<_>, _, _) =
+            plan.ports.into_iter().map(split).collect();
         let (ingress_loss, loss) = Loss::default().injectors(index);
         let handoff = Handoff::new(index, inboxes);
         Self {
@@ -60,6 +66,7 @@ impl Core {
             counters: CoreCounters::default(),
             longest_task: 0,
             index,
+            loans: Loans::new(&mut receivers),
             receivers,
             wake_sources,
             ingress_loss,
@@ -78,12 +85,14 @@ impl Core {
         let mut now = clock.now();
         let mut last_frame = now;
         while !self.is_stopping {
-            let (frames, has_skipped) = self.receive(now);
-            if mailbox.has_task() {
+            let has_task = mailbox.has_task();
+            let (frames, has_skipped) = self.receive(now, !has_task);
+            if has_task && self.settle_claims() {
                 let took = mailbox.serve(self, clock);
                 self.longest_task = self.longest_task.max(took);
             }
             let is_sending = self.egress.flush();
+            self.give_back();
 
             let began = mem::replace(&mut now, clock.now());
             if frames > 0 {
@@ -104,25 +113,38 @@ impl Core {
     }
 
     /// Processes a burst from each port and from the other cores, and returns how many frames, and
-    /// whether a port was left out for want of room to hand frames off.
-    fn receive(&mut self, now: Nanos) -> (usize, bool) {
-        let Self { pipeline, egress, ingress_loss, counters, .. } = self;
+    /// whether a port was left out because another core is behind.
+    fn receive(&mut self, now: Nanos, may_hold: bool) -> (usize, bool) {
+        let Self { pipeline, egress, loans, ingress_loss, counters, .. } = self;
         pipeline.set_time(now);
         egress.now = now;
 
         let (mut received, mut has_skipped) = (0, false);
         for (port, receiver) in (0..=PortId::MAX).zip(&mut self.receivers) {
-            let room = egress.handoff.room();
-            if room == 0 {
-                has_skipped = true;
-            } else {
-                let count = receiver.receive_bursts(room, &mut |burst| {
-                    egress.ports[usize::from(port)].counters.rx_bytes += burst.size().1 as u64;
-                    process(pipeline, egress, port, burst, Some(ingress_loss));
-                });
-                egress.ports[usize::from(port)].counters.rx_packets += count as u64;
-                received += count;
-            }
+            let room = egress.handoff.room().min(loans.room(port));
+            let mut take = |egress: &mut Egress, burst: Burst<'_>, loan| {
+                egress.ports[usize::from(port)].counters.rx_bytes += burst.size().1 as u64;
+                // SAFETY: only a lender's frames have a loan, and `give_back` asks before it ends one.
+                unsafe { process(pipeline, egress, port, burst, loan, Some(ingress_loss)) };
+            };
+            let count = match receiver.lender() {
+                _ if room == 0 => 0,
+                // SAFETY: `give_back` asks the hand-off too, and a lender outlives its loans.
+                Some(lender) => unsafe {
+                    let loan = Some(loans.next());
+                    egress.handoff.set_loan(loan);
+                    let count = lender.lend(room, &mut |frames| {
+                        take(egress, Burst::Frames(frames), loan.filter(|_| may_hold))
+                    });
+                    egress.handoff.set_loan(None);
+                    count
+                },
+                None => receiver.receive_bursts(room, &mut |burst| take(egress, burst, None)),
+            };
+            loans.begin(port, count);
+            egress.ports[usize::from(port)].counters.rx_packets += count as u64;
+            received += count;
+            has_skipped |= room == 0;
             egress.handoff.flush();
         }
 
@@ -132,7 +154,8 @@ impl Core {
         {
             handed_in += batch.frames;
             for (port, burst) in batch.bursts() {
-                process(pipeline, egress, port, burst, None);
+                // SAFETY: there is no loan. Holding these frames would stall the core that has it.
+                unsafe { process(pipeline, egress, port, burst, None, None) };
             }
             egress.handoff.give_back(batch);
         }
@@ -140,6 +163,41 @@ impl Core {
         counters.handed_in += handed_in as u64;
         counters.handoff_stalls += u64::from(has_skipped);
         (received + handed_in, has_skipped)
+    }
+
+    /// Ends the loans that nothing needs. Before a port would run out, the oldest frames are parked.
+    fn give_back(&mut self) {
+        let Self { pipeline, egress, loans, .. } = self;
+        loop {
+            let (held, handed_off) = (pipeline.oldest_loan(), egress.handoff.oldest_loan());
+            let needed = held.into_iter().chain(handed_off).min();
+            loans.end_before(needed.unwrap_or(Loan::MAX), &mut self.receivers);
+            if held != Some(loans.oldest()) || !loans.is_short() {
+                return;
+            }
+            pipeline.recall(egress);
+        }
+    }
+
+    /// Parks about a burst of the held frames, and returns whether there are no more. A task waits for
+    /// that, so that it sees nothing that has not been checked, and may take a lane away.
+    #[cold]
+    fn settle_claims(&mut self) -> bool {
+        let enough = self.pipeline.claims.parked + BURST as u64;
+        while self.pipeline.oldest_loan().is_some() {
+            if self.pipeline.claims.parked >= enough {
+                return false;
+            }
+            self.pipeline.recall(&mut self.egress);
+        }
+        let claims = &self.pipeline.claims;
+        (self.counters.held, self.counters.parked) = (claims.held, claims.parked);
+        true
+    }
+
+    /// Whether other cores may still read frames of a loan before `loan`.
+    pub(crate) fn has_lent_before(&self, loan: Loan) -> bool {
+        self.egress.handoff.oldest_loan().is_some_and(|oldest| oldest < loan)
     }
 
     /// Gives the counters of each port in turn.
@@ -154,12 +212,15 @@ impl Core {
         self.egress.ports[usize::from(port)].state()
     }
 
-    pub(crate) fn swap_lane(&mut self, port: PortId, other: &mut PortLane) {
+    /// Returns the new lane's first loan. The old lane must live while there is an earlier one.
+    pub(crate) fn swap_lane(&mut self, port: PortId, other: &mut PortLane) -> Loan {
+        self.loans.replace(port, &mut *other.lane.receiver);
         let port = usize::from(port);
         mem::swap(&mut self.receivers[port], &mut other.lane.receiver);
         mem::swap(&mut self.wake_sources[port], &mut other.wake_sources);
         self.egress.ports[port].swap(&mut other.lane.transmitter, other.max_frame);
         self.egress.update_fast_path();
+        self.loans.next()
     }
 
     /// Frames for a port that is down are dropped without waiting, until it delivers one.
@@ -184,12 +245,16 @@ impl Core {
     }
 }
 
+/// # Safety
+///
+/// With a `loan`, as for [`Pipeline::process_lent`].
 #[inline(never)]
-fn process(
+unsafe fn process(
     pipeline: &mut Pipeline,
     egress: &mut Egress,
     port: PortId,
     burst: Burst<'_>,
+    loan: Option<Loan>,
     loss: Option<&mut LossInjector>,
 ) {
     let mut loss = loss.filter(|loss| loss.can_lose());
@@ -199,7 +264,8 @@ fn process(
             process_slow_path(pipeline, egress, port, frame, is_lost);
         });
     } else {
-        pipeline.process_burst(port, burst, egress);
+        // SAFETY: the caller has promised it.
+        unsafe { pipeline.process_lent(port, burst, loan, egress) };
     }
 }
 

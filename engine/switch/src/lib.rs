@@ -58,6 +58,7 @@ pub use keys::{job_key, job_partition};
 pub use latency::Latencies;
 pub use mac_table::{MacEntry, MacTable};
 pub use member::MemberSpec;
+pub use native::{Claims, Loan};
 pub use native_slots::Layout;
 pub use output::{Output, Recipient};
 pub use pipeline::Pipeline;

@@ -2,13 +2,17 @@
 //!
 //! A slot *parks* each rank's values until the last arrives, and then reduces all of them in rank
 //! order. The result stays as a finished datagram while the next round is parked. Every rank has
-//! sent to that round by the time that it completes, so nobody still needs what it overwrites.
+//! sent to that round by the time that it completes, so nobody still needs what it replaces.
+//! `claims` is a short cut through the same states, for data that has not been checked.
 //!
 //! A block that has an *owner* is the same but for who has values: all ranks still send to each
 //! round, and all are answered.
 //!
 //! Only a job's new epoch skips rounds, so a slot that gets a later round gives its own up. A
 //! rank may then send the result itself, for the ranks that lack it.
+
+mod claims;
+mod memory;
 
 use std::{cmp::Ordering, io, ops::Range};
 
@@ -20,15 +24,12 @@ use swml_wire::{
     },
 };
 
+use self::memory::{Results, Rooms};
 use crate::{
     Latencies, Nanos, Ranks, SetReading, Verdict,
+    per_rank::PerRank,
     reduce::{reduce, reduce_parts},
-    zeroed::Zeroed,
 };
-
-const CACHE_LINE: usize = 64;
-/// A result's header starts this far into a cache line, so that its values start the next.
-const RESULT_START: usize = CACHE_LINE - HEADER_LEN;
 
 /// The size of a native job's slots, which is nothing until the job has formed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,18 +41,20 @@ pub struct Layout {
 impl Layout {
     /// The memory that one slot takes for values.
     pub fn bytes_per_slot(payload: usize, workers: u8) -> usize {
-        payload.next_multiple_of(CACHE_LINE) * (usize::from(workers) + 1) + CACHE_LINE
+        memory::stride(payload) * (usize::from(workers) + 1)
     }
 }
 
 /// A rank, and what it says that a round is for.
-pub(crate) type Claim = (u8, Block);
+pub(crate) type Statement = (u8, Block);
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Slot {
     /// The round that is being parked.
     round: u64,
     seen: Ranks,
+    /// Those of them whose packets are only claims.
+    held: Ranks,
     /// The ranks whose parked values are followed by marks.
     marked: Ranks,
     /// A rank whose parked values are the result already.
@@ -59,32 +62,64 @@ struct Slot {
     /// The rank that owns this round's block, and the one that owned the last result's.
     owner: Option<u8>,
     result_owner: Option<(Pattern, u8)>,
-    parked: u8,
-    /// The parking room that it holds while `parked` is above 0.
+    arrived: u8,
+    /// The parking room that it has while `arrived` is above 0.
     room: u16,
+    /// What the checked packets say, and what the claims do.
     feedback: Feedback,
+    claimed_feedback: Feedback,
     /// When the round's first values came or, while it has none, when the last round completed.
     stamp: Nanos,
     /// The round's first rank, and the first that differed from it.
-    first: Claim,
-    dissenter: Option<Claim>,
+    first: Statement,
+    dissenter: Option<Statement>,
     /// The bytes of each rank's values in this round, and of the last round's datagram.
     len: usize,
     result_len: usize,
+    /// The buffer that has that datagram.
+    result: u32,
     resends: u32,
+}
+
+impl Slot {
+    /// The slot at the start of another round.
+    #[inline(always)]
+    fn in_round(&self, round: u64) -> Self {
+        Self { round, result: self.result, resends: self.resends, ..Self::default() }
+    }
+
+    /// Whether the block still gets exactly one owner, if the next packet says this.
+    #[inline(always)]
+    fn may_be_owner(&self, is_owner: bool, workers: u8) -> bool {
+        match self.owner {
+            Some(_) => !is_owner,
+            None => is_owner || self.arrived + 1 < workers,
+        }
+    }
+
+    /// Notes a rank's packet with `len` bytes of values, which is not the round's last.
+    #[inline(always)]
+    fn enter(&mut self, header: &Header, len: usize, rooms: &mut Rooms, now: Nanos) {
+        if self.arrived == 0 {
+            (self.first, self.len, self.stamp) = ((header.rank, header.block), len, now);
+            self.room = rooms.take();
+        }
+        if header.is_owner {
+            (self.owner, self.len) = (Some(header.rank), len);
+        }
+        self.seen.insert(header.rank);
+        self.arrived += 1;
+    }
 }
 
 pub(crate) struct NativeSlots {
     workers: u8,
     payload: usize,
-    /// The distance between two ranks' parked values.
-    stride: usize,
     slots: Box<[Slot]>,
-    /// Each room holds all ranks' values. There are as many as slots, but the one that was freed
-    /// last is used next, so that few of them pass through the cache.
-    rooms: Zeroed<u8>,
-    free_rooms: Vec<u16>,
-    results: Zeroed<u8>,
+    rooms: Rooms,
+    /// For each room and rank, the address of the datagram if that is held.
+    held: PerRank<usize>,
+    results: Results,
     ranks_in_parts: Option<usize>,
     /// The latest round that a slot has skipped to. Nobody waits for a slot that is behind it.
     first_round: u64,
@@ -93,15 +128,13 @@ pub(crate) struct NativeSlots {
 
 impl NativeSlots {
     pub fn new(Layout { payload, slots }: Layout, workers: u8) -> io::Result<Self> {
-        let stride = payload.next_multiple_of(CACHE_LINE);
         Ok(Self {
             workers,
             payload,
-            stride,
-            slots: vec![Slot::default(); slots].into(),
-            rooms: Zeroed::new(slots * usize::from(workers) * stride)?,
-            free_rooms: (0..slots).rev().map(|room| room as u16).collect(),
-            results: Zeroed::new(slots * (CACHE_LINE + stride))?,
+            slots: (0..slots as u32).map(|result| Slot { result, ..Slot::default() }).collect(),
+            rooms: Rooms::new(slots, workers, payload)?,
+            held: PerRank::new(slots, workers)?,
+            results: Results::new(slots, payload)?,
             ranks_in_parts: None,
             first_round: 0,
             latencies: Latencies::default(),
@@ -112,14 +145,16 @@ impl NativeSlots {
         Self { ranks_in_parts, ..self }
     }
 
-    /// Takes the data of one of the job's ranks, or its request with no body. After `Completed` every
-    /// rank is owed the [result](Self::result) or a receipt, and after `Resent` the sender is.
+    /// Takes the intact data of one of the job's ranks, or its request with no body, for a slot that
+    /// is [settled](Self::settle). After `Completed` every rank is owed the [result](Self::result)
+    /// or a receipt, and after `Resent` the sender is.
     #[inline(always)]
     pub fn contribute(&mut self, header: &Header, body: &[u8], now: Nanos) -> Verdict {
         let Header { rank, block, .. } = *header;
         let Some(slot) = self.slots.get_mut(usize::from(header.slot)) else {
             return Verdict::BadHeader;
         };
+        assert!(slot.held.is_empty(), "the slot is not settled");
         // The ranks may have agreed on less than the payload that there is room for.
         let Some(len) = header.values_len(body.len()).filter(|_| body.len() <= self.payload) else {
             return Verdict::WrongSize;
@@ -135,8 +170,10 @@ impl NativeSlots {
         match header.round.cmp(&slot.round) {
             Ordering::Equal if block.operation.is_defined() => {}
             Ordering::Greater if block.operation.is_defined() => {
-                self.free_rooms.extend((slot.parked > 0).then_some(slot.room));
-                *slot = Slot { round: header.round, resends: slot.resends, ..Slot::default() };
+                if slot.arrived > 0 {
+                    self.rooms.free(slot.room);
+                }
+                *slot = slot.in_round(header.round);
                 self.first_round = self.first_round.max(header.round);
             }
             Ordering::Less if header.round + 1 == slot.round => {
@@ -154,97 +191,94 @@ impl NativeSlots {
             _ => return Verdict::BadHeader,
         }
 
-        if slot.parked == 0 {
-            (slot.first, slot.len, slot.stamp) = ((rank, block), len, now);
-            slot.room = self.free_rooms.pop().expect("there is a room for each slot");
-        } else if block != slot.first.1 || slot.dissenter.is_some() {
+        if slot.arrived > 0 && (block != slot.first.1 || slot.dissenter.is_some()) {
             slot.dissenter.get_or_insert((rank, block));
             return Verdict::CallMismatch;
-        } else if len != slot.len && !pattern.is_gather() {
+        }
+        if slot.arrived > 0 && len != slot.len && !pattern.is_gather() {
             return Verdict::WrongSize;
         }
         slot.feedback = slot.feedback.merge(header.feedback);
         if slot.seen.contains(rank) {
             return Verdict::Repeated;
         }
-        let is_last = slot.parked + 1 == self.workers;
-        if pattern.has_owners() {
-            match (slot.owner, header.is_owner) {
-                (None, true) => (slot.owner, slot.len) = (Some(rank), len),
-                (Some(_), false) => {}
-                (None, false) if !is_last => {}
-                // The block would have two owners, or none.
-                _ => {
-                    self.free_rooms.extend((slot.parked == 0).then_some(slot.room));
-                    return Verdict::BadHeader;
-                }
-            }
+        if pattern.has_owners() && !slot.may_be_owner(header.is_owner, self.workers) {
+            return Verdict::BadHeader;
         }
-        if is_last {
-            self.complete(header, body, now);
+        if slot.arrived + 1 == self.workers {
+            self.complete(header, body, len, now);
             return Verdict::Completed;
         }
-        slot.seen.insert(rank);
+        slot.enter(header, len, &mut self.rooms, now);
         if header.is_marked {
             slot.marked.insert(rank);
         }
         if header.is_final {
             slot.final_rank = Some(rank);
         }
-        slot.parked += 1;
-        let place = usize::from(slot.room) * usize::from(self.workers) + usize::from(rank);
-        self.rooms[place * self.stride..][..body.len()].copy_from_slice(body);
+        self.rooms.place(slot.room, rank, body.len()).copy_from_slice(body);
         Verdict::Added
     }
 
-    /// The last rank's values are read where they are, in its packet.
+    /// The last rank's `len` bytes of values are read where they are, in its packet.
     #[inline(never)]
-    fn complete(&mut self, header: &Header, body: &[u8], now: Nanos) {
-        let (index, workers) = (usize::from(header.slot), usize::from(self.workers));
-        let Slot { room, len, marked, final_rank, owner, .. } = self.slots[index];
+    fn complete(&mut self, header: &Header, body: &[u8], len: usize, now: Nanos) {
+        let slot = &self.slots[usize::from(header.slot)];
         let Operation { pattern, value_type, op, .. } = header.block.operation;
-        let parked =
-            &self.rooms[usize::from(room) * workers * self.stride..][..workers * self.stride];
-        let mut inputs = ArrayVec::<_, MAX_WORKERS>::new();
-        inputs.extend(parked.chunks_exact(self.stride).map(|room| &room[..len]));
-        if !marked.is_empty() {
-            let len = len + marks_len(len / value_type.wire_size());
-            for rank in (0..self.workers).filter(|&rank| marked.contains(rank)).map(usize::from) {
-                inputs[rank] = &parked[rank * self.stride..][..len];
+        let len = if pattern.is_gather() && !header.is_owner { slot.len } else { len };
+        let input = |rank| match slot.marked.contains(rank) {
+            _ if rank == header.rank => body,
+            true => {
+                self.rooms.parked(slot.room, rank, len + marks_len(len / value_type.wire_size()))
             }
+            false => self.rooms.parked(slot.room, rank, len),
+        };
+        let (result, sealer) =
+            (self.results.spare(HEADER_LEN + len), header.of_result(slot.feedback));
+        let only_giver = match pattern.is_gather() {
+            true => slot.owner.or(Some(header.rank)),
+            false => slot.final_rank.or(header.is_final.then_some(header.rank)),
+        };
+        if let Some(rank) = only_giver {
+            sealer.write(&input(rank)[..len], result);
+        } else {
+            let mut inputs = ArrayVec::<_, MAX_WORKERS>::new();
+            inputs.extend((0..self.workers).map(input));
+            let values = &mut result[HEADER_LEN..];
+            match self.ranks_in_parts {
+                Some(ranks) => reduce_parts(value_type, op, &inputs, ranks, values),
+                None => reduce(value_type, op, &inputs, values),
+            }
+            sealer.seal(result);
         }
-        inputs[usize::from(header.rank)] = body;
-
-        let start = self.result_start(index);
-        let result = &mut self.results[start..][..HEADER_LEN + len];
-        let values = &mut result[HEADER_LEN..];
-        let final_rank = final_rank.or(header.is_final.then_some(header.rank));
-        match (if pattern.is_gather() { owner } else { final_rank }, self.ranks_in_parts) {
-            (Some(rank), _) => values.copy_from_slice(&inputs[usize::from(rank)][..len]),
-            (None, Some(ranks)) => reduce_parts(value_type, op, &inputs, ranks, values),
-            (None, None) => reduce(value_type, op, &inputs, values),
-        }
-        let slot = &mut self.slots[index];
-        let feedback = slot.feedback;
-        let (kind, is_marked, is_final, is_owner) = (Kind::Result, false, false, false);
-        Header { kind, feedback, is_marked, is_final, is_owner, ..*header }.seal(result);
-
-        self.latencies.record(now.saturating_sub(slot.stamp));
-        let (round, resends, result_len) = (slot.round + 1, slot.resends, result.len());
-        let result_owner = owner.map(|owner| (pattern, owner));
-        *slot = Slot { round, resends, result_len, result_owner, stamp: now, ..Slot::default() };
-        self.free_rooms.push(room);
+        self.close_round(header, HEADER_LEN + len, now);
     }
 
+    /// Makes the spare buffer the result of the round that `last` has completed.
     #[inline(always)]
-    fn result_start(&self, slot: usize) -> usize {
-        slot * (CACHE_LINE + self.stride) + RESULT_START
+    fn close_round(&mut self, last: &Header, result_len: usize, now: Nanos) {
+        let slot = &mut self.slots[usize::from(last.slot)];
+        // A lone rank's round has no room, and takes no time.
+        let began = if slot.arrived > 0 { slot.stamp } else { now };
+        if slot.arrived > 0 {
+            self.rooms.free(slot.room);
+        }
+        self.latencies.record(now.saturating_sub(began));
+        let owner = slot.owner.or(last.is_owner.then_some(last.rank));
+        *slot = Slot {
+            result: self.results.exchange(slot.result),
+            result_len,
+            result_owner: owner.map(|owner| (last.block.operation.pattern, owner)),
+            stamp: now,
+            ..slot.in_round(slot.round + 1)
+        };
     }
 
     /// The datagram with the slot's latest result, which is the same for all ranks.
     #[inline(always)]
     pub fn result(&self, slot: usize) -> &[u8] {
-        &self.results[self.result_start(slot)..][..self.slots[slot].result_len]
+        let Slot { result, result_len, .. } = self.slots[slot];
+        self.results.get(result, result_len)
     }
 
     /// That result's pattern and owner, unless it is an allreduce's.
@@ -262,7 +296,7 @@ impl NativeSlots {
     }
 
     /// The two ranks that were first found to differ in the slot's current round.
-    pub fn disagreement(&self, slot: usize) -> Option<[Claim; 2]> {
+    pub fn disagreement(&self, slot: usize) -> Option<[Statement; 2]> {
         Some([self.slots[slot].first, self.slots[slot].dissenter?])
     }
 
@@ -283,15 +317,15 @@ impl NativeSlots {
     /// Describes each slot in `range` that has been used, as the set that the Tofino would be using.
     pub fn readings(&self, range: Range<usize>) -> impl Iterator<Item = SetReading> {
         let slots = (range.start as u16..).zip(&self.slots[range]);
-        let is_used = |slot: &Slot| slot.round + u64::from(slot.parked > 0) > self.first_round;
+        let is_used = |slot: &Slot| slot.round + u64::from(slot.arrived > 0) > self.first_round;
         let slots = slots.filter(move |(_, slot)| is_used(slot));
         slots.map(|(number, slot)| {
-            let is_filling = slot.parked > 0;
+            let is_filling = slot.arrived > 0;
             SetReading {
                 slot: number,
                 set: (slot.round - u64::from(!is_filling)) as u8 & 1,
                 seen: if is_filling { slot.seen } else { Ranks::first(self.workers) },
-                missing: if is_filling { self.workers - slot.parked } else { 0 },
+                missing: if is_filling { self.workers - slot.arrived } else { 0 },
                 exponents: [0; 2],
                 since: slot.stamp,
                 completions: slot.round as u32,

@@ -66,6 +66,15 @@ impl Observer {
         (self.lost, self.stride_mask) = (0, stride - 1);
     }
 
+    /// Forgets a rank's latest packet for a slot, which has turned out to be damaged.
+    pub(crate) fn revoke(&mut self, job: JobId, rank: u8, slot: u16) {
+        // A packet that was not recorded must not take an earlier one with it.
+        if slot & self.stride_mask == 0 && self.lost == 0 {
+            let is_it = |it: &Observation| (it.job, it.rank, it.slot) == (job, rank, slot);
+            self.observations.iter().rposition(is_it).map(|at| self.observations.remove(at));
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn record(&mut self, slot_or_queue: u16, observe: impl FnOnce() -> Observation) {
         if slot_or_queue & self.stride_mask != 0 {

@@ -1,4 +1,4 @@
-use swml_wire::{HeaderTemplate, UdpPorts};
+use swml_wire::{Burst, HeaderTemplate, UdpPorts};
 
 use crate::{PortId, Verdict};
 
@@ -28,9 +28,8 @@ pub trait Output {
         self.transmit(port, frame.len(), |copy| copy.copy_from_slice(frame));
     }
 
-    /// Has `core` process frames that came in on `port`. Each is `headers` and one of `payloads`,
-    /// which have one length.
-    fn hand_off(&mut self, core: usize, port: PortId, headers: &[u8], payloads: &[&[u8]]);
+    /// Has `core` process the first `count` frames of a burst that came in on `port`.
+    fn hand_off(&mut self, core: usize, port: PortId, burst: &Burst<'_>, count: usize);
 
     /// Returns false if the Connection Manager has no room for the frame.
     fn to_connection_manager(&mut self, port: PortId, frame: &[u8]) -> bool;

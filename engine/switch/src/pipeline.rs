@@ -5,7 +5,7 @@ use std::{net::Ipv4Addr, sync::Arc};
 use swml_wire::{Burst, Ethernet, Ipv4, MacAddr, native, roce, switchml};
 
 use crate::{
-    Directory, MAX_JOBS, Nanos, Output, PortId, Settings, Strangers, Verdict, Verdicts,
+    Claims, Directory, MAX_JOBS, Nanos, Output, PortId, Settings, Strangers, Verdict, Verdicts,
     arrival::{Arrival, IpVersion, Sender},
     bridge,
     flows::Flows,
@@ -23,6 +23,7 @@ pub struct Pipeline {
     pub(crate) jobs: Box<[Option<Job>]>,
     pub(crate) flows: Flows,
     pub(crate) now: Nanos,
+    pub claims: Claims,
     pub verdicts: Verdicts,
     pub strangers: Strangers,
     pub observer: Option<Observer>,
@@ -36,6 +37,7 @@ impl Pipeline {
             jobs: (0..MAX_JOBS).map(|_| None).collect(),
             flows: Flows::new(),
             now: 0,
+            claims: Claims::new(),
             verdicts: Verdicts::default(),
             strangers: Strangers::default(),
             observer: None,
@@ -162,7 +164,7 @@ impl Pipeline {
             run::extend(&mut run, arrival, burst, steering);
         }
         if let Some(owner) = other_core {
-            out.hand_off(owner, arrival.port, arrival.headers(), &run);
+            out.hand_off(owner, arrival.port, burst, run.len());
             self.verdicts.add(Verdict::HandedOff, run.len());
             return (run.len(), Verdict::HandedOff);
         }

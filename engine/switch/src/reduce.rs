@@ -12,6 +12,7 @@ mod elementwise;
 mod exact;
 mod f16;
 pub mod mxfp8;
+mod one_pass;
 mod parts;
 #[cfg(test)]
 mod tests;
@@ -25,6 +26,10 @@ use self::{
     elementwise::{BF16_INFINITY, F16_INFINITY, F32_INFINITY, F64_INFINITY},
     f16::F16,
     widened::{Bf16, F32, WidenedSum},
+};
+pub(crate) use self::{
+    one_pass::{Input, check_sum_seal},
+    parts::has_infinity,
 };
 
 const _: () = assert!(cfg!(target_endian = "little"), "tiles are cast to values as they are");
@@ -49,11 +54,12 @@ pub fn reduce(value_type: ValueType, op: Op, inputs: &[&[u8]], result: &mut [u8]
 macro_rules! on_this_cpu {
     ($(#[$doc:meta])* $vis:vis fn $name:ident($($parameter:tt)*) |$f16:ident| $body:expr) => {
         $(#[$doc])*
-        #[multiversion::multiversion(targets(
+        #[cfg_attr(not(no_avx512), multiversion::multiversion(targets(
             "x86_64+avx512bw+avx512dq+avx512vl",
             "x86_64+avx2+f16c",
             "aarch64+neon"
-        ))]
+        )))]
+        #[cfg_attr(no_avx512, multiversion::multiversion(targets("x86_64+avx2+f16c")))]
         $vis fn $name($($parameter)*) {
             let $f16 = multiversion::target::match_target! {
                 // SAFETY: this variant runs only on a CPU with AVX-512.
@@ -126,22 +132,29 @@ fn reduce_with(
 
 /// One operator on one type. Its code must be inlined to get the caller's instruction set.
 trait Reduction {
-    fn reduce(&self, tiles: impl Iterator<Item = Tile> + Clone) -> Tile;
+    /// It takes all of `tiles`, and `again`, which has the same, only after an overflow.
+    fn reduce(&self, tiles: impl Iterator<Item = Tile>, again: impl Iterator<Item = Tile>) -> Tile;
 }
 
 #[inline(always)]
 fn run(reduction: impl Reduction, inputs: &[&[u8]], result: &mut [u8]) {
     let Some(last) = result.len().checked_sub(TILE) else {
-        let tile = reduction.reduce(inputs.iter().map(|input| padded(input)));
+        let tiles = inputs.iter().map(|input| padded(input));
+        let tile = reduction.reduce(tiles.clone(), tiles);
         return result.copy_from_slice(&tile[..result.len()]);
     };
     for start in (0..result.len()).step_by(TILE) {
         // The last tile overlaps the one before, which is quicker than padding it.
         let start = start.min(last);
-        let tile = |input: &&[u8]| -> Tile { *bytemuck::from_bytes(&input[start..][..TILE]) };
-        let tile = reduction.reduce(inputs.iter().map(tile));
+        let tiles = inputs.iter().map(|input| tile_at(input, start));
+        let tile = reduction.reduce(tiles.clone(), tiles);
         result[start..][..TILE].copy_from_slice(&tile);
     }
+}
+
+#[inline(always)]
+fn tile_at(input: &[u8], start: usize) -> Tile {
+    *bytemuck::from_bytes(&input[start..][..TILE])
 }
 
 #[inline(always)]

@@ -5,7 +5,7 @@
 //! first packet gave.
 
 use swml_wire::{
-    Datagram, Malformed, Transport, UdpPorts,
+    Burst, Datagram, Malformed, Transport, UdpPorts,
     icrc::{self, IcrcWriter},
     native,
     roce::{self, Bth, Immediate, Reth, SwitchQpn, Write, opcode},
@@ -60,7 +60,7 @@ impl Pipeline {
             && owner != self.settings.steering.core
             && bth.opcode != opcode::UC_SEND_ONLY
         {
-            out.hand_off(owner, port, &[], &[frame]);
+            out.hand_off(owner, port, &Burst::Frames(&[frame]), 1);
             return Verdict::HandedOff;
         }
         if self.settings.check_icrc && !icrc::is_valid(packet) {

@@ -50,6 +50,15 @@ impl Ranks {
         u128::from(self.0[1]) << 64 | u128::from(self.0[0])
     }
 
+    pub(crate) fn iter(self) -> impl Iterator<Item = u8> {
+        let mut bits = self.bits();
+        std::iter::from_fn(move || {
+            let rank = (bits != 0).then(|| bits.trailing_zeros() as u8)?;
+            bits &= bits - 1;
+            Some(rank)
+        })
+    }
+
     #[inline(always)]
     pub(crate) fn insert(&mut self, rank: u8) {
         let (word, bit) = Self::place(rank);
@@ -57,7 +66,7 @@ impl Ranks {
     }
 
     #[inline(always)]
-    fn remove(&mut self, rank: u8) {
+    pub(crate) fn remove(&mut self, rank: u8) {
         let (word, bit) = Self::place(rank);
         self.0[word] &= !bit;
     }

@@ -8,7 +8,8 @@ use multiversion::{multiversion, target::match_target};
 /// Adds the big-endian 32-bit `values` to `sums`, wrapping. Both are one payload long.
 ///
 /// Keep this one flat loop: given blocks of a fixed size, LLVM uses AVX-512's slow gathers.
-#[multiversion(targets("x86_64+avx512bw", "x86_64+avx2", "aarch64+neon"))]
+#[cfg_attr(not(no_avx512), multiversion(targets("x86_64+avx512bw", "x86_64+avx2", "aarch64+neon")))]
+#[cfg_attr(no_avx512, multiversion(targets("x86_64+avx2")))]
 pub fn add(sums: &mut [u8], values: &[u8]) {
     add_inline(sums, values);
 }
@@ -26,7 +27,8 @@ pub(crate) fn add_inline(sums: &mut [u8], values: &[u8]) {
 type Name = &'static str;
 
 /// Names the variant of [`add`] that this CPU gets.
-#[multiversion(targets("x86_64+avx512bw", "x86_64+avx2", "aarch64+neon"))]
+#[cfg_attr(not(no_avx512), multiversion(targets("x86_64+avx512bw", "x86_64+avx2", "aarch64+neon")))]
+#[cfg_attr(no_avx512, multiversion(targets("x86_64+avx2")))]
 pub fn instruction_set() -> Name {
     match_target! {
         "x86_64+avx512bw" => "avx512",

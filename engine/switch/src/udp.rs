@@ -114,7 +114,8 @@ fn parse(rank: u8, payload: &[u8]) -> (Header, Contribution<'_>) {
     (header, Contribution { rank, slot, set, round: None, position, exponents, values })
 }
 
-#[multiversion(targets("x86_64+avx512bw", "x86_64+avx2", "aarch64+neon"))]
+#[cfg_attr(not(no_avx512), multiversion(targets("x86_64+avx512bw", "x86_64+avx2", "aarch64+neon")))]
+#[cfg_attr(no_avx512, multiversion(targets("x86_64+avx2")))]
 fn sum_run<const SIZE: usize, O: Output>(
     spec: &JobSpec,
     slots: &mut UdpSlots,

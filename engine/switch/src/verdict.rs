@@ -167,6 +167,11 @@ impl Verdicts {
         self.0[verdict as usize] += count as u64;
     }
 
+    /// Takes one count back, unless the counts have been reset since.
+    pub(crate) fn revoke(&mut self, verdict: Verdict) {
+        self.0[verdict as usize] = self.0[verdict as usize].saturating_sub(1);
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (Verdict, u64)> {
         Verdict::ALL.iter().copied().zip(self.0)
     }

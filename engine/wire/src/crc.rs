@@ -1,10 +1,35 @@
 //! zlib's CRC-32, which the native protocol and RoCE both use.
 //!
-//! It is the largest cost of a packet in either. `crc32fast` uses 512-bit vectors only from 2 KiB
-//! on, and cannot copy as it goes, so CPUs that have those get a kernel for packets.
+//! It is the largest cost of a packet in either. `crc32fast` is made for long messages, and can do
+//! nothing else in the same pass, so CPUs that have the instructions get a [`Kernel`] for packets.
 
+#[cfg(target_arch = "aarch64")]
+mod aarch64;
+mod folding;
 #[cfg(target_arch = "x86_64")]
-mod avx512;
+mod x86;
+
+#[cfg(target_arch = "aarch64")]
+pub use aarch64::Instruction;
+pub use folding::Folding;
+#[cfg(target_arch = "x86_64")]
+pub use x86::{Avx2, Avx512};
+
+pub const BLOCK: usize = 128;
+
+/// Takes a CRC block by block, inside a loop that has other work for those blocks.
+///
+/// Its code must be inlined into a function that has the CPU's features.
+pub trait Kernel: Copy {
+    type State: Copy;
+    /// The fewest bytes that it can begin with.
+    const SHORTEST: usize;
+
+    /// Continues from `crc` with all bytes in front of the first block.
+    fn begin(self, crc: u32, bytes: &[u8]) -> Self::State;
+    fn absorb(self, state: Self::State, block: &[u8; BLOCK]) -> Self::State;
+    fn finish(self, state: Self::State) -> u32;
+}
 
 /// The polynomial, with its highest power in the lowest bit and without x³².
 const POLYNOMIAL: u32 = 0xedb8_8320;
@@ -18,11 +43,20 @@ pub(crate) const fn after_zeros(mut state: u32, mut bits: usize) -> u32 {
     state
 }
 
+/// Undoes [`after_zeros`].
+const fn before_zeros(mut state: u32, mut bits: usize) -> u32 {
+    while bits > 0 {
+        state = if state >> 31 == 0 { state << 1 } else { (state ^ POLYNOMIAL) << 1 | 1 };
+        bits -= 1;
+    }
+    state
+}
+
 /// Continues from `crc`, which is 0 at the start.
 #[inline(always)]
 pub fn update(crc: u32, bytes: &[u8]) -> u32 {
     #[cfg(target_arch = "x86_64")]
-    if let Some(crc) = avx512::update(crc, bytes, None) {
+    if let Some(crc) = x86::update::<false>(crc, bytes, &mut []) {
         return crc;
     }
     let mut hasher = crc32fast::Hasher::new_with_initial(crc);
@@ -34,7 +68,7 @@ pub fn update(crc: u32, bytes: &[u8]) -> u32 {
 #[inline(always)]
 pub fn update_and_copy(crc: u32, bytes: &[u8], copy: &mut [u8]) -> u32 {
     #[cfg(target_arch = "x86_64")]
-    if let Some(crc) = avx512::update(crc, bytes, Some(copy)) {
+    if let Some(crc) = x86::update::<true>(crc, bytes, copy) {
         return crc;
     }
     // The CRC comes first. It is slow enough to hide the wait for bytes that are not cached.
@@ -57,13 +91,8 @@ impl<const N: usize> Replacement<N> {
         let (mut changes, mut entry) = ([[0; 256]; N], 0);
         while entry < 256 * N {
             let (place, value) = (entry / 256, entry % 256);
-            // This runs the CRC backwards, from that byte to the start.
-            let (mut state, mut bit) = ((replacement ^ value as u8) as u32, 0);
-            while bit < 8 * places[place] {
-                state = if state >> 31 == 0 { state << 1 } else { (state ^ POLYNOMIAL) << 1 | 1 };
-                bit += 1;
-            }
-            changes[place][value] = state;
+            changes[place][value] =
+                before_zeros((replacement ^ value as u8) as u32, 8 * places[place]);
             entry += 1;
         }
         Self { places, changes }
@@ -81,10 +110,27 @@ impl<const N: usize> Replacement<N> {
 mod tests {
     use super::*;
 
+    fn noise() -> Vec<u8> {
+        (0..9400_u32).map(|at| (at.wrapping_mul(0x9e37_79b9) >> 24) as u8).collect()
+    }
+
+    /// Tries every length in front of two blocks.
+    pub(super) fn check_kernel<K: Kernel>(kernel: K) {
+        let bytes = noise();
+        for len in K::SHORTEST..3 * BLOCK {
+            let (bytes, crc) = (&bytes[..len + 2 * BLOCK], (len as u32).wrapping_mul(0x85eb_ca6b));
+            let mut hasher = crc32fast::Hasher::new_with_initial(crc);
+            hasher.update(bytes);
+            let blocks = bytes[len..].as_chunks().0.iter();
+            let state =
+                blocks.fold(kernel.begin(crc, &bytes[..len]), |it, by| kernel.absorb(it, by));
+            assert_eq!(kernel.finish(state), hasher.finalize(), "{len} B");
+        }
+    }
+
     #[test]
     fn every_length_and_alignment_gives_the_crc_of_crc32fast_and_an_exact_copy() {
-        let bytes: Vec<_> =
-            (0..9400_u32).map(|at| (at.wrapping_mul(0x9e37_79b9) >> 24) as u8).collect();
+        let bytes = noise();
         for len in (0..700).chain(9000..9200) {
             let (start, crc) = (len * 7 % 130, (len as u32).wrapping_mul(0x85eb_ca6b));
             let (bytes, mut room) = (&bytes[start..][..len], vec![0xee; len + 256]);

@@ -81,6 +81,15 @@ pub fn slot_of(datagram: &[u8]) -> Option<u16> {
     (header[KIND] != Kind::Probe as u8).then(|| u16::from_le_bytes(field(header, SLOT_AND_ROUND)))
 }
 
+/// Whether a datagram that has not been checked says that it is data from that rank of that job.
+#[inline(always)]
+pub fn is_data_from(datagram: &[u8], key: u64, rank: u8) -> bool {
+    datagram.first_chunk::<HEADER_LEN>().is_some_and(|header| {
+        field(header, 0) == [MARKER, Kind::Data as u8, rank]
+            && field(header, KEY) == key.to_le_bytes()
+    })
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Kind {
     #[default]
@@ -214,21 +223,33 @@ impl Header {
         bytes
     }
 
+    /// The header of the result of the round that this packet completes.
+    #[inline(always)]
+    pub fn of_result(&self, feedback: Feedback) -> Self {
+        let (kind, is_marked, is_final, is_owner) = (Kind::Result, false, false, false);
+        Self { kind, feedback, is_marked, is_final, is_owner, ..*self }
+    }
+
+    /// Writes the header, with zeros for the check.
+    #[inline(always)]
+    pub fn write_unsealed(&self, datagram: &mut [u8]) {
+        put(datagram, 0, self.unsealed());
+    }
+
     /// Writes the header and the check in front of a body that is already in `datagram`.
     #[inline(always)]
     pub fn seal(&self, datagram: &mut [u8]) {
-        put(datagram, 0, self.unsealed());
-        let check = crc::update(0, datagram);
-        put(datagram, CHECK, check.to_le_bytes());
+        self.write_unsealed(datagram);
+        set_check(datagram, crc::update(0, datagram));
     }
 
     /// Fills `datagram` with the header, the check and `body`.
     #[inline(always)]
     pub fn write(&self, body: &[u8], datagram: &mut [u8]) {
-        put(datagram, 0, self.unsealed());
+        self.write_unsealed(datagram);
         let (header, room) = datagram.split_at_mut(HEADER_LEN);
         let check = crc::update_and_copy(crc::update(0, header), body, room);
-        put(header, CHECK, check.to_le_bytes());
+        set_check(header, check);
     }
 
     /// A new datagram around `body`, for code that is in no hurry.
@@ -247,6 +268,29 @@ static AS_ZEROS: crc::Replacement<4> =
 pub fn is_intact(datagram: &[u8]) -> bool {
     let Some(start) = datagram.first_chunk::<KEY>() else { return false };
     crc::update(AS_ZEROS.start(0, start), datagram).to_le_bytes() == field(start, CHECK)
+}
+
+/// As [`is_intact`], for a whole header and more. Either way it fills `copy`, which is as long.
+#[inline(always)]
+pub fn copy_and_check(datagram: &[u8], copy: &mut [u8]) -> bool {
+    crc::update_and_copy(AS_ZEROS.start(0, datagram), datagram, copy) == check_of(datagram)
+}
+
+/// Begins to work out the check of the datagram that starts with `front`, whatever check it has.
+#[inline(always)]
+pub fn begin_check<K: crc::Kernel>(kernel: K, front: &[u8]) -> K::State {
+    kernel.begin(AS_ZEROS.start(0, front), front)
+}
+
+/// The check that a datagram has.
+#[inline(always)]
+pub fn check_of(datagram: &[u8]) -> u32 {
+    u32::from_le_bytes(field(datagram, CHECK))
+}
+
+#[inline(always)]
+pub fn set_check(datagram: &mut [u8], check: u32) {
+    put(datagram, CHECK, check.to_le_bytes());
 }
 
 #[cfg(test)]

@@ -124,12 +124,23 @@ impl HeaderTemplate {
     /// which must be at least four bytes.
     #[inline(always)]
     pub fn write<'a>(&mut self, ports: UdpPorts, frame: &'a mut [u8]) -> &'a mut [u8] {
-        if frame.len() != self.fitted_len {
-            self.fit(frame);
+        self.write_head(ports, frame.len(), frame)
+    }
+
+    /// As [`HeaderTemplate::write`], at the start of `head`, for a frame of `len` bytes.
+    #[inline(always)]
+    pub fn write_head<'a>(
+        &mut self,
+        ports: UdpPorts,
+        len: usize,
+        head: &'a mut [u8],
+    ) -> &'a mut [u8] {
+        if len != self.fitted_len {
+            self.fit(len, head);
         }
         // The copy has a fixed size. Without a tag, its last four bytes land in the payload.
-        put(frame, 0, field::<IPV4_LEN>(&self.template, 0));
-        let (udp, payload) = frame[self.udp_at.into()..].split_at_mut(UDP_HEADER_LEN);
+        put(head, 0, field::<IPV4_LEN>(&self.template, 0));
+        let (udp, payload) = head[self.udp_at.into()..].split_at_mut(UDP_HEADER_LEN);
         put(udp, 0, ports.source.to_be_bytes());
         put(udp, 2, ports.destination.to_be_bytes());
         payload
@@ -140,21 +151,21 @@ impl HeaderTemplate {
     /// One for IPv6 never counts as fitted, and writes its longer headers here. So IPv4 has no
     /// branch to pay for it.
     #[cold]
-    fn fit(&mut self, frame: &mut [u8]) {
+    fn fit(&mut self, len: usize, head: &mut [u8]) {
         let (is_ipv4, udp_at) = (self.is_ipv4(), usize::from(self.udp_at));
-        let udp_length = ((frame.len() - udp_at) as u16).to_be_bytes();
+        let udp_length = ((len - udp_at) as u16).to_be_bytes();
         put(&mut self.template, udp_at + ipv4::UDP_LENGTH - Ipv4::HEADER_LEN, udp_length);
-        let length = (frame.len() - self.link_len()) as u16;
+        let length = (len - self.link_len()) as u16;
         let ip = &mut self.template[self.link_len.into()..];
         if is_ipv4 {
             let sum = self.partial_sum + u32::from(length);
             let sum = (sum & 0xffff) + (sum >> 16);
             put(ip, ipv4::TOTAL_LENGTH, length.to_be_bytes());
             put(ip, ipv4::CHECKSUM, (!((sum + (sum >> 16)) as u16)).to_be_bytes());
-            self.fitted_len = frame.len();
+            self.fitted_len = len;
         } else {
             put(ip, ipv6::PAYLOAD_LENGTH, udp_length);
-            put(frame, 0, self.template);
+            put(head, 0, self.template);
         }
     }
 

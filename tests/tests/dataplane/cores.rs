@@ -39,7 +39,7 @@ pub fn start_on(mut ports: Vec<Vec<Lane>>) -> Dataplane {
     Dataplane::start((0..cores).map(plan).collect(), Duration::ZERO).unwrap()
 }
 
-fn start(cores: usize, ring: usize) -> (Dataplane, FarEnd) {
+pub fn start(cores: usize, ring: usize) -> (Dataplane, FarEnd) {
     let (port, far) = memory::open("test", 1500, cores, ring).unwrap();
     (start_on(vec![port.lanes]), far)
 }

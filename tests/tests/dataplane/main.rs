@@ -12,6 +12,7 @@ mod filters;
 mod heap;
 mod host;
 mod lending;
+mod loans;
 mod memory;
 #[path = "../../../engine/io/src/xdp/bpf/samples.rs"]
 mod samples;

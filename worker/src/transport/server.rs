@@ -156,7 +156,7 @@ impl Output for Replies {
         }
     }
 
-    fn hand_off(&mut self, _: usize, _: PortId, _: &[u8], _: &[&[u8]]) {
+    fn hand_off(&mut self, _: usize, _: PortId, _: &Burst<'_>, _: usize) {
         unreachable!("there is one core");
     }
 

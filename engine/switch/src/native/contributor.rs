@@ -2,11 +2,12 @@
 
 use swml_wire::{
     UdpPorts,
-    native::{HEADER_LEN, Header, Kind, RoundState, Ticket},
+    native::{self, HEADER_LEN, Header, Kind, RoundState, Ticket},
 };
 
+use super::lent::Claims;
 use crate::{
-    Nanos, Output, Pipeline, Setback, Verdict,
+    Nanos, Output, Pipeline, Setback, Verdict, Verdicts,
     aggregate::recipients,
     arrival::Sender,
     job::{Format, Job, ReplyPorts},
@@ -17,12 +18,14 @@ use crate::{
 
 /// A rank and its job, looked up once for a run of its packets.
 pub(super) struct Contributor<'a> {
-    sender: Sender,
+    pub sender: Sender,
     /// The ports of a reply to those packets.
     back: UdpPorts,
     pub now: Nanos,
     members: &'a mut [Option<Member>],
-    slots: &'a mut NativeSlots,
+    pub slots: &'a mut NativeSlots,
+    pub claims: &'a mut Claims,
+    verdicts: &'a mut Verdicts,
     reply_ports: &'a mut ReplyPorts,
     observer: Option<&'a mut Observer>,
 }
@@ -31,14 +34,23 @@ impl<'a> Contributor<'a> {
     /// Returns the job's key as well, if that is a native job which has the rank.
     #[inline(always)]
     pub fn of(pipeline: &'a mut Pipeline, sender: Sender, back: UdpPorts) -> Option<(u64, Self)> {
-        let Some(Job { spec, members, format: Format::Native { slots, reply_ports } }) =
-            &mut pipeline.jobs[usize::from(sender.job)]
+        let key = pipeline.jobs[usize::from(sender.job)].as_ref()?.spec.key?;
+        let contributor = Self::of_any_rank(pipeline, sender, back)?;
+        contributor.members.get(usize::from(sender.rank))?.as_ref()?;
+        Some((key, contributor))
+    }
+
+    /// The rank may have left, so this can only [settle](Self::settle).
+    #[inline(always)]
+    pub fn of_any_rank(pipeline: &'a mut Pipeline, sender: Sender, back: UdpPorts) -> Option<Self> {
+        let Pipeline { jobs, now, claims, verdicts, observer, .. } = pipeline;
+        let Some(Job { members, format: Format::Native { slots, reply_ports }, .. }) =
+            &mut jobs[usize::from(sender.job)]
         else {
             return None;
         };
-        members.get(usize::from(sender.rank))?.as_ref()?;
-        let (now, observer) = (pipeline.now, pipeline.observer.as_mut());
-        Some((spec.key?, Self { sender, back, now, members, slots, reply_ports, observer }))
+        let (now, observer) = (*now, observer.as_mut());
+        Some(Self { sender, back, now, members, slots, claims, verdicts, reply_ports, observer })
     }
 
     #[inline(always)]
@@ -46,16 +58,90 @@ impl<'a> Contributor<'a> {
         self.members[usize::from(self.sender.rank)].as_mut().expect("it has been checked")
     }
 
+    /// Takes and answers a datagram that says it is the rank's data, and has not been checked.
     #[inline(always)]
-    pub fn contribute<O: Output>(&mut self, header: &Header, values: &[u8]) -> Verdict {
+    pub fn take_data<O: Output>(&mut self, datagram: &[u8], out: &mut O) -> Verdict {
+        if let Some((header, values)) = Header::parse(datagram)
+            && self.slots.expects(&header, values.len())
+            && let Some(verdict) = match self.hold(&header, datagram) {
+                true => Some(Verdict::Added),
+                false => self.slots.check_and_take(&header, datagram, self.now),
+            }
+        {
+            self.note::<O>(&header, values, verdict);
+            self.send_result(header.slot, verdict, out);
+            return verdict;
+        }
+        self.check_first(datagram, out)
+    }
+
+    #[inline(never)]
+    fn check_first(&mut self, datagram: &[u8], out: &mut impl Output) -> Verdict {
+        match Header::parse(datagram) {
+            _ if !native::is_intact(datagram) => Verdict::BadChecksum,
+            Some((header, values)) => self.contribute(&header, values, out),
+            None => Verdict::BadHeader,
+        }
+    }
+
+    /// Takes and answers data or a request that is intact.
+    #[inline(always)]
+    pub fn contribute<O: Output>(
+        &mut self,
+        header: &Header,
+        values: &[u8],
+        out: &mut O,
+    ) -> Verdict {
+        self.settle(header.slot.into(), out);
         let verdict = self.slots.contribute(header, values, self.now);
+        self.note::<O>(header, values, verdict);
+        match verdict {
+            Verdict::CallMismatch => self.send_mismatch(header, out),
+            _ => self.send_result(header.slot, verdict, out),
+        }
+        verdict
+    }
+
+    #[inline(always)]
+    pub fn settle(&mut self, slot: usize, out: &mut impl Output) {
+        if !self.slots.is_settled(slot) {
+            self.settle_claims(slot, out);
+        }
+    }
+
+    /// A claim has been counted as added. If it was damaged, it is counted as that instead.
+    #[inline(never)]
+    fn settle_claims(&mut self, slot: usize, out: &mut impl Output) {
+        let settlement = self.slots.settle(slot);
+        self.claims.parked += settlement.parked as u64;
+        for rank in settlement.withdrawn.iter() {
+            self.verdicts.revoke(Verdict::Added);
+            self.verdicts.count(Verdict::BadChecksum);
+            if let Some(observer) = &mut self.observer {
+                observer.revoke(self.sender.job, rank, slot as u16);
+            }
+            let Some(Member { counters, path, .. }) = &mut self.members[usize::from(rank)] else {
+                continue;
+            };
+            counters.verdicts.revoke(Verdict::Added);
+            let bytes = &mut counters.totals.rx_value_bytes;
+            *bytes = bytes.saturating_sub(settlement.len as u64);
+            counters.heard(Verdict::BadChecksum, self.now);
+            if let Some(path) = path {
+                out.note_unsummed(path.hop.port, &[], Verdict::BadChecksum);
+            }
+        }
+    }
+
+    /// A claim's ports divert nothing: no reply is due before the rank's intact packet has set them.
+    #[inline(always)]
+    fn note<O: Output>(&mut self, header: &Header, values: &[u8], verdict: Verdict) {
         self.observe::<O>(header, values.len(), verdict);
         if !verdict.is_drop() {
             self.member().counters.totals.rx_value_bytes += values.len() as u64;
             let ports = [self.back.source, self.back.destination];
             *self.reply_ports.get_mut(header.slot.into(), self.sender.rank) = ports;
         }
-        verdict
     }
 
     #[inline(always)]
@@ -84,7 +170,7 @@ impl<'a> Contributor<'a> {
 
     /// Sends the slot's result to whoever is owed it after `verdict`.
     #[inline(always)]
-    pub fn send_result(&mut self, slot: u16, verdict: Verdict, out: &mut impl Output) {
+    fn send_result(&mut self, slot: u16, verdict: Verdict, out: &mut impl Output) {
         let Some(ranks) = recipients(verdict, self.sender.rank, self.members.len() as u8) else {
             return;
         };
@@ -120,7 +206,7 @@ impl<'a> Contributor<'a> {
     }
 
     #[cold]
-    pub fn send_mismatch(&mut self, data: &Header, out: &mut impl Output) {
+    fn send_mismatch(&mut self, data: &Header, out: &mut impl Output) {
         let Some([first, dissenter]) = self.slots.disagreement(data.slot.into()) else { return };
         let (rank, block) = if data.block == first.1 { dissenter } else { first };
         let notice = Header { kind: Kind::Mismatch, rank, block, ..*data };
@@ -130,6 +216,7 @@ impl<'a> Contributor<'a> {
     /// Answers a query about `count` slots.
     pub fn send_status(&mut self, query: &Header, count: usize, out: &mut impl Output) {
         let (first, rank, now) = (usize::from(query.slot), self.sender.rank, self.now);
+        (first..first + count).for_each(|slot| self.settle(slot, out));
         self.reply(HEADER_LEN + count, out, |slots, datagram| {
             for (slot, state) in (first..).zip(&mut datagram[HEADER_LEN..]) {
                 *state = slots.state(slot, query.round, rank) as u8;

@@ -5,6 +5,7 @@
 
 mod contributor;
 mod ipv6;
+mod lent;
 mod own;
 mod probe;
 
@@ -14,6 +15,7 @@ use std::{
 };
 
 use contributor::Contributor;
+pub use lent::{Claims, Loan};
 use swml_wire::{
     Transport, UdpPorts,
     native::{self, HEADER_LEN, Header, Kind, Ticket},
@@ -25,9 +27,6 @@ use crate::{
     job::Format,
     run::Tally,
 };
-
-/// This much is still in the core's cache after all of it has been checked.
-const CACHED_BYTES: usize = 96 << 10;
 
 impl Pipeline {
     /// Takes the start of a run. `known` is the rank that last sent on its flow, but each packet
@@ -59,8 +58,7 @@ impl Pipeline {
         verdict.into()
     }
 
-    /// Checks, parks and then answers the start of a run, as far as that is the intact data of
-    /// `sender`. In loops of their own, the CPU works on several packets at once.
+    /// Takes the start of a run, as far as that says that it is the data of `sender`.
     #[inline(always)]
     fn receive_data<O: Output>(
         &mut self,
@@ -70,26 +68,15 @@ impl Pipeline {
         out: &mut O,
     ) -> Option<Tally> {
         let (key, mut rank) = Contributor::of(self, sender, back)?;
-        let is_data = |datagram: &[u8]| {
-            Header::parse(datagram).is_some_and(|(header, _)| {
-                (header.kind, header.key, header.rank) == (Kind::Data, key, sender.rank)
-            })
-        };
-        let cached = run.iter().take(CACHED_BYTES.div_ceil(run[0].len()));
-        let count = cached.take_while(|it| is_data(it) && native::is_intact(it)).count();
-        let parse = |datagram| Header::parse(datagram).expect("it has been parsed before");
-        let tally = (count > 0).then(|| {
-            Tally::of(&run[..count], |datagram| {
-                let (header, body) = parse(datagram);
-                rank.contribute::<O>(&header, body)
-            })
-        })?;
-        for (index, verdict) in tally.owed() {
-            rank.send_result(parse(run[index]).0.slot, verdict, out);
+        let count = run.iter().take_while(|it| native::is_data_from(it, key, sender.rank)).count();
+        if count == 0 {
+            return None;
         }
-        if tally.last == Verdict::CallMismatch {
-            rank.send_mismatch(&parse(run[tally.frames - 1]).0, out);
-        }
+        let tally = Tally::of(
+            &run[..count],
+            #[inline(always)]
+            |datagram| rank.take_data(datagram, out),
+        );
         let now = rank.now;
         rank.member().counters.heard_run(tally, now);
         Some(tally)
@@ -160,12 +147,7 @@ impl Pipeline {
             (Kind::Request, Err(_)) => return Verdict::WrongSize,
             _ => body,
         };
-        let verdict = rank.contribute::<O>(header, values);
-        match verdict {
-            Verdict::CallMismatch => rank.send_mismatch(header, out),
-            _ => rank.send_result(header.slot, verdict, out),
-        }
-        verdict
+        rank.contribute(header, values, out)
     }
 }
 

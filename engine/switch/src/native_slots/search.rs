@@ -93,9 +93,9 @@ impl Search {
 
     fn restore(&mut self, world: &World) {
         self.slots.slots[0] = Slot::default();
-        self.slots.free_rooms = vec![0];
-        self.slots.rooms.fill(0);
-        self.slots.results.fill(0);
+        (self.slots.rooms.free, self.slots.results.spare) = (vec![0], 1);
+        self.slots.rooms.bytes.fill(0);
+        self.slots.results.bytes.fill(0);
         for &(rank, round) in &world.history {
             self.contribute(rank, round);
         }
@@ -104,7 +104,10 @@ impl Search {
     /// All that decides what the slot does next. Stale values are part of it.
     fn snapshot(&self) -> (String, Vec<u8>) {
         let NativeSlots { slots, rooms, results, .. } = &self.slots;
-        (format!("{:?}", Slot { resends: 0, ..slots[0] }), [&rooms[..], results].concat())
+        (
+            format!("{:?}", Slot { resends: 0, ..slots[0] }),
+            [&rooms.bytes[..], &results.bytes].concat(),
+        )
     }
 
     /// Returns `None` if the packet changes nothing.

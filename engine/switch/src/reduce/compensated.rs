@@ -15,13 +15,13 @@ pub struct CompensatedSum {
 
 impl Reduction for CompensatedSum {
     #[inline(always)]
-    fn reduce(&self, tiles: impl Iterator<Item = Tile> + Clone) -> Tile {
-        let (_, results) = self.scaled(1.0, tiles.clone());
+    fn reduce(&self, tiles: impl Iterator<Item = Tile>, again: impl Iterator<Item = Tile>) -> Tile {
+        let (_, results) = self.scaled(1.0, tiles);
         if all_finite(&results) {
             return cast(results);
         }
         std::hint::cold_path();
-        let (sums, small) = self.scaled(HEADROOM.recip().into(), tiles);
+        let (sums, small) = self.scaled(HEADROOM.recip().into(), again);
         let mut bits = [0; ELEMENTS];
         for at in 0..ELEMENTS {
             // Now only an input can make a sum infinite. Its error is then NaN, and means nothing.

@@ -63,7 +63,7 @@ where
     Leave: Fn(T) -> T,
 {
     #[inline(always)]
-    fn reduce(&self, mut tiles: impl Iterator<Item = Tile>) -> Tile {
+    fn reduce(&self, mut tiles: impl Iterator<Item = Tile>, _: impl Iterator<Item = Tile>) -> Tile {
         let mut partials: T::Elements = cast(tiles.next().unwrap_or([0; TILE]));
         for partial in partials.as_mut() {
             *partial = (self.enter)(*partial);

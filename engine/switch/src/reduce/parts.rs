@@ -166,8 +166,9 @@ fn encode(value_type: ValueType, value: f64, bytes: &mut [u8]) {
     bytes.copy_from_slice(&bits.to_le_bytes()[..bytes.len()]);
 }
 
-#[multiversion(targets("x86_64+avx512bw", "x86_64+avx2"))]
-fn has_infinity(value_type: ValueType, values: &[u8]) -> bool {
+#[cfg_attr(not(no_avx512), multiversion(targets("x86_64+avx512bw", "x86_64+avx2")))]
+#[cfg_attr(no_avx512, multiversion(targets("x86_64+avx2")))]
+pub fn has_infinity(value_type: ValueType, values: &[u8]) -> bool {
     /// Unlike `any`, this has no early exit, and so vectorises.
     #[inline(always)]
     fn find<T: Element>(infinity: T, values: &[u8]) -> bool {

@@ -2,7 +2,7 @@ use fastrand::Rng;
 use num_bigint::BigInt;
 use swml_wire::{
     MAX_WORKERS,
-    native::{MAX_PAYLOAD, Operation},
+    native::{HEADER_LEN, Header, MAX_PAYLOAD, Operation},
 };
 
 use super::{
@@ -120,6 +120,46 @@ fn a_value_does_not_depend_on_its_neighbours_or_alignment() {
         for len in 0..=TILE / size + 3 {
             let part = reduce_columns(value_type, op, 3, &columns[len..][..len]);
             assert_eq!(part, whole[len * size..][..len * size], "{len} of {value_type}");
+        }
+    }
+}
+
+#[test]
+fn one_pass_gives_the_same_datagram_and_finds_any_damage() {
+    #[cfg(target_arch = "x86_64")]
+    let has_pass = is_x86_feature_detected!("vpclmulqdq") && is_x86_feature_detected!("avx2");
+    #[cfg(target_arch = "aarch64")]
+    let has_pass = std::arch::is_aarch64_feature_detected!("crc");
+    let (mut random, header) = (Rng::with_seed(3), Header::default());
+    for (value_type, op) in FLOATS[..3].iter().flat_map(|&it| [(it, Op::Sum), (it, Op::Avg)]) {
+        let size = value_type.wire_size();
+        for len in (2 * TILE..4 * TILE).step_by(size).chain([MAX_PAYLOAD]) {
+            let ranks = if len == 3 * TILE { MAX_WORKERS } else { random.usize(1..6) };
+            let columns =
+                Vec::from_iter((0..len / size).map(|_| column(value_type, ranks, &mut random)));
+            let expected = header.wrap(&reduce_columns(value_type, op, ranks, &columns));
+            let datagram = |rank| header.wrap(&input_of(rank, value_type, &columns));
+            let (mut datagrams, suspect) =
+                (Vec::from_iter((0..ranks).map(datagram)), random.usize(..ranks));
+            let are_unchecked =
+                Vec::from_iter((0..ranks).map(|rank| rank == suspect || random.bool()));
+            let pass = |datagrams: &[Vec<u8>]| {
+                let inputs = Vec::from_iter(datagrams.iter().zip(&are_unchecked).map(
+                    |(it, is_unchecked)| Input {
+                        values: &it[HEADER_LEN..],
+                        unchecked: is_unchecked.then_some(it),
+                    },
+                ));
+                let mut result = vec![0xaa; HEADER_LEN + len];
+                header.write_unsealed(&mut result);
+                check_sum_seal(value_type, op, &inputs, ranks, &mut result).then_some(result)
+            };
+            assert_eq!(pass(&datagrams), has_pass.then_some(expected), "{len} B of {value_type}");
+            for at in (0..HEADER_LEN + len).step_by(if len % 50 == 0 { 1 } else { 97 }) {
+                datagrams[suspect][at] ^= 1 << (at % 8);
+                assert_eq!(pass(&datagrams), None, "byte {at} with {len} B of {value_type}");
+                datagrams[suspect][at] ^= 1 << (at % 8);
+            }
         }
     }
 }

@@ -72,11 +72,11 @@ impl<F: Format> WidenedSum<F> {
 
 impl<F: Format> Reduction for WidenedSum<F> {
     #[inline(always)]
-    fn reduce(&self, tiles: impl Iterator<Item = Tile> + Clone) -> Tile {
-        let mut sums = self.scaled(1.0, tiles.clone());
+    fn reduce(&self, tiles: impl Iterator<Item = Tile>, again: impl Iterator<Item = Tile>) -> Tile {
+        let mut sums = self.scaled(1.0, tiles);
         if F::CAN_OVERFLOW && !all_finite(sums.as_ref()) {
             std::hint::cold_path();
-            let small = self.scaled(HEADROOM.recip(), tiles);
+            let small = self.scaled(HEADROOM.recip(), again);
             for (sum, &small) in sums.as_mut().iter_mut().zip(small.as_ref()) {
                 *sum = if sum.is_finite() { *sum } else { small * HEADROOM.into() };
             }

@@ -30,8 +30,17 @@ impl Output for Frames {
         self.replies.transmit(port, len, write);
     }
 
-    fn hand_off(&mut self, _: usize, _: PortId, headers: &[u8], payloads: &[&[u8]]) {
-        self.handed_off.extend(payloads.iter().map(|payload| [headers, payload].concat()));
+    fn hand_off(&mut self, _: usize, _: PortId, burst: &Burst<'_>, count: usize) {
+        match *burst {
+            Burst::Frames(frames) => {
+                self.handed_off.extend(frames[..count].iter().map(|frame| frame.to_vec()))
+            }
+            Burst::Merged { ref bytes, headers_len, payload_len } => {
+                let (headers, payloads) = bytes.split_at(headers_len);
+                let payloads = payloads.chunks(payload_len).take(count);
+                self.handed_off.extend(payloads.map(|payload| [headers, payload].concat()));
+            }
+        }
     }
 
     fn to_connection_manager(&mut self, _: PortId, _: &[u8]) -> bool {

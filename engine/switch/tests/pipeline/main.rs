@@ -1,6 +1,7 @@
 //! The pipeline in memory. These tests also run under qemu-user, so they need few crates.
 
 mod bursts;
+mod claims;
 mod congestion;
 mod flows;
 mod job_numbers;

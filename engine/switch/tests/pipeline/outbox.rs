@@ -1,6 +1,7 @@
 //! The tests' only [`Output`]. The simulation and the fuzz targets include this file too.
 
 use swml_switch::{Output, PortId};
+use swml_wire::Burst;
 
 /// Keeps what a pipeline does with one frame.
 #[derive(Default)]
@@ -18,7 +19,7 @@ impl Output for Outbox {
         self.sent.push((port, frame));
     }
 
-    fn hand_off(&mut self, core: usize, _: PortId, _: &[u8], _: &[&[u8]]) {
+    fn hand_off(&mut self, core: usize, _: PortId, _: &Burst<'_>, _: usize) {
         assert_eq!(self.handed_to.replace(core), None, "a frame was handed off twice");
     }
 
