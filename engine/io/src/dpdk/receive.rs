@@ -78,7 +78,7 @@ impl DpdkReceiver {
         let len = frame.len as usize;
         let room = (len <= self.max_frame).then(|| self.joined.room(len).cast());
         // SAFETY: the mbufs are ours, and `room` is a free buffer of their length.
-        let joined = room.filter(|&room| unsafe { shim::swml_join(&frame, room) });
+        let joined = room.filter(|&room| unsafe { shim::swml_gather(&frame, room) });
         // SAFETY: the mbufs are ours, and the frame has counted as delivered.
         unsafe { shim::swml_free(&frame, 1) };
         if joined.is_some() {

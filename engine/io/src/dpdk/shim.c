@@ -197,7 +197,7 @@ static inline void register_thread(void)
     has_tried = true;
 }
 
-/* A frame that needed more than one mbuf has no `data`, and is read with swml_join. */
+/* A frame that needed more than one mbuf has no `data`, and is read with swml_gather. */
 uint16_t swml_receive(uint16_t port, uint16_t queue, struct swml_frame *frames, uint16_t limit)
 {
     struct rte_mbuf *mbufs[MAX_BURST];
@@ -214,7 +214,7 @@ uint16_t swml_receive(uint16_t port, uint16_t queue, struct swml_frame *frames, 
 
 /* Copies a frame of several mbufs to `room`, which must hold its length. Returns false if its parts
  * are shorter than that. */
-bool swml_join(const struct swml_frame *frame, uint8_t *room)
+bool swml_gather(const struct swml_frame *frame, uint8_t *room)
 {
     const void *bytes = rte_pktmbuf_read(frame->mbuf, 0, frame->len, room);
     /* DPDK copies nothing if the later parts are empty. */

@@ -135,7 +135,7 @@ unsafe extern "C" {
 
     // These need no lock, but each queue and each mbuf must be used by one thread at a time.
     pub fn swml_receive(port: u16, queue: u16, frames: *mut Frame, limit: u16) -> u16;
-    pub fn swml_join(frame: &Frame, room: *mut u8) -> bool;
+    pub fn swml_gather(frame: &Frame, room: *mut u8) -> bool;
     pub fn swml_allocate(pool: Pool, frames: *mut Frame, count: u16) -> bool;
     pub fn swml_chain(links: *const Link, count: u16);
     pub fn swml_transmit(port: u16, queue: u16, frames: *const Frame, count: u16) -> u16;
