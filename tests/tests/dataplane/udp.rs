@@ -63,6 +63,19 @@ fn merged_datagrams_come_apart_even_when_they_are_shorter_than_their_headers() {
 }
 
 #[test]
+fn a_socket_that_is_never_empty_leaves_the_others_their_turns() {
+    require_root!();
+    enter_private_netns();
+    let (mut port, worker) = (swml_io::open(&on_loopback(LOCAL)).unwrap(), worker(4000));
+    let send = |port| _ = worker.send_to(&payload(0, 64), (LOCAL, port)).unwrap();
+    (0..600).for_each(|_| send(0xbee0));
+    receive(&mut port, 200);
+    send(0xbee1);
+    let is_other = |frame: &Vec<u8>| Datagram::in_frame(frame).unwrap().ports.destination == 0xbee1;
+    assert!(receive(&mut port, 200).iter().any(is_other));
+}
+
+#[test]
 fn interleaved_replies_leave_as_few_messages_as_fit() {
     require_root!();
     enter_private_netns();

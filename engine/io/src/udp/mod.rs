@@ -9,6 +9,7 @@ mod losses;
 mod receive;
 mod sockets;
 mod transmit;
+mod turns;
 
 use std::{
     collections::BTreeMap,

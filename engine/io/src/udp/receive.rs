@@ -6,10 +6,12 @@ use std::{
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
-use nix::sys::epoll::{EpollEvent, EpollFlags, EpollTimeout};
 use swml_wire::{Burst, HeaderTemplate, MacAddr, Route, Transport, UdpPorts};
 
-use super::{Bound, LaneSockets, Shared};
+use super::{
+    Bound, LaneSockets, Shared,
+    turns::{MAX_READY, Turns},
+};
 use crate::{
     Receiver,
     gso::{GroReader, MAX_MESSAGE_LEN, Message},
@@ -17,8 +19,6 @@ use crate::{
 
 /// The most messages that one system call reads.
 const BATCH: usize = 8;
-/// The most sockets that one call reads from.
-const MAX_READY: usize = 16;
 /// A [`HeaderTemplate`] needs a payload of this length, so shorter ones are padded to it.
 const MIN_PAYLOAD: usize = 4;
 
@@ -36,8 +36,7 @@ pub struct UdpReceiver {
     reader: GroReader,
     /// What has been read but not delivered, the oldest last.
     pending: Vec<Pending>,
-    /// Sockets that epoll named and that have not had their turn.
-    ready: Vec<usize>,
+    turns: Turns,
     /// How many messages to ask for. Long ones are read singly, and summed while they are in the
     /// cache.
     batch: usize,
@@ -46,27 +45,15 @@ pub struct UdpReceiver {
 impl UdpReceiver {
     pub(super) fn new(sockets: Arc<LaneSockets>, shared: Arc<Shared>, max_frame: usize) -> Self {
         let reader = GroReader::new(BATCH, MAX_MESSAGE_LEN);
-        let (pending, ready) = (Vec::with_capacity(BATCH), Vec::with_capacity(MAX_READY));
-        Self { sockets, shared, max_frame, reader, pending, ready, batch: BATCH }
+        let (pending, turns) = (Vec::with_capacity(BATCH), Turns::new());
+        Self { sockets, shared, max_frame, reader, pending, turns, batch: BATCH }
     }
 
-    /// Reads from the next socket that has anything, and returns whether there was one.
+    /// Reads from the next socket, and returns whether there is any use in going on.
     fn refill(&mut self) -> bool {
-        if self.ready.is_empty() {
-            let mut events = [EpollEvent::empty(); MAX_READY];
-            let count = self.sockets.epoll.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
-            for event in &events[..count] {
-                let position = event.data() as usize;
-                if event.events().contains(EpollFlags::EPOLLERR) {
-                    self.shared.tx.lost.add(self.sockets.take_errors(position));
-                }
-                self.ready.push(position);
-            }
-        }
-        self.ready.pop().map(|position| self.read(position)).is_some()
-    }
-
-    fn read(&mut self, position: usize) {
+        let Some(position) = self.turns.next(&self.sockets, &self.shared.tx.lost) else {
+            return false;
+        };
         let Bound { socket, address } = &self.sockets.all[position];
         let count = self.reader.read(socket, self.batch).unwrap_or(0);
         for message in (0..count).rev().map(|index| self.reader.message(index)) {
@@ -75,6 +62,7 @@ impl UdpReceiver {
             let ports = UdpPorts { source: message.source.port(), destination: address.port() };
             self.pending.push(Pending { message, template, ports });
         }
+        count > 0 || self.turns.has_ready()
     }
 
     /// A socket does not tell a sender's MAC, so it gets a locally administered one from its IP.
