@@ -14,7 +14,7 @@ mod turns;
 
 use std::{fs, path::PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Parser, Subcommand};
 
 use crate::{report::Report, rows::Testbed};
@@ -29,6 +29,9 @@ struct Cli {
     /// Measure whole jobs on hosts with shaped links, in place of the engine's rows; needs root
     #[arg(long)]
     cluster: bool,
+    /// Build without the AVX-512 kernels, to get the rates of AVX2
+    #[arg(long, global = true)]
+    no_avx512: bool,
     /// Print one JSON object
     #[arg(long, global = true)]
     json: bool,
@@ -50,6 +53,10 @@ enum Command {
 
 fn main() -> Result<()> {
     let cli = Cli::parse();
+    ensure!(
+        cfg!(no_avx512) || !cli.no_avx512,
+        "this build has AVX-512: start it through bench/run"
+    );
     let mut report = Report::new();
     if let Some(Command::Load(args)) = &cli.command {
         report.loads.push(load::remote::run(args)?);

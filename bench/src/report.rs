@@ -50,6 +50,8 @@ impl fmt::Display for Figure {
 pub struct Report {
     cpu: String,
     sum: &'static str,
+    /// Whether the build has left its AVX-512 kernels out.
+    no_avx512: bool,
     /// The median of each row, or null if it could not run.
     ratios: BTreeMap<&'static str, Option<f64>>,
     pub rows: Vec<Row>,
@@ -72,7 +74,7 @@ impl Report {
         let model =
             cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
         let cpu = model.map_or(std::env::consts::ARCH, |(_, name)| name).into();
-        Self { cpu, sum: sum::instruction_set(), ..Self::default() }
+        Self { cpu, sum: sum::instruction_set(), no_avx512: cfg!(no_avx512), ..Self::default() }
     }
 
     pub fn add(&mut self, row: Row) {
@@ -140,7 +142,8 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(out, "{}, {} sums", self.cpu, self.sum)?;
+        let build = if self.no_avx512 { ", built without AVX-512" } else { "" };
+        writeln!(out, "{}, {} sums{build}", self.cpu, self.sum)?;
         if !self.rows.is_empty() {
             self.write_rows(out)?;
         }

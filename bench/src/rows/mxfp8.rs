@@ -47,7 +47,7 @@ fn figure(name: &str, testbed: &Testbed, mut burst: impl FnMut()) -> Figure {
 
 fn has_avx512() -> bool {
     #[cfg(target_arch = "x86_64")]
-    return is_x86_feature_detected!("avx512bw");
+    return !cfg!(no_avx512) && is_x86_feature_detected!("avx512bw");
     #[cfg(not(target_arch = "x86_64"))]
     false
 }

@@ -6,7 +6,8 @@
 use multiversion::multiversion;
 
 /// Rounds to nearest even. `wire` has two bytes for each value.
-#[multiversion(targets("x86_64+avx512bw", "x86_64+avx2"))]
+#[cfg_attr(not(no_avx512), multiversion(targets("x86_64+avx512bw", "x86_64+avx2")))]
+#[cfg_attr(no_avx512, multiversion(targets("x86_64+avx2")))]
 pub fn narrow(values: &[f32], wire: &mut [u8]) {
     debug_assert!(wire.len() == 2 * values.len());
     for (bytes, value) in wire.as_chunks_mut().0.iter_mut().zip(values) {
@@ -19,7 +20,8 @@ pub fn narrow(values: &[f32], wire: &mut [u8]) {
 }
 
 /// This is exact. `wire` has two bytes for each value.
-#[multiversion(targets("x86_64+avx512bw", "x86_64+avx2"))]
+#[cfg_attr(not(no_avx512), multiversion(targets("x86_64+avx512bw", "x86_64+avx2")))]
+#[cfg_attr(no_avx512, multiversion(targets("x86_64+avx2")))]
 pub fn widen(wire: &[u8], values: &mut [f32]) {
     debug_assert!(wire.len() == 2 * values.len());
     for (value, bytes) in values.iter_mut().zip(wire.as_chunks().0) {
