@@ -89,13 +89,18 @@ fn the_controller_never_sees_a_claim() {
     add_job(&dataplane, 0);
     let mut damaged = data(0, 0, 1);
     damaged[500] ^= 1;
-    [data(0, 0, 0), damaged].iter().for_each(|frame| send(&far, frame));
-    wait_until("the frame to be held", || far.is_drained() && far.lent() == 1);
-    let counts = dataplane.run_on(0, [0; 3], |counts, core| {
+    // A flow's first packet is always checked at once.
+    send(&far, &data(0, 0, 0));
+    wait_until("the flow", || dataplane.run_on(0, 0, |n, core| *n = core.counters.packets) == 1);
+    wait_until("its buffer", || far.lent() == 0);
+    send(&far, &damaged);
+    wait_until("the claim", || far.lent() == 1);
+    let counts = dataplane.run_on(0, [0; 4], |counts, core| {
         let (verdicts, port) = (&core.pipeline.verdicts, core.port_counters().next().unwrap());
-        *counts = [verdicts[Verdict::Added], verdicts[Verdict::BadChecksum], port.rx_discards];
+        let (added, damaged) = (verdicts[Verdict::Added], verdicts[Verdict::BadChecksum]);
+        *counts = [core.counters.held, added, damaged, port.rx_discards];
     });
-    assert_eq!(counts, [1, 1, 1]);
+    assert_eq!(counts, [1; 4]);
 
     [data(0, 0, 1), data(0, 1, 0), data(0, 1, 1)].iter().for_each(|frame| send(&far, frame));
     expect_sums(&far, 1, 2);

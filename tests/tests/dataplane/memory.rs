@@ -89,11 +89,6 @@ impl FarEnd {
         true
     }
 
-    /// Whether the lanes have read every frame.
-    pub fn is_drained(&self) -> bool {
-        self.queues.iter().all(|queue| queue.inbound.full.is_empty())
-    }
-
     /// How many frames the lanes have yet to give back.
     pub fn lent(&self) -> usize {
         self.queues.iter().map(|queue| queue.lent.load(SeqCst)).sum()
