@@ -15,7 +15,7 @@ use swml_switch::{
     reduce::{mxfp8, reduce},
 };
 use swml_wire::{
-    HeaderTemplate, Route, Transport, UdpPorts,
+    Datagram, Ethernet, HeaderTemplate, Route, Transport, UdpPorts,
     native::{self, Block, HEADER_LEN, Header, Op, Operation, ValueType},
     switchml,
 };
@@ -24,12 +24,13 @@ use super::{
     ROUTE, Testbed,
     memory::{Cores, TURN, TURNS, rate_of},
     on_cpu,
-    traffic::{CREDIT, Control, GROUP, HEAD_LEN, Lending, RX_RING, Ring, SLOTS, Sink, schedule},
+    traffic::{CREDIT, Control, GROUP, Lending, RX_RING, Ring, SLOTS, Sink, schedule},
 };
 use crate::turns::{Comparison, compare};
 
 const WORKERS: u8 = 4;
-const VALUES: usize = HEAD_LEN + HEADER_LEN;
+const DATAGRAM: usize = Ethernet::HEADER_LEN + Datagram::HEADERS_LEN;
+const VALUES: usize = DATAGRAM + HEADER_LEN;
 /// The check, the key, the slot and the round, which are all that a lap of the ring changes.
 const CHANGING: std::ops::Range<usize> = 4..24;
 
@@ -113,7 +114,7 @@ impl Source {
                 let (old, new) = (of(round), of(round + 2));
                 self.difference = std::array::from_fn(|at| old[CHANGING][at] ^ new[CHANGING][at]);
             }
-            let datagram = &mut self.ring.buffer(position % RX_RING, self.frame_len)[HEAD_LEN..];
+            let datagram = &mut self.ring.buffer(position % RX_RING, self.frame_len)[DATAGRAM..];
             datagram[CHANGING].iter_mut().zip(self.difference).for_each(|(byte, by)| *byte ^= by);
         }
         self.position += count;
@@ -176,16 +177,16 @@ pub fn pipeline(testbed: &Testbed, value_type: ValueType, mtu: usize) -> Result<
     let (mut result, mut is_intact) = (Ring::new(1, frame_len), true);
     let mut bare_burst = || {
         for position in source.position..source.position + BURST {
-            is_intact &= native::is_intact(&source.frame(position)[HEAD_LEN..]);
+            is_intact &= native::is_intact(&source.frame(position)[DATAGRAM..]);
             if position / GROUP % usize::from(WORKERS) + 1 < WORKERS.into() {
                 continue;
             }
             let inputs = [3, 2, 1, 0].map(|back| &source.frame(position - back * GROUP)[VALUES..]);
-            let result = &mut result.buffer(0, frame_len)[HEAD_LEN..];
+            let result = &mut result.buffer(0, frame_len)[DATAGRAM..];
             reduce(value_type, Op::Sum, &inputs, &mut result[HEADER_LEN..]);
             Header::default().seal(result);
             for _ in 0..WORKERS {
-                black_box(&mut sink.ring.next(frame_len)[HEAD_LEN..]).copy_from_slice(result);
+                black_box(&mut sink.ring.next(frame_len)[DATAGRAM..]).copy_from_slice(result);
             }
         }
         source.advance(BURST);

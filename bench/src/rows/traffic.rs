@@ -17,7 +17,7 @@ use nix::sys::eventfd::EventFd;
 use swml_cores::BURST;
 use swml_io::{Head, Lender, Receiver, Transmitter};
 use swml_switch::{JobSpec, MemberSpec, QueuePairSpec};
-use swml_wire::{Burst, Datagram, Ethernet, PayloadSize, Transport, icrc, switchml};
+use swml_wire::{Burst, PayloadSize, Transport, icrc, switchml};
 
 use super::ROUTE;
 use crate::load::{Framing, Packet};
@@ -28,8 +28,6 @@ pub const GROUP: usize = 32;
 /// The receive ring holds both sets of every slot from four workers.
 pub const RX_RING: usize = 4096;
 const TX_RING: usize = 512;
-/// The bytes in front of a UDP payload.
-pub const HEAD_LEN: usize = Ethernet::HEADER_LEN + Datagram::HEADERS_LEN;
 /// These two are as on DPDK.
 pub const CREDIT: usize = 1024;
 const SHORTEST_BODY: usize = 1024;
@@ -260,7 +258,8 @@ pub struct Sink {
     heads: Ring,
     /// They last for as many frames as `ring` does, if there are four workers.
     bodies: Ring,
-    has_body: bool,
+    /// The length of the latest head, if there has been one.
+    head_len: Option<usize>,
     start: usize,
     expected: Vec<u8>,
     unchecked: usize,
@@ -275,7 +274,7 @@ impl Sink {
         let ring = Ring::new(TX_RING, frame_len);
         let (heads, bodies) =
             (Ring::new(TX_RING, size_of::<Head>()), Ring::new(TX_RING / 4, frame_len));
-        Self { ring, heads, bodies, has_body: false, start, expected, unchecked: 0, control }
+        Self { ring, heads, bodies, head_len: None, start, expected, unchecked: 0, control }
     }
 }
 
@@ -290,21 +289,20 @@ impl Transmitter for Sink {
     }
 
     fn reserve_body(&mut self, len: usize) -> Option<&mut [u8]> {
-        self.has_body = true;
         Some(self.bodies.next(len))
     }
 
-    fn reserve_head(&mut self, _: usize) -> Option<&mut Head> {
-        self.unchecked += 1;
+    fn reserve_head(&mut self, len: usize) -> Option<&mut Head> {
+        (self.unchecked, self.head_len) = (self.unchecked + 1, Some(len));
         self.heads.next(size_of::<Head>()).first_chunk_mut()
     }
 
     fn flush(&mut self) -> bool {
         if self.unchecked >= Self::CHECK_EVERY {
             self.unchecked = 0;
-            let values = match self.has_body {
-                true => &self.bodies.latest()[self.start - HEAD_LEN..],
-                false => &self.ring.latest()[self.start..],
+            let values = match self.head_len {
+                Some(len) => &self.bodies.latest()[self.start - len..],
+                None => &self.ring.latest()[self.start..],
             };
             let is_right = values.starts_with(&self.expected);
             let count =

@@ -93,26 +93,20 @@ impl TxPort {
         }
     }
 
-    /// Begins a body of `header` and `values`, and returns whether the port could.
+    /// Queues a frame that has `header` behind its UDP header, and then the latest body. It returns
+    /// whether the port could.
     #[inline(always)]
-    fn begin_body<const N: usize>(&mut self, header: [u8; N], values: &[u8]) -> bool {
-        let len = N + values.len();
-        let room = (len >= self.shortest_body).then(|| self.transmitter.reserve_body(len));
-        let Some(room) = room.flatten() else { return false };
-        let (start, rest) = room.split_at_mut(N);
-        start.copy_from_slice(&header);
-        rest.copy_from_slice(values);
-        true
-    }
-
-    /// Queues a frame that ends in the latest body, and returns whether the port could.
-    #[inline(always)]
-    fn send_head(&mut self, to: &mut Recipient<'_>, body_len: usize) -> bool {
-        let len = to.template.frame_len(body_len);
+    fn send_head<const N: usize>(
+        &mut self,
+        to: &mut Recipient<'_>,
+        header: [u8; N],
+        body_len: usize,
+    ) -> bool {
+        let len = to.template.frame_len(N + body_len);
         let room =
             (len <= self.direct_limit).then(|| self.transmitter.reserve_head(len - body_len));
         let Some(head) = room.flatten() else { return false };
-        to.template.write_head(to.ports, len, head);
+        to.template.write_head(to.ports, len, head)[..N].copy_from_slice(&header);
         self.counters.count_sent(len);
         true
     }
@@ -201,6 +195,21 @@ impl Egress {
         self.shortest_body = direct.map(|port| port.shortest_body).min().unwrap_or(usize::MAX);
     }
 
+    /// Sends only a head if the recipient is on the port whose latest body is `body`.
+    #[inline(always)]
+    fn send_around<const N: usize>(
+        &mut self,
+        port: Option<PortId>,
+        mut to: Recipient<'_>,
+        header: [u8; N],
+        body: &[u8],
+    ) {
+        let has_body = port == Some(to.port);
+        if !(has_body && self.ports[usize::from(to.port)].send_head(&mut to, header, body.len())) {
+            to.send_copy(self, header, body);
+        }
+    }
+
     #[cold]
     #[inline(never)]
     fn transmit_slow_path(&mut self, id: PortId, frame: &[u8]) {
@@ -253,7 +262,7 @@ impl Output for Egress {
     #[inline(always)]
     fn multicast<'a, const N: usize>(
         &mut self,
-        recipients: impl Iterator<Item = Recipient<'a>>,
+        mut recipients: impl Iterator<Item = Recipient<'a>>,
         header: [u8; N],
         body: &[u8],
     ) {
@@ -269,21 +278,38 @@ impl Output for Egress {
             }
             return;
         }
-        if N + body.len() < self.shortest_body {
-            return recipients.for_each(|recipient| recipient.send_copy(self, header, body));
+        if body.len() >= self.shortest_body && recipients.size_hint().1 != Some(1) {
+            let Some(first) = recipients.next() else { return };
+            let port = first.port;
+            let room = self.reserve_body(port, body.len());
+            let port = room.map(|room| room.copy_from_slice(body)).map(|()| port);
+            self.send_around(port, first, header, body);
+            for to in recipients {
+                self.send_around(port, to, header, body);
+            }
+            return;
         }
-        let (mut recipients, mut port_with_body) = (recipients.peekable(), None);
-        while let Some(mut to) = recipients.next() {
-            let port = &mut self.ports[usize::from(to.port)];
-            if port_with_body != Some(to.port)
-                && recipients.peek().is_some_and(|next| next.port == to.port)
-                && port.begin_body(header, body)
-            {
-                port_with_body = Some(to.port);
-            }
-            if port_with_body != Some(to.port) || !port.send_head(&mut to, N + body.len()) {
-                to.send_copy(self, header, body);
-            }
+        for recipient in recipients {
+            recipient.send_copy(self, header, body);
+        }
+    }
+
+    #[inline(always)]
+    fn reserve_body(&mut self, port: PortId, len: usize) -> Option<&mut [u8]> {
+        let port = &mut self.ports[usize::from(port)];
+        let is_worth_it = (port.shortest_body..port.direct_limit).contains(&len);
+        is_worth_it.then(|| port.transmitter.reserve_body(len))?
+    }
+
+    #[inline(always)]
+    fn multicast_body<'a>(
+        &mut self,
+        port: PortId,
+        recipients: impl Iterator<Item = Recipient<'a>>,
+        payload: &[u8],
+    ) {
+        for to in recipients {
+            self.send_around(Some(port), to, [], payload);
         }
     }
 

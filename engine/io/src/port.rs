@@ -68,7 +68,7 @@ pub unsafe trait Lender {
     fn take_back(&mut self, count: usize);
 }
 
-/// Room for the Ethernet, IPv4 and UDP headers of a frame.
+/// Room for a frame's headers, up to and including SwitchML's.
 pub type Head = [u8; 64];
 
 /// The [feature](PortInfo::features) of a port that has a [`Transmitter::shortest_body`].

@@ -23,6 +23,21 @@ pub trait Output {
         }
     }
 
+    /// Room for a UDP payload of `len` bytes, if several frames on `port` can share one.
+    fn reserve_body(&mut self, _port: PortId, _len: usize) -> Option<&mut [u8]> {
+        None
+    }
+
+    /// As [`Output::multicast`], for a payload that the latest body of `port` has too.
+    fn multicast_body<'a>(
+        &mut self,
+        _port: PortId,
+        recipients: impl Iterator<Item = Recipient<'a>>,
+        payload: &[u8],
+    ) {
+        self.multicast(recipients, [], payload);
+    }
+
     /// Sends a frame that is only passing through, and so may be multicast.
     fn forward(&mut self, port: PortId, frame: &[u8]) {
         self.transmit(port, frame.len(), |copy| copy.copy_from_slice(frame));

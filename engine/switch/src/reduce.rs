@@ -28,7 +28,7 @@ use self::{
     widened::{Bf16, F32, WidenedSum},
 };
 pub(crate) use self::{
-    one_pass::{Input, check_sum_seal},
+    one_pass::{Input, Sum},
     parts::has_infinity,
 };
 

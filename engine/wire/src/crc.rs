@@ -21,7 +21,7 @@ pub const BLOCK: usize = 128;
 ///
 /// Its code must be inlined into a function that has the CPU's features.
 pub trait Kernel: Copy {
-    type State: Copy;
+    type State: Copy + bytemuck::Zeroable;
     /// The fewest bytes that it can begin with.
     const SHORTEST: usize;
 

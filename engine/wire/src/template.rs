@@ -139,7 +139,7 @@ impl HeaderTemplate {
             self.fit(len, head);
         }
         // The copy has a fixed size. Without a tag, its last four bytes land in the payload.
-        put(head, 0, field::<IPV4_LEN>(&self.template, 0));
+        head[..IPV4_LEN].copy_from_slice(&self.template[..IPV4_LEN]);
         let (udp, payload) = head[self.udp_at.into()..].split_at_mut(UDP_HEADER_LEN);
         put(udp, 0, ports.source.to_be_bytes());
         put(udp, 2, ports.destination.to_be_bytes());

@@ -20,7 +20,7 @@ use crate::{
 pub(super) struct Contributor<'a> {
     pub sender: Sender,
     /// The ports of a reply to those packets.
-    back: UdpPorts,
+    back: [u16; 2],
     pub now: Nanos,
     members: &'a mut [Option<Member>],
     pub slots: &'a mut NativeSlots,
@@ -49,7 +49,7 @@ impl<'a> Contributor<'a> {
         else {
             return None;
         };
-        let (now, observer) = (*now, observer.as_mut());
+        let (now, observer, back) = (*now, observer.as_mut(), [back.source, back.destination]);
         Some(Self { sender, back, now, members, slots, claims, verdicts, reply_ports, observer })
     }
 
@@ -63,16 +63,38 @@ impl<'a> Contributor<'a> {
     pub fn take_data<O: Output>(&mut self, datagram: &[u8], out: &mut O) -> Verdict {
         if let Some((header, values)) = Header::parse(datagram)
             && self.slots.expects(&header, values.len())
-            && let Some(verdict) = match self.hold(&header, datagram) {
-                true => Some(Verdict::Added),
-                false => self.slots.check_and_take(&header, datagram, self.now),
-            }
         {
-            self.note::<O>(&header, values, verdict);
-            self.send_result(header.slot, verdict, out);
-            return verdict;
+            if self.slots.lacks_one(header.slot) {
+                if self.complete(&header, datagram, out) {
+                    return Verdict::Completed;
+                }
+            } else if self.hold_or_park(&header, datagram) {
+                self.note::<O>(&header, values, Verdict::Added);
+                return Verdict::Added;
+            }
         }
         self.check_first(datagram, out)
+    }
+
+    /// A result for all ranks is written straight into the body that their replies share.
+    #[inline(always)]
+    fn complete<O: Output>(&mut self, header: &Header, datagram: &[u8], out: &mut O) -> bool {
+        let is_for_all = !header.block.operation.pattern.has_owners();
+        let port = self.member().path.as_ref().map(|path| path.hop.port).filter(|_| is_for_all);
+        let body = port.and_then(|port| out.reserve_body(port, datagram.len()));
+        let port = port.filter(|_| body.is_some());
+        if !self.slots.check_and_complete(header, datagram, body.unwrap_or_default(), self.now) {
+            return false;
+        }
+        let (slot, values) = (usize::from(header.slot), &datagram[HEADER_LEN..]);
+        self.note::<O>(header, values, Verdict::Completed);
+        if let Some(port) = port {
+            let all = recipients_among(self.members, self.reply_ports.of_slot(slot), values.len());
+            out.multicast_body(port, all, self.slots.result(slot));
+        } else {
+            self.send_result(header.slot, Verdict::Completed, out);
+        }
+        true
     }
 
     #[inline(never)]
@@ -139,8 +161,7 @@ impl<'a> Contributor<'a> {
         self.observe::<O>(header, values.len(), verdict);
         if !verdict.is_drop() {
             self.member().counters.totals.rx_value_bytes += values.len() as u64;
-            let ports = [self.back.source, self.back.destination];
-            *self.reply_ports.get_mut(header.slot.into(), self.sender.rank) = ports;
+            *self.reply_ports.get_mut(header.slot.into(), self.sender.rank) = self.back;
         }
     }
 
@@ -243,8 +264,9 @@ impl<'a> Contributor<'a> {
         else {
             return;
         };
+        let [source, destination] = self.back;
         out.transmit(path.hop.port, path.template.frame_len(len), |frame| {
-            write(self.slots, path.template.write(self.back, frame));
+            write(self.slots, path.template.write(UdpPorts { source, destination }, frame));
         });
     }
 }

@@ -40,19 +40,20 @@ impl Claims {
 }
 
 impl Contributor<'_> {
-    /// Has the slot hold a packet that it expects, if that is lent and not its round's last.
+    /// Has the slot hold a packet that it expects, or park it if it is not lent. It returns false for
+    /// one that it has found to be damaged.
     #[inline(always)]
-    pub fn hold(&mut self, header: &Header, datagram: &[u8]) -> bool {
-        let Claims { loan: Some(loan), list, held, .. } = self.claims else { return false };
+    pub fn hold_or_park(&mut self, header: &Header, datagram: &[u8]) -> bool {
+        let Claims { loan, list, held, .. } = self.claims;
+        let Some(loan) = loan.filter(|_| list.len() < MAX_CLAIMS) else {
+            return self.slots.check_and_park(header, datagram, self.now);
+        };
+        let (slot, round) = (header.slot, header.round as u16);
+        list.push_back(Claim { loan, sender: self.sender, slot, round });
+        *held += 1;
         // SAFETY: the datagram is from `process_lent`, and the list keeps its loan from ending.
-        let is_held =
-            list.len() < MAX_CLAIMS && unsafe { self.slots.hold(header, datagram, self.now) };
-        if is_held {
-            let (slot, round) = (header.slot, header.round as u16);
-            list.push_back(Claim { loan: *loan, sender: self.sender, slot, round });
-            *held += 1;
-        }
-        is_held
+        unsafe { self.slots.hold(header, datagram, self.now) };
+        true
     }
 }
 

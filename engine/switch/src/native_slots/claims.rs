@@ -18,7 +18,7 @@ use swml_wire::{
 use super::{NativeSlots, Slot};
 use crate::{
     Nanos, Ranks, Verdict,
-    reduce::{Input, check_sum_seal, has_infinity},
+    reduce::{Input, Sum, has_infinity},
 };
 
 /// What settling a slot came to.
@@ -50,22 +50,24 @@ impl NativeSlots {
             }
     }
 
-    /// Holds data that the slot [expects](Self::expects), unless it is the round's last.
+    /// Whether the slot's round lacks only one packet.
+    #[inline(always)]
+    pub fn lacks_one(&self, slot: u16) -> bool {
+        self.slots[usize::from(slot)].arrived + 1 == self.workers
+    }
+
+    /// Holds data that the slot [expects](Self::expects), and that is not the round's last.
     ///
     /// # Safety
     ///
     /// `datagram` must stay as it is while the slot [holds](Self::holds) it, or may be used at all.
     #[inline(always)]
-    pub unsafe fn hold(&mut self, header: &Header, datagram: &[u8], now: Nanos) -> bool {
+    pub unsafe fn hold(&mut self, header: &Header, datagram: &[u8], now: Nanos) {
         let slot = &mut self.slots[usize::from(header.slot)];
-        if slot.arrived + 1 == self.workers {
-            return false;
-        }
         slot.enter(header, datagram.len() - HEADER_LEN, &mut self.rooms, now);
         slot.held.insert(header.rank);
         slot.claimed_feedback = slot.claimed_feedback.merge(header.feedback);
         *self.held.get_mut(slot.room.into(), header.rank) = datagram.as_ptr().expose_provenance();
-        true
     }
 
     /// Whether the slot has a claim of `rank` in a round that ends in those bits.
@@ -75,30 +77,30 @@ impl NativeSlots {
         slot.is_some_and(|slot| slot.round as u16 == round && slot.held.contains(rank))
     }
 
-    /// Checks and takes data that the slot [expects](Self::expects). If it cannot do that in one
-    /// pass, or finds damage, it changes nothing.
+    /// Parks such data instead. If that is damaged, it returns false and changes nothing.
     #[inline(always)]
-    pub fn check_and_take(
+    pub fn check_and_park(&mut self, header: &Header, datagram: &[u8], now: Nanos) -> bool {
+        let slot = &mut self.slots[usize::from(header.slot)];
+        let room = if slot.arrived == 0 { self.rooms.next() } else { slot.room };
+        let place = self.rooms.place(room, header.rank, datagram.len());
+        let is_intact = native::copy_and_check(datagram, place);
+        if is_intact {
+            slot.enter(header, datagram.len() - HEADER_LEN, &mut self.rooms, now);
+            slot.feedback = slot.feedback.merge(header.feedback);
+        }
+        is_intact
+    }
+
+    /// Completes the round with the data that the slot expects last, and copies the result to `twin`
+    /// unless that is empty. If anything is damaged or unusual, it returns false and changes nothing.
+    #[inline(always)]
+    pub fn check_and_complete(
         &mut self,
         header: &Header,
         datagram: &[u8],
+        twin: &mut [u8],
         now: Nanos,
-    ) -> Option<Verdict> {
-        let slot = &mut self.slots[usize::from(header.slot)];
-        if slot.arrived + 1 == self.workers {
-            return self.complete_in_one_pass(header, datagram, now).then_some(Verdict::Completed);
-        }
-        let room = if slot.arrived == 0 { self.rooms.next() } else { slot.room };
-        let place = self.rooms.place(room, header.rank, datagram.len());
-        native::copy_and_check(datagram, place).then(|| {
-            slot.enter(header, datagram.len() - HEADER_LEN, &mut self.rooms, now);
-            slot.feedback = slot.feedback.merge(header.feedback);
-            Verdict::Added
-        })
-    }
-
-    #[inline(always)]
-    fn complete_in_one_pass(&mut self, header: &Header, datagram: &[u8], now: Nanos) -> bool {
+    ) -> bool {
         let slot = &self.slots[usize::from(header.slot)];
         if !slot.marked.is_empty() || slot.final_rank.is_some() {
             return false;
@@ -122,7 +124,7 @@ impl NativeSlots {
         let Operation { value_type, op, .. } = header.block.operation;
         let ranks = self.ranks_in_parts.unwrap_or(self.workers.into());
         // A sum of parts that has overflowed needs a closer look.
-        let is_done = check_sum_seal(value_type, op, &inputs, ranks, result)
+        let is_done = Sum { value_type, op, inputs: &inputs, ranks, result, twin }.check_and_seal()
             && !(self.ranks_in_parts.is_some() && has_infinity(value_type, &result[HEADER_LEN..]));
         drop(inputs);
         if is_done {

@@ -6,6 +6,7 @@
 use std::cell::Cell;
 
 use arrayvec::ArrayVec;
+use bytemuck::Zeroable;
 use multiversion::{multiversion, target::match_target};
 use swml_wire::{
     MAX_WORKERS,
@@ -14,9 +15,13 @@ use swml_wire::{
 };
 
 use super::{
-    Reduction, TILE, Tile, elementwise, f16, tile_at,
+    Reduction, TILE, Tile, elementwise, f16, reduce_on_this_cpu, tile_at,
     widened::{Bf16, F32, WidenedSum},
 };
+use crate::prefetch::prefetch;
+
+/// Held frames have left the core's cache. Long ones are asked for this many tiles early.
+const AHEAD: usize = 4;
 
 /// One rank's values.
 #[derive(Clone, Copy)]
@@ -26,11 +31,54 @@ pub struct Input<'a> {
     pub unchecked: Option<&'a [u8]>,
 }
 
-/// As [`reduce`](super::reduce), into the datagram `result`, which has its header and gets its check.
-/// An average is divided by `ranks`.
-///
-/// It returns false, and leaves `result` undefined, if an input is damaged, or if there is no
-/// such pass for this operation, this length or this CPU.
+/// One round's reduction.
+pub struct Sum<'a> {
+    pub value_type: ValueType,
+    pub op: Op,
+    pub inputs: &'a [Input<'a>],
+    /// An average is divided by this.
+    pub ranks: usize,
+    /// A datagram that has its header, and gets its values and its check.
+    pub result: &'a mut [u8],
+    /// This is empty, or gets the same bytes.
+    pub twin: &'a mut [u8],
+}
+
+impl Sum<'_> {
+    /// As [`reduce`](super::reduce). It returns false, and leaves the result undefined, if an input is
+    /// damaged.
+    #[inline(always)]
+    pub fn check_and_seal(mut self) -> bool {
+        in_one_pass(&mut self).unwrap_or_else(|| self.in_steps())
+    }
+
+    #[inline(never)]
+    pub(super) fn in_steps(self) -> bool {
+        let Self { value_type, op, inputs, ranks, result, twin } = self;
+        if !inputs.iter().filter_map(|input| input.unchecked).all(native::is_intact) {
+            return false;
+        }
+        let mut values = ArrayVec::<_, MAX_WORKERS>::new();
+        values.extend(inputs.iter().map(|input| input.values));
+        reduce_on_this_cpu(value_type, op, &values, ranks, &mut result[HEADER_LEN..]);
+        let check = match twin {
+            [] => crc::update(0, result),
+            _ => crc::update_and_copy(0, result, twin),
+        };
+        set_checks(result, twin, check);
+        true
+    }
+}
+
+#[inline(always)]
+fn set_checks(result: &mut [u8], twin: &mut [u8], check: u32) {
+    native::set_check(result, check);
+    if !twin.is_empty() {
+        native::set_check(twin, check);
+    }
+}
+
+/// Returns `None` if there is no such pass for this operation, this length or this CPU.
 #[cfg_attr(
     not(no_avx512),
     multiversion(targets(
@@ -40,61 +88,46 @@ pub struct Input<'a> {
     ))
 )]
 #[cfg_attr(no_avx512, multiversion(targets("x86_64+avx2+f16c+vpclmulqdq")))]
-pub fn check_sum_seal(
-    value_type: ValueType,
-    op: Op,
-    inputs: &[Input],
-    ranks: usize,
-    result: &mut [u8],
-) -> bool {
-    let call = (value_type, op, inputs, ranks, result);
+fn in_one_pass(sum: &mut Sum) -> Option<bool> {
     match_target! {
         // SAFETY: this variant runs only on a CPU with these features.
         "x86_64+avx512bw" => unsafe {
-            sum_with(crc::Folding::<_, 1>(crc::Avx512::new()), f16::Avx512::new(), call)
+            sum_with(crc::Folding(crc::Avx512::new()), f16::Avx512::new(), sum)
         },
         // SAFETY: as above.
         "x86_64+avx2+vpclmulqdq" => unsafe {
-            sum_with(crc::Folding::<_, 1>(crc::Avx2::new()), f16::F16c::new(), call)
+            sum_with(crc::Folding(crc::Avx2::new()), f16::F16c::new(), sum)
         },
         // SAFETY: as above.
-        "aarch64+crc" => sum_with(unsafe { crc::Instruction::new() }, f16::Neon, call),
+        "aarch64+crc" => sum_with(unsafe { crc::Instruction::new() }, f16::Neon, sum),
         _ => {
-            let _ = call;
-            false
+            let _ = sum;
+            None
         },
     }
 }
 
 /// Only the sums of gradients have one pass, since each is compiled twice for each CPU.
 #[inline(always)]
-fn sum_with(
-    kernel: impl Kernel,
-    f16: impl f16::Convert,
-    (value_type, op, inputs, ranks, result): (ValueType, Op, &[Input<'_>], usize, &mut [u8]),
-) -> bool {
-    let divisor = (op == Op::Avg).then_some(ranks as f32);
-    match value_type {
-        _ if !matches!(op, Op::Sum | Op::Avg) || result.len() < HEADER_LEN + 2 * TILE => false,
-        ValueType::F32 if op == Op::Sum && inputs.len() == 2 => {
-            run(kernel, elementwise::sum_of_two(), inputs, result)
-        }
-        ValueType::F32 => run(kernel, WidenedSum::new(F32, divisor), inputs, result),
-        ValueType::F16 => run(kernel, WidenedSum::new(f16::F16(f16), divisor), inputs, result),
-        ValueType::Bf16 | ValueType::F32AsBf16 => {
-            run(kernel, WidenedSum::new(Bf16, divisor), inputs, result)
-        }
-        _ => false,
+fn sum_with(kernel: impl Kernel, f16: impl f16::Convert, sum: &mut Sum<'_>) -> Option<bool> {
+    if !matches!(sum.op, Op::Sum | Op::Avg) || sum.result.len() < HEADER_LEN + 2 * TILE {
+        return None;
     }
+    let divisor = (sum.op == Op::Avg).then_some(sum.ranks as f32);
+    Some(match sum.value_type {
+        ValueType::F32 if sum.op == Op::Sum && sum.inputs.len() == 2 => {
+            run(kernel, elementwise::sum_of_two(), sum)
+        }
+        ValueType::F32 => run(kernel, WidenedSum::new(F32, divisor), sum),
+        ValueType::F16 => run(kernel, WidenedSum::new(f16::F16(f16), divisor), sum),
+        ValueType::Bf16 | ValueType::F32AsBf16 => run(kernel, WidenedSum::new(Bf16, divisor), sum),
+        _ => return None,
+    })
 }
 
 #[inline(always)]
-fn run<K: Kernel>(
-    kernel: K,
-    reduction: impl Reduction,
-    inputs: &[Input<'_>],
-    result: &mut [u8],
-) -> bool {
+fn run<K: Kernel>(kernel: K, reduction: impl Reduction, sum: &mut Sum<'_>) -> bool {
+    let (inputs, result, twin) = (sum.inputs, &mut *sum.result, &mut *sum.twin);
     let shortest = K::SHORTEST.max(HEADER_LEN);
     let front = (result.len() - shortest) % TILE + shortest;
     let tiles_at = |start| inputs.iter().map(move |input| tile_at(input.values, start));
@@ -107,40 +140,50 @@ fn run<K: Kernel>(
 
     let mut streams = ArrayVec::<_, MAX_WORKERS>::new();
     for &Input { values, unchecked } in inputs {
-        let crc = match unchecked {
-            Some(datagram) => Some(Cell::new(native::begin_check(kernel, &datagram[..front]))),
-            None => None,
-        };
-        streams.push(Stream { values, crc });
+        let tiles = values[front - HEADER_LEN..].as_chunks().0;
+        streams.push(match unchecked.map(|datagram| datagram.split_at(front)) {
+            Some((front, rest)) => {
+                let crc = Cell::new(native::begin_check(kernel, front));
+                Stream { tiles, unchecked: rest.as_chunks().0, crc }
+            }
+            None => Stream { tiles, unchecked: &[], crc: Cell::new(Zeroable::zeroed()) },
+        });
     }
     let (front, rest) = result.split_at_mut(front);
-    let (mut crc, mut start) = (native::begin_check(kernel, front), front.len() - HEADER_LEN);
-    for room in rest.as_chunks_mut().0 {
-        let tiles = Absorbing { kernel, streams: streams.iter(), start };
-        *room = reduction.reduce(tiles, tiles_at(start));
-        (crc, start) = (kernel.absorb(crc, room), start + TILE);
+    let (twin_front, twin_rest) = twin.split_at_mut_checked(front.len()).unwrap_or_default();
+    let (mut crc, twin_rooms) = (native::begin_check(kernel, front), twin_rest.as_chunks_mut().0);
+    for (index, room) in rest.as_chunks_mut().0.iter_mut().enumerate() {
+        let tiles = Absorbing { kernel, streams: streams.iter(), index };
+        let tile = reduction.reduce(tiles, streams.iter().map(|stream| stream.tiles[index]));
+        (*room, crc) = (tile, kernel.absorb(crc, &tile));
+        if let Some(room) = twin_rooms.get_mut(index) {
+            *room = tile;
+        }
     }
-    native::set_check(front, kernel.finish(crc));
+    twin_front.copy_from_slice(&front[..twin_front.len()]);
+    set_checks(front, twin_front, kernel.finish(crc));
 
     let mut are_intact = true;
     for (input, stream) in inputs.iter().zip(&streams) {
-        if let (Some(datagram), Some(crc)) = (input.unchecked, &stream.crc) {
-            are_intact &= kernel.finish(crc.get()) == native::check_of(datagram);
+        if let Some(datagram) = input.unchecked {
+            are_intact &= kernel.finish(stream.crc.get()) == native::check_of(datagram);
         }
     }
     are_intact
 }
 
 struct Stream<'a, State> {
-    values: &'a [u8],
-    crc: Option<Cell<State>>,
+    tiles: &'a [Tile],
+    /// The same tiles or none. If the compiler knew that, it would share their loads, and shuffle.
+    unchecked: &'a [Tile],
+    crc: Cell<State>,
 }
 
 /// Yields each rank's tile, and has its CRC absorb it. A `map` might not be inlined.
 struct Absorbing<'a, K: Kernel> {
     kernel: K,
     streams: std::slice::Iter<'a, Stream<'a, K::State>>,
-    start: usize,
+    index: usize,
 }
 
 impl<K: Kernel> Iterator for Absorbing<'_, K> {
@@ -148,11 +191,13 @@ impl<K: Kernel> Iterator for Absorbing<'_, K> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<Tile> {
-        let Stream { values, crc } = self.streams.next()?;
-        let tile = bytemuck::from_bytes(&values[self.start..][..TILE]);
-        if let Some(crc) = crc {
+        let Stream { tiles, unchecked, crc } = self.streams.next()?;
+        if let Some(tile) = unchecked.get(self.index) {
             crc.set(self.kernel.absorb(crc.get(), tile));
         }
-        Some(*tile)
+        if let Some(later) = unchecked.get(self.index + AHEAD) {
+            prefetch(later);
+        }
+        Some(tiles[self.index])
     }
 }

@@ -124,16 +124,38 @@ fn a_value_does_not_depend_on_its_neighbours_or_alignment() {
     }
 }
 
+/// The datagram that `Sum` makes, which is the same in one pass or in steps, and in its twin.
+fn sealed(
+    value_type: ValueType,
+    op: Op,
+    datagrams: &[Vec<u8>],
+    are_unchecked: &[bool],
+) -> Option<Vec<u8>> {
+    let inputs = datagrams.iter().zip(are_unchecked).map(|(datagram, is_unchecked)| Input {
+        values: &datagram[HEADER_LEN..],
+        unchecked: is_unchecked.then_some(datagram),
+    });
+    let (inputs, len) = (&Vec::from_iter(inputs), datagrams[0].len());
+    let outcomes =
+        [(true, 0), (true, len), (false, 0), (false, len)].map(|(is_quick, twin_len)| {
+            let (mut result, mut twin) = (vec![0xaa; len], vec![0x55; twin_len]);
+            Header::default().write_unsealed(&mut result);
+            let ranks = inputs.len();
+            let sum = Sum { value_type, op, inputs, ranks, result: &mut result, twin: &mut twin };
+            let is_intact = if is_quick { sum.check_and_seal() } else { sum.in_steps() };
+            assert!(!is_intact || result.starts_with(&twin));
+            is_intact.then_some(result)
+        });
+    assert!(outcomes.iter().all(|outcome| *outcome == outcomes[0]));
+    outcomes[0].clone()
+}
+
 #[test]
 fn one_pass_gives_the_same_datagram_and_finds_any_damage() {
-    #[cfg(target_arch = "x86_64")]
-    let has_pass = is_x86_feature_detected!("vpclmulqdq") && is_x86_feature_detected!("avx2");
-    #[cfg(target_arch = "aarch64")]
-    let has_pass = std::arch::is_aarch64_feature_detected!("crc");
     let (mut random, header) = (Rng::with_seed(3), Header::default());
     for (value_type, op) in FLOATS[..3].iter().flat_map(|&it| [(it, Op::Sum), (it, Op::Avg)]) {
         let size = value_type.wire_size();
-        for len in (2 * TILE..4 * TILE).step_by(size).chain([MAX_PAYLOAD]) {
+        for len in (2 * TILE - 8..4 * TILE).step_by(size).chain([MAX_PAYLOAD]) {
             let ranks = if len == 3 * TILE { MAX_WORKERS } else { random.usize(1..6) };
             let columns =
                 Vec::from_iter((0..len / size).map(|_| column(value_type, ranks, &mut random)));
@@ -141,23 +163,12 @@ fn one_pass_gives_the_same_datagram_and_finds_any_damage() {
             let datagram = |rank| header.wrap(&input_of(rank, value_type, &columns));
             let (mut datagrams, suspect) =
                 (Vec::from_iter((0..ranks).map(datagram)), random.usize(..ranks));
-            let are_unchecked =
-                Vec::from_iter((0..ranks).map(|rank| rank == suspect || random.bool()));
-            let pass = |datagrams: &[Vec<u8>]| {
-                let inputs = Vec::from_iter(datagrams.iter().zip(&are_unchecked).map(
-                    |(it, is_unchecked)| Input {
-                        values: &it[HEADER_LEN..],
-                        unchecked: is_unchecked.then_some(it),
-                    },
-                ));
-                let mut result = vec![0xaa; HEADER_LEN + len];
-                header.write_unsealed(&mut result);
-                check_sum_seal(value_type, op, &inputs, ranks, &mut result).then_some(result)
-            };
-            assert_eq!(pass(&datagrams), has_pass.then_some(expected), "{len} B of {value_type}");
+            let unchecked = Vec::from_iter((0..ranks).map(|rank| rank == suspect || random.bool()));
+            let what = format!("{len} B of {value_type}");
+            assert_eq!(sealed(value_type, op, &datagrams, &unchecked), Some(expected), "{what}");
             for at in (0..HEADER_LEN + len).step_by(if len % 50 == 0 { 1 } else { 97 }) {
                 datagrams[suspect][at] ^= 1 << (at % 8);
-                assert_eq!(pass(&datagrams), None, "byte {at} with {len} B of {value_type}");
+                assert_eq!(sealed(value_type, op, &datagrams, &unchecked), None, "{at} in {what}");
                 datagrams[suspect][at] ^= 1 << (at % 8);
             }
         }

@@ -30,15 +30,10 @@ macro_rules! multiplier {
                     .then_some(Self(()))
             }
 
-            /// Takes a message of 32 bytes or more.
+            /// Takes a message that is at least a vector long.
             #[target_feature(enable = $feature, enable = "vpclmulqdq")]
             fn update<const COPIES: bool>(self, crc: u32, bytes: &[u8], copy: &mut [u8]) -> u32 {
-                if bytes.len() < BLOCK {
-                    let short = Folding::<_, 1>(Avx2(()));
-                    return short.finish(short.read::<COPIES>(crc, bytes, copy));
-                }
-                let long = Folding::<_, { BLOCK / size_of::<$vector>() }>(self);
-                long.finish(long.read::<COPIES>(crc, bytes, copy))
+                read::<_, COPIES>(Folding(self), crc, bytes, copy)
             }
         }
 
@@ -68,9 +63,18 @@ macro_rules! multiplier {
             }
 
             #[inline(always)]
-            fn product(self, a: u64, b: u64) -> u128 {
+            fn barrett(self, parts: $vector, a_and_b: [u64; 2]) -> u32 {
+                let parts: [__m128i; size_of::<$vector>() / 16] = cast(parts);
                 // SAFETY: as above.
-                cast(unsafe { _mm_clmulepi64_si128::<0x00>(cast([a, 0]), cast([b, 0])) })
+                unsafe {
+                    let mut sum = _mm_setzero_si128();
+                    for part in parts {
+                        sum = _mm_xor_si128(sum, part);
+                    }
+                    let quotient = _mm_clmulepi64_si128::<0x00>(sum, cast(a_and_b));
+                    let multiple = _mm_clmulepi64_si128::<0x10>(quotient, cast(a_and_b));
+                    cast::<_, [u32; 4]>(_mm_xor_si128(sum, multiple))[2]
+                }
             }
         }
     };
@@ -88,14 +92,30 @@ multiplier!(
 /// Returns `None`, and does nothing, if the CPU or the length does not suit it.
 #[inline(always)]
 pub fn update<const COPIES: bool>(crc: u32, bytes: &[u8], copy: &mut [u8]) -> Option<u32> {
-    if bytes.len() < size_of::<__m256i>() {
-        return None;
-    }
     // SAFETY: the CPU has the features that have been detected.
     unsafe {
-        match Avx512::detect().filter(|_| !cfg!(no_avx512)) {
+        match Avx512::detect().filter(|_| bytes.len() >= size_of::<__m512i>() && !cfg!(no_avx512)) {
             Some(cpu) => Some(cpu.update::<COPIES>(crc, bytes, copy)),
+            None if bytes.len() < size_of::<__m256i>() => None,
             None => Avx2::detect().map(|cpu| cpu.update::<COPIES>(crc, bytes, copy)),
         }
     }
+}
+
+#[inline(always)]
+fn read<K: Kernel, const COPIES: bool>(kernel: K, crc: u32, bytes: &[u8], copy: &mut [u8]) -> u32 {
+    let (front, blocks) = bytes.split_at((bytes.len() - K::SHORTEST) % BLOCK + K::SHORTEST);
+    let (mut state, blocks) = (kernel.begin(crc, front), blocks.as_chunks().0);
+    if COPIES {
+        let (start, rooms) = copy[..bytes.len()].split_at_mut(front.len());
+        start.copy_from_slice(front);
+        for (block, room) in blocks.iter().zip(rooms.as_chunks_mut().0) {
+            (state, *room) = (kernel.absorb(state, block), *block);
+        }
+    } else {
+        for block in blocks {
+            state = kernel.absorb(state, block);
+        }
+    }
+    kernel.finish(state)
 }
