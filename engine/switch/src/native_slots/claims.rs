@@ -17,7 +17,7 @@ use swml_wire::{
 
 use super::{NativeSlots, Slot};
 use crate::{
-    Nanos, Ranks, Verdict,
+    Nanos, Ranks,
     reduce::{Input, Sum, has_infinity},
 };
 

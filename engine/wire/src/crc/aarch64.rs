@@ -18,18 +18,23 @@ impl Instruction {
     }
 
     #[inline(always)]
-    fn read(self, mut state: u32, bytes: &[u8]) -> u32 {
-        let (words, rest) = bytes.as_chunks();
-        for &word in words {
-            // SAFETY: `self` exists only on a CPU with the instruction.
-            state = unsafe { __crc32d(state, u64::from_le_bytes(word)) };
-        }
-        for &byte in rest {
-            // SAFETY: as above.
-            state = unsafe { __crc32b(state, byte) };
-        }
-        state
+    fn read(self, state: u32, bytes: &[u8]) -> u32 {
+        // SAFETY: `self` exists only on a CPU with the instruction.
+        unsafe { read(state, bytes) }
     }
+}
+
+#[target_feature(enable = "crc")]
+#[inline]
+fn read(mut state: u32, bytes: &[u8]) -> u32 {
+    let (words, rest) = bytes.as_chunks();
+    for &word in words {
+        state = __crc32d(state, u64::from_le_bytes(word));
+    }
+    for &byte in rest {
+        state = __crc32b(state, byte);
+    }
+    state
 }
 
 impl Kernel for Instruction {
