@@ -6,7 +6,7 @@ use std::{
     time::Instant,
 };
 
-use swml_io::{Lane, Receiver, Transmitter};
+use swml_io::{Lane, Receiver, Transmitter, gso::MAX_SEGMENTS};
 use swml_switch::{JobReading, JobSpec, MemberSpec, Output, Pipeline, PortId, Recipient, Settings};
 use swml_wire::{
     Burst, Datagram, Flow, MacAddr,
@@ -21,13 +21,15 @@ const IP: Ipv4Addr = Ipv4Addr::LOCALHOST;
 const SOCKET: PortId = 0;
 /// The port that leads to this host's leader.
 const OWN: PortId = 1;
-const BURST: usize = 64;
+/// A burst with room for another message has left none behind, so small calls need no second look.
+const BURST: usize = 2 * MAX_SEGMENTS;
 
 /// It knows one job's key, and drops everything else.
 pub struct Server {
     pipeline: Pipeline,
     job: JobSpec,
     receiver: Box<dyn Receiver>,
+    has_backlog: bool,
     replies: Replies,
     started: Instant,
 }
@@ -60,6 +62,7 @@ impl Server {
             )?,
             job: job.clone(),
             receiver,
+            has_backlog: false,
             replies: Replies { transmitter, flows: Vec::new(), for_leader: Vec::new() },
             started: Instant::now(),
         })
@@ -71,8 +74,14 @@ impl Server {
         pipeline.set_time(self.started.elapsed().as_nanos() as u64);
         let mut take = |burst: Burst<'_>| pipeline.process_burst(SOCKET, burst, replies);
         let count = receiver.receive_bursts(BURST, &mut take);
+        self.has_backlog = count + MAX_SEGMENTS > BURST;
         self.flush();
         count > 0
+    }
+
+    /// Whether it may have read more than it has answered. The socket does not signal that.
+    pub fn has_backlog(&self) -> bool {
+        self.has_backlog
     }
 
     /// Takes the leader's data or query. What that has for the other hosts waits for a flush.
@@ -162,5 +171,46 @@ impl Output for Replies {
 
     fn to_connection_manager(&mut self, _: PortId, _: &[u8]) -> bool {
         false
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+    use std::os::fd::AsFd;
+    use swml_io::gso::Outbox;
+    use swml_switch::{Layout, job_key};
+    use swml_wire::native::Kind;
+
+    use super::*;
+
+    fn is_readable(socket: &UdpSocket, timeout: PollTimeout) -> bool {
+        poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], timeout) == Ok(1)
+    }
+
+    #[test]
+    fn it_says_when_datagrams_wait_that_its_socket_no_longer_has() {
+        const MESSAGES: usize = 3;
+        const SEGMENTS: usize = 50;
+        let [socket, host] = [(); 2].map(|()| UdpSocket::bind((IP, 0)).unwrap());
+        host.connect(socket.local_addr().unwrap()).unwrap();
+        let key = job_key(EMBEDDED_JOB, 1);
+        let job = JobSpec::native(2, key, Layout { payload: 128, slots: 4 });
+        let mut server = Server::new(socket.try_clone().unwrap(), &job).unwrap();
+        let query = Header { kind: Kind::Query, rank: 1, key, ..Header::default() };
+        let mut outbox = Outbox::new(&host, true);
+        for _ in 0..MESSAGES {
+            (0..SEGMENTS).for_each(|_| query.write(&[0], outbox.append(HEADER_LEN + 1)));
+            outbox.flush(&host).unwrap();
+        }
+        let (patience, mut answers) = (PollTimeout::from(10_000_u16), 0);
+        while answers < MESSAGES * SEGMENTS {
+            assert!(server.has_backlog() || is_readable(&socket, patience), "after {answers}");
+            server.serve();
+            while is_readable(&host, PollTimeout::ZERO) {
+                answers += usize::from(host.recv(&mut [0; 64]).is_ok());
+            }
+        }
+        assert!(!server.has_backlog());
     }
 }

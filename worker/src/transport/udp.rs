@@ -151,17 +151,23 @@ impl Transport for Udp {
             [Way::Sockets(_)] => 1,
             _ => self.epoll.wait(&mut self.events, EpollTimeout::ZERO).unwrap_or(0),
         };
-        let mut has_received = false;
+        let (mut has_received, mut has_served) = (false, false);
         for share in self.events[..ready].iter().map(|event| event.data() as usize) {
             has_received |= match &mut self.ways[share] {
                 Way::Sockets(sockets) => sockets.receive(|datagram| take(share, datagram))?,
-                Way::Own(own) => own.server().serve(),
+                Way::Own(own) => {
+                    has_served = true;
+                    own.server().serve()
+                }
                 Way::Closed(_) => false,
             };
         }
         for (share, way) in self.ways.iter().enumerate() {
             if let Way::Own(own) = way {
                 let mut server = own.server();
+                if !has_served && server.has_backlog() {
+                    has_received |= server.serve();
+                }
                 has_received |= server.has_replies_for_leader();
                 server.take_replies(|datagram| take(share, datagram))?;
             }
