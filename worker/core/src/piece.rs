@@ -11,6 +11,10 @@ use swml_wire::native::{Operation, Pattern, ValueType};
 
 use crate::bf16;
 
+const CACHE_LINE: usize = 64;
+/// The CPU fetches the rest of a longer block by itself.
+const PREFETCHED_LINES: usize = 32;
+
 /// Consecutive blocks of a call. A `form` says how a block's values are laid out outside memory.
 pub struct Piece {
     pub(crate) call: u64,
@@ -80,6 +84,16 @@ impl Piece {
         });
     }
 
+    /// Asks the CPU for the start of a block's place in the output, if this piece has that.
+    #[inline]
+    pub(crate) fn prefetch_output(&self, index: u32) {
+        if self.blocks.contains(&index) && self.takes(index) {
+            for at in self.output_bytes(index).step_by(CACHE_LINE).take(PREFETCHED_LINES) {
+                prefetch(self.output.wrapping_add(at));
+            }
+        }
+    }
+
     /// Gives a block that this rank has sent to an all-gather its place in the output.
     #[inline]
     pub(crate) fn gather_own(&mut self, index: u32) {
@@ -141,6 +155,17 @@ impl Piece {
         let Range { start, end } = self.operation.elements_of(index, self.payload);
         let at = |element| (segment * len as usize + element) * value_type.in_memory().wire_size();
         at(start)..at(end)
+    }
+}
+
+/// It does nothing on CPUs where its gain has not been measured.
+#[inline(always)]
+fn prefetch(_byte: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: every x86-64 CPU has the instruction, and it changes no memory.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(_byte.cast()) };
     }
 }
 

@@ -217,6 +217,10 @@ impl<T: Transport> Sender<T> {
 #[inline]
 fn deliver(values: Option<&[u8]>, at: Extent, own: &mut Piece, leader: Option<&mut Leader>) {
     let Operation { pattern, value_type, .. } = own.operation();
+    if pattern.is_gather() {
+        // No input has drawn this output into the cache.
+        own.prefetch_output(at.index.wrapping_add(2));
+    }
     match (values, leader) {
         (Some(values), leader) => {
             leader.into_iter().for_each(|leader| leader.write(own, at, values));
