@@ -61,6 +61,7 @@ struct Pair {
     loans: Vec<Vec<u8>>,
     wiped: usize,
     damaged: u64,
+    has_held_damage: bool,
     slot: u16,
 }
 
@@ -78,14 +79,24 @@ impl Pair {
             pipeline
         };
         let (lending, reference, loans) = (pipeline(), pipeline(), Vec::new());
-        let mut pair =
-            Self { workers, pattern, lending, reference, loans, wiped: 0, damaged: 0, slot: 0 };
-        // Only the packets of a known flow are held.
-        for (port, rank) in
-            PORTS.into_iter().flat_map(|it| (0..workers).map(move |rank| (it, rank)))
-        {
-            let query = Header { kind: Kind::Query, ..pair.header(rank, 0) }.wrap(&[0]);
-            pair.deliver(&frame(rank, port, &query), false, true, &[]);
+        let mut pair = Self {
+            workers,
+            pattern,
+            lending,
+            reference,
+            loans,
+            wiped: 0,
+            damaged: 0,
+            has_held_damage: false,
+            slot: 0,
+        };
+        // Only the packets of a known flow are held, and each length is a flow of its own.
+        for rank in 0..workers {
+            let header = Header { slot: u16::MAX, ..pair.header(rank, 0) };
+            for (port, cut) in [(PORTS[0], 0), (PORTS[1], 0), (PORTS[1], 4)] {
+                let datagram = header.wrap(&[0; LAYOUT.payload][cut..]);
+                pair.deliver(&frame(rank, port, &datagram), false, true, &[]);
+            }
         }
         pair
     }
@@ -166,7 +177,9 @@ impl Pair {
             Damage::Length => datagram.truncate(datagram.len() - 4),
         }
         native::set_check(&mut datagram, check);
+        let held = self.lending.claims.held;
         self.deliver(&frame(rank, PORTS[1], &datagram), true, false, history);
+        self.has_held_damage |= self.lending.claims.held > held;
     }
 
     /// Plays `history` in a fresh slot's second round, and then has all ranks finish that.
@@ -200,7 +213,7 @@ fn try_all(workers: u8, histories: impl Iterator<Item = Vec<(u8, Event)>>) {
         for histories in histories.chunks(LAYOUT.slots) {
             let mut pair = Pair::new(workers, pattern);
             histories.iter().for_each(|history| pair.try_out(history));
-            assert!(pair.lending.claims.held > pair.lending.claims.parked);
+            assert!(pair.has_held_damage);
         }
     }
 }
