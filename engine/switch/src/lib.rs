@@ -6,8 +6,8 @@
 //! [`Pipeline::process_burst`] takes each frame to its [`Verdict`], a `run` of one flow at a time. It
 //! looks in the flow cache (`flows`), and otherwise parses the frame. `udp` or `roce` finds the sender
 //! and the slot, `aggregate` has the slot take the packet, and `udp` or `roce` writes any replies.
-//! `native` does all of that for swml's own protocol, on `native_slots`. Other frames go to `responder` for ARP and
-//! ping, or to `bridge`.
+//! `native` does all of that for swml's own protocol, on `native_slots`, which may hold frames that
+//! [`Pipeline::process_lent`] was given. Other frames go to `responder` for ARP and ping, or to `bridge`.
 
 mod aggregate;
 mod arrival;

@@ -2,7 +2,7 @@
 
 use swml_wire::{
     UdpPorts,
-    native::{self, HEADER_LEN, Header, Kind, RoundState, Ticket},
+    native::{HEADER_LEN, Header, Kind, RoundState, Ticket},
 };
 
 use super::lent::Claims;
@@ -22,12 +22,12 @@ pub(super) struct Contributor<'a> {
     /// The ports of a reply to those packets.
     back: [u16; 2],
     pub now: Nanos,
-    members: &'a mut [Option<Member>],
+    pub members: &'a mut [Option<Member>],
     pub slots: &'a mut NativeSlots,
     pub claims: &'a mut Claims,
-    verdicts: &'a mut Verdicts,
-    reply_ports: &'a mut ReplyPorts,
-    observer: Option<&'a mut Observer>,
+    pub verdicts: &'a mut Verdicts,
+    pub reply_ports: &'a mut ReplyPorts,
+    pub observer: Option<&'a mut Observer>,
 }
 
 impl<'a> Contributor<'a> {
@@ -58,54 +58,6 @@ impl<'a> Contributor<'a> {
         self.members[usize::from(self.sender.rank)].as_mut().expect("it has been checked")
     }
 
-    /// Takes and answers a datagram that says it is the rank's data, and has not been checked.
-    #[inline(always)]
-    pub fn take_data<O: Output>(&mut self, datagram: &[u8], out: &mut O) -> Verdict {
-        if let Some((header, values)) = Header::parse(datagram)
-            && self.slots.expects(&header, values.len())
-        {
-            if self.slots.lacks_one(header.slot) {
-                if self.complete(&header, datagram, out) {
-                    return Verdict::Completed;
-                }
-            } else if self.hold_or_park(&header, datagram) {
-                self.note::<O>(&header, values, Verdict::Added);
-                return Verdict::Added;
-            }
-        }
-        self.check_first(datagram, out)
-    }
-
-    /// A result for all ranks is written straight into the body that their replies share.
-    #[inline(always)]
-    fn complete<O: Output>(&mut self, header: &Header, datagram: &[u8], out: &mut O) -> bool {
-        let is_for_all = !header.block.operation.pattern.has_owners();
-        let port = self.member().path.as_ref().map(|path| path.hop.port).filter(|_| is_for_all);
-        let body = port.and_then(|port| out.reserve_body(port, datagram.len()));
-        let port = port.filter(|_| body.is_some());
-        if !self.slots.check_and_complete(header, datagram, body.unwrap_or_default(), self.now) {
-            return false;
-        }
-        let (slot, values) = (usize::from(header.slot), &datagram[HEADER_LEN..]);
-        self.note::<O>(header, values, Verdict::Completed);
-        if let Some(port) = port {
-            let all = recipients_among(self.members, self.reply_ports.of_slot(slot), values.len());
-            out.multicast_body(port, all, self.slots.result(slot));
-        } else {
-            self.send_result(header.slot, Verdict::Completed, out);
-        }
-        true
-    }
-
-    #[inline(never)]
-    fn check_first(&mut self, datagram: &[u8], out: &mut impl Output) -> Verdict {
-        match Header::parse(datagram) {
-            _ if !native::is_intact(datagram) => Verdict::BadChecksum,
-            Some((header, values)) => self.contribute(&header, values, out),
-            None => Verdict::BadHeader,
-        }
-    }
-
     /// Takes and answers data or a request that is intact.
     #[inline(always)]
     pub fn contribute<O: Output>(
@@ -124,40 +76,9 @@ impl<'a> Contributor<'a> {
         verdict
     }
 
-    #[inline(always)]
-    pub fn settle(&mut self, slot: usize, out: &mut impl Output) {
-        if !self.slots.is_settled(slot) {
-            self.settle_claims(slot, out);
-        }
-    }
-
-    /// A claim has been counted as added. If it was damaged, it is counted as that instead.
-    #[inline(never)]
-    fn settle_claims(&mut self, slot: usize, out: &mut impl Output) {
-        let settlement = self.slots.settle(slot);
-        self.claims.parked += settlement.parked as u64;
-        for rank in settlement.withdrawn.iter() {
-            self.verdicts.revoke(Verdict::Added);
-            self.verdicts.count(Verdict::BadChecksum);
-            if let Some(observer) = &mut self.observer {
-                observer.revoke(self.sender.job, rank, slot as u16);
-            }
-            let Some(Member { counters, path, .. }) = &mut self.members[usize::from(rank)] else {
-                continue;
-            };
-            counters.verdicts.revoke(Verdict::Added);
-            let bytes = &mut counters.totals.rx_value_bytes;
-            *bytes = bytes.saturating_sub(settlement.len as u64);
-            counters.heard(Verdict::BadChecksum, self.now);
-            if let Some(path) = path {
-                out.note_unsummed(path.hop.port, &[], Verdict::BadChecksum);
-            }
-        }
-    }
-
     /// A claim's ports divert nothing: no reply is due before the rank's intact packet has set them.
     #[inline(always)]
-    fn note<O: Output>(&mut self, header: &Header, values: &[u8], verdict: Verdict) {
+    pub fn note<O: Output>(&mut self, header: &Header, values: &[u8], verdict: Verdict) {
         self.observe::<O>(header, values.len(), verdict);
         if !verdict.is_drop() {
             self.member().counters.totals.rx_value_bytes += values.len() as u64;
@@ -191,7 +112,7 @@ impl<'a> Contributor<'a> {
 
     /// Sends the slot's result to whoever is owed it after `verdict`.
     #[inline(always)]
-    fn send_result(&mut self, slot: u16, verdict: Verdict, out: &mut impl Output) {
+    pub fn send_result(&mut self, slot: u16, verdict: Verdict, out: &mut impl Output) {
         let Some(ranks) = recipients(verdict, self.sender.rank, self.members.len() as u8) else {
             return;
         };

@@ -8,6 +8,7 @@ mod ipv6;
 mod lent;
 mod own;
 mod probe;
+mod unchecked;
 
 use std::{
     hash::{DefaultHasher, Hash, Hasher},

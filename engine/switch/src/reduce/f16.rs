@@ -77,10 +77,10 @@ impl Convert for Portable {
     }
 }
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(all(target_arch = "x86_64", not(no_avx512)))]
 pub struct Avx512(());
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(all(target_arch = "x86_64", not(no_avx512)))]
 impl Avx512 {
     /// # Safety
     ///
@@ -90,7 +90,7 @@ impl Avx512 {
     }
 }
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(all(target_arch = "x86_64", not(no_avx512)))]
 impl Convert for Avx512 {
     type Narrow = [u8; 32];
     type Wide = [f32; 16];
