@@ -16,7 +16,7 @@ pub const HEAD_LEN: usize = 42;
 /// The frame that takes body `number`, of `len` bytes, to `recipient`.
 pub fn whole(number: usize, len: usize, recipient: usize) -> Vec<u8> {
     let ports = UdpPorts { destination: 4000 + recipient as u16, ..PORTS.swapped() };
-    frame(&TO_WORKER, ports, &payload(number, len))
+    frame(&TO_WORKER, ports, noise(number, len))
 }
 
 /// Queues the head of that frame, if there is room.
@@ -34,7 +34,7 @@ pub fn queue_head(
 /// Sends body `number` to the first `recipients`.
 pub fn send(lane: &mut Lane, number: usize, len: usize, recipients: usize) {
     let transmitter = &mut *lane.transmitter;
-    transmitter.reserve_body(len).unwrap().copy_from_slice(&payload(number, len));
+    transmitter.reserve_body(len).unwrap().copy_from_slice(noise(number, len));
     (0..recipients).for_each(|it| queue_head(transmitter, number, len, it).unwrap());
     wait_until("the frames to leave", || !transmitter.flush());
 }
@@ -52,11 +52,11 @@ pub fn arrive_whole_and_in_order(
             let len = rng.choice(LENS).unwrap();
             match (rng.usize(..50), body) {
                 (0..15, _) | (_, None) => {
-                    transmitter.reserve_body(len).unwrap().copy_from_slice(&payload(number, len));
+                    transmitter.reserve_body(len).unwrap().copy_from_slice(noise(number, len));
                     body = Some((number, len));
                 }
                 (15..20, _) => {
-                    let frame = reply(number, len);
+                    let frame = whole(number, len, 0);
                     transmitter.reserve(frame.len()).unwrap().copy_from_slice(&frame);
                     sent.push(frame);
                 }
@@ -108,7 +108,7 @@ fn the_ring_holds_a_jumbo_body_behind_every_other_buffer_on_af_xdp() {
     let Some((cable, mut port)) = open_jumbo_af_xdp() else { return };
     let transmitter = &mut *port.lanes[0].transmitter;
     for number in 1..=2 {
-        transmitter.reserve_body(8972).unwrap().copy_from_slice(&payload(number, 8972));
+        transmitter.reserve_body(8972).unwrap().copy_from_slice(noise(number, 8972));
         let heads = (0..).map_while(|at| queue_head(transmitter, number, 8972, at)).count();
         assert_eq!(heads, 2047);
         wait_for_progress(transmitter, (number * heads) as u64);

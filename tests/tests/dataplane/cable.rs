@@ -1,6 +1,6 @@
 //! A veth pair in a private network namespace, with a worker's raw socket at one end.
 
-use std::{net::Ipv4Addr, time::Instant};
+use std::{iter, net::Ipv4Addr, sync::LazyLock, time::Instant};
 
 use nix::{
     poll::{PollFd, PollFlags, poll},
@@ -45,6 +45,15 @@ pub fn enter_private_netns() -> Netns {
 /// A payload that no other `number` or position shares.
 pub fn payload(number: usize, len: usize) -> Vec<u8> {
     (0..).flat_map(|at: u32| (at << 20 | number as u32).to_le_bytes()).take(len).collect()
+}
+
+/// As [`payload`], but quick enough for many thousands of jumbo frames in a debug build.
+pub fn noise(number: usize, len: usize) -> &'static [u8] {
+    static BYTES: LazyLock<Vec<u8>> = LazyLock::new(|| {
+        let mut rng = fastrand::Rng::with_seed(0);
+        iter::repeat_with(|| rng.u8(..)).take(1 << 16).collect()
+    });
+    &BYTES[number..][..len]
 }
 
 pub fn frame(route: &Route, ports: UdpPorts, payload: &[u8]) -> Vec<u8> {

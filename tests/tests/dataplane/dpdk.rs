@@ -201,7 +201,7 @@ fn heads_wait_for_a_full_ring_and_are_freed_with_their_lane() {
     leaks_nothing(|| {
         let mut port = open("net_ring0", 1, LOOP).unwrap();
         let Lane { transmitter, receiver } = &mut port.lanes[0];
-        transmitter.reserve_body(2000).unwrap().copy_from_slice(&payload(0, 2000));
+        transmitter.reserve_body(2000).unwrap().copy_from_slice(noise(0, 2000));
         let accepted = (0..5000)
             .take_while(|&at| bodies::queue_head(&mut **transmitter, 0, 2000, at).is_some())
             .count();
@@ -218,6 +218,31 @@ fn heads_wait_for_a_full_ring_and_are_freed_with_their_lane() {
         assert_eq!(arrived + transmitter.progress().unwrap().held, accepted);
         // The lane ends with heads that are chained, and one that is not.
         bodies::queue_head(&mut **transmitter, 0, 2000, 0).unwrap();
+    });
+}
+
+#[test]
+fn a_body_outlasts_the_heads_that_a_down_link_loses() {
+    leaks_nothing(|| {
+        let mut server = open("net_memif0", 1, MEMIF_PAIR).unwrap();
+        // Only one version of this driver is given bodies.
+        if server.lanes[0].transmitter.shortest_body().is_none() {
+            return;
+        }
+        assert_eq!(server.device.status().link, LinkState::Down);
+        (0..2000).for_each(|number| bodies::send(&mut server.lanes[0], number, 1400, 3));
+        assert_eq!(server.device.status().tx_errors, 6000);
+
+        let mut client = open("net_memif1", 1, "").unwrap();
+        for port in [&mut server, &mut client] {
+            wait_until("the link to come up", || port.device.status().link == LinkState::Up);
+        }
+        assert_eq!(client.lanes[0].receiver.receive(1, &mut |_| {}), 0);
+        bodies::queue_head(&mut *server.lanes[0].transmitter, 1999, 1400, 7).unwrap();
+        bodies::send(&mut server.lanes[0], 2000, 1400, 1);
+        assert!(
+            receive(&mut client, 2) == [bodies::whole(1999, 1400, 7), bodies::whole(2000, 1400, 0)]
+        );
     });
 }
 

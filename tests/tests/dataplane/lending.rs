@@ -57,7 +57,7 @@ pub fn stay_intact_as_the_ring_laps(
 
         let numbered = |number| {
             let ports = UdpPorts { source: rng.u16(4000..4016), ..PORTS };
-            frame(&TO_SWITCH, ports, &payload(number, *rng.choice(lens).unwrap()))
+            frame(&TO_SWITCH, ports, noise(number, *rng.choice(lens).unwrap()))
         };
         let mut sent: Vec<_> = (number..number + count).map(numbered).collect();
         number += count;

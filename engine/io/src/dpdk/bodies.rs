@@ -1,5 +1,10 @@
 //! Which drivers send one body behind several heads.
 
+use super::shim;
+
+/// A body is quicker for the CPU from about 512 B. The rest pays for the NIC's second descriptor.
+pub const SHORTEST_BODY: usize = 1024;
+
 /// These have the NIC read each part of a chain, and free the parts by their reference counts.
 /// Others may leave the freeing to hardware, or drop a chain when the ring is nearly full, as
 /// vmxnet3 does.
@@ -20,7 +25,9 @@ const GATHERING_DRIVERS: &[&str] = &[
     "net_virtio",
 ];
 
-/// The length from which a body is quicker than copies, for a driver that can be trusted with one.
-pub fn shortest_body(driver: &str) -> Option<usize> {
-    GATHERING_DRIVERS.contains(&driver).then_some(1024)
+/// Whether a driver that offers to send chains should be given bodies.
+pub fn suit(driver: &str, rings_hold_mbufs: bool) -> bool {
+    // After 22.11, memif gives each part a slot of its own, and its peer would receive chains.
+    let joins_parts = driver == "net_memif" && !rings_hold_mbufs && shim::swml_year() == 22;
+    joins_parts || GATHERING_DRIVERS.contains(&driver)
 }

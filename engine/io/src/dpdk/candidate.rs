@@ -5,7 +5,7 @@ use std::{io, path::Path};
 use swml_wire::MacAddr;
 
 use super::{
-    bodies::shortest_body,
+    bodies,
     control::Control,
     shim::{self, Description, Setup},
 };
@@ -134,6 +134,7 @@ impl Candidate {
             return Err(OpenError::HostUsesDpdkPort { interface, ip });
         }
         let (mtu, buffer_len) = self.mtu_and_buffer_len(budget);
+        let rings_hold_mbufs = self.own_ring_size().is_none();
         Ok(Setup {
             // This driver spreads frames over all of its queues, whether they are set up or not.
             rx_queues: if self.is_af_packet() { queues } else { cores as u16 },
@@ -142,12 +143,12 @@ impl Candidate {
             tx_ring: budget.tx_ring,
             mtu: (mtu as u16).min(self.description.max_mtu),
             buffer_len: buffer_len as u16,
-            rings_hold_mbufs: self.own_ring_size().is_none(),
+            rings_hold_mbufs,
             // gVNIC uses at most 4096 B of an mbuf. Other drivers turn this on if they need it.
             scatters: self.driver == "net_gve",
             chains: budget.sends_bodies
                 && self.description.can_chain != 0
-                && shortest_body(&self.driver).is_some(),
+                && bodies::suit(&self.driver, rings_hold_mbufs),
             owns_mtu: self.interface.is_none(),
         })
     }

@@ -20,7 +20,6 @@ use std::{
 };
 
 use self::{
-    bodies::shortest_body,
     candidate::{Budget, Candidate},
     control::{Control, Eal},
     pools::Pools,
@@ -139,15 +138,14 @@ struct DpdkDevice {
 
 impl DpdkDevice {
     fn lanes(&self) -> Vec<Lane> {
-        let Setup { rx_queues, tx_queues, chains, .. } = self.ethdev.setup;
+        let Setup { rx_queues, tx_queues, .. } = self.ethdev.setup;
         let max_frame = self.info.max_frame();
-        let shortest_body = shortest_body(&self.found.driver).filter(|_| chains);
         let lane = |lane| {
             let queues = (lane..rx_queues).step_by(tx_queues.into()).collect();
             let lent = self.lent[usize::from(lane)].clone();
             Lane::new(
                 DpdkReceiver::new(self.ethdev.clone(), queues, max_frame, lent),
-                DpdkTransmitter::new(self.ethdev.clone(), lane, max_frame, shortest_body),
+                DpdkTransmitter::new(self.ethdev.clone(), lane, max_frame),
             )
         };
         (0..tx_queues).map(lane).collect()

@@ -15,6 +15,7 @@
 #include <rte_lcore.h>
 #include <rte_log.h>
 #include <rte_mbuf.h>
+#include <rte_version.h>
 
 #define MAX_BURST 64
 
@@ -82,6 +83,11 @@ int swml_describe(uint16_t port, struct swml_description *out)
     rte_eth_macaddr_get(port, &mac);
     memcpy(out->mac, mac.addr_bytes, sizeof out->mac);
     return 0;
+}
+
+uint16_t swml_year(void)
+{
+    return RTE_VER_YEAR;
 }
 
 uint16_t swml_port_limit(void)

@@ -110,7 +110,10 @@ unsafe extern "C" {
     pub fn swml_redirect_log(
         write: unsafe extern "C" fn(*mut c_void, *const u8, usize) -> isize,
     ) -> c_int;
-    /// Returns a constant, so it needs neither the EAL nor a lock.
+
+    // These return constants, so they need neither the EAL nor a lock.
+    /// The first part of DPDK's version.
+    pub safe fn swml_year() -> u16;
     pub safe fn swml_port_limit() -> u16;
 
     // The caller of these must have a `Control`.

@@ -12,6 +12,7 @@ use arrayvec::ArrayVec;
 
 use super::{
     Ethdev,
+    bodies::SHORTEST_BODY,
     shim::{self, Frame, Link, MAX_BURST, Pool},
 };
 use crate::{Head, Transmitter, TxProgress};
@@ -54,7 +55,6 @@ impl Drop for Supply {
 pub struct DpdkTransmitter {
     queue: u16,
     max_frame: usize,
-    shortest_body: Option<usize>,
     buffers: Supply,
     heads: Option<Supply>,
     queued: ArrayVec<Frame, MAX_BURST>,
@@ -69,16 +69,10 @@ pub struct DpdkTransmitter {
 }
 
 impl DpdkTransmitter {
-    pub(super) fn new(
-        ethdev: Arc<Ethdev>,
-        queue: u16,
-        max_frame: usize,
-        shortest_body: Option<usize>,
-    ) -> Self {
+    pub(super) fn new(ethdev: Arc<Ethdev>, queue: u16, max_frame: usize) -> Self {
         Self {
             queue,
             max_frame,
-            shortest_body,
             buffers: Supply::new(ethdev.pools.frames),
             heads: ethdev.pools.heads.map(Supply::new),
             queued: ArrayVec::new(),
@@ -138,7 +132,7 @@ impl Transmitter for DpdkTransmitter {
     }
 
     fn shortest_body(&self) -> Option<usize> {
-        self.shortest_body
+        self.heads.is_some().then_some(SHORTEST_BODY)
     }
 
     fn reserve_body(&mut self, len: usize) -> Option<&mut [u8]> {
