@@ -11,7 +11,9 @@ use super::{
 
 /// What the EAL takes, and each core's packet buffers at the default ring size, rounded up.
 const BASE_MEBIBYTES: u64 = 32;
-const MEBIBYTES_PER_CORE: u64 = 48;
+const MEBIBYTES_PER_CORE: u64 = 88;
+/// With this much the daemon still starts, without jumbo frames or shared bodies.
+const LEAN_MEBIBYTES_PER_CORE: u64 = 48;
 
 pub fn examine(facts: &Facts) -> Vec<Finding> {
     if facts.backend != Backend::Dpdk {
@@ -52,6 +54,12 @@ fn hugepages(facts: &Facts) -> Finding {
     let (free, needed) = (pages.free_mebibytes, BASE_MEBIBYTES + MEBIBYTES_PER_CORE * cores as u64);
     let (level, detail) = if free >= needed {
         return Fine.of("hugepages", format!("{free} MiB are free"));
+    } else if free >= BASE_MEBIBYTES + LEAN_MEBIBYTES_PER_CORE * cores as u64 {
+        let detail = format!(
+            "{free} MiB are free for this device. With under {needed} MiB it may copy each reply, and \
+             have an MTU of only 4200"
+        );
+        (Warning, detail)
     } else if pages.free_anywhere > 0 {
         // The daemon uses hugepages as soon as there are any.
         (Problem, format!("{free} MiB are free for this device, and it needs up to {needed} MiB"))

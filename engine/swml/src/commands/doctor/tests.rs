@@ -325,7 +325,8 @@ fn dpdk_gets_the_driver_and_the_hugepages_that_suit_the_device() {
     type Case = (fn(&mut Facts), &'static str);
     let cases: &[Case] = &[
         (|_| {}, "WARNING  hugepages     none are free"),
-        (|_| {}, "$ echo 40 > nr_hugepages"),
+        (|_| {}, "$ echo 60 > nr_hugepages"),
+        (|f| f.hugepages.free_mebibytes = 80, "WARNING  hugepages     80 MiB are free for this"),
         (|f| change_pci(f, |pci| pci.iommu = None), "PROBLEM  hugepages     none are free"),
         (|f| f.hugepages.free_anywhere = 512, "PROBLEM  hugepages     0 MiB are free for this"),
         (|f| change_pci(f, |pci| pci.driver = "uio_pci_generic".into()), "$ modprobe vfio-pci"),
