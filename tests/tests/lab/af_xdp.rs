@@ -6,7 +6,7 @@ use swml_tests::{
     Nic, require_guest,
 };
 
-use crate::rig::{JUMBO_MTU, Rig};
+use crate::rig::{JUMBO_MTU, Rig, TOFINO_ROCE, TOFINO_UDP};
 
 #[test]
 fn virtio_on_the_oldest_kernel() {
@@ -64,7 +64,7 @@ fn the_doctors_settings_lead_to_busy_polling_and_free_hugepages_are_used() {
     rig.sh("grep eth0-tx-0 /proc/interrupts");
     rig.verify(rig.start_job("--payload 1024 --window 1 --iterations 50"));
     rig.sums_verify(1024);
-    rig.sums_verify_across("udp", |up| rig.set_link(0, up));
+    rig.sums_verify_across(TOFINO_UDP, |up| rig.set_link(0, up));
     let counters = rig.sh("grep TcpExt /proc/net/netstat");
     let [names, values] = [0, 1].map(|line| counters.lines().nth(line).unwrap().split(' '));
     let (_, polled) = names.zip(values).find(|(name, _)| *name == "BusyPollRxPackets").unwrap();
@@ -79,13 +79,17 @@ fn runs(nic: Nic, kernel: Kernel, mode: &str, jumbo_mode: &str) {
     rig.address("eth0");
     let daemon = rig.serve_in_mode("eth0", mode);
     rig.sums_verify(1024);
-    rig.sums_verify_across("udp", |up| rig.set_link(0, up));
+    rig.sums_verify_across(TOFINO_UDP, |up| rig.set_link(0, up));
     // This one makes the driver free its rings, and fill them again.
-    rig.sums_verify_across("roce", |up| {
+    let set_interface = |up| {
         rig.sh(if up { "ip link set eth0 up" } else { "ip link set eth0 down" });
-    });
+    };
+    rig.sums_verify_across(TOFINO_ROCE, set_interface);
+    if (nic, mode) == (Nic::Igb, "zero-copy") {
+        rig.lent_buffers_outlast_trouble(set_interface);
+    }
     assert_eq!(rig.port()["mode"], mode);
-    daemon.stop().success();
+    rig.stop_without_leaks(daemon);
 
     rig.sh(&format!("ip link set eth0 mtu {JUMBO_MTU}"));
     rig.bring_up("eth0");
@@ -96,5 +100,5 @@ fn runs(nic: Nic, kernel: Kernel, mode: &str, jumbo_mode: &str) {
     rig.sh("ip link set eth0 mtu 1500");
     rig.wait_for_port("the first mode again", |port| port["mtu"] == 1500 && port["mode"] == mode);
     rig.sums_verify(1024);
-    daemon.stop().success();
+    rig.stop_without_leaks(daemon);
 }

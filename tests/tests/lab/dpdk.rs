@@ -2,7 +2,7 @@
 
 use swml_tests::{Hardware, Nic, has_program, require_guest, skip};
 
-use crate::rig::Rig;
+use crate::rig::{JUMBO_MTU, Rig, TOFINO_UDP};
 
 pub const VFIO: &str = "vfio-pci";
 pub const UIO: &str = "uio_pci_generic";
@@ -53,13 +53,19 @@ fn runs(nic: Nic, driver: &str, mode: &str) {
         "--backend dpdk --interface {device} --eal '-a {device}' --ip {ip} --host-port swml0"
     ));
     assert_eq!(rig.port()["mode"], mode);
+    daemon.wait_for_log("shared-bodies");
     let free = rig.sh("cat /sys/kernel/mm/hugepages/hugepages-2048kB/free_hugepages");
     assert!(free.trim().parse::<usize>().unwrap() < HUGEPAGES, "no hugepage is in use");
 
     rig.sums_verify(1024);
     rig.sums_verify(4096);
-    rig.sums_verify_across("udp", |up| rig.set_link(0, up));
-    daemon.stop().success();
+    let [report, _] = rig.verify(rig.start_job("--type f32 --iterations 3"));
+    assert_eq!(report["payload"], swml_wire::native::payload_within(JUMBO_MTU));
+    rig.sums_verify_across(TOFINO_UDP, |up| rig.set_link(0, up));
+    if (nic, driver) == (Nic::Igb, VFIO) {
+        rig.lent_buffers_outlast_trouble(|up| rig.set_link(0, up));
+    }
+    rig.stop_without_leaks(daemon);
 }
 
 /// If not, skips.

@@ -1,6 +1,9 @@
 //! A guest for the daemon, and two hosts for workers on the same Ethernet switch.
 
-use std::ops::Deref;
+use std::{
+    ops::Deref,
+    time::{Duration, Instant},
+};
 
 use serde_json::Value;
 use swml_tests::{
@@ -8,6 +11,9 @@ use swml_tests::{
 };
 
 pub const JUMBO_MTU: usize = 9000;
+/// The arguments of jobs in the Tofino's format.
+pub const TOFINO_UDP: &str = "--tofino-format --transport udp";
+pub const TOFINO_ROCE: &str = "--tofino-format --transport roce";
 const ELEMENTS: usize = 16_384;
 
 pub struct Rig {
@@ -78,25 +84,29 @@ impl Rig {
 
     /// Starts both ranks, each on its own host.
     pub fn start_job(&self, arguments: &str) -> [Process; 2] {
-        [0, 1].map(|rank| {
-            let host = &self.lan.workers[rank];
-            host.sh(&Self::ping());
-            Process::spawn(host.swml(&Self::rank(rank, arguments)))
-        })
+        [0, 1].map(|rank| self.start_rank(rank, arguments))
     }
 
-    /// Waits for a job, whose sums must be right.
+    fn start_rank(&self, rank: usize, arguments: &str) -> Process {
+        let host = &self.lan.workers[rank];
+        host.sh(&Self::ping());
+        Process::spawn(host.swml(&Self::rank(rank, arguments)))
+    }
+
+    /// Waits for a job, whose sums must be right, and returns the ranks' reports.
     #[track_caller]
-    pub fn verify(&self, ranks: [Process; 2]) {
-        for mut rank in ranks {
+    pub fn verify(&self, ranks: [Process; 2]) -> [Value; 2] {
+        ranks.map(|mut rank| {
             let finished = rank.wait_within(Guest::TIMEOUT);
             if !finished.status.success() {
                 let show =
                     "for view in ports drops waiting; do swml show $view; done; dmesg | tail";
                 eprintln!("{}", self.try_sh(show).stdout);
             }
-            assert_eq!(finished.json()["verified"], true);
-        }
+            let report = finished.json();
+            assert_eq!(report["verified"], true);
+            report
+        })
     }
 
     /// Runs a job over UDP and one over RoCE, in packets of `payload` bytes.
@@ -108,10 +118,10 @@ impl Rig {
         }
     }
 
-    /// Runs a job, in the middle of which `set_link` takes the link down and brings it back. It has
-    /// no name, since a slow guest's link may stay down for longer than a named job's keepalive.
+    /// Runs a job with `arguments`, in the middle of which `set_link` takes the link down and brings
+    /// it back.
     #[track_caller]
-    pub fn sums_verify_across(&self, transport: &str, set_link: impl Fn(bool)) {
+    pub fn sums_verify_across(&self, arguments: &str, set_link: impl Fn(bool)) {
         let sent = || -> u64 {
             let count = self.lan.fabric.sh("cat /sys/class/net/tap0/statistics/rx_packets");
             count.trim().parse().unwrap()
@@ -119,9 +129,8 @@ impl Rig {
         // A job that ends before the link is down shows nothing, so a longer one follows it.
         let was_interrupted = [50, 200, 800, 3200].into_iter().any(|iterations| {
             let before = sent();
-            let mut ranks = self.start_job(&format!(
-                "--transport {transport} --payload 1024 --iterations {iterations} --tofino-format"
-            ));
+            let mut ranks =
+                self.start_job(&format!("{arguments} --payload 1024 --iterations {iterations}"));
             wait_until("results to flow", || sent() > before + 200);
             set_link(false);
             self.wait_for_port("the link to go down", |port| port["link"] == "down");
@@ -132,6 +141,48 @@ impl Rig {
             was_interrupted
         });
         assert!(was_interrupted, "every job ended before the link went down");
+    }
+
+    /// Runs native jobs on lent buffers: with a late rank, and across two flaps of `set_link`.
+    #[track_caller]
+    pub fn lent_buffers_outlast_trouble(&self, set_link: impl Fn(bool)) {
+        self.sums_verify_with_a_late_rank();
+        (0..2).for_each(|_| self.sums_verify_across("--type f32", &set_link));
+        let core = self.admin("show cores")[0].take();
+        assert!(core["held"].as_u64() > Some(0) && core["parked"].as_u64() > Some(0), "{core}");
+    }
+
+    /// While one job waits for a rank, another must pass more frames than a lane can lend.
+    #[track_caller]
+    fn sums_verify_with_a_late_rank(&self) {
+        // A slow guest may need longer for the other job, so a later rank follows.
+        let was_overtaken = [10, 30, 50].into_iter().any(|seconds| {
+            let (name, began) = (format!("late{seconds}"), Instant::now());
+            let arguments = format!("--job {name} --type f32 --payload 1024 --iterations 1");
+            let late = [
+                self.start_rank(0, &arguments),
+                self.start_rank(1, &format!("{arguments} --delay {seconds}000")),
+            ];
+            wait_for_within(Guest::TIMEOUT, "the early rank's packets", || {
+                let jobs = self.admin("show jobs");
+                let job = jobs.as_array()?.iter().find(|job| job["job_name"] == name.as_str());
+                let has_packets = job.is_some_and(|job| job["rx_packets"].as_u64() > Some(0));
+                (has_packets || began.elapsed().as_secs() >= seconds).then_some(())
+            });
+            self.verify(self.start_job("--type f32 --payload 1024 --iterations 20"));
+            let was_overtaken = began.elapsed() < Duration::from_secs(seconds);
+            self.verify(late);
+            was_overtaken
+        });
+        assert!(was_overtaken, "a late rank holds another job up");
+    }
+
+    /// Stops the daemon, whose jobs have ended. No packet buffer may be missing.
+    #[track_caller]
+    pub fn stop_without_leaks(&self, daemon: Running) {
+        self.wait_for_port("every lent frame to come back", |port| port["lent_frames"] == 0);
+        daemon.stop().success();
+        assert!(!daemon.log().contains("leaked"), "{}", daemon.log());
     }
 }
 
