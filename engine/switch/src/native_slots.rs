@@ -11,6 +11,7 @@
 //! Only a job's new epoch skips rounds, so a slot that gets a later round gives its own up. A
 //! rank may then send the result itself, for the ranks that lack it.
 
+mod borrowed;
 mod claims;
 mod memory;
 
@@ -55,6 +56,8 @@ struct Slot {
     seen: Ranks,
     /// Those of them whose packets are only claims.
     held: Ranks,
+    /// One of them whose values are still in its own memory.
+    borrowed: Option<u8>,
     /// The ranks whose parked values are followed by marks.
     marked: Ranks,
     /// A rank whose parked values are the result already.
@@ -117,8 +120,9 @@ pub(crate) struct NativeSlots {
     payload: usize,
     slots: Box<[Slot]>,
     rooms: Rooms,
-    /// For each room and rank, the address of the datagram if that is held.
+    /// For each room and rank, the address of the datagram that is held or the values that are borrowed.
     held: PerRank<usize>,
+    is_borrowing: bool,
     results: Results,
     ranks_in_parts: Option<usize>,
     /// The latest round that a slot has skipped to. Nobody waits for a slot that is behind it.
@@ -134,6 +138,7 @@ impl NativeSlots {
             slots: (0..slots as u32).map(|result| Slot { result, ..Slot::default() }).collect(),
             rooms: Rooms::new(slots, workers, payload)?,
             held: PerRank::new(slots, workers)?,
+            is_borrowing: false,
             results: Results::new(slots, payload)?,
             ranks_in_parts: None,
             first_round: 0,
@@ -216,7 +221,7 @@ impl NativeSlots {
         if header.is_final {
             slot.final_rank = Some(rank);
         }
-        self.rooms.place(slot.room, rank, body.len()).copy_from_slice(body);
+        self.keep(header, body);
         Verdict::Added
     }
 
@@ -228,6 +233,7 @@ impl NativeSlots {
         let len = if pattern.is_gather() && !header.is_owner { slot.len } else { len };
         let input = |rank| match slot.marked.contains(rank) {
             _ if rank == header.rank => body,
+            _ if let Some(values) = slot.borrowed_from(rank, &self.held) => values,
             true => {
                 self.rooms.parked(slot.room, rank, len + marks_len(len / value_type.wire_size()))
             }

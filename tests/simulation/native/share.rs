@@ -1,9 +1,13 @@
 //! One thread's embedded share: a real pipeline, which its own leader reaches without the network.
 
+// Its slots borrow the calls' buffers, as a worker's do.
+#![allow(unsafe_code)]
+
 use std::{collections::VecDeque, net::Ipv4Addr};
 
 use swml_switch::{JobSpec, MemberSpec, Pipeline, PortId, Settings};
 use swml_wire::{Datagram, native::Header};
+use swml_worker_core::{Values, membership::EMBEDDED_JOB};
 
 use super::{cores::check_length, network::Network, switch};
 use crate::{outbox::Outbox, rank::SWITCH_MAC};
@@ -18,6 +22,8 @@ pub struct Share {
     pub arrived: Vec<Vec<u8>>,
     pub for_leader: VecDeque<Vec<u8>>,
     for_hosts: Vec<Vec<u8>>,
+    /// Whether the leader has lent it values since the last recall.
+    pub has_borrowed: bool,
 }
 
 impl Share {
@@ -26,7 +32,7 @@ impl Share {
         let settings = Settings::new(SWITCH_MAC, switch::ip_of(switch));
         let pipeline = Pipeline::with_job(settings, job, &members).unwrap();
         let (arrived, for_leader, for_hosts) = Default::default();
-        Self { switch, pipeline, arrived, for_leader, for_hosts }
+        Self { switch, pipeline, arrived, for_leader, for_hosts, has_borrowed: false }
     }
 
     /// Answers the other hosts.
@@ -42,10 +48,20 @@ impl Share {
     }
 
     /// What this has for the other hosts waits for a flush.
-    pub fn serve_leader(&mut self, header: &Header, body: &[u8]) {
+    pub fn serve_leader(&mut self, header: &Header, body: Values<'_>) {
         let mut outbox = Outbox::default();
-        self.pipeline.serve_own(OWN, header, body, &mut outbox);
+        match body.is_lent() {
+            // SAFETY: the values last until a recall, or until their round has its result.
+            true => unsafe { self.pipeline.lend_own(OWN, header, body.bytes(), &mut outbox) },
+            false => self.pipeline.serve_own(OWN, header, body.bytes(), &mut outbox),
+        };
+        self.has_borrowed |= body.is_lent();
         self.sort(outbox);
+    }
+
+    pub fn recall(&mut self) {
+        self.pipeline.recall_own(EMBEDDED_JOB);
+        self.has_borrowed = false;
     }
 
     pub fn flush(&mut self, network: &mut Network) {

@@ -100,6 +100,7 @@ impl Queues {
 
 impl Transport for Queues {
     fn reconnect(&mut self, agreement: &Agreement) -> Result<(), Error> {
+        assert!(self.own.iter().all(|own| !own.borrow().has_borrowed), "the halt left values lent");
         self.connect(agreement);
         self.resumed = Some(agreement.clone());
         Ok(())
@@ -142,11 +143,15 @@ impl Transport for Queues {
             self.sent.0 += 1;
             match own {
                 Some(own) => own.borrow_mut().serve_leader(header, body),
-                None => self.outbox.push((share, header.slot.into(), header.wrap(body))),
+                None => self.outbox.push((share, header.slot.into(), header.wrap(body.bytes()))),
             }
             Ok(())
         })?;
         Ok(own.is_some_and(|own| !own.borrow().for_leader.is_empty()))
+    }
+
+    fn recall(&mut self) {
+        self.own.iter().for_each(|own| own.borrow_mut().recall());
     }
 
     /// Only the text of a timeout needs them, and no scenario judges that.

@@ -30,5 +30,5 @@ pub use collective::{Collective, Format, Place};
 pub use driver::{Activity, Driver, Next, Role};
 pub use error::{Error, failed_to, printable};
 pub use piece::Piece;
-pub use sender::{Append, Sender, Transport};
+pub use sender::{Append, Sender, Transport, Values};
 pub use statistics::Statistics;

@@ -19,7 +19,26 @@ use crate::{
 const STUCK_AFTER: Duration = Duration::from_millis(600);
 
 /// Queues one datagram, given as its header and its body.
-pub type Append<'a> = &'a mut dyn FnMut(&Header, &[u8]) -> Result<(), Error>;
+pub type Append<'a> = &'a mut dyn FnMut(&Header, Values<'_>) -> Result<(), Error>;
+
+/// The body of a datagram.
+#[derive(Clone, Copy)]
+pub struct Values<'a> {
+    bytes: &'a [u8],
+    is_lent: bool,
+}
+
+impl<'a> Values<'a> {
+    pub fn bytes(self) -> &'a [u8] {
+        self.bytes
+    }
+
+    /// Whether the bytes are in a call's memory. They then stay as they are until the block's result
+    /// has been taken, or until [`Transport::recall`].
+    pub fn is_lent(self) -> bool {
+        self.is_lent
+    }
+}
 
 /// One thread's ways to the job's shares. Nothing in it waits for a reply to data.
 pub trait Transport {
@@ -46,6 +65,9 @@ pub trait Transport {
         share: usize,
         write: impl FnOnce(Append<'_>) -> Result<(), Error>,
     ) -> Result<bool, Error>;
+
+    /// Lets go of all values that are [lent](Values::is_lent).
+    fn recall(&mut self);
 
     /// The hosts that this rank's own share waits for.
     fn missing_hosts(&self) -> Vec<usize>;
@@ -122,22 +144,26 @@ impl<T: Transport> Sender<T> {
                     if transmit.header.kind == Kind::Request {
                         shares.note_sent(exchange, &transmit, &[]);
                     }
+                    let mut is_lent = false;
                     let (body, is_final) = match shares.body(exchange, &transmit) {
                         Body::Ready(body) => (body, false),
                         Body::Final(result) => (result, true),
                         Body::Input(at) => {
                             let piece = &pieces
                                 [at.piece.expect("the blocks of finished calls are carried")];
+                            let value_type = piece.operation().value_type;
+                            is_lent = leader.is_none() && !value_type.is_lossy();
                             let values = match leader {
                                 Some(host) => host.read(piece, at, room),
-                                None => piece.read(at.index, piece.operation().value_type, room),
+                                None => piece.read(at.index, value_type, room),
                             };
                             shares.note_sent(exchange, &transmit, values);
                             (values, false)
                         }
                     };
                     let is_marked = body.len() > transmit.len;
-                    append(&Header { is_marked, is_final, ..transmit.header }, body)?;
+                    let header = Header { is_marked, is_final, ..transmit.header };
+                    append(&header, Values { bytes: body, is_lent })?;
                 }
                 Ok(())
             })
@@ -299,6 +325,8 @@ impl<T: Transport> Role for Sender<T> {
 
     fn halt(&mut self) -> Option<Halt> {
         self.is_halted = true;
+        // The next epoch may get the results from other shares.
+        self.transport.recall();
         // The followers must have all results that are in no gap.
         self.leader.iter().for_each(|leader| leader.publish(&self.shares));
         let speeds = self.shares.knowledge().map(|Knowledge { rates, link, calibrations }| {
@@ -356,6 +384,7 @@ impl<T: Transport> Role for Sender<T> {
     }
 
     fn stop(&mut self, is_mismatch: bool) {
+        self.transport.recall();
         self.leader.iter().for_each(|leader| leader.stop(is_mismatch));
     }
 

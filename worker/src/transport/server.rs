@@ -1,5 +1,8 @@
 //! What serves an embedded share: the daemon's own pipeline, on one ordinary socket.
 
+// The slots borrow a call's buffers for longer than the compiler can check.
+#![allow(unsafe_code)]
+
 use std::{
     io,
     net::{Ipv4Addr, UdpSocket},
@@ -12,7 +15,7 @@ use swml_wire::{
     Burst, Datagram, Flow, MacAddr,
     native::{self, HEADER_LEN, Header},
 };
-use swml_worker_core::membership::EMBEDDED_JOB;
+use swml_worker_core::{Values, membership::EMBEDDED_JOB};
 
 /// A pipeline needs addresses of its own, which never reach the network.
 const MAC: MacAddr = MacAddr::from_u64(0x0200_0000_0001);
@@ -85,8 +88,18 @@ impl Server {
     }
 
     /// Takes the leader's data or query. What that has for the other hosts waits for a flush.
-    pub fn serve_leader(&mut self, header: &Header, body: &[u8]) {
-        self.pipeline.serve_own(OWN, header, body, &mut self.replies);
+    pub fn serve_leader(&mut self, header: &Header, body: Values<'_>) {
+        let Self { pipeline, replies, .. } = self;
+        match body.is_lent() {
+            // SAFETY: the values last until a recall, or until their round has its result.
+            true => unsafe { pipeline.lend_own(OWN, header, body.bytes(), replies) },
+            false => pipeline.serve_own(OWN, header, body.bytes(), replies),
+        };
+    }
+
+    /// Has the slots copy the values that the leader has lent them.
+    pub fn recall(&mut self) {
+        self.pipeline.recall_own(EMBEDDED_JOB);
     }
 
     pub fn flush(&mut self) {

@@ -70,6 +70,11 @@ impl EmbeddedShare {
         self.shared.lock()
     }
 
+    /// See [`Server::recall`]. After a panic nobody uses the server again.
+    pub fn recall(&self) {
+        self.shared.server.lock().iter_mut().for_each(|server| server.recall());
+    }
+
     /// This is readable while packets wait.
     pub fn packets(&self) -> BorrowedFd<'_> {
         self.shared.packets.as_fd()

@@ -184,6 +184,7 @@ impl Transport for Udp {
         match &mut self.ways[share] {
             Way::Sockets(sockets) => {
                 write(&mut |header, body| {
+                    let body = body.bytes();
                     let datagram = sockets.append(header.slot.into(), HEADER_LEN + body.len());
                     datagram.map(|datagram| header.write(body, datagram))
                 })?;
@@ -203,6 +204,10 @@ impl Transport for Udp {
             }
             Way::Closed(_) => write(&mut |_, _| Ok(())).map(|()| false),
         }
+    }
+
+    fn recall(&mut self) {
+        self.own_share.iter().for_each(|own| own.recall());
     }
 
     fn missing_hosts(&self) -> Vec<usize> {

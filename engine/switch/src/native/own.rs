@@ -1,5 +1,7 @@
 //! The rank in whose process an embedded share runs. Its packets never become frames.
 
+#![allow(unsafe_code)]
+
 use swml_wire::{MacAddr, Transport, UdpPorts, native::Header};
 
 use crate::{
@@ -7,6 +9,7 @@ use crate::{
     arrival::Sender,
     job::{Format, Job},
     member::NextHop,
+    native_slots::NativeSlots,
 };
 
 impl Pipeline {
@@ -29,6 +32,40 @@ impl Pipeline {
         }
         member.is_proven = true;
         self.serve_slots(sender, UdpPorts::default(), header, body, out)
+    }
+
+    /// As [`Pipeline::serve_own`], but the slot reads `values` where they are when it sums them.
+    ///
+    /// # Safety
+    ///
+    /// They must stay as they are until that round has its result, or until [`Pipeline::recall_own`].
+    pub unsafe fn lend_own(
+        &mut self,
+        port: PortId,
+        header: &Header,
+        values: &[u8],
+        out: &mut impl Output,
+    ) -> Verdict {
+        let job = header.key as JobId;
+        let Some(slots) = self.native_slots(job) else { return Verdict::UnknownJob };
+        // SAFETY: the caller keeps the values, and the slots get no others meanwhile.
+        unsafe { slots.begin_borrowing() };
+        let verdict = self.serve_own(port, header, values, out);
+        self.native_slots(job).into_iter().for_each(NativeSlots::end_borrowing);
+        verdict
+    }
+
+    /// Parks the values that the job's slots have borrowed.
+    pub fn recall_own(&mut self, job: JobId) {
+        self.native_slots(job).into_iter().for_each(NativeSlots::park_borrowed);
+    }
+
+    #[inline(always)]
+    fn native_slots(&mut self, job: JobId) -> Option<&mut NativeSlots> {
+        match self.jobs.get_mut(usize::from(job))?.as_mut()? {
+            Job { format: Format::Native { slots, .. }, .. } => Some(slots),
+            _ => None,
+        }
     }
 
     /// The datagram with a slot's latest result. It stays until every rank has sent the next round.

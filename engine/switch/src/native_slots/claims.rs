@@ -113,7 +113,10 @@ impl NativeSlots {
                 true => Some(unsafe { held_datagram(address, len) }),
                 false => (rank == header.rank).then_some(datagram),
             };
-            let parked = || self.rooms.parked(slot.room, rank, len);
+            let parked = || {
+                slot.borrowed_from(rank, &self.held)
+                    .unwrap_or_else(|| self.rooms.parked(slot.room, rank, len))
+            };
             let values = unchecked.map_or_else(parked, |datagram| &datagram[HEADER_LEN..]);
             inputs.push(Input { values, unchecked });
         }

@@ -1,5 +1,6 @@
 //! The pipeline in memory. These tests also run under qemu-user, so they need few crates.
 
+mod borrowed;
 mod bursts;
 mod claims;
 mod congestion;
