@@ -83,6 +83,7 @@ impl JoinBuffers {
         self.lent.extend(self.free.pop());
     }
 
+    #[cfg(feature = "dpdk")]
     pub fn has_any_out(&self) -> bool {
         !self.lent.is_empty()
     }

@@ -1,6 +1,12 @@
 //! Real poll threads on memory ports.
 
-use std::{env, process::Command, thread, time::Duration};
+use std::{
+    env,
+    process::Command,
+    sync::mpsc::{self, Sender},
+    thread::{self, Scope},
+    time::Duration,
+};
 
 use swml_cores::{Capture, CorePlan, Dataplane, PortCounters, PortLane};
 use swml_io::Lane;
@@ -100,20 +106,25 @@ fn sums_are_exact_across_cores_and_no_core_touches_the_heap() {
     assert_eq!(handed_in, 3 * 5 * 2 * 3000);
 }
 
+/// Keeps a core in a task until the sender that it returns is dropped.
+pub fn hold_up<'a>(scope: &'a Scope<'a, '_>, dataplane: &'a Dataplane, core: usize) -> Sender<()> {
+    let ((hold, held), (release, released)) = (mpsc::channel(), mpsc::channel());
+    scope.spawn(move || {
+        dataplane.run_on(core, (hold, released), |(hold, released), _| {
+            hold.send(()).unwrap();
+            released.recv().ok();
+        })
+    });
+    held.recv().unwrap();
+    release
+}
+
 #[test]
 fn a_core_that_is_behind_holds_the_others_back_and_nothing_is_lost() {
     let (dataplane, far) = start(2, 8192);
     start_job(&dataplane, 2);
-    let (release, released) = std::sync::mpsc::channel::<()>();
-    let (hold, held) = std::sync::mpsc::channel();
     thread::scope(|scope| {
-        scope.spawn(|| {
-            dataplane.run_on(1, (hold, released), |(hold, released), _| {
-                hold.send(()).unwrap();
-                released.recv().ok();
-            })
-        });
-        held.recv().unwrap();
+        let release = hold_up(scope, &dataplane, 1);
         scope.spawn(|| run_round(&far, 2, 4000, 0));
         wait_until("a stall", || {
             dataplane.run_on(0, 0, |stalls, core| *stalls = core.counters.handoff_stalls) > 0

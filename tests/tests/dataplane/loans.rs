@@ -1,6 +1,6 @@
 //! Real poll threads on memory ports that lend their frames, and wipe them when they come back.
 
-use std::{sync::mpsc, thread};
+use std::thread;
 
 use swml_cores::{Dataplane, PortLane};
 use swml_switch::{Change, JobId, JobSpec, Layout, MemberSpec, Verdict, job_key};
@@ -15,7 +15,7 @@ use swml_wire::{
 };
 
 use crate::{
-    cores::{request, start, start_job},
+    cores::{hold_up, request, start, start_job},
     heap::heap_calls,
     memory::{CREDIT, FarEnd},
 };
@@ -110,15 +110,8 @@ fn the_controller_never_sees_a_claim() {
 fn a_lane_outlives_the_frames_that_another_core_has_yet_to_read() {
     let (dataplane, far) = start(2, 16);
     start_job(&dataplane, 1);
-    let ((hold, held), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
     thread::scope(|scope| {
-        scope.spawn(|| {
-            dataplane.run_on(1, (hold, released), |(hold, released), _| {
-                hold.send(()).unwrap();
-                released.recv().ok();
-            })
-        });
-        held.recv().unwrap();
+        let release = hold_up(scope, &dataplane, 1);
         send(&far, &request(0, 4, 0, 9));
         wait_until("the hand-off", || far.lent() == 1);
         let replacing = scope.spawn(|| dataplane.replace_lanes(0, [PortLane::closed()]));
