@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use swml_cores::BURST;
-use swml_io::{Lane, Lender};
+use swml_io::{CREDIT, Lane, Lender};
 use swml_switch::{
     JobSpec, Layout, MemberSpec, job_key,
     reduce::{mxfp8, reduce},
@@ -24,7 +24,7 @@ use super::{
     ROUTE, Testbed,
     memory::{Cores, TURN, TURNS, rate_of},
     on_cpu,
-    traffic::{CREDIT, Control, GROUP, Lending, RX_RING, Ring, SLOTS, Sink, schedule},
+    traffic::{Control, GROUP, Lending, RX_RING, Ring, SLOTS, Sink, schedule},
 };
 use crate::turns::{Comparison, compare};
 

@@ -15,7 +15,7 @@ use std::{
 use arrayvec::ArrayVec;
 use nix::sys::eventfd::EventFd;
 use swml_cores::BURST;
-use swml_io::{Head, Lender, Receiver, Transmitter};
+use swml_io::{CREDIT, Head, Lender, Receiver, SHORTEST_BODY, Transmitter};
 use swml_switch::{JobSpec, MemberSpec, QueuePairSpec};
 use swml_wire::{Burst, PayloadSize, Transport, icrc, switchml};
 
@@ -28,9 +28,6 @@ pub const GROUP: usize = 32;
 /// The receive ring holds both sets of every slot from four workers.
 pub const RX_RING: usize = 4096;
 const TX_RING: usize = 512;
-/// These two are as on DPDK.
-pub const CREDIT: usize = 1024;
-const SHORTEST_BODY: usize = 1024;
 
 /// The kind of job that the traffic belongs to.
 #[derive(Clone, Copy)]

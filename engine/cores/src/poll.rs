@@ -180,7 +180,8 @@ impl Core {
     }
 
     /// Parks about a burst of the held frames, and returns whether there are no more. A task waits for
-    /// that, so that it sees nothing that has not been checked, and may take a lane away.
+    /// that, so that it sees nothing unchecked and can take a lane away. Its counters are then brought
+    /// up to date.
     #[cold]
     fn settle_claims(&mut self) -> bool {
         let enough = self.pipeline.claims.parked + BURST as u64;

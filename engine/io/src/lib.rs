@@ -18,7 +18,6 @@ mod error;
 #[allow(unsafe_code)]
 pub mod ethtool;
 mod filter;
-pub mod gather;
 #[allow(unsafe_code)]
 pub mod gso;
 mod hazard;
@@ -44,6 +43,7 @@ mod xdp;
 
 pub use error::OpenError;
 pub use hazard::Hazard;
+pub use lending::CREDIT;
 pub use port::*;
 pub use random::random;
 pub use swml_limits::Backend;

@@ -68,6 +68,9 @@ pub unsafe trait Lender {
     fn take_back(&mut self, count: usize);
 }
 
+/// A body is quicker for the CPU from about 512 B. The rest pays for the NIC's second descriptor.
+pub const SHORTEST_BODY: usize = 1024;
+
 /// Room for a frame's headers, up to and including SwitchML's.
 pub type Head = [u8; 64];
 

@@ -2,9 +2,6 @@
 
 use super::shim;
 
-/// A body is quicker for the CPU from about 512 B. The rest pays for the NIC's second descriptor.
-pub const SHORTEST_BODY: usize = 1024;
-
 /// These have the NIC read each part of a chain, and free the parts by their reference counts.
 /// Others may leave the freeing to hardware, or drop a chain when the ring is nearly full, as
 /// vmxnet3 does.

@@ -12,10 +12,9 @@ use arrayvec::ArrayVec;
 
 use super::{
     Ethdev,
-    bodies::SHORTEST_BODY,
     shim::{self, Frame, Link, MAX_BURST, Pool},
 };
-use crate::{Head, Transmitter, TxProgress};
+use crate::{Head, SHORTEST_BODY, Transmitter, TxProgress};
 
 /// Empty mbufs, which leave their pool several at a time.
 struct Supply {

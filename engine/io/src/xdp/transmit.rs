@@ -17,12 +17,9 @@ use super::{
     socket::{TX_BUFFERS, TxRings},
 };
 use crate::{
-    Head, Transmitter, TxProgress,
+    Head, SHORTEST_BODY, Transmitter, TxProgress,
     sys::{self, TxCounters},
 };
-
-/// From this length a second descriptor costs less than a copy.
-const SHORTEST_BODY: usize = 1024;
 
 /// Who still needs a buffer.
 #[derive(Clone, Copy, Default)]

@@ -60,7 +60,7 @@ impl NativeSlots {
     ///
     /// # Safety
     ///
-    /// `datagram` must stay as it is while the slot [holds](Self::holds) it, or may be used at all.
+    /// `datagram` must stay as it is until the slot no longer [holds](Self::holds) it, or is dropped.
     #[inline(always)]
     pub unsafe fn hold(&mut self, header: &Header, datagram: &[u8], now: Nanos) {
         let slot = &mut self.slots[usize::from(header.slot)];
