@@ -267,7 +267,7 @@ static AS_ZEROS: crc::Replacement<4> =
 #[inline]
 pub fn is_intact(datagram: &[u8]) -> bool {
     let Some(start) = datagram.first_chunk::<KEY>() else { return false };
-    crc::update(AS_ZEROS.start(0, start), datagram).to_le_bytes() == field(start, CHECK)
+    crc::update(AS_ZEROS.start(0, start), datagram) == check_of(start)
 }
 
 /// As [`is_intact`], for a whole header and more. Either way it fills `copy`, which is as long.

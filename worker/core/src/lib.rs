@@ -21,6 +21,7 @@ pub mod host;
 pub mod membership;
 pub mod native;
 mod piece;
+mod prefetch;
 mod sender;
 mod statistics;
 pub mod tofino;

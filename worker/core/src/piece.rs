@@ -9,7 +9,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use swml_switch::reduce::mxfp8;
 use swml_wire::native::{Operation, Pattern, ValueType};
 
-use crate::bf16;
+use crate::{bf16, prefetch::prefetch};
 
 const CACHE_LINE: usize = 64;
 /// The CPU fetches the rest of a longer block by itself.
@@ -155,17 +155,6 @@ impl Piece {
         let Range { start, end } = self.operation.elements_of(index, self.payload);
         let at = |element| (segment * len as usize + element) * value_type.in_memory().wire_size();
         at(start)..at(end)
-    }
-}
-
-/// It does nothing on CPUs where its gain has not been measured.
-#[inline(always)]
-fn prefetch(_byte: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        // SAFETY: every x86-64 CPU has the instruction, and it changes no memory.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(_byte.cast()) };
     }
 }
 

@@ -5,6 +5,8 @@
 
 use multiversion::multiversion;
 
+use crate::prefetch::prefetch;
+
 pub type Word = [u8; 4];
 
 /// The least exponent, which a block of zeros and denormals has.
@@ -78,14 +80,9 @@ pub fn read_integers(words: &[Word], values: &mut [i32]) {
 /// Blocks mostly come in order, but the CPU's own prefetcher stops at the end of each page.
 #[inline(always)]
 fn prefetch_next_page(values: &[i32]) {
-    #[cfg(target_arch = "x86_64")]
     for line in (0..STRIDE).step_by(16) {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        // SAFETY: every x86-64 has SSE, and a prefetch never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(values.as_ptr().wrapping_add(1024 + line).cast()) };
+        prefetch(values.as_ptr().wrapping_add(1024 + line));
     }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = values;
 }
 
 /// What is written for a value that is not finite means nothing: [`read_floats`] skips its sum.
